@@ -1,0 +1,102 @@
+//! Finds the runs under a folder, wherever they lie in it.
+//!
+//! A rank belongs to the run that its files name, not to the folder that it is in. So a renamed
+//! run still opens, and one whose nodes wrote to different folders is put together.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use walkdir::WalkDir;
+
+use crate::names::{FileName, parse_rank_folder};
+use crate::{Error, Micros, Rank, RankReader};
+
+/// Ranks above this are refused, which bounds what a corrupt world size can cost.
+const MAX_WORLD_SIZE: i32 = 1 << 20;
+
+/// One Trainer's recording.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub id: String,
+    /// The folder that holds the first rank found.
+    pub path: PathBuf,
+    pub started: Option<Micros>,
+    pub world_size: i32,
+    /// In the order in which they first ran.
+    pub stages: Vec<String>,
+    pub ranks: BTreeMap<Rank, Vec<PathBuf>>,
+}
+
+impl Run {
+    pub fn missing_ranks(&self) -> Vec<Rank> {
+        let present: BTreeSet<_> = self.ranks.keys().collect();
+        (0..self.world_size).map(Rank).filter(|rank| !present.contains(rank)).collect()
+    }
+}
+
+/// The runs at or under `root`, newest first, and the folders that could not be searched.
+pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
+    fs::read_dir(root).map_err(Error::io(root))?;
+    let mut runs = BTreeMap::<String, Run>::new();
+    let mut warnings = Vec::new();
+    let mut visited = HashSet::new();
+    let mut walk = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
+    while let Some(entry) = walk.next() {
+        let folder = match entry {
+            Ok(entry) if entry.file_type().is_dir() => entry.into_path(),
+            Ok(_) => continue,
+            Err(error) => {
+                // Loops and dangling links hide nothing, but a folder that we may not enter might.
+                let path = error.path().unwrap_or(root).to_owned();
+                let denied =
+                    error.into_io_error().filter(|io| io.kind() == std::io::ErrorKind::PermissionDenied);
+                warnings.extend(denied.map(Error::io(&path)));
+                continue;
+            }
+        };
+        let real = folder.canonicalize().unwrap_or_else(|_| folder.clone());
+        if !visited.insert(real.clone()) {
+            walk.skip_current_dir();
+        } else if let Some(rank) = parse_rank_folder(&real).filter(|rank| rank.0 < MAX_WORLD_SIZE) && holds_our_files(&folder) {
+                add_rank(&mut runs, rank, folder, &real);
+                walk.skip_current_dir();
+        }
+    }
+    let mut runs: Vec<_> = runs.into_values().collect();
+    runs.sort_by(|a, b| (b.started, &b.id).cmp(&(a.started, &a.id)));
+    Ok((runs, warnings))
+}
+
+fn holds_our_files(folder: &Path) -> bool {
+    let ours = |name: FileName| {
+        name.table.is_none_or(|name| crate::tables::ALL.iter().any(|table| table.name == name))
+    };
+    let files = fs::read_dir(folder).into_iter().flatten().flatten();
+    files.filter_map(|file| FileName::parse(&file.path())).any(ours)
+}
+
+fn add_rank(runs: &mut BTreeMap<String, Run>, rank: Rank, folder: PathBuf, real: &Path) {
+    let segments = RankReader::identities(&folder);
+    let folder_name =
+        || real.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned();
+    let id = segments.first().map_or_else(folder_name, |segment| segment.run_id.clone());
+    let shown = if parse_rank_folder(&folder).is_some() { &folder } else { real };
+    let run = runs.entry(id.clone()).or_insert_with(|| Run {
+        id,
+        path: shown.parent().unwrap_or(shown).to_owned(),
+        started: None,
+        world_size: 0,
+        stages: Vec::new(),
+        ranks: BTreeMap::new(),
+    });
+    run.world_size = run.world_size.max(rank.0 + 1);
+    for segment in segments {
+        run.started = Some(run.started.map_or(segment.time_us, |started| started.min(segment.time_us)));
+        run.world_size = run.world_size.max(segment.world_size.min(MAX_WORLD_SIZE));
+        if !run.stages.contains(&segment.stage) {
+            run.stages.push(segment.stage);
+        }
+    }
+    run.ranks.entry(rank).or_default().push(folder);
+}

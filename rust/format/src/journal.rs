@@ -1,0 +1,206 @@
+//! The journal: an append-only file that is readable whenever its writer dies.
+//!
+//! It is a header and then frames of `length, CRC-32, payload`. One frame holds a whole flush, so
+//! rows never refer to rows that were lost. The checksum matters: a crash can leave a zero-filled
+//! tail, which Arrow would accept as rows of zeros.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int32Array, RecordBatch};
+use arrow::datatypes::{DataType, Field, Schema};
+use arrow::error::ArrowError;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+
+use crate::{Error, Table, VERSION};
+
+const MAGIC: &[u8; 8] = b"MEMPROFJ";
+const HEADER_BYTES: u64 = 12;
+const FRAME_HEAD_BYTES: u64 = 8;
+/// Bounds what a corrupt length can make a reader allocate.
+const MAX_FRAME_BYTES: u32 = 256 << 20;
+
+/// The rows of one flush.
+#[derive(Default)]
+pub struct Frame {
+    tables: Vec<(&'static str, RecordBatch)>,
+}
+
+impl Frame {
+    pub fn push<T: Table>(&mut self, rows: &[T]) -> Result<(), Error> {
+        if !rows.is_empty() {
+            let batch = serde_arrow::to_record_batch(&T::fields()?, &rows);
+            self.tables.push((T::NAME, batch.map_err(|error| Error::encode(T::NAME, error))?));
+        }
+        Ok(())
+    }
+
+    fn encode(&self, segment: i32) -> Result<Vec<u8>, Error> {
+        let mut payload = Vec::new();
+        for (name, batch) in &self.tables {
+            let stream = to_stream(batch, segment).map_err(|error| Error::encode(name, error))?;
+            for field in [name.as_bytes(), &stream] {
+                payload.extend(length_of(field, name)?.to_le_bytes());
+                payload.extend(field);
+            }
+        }
+        let head = [length_of(&payload, "journal")?, crc32fast::hash(&payload)].map(u32::to_le_bytes);
+        Ok([head.as_flattened(), &payload].concat())
+    }
+}
+
+fn length_of(bytes: &[u8], table: &str) -> Result<u32, Error> {
+    let length = u32::try_from(bytes.len()).ok().filter(|length| *length <= MAX_FRAME_BYTES);
+    length.ok_or_else(|| Error::encode(table, "one flush holds more than 256 MiB"))
+}
+
+/// An Arrow IPC stream of the batch, with the segment as its first column.
+fn to_stream(batch: &RecordBatch, segment: i32) -> Result<Vec<u8>, ArrowError> {
+    let mut fields = vec![Arc::new(Field::new("segment", DataType::Int32, false))];
+    fields.extend(batch.schema().fields().iter().cloned());
+    let mut columns: Vec<ArrayRef> = vec![Arc::new(Int32Array::from_value(segment, batch.num_rows()))];
+    columns.extend(batch.columns().iter().cloned());
+    let batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?;
+    let mut writer = StreamWriter::try_new(Vec::new(), &batch.schema())?;
+    writer.write(&batch)?;
+    writer.into_inner()
+}
+
+/// Appends with plain writes and no buffer: the page cache outlives a SIGKILL, and a forked child
+/// has nothing to write twice.
+pub struct JournalWriter {
+    file: File,
+    pub path: PathBuf,
+    pub length: u64,
+}
+
+impl JournalWriter {
+    pub fn create(path: PathBuf) -> Result<Self, Error> {
+        let mut file = File::create_new(&path).map_err(Error::io(&path))?;
+        file.write_all(&[MAGIC.as_slice(), &VERSION.to_le_bytes()].concat()).map_err(Error::io(&path))?;
+        Ok(Self { file, path, length: HEADER_BYTES })
+    }
+
+    pub fn append(&mut self, frame: &Frame, segment: i32) -> Result<(), Error> {
+        if frame.tables.is_empty() {
+            return Ok(());
+        }
+        let bytes = frame.encode(segment)?;
+        self.file.write_all(&bytes).map_err(Error::io(&self.path))?;
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+
+    pub fn sync(&self) -> Result<(), Error> {
+        self.file.sync_data().map_err(Error::io(&self.path))
+    }
+}
+
+/// Where one table's stream lies in the file.
+struct Extent {
+    table: String,
+    offset: u64,
+    length: usize,
+}
+
+/// The checked frames of a journal. It keeps the file open, so sealing cannot pull it away.
+pub struct JournalReader {
+    file: File,
+    pub path: PathBuf,
+    extents: Vec<Extent>,
+    /// Set if reading stopped at a bad frame. A frame that is merely cut short is not damage: it
+    /// is what a running or killed writer leaves.
+    pub damage: Option<Error>,
+}
+
+impl JournalReader {
+    pub fn open(path: &Path, max_frames: usize) -> Result<Self, Error> {
+        let file = File::open(path).map_err(Error::io(path))?;
+        let mut reader = Self { file, path: path.to_owned(), extents: Vec::new(), damage: None };
+        let header = reader.read_up_to(HEADER_BYTES)?;
+        match header.split_first_chunk::<8>().map(|(magic, rest)| (magic, <[u8; 4]>::try_from(rest))) {
+            Some((MAGIC, Ok(version))) => Error::check_version(path, u32::from_le_bytes(version))?,
+            Some((MAGIC, Err(_))) => return Ok(reader),
+            None if MAGIC.starts_with(&header) => return Ok(reader),
+            _ => return Err(Error::Foreign { path: path.to_owned() }),
+        }
+        let mut offset = HEADER_BYTES;
+        for _ in 0..max_frames {
+            match reader.index_frame(offset) {
+                Ok(Some(next)) => offset = next,
+                Ok(None) => break,
+                Err(error) => {
+                    reader.damage = Some(error);
+                    break;
+                }
+            }
+        }
+        Ok(reader)
+    }
+
+    fn read_up_to(&self, length: u64) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        (&self.file).take(length).read_to_end(&mut bytes).map_err(Error::io(&self.path))?;
+        Ok(bytes)
+    }
+
+    /// Returns the offset of the next frame, or `None` where the file ends.
+    fn index_frame(&mut self, offset: u64) -> Result<Option<u64>, Error> {
+        let head = self.read_up_to(FRAME_HEAD_BYTES)?;
+        let ([length, checksum], []) = head.as_chunks::<4>() else { return Ok(None) };
+        let (length, checksum) = (u32::from_le_bytes(*length), u32::from_le_bytes(*checksum));
+        let bad = || Error::damaged(&self.path, format!("a bad frame at byte {offset}"));
+        if length == 0 || length > MAX_FRAME_BYTES {
+            return Err(bad());
+        }
+        let payload = self.read_up_to(length.into())?;
+        if payload.len() < length as usize {
+            return Ok(None);
+        }
+        if crc32fast::hash(&payload) != checksum {
+            return Err(bad());
+        }
+        let end = offset + FRAME_HEAD_BYTES + u64::from(length);
+        let mut rest = payload.as_slice();
+        while !rest.is_empty() {
+            let (name, stream) = take_field(&mut rest).zip(take_field(&mut rest)).ok_or_else(bad)?;
+            self.extents.push(Extent {
+                table: String::from_utf8_lossy(name).into_owned(),
+                offset: end - (rest.len() + stream.len()) as u64,
+                length: stream.len(),
+            });
+        }
+        Ok(Some(end))
+    }
+
+    /// The tables that have rows here, sorted.
+    pub fn tables(&self) -> Vec<&str> {
+        let mut names: Vec<_> = self.extents.iter().map(|extent| extent.table.as_str()).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    pub fn batches(&self, table: &str) -> impl Iterator<Item = Result<RecordBatch, Error>> {
+        let extents = self.extents.iter().filter(move |extent| extent.table == table);
+        extents.map(|extent| self.read_batch(extent).map_err(|error| Error::damaged(&self.path, error)))
+    }
+
+    fn read_batch(&self, extent: &Extent) -> Result<RecordBatch, ArrowError> {
+        let mut stream = vec![0; extent.length];
+        (&self.file).seek(SeekFrom::Start(extent.offset))?;
+        (&self.file).read_exact(&mut stream)?;
+        let batch = StreamReader::try_new(stream.as_slice(), None)?.next();
+        batch.unwrap_or_else(|| Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()))
+    }
+}
+
+fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (length, rest) = bytes.split_first_chunk::<4>()?;
+    let (field, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+    *bytes = rest;
+    Some(field)
+}

@@ -1,0 +1,29 @@
+//! The files of a recording: their tables, how they are written, and how they are found and read.
+//!
+//! The recorder and the report meet only here. A recording made by a release must open in every
+//! later one, so a table may gain nullable columns and the format may gain tables, but anything
+//! else needs a new [`VERSION`]. `docs/format.md` is the published description.
+
+mod discover;
+mod error;
+mod journal;
+mod names;
+mod reader;
+mod seal;
+mod table;
+pub mod tables;
+mod units;
+mod vocabulary;
+mod writer;
+
+pub use discover::{Run, find_runs};
+pub use error::Error;
+pub use journal::Frame;
+pub use reader::{RankReader, SegmentReader};
+pub use table::Table;
+pub use units::{Bytes, Micros, Rank, SiteId, StackId, Step};
+pub use vocabulary::{Category, Device, Phase, Source, Status};
+pub use writer::{JOURNAL_LIMIT, SegmentWriter};
+
+/// The format version, stored in every journal's header and every Parquet file's metadata.
+pub const VERSION: u32 = 1;

@@ -1,0 +1,129 @@
+//! Turns a journal into one Parquet file for each of its tables.
+//!
+//! Each file appears whole, by a rename, and the journal goes last. So at every instant each row
+//! is in a file that a reader accepts.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::Path;
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{DataType, Schema};
+use arrow::error::ArrowError;
+use arrow::row::{RowConverter, SortField};
+use parquet::arrow::ArrowWriter;
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::WriterProperties;
+
+use crate::journal::JournalReader;
+use crate::names::PartId;
+use crate::table::Thinning;
+use crate::{Error, VERSION, tables};
+
+pub const VERSION_KEY: &str = "memprof.format_version";
+/// Lists the tables of the part, so that a reader can tell a lost file from an empty table.
+pub const TABLES_KEY: &str = "memprof.tables";
+/// Bounds the memory that sealing takes inside the training process.
+const ROW_GROUP_ROWS: usize = 128 * 1024;
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+pub fn seal(folder: &Path, id: PartId) -> Result<(), Error> {
+    let path = folder.join(id.journal_name());
+    let mut journal = JournalReader::open(&path, usize::MAX)?;
+    if let Some(damage) = journal.damage.take() {
+        return Err(damage);
+    }
+    for table in journal.tables() {
+        let name = id.parquet_name(table);
+        let (temporary, target) = (folder.join(format!(".{name}.tmp")), folder.join(name));
+        let written =
+            write_table(&journal, table, &temporary).and_then(|()| Ok(fs::rename(&temporary, &target)?));
+        if let Err(error) = written {
+            let _ = fs::remove_file(&temporary);
+            return Err(Error::Io { path: target, source: std::io::Error::other(error) });
+        }
+    }
+    fs::remove_file(&path).map_err(Error::io(&path))
+}
+
+fn write_table(journal: &JournalReader, table: &str, path: &Path) -> Result<(), Failure> {
+    let thinning = tables::ALL.iter().find(|entry| entry.name == table).and_then(|entry| entry.thinning);
+    let mut thinner = thinning.map(|thinning| Thinner::count(journal, table, thinning)).transpose()?;
+    let mut batches = journal.batches(table).peekable();
+    let schema = match batches.peek() {
+        Some(Ok(batch)) => batch.schema(),
+        _ => return Err("the journal changed while it was being sealed".into()),
+    };
+    let properties = properties(&schema, &journal.tables());
+    let mut writer = ArrowWriter::try_new(File::create(path)?, schema, Some(properties))?;
+    for batch in batches {
+        match &mut thinner {
+            Some(thinner) => writer.write(&thinner.thin(&batch?)?)?,
+            None => writer.write(&batch?)?,
+        }
+    }
+    Ok(writer.into_inner()?.sync_all()?)
+}
+
+fn properties(schema: &Schema, tables: &[&str]) -> WriterProperties {
+    let metadata = vec![
+        KeyValue::new(VERSION_KEY.to_owned(), VERSION.to_string()),
+        KeyValue::new(TABLES_KEY.to_owned(), tables.join(",")),
+    ];
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
+        .set_key_value_metadata(Some(metadata));
+    // Times and steps only rise, so their differences are far smaller than a dictionary of them.
+    for field in schema.fields() {
+        if field.data_type() == &DataType::Int64 && ["time_us", "step"].contains(&field.name().as_str()) {
+            properties = properties
+                .set_column_dictionary_enabled(field.name().as_str().into(), false)
+                .set_column_encoding(field.name().as_str().into(), Encoding::DELTA_BINARY_PACKED);
+        }
+    }
+    properties.build()
+}
+
+/// Applies a [`Thinning`] in two passes: one to count each key's rows, one to choose among them.
+struct Thinner {
+    thinning: Thinning,
+    /// For each key: its number of rows, and how many of them are still to come.
+    rows: HashMap<Vec<u8>, (usize, usize)>,
+}
+
+impl Thinner {
+    fn count(journal: &JournalReader, table: &str, thinning: Thinning) -> Result<Self, Failure> {
+        let mut rows: HashMap<_, (usize, usize)> = HashMap::new();
+        for batch in journal.batches(table) {
+            for key in keys(&batch?, thinning.key)? {
+                let (total, to_come) = rows.entry(key).or_default();
+                *total += 1;
+                *to_come += 1;
+            }
+        }
+        Ok(Self { thinning, rows })
+    }
+
+    fn thin(&mut self, batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+        let kept = keys(batch, self.thinning.key)?.into_iter().map(|key| {
+            self.rows.get_mut(&key).map(|(total, to_come)| {
+                *to_come -= 1;
+                to_come.is_multiple_of(total.div_ceil(self.thinning.keep))
+            })
+        });
+        filter_record_batch(batch, &kept.collect::<BooleanArray>())
+    }
+}
+
+fn keys(batch: &RecordBatch, names: &[&str]) -> Result<Vec<Vec<u8>>, ArrowError> {
+    let schema = batch.schema();
+    let columns = names.iter().map(|name| Ok(batch.column(schema.index_of(name)?).clone()));
+    let columns = columns.collect::<Result<Vec<_>, ArrowError>>()?;
+    let fields = columns.iter().map(|column| SortField::new(column.data_type().clone())).collect();
+    let rows = RowConverter::new(fields)?.convert_columns(&columns)?;
+    Ok(rows.iter().map(|row| row.as_ref().to_vec()).collect())
+}

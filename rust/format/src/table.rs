@@ -1,0 +1,53 @@
+//! What makes a row type a table: a name, an Arrow schema derived from its fields, and a bound.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, FieldRef};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_arrow::schema::{SchemaLike, TracingOptions};
+
+use crate::Error;
+
+/// A row type of the format.
+pub trait Table: Serialize + DeserializeOwned {
+    /// The first word of the table's file names.
+    const NAME: &'static str;
+    /// Set for tables that repeat or update rows, so that their sealed size is bounded.
+    const THINNING: Option<Thinning> = None;
+
+    /// The table's own columns. The files also have a leading `segment` column.
+    fn fields() -> Result<Vec<FieldRef>, Error> {
+        let options = TracingOptions::default()
+            .enums_without_data_as_strings(true)
+            .strings_as_large_utf8(false)
+            .sequence_as_large_list(false);
+        let fields =
+            Vec::<FieldRef>::from_type::<Self>(options).map_err(|error| Error::encode(Self::NAME, error))?;
+        Ok(fields.iter().map(plain).collect())
+    }
+}
+
+/// Sealing keeps at most `keep` evenly spaced rows for each value of `key`, and always the last.
+#[derive(Clone, Copy, Debug)]
+pub struct Thinning {
+    pub key: &'static [&'static str],
+    pub keep: usize,
+}
+
+impl Thinning {
+    pub(crate) const fn last_of(key: &'static [&'static str]) -> Self {
+        Self { key, keep: 1 }
+    }
+}
+
+/// Stores enums as plain strings, which every reader takes. Parquet compresses them on its own.
+fn plain(field: &FieldRef) -> FieldRef {
+    let data_type = match field.data_type() {
+        DataType::Dictionary(..) => DataType::Utf8,
+        DataType::List(item) => DataType::List(plain(item)),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(plain).collect()),
+        other => other.clone(),
+    };
+    Arc::new(field.as_ref().clone().with_data_type(data_type))
+}

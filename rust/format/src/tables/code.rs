@@ -1,0 +1,52 @@
+//! The places in the program that allocate and release.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Phase, SiteId, StackId, Table};
+
+/// A stack in a phase, with the line or the label that it is booked to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SiteRow {
+    pub site: SiteId,
+    /// The innermost frame.
+    pub stack: Option<StackId>,
+    pub phase: Phase,
+    /// The path of the innermost module being called. Empty outside all submodules.
+    pub module: String,
+    pub file: Option<String>,
+    pub line: Option<i32>,
+    /// Set exactly when `file` and `line` are not.
+    pub label: Option<String>,
+}
+
+impl Table for SiteRow {
+    const NAME: &'static str = "sites";
+}
+
+/// A frame and the stack that called it. A parent's id is lower than its child's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StackRow {
+    pub stack: StackId,
+    pub parent: Option<StackId>,
+    pub file: String,
+    pub line: i32,
+    pub function: String,
+    /// The nearest frame that is a line and answers for this one: itself, a caller, or none.
+    pub line_frame: Option<StackId>,
+}
+
+impl Table for StackRow {
+    const NAME: &'static str = "stacks";
+}
+
+/// One line of source text, so that a report reads the same where the source is absent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SourceRow {
+    pub file: String,
+    pub line: i32,
+    pub text: String,
+}
+
+impl Table for SourceRow {
+    const NAME: &'static str = "source";
+}

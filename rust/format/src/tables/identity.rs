@@ -1,0 +1,78 @@
+//! Who recorded, on what, and how far they got.
+
+use serde::{Deserialize, Serialize};
+
+use crate::table::Thinning;
+use crate::{Device, Micros, Phase, Rank, Source, Status, Step, Table};
+
+/// One stage on one rank. It is the first thing written.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SegmentRow {
+    pub run_id: String,
+    pub global_rank: Rank,
+    pub local_rank: i32,
+    pub world_size: i32,
+    pub stage: String,
+    pub host: String,
+    pub pid: i64,
+    pub time_us: Micros,
+    /// The device that the model runs on, which need not be one that is recorded.
+    pub training_device: String,
+    pub strategy: String,
+    /// Of this package, Python, torch and Lightning, for people to read.
+    pub versions: String,
+}
+
+impl Table for SegmentRow {
+    const NAME: &'static str = "segments";
+}
+
+/// Where the rank was at a flush. A status other than `unfinished` marks the end of the segment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProgressRow {
+    pub time_us: Micros,
+    pub status: Status,
+    pub finished_steps: i64,
+    pub step: Step,
+    pub phase: Phase,
+    pub error: Option<String>,
+    /// Rows lost because the disk could not keep up.
+    pub dropped_rows: i64,
+}
+
+impl Table for ProgressRow {
+    const NAME: &'static str = "progress";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["segment"]));
+}
+
+/// How a device is measured. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceRow {
+    pub device: Device,
+    pub source: Source,
+    /// Why the source is not the tap.
+    pub reason: Option<String>,
+    /// Without NVML's `GPU-` or `MIG-` prefix.
+    pub uuid: Option<String>,
+}
+
+impl Table for DeviceRow {
+    const NAME: &'static str = "devices";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device"]));
+}
+
+/// Why something was not measured.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NoteRow {
+    pub topic: String,
+    pub message: String,
+}
+
+impl NoteRow {
+    pub const NVML: &'static str = "nvml";
+    pub const STACKS: &'static str = "stacks";
+}
+
+impl Table for NoteRow {
+    const NAME: &'static str = "notes";
+}

@@ -1,0 +1,125 @@
+//! What torch's allocators held, and when.
+
+use serde::{Deserialize, Serialize};
+
+use crate::table::Thinning;
+use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step, Table};
+
+/// One phase of one step on one device. A phase that opens several times in the step is one row.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PhaseRow {
+    pub step: Step,
+    /// Counts the validation batches inside a fit, which share the training step before them.
+    pub validation_batch: Option<i64>,
+    pub device: Device,
+    pub phase: Phase,
+    /// When the phase first opened.
+    pub time_us: Micros,
+    pub peak_bytes: Bytes,
+    /// How far above `peak_bytes` the true peak may be: 0 if exact, null if there is no bound.
+    pub slack_bytes: Option<Bytes>,
+    pub net_bytes: Bytes,
+}
+
+impl Table for PhaseRow {
+    const NAME: &'static str = "phases";
+}
+
+/// The statistics of torch's CUDA allocator at the end of a step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AllocatorRow {
+    pub step: Step,
+    pub validation_batch: Option<i64>,
+    pub device: Device,
+    pub time_us: Micros,
+    pub allocated_bytes: Bytes,
+    pub reserved_bytes: Bytes,
+    pub peak_reserved_bytes: Bytes,
+    pub inactive_split_bytes: Bytes,
+    pub retries: i64,
+    pub ooms: i64,
+    /// The time of an NVML sample that was taken while the same bytes were reserved.
+    pub sample_time_us: Option<Micros>,
+}
+
+impl Table for AllocatorRow {
+    const NAME: &'static str = "allocator";
+}
+
+/// Everything that was live at a phase's worst peak. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PeakRow {
+    pub device: Device,
+    pub phase: Phase,
+    /// The first step has peaks of its own, since it benchmarks, compiles and makes lazy state.
+    pub first_step: bool,
+    pub step: Step,
+    /// Orders peaks in time, so that the earliest of equal ones can be named.
+    pub event: i64,
+    pub bytes: Bytes,
+    /// Tensors of the model and the batch that no allocator reports. They are not in `bytes`.
+    pub untracked_bytes: Bytes,
+    /// These sum to `bytes`.
+    pub blocks: Vec<BlockGroup>,
+}
+
+impl Table for PeakRow {
+    const NAME: &'static str = "peaks";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "phase", "first_step"]));
+}
+
+/// `count` live blocks of one size, made at one site.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlockGroup {
+    pub site: SiteId,
+    pub category: Category,
+    pub block_bytes: Bytes,
+    pub count: i64,
+    /// The tensor that owns the block. The fields below describe it.
+    pub name: Option<String>,
+    pub module: Option<String>,
+    pub shape: Option<Vec<i64>>,
+    pub dtype: Option<String>,
+}
+
+impl BlockGroup {
+    pub fn bytes(&self) -> Bytes {
+        self.block_bytes * self.count
+    }
+}
+
+/// What a site has done since the segment began. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SiteTotalRow {
+    pub device: Device,
+    pub site: SiteId,
+    pub allocations: i64,
+    pub allocated_bytes: Bytes,
+    /// Released here, wherever they were allocated.
+    pub freed_bytes: Bytes,
+    /// The device's highest total that an allocation here reached.
+    pub peak_bytes: Bytes,
+    /// The most that the blocks of this site's line, over all its sites, held at once.
+    pub line_held_peak_bytes: Bytes,
+}
+
+impl Table for SiteTotalRow {
+    const NAME: &'static str = "site_totals";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "site"]));
+}
+
+/// What a site's blocks held at the end of a step, written when it changed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SiteLiveRow {
+    pub step: Step,
+    pub validation_batch: Option<i64>,
+    pub device: Device,
+    pub site: SiteId,
+    pub live_bytes: Bytes,
+    pub live_blocks: i64,
+}
+
+impl Table for SiteLiveRow {
+    const NAME: &'static str = "site_live";
+    const THINNING: Option<Thinning> = Some(Thinning { key: &["device", "site"], keep: 128 });
+}

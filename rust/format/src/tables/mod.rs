@@ -1,0 +1,45 @@
+//! The row types. A field is a column; `docs/format.md` explains each one.
+
+mod code;
+mod identity;
+mod memory;
+mod nvml;
+
+pub use code::{SiteRow, SourceRow, StackRow};
+pub use identity::{DeviceRow, NoteRow, ProgressRow, SegmentRow};
+pub use memory::{AllocatorRow, BlockGroup, PeakRow, PhaseRow, SiteLiveRow, SiteTotalRow};
+pub use nvml::{GpuProcess, GpuRow, GpuSampleRow};
+
+use arrow::datatypes::FieldRef;
+
+use crate::table::Thinning;
+use crate::{Error, Table};
+
+/// One table of the format, for code that handles them all alike.
+pub struct Entry {
+    pub name: &'static str,
+    pub fields: fn() -> Result<Vec<FieldRef>, Error>,
+    pub(crate) thinning: Option<Thinning>,
+}
+
+const fn entry<T: Table>() -> Entry {
+    Entry { name: T::NAME, fields: T::fields, thinning: T::THINNING }
+}
+
+/// Every table.
+pub const ALL: &[Entry] = &[
+    entry::<SegmentRow>(),
+    entry::<ProgressRow>(),
+    entry::<DeviceRow>(),
+    entry::<NoteRow>(),
+    entry::<PhaseRow>(),
+    entry::<AllocatorRow>(),
+    entry::<PeakRow>(),
+    entry::<SiteTotalRow>(),
+    entry::<SiteLiveRow>(),
+    entry::<SiteRow>(),
+    entry::<StackRow>(),
+    entry::<SourceRow>(),
+    entry::<GpuRow>(),
+    entry::<GpuSampleRow>(),
+];

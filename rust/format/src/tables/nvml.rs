@@ -1,0 +1,48 @@
+//! What NVIDIA's driver said. A figure that it would not give is null, and a note says why.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Micros, Table};
+
+/// A GPU of the node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuRow {
+    /// Without NVML's `GPU-` or `MIG-` prefix.
+    pub uuid: String,
+    /// nvidia-smi's number for it, which need not be CUDA's. A MIG instance has none.
+    pub index: Option<i32>,
+    pub name: Option<String>,
+}
+
+impl Table for GpuRow {
+    const NAME: &'static str = "gpus";
+}
+
+/// One reading of one GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuSampleRow {
+    pub time_us: Micros,
+    pub uuid: String,
+    pub total_bytes: Option<Bytes>,
+    /// nvidia-smi's figure.
+    pub used_bytes: Option<Bytes>,
+    pub free_bytes: Option<Bytes>,
+    /// Null with drivers older than 510, which count it in `used_bytes`.
+    pub driver_reserved_bytes: Option<Bytes>,
+    /// The percentage of recent time in which a kernel was running.
+    pub gpu_utilization: Option<i32>,
+    /// The percentage of recent time in which device memory was being read or written.
+    pub memory_utilization: Option<i32>,
+    pub processes: Option<Vec<GpuProcess>>,
+}
+
+impl Table for GpuSampleRow {
+    const NAME: &'static str = "gpu_samples";
+}
+
+/// A process with a context on the GPU. In a container, `pid` may be the host's number for it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuProcess {
+    pub pid: i64,
+    pub used_bytes: Option<Bytes>,
+}

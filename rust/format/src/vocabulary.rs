@@ -1,0 +1,150 @@
+//! The closed sets of names that appear in files and in reports.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use strum::{Display, EnumCount, EnumString, VariantArray};
+
+/// What a rank is doing. Exactly one phase is open at any time.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumCount,
+    EnumString,
+    VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Phase {
+    Setup,
+    Data,
+    Transfer,
+    Forward,
+    Backward,
+    Optimizer,
+    Validation,
+    Test,
+    Predict,
+    Checkpoint,
+    Between,
+}
+
+/// What a block is for. A block has the first category that fits, so the order matters.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Category {
+    Parameters,
+    Buffers,
+    Gradients,
+    OptimizerState,
+    Inputs,
+    Communication,
+    BeforeRecording,
+    Retained,
+    Activations,
+    Temporaries,
+    /// torch counts these bytes, but the tap saw no block for them.
+    Unexplained,
+}
+
+/// Where a device's figures come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Source {
+    /// Every allocation and release.
+    Tap,
+    /// torch's statistics at phase boundaries.
+    Counters,
+}
+
+/// How a segment ended, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Status {
+    Finished,
+    /// Still running, killed or interrupted.
+    Unfinished,
+    Failed,
+    Oom,
+}
+
+/// A device as torch names it within one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Device {
+    Cpu,
+    Cuda(u8),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = strum::ParseError;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        if name == "cpu" {
+            return Ok(Self::Cpu);
+        }
+        let index = name.strip_prefix("cuda:").and_then(|index| index.parse().ok());
+        index.map(Self::Cuda).ok_or(strum::ParseError::VariantNotFound)
+    }
+}
+
+impl Serialize for Device {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.to_string())
+    }
+}
+
+impl<'de> Deserialize<'de> for Device {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Name;
+        impl de::Visitor<'_> for Name {
+            type Value = Device;
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("cpu or cuda:N")
+            }
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<Device, E> {
+                // Deriving a schema from a row type feeds every string field an empty string.
+                if name.is_empty() {
+                    return Ok(Device::Cpu);
+                }
+                name.parse().map_err(|_| E::invalid_value(de::Unexpected::Str(name), &self))
+            }
+        }
+        deserializer.deserialize_str(Name)
+    }
+}

@@ -1,0 +1,94 @@
+//! Writes one segment of one rank: a journal at a time, each sealed when it is full or done.
+//!
+//! No file is ever opened for overwriting, and no two writers share one, so nothing needs a lock.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+
+use crate::journal::JournalWriter;
+use crate::names::{FileName, PartId, rank_folder};
+use crate::seal::seal;
+use crate::tables::SegmentRow;
+use crate::{Error, Frame};
+
+/// The size at which a journal is sealed and the next one begun.
+pub const JOURNAL_LIMIT: u64 = 256 << 20;
+
+/// The open journal of a segment.
+pub struct SegmentWriter {
+    folder: PathBuf,
+    id: PartId,
+    journal: JournalWriter,
+    limit: u64,
+    /// Sealing takes seconds, in which flushes must go on.
+    sealing: Option<JoinHandle<Result<(), Error>>>,
+}
+
+impl SegmentWriter {
+    /// Begins the rank's next segment in `run_folder`, with `segment` already on disk.
+    pub fn create(run_folder: &Path, segment: &SegmentRow, limit: u64) -> Result<Self, Error> {
+        let folder = run_folder.join(rank_folder(segment.global_rank));
+        fs::create_dir_all(&folder).map_err(Error::io(&folder))?;
+        let files = fs::read_dir(&folder).map_err(Error::io(&folder))?.flatten();
+        let last = files.filter_map(|file| FileName::parse(&file.path())).map(|name| name.id.segment).max();
+        let mut id = PartId { segment: last.map_or(0, |last| last.saturating_add(1)), part: 0 };
+        let journal = loop {
+            match JournalWriter::create(folder.join(id.journal_name())) {
+                Err(Error::Io { source, .. })
+                    if source.kind() == ErrorKind::AlreadyExists && id.segment < i32::MAX =>
+                {
+                    id.segment += 1;
+                }
+                journal => break journal?,
+            }
+        };
+        let mut writer = Self { folder, id, journal, limit, sealing: None };
+        let mut frame = Frame::default();
+        frame.push(std::slice::from_ref(segment))?;
+        writer.append(&frame)?;
+        Ok(writer)
+    }
+
+    pub fn segment(&self) -> i32 {
+        self.id.segment
+    }
+
+    pub fn append(&mut self, frame: &Frame) -> Result<(), Error> {
+        if self.journal.length >= self.limit {
+            self.rotate()?;
+        }
+        self.journal.append(frame, self.id.segment)
+    }
+
+    /// Pushes the journal to storage. Network file systems hold writes, and their errors, until then.
+    pub fn sync(&self) -> Result<(), Error> {
+        self.journal.sync()
+    }
+
+    /// Seals the last journal. If this fails, or is never called, the journal stays readable.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.finish_sealing()?;
+        drop(self.journal);
+        seal(&self.folder, self.id)
+    }
+
+    fn rotate(&mut self) -> Result<(), Error> {
+        self.finish_sealing()?;
+        let (folder, full) = (self.folder.clone(), self.id);
+        self.id.part += 1;
+        self.journal = JournalWriter::create(folder.join(self.id.journal_name()))?;
+        let sealing = thread::Builder::new().name("memprof-seal".into()).spawn(move || seal(&folder, full));
+        self.sealing = Some(sealing.map_err(Error::io(&self.folder))?);
+        Ok(())
+    }
+
+    fn finish_sealing(&mut self) -> Result<(), Error> {
+        match self.sealing.take().map(JoinHandle::join) {
+            None => Ok(()),
+            Some(Ok(sealed)) => sealed,
+            Some(Err(_)) => Err(Error::io(&self.folder)(io::Error::other("sealing a journal panicked"))),
+        }
+    }
+}

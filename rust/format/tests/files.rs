@@ -1,0 +1,237 @@
+//! Writes recordings through the real writer, harms them, and reads them back.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use memprof_format::tables::{self, PhaseRow, SegmentRow, SiteLiveRow};
+use memprof_format::{
+    Bytes, Device, Error, Frame, JOURNAL_LIMIT, Micros, Phase, Rank, RankReader, SegmentWriter, SiteId, Step,
+    Table, find_runs,
+};
+use proptest::prelude::*;
+use tempfile::tempdir;
+
+fn identity(run_id: &str, rank: i32, time: i64) -> SegmentRow {
+    SegmentRow {
+        run_id: run_id.into(),
+        global_rank: Rank(rank),
+        world_size: 3,
+        stage: "fit".into(),
+        time_us: Micros(time),
+        ..SegmentRow::default()
+    }
+}
+
+fn phase(step: i64) -> PhaseRow {
+    PhaseRow {
+        step: Step(step),
+        validation_batch: (step % 2 == 0).then_some(step),
+        device: Device::Cuda(3),
+        phase: Phase::Backward,
+        time_us: Micros(step * 1000),
+        peak_bytes: Bytes(step << 33),
+        slack_bytes: Some(Bytes::ZERO),
+        net_bytes: Bytes(-step),
+    }
+}
+
+fn append<T: Table>(writer: &mut SegmentWriter, rows: &[T]) {
+    let mut frame = Frame::default();
+    frame.push(rows).unwrap();
+    writer.append(&frame).unwrap();
+}
+
+/// One flush for each step.
+fn record(run: &Path, steps: i64, limit: u64) -> SegmentWriter {
+    let mut writer = SegmentWriter::create(run, &identity("a", 0, 0), limit).unwrap();
+    (0..steps).for_each(|step| append(&mut writer, &[phase(step)]));
+    writer
+}
+
+fn read<T: Table>(run: &Path) -> (Vec<T>, Vec<Error>) {
+    let reader = RankReader::open(&[run.join("rank=0")]);
+    let rows = reader.segments.iter().flat_map(memprof_format::SegmentReader::rows).collect();
+    (rows, reader.into_warnings())
+}
+
+fn phases(count: i64) -> Vec<PhaseRow> {
+    (0..count).map(phase).collect()
+}
+
+fn journal(run: &Path) -> PathBuf {
+    run.join("rank=0/journal-000-00000.log")
+}
+
+#[test]
+fn the_schemas_are_the_published_ones() {
+    fn describe(text: &mut String, field: &arrow::datatypes::Field, depth: usize) {
+        use arrow::datatypes::DataType;
+        let (kind, children) = match field.data_type() {
+            DataType::List(item) => ("List".to_owned(), vec![item.clone()]),
+            DataType::Struct(fields) => ("Struct".to_owned(), fields.to_vec()),
+            other => (other.to_string(), Vec::new()),
+        };
+        let optional = if field.is_nullable() { "?" } else { "" };
+        writeln!(text, "{}{}: {kind}{optional}", "  ".repeat(depth), field.name()).unwrap();
+        for child in children {
+            describe(text, &child, depth + 1);
+        }
+    }
+    let mut text = String::new();
+    for table in tables::ALL {
+        writeln!(text, "{}", table.name).unwrap();
+        for field in (table.fields)().unwrap() {
+            describe(&mut text, &field, 1);
+        }
+    }
+    insta::assert_snapshot!(text);
+}
+
+#[test]
+fn rows_read_the_same_before_and_after_sealing() {
+    let run = tempdir().unwrap();
+    let writer = record(run.path(), 20, JOURNAL_LIMIT);
+    assert_eq!(read::<PhaseRow>(run.path()).0, phases(20));
+    writer.close().unwrap();
+    assert!(!journal(run.path()).exists());
+    let (rows, warnings) = read::<PhaseRow>(run.path());
+    assert_eq!(rows, phases(20));
+    assert!(warnings.is_empty(), "{warnings:?}");
+}
+
+#[test]
+fn a_full_journal_is_sealed_and_no_row_is_lost_or_repeated() {
+    let run = tempdir().unwrap();
+    record(run.path(), 40, 8000).close().unwrap();
+    assert!(run.path().join("rank=0/phases-000-00003.parquet").exists());
+    assert_eq!(read::<PhaseRow>(run.path()).0, phases(40));
+}
+
+#[test]
+fn a_death_in_the_middle_of_sealing_loses_and_repeats_nothing() {
+    let run = tempdir().unwrap();
+    let writer = record(run.path(), 5, JOURNAL_LIMIT);
+    let whole = fs::read(journal(run.path())).unwrap();
+    writer.close().unwrap();
+    fs::write(journal(run.path()), whole).unwrap();
+    fs::remove_file(run.path().join("rank=0/segments-000-00000.parquet")).unwrap();
+    assert_eq!(read::<PhaseRow>(run.path()).0, phases(5));
+    let (segments, warnings) = read::<SegmentRow>(run.path());
+    assert_eq!(segments, [identity("a", 0, 0)]);
+    assert!(warnings.is_empty(), "{warnings:?}");
+}
+
+#[test]
+fn a_journal_cut_at_any_byte_yields_exactly_its_whole_frames() {
+    let run = tempdir().unwrap();
+    let mut writer = record(run.path(), 0, JOURNAL_LIMIT);
+    let mut ends = Vec::new();
+    for step in 0..2 {
+        append(&mut writer, &[phase(step)]);
+        ends.push(fs::metadata(journal(run.path())).unwrap().len());
+    }
+    let file = fs::OpenOptions::new().write(true).open(journal(run.path())).unwrap();
+    for length in (0..=ends[1]).rev() {
+        file.set_len(length).unwrap();
+        let whole = ends.iter().filter(|end| **end <= length).count();
+        let (rows, warnings) = read::<PhaseRow>(run.path());
+        assert_eq!(rows, phases(whole.try_into().unwrap()), "cut at {length}");
+        assert!(warnings.is_empty(), "cut at {length}: {warnings:?}");
+    }
+}
+
+#[test]
+fn a_zero_filled_tail_is_damage_and_not_rows() {
+    let run = tempdir().unwrap();
+    drop(record(run.path(), 3, JOURNAL_LIMIT));
+    let mut bytes = fs::read(journal(run.path())).unwrap();
+    bytes.extend([0; 4096]);
+    fs::write(journal(run.path()), bytes).unwrap();
+    let (rows, warnings) = read::<PhaseRow>(run.path());
+    assert_eq!(rows, phases(3));
+    assert!(matches!(warnings[..], [Error::Damaged { .. }]), "{warnings:?}");
+}
+
+#[test]
+fn a_newer_journal_is_refused_by_name() {
+    let run = tempdir().unwrap();
+    drop(record(run.path(), 3, JOURNAL_LIMIT));
+    let mut bytes = fs::read(journal(run.path())).unwrap();
+    bytes[8] = 2;
+    fs::write(journal(run.path()), bytes).unwrap();
+    let (rows, warnings) = read::<PhaseRow>(run.path());
+    assert!(rows.is_empty());
+    assert!(matches!(&warnings[..], [Error::Newer { found: 2, path }] if *path == journal(run.path())));
+}
+
+#[test]
+fn a_lost_or_truncated_parquet_file_is_named() {
+    let run = tempdir().unwrap();
+    record(run.path(), 3, JOURNAL_LIMIT).close().unwrap();
+    let file = run.path().join("rank=0/phases-000-00000.parquet");
+    fs::write(&file, &fs::read(&file).unwrap()[..100]).unwrap();
+    assert!(matches!(&read::<PhaseRow>(run.path()).1[..], [Error::Damaged { path, .. }] if *path == file));
+    fs::remove_file(&file).unwrap();
+    assert!(matches!(&read::<PhaseRow>(run.path()).1[..], [Error::Missing { path }] if *path == file));
+}
+
+#[test]
+fn sealing_bounds_each_sites_series_and_keeps_its_end() {
+    let run = tempdir().unwrap();
+    let mut writer = record(run.path(), 0, JOURNAL_LIMIT);
+    let row = |site, step| SiteLiveRow {
+        step: Step(step),
+        validation_batch: None,
+        device: Device::Cpu,
+        site: SiteId(site),
+        live_bytes: Bytes(step * 8),
+        live_blocks: step,
+    };
+    append(&mut writer, &(0..5).map(|step| row(1, step)).collect::<Vec<_>>());
+    for flush in 0..10 {
+        append(&mut writer, &(0..100).map(|step| row(2, flush * 100 + step)).collect::<Vec<_>>());
+    }
+    writer.close().unwrap();
+    let (short, long): (Vec<_>, Vec<_>) =
+        read::<SiteLiveRow>(run.path()).0.into_iter().partition(|row| row.site == SiteId(1));
+    assert_eq!(short.len(), 5);
+    assert_eq!(long, (7..1000).step_by(8).map(|step| row(2, step)).collect::<Vec<_>>());
+}
+
+#[test]
+fn each_new_writer_takes_the_next_segment() {
+    let run = tempdir().unwrap();
+    record(run.path(), 1, JOURNAL_LIMIT).close().unwrap();
+    let open = record(run.path(), 1, JOURNAL_LIMIT);
+    assert_eq!((open.segment(), record(run.path(), 1, JOURNAL_LIMIT).segment()), (1, 2));
+}
+
+#[test]
+fn ranks_join_the_run_that_their_files_name() {
+    let root = tempdir().unwrap();
+    for (folder, row) in [
+        ("node 0/renamed", identity("old", 0, 10)),
+        ("nœud 1/memprof/old", identity("old", 2, 11)),
+        ("node 0/renamed", identity("new", 1, 20)),
+    ] {
+        SegmentWriter::create(&root.path().join(folder), &row, JOURNAL_LIMIT).unwrap().close().unwrap();
+    }
+    let (runs, _) = find_runs(root.path()).unwrap();
+    let found: Vec<_> = runs.iter().map(|run| (run.id.as_str(), run.missing_ranks())).collect();
+    assert_eq!(found, [("new", vec![Rank(0), Rank(2)]), ("old", vec![Rank(1)])]);
+}
+
+proptest! {
+    #[test]
+    fn a_flipped_bit_in_a_journal_never_yields_a_wrong_row(at in any::<prop::sample::Index>(), bit in 0..8) {
+        let run = tempdir().unwrap();
+        drop(record(run.path(), 4, JOURNAL_LIMIT));
+        let mut bytes = fs::read(journal(run.path())).unwrap();
+        let at = at.index(bytes.len());
+        bytes[at] ^= 1_u8 << bit;
+        fs::write(journal(run.path()), bytes).unwrap();
+        let (rows, _) = read::<PhaseRow>(run.path());
+        prop_assert!(rows.len() < 4 && phases(4).starts_with(&rows));
+    }
+}
