@@ -1,0 +1,119 @@
+//! The functions that stand in for torch's memory reporters.
+//!
+//! torch calls its reporters for every block, with or without a profiler, and does so through its
+//! import tables. Each hook calls the original, so torch.profiler keeps working, and is
+//! `C-unwind`, so a C++ exception passes through it.
+
+use std::ffi::{CStr, c_void};
+use std::mem::transmute;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::sinks::dispatch;
+use crate::{Allocator, Event, Totals, Unavailable, system};
+
+/// Which allocators can be tapped.
+#[derive(Clone, Debug)]
+pub struct Hooks {
+    pub cpu: Result<(), Unavailable>,
+    pub cuda: Result<(), Unavailable>,
+}
+
+/// Patches the libraries that are loaded now, once. torch must have been imported.
+pub fn install() -> &'static Hooks {
+    static HOOKS: OnceLock<Hooks> = OnceLock::new();
+    HOOKS.get_or_init(|| {
+        // SAFETY: each hook is declared with the signature that its symbol's mangled name spells.
+        unsafe {
+            Hooks {
+                cpu: (CPU_DELETE.patch(cpu_delete as CpuDelete as usize))
+                    .and_then(|()| CPU_NEW.patch(cpu_new as CpuNew as usize)),
+                cuda: REPORT.patch(report as Report as usize),
+            }
+        }
+    })
+}
+
+struct Slot {
+    symbol: &'static CStr,
+    shown: &'static str,
+    original: AtomicUsize,
+}
+
+impl Slot {
+    const fn new(symbol: &'static CStr, shown: &'static str) -> Self {
+        Self { symbol, shown, original: AtomicUsize::new(0) }
+    }
+
+    /// # Safety
+    /// `hook` must have the symbol's signature.
+    unsafe fn patch(&self, hook: usize) -> Result<(), Unavailable> {
+        // Stored first: another thread can enter the hook as soon as one slot is patched.
+        self.original.store(system::find_definition(self.symbol, self.shown)?, Ordering::SeqCst);
+        // SAFETY: the caller vouches for the signature, and the hook now has its original.
+        let patched = unsafe { system::redirect(self.symbol, hook) };
+        patched.then_some(()).ok_or(Unavailable::Symbol(self.shown))
+    }
+
+    fn original(&self) -> usize {
+        self.original.load(Ordering::Acquire)
+    }
+}
+
+static REPORT: Slot =
+    Slot::new(c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", "c10::reportMemoryUsageToProfiler");
+static CPU_NEW: Slot =
+    Slot::new(c"_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", "c10::ProfiledCPUMemoryReporter::New");
+static CPU_DELETE: Slot =
+    Slot::new(c"_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", "c10::ProfiledCPUMemoryReporter::Delete");
+
+/// `c10::Device`, which is passed in one register.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct TorchDevice {
+    kind: i8,
+    index: i8,
+}
+
+impl TorchDevice {
+    /// CPU blocks come through `report` too while torch.profiler is on, and must not count twice.
+    fn cuda(self) -> Option<Allocator> {
+        u8::try_from(self.index).ok().filter(|_| self.kind == 1).map(Allocator::Cuda)
+    }
+}
+
+type Report = unsafe extern "C-unwind" fn(*mut c_void, i64, usize, usize, TorchDevice);
+type CpuNew = unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, usize);
+type CpuDelete = unsafe extern "C-unwind" fn(*mut c_void, *mut c_void);
+
+unsafe extern "C-unwind" fn report(
+    block: *mut c_void,
+    change: i64,
+    allocated: usize,
+    reserved: usize,
+    device: TorchDevice,
+) {
+    if let Some(allocator) = device.cuda() {
+        let (address, totals) = (block as usize, Some(Totals { allocated, reserved }));
+        dispatch(match usize::try_from(change) {
+            Ok(size) => Event::Allocate { allocator, address, size, totals },
+            Err(_) => Event::Free { allocator, address, totals },
+        });
+    }
+    // SAFETY: `patch` stored the address of the function that has this signature.
+    unsafe { transmute::<usize, Report>(REPORT.original())(block, change, allocated, reserved, device) }
+}
+
+unsafe extern "C-unwind" fn cpu_new(this: *mut c_void, block: *mut c_void, size: usize) {
+    if size > 0 {
+        dispatch(Event::Allocate { allocator: Allocator::Cpu, address: block as usize, size, totals: None });
+    }
+    // SAFETY: `patch` stored the address of the function that has this signature.
+    unsafe { transmute::<usize, CpuNew>(CPU_NEW.original())(this, block, size) }
+}
+
+unsafe extern "C-unwind" fn cpu_delete(this: *mut c_void, block: *mut c_void) {
+    dispatch(Event::Free { allocator: Allocator::Cpu, address: block as usize, totals: None });
+    // SAFETY: `patch` stored the address of the function that has this signature.
+    unsafe { transmute::<usize, CpuDelete>(CPU_DELETE.original())(this, block) }
+}

@@ -1,0 +1,34 @@
+//! Turns torch's allocator calls into events, and reads the Python stack that caused each.
+//!
+//! This is the only crate with `unsafe` code that runs inside torch. A hook runs under the CUDA
+//! allocator's lock, usually without the GIL, on any thread. So nothing that a hook reaches may
+//! take the GIL, call torch, or use a thread-local that has a destructor.
+#![allow(unsafe_code)]
+
+mod event;
+mod hooks;
+mod python;
+mod sinks;
+mod stacks;
+mod system;
+
+pub use event::{Allocator, Event, Totals};
+pub use hooks::{Hooks, install};
+pub use python::Interpreter;
+pub use sinks::{Sink, Subscription, observe, subscribe};
+pub use stacks::{Code, CodeId, Node, NodeId, Stacks};
+pub use system::{ThreadKind, thread_kind};
+
+/// Why the tap, or its stack reader, cannot work in this process.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unavailable {
+    /// Import tables are only patched on 64-bit Linux.
+    #[error("the allocator tap needs 64-bit Linux")]
+    System,
+    /// The function is absent, inlined, or called through a slot that cannot be written.
+    #[error("this build of torch does not call {0} where it can be tapped")]
+    Symbol(&'static str),
+    /// The layout of this interpreter's frames is unknown.
+    #[error("the frames of Python {0} cannot be read")]
+    Python(String),
+}

@@ -1,0 +1,225 @@
+//! Interns Python stacks as a tree, so that one integer names a whole stack.
+//!
+//! Consecutive events share most of their frames, and only the rest is looked up. No reference to
+//! a code object can be taken without the GIL, so its names are copied at first sight and compared
+//! again at each lookup, in case its address has been reused.
+
+use std::collections::HashMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::Interpreter;
+use crate::python::{CodeView, LineTable, RawFrame, Text};
+
+/// Bounds memory in programs that never stop making new stacks.
+const MAX_NODES: usize = 500_000;
+
+/// A stack. Ids count from zero, and a parent's is lower than its child's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NodeId(pub u32);
+
+/// A function. Ids count from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CodeId(pub u32);
+
+/// The innermost frame of a stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Node {
+    pub parent: Option<NodeId>,
+    pub code: CodeId,
+    pub line: i32,
+    /// What [`Stacks::watch`] maps the frame's first argument to.
+    pub receiver: Option<u32>,
+}
+
+/// A function, or a made-up frame, which has an empty `file`.
+#[derive(Default)]
+pub struct Code {
+    pub file: String,
+    pub function: String,
+    pub first_line: i32,
+    pub last_line: i32,
+    lines: LineTable,
+    identity: Identity,
+    /// Top-level and generated code is discarded all the time, so its address proves nothing.
+    short_lived: bool,
+}
+
+/// An owned [`CodeView`].
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Identity {
+    file: (Box<[u8]>, usize),
+    function: (Box<[u8]>, usize),
+    first_line: i32,
+    line_table: Box<[u8]>,
+}
+
+impl Identity {
+    fn copy(view: &CodeView<'_>) -> Self {
+        Self {
+            file: (view.file.bytes.into(), view.file.width),
+            function: (view.function.bytes.into(), view.function.width),
+            first_line: view.first_line,
+            line_table: view.line_table.into(),
+        }
+    }
+
+    fn view(&self) -> CodeView<'_> {
+        CodeView {
+            file: Text { bytes: &self.file.0, width: self.file.1 },
+            function: Text { bytes: &self.function.0, width: self.function.1 },
+            first_line: self.first_line,
+            line_table: &self.line_table,
+        }
+    }
+}
+
+/// Every stack seen so far.
+#[derive(Default)]
+pub struct Stacks {
+    interpreter: Option<Interpreter>,
+    codes: Vec<Code>,
+    code_at: FxHashMap<usize, CodeId>,
+    code_like: HashMap<Identity, CodeId>,
+    made_up: FxHashMap<&'static str, CodeId>,
+    nodes: Vec<Node>,
+    node_ids: FxHashMap<Node, NodeId>,
+    watched: usize,
+    receivers: FxHashMap<usize, u32>,
+    frames: Vec<RawFrame>,
+    /// The last stack, outermost first, each frame with its node and whether it is short-lived.
+    last: Vec<(RawFrame, NodeId, bool)>,
+    last_root: Option<NodeId>,
+}
+
+impl Stacks {
+    /// The name of the made-up frame that stands for stacks past the limit.
+    pub const TOO_MANY: &'static str = "<too many stacks>";
+
+    /// Without an interpreter, every stack is empty.
+    pub fn new(interpreter: Option<Interpreter>) -> Self {
+        Self { interpreter, ..Self::default() }
+    }
+
+    /// In frames of the code object at `code`, looks the first argument's address up in `receivers`.
+    pub fn watch(&mut self, code: usize, receivers: impl IntoIterator<Item = (usize, u32)>) {
+        self.watched = code;
+        self.receivers = receivers.into_iter().collect();
+        self.last.clear();
+    }
+
+    /// The calling thread's stack, hung under `root`. That is `root` itself if it has no frames.
+    pub fn capture(&mut self, root: Option<NodeId>) -> Option<NodeId> {
+        let Some(interpreter) = self.interpreter else { return root };
+        let mut frames = std::mem::take(&mut self.frames);
+        interpreter.walk(self.watched, &mut frames);
+        if frames.is_empty() {
+            self.frames = frames;
+            return root;
+        }
+        if root != self.last_root {
+            self.last.clear();
+            self.last_root = root;
+        }
+        let mut stack = root;
+        for (depth, frame) in frames.iter().rev().enumerate() {
+            let known = self.last.get(depth).filter(|(last, ..)| last == frame).copied();
+            if let Some((_, node, false)) = known {
+                stack = Some(node);
+                continue;
+            }
+            // SAFETY: the frame is from the walk above, and no Python code runs in this function.
+            let view = unsafe { interpreter.view(frame) };
+            if let Some((_, node, _)) = known
+                && self.code(self.node(node).code).identity.view() == view
+            {
+                stack = Some(node);
+                continue;
+            }
+            self.last.truncate(depth);
+            let Some(node) = self.intern_frame(&interpreter, stack, frame, &view) else {
+                stack = Some(self.made_up(None, Self::TOO_MANY));
+                break;
+            };
+            self.last.push((*frame, node, self.code(self.node(node).code).short_lived));
+            stack = Some(node);
+        }
+        self.frames = frames;
+        stack
+    }
+
+    /// A frame that stands for something other than Python code.
+    pub fn made_up(&mut self, parent: Option<NodeId>, name: &'static str) -> NodeId {
+        let code = *self.made_up.entry(name).or_insert_with(|| {
+            self.codes.push(Code { function: name.to_owned(), ..Code::default() });
+            CodeId(last_index(&self.codes))
+        });
+        self.intern(Node { parent, code, line: 0, receiver: None })
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn node(&self, id: NodeId) -> Node {
+        self.nodes[id.0 as usize]
+    }
+
+    pub fn code(&self, id: CodeId) -> &Code {
+        &self.codes[id.0 as usize]
+    }
+
+    /// `None` if the frame is new and there is no room for it.
+    fn intern_frame(
+        &mut self,
+        interpreter: &Interpreter,
+        parent: Option<NodeId>,
+        frame: &RawFrame,
+        view: &CodeView<'_>,
+    ) -> Option<NodeId> {
+        let full = self.nodes.len() >= MAX_NODES;
+        let known = self.code_at.get(&frame.code).filter(|id| self.code(**id).identity.view() == *view);
+        let code = match known {
+            Some(code) => *code,
+            None if full => return None,
+            None => self.intern_code(interpreter, frame.code, view),
+        };
+        let line = self.code(code).lines.line(frame.instruction).unwrap_or(view.first_line);
+        let receiver = if frame.receiver == 0 { None } else { self.receivers.get(&frame.receiver).copied() };
+        let node = Node { parent, code, line, receiver };
+        if full { self.node_ids.get(&node).copied() } else { Some(self.intern(node)) }
+    }
+
+    fn intern_code(&mut self, interpreter: &Interpreter, address: usize, view: &CodeView<'_>) -> CodeId {
+        let id = *self.code_like.entry(Identity::copy(view)).or_insert_with_key(|identity| {
+            let (file, function, lines) =
+                (view.file.decode(), view.function.decode(), interpreter.lines(view));
+            self.codes.push(Code {
+                short_lived: file.starts_with('<') || function == "<module>",
+                file,
+                function,
+                first_line: view.first_line,
+                last_line: lines.last_line().unwrap_or(view.first_line),
+                lines,
+                identity: identity.clone(),
+            });
+            CodeId(last_index(&self.codes))
+        });
+        if self.code_at.len() >= MAX_NODES {
+            self.code_at.clear();
+        }
+        self.code_at.insert(address, id);
+        id
+    }
+
+    fn intern(&mut self, node: Node) -> NodeId {
+        *self.node_ids.entry(node).or_insert_with(|| {
+            self.nodes.push(node);
+            NodeId(last_index(&self.nodes))
+        })
+    }
+}
+
+fn last_index<T>(items: &[T]) -> u32 {
+    u32::try_from(items.len() - 1).expect("tables are bounded far below this")
+}
