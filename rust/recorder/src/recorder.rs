@@ -1,0 +1,194 @@
+//! Starts and stops a segment's recording, and keeps its faults away from the job.
+
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+use std::{process, thread};
+
+use memprof_format::tables::{NoteRow, SegmentRow};
+use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status};
+use memprof_tap::{Event, Interpreter, Sink, Subscription};
+
+use crate::source::SourceReader;
+use crate::{Engine, Gpus, Rules, nvml, writer};
+
+/// How long the job is made to wait for NVML, for a flush, and for the final seal.
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What a recording needs to begin.
+pub struct Config {
+    pub run_folder: PathBuf,
+    pub segment: SegmentRow,
+    /// `None` records without lines.
+    pub interpreter: Option<Interpreter>,
+    pub rules: Rules,
+    /// Whether a GPU that nobody has declared is tapped as soon as it is used.
+    pub tap_cuda: bool,
+    pub gpus: Gpus,
+}
+
+/// Why a recording stopped. What had been written until then stays readable.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("could not write {0}")]
+    Write(Arc<memprof_format::Error>),
+    #[error("could not start a thread: {0}")]
+    Thread(Arc<std::io::Error>),
+    #[error("the disk did not answer for {} s", CLOSE_TIMEOUT.as_secs())]
+    Stalled,
+    #[error("the recorder panicked, which is a bug in lightning-memprof")]
+    Panicked,
+    /// Not a fault of the recording, which goes on in the parent.
+    #[error("this process is a fork of the one that is recording")]
+    Forked,
+}
+
+impl From<memprof_format::Error> for Fault {
+    fn from(error: memprof_format::Error) -> Self {
+        Self::Write(Arc::new(error))
+    }
+}
+
+/// What the job's threads and ours have in common.
+pub(crate) struct Shared {
+    engine: Mutex<Engine>,
+    fault: OnceLock<Fault>,
+}
+
+impl Shared {
+    pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
+        self.check()?;
+        let result =
+            catch_unwind(AssertUnwindSafe(|| self.engine.lock().ok().map(|mut engine| action(&mut engine))));
+        result.ok().flatten().ok_or_else(|| self.fault.get_or_init(|| Fault::Panicked).clone())
+    }
+
+    pub fn fail(&self, fault: Fault) {
+        let _ = self.fault.set(fault);
+    }
+
+    fn check(&self) -> Result<(), Fault> {
+        self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+impl Sink for Shared {
+    fn event(&self, event: Event) {
+        // The job hears of a fault at its next call.
+        let _ = self.with(|engine| engine.event(event));
+    }
+}
+
+struct Running {
+    shared: Arc<Shared>,
+    subscription: Mutex<Option<Subscription>>,
+    writer: Sender<writer::Request>,
+    sampler: Mutex<Option<Sender<nvml::Request>>>,
+}
+
+/// The recording of one segment. In a forked child every call fails and nothing is dropped: the
+/// threads are gone there, and may have held any lock.
+pub struct Recorder {
+    pid: u32,
+    segment: i32,
+    running: Option<Running>,
+}
+
+impl Recorder {
+    pub fn start(config: Config) -> Result<Self, Fault> {
+        let journal = SegmentWriter::create(&config.run_folder, &config.segment, JOURNAL_LIMIT)?;
+        let segment = journal.segment();
+        let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda);
+        let shared = Arc::new(Shared { engine: Mutex::new(engine), fault: OnceLock::new() });
+        let source = SourceReader::new();
+        let writer = spawn("memprof-writer", &shared, move |shared, requests| {
+            writer::run(shared, journal, source, requests);
+        })?;
+        let sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
+            // It only fails if the recording already has.
+            let _ = nvml::run(shared, &config.gpus, requests);
+        })?;
+        let subscription = Mutex::new(Some(memprof_tap::subscribe(shared.clone())));
+        let running = Running { shared, subscription, writer, sampler: Mutex::new(Some(sampler)) };
+        Ok(Self { pid: process::id(), segment, running: Some(running) })
+    }
+
+    pub fn segment(&self) -> i32 {
+        self.segment
+    }
+
+    /// Runs `action` under the lock that torch's allocator also takes: it must not call Python.
+    pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
+        self.running()?.shared.with(action)
+    }
+
+    /// Has NVML sampled now, and waits for that. After one timeout it is not asked again.
+    pub fn sample_gpus(&self) -> Result<(), Fault> {
+        let running = self.running()?;
+        let mut sampler = running.sampler.lock().map_err(|_| Fault::Panicked)?;
+        if sampler.as_ref().is_some_and(|sampler| !ask(sampler, |done| done, SAMPLE_TIMEOUT)) {
+            *sampler = None;
+            let message = format!("NVML did not answer within {} s", SAMPLE_TIMEOUT.as_secs());
+            running.shared.with(|engine| engine.note(NoteRow::NVML, message))?;
+        }
+        Ok(())
+    }
+
+    /// Writes all that is known now, because the process may be about to die.
+    pub fn flush(&self) -> Result<(), Fault> {
+        let running = self.running()?;
+        ask(&running.writer, writer::Request::Flush, FLUSH_TIMEOUT);
+        running.shared.check()
+    }
+
+    /// Stops the tap, ends the segment and seals it. Later calls do nothing.
+    pub fn close(&self, status: Status, error: Option<String>) -> Result<(), Fault> {
+        let running = self.running()?;
+        if running.subscription.lock().map_err(|_| Fault::Panicked)?.take().is_none() {
+            return Ok(());
+        }
+        running.sampler.lock().map_err(|_| Fault::Panicked)?.take();
+        running.shared.with(|engine| engine.end(status, error))?;
+        if !ask(&running.writer, writer::Request::Close, CLOSE_TIMEOUT) {
+            return Err(Fault::Stalled);
+        }
+        running.shared.check()
+    }
+
+    fn running(&self) -> Result<&Running, Fault> {
+        self.running.as_ref().filter(|_| self.pid == process::id()).ok_or(Fault::Forked)
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.pid != process::id() {
+            let _ = ManuallyDrop::new(self.running.take());
+        }
+    }
+}
+
+fn spawn<T: Send + 'static>(
+    name: &str,
+    shared: &Arc<Shared>,
+    work: impl FnOnce(&Shared, &mpsc::Receiver<T>) + Send + 'static,
+) -> Result<Sender<T>, Fault> {
+    let (shared, (sender, receiver)) = (Arc::clone(shared), mpsc::channel());
+    let thread = thread::Builder::new().name(name.into()).spawn(move || {
+        if catch_unwind(AssertUnwindSafe(|| work(&shared, &receiver))).is_err() {
+            shared.fail(Fault::Panicked);
+        }
+    });
+    thread.map(|_| sender).map_err(|error| Fault::Thread(Arc::new(error)))
+}
+
+/// Sends a request and waits for its answer. Returns false if the thread is alive and silent.
+fn ask<T>(thread: &Sender<T>, request: impl FnOnce(Sender<()>) -> T, timeout: Duration) -> bool {
+    let (done, answer) = mpsc::channel();
+    thread.send(request(done)).is_err() || answer.recv_timeout(timeout) != Err(RecvTimeoutError::Timeout)
+}

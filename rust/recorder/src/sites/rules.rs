@@ -1,0 +1,58 @@
+//! Says whose code a function is. The rules come from the caller, which knows torch and Lightning.
+
+/// How frames are booked.
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    /// Prefixes of file names, each with whether frames under it can be lines. The longest match
+    /// decides, and a file with no match can.
+    pub paths: Vec<(String, bool)>,
+    /// The first match decides.
+    pub markers: Vec<Marker>,
+}
+
+/// Library code that gives a label to the work under it.
+#[derive(Clone, Debug)]
+pub struct Marker {
+    /// A prefix of the file's name.
+    pub path: String,
+    /// `None` matches every function under `path`.
+    pub function: Option<String>,
+    pub label: String,
+    pub kind: MarkerKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum MarkerKind {
+    /// The framework starts this work, so no line outside it answers for it.
+    Starts,
+    /// The label is used only if no line called this.
+    Names,
+    /// As `Names`, and its blocks are for communication between ranks.
+    Communicates,
+}
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    Line,
+    Library,
+    /// The index of a marker.
+    Marker(usize),
+}
+
+impl Rules {
+    pub(crate) fn role(&self, file: &str, function: &str) -> Role {
+        let marks = |marker: &Marker| {
+            file.starts_with(&marker.path) && marker.function.as_ref().is_none_or(|name| name == function)
+        };
+        if let Some(marker) = self.markers.iter().position(marks) {
+            return Role::Marker(marker);
+        }
+        let paths = self.paths.iter().filter(|(prefix, _)| file.starts_with(prefix));
+        match paths.max_by_key(|(prefix, _)| prefix.len()) {
+            Some((_, false)) => Role::Library,
+            _ if file.is_empty() => Role::Library,
+            _ => Role::Line,
+        }
+    }
+}

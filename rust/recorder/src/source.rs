@@ -1,0 +1,72 @@
+//! Reads the source of the functions that allocate, so that a report needs no source files.
+//!
+//! Only those functions are kept. The rest of a script, where its secrets would be, is not.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::SystemTime;
+
+use memprof_format::tables::SourceRow;
+use memprof_tap::Code;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// Of a longer function, only the lines that allocate are kept.
+const MAX_FUNCTION_LINES: i32 = 400;
+const MAX_LINE_CHARACTERS: usize = 400;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+#[derive(PartialEq)]
+pub struct Excerpt {
+    file: String,
+    lines: (i32, i32),
+}
+
+impl Excerpt {
+    pub fn around(code: &Code, line: i32) -> Self {
+        let whole = code.function != "<module>" && code.last_line - code.first_line < MAX_FUNCTION_LINES;
+        let lines = if whole { (code.first_line, code.last_line) } else { (line, line) };
+        Self { file: code.file.clone(), lines }
+    }
+}
+
+pub struct SourceReader {
+    started: SystemTime,
+    seen: FxHashMap<String, FxHashSet<i32>>,
+}
+
+impl SourceReader {
+    pub fn new() -> Self {
+        Self { started: SystemTime::now(), seen: FxHashMap::default() }
+    }
+
+    /// The lines of `excerpts` that have not been read before.
+    pub fn read(&mut self, excerpts: &[Excerpt]) -> Vec<SourceRow> {
+        let mut wanted = BTreeMap::<&str, Vec<i32>>::new();
+        for Excerpt { file, lines: (first, last) } in excerpts {
+            let seen = self.seen.entry(file.clone()).or_default();
+            wanted.entry(file).or_default().extend((*first..=*last).filter(|line| seen.insert(*line)));
+        }
+        let mut rows = Vec::new();
+        for (file, numbers) in wanted.into_iter().filter(|(_, numbers)| !numbers.is_empty()) {
+            let Some(text) = self.unchanged_text(file) else { continue };
+            let lines: Vec<_> = text.lines().collect();
+            rows.extend(numbers.into_iter().filter_map(|line| {
+                let text = lines.get(usize::try_from(line - 1).ok()?)?.chars().take(MAX_LINE_CHARACTERS);
+                Some(SourceRow { file: file.to_owned(), line, text: text.collect() })
+            }));
+        }
+        rows
+    }
+
+    /// A file that was edited while the job ran no longer matches its line numbers.
+    fn unchanged_text(&self, file: &str) -> Option<String> {
+        let metadata = fs::metadata(file).ok()?;
+        if !metadata.is_file() || metadata.len() > MAX_FILE_BYTES || metadata.modified().ok()? > self.started
+        {
+            return None;
+        }
+        let text = String::from_utf8_lossy(&fs::read(file).ok()?).into_owned();
+        // Python ends a line at a lone carriage return too.
+        Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    }
+}

@@ -1,0 +1,142 @@
+//! Follows every block of one device.
+//!
+//! Each CUDA event carries torch's own total, which is a running self-check. Ours is always made
+//! to equal it, and any difference is reported as unexplained rather than hidden in a line.
+
+mod blocks;
+#[cfg(test)]
+mod model_test;
+mod peaks;
+mod totals;
+
+use std::sync::Arc;
+
+pub use blocks::Owner;
+use blocks::{Block, Blocks, Kind, Tag};
+use memprof_format::{Bytes, Category, Phase, Step};
+use peaks::{Level, Peaks};
+use totals::Totals;
+
+use crate::sites::Site;
+
+#[derive(Default)]
+pub struct Tapped {
+    blocks: Blocks,
+    pub peaks: Peaks,
+    pub totals: Totals,
+    event: i64,
+    tracked: Bytes,
+    unexplained: Bytes,
+    pub untracked: Bytes,
+    /// A parameter, buffer or optimizer state was freed, so another has probably replaced it.
+    pub lost_an_owner: bool,
+}
+
+impl Tapped {
+    pub fn total(&self) -> Bytes {
+        self.tracked + self.unexplained
+    }
+
+    fn next_level(&mut self) -> Level {
+        self.event += 1;
+        Level { event: self.event, bytes: self.total(), unexplained: self.unexplained }
+    }
+
+    pub fn open_step(&mut self, step: Step) {
+        self.event += 1;
+        self.peaks.open_step(step, self.event);
+    }
+
+    pub fn open_phase(&mut self, phase: Phase) {
+        let level = self.next_level();
+        self.peaks.open_phase(phase, level);
+    }
+
+    pub fn end_step(&mut self) {
+        self.peaks.settle(&self.blocks, self.untracked);
+        self.blocks.end_step();
+    }
+
+    /// Lists the open step's peaks early, in case the process does not live to its end.
+    pub fn settle_early(&mut self) {
+        self.peaks.settle_if_risen(&self.blocks, self.untracked);
+    }
+
+    pub fn allocate(&mut self, phase: Phase, address: usize, size: Bytes, site: Site, torch: Option<Bytes>) {
+        // Only an adopted block whose release is never reported can still be at this address.
+        self.forget(address);
+        self.tracked += size;
+        self.agree(torch);
+        self.insert(phase, address, size, site);
+        self.totals.allocated(site, size, self.total());
+    }
+
+    /// Returns the bytes released. `site` is only asked for if that is not zero.
+    pub fn free(
+        &mut self,
+        phase: Phase,
+        address: usize,
+        site: impl FnOnce() -> Site,
+        torch: Option<Bytes>,
+    ) -> Bytes {
+        let before = self.total();
+        let known = self.forget(address);
+        self.agree(torch);
+        let size = known.unwrap_or((before - self.total()).max(Bytes::ZERO));
+        if size > Bytes::ZERO {
+            self.totals.freed(site(), size);
+        }
+        if self.total() > before {
+            let level = self.next_level();
+            self.peaks.reach(phase, level);
+        }
+        size
+    }
+
+    /// Takes in a block that is older than the recording.
+    pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes) {
+        if self.blocks.get(address).is_none() {
+            self.tracked += size;
+            self.unexplained -= size.min(self.unexplained.max(Bytes::ZERO));
+            self.insert(phase, address, size, Site::BEFORE_RECORDING);
+        }
+    }
+
+    /// `None` if there is no block at `address`, else whether it lacks a tag as good as `category`.
+    pub fn wants_tag(&self, address: usize, category: Category) -> Option<bool> {
+        self.blocks.get(address).map(|block| block.kind.owner_category().is_none_or(|held| category < held))
+    }
+
+    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) {
+        if self.wants_tag(address, owner.category) == Some(true) {
+            self.blocks.tag(address, Tag(Arc::clone(owner)));
+        }
+    }
+
+    fn agree(&mut self, torch: Option<Bytes>) {
+        if let Some(total) = torch {
+            self.unexplained = total - self.tracked;
+        }
+    }
+
+    fn insert(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
+        let level = self.next_level();
+        self.blocks.insert(address, Block { kind: Kind { size, site, tag: None }, born: level.event });
+        self.totals.hold(site, size, 1);
+        self.peaks.reach(phase, level);
+    }
+
+    fn forget(&mut self, address: usize) -> Option<Bytes> {
+        let block = self.blocks.remove(address)?;
+        let size = block.kind.size;
+        self.event += 1;
+        self.tracked -= size;
+        self.totals.hold(block.kind.site, size, -1);
+        self.lost_an_owner |= matches!(
+            block.kind.owner_category(),
+            Some(Category::Parameters | Category::Buffers | Category::OptimizerState)
+        );
+        self.peaks.free(block, self.event);
+        Some(size)
+    }
+}

@@ -1,0 +1,204 @@
+//! Finds what was live at each phase's worst peak, in constant time for each event.
+//!
+//! Events are numbered. A total that beats its phase's worst makes that number a pending peak, and
+//! from then on freed blocks that were live at a pending peak are logged. At the step's end, the
+//! live set at the peak is what is live now and was born by then, plus what the log holds. In a
+//! steady state nothing is pending, and nothing is logged or listed.
+
+use memprof_format::tables::{BlockGroup, PeakRow};
+use memprof_format::{Bytes, Category, Device, Phase, Step};
+use rustc_hash::FxHashMap;
+use strum::{EnumCount, VariantArray};
+
+use super::blocks::{Block, Blocks, Kind};
+use crate::sites::{Origin, Site};
+
+/// The log is not worth pruning below this length.
+const SHORT_LOG: usize = if cfg!(test) { 4 } else { 4096 };
+
+/// A device's total at one event.
+#[derive(Clone, Copy)]
+pub struct Level {
+    pub event: i64,
+    pub bytes: Bytes,
+    /// The part of `bytes` that torch counts and no known block accounts for.
+    pub unexplained: Bytes,
+}
+
+struct Freed {
+    block: Block,
+    event: i64,
+    outlived_its_phase: bool,
+}
+
+struct Peak {
+    level: Level,
+    step: Step,
+    untracked: Bytes,
+    groups: Vec<((Kind, Category), i64)>,
+    written: bool,
+}
+
+#[derive(Default)]
+pub struct Peaks {
+    step: Step,
+    step_opened: i64,
+    phase_opened: i64,
+    pending: [Option<Level>; Phase::COUNT],
+    latest_pending: Option<i64>,
+    freed: Vec<Freed>,
+    prune_at: usize,
+    /// By phase, then the later steps' and the first step's.
+    worst: [[Option<Peak>; 2]; Phase::COUNT],
+}
+
+impl Peaks {
+    pub fn open_step(&mut self, step: Step, event: i64) {
+        (self.step, self.step_opened) = (step, event);
+        (self.pending, self.latest_pending) = Default::default();
+        self.freed.clear();
+        self.prune_at = 0;
+    }
+
+    pub fn open_phase(&mut self, phase: Phase, level: Level) {
+        self.phase_opened = level.event;
+        self.reach(phase, level);
+    }
+
+    pub fn reach(&mut self, phase: Phase, level: Level) {
+        let worst = || self.worst[phase as usize][self.slot()].as_ref().map(|peak| peak.level);
+        if self.pending[phase as usize].or_else(worst).is_none_or(|high| level.bytes > high.bytes) {
+            self.pending[phase as usize] = Some(level);
+            self.latest_pending = Some(level.event);
+        }
+    }
+
+    pub fn has_pending(&self) -> bool {
+        self.latest_pending.is_some()
+    }
+
+    pub fn free(&mut self, block: Block, event: i64) {
+        if self.latest_pending.is_none_or(|latest| block.born > latest) {
+            return;
+        }
+        self.freed.push(Freed { outlived_its_phase: block.born < self.phase_opened, block, event });
+        // A phase that keeps climbing leaves entries that matter only to highs it has passed.
+        if self.freed.len() >= self.prune_at.max(SHORT_LOG) {
+            let pending = self.pending;
+            self.freed.retain(|freed| pending.iter().flatten().any(|peak| freed.was_live_at(peak.event)));
+            self.prune_at = self.freed.len() * 2;
+        }
+    }
+
+    /// Lists the pending peaks. It may be called again in the same step, once more is known.
+    pub fn settle(&mut self, blocks: &Blocks, untracked: Bytes) {
+        for (phase, level) in self.pending.into_iter().enumerate() {
+            if let Some(level) = level {
+                let groups = self.live_at(level, blocks);
+                self.worst[phase][self.slot()] =
+                    Some(Peak { level, step: self.step, untracked, groups, written: false });
+            }
+        }
+    }
+
+    /// Lists the pending peaks if one has risen since they were last listed.
+    pub fn settle_if_risen(&mut self, blocks: &Blocks, untracked: Bytes) {
+        let listed = self.worst.iter().flatten().flatten().map(|peak| peak.level.event).max();
+        if self.latest_pending > listed {
+            self.settle(blocks, untracked);
+        }
+    }
+
+    /// The peaks that changed since they were last taken: all of them, or only the highest.
+    pub fn take_rows(&mut self, device: Device, all: bool) -> Vec<PeakRow> {
+        let rank = |peak: &Peak| (peak.level.bytes, -peak.level.event);
+        let highest = self.worst.iter().flatten().flatten().map(rank).max();
+        let mut rows = Vec::new();
+        for (&phase, slots) in Phase::VARIANTS.iter().zip(&mut self.worst) {
+            for peak in slots.iter_mut().flatten() {
+                if !peak.written && (all || Some(rank(peak)) == highest) {
+                    peak.written = true;
+                    rows.push(peak.row(device, phase));
+                }
+            }
+        }
+        rows
+    }
+
+    fn slot(&self) -> usize {
+        usize::from(self.step == Step(0))
+    }
+
+    fn live_at(&self, level: Level, blocks: &Blocks) -> Vec<((Kind, Category), i64)> {
+        let unexplained =
+            |size| ((Kind { size, site: Site::UNEXPLAINED, tag: None }, Category::Unexplained), 1);
+        if level.unexplained < Bytes::ZERO {
+            // We hold blocks that torch has released, and cannot tell which.
+            return vec![unexplained(level.bytes)];
+        }
+        let mut groups = FxHashMap::<_, i64>::default();
+        let mut count = |kind: &Kind, old, outlived_its_phase, blocks| {
+            *groups.entry((kind.clone(), category(kind, old, outlived_its_phase))).or_default() += blocks;
+        };
+        for (kind, blocks) in blocks.old() {
+            count(kind, true, true, blocks);
+        }
+        for block in blocks.young().filter(|block| block.born <= level.event) {
+            count(&block.kind, false, true, 1);
+        }
+        for freed in self.freed.iter().filter(|freed| freed.was_live_at(level.event)) {
+            count(&freed.block.kind, freed.block.born < self.step_opened, freed.outlived_its_phase, 1);
+        }
+        let remainder = (level.unexplained > Bytes::ZERO).then(|| unexplained(level.unexplained));
+        groups.into_iter().chain(remainder).collect()
+    }
+
+    #[cfg(test)]
+    pub fn log_length(&self) -> usize {
+        self.freed.len()
+    }
+}
+
+fn category(kind: &Kind, older_than_step: bool, outlived_its_phase: bool) -> Category {
+    kind.owner_category().unwrap_or(match kind.site.origin {
+        Origin::Communication => Category::Communication,
+        Origin::BeforeRecording => Category::BeforeRecording,
+        _ if older_than_step => Category::Retained,
+        Origin::Forward if outlived_its_phase => Category::Activations,
+        _ => Category::Temporaries,
+    })
+}
+
+impl Freed {
+    fn was_live_at(&self, event: i64) -> bool {
+        (self.block.born..self.event).contains(&event)
+    }
+}
+
+impl Peak {
+    fn row(&self, device: Device, phase: Phase) -> PeakRow {
+        let blocks = self.groups.iter().map(|((kind, category), count)| {
+            let owner = kind.tag.as_ref().map(|tag| &*tag.0);
+            BlockGroup {
+                site: kind.site.id,
+                category: *category,
+                block_bytes: kind.size,
+                count: *count,
+                name: owner.map(|owner| owner.name.clone()),
+                module: owner.and_then(|owner| owner.module.clone()),
+                shape: owner.and_then(|owner| owner.shape.clone()),
+                dtype: owner.and_then(|owner| owner.dtype.clone()),
+            }
+        });
+        PeakRow {
+            device,
+            phase,
+            first_step: self.step == Step(0),
+            step: self.step,
+            event: self.level.event,
+            bytes: self.level.bytes,
+            untracked_bytes: self.untracked,
+            blocks: blocks.collect(),
+        }
+    }
+}

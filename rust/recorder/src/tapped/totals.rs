@@ -1,0 +1,112 @@
+//! Running totals for each site and each line of one device, and which of them have changed.
+
+use memprof_format::tables::{SiteLiveRow, SiteTotalRow};
+use memprof_format::{Bytes, Device};
+
+use crate::Position;
+use crate::sites::Site;
+
+#[derive(Clone, Default)]
+struct OfSite {
+    allocations: i64,
+    allocated: Bytes,
+    freed: Bytes,
+    peak: Bytes,
+    /// Bytes and blocks, now and as last written.
+    live: (Bytes, i64),
+    live_written: (Bytes, i64),
+    in_live_list: bool,
+    in_total_list: bool,
+}
+
+#[derive(Clone, Default)]
+struct OfLine {
+    held: Bytes,
+    held_peak: Bytes,
+}
+
+#[derive(Default)]
+pub struct Totals {
+    sites: Vec<OfSite>,
+    lines: Vec<OfLine>,
+    live_changed: Vec<Site>,
+    total_changed: Vec<Site>,
+}
+
+fn slot<T: Clone + Default>(items: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= items.len() {
+        items.resize(index + 1, T::default());
+    }
+    &mut items[index]
+}
+
+impl Totals {
+    /// An allocation at `site` took the device to `total`.
+    pub fn allocated(&mut self, site: Site, size: Bytes, total: Bytes) {
+        let totals = self.changing(site);
+        totals.allocations += 1;
+        totals.allocated += size;
+        totals.peak = totals.peak.max(total);
+    }
+
+    pub fn freed(&mut self, site: Site, size: Bytes) {
+        self.changing(site).freed += size;
+    }
+
+    /// The blocks that were made at `site` gained or lost one: `blocks` is 1 or -1.
+    pub fn hold(&mut self, site: Site, size: Bytes, blocks: i64) {
+        let totals = slot(&mut self.sites, site.index());
+        totals.live = (totals.live.0 + size * blocks, totals.live.1 + blocks);
+        if !std::mem::replace(&mut totals.in_live_list, true) {
+            self.live_changed.push(site);
+        }
+        let line = slot(&mut self.lines, site.place);
+        line.held += size * blocks;
+        if line.held > line.held_peak {
+            line.held_peak = line.held;
+            self.changing(site);
+        }
+    }
+
+    fn changing(&mut self, site: Site) -> &mut OfSite {
+        let totals = slot(&mut self.sites, site.index());
+        if !std::mem::replace(&mut totals.in_total_list, true) {
+            self.total_changed.push(site);
+        }
+        totals
+    }
+
+    pub fn take_live_rows(&mut self, device: Device, at: Position) -> impl Iterator<Item = SiteLiveRow> {
+        let sites = &mut self.sites;
+        self.live_changed.drain(..).filter_map(move |site| {
+            let totals = &mut sites[site.index()];
+            totals.in_live_list = false;
+            let changed = std::mem::replace(&mut totals.live_written, totals.live) != totals.live;
+            changed.then_some(SiteLiveRow {
+                step: at.step,
+                validation_batch: at.validation_batch,
+                device,
+                site: site.id,
+                live_bytes: totals.live.0,
+                live_blocks: totals.live.1,
+            })
+        })
+    }
+
+    pub fn take_total_rows(&mut self, device: Device) -> impl Iterator<Item = SiteTotalRow> {
+        let (sites, lines) = (&mut self.sites, &self.lines);
+        self.total_changed.drain(..).map(move |site| {
+            let totals = &mut sites[site.index()];
+            totals.in_total_list = false;
+            SiteTotalRow {
+                device,
+                site: site.id,
+                allocations: totals.allocations,
+                allocated_bytes: totals.allocated,
+                freed_bytes: totals.freed,
+                peak_bytes: totals.peak,
+                line_held_peak_bytes: lines.get(site.place).map_or(Bytes::ZERO, |line| line.held_peak),
+            }
+        })
+    }
+}

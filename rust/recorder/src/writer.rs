@@ -1,0 +1,66 @@
+//! The thread that moves rows from the engine to the journal.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use memprof_format::SegmentWriter;
+
+use crate::recorder::{Fault, Shared};
+use crate::source::SourceReader;
+
+const FLUSH_EVERY: Duration = Duration::from_secs(1);
+/// The bulky rows are written at a tenth of the recording's age, up to this interval.
+const FULL_FLUSH_AT_MOST_EVERY: Duration = Duration::from_secs(60);
+const SYNC_EVERY: Duration = Duration::from_secs(30);
+
+/// Each is answered by dropping its sender.
+pub enum Request {
+    Flush(Sender<()>),
+    Close(Sender<()>),
+}
+
+pub fn run(
+    shared: &Shared,
+    mut writer: SegmentWriter,
+    mut source: SourceReader,
+    requests: &Receiver<Request>,
+) {
+    let started = Instant::now();
+    let mut next_full = started;
+    // Jitter keeps the ranks of a large job from syncing at the same instant.
+    let mut next_sync = started + SYNC_EVERY.mul_f64(fastrand::f64());
+    loop {
+        let request = requests.recv_timeout(FLUSH_EVERY);
+        let now = Instant::now();
+        let all = now >= next_full || !matches!(request, Err(RecvTimeoutError::Timeout));
+        if all {
+            next_full = now + ((now - started) / 10).min(FULL_FLUSH_AT_MOST_EVERY);
+        }
+        let mut written = flush(shared, &mut writer, &mut source, all);
+        if now >= next_sync {
+            next_sync = now + SYNC_EVERY;
+            written = written.and_then(|()| Ok(writer.sync()?));
+        }
+        let _done = match (written, request) {
+            (Err(fault), _done) => return shared.fail(fault),
+            (Ok(()), Err(RecvTimeoutError::Timeout)) => None,
+            (Ok(()), Ok(Request::Flush(done))) => Some(done),
+            (Ok(()), Err(RecvTimeoutError::Disconnected)) => return,
+            (Ok(()), Ok(Request::Close(_done))) => {
+                return writer.close().unwrap_or_else(|error| shared.fail(error.into()));
+            }
+        };
+    }
+}
+
+fn flush(
+    shared: &Shared,
+    writer: &mut SegmentWriter,
+    source: &mut SourceReader,
+    all: bool,
+) -> Result<(), Fault> {
+    let outbox = shared.with(|engine| engine.take_rows(all))?;
+    let mut frame = outbox.frame()?;
+    frame.push(&source.read(&outbox.excerpts))?;
+    Ok(writer.append(&frame)?)
+}
