@@ -58,9 +58,11 @@ pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
         let real = folder.canonicalize().unwrap_or_else(|_| folder.clone());
         if !visited.insert(real.clone()) {
             walk.skip_current_dir();
-        } else if let Some(rank) = parse_rank_folder(&real).filter(|rank| rank.0 < MAX_WORLD_SIZE) && holds_our_files(&folder) {
-                add_rank(&mut runs, rank, folder, &real);
-                walk.skip_current_dir();
+        } else if let Some(rank) = parse_rank_folder(&real).filter(|rank| rank.0 < MAX_WORLD_SIZE)
+            && holds_our_files(&folder)
+        {
+            add_rank(&mut runs, rank, folder, &real);
+            walk.skip_current_dir();
         }
     }
     let mut runs: Vec<_> = runs.into_values().collect();

@@ -19,6 +19,7 @@ mod writer;
 pub use discover::{Run, find_runs};
 pub use error::Error;
 pub use journal::Frame;
+pub use names::rank_folder;
 pub use reader::{RankReader, SegmentReader};
 pub use table::Table;
 pub use units::{Bytes, Micros, Rank, SiteId, StackId, Step};

@@ -30,6 +30,8 @@ pub enum MarkerKind {
     Names,
     /// As `Names`, and its blocks are for communication between ranks.
     Communicates,
+    /// A library wrote this code, though its file does not show that. The label is not used.
+    Generated,
 }
 
 #[derive(Clone, Copy)]
@@ -46,7 +48,8 @@ impl Rules {
             file.starts_with(&marker.path) && marker.function.as_ref().is_none_or(|name| name == function)
         };
         if let Some(marker) = self.markers.iter().position(marks) {
-            return Role::Marker(marker);
+            let generated = self.markers[marker].kind == MarkerKind::Generated;
+            return if generated { Role::Library } else { Role::Marker(marker) };
         }
         let paths = self.paths.iter().filter(|(prefix, _)| file.starts_with(prefix));
         match paths.max_by_key(|(prefix, _)| prefix.len()) {

@@ -1,4 +1,4 @@
-//! Where each version of `CPython` keeps what the stack reader needs, on 64-bit systems.
+//! Where each version of CPython keeps what the stack reader needs, on 64-bit systems.
 //!
 //! The numbers are `offsetof` of the named fields in that version's headers. They are chosen at
 //! run time so that one abi3 wheel serves every version.

@@ -1,0 +1,50 @@
+"""What `Trainer(profiler="memlab")` stands for."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lightning_memprof import _bases, _private
+from lightning_memprof._callback import MemProfCallback
+
+
+class MemLabProfiler(_bases.Profiler):
+    """Adds a `MemProfCallback` to the Trainer. It takes the callback's arguments.
+
+    If the Trainer already has such a callback, that one records, with its own arguments.
+    """
+
+    def __init__(self, dirpath: str | os.PathLike[str] | None = None, *, tap: bool = True) -> None:
+        # Lightning's base class may only be bound later, so its `__init__` is not called, and
+        # every method that relies on that is overridden.
+        self.dirpath = self.filename = None
+        self._callback = MemProfCallback(dirpath, tap=tap)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _bases.bind()
+        vars(self).update(state)
+
+    def __del__(self) -> None:
+        pass
+
+    def _attach(self, trainer: Any) -> None:
+        if not any(isinstance(callback, MemProfCallback) for callback in trainer.callbacks):
+            _private.add_callback(trainer, self._callback)
+
+    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        self.dirpath = log_dir
+        # Already done when the Trainer was made, unless the entry points are not installed.
+        self._attach(_private.trainer_of_profiler(self))
+
+    def start(self, action_name: str) -> None:
+        pass
+
+    def stop(self, action_name: str) -> None:
+        pass
+
+    def describe(self) -> None:
+        pass
+
+    def teardown(self, stage: str | None) -> None:
+        pass

@@ -1,0 +1,101 @@
+"""One segment of one rank, in terms of steps and phases. It knows torch, and nothing of Lightning."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_memprof import _native, _rules, _selfcheck
+from lightning_memprof._devices import Gpus
+from lightning_memprof._owners import Owners
+
+NVML_LIBRARY_VARIABLE = "LIGHTNING_MEMPROF_NVML_LIBRARY"
+
+
+@dataclass(frozen=True)
+class Identity:
+    run_folder: str
+    run_id: str
+    global_rank: int
+    local_rank: int
+    world_size: int
+    stage: str
+    host: str
+    training_device: str
+    strategy: str
+    versions: str
+
+
+class Position(NamedTuple):
+    step: int
+    validation_batch: int | None = None
+
+
+class Recording:
+    def __init__(
+        self, identity: Identity, model: torch.nn.Module, optimizers: Callable[[], Sequence[Any]], tap: bool
+    ) -> None:
+        obstacles = _selfcheck.obstacles() if tap else _selfcheck.TURNED_OFF
+        self._recorder = _native.Recorder(
+            identity,
+            _rules.paths(),
+            _rules.markers(),
+            read_stacks=obstacles.stacks is None,
+            tap_cuda=obstacles.cuda is None,
+            nvml_library=os.environ.get(NVML_LIBRARY_VARIABLE) or None,
+        )
+        self.segment = self._recorder.segment
+        self.phase = "setup"
+        self._position: Position | None = None
+        try:
+            if tap and obstacles.stacks is not None:
+                self._recorder.note("stacks", obstacles.stacks)
+            self._recorder.declare("cpu", obstacles.cpu, None)
+            self._gpus = Gpus(self._recorder, obstacles.cuda)
+            self.owners = Owners(self._recorder, model, optimizers, adopt_cpu=obstacles.cpu is None)
+        except Exception as error:
+            self._recorder.close("unfinished", f"the recording stopped: {error}")
+            raise
+
+    def enter(self, phase: str) -> None:
+        if phase != self.phase:
+            self._gpus.read_counters()
+            self.phase = phase
+        self._recorder.enter(phase)
+
+    def move(self, position: Position | None, phase: str) -> None:
+        """Opens `phase` at `position`, in a new step if that differs. None is before the first."""
+        if position == self._position:
+            self.enter(phase)
+            return
+        self.owners.refresh_if_needed()
+        self._gpus.read_counters()
+        self._gpus.read_allocators()
+        self._position, self.phase = position, phase
+        self._recorder.next_step(*(position or Position(0)), phase)
+
+    def finish_batch(self) -> None:
+        self._recorder.finish_batch()
+
+    def take_last_sample(self) -> None:
+        """With this thread waiting, NVML and torch describe the same instant, however short the run."""
+        self.owners.refresh()
+        self._recorder.sample_gpus()
+        self._gpus.read_allocators()
+
+    def save_now(self) -> None:
+        self.owners.refresh()
+        self._recorder.flush()
+
+    def close(self, status: str, error: str | None) -> None:
+        try:
+            self.owners.refresh()
+            self._gpus.read_counters()
+            if status != "finished":
+                self.take_last_sample()
+        finally:
+            self._recorder.close(status, error)

@@ -1,0 +1,75 @@
+"""Tells the recorder whose code a frame is.
+
+A line is a stack's innermost frame outside torch, Lightning, this package and the standard
+library. So model code from other packages, such as transformers, counts.
+"""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from lightning_memprof import _bases, _private
+
+_LIBRARIES = (
+    "torch",
+    "functorch",
+    "triton",
+    "lightning",
+    "lightning_fabric",
+    "lightning_utilities",
+    "pytorch_lightning",
+    "lightning_memprof",
+)
+
+
+def paths() -> list[tuple[str, bool]]:
+    """Prefixes of file names, each with whether its frames can be lines. The longest decides."""
+    installed = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages()}
+    standard = Path(os.__file__).parent
+    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    not_lines = [
+        *(folder for name in _LIBRARIES for folder in _folders(name)),
+        _prefix(standard),
+        _prefix(compiled) if compiled else str(Path(tempfile.gettempdir(), "torchinductor_")),
+        "<frozen ",
+        "<eval_with_key>",
+    ]
+    # Installed packages often lie inside the standard library's folder.
+    lines = [_prefix(folder) for folder in (*installed, standard / "site-packages")]
+    return [(_valid(path), False) for path in not_lines] + [(_valid(path), True) for path in lines]
+
+
+def markers() -> list[tuple[str, str | None, str, str]]:
+    tables = [
+        ("torch", _private.TORCH_MARKERS),
+        *((name, _private.LIGHTNING_MARKERS) for name in _bases.NAMESPACES),
+    ]
+    dataclass_constructors = ("<string>", "__init__", "", "generated")
+    return [
+        dataclass_constructors,
+        *(
+            (_valid(folder + path.replace("/", os.sep)), function, label, kind)
+            for package, table in tables
+            for folder in _folders(package)
+            for path, function, label, kind in table
+        ),
+    ]
+
+
+def _folders(package: str) -> list[str]:
+    """Where a package lies, if it is loaded. Importing Lightning's twin would change its logging."""
+    return [_prefix(folder) for folder in getattr(sys.modules.get(package), "__path__", ())]
+
+
+def _prefix(folder: str | Path) -> str:
+    return str(folder).rstrip(os.sep) + os.sep
+
+
+def _valid(path: str) -> str:
+    """Spells bytes that are not Unicode as the tap does."""
+    return "".join("\ufffd" if "\ud800" <= character <= "\udfff" else character for character in path)

@@ -1,0 +1,91 @@
+"""Gives a Trainer's run its id and its folder, the same on every rank, without a collective."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_memprof import _private
+
+# Not `warnings`, which a job can turn into exceptions.
+log = logging.getLogger("lightning_memprof")
+
+# Rank 0 may be slow to reach `setup`, or have no callback. After this long, another rank decides.
+_WAIT_FOR_RANK_ZERO_S = 10.0
+
+
+@dataclass
+class Run:
+    id: str
+    folder: str | None = None
+
+
+def warn_stopped(error: Exception) -> None:
+    log.warning("lightning-memprof stopped recording, and the job goes on: %s", str(error) or repr(error))
+
+
+def of(trainer: Any) -> Run:
+    """First called in the launching process, since spawned workers hand nothing back to it."""
+    new = Run(f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+    run: Run = vars(trainer).setdefault("_memprof_run", new)
+    return run
+
+
+def locate(trainer: Any, dirpath: str | None) -> tuple[str, str]:
+    """Returns the run's id and folder."""
+    run = of(trainer)
+    log_dir = _log_dir(trainer)
+    if trainer.world_size > 1:
+        run.id, log_dir = json.loads(_agree(trainer.global_rank, json.dumps([run.id, log_dir])))
+    if run.folder is None or Path(run.folder).name != run.id:
+        root = _local(dirpath or log_dir)
+        # Each stage of a forked job gets a new `version_N` folder, and the run stays in its first.
+        earlier = root.parent.glob(f"version_*/memprof/{run.id}") if dirpath is None else ()
+        run.folder = str(min(earlier, default=root / "memprof" / run.id))
+    return run.id, run.folder
+
+
+def _log_dir(trainer: Any) -> str:
+    """`trainer.log_dir`, which cannot be read here because it is a broadcast."""
+    from lightning_memprof._profiler import MemLabProfiler
+
+    profiler = trainer.profiler
+    if isinstance(profiler, MemLabProfiler) or type(profiler).__name__ == "PassThroughProfiler":
+        # Lightning has just handed it the broadcast value. Another profiler may have its own.
+        folder = profiler.dirpath
+    elif logger := trainer.logger:
+        versioned = any(base.__name__ in ("TensorBoardLogger", "CSVLogger") for base in type(logger).__mro__)
+        folder = logger.log_dir if versioned else logger.save_dir
+    else:
+        folder = None
+    return str(folder or trainer.default_root_dir)
+
+
+def _local(folder: str) -> Path:
+    folder = folder.removeprefix("file://")
+    if "://" in folder:
+        log.warning("lightning-memprof cannot write to %s, and records under %s instead", folder, Path.cwd())
+        return Path.cwd()
+    return Path(folder).expanduser().absolute()
+
+
+def _agree(rank: int, candidate: str) -> str:
+    """Every rank gets the same candidate, rank 0's unless it is late, through torch's key store."""
+    import torch.distributed
+
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return candidate
+    store = _private.default_store()
+    key = f"lightning_memprof/run/{store.add(f'lightning_memprof/stages/{rank}', 1)}"
+    deadline = time.monotonic() + _WAIT_FOR_RANK_ZERO_S
+    pause = 0.002
+    while rank != 0 and not store.check([key]) and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 2, 0.25)
+    agreed: bytes = store.compare_set(key, "", candidate)
+    return agreed.decode()

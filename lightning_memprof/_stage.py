@@ -1,0 +1,121 @@
+"""One call of fit, validate, test or predict on one rank: its start, its end, and its faults.
+
+Everything that Lightning calls goes through `Stage.tell`, so no fault of ours reaches the job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import socket
+import sys
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+
+from lightning_memprof import _bases, _native, _run
+from lightning_memprof._recording import Identity, Recording
+from lightning_memprof._relay import Relay
+from lightning_memprof._timeline import Timeline
+
+_MAX_ERROR_CHARACTERS = 1000
+
+
+class Stage:
+    def __init__(self, trainer: Any, model: Any, name: str, dirpath: str | None, tap: bool) -> None:
+        run_id, run_folder = _run.locate(trainer, dirpath)
+        self._identity = Identity(
+            run_folder=run_folder,
+            run_id=run_id,
+            global_rank=trainer.global_rank,
+            local_rank=trainer.local_rank,
+            world_size=trainer.world_size,
+            stage=getattr(name, "value", name),
+            host=socket.gethostname(),
+            training_device=str(trainer.strategy.root_device),
+            strategy=type(trainer.strategy).__name__,
+            versions=_versions(),
+        )
+        self._trainer = trainer
+        self._recording = Recording(self._identity, model, lambda: trainer.optimizers, tap)
+        self._timeline: Timeline | None = Timeline(
+            self._recording, self._identity.stage, model, trainer, self.tell
+        )
+        self._outcome: tuple[str, str | None] | None = None
+        self._profiler = trainer.profiler
+        self._relay = trainer.profiler = Relay(self._profiler, self)
+        # A spawned or forked worker that fails gets no `on_exception`, and a forked one no `atexit`.
+        self._at_exit = Finalize(None, self.abandon, exitpriority=10)
+
+    def tell(self, event: str, *args: Any) -> None:
+        if self._timeline is None:
+            return
+        if event == "batch_end":
+            self._outcome = None
+        try:
+            getattr(self._timeline, event)(*args)
+        except Exception as error:
+            self._stop("unfinished", f"the recording stopped: {error}", fault=error)
+
+    def saw(self, exception: BaseException) -> None:
+        """An exception is passing. It may yet be caught, or the process may be killed next."""
+        if self._outcome is None:
+            # Only text is kept: the exception's traceback would keep tensors alive.
+            self._outcome = _outcome(exception)
+            self.tell("exception")
+
+    def end(self, exception: BaseException | None) -> None:
+        self._stop(*(("finished", None) if exception is None else _outcome(exception)))
+
+    def abandon(self) -> None:
+        """The stage is over, and Lightning never said so."""
+        self._stop(*(self._outcome or ("failed", None)))
+
+    def _stop(self, status: str, error: str | None, fault: Exception | None = None) -> None:
+        timeline, self._timeline = self._timeline, None
+        if timeline is None:
+            return
+        self._at_exit.cancel()
+        if self._trainer.profiler is self._relay:
+            self._trainer.profiler = self._profiler
+        try:
+            timeline.close()
+            self._recording.close(status, error)
+        except Exception as closing_fault:
+            fault = fault or closing_fault
+        if fault is not None:
+            _run.warn_stopped(fault)
+        elif self._identity.global_rank == 0 or status in ("failed", "oom"):
+            self._print_summary()
+
+    def _print_summary(self) -> None:
+        # To stderr, since a script's stdout may be its result. Either may be closed.
+        with contextlib.suppress(Exception):
+            text = _native.summary(
+                self._identity.run_folder, self._identity.global_rank, self._recording.segment
+            )
+            print(text, end="", file=sys.stderr, flush=True)
+
+
+def _outcome(exception: BaseException) -> tuple[str, str]:
+    text = type(exception).__name__
+    with contextlib.suppress(Exception):
+        text = f"{text}: {exception}".removesuffix(": ")
+    text = text[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+    if not isinstance(exception, Exception):
+        return "unfinished", text
+    cpu_allocator_failed = "DefaultCPUAllocator" in text and "memory" in text
+    oom = isinstance(exception, torch.cuda.OutOfMemoryError | MemoryError) or cpu_allocator_failed
+    return "oom" if oom else "failed", text
+
+
+def _versions() -> str:
+    loaded = [(name, sys.modules.get(name.partition(".")[0])) for name in _bases.NAMESPACES]
+    versions = [
+        ("lightning-memprof", _native.VERSION),
+        ("Python", platform.python_version()),
+        ("torch", torch.__version__),
+        *((name, getattr(package, "__version__", "?")) for name, package in loaded if package is not None),
+    ]
+    return ", ".join(f"{name} {version}" for name, version in versions)

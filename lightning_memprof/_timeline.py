@@ -1,0 +1,191 @@
+"""Maps Lightning's hooks and profiler actions to steps and phases.
+
+Hooks are not paired: a skipped batch has no end, a step that returns None has no backward. So each
+one only says which phase is open now. docs/architecture.md has the resulting table.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from lightning_memprof._recording import Position, Recording
+
+_WORK = {"fit": "forward", "validate": "validation", "test": "test", "predict": "predict"}
+
+
+class Timeline:
+    def __init__(
+        self, recording: Recording, stage: str, model: Any, trainer: Any, tell: Callable[..., None]
+    ) -> None:
+        self._recording = recording
+        self._fitting = stage == "fit"
+        self._work = _WORK[stage]
+        self._model = model
+        self._trainer = trainer
+        self._tell = tell
+        # False until a loop starts with our callback in it. The Tuner's trials run without it.
+        self._looping = False
+        self._validating_in_fit = False
+        self._in_step = False
+        self._batches = 0
+        self._validation_batches = 0
+        # The phases to return to after a checkpoint, or after a fetch inside the step.
+        self._interrupted: list[str] = []
+        self._optimizer_hooks: dict[int, list[Any]] = {}
+        self._optimizer_depth = 0
+
+    def close(self) -> None:
+        for handles in self._optimizer_hooks.values():
+            for handle in handles:
+                handle.remove()
+
+    def loop_start(self) -> None:
+        self._looping = True
+
+    def loop_end(self) -> None:
+        self.rest()
+        # Next, Lightning moves the model off the GPU and empties the cache.
+        self._recording.take_last_sample()
+
+    def rest(self) -> None:
+        self._recording.enter("between" if self._batches else "setup")
+
+    def validation_start(self) -> None:
+        self._looping = True
+        if self._fitting:
+            self._validating_in_fit = True
+            self._recording.enter("validation")
+
+    def validation_end(self) -> None:
+        if not self._fitting:
+            self.loop_end()
+            return
+        self._validating_in_fit = False
+        if self._batches:
+            self._recording.move(Position(self._batches - 1), "between")
+        else:
+            self._recording.move(None, "setup")
+
+    def batch_start(self, batch: Any) -> None:
+        self._reach_batch(self._work)
+        self._recording.owners.tag_batch(batch)
+        if self._fitting and not self._model.automatic_optimization:
+            self._hook_optimizers()
+
+    def batch_end(self) -> None:
+        if self._validating_in_fit:
+            self._validation_batches += 1
+        else:
+            self._batches += 1
+            self._recording.finish_batch()
+            self.rest()
+
+    def backward_start(self) -> None:
+        self._recording.enter("backward")
+
+    def backward_end(self) -> None:
+        self._recording.owners.tag_gradients()
+        if self._in_step:
+            self._recording.enter("forward")
+
+    def optimizer_start(self) -> None:
+        self._recording.enter("optimizer")
+
+    def checkpoint_seen(self) -> None:
+        """Lightning 2.4 has no action around a save. There the phase lasts until the next boundary."""
+        if self._looping and not self._in_step:
+            self._recording.enter("checkpoint")
+
+    def exception(self) -> None:
+        self._recording.save_now()
+
+    def action_start(self, kind: str) -> None:
+        if not self._looping:
+            return
+        if kind == "checkpoint" or (kind == "fetch" and self._in_step):
+            self._interrupted.append(self._recording.phase)
+            self._recording.enter("checkpoint" if kind == "checkpoint" else self._batch_phase("data"))
+        elif kind == "step":
+            self._in_step = True
+            self._optimizer_depth = 0
+            self._reach_batch(self._work)
+        elif kind == "fetch":
+            self._reach_batch("data")
+        elif kind in ("before_transfer", "transfer") and not self._in_step:
+            self._reach_batch("transfer")
+
+    def action_stop(self, kind: str) -> None:
+        if not self._looping:
+            return
+        if kind == "step":
+            self._in_step = False
+        elif kind == "checkpoint" or (kind == "fetch" and self._in_step):
+            if self._interrupted:
+                self._recording.enter(self._interrupted.pop())
+        elif kind == "fetch":
+            # Lightning stops this action in a `finally`, so an exhausted loader shows here.
+            if sys.exc_info()[0] is StopIteration and not self._validating_in_fit:
+                self.rest()
+        elif kind == "transfer" and not self._in_step:
+            self._recording.enter(self._batch_phase(self._work))
+        elif kind == "manual_optimizer_step":
+            self._recording.enter("forward")
+        elif kind == "training_batch":
+            self._recording.enter("between")
+
+    def action_failed(self, kind: str) -> None:
+        """The phase stays open, so that the report names the one that failed."""
+        if kind == "step":
+            self._in_step = False
+        elif kind == "checkpoint":
+            self._interrupted.clear()
+
+    def _batch_phase(self, phase: str) -> str:
+        return "validation" if self._validating_in_fit else phase
+
+    def _reach_batch(self, phase: str) -> None:
+        if self._validating_in_fit:
+            position = Position(max(self._batches - 1, 0), self._validation_batches)
+        else:
+            position = Position(self._batches)
+        self._recording.move(position, self._batch_phase(phase))
+
+    # Under manual optimization, the user's code goes on after an optimizer's step, may step an
+    # optimizer that Lightning does not wrap, and may run inside a closure. Only torch sees those.
+
+    def _hook_optimizers(self) -> None:
+        for optimizer in self._trainer.optimizers:
+            if id(optimizer) not in self._optimizer_hooks and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+                self._optimizer_hooks[id(optimizer)] = [
+                    optimizer.register_step_pre_hook(self._before_step),
+                    optimizer.register_step_post_hook(lambda *_: self._tell("raw_step_end")),
+                ]
+
+    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._optimizer_depth += 1
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._as_forward(kwargs["closure"])}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], self._as_forward(args[1])), kwargs
+        self._tell("optimizer_start")
+        return None
+
+    def _as_forward(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            self._tell("closure_start")
+            result = closure()
+            self._tell("optimizer_start")
+            return result
+
+        return run
+
+    def closure_start(self) -> None:
+        self._recording.enter("forward")
+
+    def raw_step_end(self) -> None:
+        # A subclass that calls `super().step()` fires the hooks twice.
+        self._optimizer_depth = max(self._optimizer_depth - 1, 0)
+        if self._optimizer_depth == 0:
+            self._recording.enter("forward" if self._in_step else "between")

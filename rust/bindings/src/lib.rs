@@ -1,0 +1,65 @@
+//! `lightning_memprof._native`: converts arguments and delegates. `_native.pyi` describes it.
+//!
+//! Arguments are converted before the recorder's lock is taken, since converting can run Python,
+//! which can free a tensor, whose hook takes that lock.
+
+mod recorder;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use memprof_tap::{Event, Interpreter, Stacks};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+type AddressAndSize = (usize, Option<usize>);
+
+fn runtime_error(error: impl std::fmt::Display) -> PyErr {
+    PyRuntimeError::new_err(format!("{error}"))
+}
+
+#[pyfunction]
+fn install_tap() -> (Option<String>, Option<String>) {
+    let hooks = memprof_tap::install();
+    let reason = |hook: &Result<(), _>| hook.as_ref().err().map(ToString::to_string);
+    (reason(&hooks.cpu), reason(&hooks.cuda))
+}
+
+#[pyfunction]
+fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> {
+    let (result, events) = memprof_tap::observe(|| action.call0()?.extract());
+    let events = events.into_iter().map(|event| match event {
+        Event::Allocate { address, size, .. } => (address, Some(size)),
+        Event::Free { address, .. } => (address, None),
+    });
+    Ok((result?, events.collect()))
+}
+
+#[pyfunction]
+fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
+    let mut stacks = Stacks::new(Some(Interpreter::find().map_err(runtime_error)?));
+    stacks.capture(None);
+    let frames = stacks.nodes().iter().rev().map(|node| (stacks.code(node.code), node.line));
+    Ok(frames.map(|(code, line)| (code.file.clone(), code.function.clone(), line)).collect())
+}
+
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32) -> String {
+    py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment))
+}
+
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| memprof_report::cli::main(arguments))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::recorder::{Owner, Recorder};
+    #[pymodule_export]
+    use super::{install_tap, main, observe, read_stack, summary};
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,183 @@
+//! The recorder as a Python class.
+#![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use memprof_format::tables::{DeviceRow, SegmentRow};
+use memprof_format::{Bytes, Micros, Rank, Source, Step};
+use memprof_recorder::{AllocatorStats, Config, Engine, Gpus, Marker, Position, Rules};
+use memprof_tap::Interpreter;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::runtime_error;
+
+fn parse<T: FromStr>(name: &str) -> PyResult<T> {
+    name.parse().map_err(|_| PyValueError::new_err(format!("unknown name {name:?}")))
+}
+
+#[pyclass(frozen)]
+pub struct Owner(Arc<memprof_recorder::Owner>);
+
+#[pymethods]
+impl Owner {
+    #[new]
+    fn new(
+        category: &str,
+        name: String,
+        module: Option<String>,
+        shape: Option<Vec<i64>>,
+        dtype: Option<String>,
+    ) -> PyResult<Self> {
+        Ok(Self(Arc::new(memprof_recorder::Owner { category: parse(category)?, name, module, shape, dtype })))
+    }
+}
+
+/// `lightning_memprof._recording.Identity`.
+#[derive(FromPyObject)]
+struct Identity {
+    run_folder: PathBuf,
+    run_id: String,
+    global_rank: i32,
+    local_rank: i32,
+    world_size: i32,
+    stage: String,
+    host: String,
+    training_device: String,
+    strategy: String,
+    versions: String,
+}
+
+#[pyclass(frozen)]
+pub struct Recorder(memprof_recorder::Recorder);
+
+impl Recorder {
+    fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> PyResult<R> {
+        self.0.with(action).map_err(runtime_error)
+    }
+}
+
+#[pymethods]
+impl Recorder {
+    #[new]
+    fn new(
+        identity: Identity,
+        paths: Vec<(String, bool)>,
+        markers: Vec<(String, Option<String>, String, String)>,
+        read_stacks: bool,
+        tap_cuda: bool,
+        nvml_library: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        let markers = markers
+            .into_iter()
+            .map(|(path, function, label, kind)| Ok(Marker { path, function, label, kind: parse(&kind)? }));
+        let config = Config {
+            interpreter: Interpreter::find().ok().filter(|_| read_stacks),
+            rules: Rules { paths, markers: markers.collect::<PyResult<_>>()? },
+            tap_cuda,
+            gpus: Gpus { whole_node: identity.local_rank == 0, library: nvml_library },
+            run_folder: identity.run_folder,
+            segment: SegmentRow {
+                run_id: identity.run_id,
+                global_rank: Rank(identity.global_rank),
+                local_rank: identity.local_rank,
+                world_size: identity.world_size,
+                stage: identity.stage,
+                host: identity.host,
+                pid: std::process::id().into(),
+                time_us: Micros::now(),
+                training_device: identity.training_device,
+                strategy: identity.strategy,
+                versions: identity.versions,
+            },
+        };
+        memprof_recorder::Recorder::start(config).map(Self).map_err(runtime_error)
+    }
+
+    #[getter]
+    fn segment(&self) -> i32 {
+        self.0.segment()
+    }
+
+    fn enter(&self, phase: &str) -> PyResult<()> {
+        let phase = parse(phase)?;
+        self.with(|engine| engine.enter(phase))
+    }
+
+    fn next_step(&self, step: i64, validation_batch: Option<i64>, phase: &str) -> PyResult<()> {
+        let phase = parse(phase)?;
+        self.with(|engine| engine.next_step(Position { step: Step(step), validation_batch }, phase))
+    }
+
+    fn finish_batch(&self) -> PyResult<()> {
+        self.with(Engine::finish_batch)
+    }
+
+    fn declare(&self, device: &str, no_tap_reason: Option<String>, uuid: Option<String>) -> PyResult<()> {
+        let source = if no_tap_reason.is_some() { Source::Counters } else { Source::Tap };
+        let row = DeviceRow { device: parse(device)?, source, reason: no_tap_reason, uuid };
+        self.with(|engine| engine.declare(row))
+    }
+
+    fn note(&self, topic: &str, message: String) -> PyResult<()> {
+        self.with(|engine| engine.note(topic, message))
+    }
+
+    fn name_modules(&self, call: usize, modules: Vec<(usize, String)>) -> PyResult<()> {
+        self.with(|engine| engine.name_modules(call, modules))
+    }
+
+    fn adopt(&self, device: &str, blocks: Vec<(usize, usize)>) -> PyResult<()> {
+        let device = parse(device)?;
+        self.with(|engine| engine.adopt(device, &blocks))
+    }
+
+    fn untagged(&self, category: &str, addresses: Vec<usize>) -> PyResult<(Vec<usize>, Vec<usize>)> {
+        let category = parse(category)?;
+        self.with(|engine| engine.untagged(category, &addresses))
+    }
+
+    fn tag(&self, owners: Vec<(usize, Bound<'_, Owner>)>) -> PyResult<()> {
+        self.with(|engine| owners.iter().for_each(|(address, owner)| engine.tag(*address, &owner.get().0)))
+    }
+
+    fn has_new_peak(&self) -> PyResult<bool> {
+        self.with(Engine::has_new_peak)
+    }
+
+    fn take_lost_owner(&self) -> PyResult<bool> {
+        self.with(Engine::take_lost_owner)
+    }
+
+    fn set_untracked(&self, device: &str, size: i64) -> PyResult<()> {
+        let device = parse(device)?;
+        self.with(|engine| engine.set_untracked(device, Bytes(size)))
+    }
+
+    fn read_counters(&self, device: &str, current: i64, peak: i64) -> PyResult<()> {
+        let device = parse(device)?;
+        self.with(|engine| engine.read_counters(device, Bytes(current), Bytes(peak)))
+    }
+
+    fn read_allocator(&self, device: &str, sizes: [i64; 4], retries: i64, ooms: i64) -> PyResult<u64> {
+        let (device, [allocated, reserved, peak_reserved, inactive_split]) =
+            (parse(device)?, sizes.map(Bytes));
+        let stats = AllocatorStats { allocated, reserved, peak_reserved, inactive_split, retries, ooms };
+        self.with(|engine| engine.read_allocator(device, stats))
+    }
+
+    fn sample_gpus(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.sample_gpus()).map_err(runtime_error)
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.flush()).map_err(runtime_error)
+    }
+
+    fn close(&self, py: Python<'_>, status: &str, error: Option<String>) -> PyResult<()> {
+        let status = parse(status)?;
+        py.detach(|| self.0.close(status, error)).map_err(runtime_error)
+    }
+}

@@ -1,0 +1,131 @@
+//! Puts together what the ranks saw of each GPU, matched by UUID.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use memprof_format::Rank;
+use memprof_format::tables::{GpuRow, GpuSampleRow};
+use rustc_hash::FxHashMap;
+
+use crate::model::{Gpu, GpuProcess, RankReport};
+
+/// Which rank a process is. Process ids only mean something on their own host.
+pub struct Pids<'a>(FxHashMap<(Option<&'a str>, i64), Rank>);
+
+impl<'a> Pids<'a> {
+    pub fn of(ranks: &'a [RankReport]) -> Self {
+        let pids = ranks.iter().flat_map(|rank| {
+            rank.stages.iter().filter_map(|stage| Some(((rank.host.as_deref(), stage.pid?), rank.rank)))
+        });
+        Self(pids.collect())
+    }
+
+    pub fn rank(&self, host: Option<&str>, pid: i64) -> Option<Rank> {
+        self.0.get(&(host, pid)).copied()
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Mean {
+    sum: f64,
+    count: f64,
+}
+
+impl Mean {
+    fn add(&mut self, value: Option<i32>) {
+        if let Some(value) = value {
+            self.sum += f64::from(value);
+            self.count += 1.0;
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.sum += other.sum;
+        self.count += other.count;
+    }
+
+    fn value(self) -> Option<f64> {
+        (self.count > 0.0).then(|| self.sum / self.count)
+    }
+}
+
+/// The samples of one GPU.
+#[derive(Default)]
+pub struct GpuFold {
+    row: Option<GpuRow>,
+    fullest: Option<GpuSampleRow>,
+    busy: Mean,
+    memory_busy: Mean,
+}
+
+impl GpuFold {
+    pub fn describe(&mut self, row: GpuRow) {
+        self.row = Some(row);
+    }
+
+    pub fn add(&mut self, sample: GpuSampleRow) {
+        self.busy.add(sample.gpu_utilization);
+        self.memory_busy.add(sample.memory_utilization);
+        self.keep_if_fuller(sample);
+    }
+
+    fn keep_if_fuller(&mut self, sample: GpuSampleRow) {
+        if self.fullest.as_ref().is_none_or(|fullest| sample.used_bytes >= fullest.used_bytes) {
+            self.fullest = Some(sample);
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.row = self.row.take().or(other.row);
+        self.busy.merge(other.busy);
+        self.memory_busy.merge(other.memory_busy);
+        if let Some(sample) = other.fullest {
+            self.keep_if_fuller(sample);
+        }
+    }
+}
+
+/// `seen` has an entry for each of `ranks`. GPUs are sorted by host and by nvidia-smi's number.
+pub fn merge(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &Pids<'_>) -> Vec<Gpu> {
+    let mut folds = BTreeMap::<String, (Option<String>, GpuFold)>::new();
+    let mut users = FxHashMap::<&str, Vec<Rank>>::default();
+    for (rank, gpus) in ranks.iter().zip(seen) {
+        for (uuid, fold) in gpus {
+            folds.entry(uuid).or_insert_with(|| (rank.host.clone(), GpuFold::default())).1.merge(fold);
+        }
+        for uuid in rank.devices.iter().filter_map(|device| device.uuid.as_deref()) {
+            users.entry(uuid).or_default().push(rank.rank);
+        }
+    }
+    let gpus = folds.into_iter().map(|(uuid, (host, fold))| {
+        let sample = fold.fullest.unwrap_or_default();
+        let processes = sample.processes.map(|processes| {
+            let named = processes.into_iter().map(|process| GpuProcess {
+                pid: process.pid,
+                rank: pids.rank(host.as_deref(), process.pid),
+                used_bytes: process.used_bytes,
+            });
+            let mut named: Vec<_> = named.collect();
+            named.sort_by_key(|process| (Reverse(process.used_bytes), process.rank));
+            named
+        });
+        let (index, name) = fold.row.map(|row| (row.index, row.name)).unwrap_or_default();
+        Gpu {
+            ranks: users.remove(uuid.as_str()).unwrap_or_default(),
+            uuid,
+            host,
+            index,
+            name,
+            total_bytes: sample.total_bytes,
+            used_bytes: sample.used_bytes,
+            free_bytes: sample.free_bytes,
+            driver_reserved_bytes: sample.driver_reserved_bytes,
+            gpu_utilization: fold.busy.value(),
+            memory_utilization: fold.memory_busy.value(),
+            processes,
+        }
+    });
+    let mut gpus: Vec<_> = gpus.collect();
+    gpus.sort_by(|a, b| (&a.host, a.index).cmp(&(&b.host, b.index)));
+    gpus
+}

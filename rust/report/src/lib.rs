@@ -1,0 +1,15 @@
+//! Merges the ranks of a recording into one [`Report`], and renders it.
+//!
+//! This crate knows a job only through its files. What they do not hold is `None`, never zero.
+
+pub mod cli;
+mod gpus;
+mod imbalance;
+mod ledger;
+mod merge;
+pub mod model;
+mod rank;
+pub mod render;
+
+pub use merge::{Error, list, merge, summary};
+pub use model::Report;

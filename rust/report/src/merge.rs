@@ -1,0 +1,156 @@
+//! Chooses a run, reads its ranks in parallel, and puts the report together.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use memprof_format::{Rank, RankReader, Run, Status, find_runs, rank_folder};
+use rayon::prelude::*;
+
+use crate::gpus::{self, Pids};
+use crate::model::{Gpu, RankReport, Report, RunInfo, RunListing, SourceText};
+use crate::rank::{self, Loaded};
+use crate::{imbalance, render};
+
+/// Why there is no report.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The folder is absent, is a file, or may not be read.
+    #[error("cannot search {0}. Give the Trainer's log folder, which holds memprof/<run id>/rank=<n>/.")]
+    Folder(#[from] memprof_format::Error),
+
+    /// The folder holds no rank of any run.
+    #[error(
+        "no recording under {0}. Looked at every depth for a folder named rank=<n> that holds \
+         phases-*.parquet or journal-*.log. Record one with Trainer(callbacks=[MemProfCallback()]); it is \
+         written to <log folder>/memprof/<run id>/."
+    )]
+    NoRuns(PathBuf),
+
+    /// `--run` matches no run, or several.
+    #[error("{wanted:?} is not exactly one of the runs there, nor the start of one: {}", .known.join(", "))]
+    UnknownRun { wanted: String, known: Vec<String> },
+
+    /// Every file of the run is bad.
+    #[error("nothing of run {id} could be read:\n{}", .problems.join("\n"))]
+    Unreadable { id: String, problems: Vec<String> },
+
+    /// The system refused to start threads.
+    #[error("could not start threads: {0}")]
+    Threads(#[from] rayon::ThreadPoolBuildError),
+}
+
+/// rayon's global pool would deadlock in a forked child.
+fn in_own_pool<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R, Error> {
+    Ok(rayon::ThreadPoolBuilder::new().build()?.install(work))
+}
+
+fn runs_under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), Error> {
+    let (runs, warnings) = find_runs(folder)?;
+    if runs.is_empty() {
+        return Err(warnings
+            .into_iter()
+            .next()
+            .map_or_else(|| Error::NoRuns(folder.to_owned()), Error::Folder));
+    }
+    Ok((runs, warnings.iter().map(ToString::to_string).collect()))
+}
+
+/// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
+pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
+    let (runs, mut warnings) = runs_under(folder)?;
+    let run = choose(&runs, wanted)?;
+    in_own_pool(|| {
+        let source = Mutex::default();
+        let loaded = run.ranks.par_iter().map(|(rank, folders)| {
+            let reader = RankReader::open(folders);
+            (rank::load(*rank, &reader.segments, &source), reader.into_warnings())
+        });
+        let (loaded, problems): (Vec<_>, Vec<_>) = loaded.unzip();
+        warnings.extend(problems.iter().flatten().map(ToString::to_string));
+        warnings.dedup();
+        let (ranks, gpus) = assemble(loaded.into_iter().flatten().collect());
+        if ranks.is_empty() {
+            return Err(Error::Unreadable { id: run.id.clone(), problems: warnings });
+        }
+        let read = |rank: &Rank| ranks.binary_search_by_key(rank, |report| report.rank).is_ok();
+        let info = RunInfo {
+            id: run.id.clone(),
+            world_size: run.world_size,
+            missing_ranks: (0..run.world_size).map(Rank).filter(|rank| !read(rank)).collect(),
+            other_runs: runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect(),
+            path: run.path.clone(),
+        };
+        let imbalance = imbalance::find(run, &ranks);
+        let source = source.into_inner().unwrap_or_else(PoisonError::into_inner);
+        Ok(Report { schema: 1, run: info, ranks, imbalance, gpus, findings: Vec::new(), warnings, source })
+    })?
+}
+
+fn choose<'a>(runs: &'a [Run], wanted: Option<&str>) -> Result<&'a Run, Error> {
+    let Some(wanted) = wanted.map(str::trim) else {
+        return Ok(runs.iter().find(|run| run.stages.iter().any(|stage| stage == "fit")).unwrap_or(&runs[0]));
+    };
+    let starting: Vec<_> = runs.iter().filter(|run| run.id.starts_with(wanted)).collect();
+    match (starting.iter().find(|run| run.id == wanted), &starting[..]) {
+        (Some(run), _) | (None, [run]) => Ok(run),
+        _ => Err(Error::UnknownRun {
+            wanted: wanted.to_owned(),
+            known: runs.iter().map(|run| run.id.clone()).collect(),
+        }),
+    }
+}
+
+/// Does what needs every rank's process ids.
+fn assemble(loaded: Vec<Loaded>) -> (Vec<RankReport>, Vec<Gpu>) {
+    let (mut ranks, (seen, readings)): (Vec<_>, (Vec<_>, Vec<_>)) =
+        loaded.into_iter().map(|rank| (rank.report, (rank.gpus, rank.readings))).unzip();
+    let pids = Pids::of(&ranks);
+    let gpus = gpus::merge(&ranks, seen, &pids);
+    let ledgers = ranks.iter().zip(&readings).flat_map(|(rank, readings)| {
+        let is_rank = |pid| pids.rank(rank.host.as_deref(), pid).is_some();
+        rank.devices.iter().map(move |device| Some(readings.get(&device.device)?.ledger(is_rank)))
+    });
+    let ledgers: Vec<_> = ledgers.collect();
+    for (device, ledger) in ranks.iter_mut().flat_map(|rank| &mut rank.devices).zip(ledgers) {
+        device.ledger = ledger;
+    }
+    (ranks, gpus)
+}
+
+/// The runs under `folder`, newest first, and warnings.
+pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), Error> {
+    let (runs, mut warnings) = runs_under(folder)?;
+    let mut listings = Vec::new();
+    in_own_pool(|| {
+        for run in runs {
+            let outcomes = run.ranks.par_iter().map(|(_, folders)| {
+                let reader = RankReader::open(folders);
+                let stages: Vec<_> = reader.segments.iter().map(|segment| rank::stage(segment).0).collect();
+                (rank::outcome(&stages), reader.into_warnings())
+            });
+            let (outcomes, problems): (Vec<_>, Vec<_>) = outcomes.unzip();
+            warnings.extend(problems.iter().flatten().map(ToString::to_string));
+            listings.push(RunListing {
+                ranks_found: run.ranks.len(),
+                status: outcomes.iter().map(|(status, _)| *status).max().unwrap_or(Status::Unfinished),
+                steps: outcomes.iter().map(|(_, steps)| *steps).max().unwrap_or(0),
+                id: run.id,
+                path: run.path,
+                started: run.started,
+                stages: run.stages,
+                world_size: run.world_size,
+            });
+        }
+    })?;
+    Ok((listings, warnings))
+}
+
+/// A few lines on one stage of one rank, for the job to print. Other ranks may still be writing.
+pub fn summary(run_folder: &Path, rank: Rank, segment: i32) -> String {
+    let reader = RankReader::open(&[run_folder.join(rank_folder(rank))]);
+    let source = Mutex::<SourceText>::default();
+    let loaded = rank::load(rank, reader.segments.iter().filter(|read| read.number == segment), &source);
+    let source = source.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let (ranks, _) = assemble(loaded.into_iter().collect());
+    render::summary(ranks.first(), &source, run_folder)
+}

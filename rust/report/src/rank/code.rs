@@ -1,0 +1,67 @@
+//! One segment's sites and stacks: what an id means.
+
+use std::sync::Arc;
+
+use memprof_format::tables::{SiteRow, StackRow};
+use memprof_format::{SegmentReader, SiteId, StackId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::model::Place;
+
+pub struct Site {
+    pub place: Place,
+    pub module: Arc<str>,
+    stack: Option<StackId>,
+}
+
+pub struct Frame {
+    pub place: Place,
+    pub function: Arc<str>,
+    parent: Option<StackId>,
+    nearest_line: Option<StackId>,
+}
+
+pub struct Code {
+    sites: FxHashMap<SiteId, Site>,
+    frames: FxHashMap<StackId, Frame>,
+    /// Stands for a site whose row was in a damaged file.
+    lost: Site,
+}
+
+impl Code {
+    pub fn read(segment: &SegmentReader) -> Self {
+        let mut texts = FxHashSet::<Arc<str>>::default();
+        let mut share = |text: String| {
+            texts.get(text.as_str()).cloned().unwrap_or_else(|| {
+                let shared = Arc::<str>::from(text);
+                texts.insert(shared.clone());
+                shared
+            })
+        };
+        let (mut sites, mut frames) = (FxHashMap::default(), FxHashMap::default());
+        segment.scan(|row: SiteRow| {
+            let place =
+                Place { file: row.file.map(&mut share), line: row.line, label: row.label.map(&mut share) };
+            sites.insert(row.site, Site { place, module: share(row.module), stack: row.stack });
+        });
+        segment.scan(|row: StackRow| {
+            let place = Place { file: Some(share(row.file)), line: Some(row.line), label: None };
+            // Ids only fall along these links, so that a corrupt file cannot make a walk endless.
+            let parent = row.parent.filter(|parent| *parent < row.stack);
+            let nearest_line = row.line_frame.filter(|line| *line <= row.stack);
+            frames.insert(row.stack, Frame { place, function: share(row.function), parent, nearest_line });
+        });
+        let lost = Place { file: None, line: None, label: Some("lost with a damaged file".into()) };
+        Self { sites, frames, lost: Site { place: lost, module: "".into(), stack: None } }
+    }
+
+    pub fn site(&self, id: SiteId) -> &Site {
+        self.sites.get(&id).unwrap_or(&self.lost)
+    }
+
+    /// The site's line, and then each line that called it.
+    pub fn lines(&self, site: &Site) -> impl Iterator<Item = &Frame> {
+        let line_of = |stack: Option<StackId>| self.frames.get(&self.frames.get(&stack?)?.nearest_line?);
+        std::iter::successors(line_of(site.stack), move |frame| line_of(frame.parent))
+    }
+}

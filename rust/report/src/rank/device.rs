@@ -1,0 +1,176 @@
+//! Folds one device's rows, from all of a rank's segments, into its report.
+
+use std::collections::BTreeMap;
+
+use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow, PhaseRow};
+use memprof_format::{Bytes, Device, Micros, Phase, Source, Step};
+
+use super::code::Code;
+use super::held::held;
+use super::lines::Lines;
+use crate::model::{AllocatorSummary, DeviceReport, Held, Peak, PhaseSummary};
+
+/// The highest of many peaks, some of which may only be bounded.
+#[derive(Clone, Copy)]
+struct High {
+    least: Bytes,
+    most: Option<Bytes>,
+    /// When `least` was first reached.
+    segment: i32,
+    time: Micros,
+    step: Step,
+    phase: Phase,
+}
+
+impl High {
+    fn raise(&mut self, other: Self) {
+        let most = self.most.zip(other.most).map(|(a, b)| a.max(b));
+        if (other.least, self.segment, self.time) > (self.least, other.segment, other.time) {
+            *self = other;
+        }
+        self.most = most;
+    }
+
+    fn exact(self) -> Option<Bytes> {
+        self.most.filter(|most| *most == self.least)
+    }
+}
+
+struct OfPhase {
+    high: High,
+    net: Bytes,
+    count: i64,
+}
+
+/// The highest peak whose blocks are known.
+struct Listed {
+    high: High,
+    held: Held,
+}
+
+#[derive(Default)]
+pub struct DeviceFold {
+    row: Option<DeviceRow>,
+    phases: BTreeMap<Phase, OfPhase>,
+    listed: Option<Listed>,
+    allocator: Option<AllocatorSummary>,
+    /// Retries and OOMs of the processes before the current one. torch counts them for each process.
+    earlier_failures: (i64, i64),
+    pub lines: Lines,
+}
+
+impl DeviceFold {
+    pub fn uuid(&self) -> Option<&str> {
+        self.row.as_ref()?.uuid.as_deref()
+    }
+
+    /// Takes a segment's last row. One segment without the tap leaves the whole run without it.
+    pub fn describe(&mut self, row: DeviceRow) {
+        if self.row.as_ref().is_none_or(|known| known.source == Source::Tap) {
+            let uuid = row.uuid.clone().or_else(|| self.row.take()?.uuid);
+            self.row = Some(DeviceRow { uuid, ..row });
+        }
+    }
+
+    pub fn add_phase(&mut self, segment: i32, row: &PhaseRow) {
+        let most = row.slack_bytes.map(|slack| row.peak_bytes + slack);
+        let high = High {
+            least: row.peak_bytes,
+            most,
+            segment,
+            time: row.time_us,
+            step: row.step,
+            phase: row.phase,
+        };
+        let phase = self.raise(high);
+        phase.net += row.net_bytes;
+        phase.count += 1;
+    }
+
+    /// Takes a segment's peaks. A job that was killed can have one whose step has no rows.
+    pub fn add_peaks(&mut self, segment: i32, peaks: &[&PeakRow], code: &Code) {
+        let high = |peak: &PeakRow| High {
+            least: peak.bytes,
+            most: Some(peak.bytes),
+            segment,
+            time: Micros(i64::MAX),
+            step: peak.step,
+            phase: peak.phase,
+        };
+        for peak in peaks {
+            self.raise(high(peak));
+        }
+        if let Some(peak) = peaks.iter().max_by_key(|peak| (peak.bytes, std::cmp::Reverse(peak.event)))
+            && self.listed.as_ref().is_none_or(|listed| peak.bytes > listed.high.least)
+        {
+            self.listed = Some(Listed { high: high(peak), held: held(peak, code) });
+        }
+    }
+
+    pub fn new_process(&mut self) {
+        self.earlier_failures = self.allocator.map_or((0, 0), |summary| (summary.retries, summary.ooms));
+    }
+
+    pub fn add_allocator(&mut self, row: &AllocatorRow) {
+        let summary = self.allocator.get_or_insert_default();
+        summary.peak_reserved_bytes = summary.peak_reserved_bytes.max(row.peak_reserved_bytes);
+        summary.max_inactive_split_bytes = summary.max_inactive_split_bytes.max(row.inactive_split_bytes);
+        summary.retries = summary.retries.max(self.earlier_failures.0.saturating_add(row.retries));
+        summary.ooms = summary.ooms.max(self.earlier_failures.1.saturating_add(row.ooms));
+    }
+
+    fn raise(&mut self, high: High) -> &mut OfPhase {
+        let phase = self.phases.entry(high.phase).or_insert(OfPhase { high, net: Bytes::ZERO, count: 0 });
+        phase.high.raise(high);
+        phase
+    }
+
+    /// `stage` names a segment's stage.
+    pub fn finish(self, device: Device, stage: impl Fn(i32) -> Option<String>) -> DeviceReport {
+        let highest = self.phases.values().map(|phase| phase.high).reduce(|mut a, b| {
+            a.raise(b);
+            a
+        });
+        let source = self.row.as_ref().map_or(Source::Tap, |row| row.source);
+        let peak = highest.map(|highest| {
+            let listed = self.listed.filter(|listed| Some(listed.high.least) == highest.exact());
+            let (at, held) =
+                listed.map_or_else(|| (highest, Held::default()), |listed| (listed.high, listed.held));
+            Peak {
+                bytes: highest.exact(),
+                at_least_bytes: highest.least,
+                stage: stage(at.segment),
+                step: at.step,
+                phase: at.phase,
+                held,
+                segment: at.segment,
+            }
+        });
+        let phases = self.phases.into_iter().map(|(phase, OfPhase { high, net, count })| {
+            (
+                phase,
+                PhaseSummary {
+                    peak_bytes: high.exact(),
+                    at_least_bytes: high.least,
+                    step: high.step,
+                    net_bytes: net,
+                    count,
+                },
+            )
+        });
+        let (reason, uuid) = self.row.map(|row| (row.reason, row.uuid)).unwrap_or_default();
+        DeviceReport {
+            device,
+            source,
+            reason,
+            uuid,
+            peak,
+            phases: phases.collect(),
+            allocator: self.allocator,
+            lines: (source == Source::Tap).then(|| self.lines.finish()),
+            transfers: None,
+            traffic: None,
+            ledger: None,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Reads one rank's files into its report. Ranks are read in parallel, each on its own.
+
+mod code;
+mod device;
+mod held;
+mod lines;
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use code::Code;
+use device::DeviceFold;
+use memprof_format::tables::{
+    AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow, SegmentRow,
+    SiteTotalRow, SourceRow,
+};
+use memprof_format::{Device, Rank, SegmentReader, Status};
+use rustc_hash::FxHashMap;
+
+use crate::gpus::GpuFold;
+use crate::ledger::Reading;
+use crate::model::{RankReport, SourceText, Stage};
+
+/// A rank's report, and what can only be finished once all ranks are known.
+pub struct Loaded {
+    pub report: RankReport,
+    pub gpus: BTreeMap<String, GpuFold>,
+    pub readings: BTreeMap<Device, Reading>,
+}
+
+#[derive(Default)]
+struct Fold {
+    identity: Option<SegmentRow>,
+    stages: Vec<(i32, Stage)>,
+    notes: Vec<String>,
+    devices: BTreeMap<Device, DeviceFold>,
+    gpus: BTreeMap<String, GpuFold>,
+    readings: BTreeMap<Device, Reading>,
+}
+
+/// `None` if nothing of the rank could be read. All ranks run the same code, so they share `source`.
+pub fn load<'a>(
+    rank: Rank,
+    segments: impl IntoIterator<Item = &'a SegmentReader>,
+    source: &Mutex<SourceText>,
+) -> Option<Loaded> {
+    let mut fold = Fold::default();
+    for segment in segments {
+        fold.add_stage(segment);
+        fold.add_memory(segment);
+        fold.add_gpus(segment);
+        let rows = segment.rows::<SourceRow>();
+        let mut source = source.lock().unwrap_or_else(PoisonError::into_inner);
+        for row in rows {
+            source.entry(row.file.into()).or_default().entry(row.line).or_insert(row.text);
+        }
+    }
+    (fold.identity.is_some() || !fold.devices.is_empty()).then(|| fold.finish(rank))
+}
+
+/// How a segment went, with who recorded it and its last word.
+pub fn stage(segment: &SegmentReader) -> (Stage, Option<SegmentRow>, Option<ProgressRow>) {
+    let (identity, progress) = (segment.last::<SegmentRow>(), segment.last::<ProgressRow>());
+    let stopped = progress.as_ref().filter(|progress| progress.status != Status::Finished);
+    let stage = Stage {
+        stage: identity.as_ref().map(|identity| identity.stage.clone()),
+        status: progress.as_ref().map_or(Status::Unfinished, |progress| progress.status),
+        steps: progress.as_ref().map_or(0, |progress| progress.finished_steps),
+        error: stopped.and_then(|progress| progress.error.clone()),
+        last_step: stopped.map(|progress| progress.step),
+        last_phase: stopped.map(|progress| progress.phase),
+        pid: identity.as_ref().map(|identity| identity.pid),
+    };
+    (stage, identity, progress)
+}
+
+/// The worst status, and the finished training batches.
+pub fn outcome(stages: &[Stage]) -> (Status, i64) {
+    let fits = stages.iter().filter(|stage| stage.stage.as_deref() == Some("fit"));
+    let status = stages.iter().map(|stage| stage.status).max().unwrap_or(Status::Unfinished);
+    (status, fits.map(|stage| stage.steps).fold(0, i64::saturating_add))
+}
+
+impl Fold {
+    fn device(&mut self, device: Device) -> &mut DeviceFold {
+        self.devices.entry(device).or_default()
+    }
+
+    fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    fn add_stage(&mut self, segment: &SegmentReader) {
+        let (stage, identity, progress) = stage(segment);
+        if self.stages.last().is_some_and(|(_, last)| last.pid != stage.pid) {
+            self.devices.values_mut().for_each(DeviceFold::new_process);
+        }
+        self.stages.push((segment.number, stage));
+        self.identity = self.identity.take().or(identity);
+        if let Some(dropped) = progress.map(|progress| progress.dropped_rows).filter(|dropped| *dropped > 0) {
+            self.note(format!(
+                "{dropped} rows were dropped because the disk was too slow, so some steps are missing"
+            ));
+        }
+        segment.scan(|row: NoteRow| {
+            self.note(match row.topic.as_str() {
+                NoteRow::NVML => format!("GPU figures are missing: {}", row.message),
+                NoteRow::STACKS => format!("Lines are missing: {}", row.message),
+                _ => row.message,
+            });
+        });
+    }
+
+    fn add_memory(&mut self, segment: &SegmentReader) {
+        let mut described = BTreeMap::new();
+        segment.scan(|row: DeviceRow| drop(described.insert(row.device, row)));
+        for (device, row) in described {
+            self.device(device).describe(row);
+        }
+        segment.scan(|row: PhaseRow| self.device(row.device).add_phase(segment.number, &row));
+        let code = Code::read(segment);
+        let mut peaks = BTreeMap::new();
+        segment.scan(|row: PeakRow| drop(peaks.insert((row.device, row.phase, row.first_step), row)));
+        let peaks: Vec<_> = peaks.values().collect();
+        for peaks in peaks.chunk_by(|a, b| a.device == b.device) {
+            self.device(peaks[0].device).add_peaks(segment.number, peaks, &code);
+        }
+        let mut totals = FxHashMap::default();
+        segment.scan(|row: SiteTotalRow| {
+            totals.insert((row.device, row.site), row);
+        });
+        for row in totals.values() {
+            self.device(row.device).lines.add(row, &code);
+        }
+    }
+
+    fn add_gpus(&mut self, segment: &SegmentReader) {
+        let mut paired = FxHashMap::default();
+        segment.scan(|row: AllocatorRow| {
+            self.device(row.device).add_allocator(&row);
+            if let Some(time) = row.sample_time_us {
+                paired.insert((row.device, time), row);
+            }
+        });
+        segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
+        let pid = self.stages.last().and_then(|(_, stage)| stage.pid);
+        segment.scan(|sample: GpuSampleRow| {
+            for (&device, _) in self.devices.iter().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid)) {
+                let row = paired.remove(&(device, sample.time_us));
+                if let Some(reading) = row.and_then(|row| Reading::new(row, &sample, pid))
+                    && self.readings.get(&device).is_none_or(|best| reading.is_as_full_as(best))
+                {
+                    self.readings.insert(device, reading);
+                }
+            }
+            self.gpus.entry(sample.uuid.clone()).or_default().add(sample);
+        });
+    }
+
+    fn finish(mut self, rank: Rank) -> Loaded {
+        // Without its identity, a rank most likely trained on its first GPU if it has one.
+        let training_device = match &self.identity {
+            Some(identity) => identity.training_device.parse().ok(),
+            None => self.devices.keys().copied().min_by_key(|device| *device == Device::Cpu),
+        };
+        if let Some(name) = self
+            .identity
+            .as_ref()
+            .filter(|_| training_device.is_none())
+            .map(|row| row.training_device.clone())
+        {
+            self.note(format!("The model ran on {name}, and only the CPU and CUDA are measured"));
+        }
+        let stage_of = |number| self.stages.iter().find(|(segment, _)| *segment == number)?.1.stage.clone();
+        let mut devices: Vec<_> =
+            self.devices.into_iter().map(|(device, fold)| fold.finish(device, stage_of)).collect();
+        devices.sort_by_key(|device| Some(device.device) != training_device);
+        let stages: Vec<_> = self.stages.into_iter().map(|(_, stage)| stage).collect();
+        let (status, steps) = outcome(&stages);
+        let host = self.identity.map(|identity| identity.host);
+        let report =
+            RankReport { rank, host, status, steps, stages, notes: self.notes, devices, training_device };
+        Loaded { report, gpus: self.gpus, readings: self.readings }
+    }
+}

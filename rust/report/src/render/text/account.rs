@@ -1,0 +1,170 @@
+//! `merge --rank`: all that one rank holds, from its tensors up to nvidia-smi's figure.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use memprof_format::{Bytes, Device};
+
+use super::overview::{gaps_in_measurement, trouble};
+use super::page::Page;
+use super::{gpus, holders, phases, words};
+use crate::model::{DeviceReport, LargeBlock, ModuleBytes, Peak, RankReport, Report, SourceText};
+
+const MAX_LINES: usize = 10;
+const MAX_BLOCKS: usize = 10;
+const MAX_MODULES: usize = 16;
+
+pub fn account(report: &Report, rank: &RankReport) -> String {
+    let mut page = Page::default();
+    for device in &rank.devices {
+        let Some(peak) = &device.peak else { continue };
+        let size = words::bounded(peak.bytes, peak.at_least_bytes);
+        page.heading(&format!(
+            "Rank {} peaks at {size} on {}, {}.",
+            rank.rank,
+            device.device,
+            words::moment_of(peak)
+        ));
+        if Some(device.device) == rank.training_device {
+            for trouble in rank.stages.iter().filter_map(trouble) {
+                page.paragraph(&format!("It {trouble}"));
+            }
+            held(&mut page, peak, &report.source);
+            phases::of_device(&mut page, device);
+        } else if let Some(rows) = &peak.held.by_line {
+            holders::lines(&mut page, rows, &report.source, 3, false);
+        }
+        if device.device != Device::Cpu {
+            ledger(&mut page, device, peak);
+        }
+    }
+    page.gap();
+    if rank.devices.iter().all(|device| device.peak.is_none()) {
+        page.paragraph(&format!("No memory was measured on rank {}.", rank.rank));
+    }
+    for note in gaps_in_measurement(rank) {
+        page.paragraph(&format!("{note}."));
+    }
+    page.finish().trim_end().to_owned() + "\n"
+}
+
+fn held(page: &mut Page, peak: &Peak, source: &SourceText) {
+    let total = peak.at_least_bytes;
+    if let Some(categories) = &peak.held.by_category {
+        page.heading("The peak by category");
+        let rows = holders::largest_first(categories).into_iter();
+        page.table(
+            ">><",
+            rows.map(|(category, bytes)| {
+                vec![bytes.to_string(), words::percent(bytes, total), words::category(category)]
+            }),
+        );
+    }
+    if let Some(untracked) = peak.held.untracked_bytes.filter(|bytes| *bytes > Bytes::ZERO) {
+        page.indented(&format!(
+            "Outside the peak: {untracked} of tensors in shared, pinned, mapped or NumPy memory."
+        ));
+    }
+    if let Some(rows) = &peak.held.by_line {
+        page.heading("The peak by line");
+        holders::lines(page, rows, source, MAX_LINES, false);
+    }
+    if let Some(modules) = &peak.held.by_module {
+        page.heading("The peak by module");
+        module_tree(page, modules);
+    }
+    if let Some(blocks) = &peak.held.largest_blocks {
+        page.heading("The largest blocks at the peak");
+        page.table("><", blocks.iter().take(MAX_BLOCKS).map(block));
+    }
+}
+
+fn block(block: &LargeBlock) -> Vec<String> {
+    let size =
+        if block.count > 1 { format!("{} x {}", block.count, block.bytes) } else { block.bytes.to_string() };
+    let what = match &block.name {
+        Some(name) => {
+            let shape = block.shape.as_ref().map(|shape| format!(" {shape:?}")).unwrap_or_default();
+            format!(
+                "{}{shape} {}",
+                words::shorten_start(name, 44),
+                block.dtype.as_deref().unwrap_or_default()
+            )
+        }
+        None if block.module.is_empty() => words::place(&block.place),
+        None => format!("{} in {}", words::place(&block.place), block.module),
+    };
+    vec![size, words::category(block.category), what]
+}
+
+/// The modules that hold the most, under their parents. What is left out is summed for each parent.
+fn module_tree(page: &mut Page, modules: &[ModuleBytes]) {
+    let mut ranked: Vec<_> = modules.iter().collect();
+    // A parent holds at least what its child does, so with this tiebreak it is always kept too.
+    ranked.sort_by_key(|row| (Reverse(row.inclusive_bytes), row.module.len(), &row.module));
+    let mut children = BTreeMap::<Option<&str>, (Vec<&ModuleBytes>, Vec<&ModuleBytes>)>::new();
+    for (place, row) in ranked.into_iter().enumerate() {
+        let parent =
+            (!row.module.is_empty()).then(|| row.module.rsplit_once('.').map_or("", |(parent, _)| parent));
+        let (shown, hidden) = children.entry(parent).or_default();
+        if place < MAX_MODULES { shown } else { hidden }.push(row);
+    }
+    let mut rows = vec![["inclusive", "own", "module"].map(str::to_owned).to_vec()];
+    add_children(&mut rows, &children, None, 0);
+    page.table(">><", rows);
+}
+
+fn add_children(
+    rows: &mut Vec<Vec<String>>,
+    children: &BTreeMap<Option<&str>, (Vec<&ModuleBytes>, Vec<&ModuleBytes>)>,
+    parent: Option<&str>,
+    depth: usize,
+) {
+    let Some((shown, hidden)) = children.get(&parent).filter(|(shown, _)| !shown.is_empty()) else { return };
+    let indent = "  ".repeat(depth);
+    for row in shown {
+        let name =
+            row.module.rsplit('.').next().filter(|name| !name.is_empty()).unwrap_or("(the LightningModule)");
+        rows.push(vec![row.inclusive_bytes.to_string(), row.bytes.to_string(), format!("{indent}{name}")]);
+        add_children(rows, children, Some(&row.module), depth + 1);
+    }
+    if !hidden.is_empty() {
+        let bytes: Bytes = hidden.iter().map(|row| row.inclusive_bytes).sum();
+        rows.push(vec![bytes.to_string(), String::new(), format!("{indent}({} more)", hidden.len())]);
+    }
+}
+
+fn ledger(page: &mut Page, device: &DeviceReport, peak: &Peak) {
+    if let Some(ledger) = &device.ledger {
+        page.heading(&format!(
+            "From tensors to nvidia-smi on {}, at the end of step {}",
+            device.device, ledger.step
+        ));
+        gpus::ledger(page, ledger);
+        if peak.bytes.is_some_and(|bytes| bytes <= ledger.reserved) {
+            let (bytes, reserved) = (peak.at_least_bytes, ledger.reserved);
+            page.indented(&format!(
+                "The peak needed {bytes}, which is {} of what is reserved.",
+                words::percent(bytes, reserved)
+            ));
+            peak.held
+                .by_category
+                .iter()
+                .for_each(|categories| holders::categories_in_a_line(page, categories));
+        }
+    } else {
+        page.heading(&format!(
+            "There is no ledger for {}: NVML gave no sample of it while torch's reserve held still.",
+            device.device
+        ));
+    }
+    if let Some(allocator) = &device.allocator {
+        page.indented(&format!(
+            "At most {} was reserved and {} fragmented. Allocation retries: {}. Out-of-memory errors: {}.",
+            allocator.peak_reserved_bytes,
+            allocator.max_inactive_split_bytes,
+            allocator.retries,
+            allocator.ooms,
+        ));
+    }
+}

@@ -1,0 +1,110 @@
+//! What NVML saw: GPUs by process, and one GPU's ledger.
+
+use std::cmp::Reverse;
+
+use memprof_format::Bytes;
+
+use super::page::Page;
+use super::words;
+use crate::model::{Gpu, Ledger};
+
+const MAX_GPUS: usize = 8;
+const MAX_PROCESSES: usize = 3;
+
+pub fn by_process(page: &mut Page, gpus: &[Gpu]) {
+    let Some(first) = gpus.first() else { return };
+    let one_model = first.name.as_ref().filter(|_| gpus.iter().all(|gpu| gpu.name == first.name));
+    let model = one_model.map(|name| format!(" ({name})")).unwrap_or_default();
+    let mut shown: Vec<_> = gpus.iter().collect();
+    if gpus.len() > MAX_GPUS {
+        shown.sort_by_key(|gpu| Reverse(gpu.used_bytes));
+        shown.drain(4..gpus.len() - 1);
+        let all = words::count(gpus.len(), "GPU");
+        page.heading(&format!("GPUs by process: the four fullest and the emptiest of {all}{model}"));
+    } else {
+        page.heading(&format!("GPUs by process, each at its fullest{model}"));
+    }
+    let several_hosts = gpus.iter().any(|gpu| gpu.host != first.host);
+    let size = |bytes: Option<Bytes>| bytes.map_or("?".to_owned(), |bytes| bytes.to_string());
+    let share = |percent: Option<f64>| percent.map_or("?".to_owned(), |percent| format!("{percent:.0}%"));
+    let rows = shown.iter().map(|gpu| {
+        let number = gpu
+            .index
+            .map_or_else(|| format!("MIG {}", words::shorten(&gpu.uuid, 11)), |index| index.to_string());
+        let host =
+            gpu.host.as_ref().filter(|_| several_hosts).map(|host| words::shorten_start(host, 16) + " ");
+        let busy = [gpu.gpu_utilization, gpu.memory_utilization].map(share);
+        [
+            [host.unwrap_or_default() + &number, size(gpu.used_bytes), size(gpu.total_bytes)].as_slice(),
+            &busy,
+            &[processes(gpu)],
+        ]
+        .concat()
+    });
+    let header = ["GPU", "used", "of", "busy", "memory busy", "processes"].map(str::to_owned).to_vec();
+    page.table("<>>>><", [header].into_iter().chain(rows));
+    let unnamed = |gpu: &Gpu| {
+        let listed = gpu.processes.as_deref().unwrap_or_default();
+        !gpu.ranks.is_empty() && !listed.is_empty() && listed.iter().all(|process| process.rank.is_none())
+    };
+    if gpus.iter().any(unnamed) {
+        page.indented(
+            "NVML's process ids match no rank, as happens in a container: a pid here may be a rank.",
+        );
+    }
+}
+
+fn processes(gpu: &Gpu) -> String {
+    let Some(processes) = &gpu.processes else { return "not listed by NVML".to_owned() };
+    let named = processes.iter().take(MAX_PROCESSES).map(|process| {
+        let name = process.rank.map_or_else(|| format!("pid {}", process.pid), |rank| format!("rank {rank}"));
+        process.used_bytes.map_or_else(|| name.clone(), |bytes| format!("{name}: {bytes}"))
+    });
+    let more =
+        processes.len().checked_sub(MAX_PROCESSES).filter(|more| *more > 0).map(|more| format!("+{more}"));
+    let text = named.chain(more).collect::<Vec<_>>().join(", ");
+    if text.is_empty() { "none".to_owned() } else { text }
+}
+
+pub fn ledger(page: &mut Page, ledger: &Ledger) {
+    let unexplained =
+        if ledger.process.is_some() { "unexplained" } else { "this process's context, and other processes" };
+    let rows = [
+        (" ", Some(ledger.allocated), "allocated: live tensors"),
+        ("+", Some(ledger.cached_free), "cached: free, and kept by torch for the next step"),
+        ("+", Some(ledger.fragmented), "fragmented: free, in segments that are partly in use"),
+        ("=", Some(ledger.reserved), "reserved by torch"),
+        ("+", ledger.context_and_libraries, "CUDA context and libraries"),
+        ("=", ledger.process, "this process"),
+        ("+", ledger.other_ranks, "other ranks"),
+        ("+", ledger.other_processes, "other processes"),
+        ("+", Some(ledger.unexplained), unexplained),
+        ("=", Some(ledger.device_used), "used, as nvidia-smi shows it"),
+    ];
+    let rows = rows
+        .into_iter()
+        .filter_map(|(sign, bytes, what)| Some(vec![sign.to_owned(), bytes?.to_string(), what.to_owned()]));
+    page.table("<><", rows);
+    if let Some(reason) = &ledger.reason {
+        page.indented(&format!("The rest cannot be split by process: {reason}."));
+    }
+}
+
+/// The ledger in a sentence.
+pub fn ledger_in_short(ledger: &Ledger) -> String {
+    let others = ledger.other_ranks.zip(ledger.other_processes).map(|(ranks, processes)| ranks + processes);
+    let parts = [
+        (Some(ledger.allocated), "in tensors between steps"),
+        (Some(ledger.cached_free + ledger.fragmented), "cached by torch"),
+        (ledger.context_and_libraries, "for the CUDA context and libraries"),
+        (others, "in other processes"),
+        (
+            Some(ledger.unexplained),
+            if others.is_some() { "unexplained" } else { "for the context and any other processes" },
+        ),
+    ];
+    let parts = parts.into_iter().filter_map(|(bytes, what)| {
+        bytes.filter(|bytes| *bytes != Bytes::ZERO).map(|bytes| format!("{bytes} {what}"))
+    });
+    format!("nvidia-smi showed {}: {}.", ledger.device_used, parts.collect::<Vec<_>>().join(", "))
+}

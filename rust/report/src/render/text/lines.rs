@@ -1,0 +1,121 @@
+//! `lines`: source annotated with what each line allocated and released.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use memprof_format::Bytes;
+
+use super::page::Page;
+use super::words;
+use crate::model::{DeviceReport, Flow, LineTotals, RankReport, SourceText};
+
+/// Wider than other pages, since there are figures and source side by side.
+const WIDTH: usize = 160;
+/// The lines of source that are shown around one with figures.
+const CONTEXT: i32 = 2;
+
+pub fn lines(rank: &RankReport, device: &DeviceReport, source: &SourceText) -> String {
+    let mut page = Page::default();
+    let Some(lines) = &device.lines else {
+        let reason = device.reason.as_deref().unwrap_or("no reason given");
+        page.paragraph(&format!("Rank {} has no lines on {}: {reason}.", rank.rank, device.device));
+        return page.finish();
+    };
+    page.paragraph(&format!(
+        "Rank {}, {}, summed over the whole run. Bytes are booked to the line that allocated or released them. \
+         \"held\" is the most that a line's own blocks held at once, and \"peak\" the highest total that it took \
+         the device to. A row marked \"with calls\" adds the lines that this one calls.",
+        rank.rank, device.device,
+    ));
+    annotate(&mut page, lines.iter().collect(), source);
+    page.finish()
+}
+
+/// Files first, the one that holds the most at the top, and then the work that has no line.
+pub fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText) {
+    let mut files = BTreeMap::<_, Vec<&LineTotals>>::new();
+    for line in lines {
+        files.entry(line.place.file.as_ref()).or_default().push(line);
+    }
+    let mut files: Vec<_> = files.into_iter().collect();
+    files.sort_by_key(|(file, lines)| {
+        (file.is_none(), Reverse(lines.iter().map(|line| line.held_peak_bytes).max()))
+    });
+    for (file, lines) in files {
+        page.gap();
+        page.verbatim(file.map_or("Work with no line of yours", |file| file));
+        let header =
+            ["allocated", "released", "net", "held", "peak", if file.is_some() { "line" } else { "" }];
+        let rows = match file {
+            Some(file) => file_rows(&lines, source.get(file)),
+            None => {
+                lines.iter().map(|line| own_row(line, String::new(), words::place(&line.place))).collect()
+            }
+        };
+        page.wide_table(">>>>>><", WIDTH, [header.map(str::to_owned).to_vec()].into_iter().chain(rows));
+    }
+}
+
+fn file_rows(lines: &[&LineTotals], text: Option<&BTreeMap<i32, String>>) -> Vec<Vec<String>> {
+    let mut shown = BTreeMap::<i32, Option<&LineTotals>>::new();
+    for line in lines {
+        let number = line.place.line.unwrap_or_default();
+        let around = text
+            .into_iter()
+            .flat_map(|text| text.range(number.saturating_sub(CONTEXT)..=number.saturating_add(CONTEXT)));
+        let definition =
+            text.and_then(|text| text.range(..=number).rev().find(|(_, text)| starts_function(text, line)));
+        for (number, _) in around.chain(definition) {
+            shown.entry(*number).or_default();
+        }
+        shown.insert(number, Some(line));
+    }
+    let mut rows = Vec::new();
+    let mut last = None;
+    for (number, line) in shown {
+        if last.replace(number).is_some_and(|last| last != number - 1) {
+            rows.push(row(None, None, "...".to_owned(), String::new()));
+        }
+        let code = text.and_then(|text| text.get(&number)).cloned();
+        let Some(line) = line else {
+            rows.push(row(None, None, number.to_string(), code.unwrap_or_default()));
+            continue;
+        };
+        let unknown =
+            || format!("(in {}; its source was not recorded)", line.function.as_deref().unwrap_or("?"));
+        rows.push(own_row(line, number.to_string(), code.unwrap_or_else(unknown)));
+        if line.inclusive != line.own {
+            rows.push(row(Some(line.inclusive), None, String::new(), "^ with calls".to_owned()));
+        }
+    }
+    rows
+}
+
+fn starts_function(text: &str, line: &LineTotals) -> bool {
+    let name = text
+        .trim_start()
+        .trim_start_matches("async ")
+        .strip_prefix("def ")
+        .and_then(|rest| rest.split('(').next());
+    name.is_some() && name == line.function.as_deref()
+}
+
+fn own_row(line: &LineTotals, number: String, text: String) -> Vec<String> {
+    row(Some(line.own), Some(line.held_peak_bytes), number, text)
+}
+
+fn row(flow: Option<Flow>, held: Option<Bytes>, number: String, text: String) -> Vec<String> {
+    let size = |bytes: Bytes| if bytes == Bytes::ZERO { String::new() } else { bytes.to_string() };
+    let flow = flow.unwrap_or_default();
+    let moved = flow.allocated_bytes + flow.freed_bytes > Bytes::ZERO;
+    let net = if moved { format!("{:+}", flow.net_bytes) } else { String::new() };
+    vec![
+        size(flow.allocated_bytes),
+        size(flow.freed_bytes),
+        net,
+        size(held.unwrap_or_default()),
+        size(flow.peak_bytes),
+        number,
+        text,
+    ]
+}

@@ -1,0 +1,31 @@
+//! `list`: a row for each run.
+
+use jiff::Timestamp;
+
+use super::page::Page;
+use crate::model::RunListing;
+
+pub fn list(runs: &[RunListing]) -> String {
+    let header =
+        ["run", "started (UTC)", "ranks", "steps", "stages", "status", "folder"].map(str::to_owned).to_vec();
+    let rows = runs.iter().map(|run| {
+        let started = run.started.and_then(|started| Timestamp::from_microsecond(started.0).ok());
+        let whole = usize::try_from(run.world_size) == Ok(run.ranks_found);
+        vec![
+            run.id.clone(),
+            started.map_or("?".to_owned(), |started| started.strftime("%Y-%m-%d %H:%M").to_string()),
+            if whole {
+                run.world_size.to_string()
+            } else {
+                format!("{} of {}", run.ranks_found, run.world_size)
+            },
+            run.steps.to_string(),
+            run.stages.join(","),
+            run.status.to_string(),
+            run.path.display().to_string(),
+        ]
+    });
+    let mut page = Page::default();
+    page.wide_table("<<>><", usize::MAX, [header].into_iter().chain(rows));
+    page.finish()
+}

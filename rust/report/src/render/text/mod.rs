@@ -1,0 +1,19 @@
+//! Text for a terminal, a hundred columns wide. Each file is one page or one part of several.
+
+mod account;
+mod gpus;
+mod holders;
+mod lines;
+mod list;
+mod overview;
+mod page;
+mod phases;
+mod summary;
+mod words;
+
+pub use account::account;
+pub use lines::lines;
+pub use list::list;
+pub use overview::overview;
+pub use summary::summary;
+pub use words::{clean, ranks};

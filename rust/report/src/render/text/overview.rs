@@ -1,0 +1,216 @@
+//! `merge`: the conclusion, the lines behind it, ranks by phase, and GPUs by process. One screen.
+
+use std::collections::BTreeMap;
+
+use memprof_format::{Bytes, Rank, Source, Status};
+
+use super::page::Page;
+use super::{gpus, holders, phases, words};
+use crate::model::{Imbalance, Peak, RankReport, Report, Stage};
+
+const MAX_LINES: usize = 5;
+const MAX_TROUBLES: usize = 3;
+const MAX_OTHER_RUNS: usize = 3;
+
+pub fn overview(report: &Report) -> String {
+    let mut page = Page::default();
+    let weighed = report.by_weight();
+    match (&weighed[..], &report.imbalance) {
+        ([], _) => page.paragraph("No memory was measured on the training device."),
+        (_, Some(imbalance)) => compare(&mut page, imbalance, &weighed),
+        ([(rank, peak)], None) => page.paragraph(&peak_sentence(rank, peak)),
+        ([(rank, peak), ..], None) => {
+            page.paragraph(
+                "The ranks cannot be compared: torch's counters do not give each one's exact peak.",
+            );
+            page.paragraph(&peak_sentence(rank, peak));
+        }
+    }
+    troubles(&mut page, report);
+    if let Some((heaviest, peak)) = weighed.first() {
+        let uneven = report.imbalance.as_ref().filter(|imbalance| !is_level(imbalance, peak));
+        if let Some(rows) = uneven.and_then(|imbalance| imbalance.by_line.as_ref()) {
+            page.heading("Lines that make up the gap");
+            holders::lines(&mut page, rows, &report.source, MAX_LINES, true);
+        } else if let Some((rows, categories)) =
+            peak.held.by_line.as_ref().zip(peak.held.by_category.as_ref())
+        {
+            page.heading(&format!("Lines that hold rank {}'s peak", heaviest.rank));
+            holders::lines(&mut page, rows, &report.source, MAX_LINES, false);
+            holders::categories_in_a_line(&mut page, categories);
+        }
+        match (weighed.len(), heaviest.training()) {
+            (1, Some(device)) => phases::of_device(&mut page, device),
+            _ => phases::across_ranks(&mut page, &weighed.iter().map(|(rank, _)| *rank).collect::<Vec<_>>()),
+        }
+    }
+    gpus::by_process(&mut page, &report.gpus);
+    if let Some((rank, ledger)) =
+        weighed.first().and_then(|(rank, _)| Some((rank.rank, rank.training()?.ledger.as_ref()?)))
+    {
+        page.indented(&format!("On rank {rank}'s GPU, {}", gpus::ledger_in_short(ledger)));
+    }
+    footer(&mut page, report, weighed.first().map(|(rank, _)| rank.rank));
+    page.finish()
+}
+
+/// "Rank 0 peaks at 1.2 GiB on cuda:0, in the backward phase of step 1."
+pub fn peak_sentence(rank: &RankReport, peak: &Peak) -> String {
+    let size =
+        peak.bytes.map_or_else(|| format!("no less than {}", peak.at_least_bytes), |bytes| bytes.to_string());
+    format!("Rank {} peaks at {size} on {}, {}.", rank.rank, device(rank), words::moment_of(peak))
+}
+
+fn device(rank: &RankReport) -> String {
+    rank.training_device.map(|device| device.to_string()).unwrap_or_default()
+}
+
+/// Under 1% and under 1 MiB, a gap is the loss and a few logged scalars.
+fn is_level(imbalance: &Imbalance, peak: &Peak) -> bool {
+    imbalance.spread_bytes < Bytes(1 << 20) && imbalance.spread_bytes * 100 <= peak.at_least_bytes
+}
+
+fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &Peak)]) {
+    let ((heavy, peak), spread) = (weighed[0], imbalance.spread_bytes);
+    let all = words::count(weighed.len(), "rank");
+    if is_level(imbalance, peak) {
+        let within =
+            if spread == Bytes::ZERO { "equal".to_owned() } else { format!("within {spread} of each other") };
+        page.paragraph(&format!("The {all} are level: their peaks are {within}."));
+        return page.paragraph(&peak_sentence(heavy, peak));
+    }
+    let (size, share) = (peak.at_least_bytes, words::percent(spread, peak.at_least_bytes - spread));
+    let (of_all, lightest) =
+        if weighed.len() > 2 { (format!(" of {all}"), ", the lightest") } else { (String::new(), "") };
+    page.paragraph(&format!(
+        "Rank {} is the heaviest{of_all}: {size} on {}, {spread} ({share}) more than rank {}{lightest}.",
+        heavy.rank,
+        device(heavy),
+        imbalance.min_rank,
+    ));
+    let when = match (imbalance.since_step, imbalance.until_step) {
+        (Some(since), None) => format!(" The gap has been open since step {since}."),
+        (Some(since), Some(until)) if since == until => {
+            format!(" That gap opens and closes in step {since}.")
+        }
+        (Some(since), Some(until)) => format!(" That gap is open from step {since} to step {until}."),
+        (None, _) => String::new(),
+    };
+    page.paragraph(&format!("It peaks {}.{when}", words::moment_of(peak)));
+    if weighed.len() > 2 {
+        let near = weighed[1..].iter().filter(|(_, other)| (size - other.at_least_bytes) * 10 <= spread);
+        let mut near: Vec<_> = near.map(|(rank, _)| rank.rank).collect();
+        near.sort_unstable();
+        page.paragraph(&if near.is_empty() {
+            format!(
+                "It stands alone: the next, rank {}, is {} lighter.",
+                weighed[1].0.rank,
+                size - weighed[1].1.at_least_bytes
+            )
+        } else {
+            format!("Nearly as heavy: {}.", words::ranks(near))
+        });
+    }
+}
+
+/// "ran out of memory in the forward phase of step 3: ...".
+pub fn trouble(stage: &Stage) -> Option<String> {
+    let at =
+        stage.last_phase.zip(stage.last_step).map(|(phase, step)| format!(" {}", words::moment(phase, step)));
+    let error = stage
+        .error
+        .as_ref()
+        .and_then(|error| error.lines().next())
+        .map(|error| format!(": {}", words::shorten(error, 120)));
+    let what = match stage.status {
+        Status::Finished => return None,
+        Status::Unfinished if error.is_some() => "stopped",
+        Status::Unfinished if at.is_some() => "did not finish (killed, or still running), last seen",
+        Status::Unfinished => "did not finish (killed, or still running)",
+        Status::Failed => "failed",
+        Status::Oom => "ran out of memory",
+    };
+    let text = format!("{what}{}{}", at.unwrap_or_default(), error.unwrap_or_default());
+    Some(if text.ends_with('.') { text } else { text + "." })
+}
+
+fn troubles(page: &mut Page, report: &Report) {
+    let mut groups = BTreeMap::<_, Vec<Rank>>::new();
+    for rank in &report.ranks {
+        if let Some(text) = rank.stages.iter().max_by_key(|stage| stage.status).and_then(trouble) {
+            groups.entry((std::cmp::Reverse(rank.status), text)).or_default().push(rank.rank);
+        }
+    }
+    // The odd one out is more often the cause than the crowd is.
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|((status, _), ranks)| (*status, ranks.len()));
+    for ((_, text), ranks) in groups.iter().take(MAX_TROUBLES) {
+        page.paragraph(&format!("{} {text}", words::capitalized(&words::ranks(ranks.iter().copied()))));
+    }
+    let others: usize = groups.iter().skip(MAX_TROUBLES).map(|(_, ranks)| ranks.len()).sum();
+    if others > 0 {
+        page.paragraph(&format!("{} did not finish either.", words::count(others, "more rank")));
+    }
+    if !report.run.missing_ranks.is_empty() {
+        let missing = words::ranks(report.run.missing_ranks.iter().copied());
+        page.paragraph(&format!(
+            "There is no recording of {missing}, so the heaviest rank may not be shown."
+        ));
+    }
+}
+
+/// Why something of a rank was not measured.
+pub fn gaps_in_measurement(rank: &RankReport) -> impl Iterator<Item = String> {
+    let counted = rank.training().filter(|device| device.source == Source::Counters);
+    let counted = counted.map(|device| {
+        format!(
+            "The source is counters, with no lines: {}",
+            device.reason.as_deref().unwrap_or("no reason given")
+        )
+    });
+    counted.into_iter().chain(rank.notes.iter().cloned())
+}
+
+fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
+    page.gap();
+    let mut notes = BTreeMap::<_, Vec<Rank>>::new();
+    for rank in &report.ranks {
+        gaps_in_measurement(rank).for_each(|note| notes.entry(note).or_default().push(rank.rank));
+    }
+    for (note, ranks) in notes.iter().take(MAX_TROUBLES) {
+        let some =
+            (ranks.len() < report.ranks.len()).then(|| format!(" ({})", words::ranks(ranks.iter().copied())));
+        page.paragraph(&format!("{note}{}.", some.unwrap_or_default()));
+    }
+    let longest = report.ranks.iter().max_by_key(|rank| (rank.stages.len(), rank.steps));
+    let mut stages: Vec<(&str, i64)> = Vec::new();
+    for stage in longest.iter().flat_map(|rank| &rank.stages) {
+        let name = stage.stage.as_deref().unwrap_or("a stage");
+        match stages.iter_mut().find(|(known, _)| *known == name) {
+            Some((_, steps)) => *steps = steps.saturating_add(stage.steps),
+            None => stages.push((name, stage.steps)),
+        }
+    }
+    let stages: Vec<_> =
+        stages.iter().map(|(name, steps)| format!("{name} of {}", words::count(*steps, "step"))).collect();
+    page.paragraph(&format!(
+        "Run {}: {}, {}.",
+        report.run.id,
+        words::count(report.run.world_size, "rank"),
+        stages.join(", ")
+    ));
+    let others = &report.run.other_runs;
+    if !others.is_empty() {
+        let more = others.len().saturating_sub(MAX_OTHER_RUNS);
+        let more = if more > 0 { format!(" and {more} more that `list` shows") } else { String::new() };
+        page.paragraph(&format!(
+            "Other runs, for --run: {}{more}.",
+            others[..others.len().min(MAX_OTHER_RUNS)].join(", ")
+        ));
+    }
+    if let Some(rank) = heaviest {
+        page.paragraph(&format!(
+            "Add --rank {rank} for all that this rank holds, or use `lines` for annotated source."
+        ));
+    }
+}

@@ -1,0 +1,37 @@
+//! What a job prints when a stage ends.
+
+use std::path::Path;
+
+use super::overview::{gaps_in_measurement, peak_sentence, trouble};
+use super::page::Page;
+use super::{gpus, holders, words};
+use crate::model::{RankReport, SourceText};
+
+const MAX_LINES: usize = 3;
+
+/// `rank` holds the one stage.
+pub fn summary(rank: Option<&RankReport>, source: &SourceText, run_folder: &Path) -> String {
+    let mut page = Page::default();
+    if let Some(rank) = rank {
+        let peak = rank
+            .peak()
+            .map_or_else(|| "No memory was measured.".to_owned(), |peak| peak_sentence(rank, peak));
+        page.paragraph(&format!("lightning-memprof: {peak}"));
+        if let Some(trouble) = rank.stages.first().and_then(trouble) {
+            page.indented(&format!("It {trouble}"));
+        }
+        if let Some(rows) = rank.peak().and_then(|peak| peak.held.by_line.as_ref()) {
+            holders::lines(&mut page, rows, source, MAX_LINES, false);
+        }
+        if let Some(ledger) = rank.training().and_then(|device| device.ledger.as_ref()) {
+            page.indented(&gpus::ledger_in_short(ledger));
+        }
+        // On a CPU, a missing driver is not news.
+        let on_cpu = rank.training_device == Some(memprof_format::Device::Cpu);
+        for note in gaps_in_measurement(rank).filter(|note| !(on_cpu && note.starts_with("GPU figures"))) {
+            page.indented(&format!("{note}."));
+        }
+    }
+    page.verbatim(&format!("  Full report: lightning-memprof merge {}", words::quoted(run_folder)));
+    page.finish()
+}

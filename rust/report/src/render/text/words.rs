@@ -1,0 +1,168 @@
+//! How things are spelled.
+
+use std::path::Path;
+
+use memprof_format::{Bytes, Category, Phase, Rank, Step};
+use textwrap::core::display_width;
+
+use crate::model::{Peak, Place, SourceText};
+
+const MAX_RANGES: usize = 8;
+
+/// Spells out characters that would move the cursor, restyle the terminal or reorder the line.
+pub fn clean(text: &str) -> String {
+    let mut cleaned = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders =
+            matches!(character, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        match character {
+            '\t' => cleaned.push_str("    "),
+            _ if character.is_control() || reorders => cleaned.extend(character.escape_default()),
+            _ => cleaned.push(character),
+        }
+    }
+    cleaned
+}
+
+/// Cuts the end off.
+pub fn shorten(text: &str, width: usize) -> String {
+    if display_width(text) <= width {
+        return text.to_owned();
+    }
+    let mut used = 3;
+    let fits = |character: &char| {
+        used += display_width(character.encode_utf8(&mut [0; 4]));
+        used <= width
+    };
+    text.chars().take_while(fits).chain("...".chars()).collect()
+}
+
+/// Cuts the start off, which in a path says the least.
+pub fn shorten_start(text: &str, width: usize) -> String {
+    shorten(&text.chars().rev().collect::<String>(), width).chars().rev().collect()
+}
+
+pub fn count(number: impl TryInto<i64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(i64::MAX);
+    let digits = number.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    let ending = match (number, noun.ends_with('s')) {
+        (1, _) => "",
+        (_, true) => "es",
+        (_, false) => "s",
+    };
+    format!("{} {noun}{ending}", groups.join(","))
+}
+
+/// Ascending ranks, as "rank 3" or "ranks 0-2, 7".
+pub fn ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
+    let ranks: Vec<_> = ranks.into_iter().collect();
+    let ranges: Vec<_> = ranks.chunk_by(|a, b| a.0 + 1 == b.0).collect();
+    let spell = |range: &&[Rank]| match range {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => range[0].to_string(),
+    };
+    let shown: Vec<_> = ranges.iter().take(MAX_RANGES).map(spell).collect();
+    let hidden: usize = ranges.iter().skip(MAX_RANGES).map(|range| range.len()).sum();
+    let more = if hidden > 0 { format!(" and {hidden} more") } else { String::new() };
+    format!("rank{} {}{more}", if ranks.len() == 1 { "" } else { "s" }, shown.join(", "))
+}
+
+pub fn capitalized(text: &str) -> String {
+    let mut characters = text.chars();
+    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
+}
+
+pub fn percent(part: Bytes, whole: Bytes) -> String {
+    match part.0 as f64 * 100.0 / whole.0.max(1) as f64 {
+        share if share.abs() < 0.1 && part != Bytes::ZERO => "<0.1%".to_owned(),
+        share if share.abs() < 10.0 => format!("{share:.1}%"),
+        share => format!("{share:.0}%"),
+    }
+}
+
+/// A size that may only be a lower bound.
+pub fn bounded(exact: Option<Bytes>, at_least: Bytes) -> String {
+    exact.map_or_else(|| format!(">= {at_least}"), |bytes| bytes.to_string())
+}
+
+pub fn category(category: Category) -> String {
+    category.to_string().replace('_', " ")
+}
+
+/// "in backward of step 3".
+pub fn moment(phase: Phase, step: Step) -> String {
+    match phase {
+        Phase::Setup => "in setup".to_owned(),
+        Phase::Between => format!("after step {step}, between steps"),
+        Phase::Checkpoint => format!("in a checkpoint after step {step}"),
+        _ => format!("in the {phase} phase of step {step}"),
+    }
+}
+
+/// As [`moment`], with the stage if it is not a fit.
+pub fn moment_of(peak: &Peak) -> String {
+    let stage = peak.stage.as_ref().filter(|stage| *stage != "fit");
+    moment(peak.phase, peak.step) + &stage.map(|stage| format!(" of trainer.{stage}()")).unwrap_or_default()
+}
+
+/// A file's last two names and the line, or a label in brackets.
+pub fn place(place: &Place) -> String {
+    let Some((file, line)) = place.file.as_ref().zip(place.line) else {
+        return format!("[{}]", place.label.as_deref().unwrap_or("no line"));
+    };
+    let start = file.rmatch_indices(['/', '\\']).nth(1).map_or(0, |(index, _)| index + 1);
+    let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
+    let short = if file.len() - start > 32 { name } else { &file[start..] };
+    shorten_start(&format!("{short}:{line}"), 40)
+}
+
+/// The text of a line, or what a label stands for.
+pub fn source(place: &Place, source: &SourceText) -> String {
+    let text = match (&place.file, place.line, place.label.as_deref()) {
+        (Some(file), Some(line), _) => {
+            source.get(file).and_then(|file| file.get(&line)).map_or("", |text| text.trim())
+        }
+        (.., Some("before recording")) => "made before the stage began",
+        (.., Some("backward")) => "autograd's work: gradients and scratch",
+        (.., Some("optimizer.step")) => "the optimizer's state and scratch",
+        (.., Some("model_to_device")) => "Lightning moving the model",
+        (.., Some("batch_to_device")) => "Lightning moving the batch",
+        (.., Some("ddp" | "fsdp")) => "buffers for communication",
+        (.., Some("unexplained")) => "counted by torch, but not seen by the tap",
+        _ => "",
+    };
+    text.to_owned()
+}
+
+/// A path as a shell takes it.
+pub fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    if text.chars().all(|character| character.is_alphanumeric() || "/._-=:+,@".contains(character)) {
+        return text.into_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_collapse_into_ranges() {
+        assert_eq!(ranks([Rank(3)]), "rank 3");
+        assert_eq!(ranks([0, 1, 2, 7].map(Rank)), "ranks 0-2, 7");
+        assert_eq!(ranks((0..1024).step_by(8).map(Rank)), "ranks 0, 8, 16, 24, 32, 40, 48, 56 and 120 more");
+    }
+
+    #[test]
+    fn escapes_and_reordering_marks_become_plain_text() {
+        assert_eq!(clean("a\x1b[2J\u{202e}é\n"), r"a\u{1b}[2J\u{202e}é\n");
+    }
+
+    #[test]
+    fn a_quoted_path_is_one_shell_word() {
+        assert_eq!(quoted(Path::new("logs/version_0")), "logs/version_0");
+        assert_eq!(quoted(Path::new("my logs/it's $HOME")), r"'my logs/it'\''s $HOME'");
+    }
+}

@@ -1,0 +1,37 @@
+import subprocess
+
+import pytest
+
+pytest.register_assert_rewrite("product")
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    if torch.cuda.device_count() == 0:
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def recording_never_stops(request, caplog):
+    """A fault of ours is only a warning, which would let a broken recorder pass its tests."""
+    yield
+    stopped = [
+        record.getMessage()
+        for record in caplog.get_records("call")
+        if "stopped recording" in record.getMessage()
+    ]
+    assert not stopped or "expects_fault" in request.keywords, stopped
+
+
+@pytest.fixture(scope="session")
+def fake_nvml_library(tmp_path_factory):
+    from product import TESTS
+
+    library = tmp_path_factory.mktemp("nvml") / "libfake-nvml.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, TESTS / "fake_nvml.c"], check=True
+    )
+    return library
