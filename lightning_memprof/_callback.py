@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from lightning_memprof import _bases, _private, _run
+from lightning_memprof._options import Options
 
 if TYPE_CHECKING:
     from lightning_memprof._stage import Stage
@@ -16,18 +17,17 @@ class MemProfCallback(_bases.Callback):
 
     Args:
         dirpath: Where the `memprof` folder goes. The default is the Trainer's log folder.
+        traffic: Estimate the bytes that each line reads and writes, on two early training steps,
+            which run slower.
         tap: With False, torch's libraries are left unpatched. A GPU is then measured by torch's
             counters at phase boundaries, with no lines, and the CPU is not measured.
     """
 
-    def __init__(self, dirpath: str | os.PathLike[str] | None = None, *, tap: bool = True) -> None:
+    def __init__(
+        self, dirpath: str | os.PathLike[str] | None = None, traffic: bool = False, *, tap: bool = True
+    ) -> None:
         _bases.bind()
-        if dirpath is not None and not isinstance(dirpath, str | os.PathLike):
-            raise TypeError(f"dirpath must be a path or None, not {dirpath!r}")
-        if not isinstance(tap, bool):
-            raise TypeError(f"tap must be True or False, not {tap!r}")
-        self._dirpath = None if dirpath is None else os.fsdecode(dirpath)
-        self._tap = tap
+        self._options = Options.checked(dirpath, traffic, tap)
         self._stage: Stage | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ class MemProfCallback(_bases.Callback):
         try:
             from lightning_memprof._stage import Stage
 
-            self._stage = Stage(trainer, pl_module, stage, self._dirpath, self._tap)
+            self._stage = Stage(trainer, pl_module, stage, self._options)
         except Exception as error:
             self._stage = None
             _run.warn_stopped(error)

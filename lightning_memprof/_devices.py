@@ -28,7 +28,7 @@ class _Gpu:
 class Gpus:
     def __init__(self, recorder: _native.Recorder, tap_obstacle: str | None) -> None:
         self._recorder = recorder
-        self._tap_obstacle = tap_obstacle
+        self.tap_obstacle = tap_obstacle
         self._gpus: dict[int, _Gpu] = {}
         self._counted: list[int] = []
         self._device_count: int | None = None
@@ -62,19 +62,19 @@ class Gpus:
         if self._device_count is None:
             self._device_count = torch.cuda.device_count()
             if (backend := torch.cuda.get_allocator_backend()) != "native":
-                self._tap_obstacle = f"torch's {backend} allocator does not report its blocks"
+                self.tap_obstacle = f"torch's {backend} allocator does not report its blocks"
                 if backend != "cudaMallocAsync":
                     # A pluggable allocator has no statistics either, and raises if asked for them.
-                    self._recorder.declare(f"cuda:{torch.cuda.current_device()}", self._tap_obstacle, None)
+                    self._recorder.declare(f"cuda:{torch.cuda.current_device()}", self.tap_obstacle, None)
                     self._device_count = 0
         for index in range(self._device_count):
             if index not in self._gpus and _private.has_cuda_context(index):
                 ever = _private.cuda_stats(index)["allocated_bytes"]["all"]["allocated"]
                 gpu = self._gpus[index] = _Gpu(f"cuda:{index}", _uuid(index), True, ever)
-                if self._tap_obstacle is None:
+                if self.tap_obstacle is None:
                     self._recorder.declare(gpu.name, None, gpu.uuid)
                 else:
-                    self._use_counters(index, self._tap_obstacle)
+                    self._use_counters(index, self.tap_obstacle)
 
     def _use_counters(self, index: int, reason: str) -> None:
         gpu = self._gpus[index]

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from lightning_memprof._recording import Identity
+from lightning_memprof._selfcheck import Obstacles
 
 VERSION: str
 
-def install_tap() -> tuple[str | None, str | None]:
-    """Patches torch's libraries once. Returns why the CPU's and CUDA's taps cannot work, if so."""
+def install_tap() -> list[str | None]:
+    """Patches torch's libraries once. Returns what stops the CPU's, CUDA's and the copies' taps."""
 
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
@@ -15,7 +16,7 @@ def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]
 def read_stack() -> list[tuple[str, str, int]]:
     """The caller's frames as the tap reads them, innermost first: file, function and line."""
 
-def summary(run_folder: str, rank: int, segment: int) -> str: ...
+def summary(run_folder: str, rank: int, segment: int, detailed: bool) -> str: ...
 def main(arguments: Sequence[str]) -> int: ...
 
 class Owner:
@@ -29,8 +30,7 @@ class Recorder:
         identity: Identity,
         paths: Sequence[tuple[str, bool]],
         markers: Sequence[tuple[str, str | None, str, str]],
-        read_stacks: bool,
-        tap_cuda: bool,
+        obstacles: Obstacles,
         nvml_library: str | None,
     ) -> None: ...
     @property
@@ -53,6 +53,14 @@ class Recorder:
     def read_allocator(self, device: str, sizes: Sequence[int], retries: int, ooms: int) -> int:
         """Takes allocated, reserved, peak reserved and inactive split. Returns the tap's event count."""
 
-    def sample_gpus(self) -> None: ...
+    def set_host(self, workers: Sequence[int], worker_name: str | None, pinned: int | None) -> None: ...
+    def has_seen(self, label: str) -> bool: ...
+    def site(self) -> int: ...
+    def set_sampled(self, sampled: bool) -> None: ...
+    def add_traffic(self, traffic: Sequence[tuple[tuple[str, int, bool, str], Sequence[int]]]) -> None:
+        """Takes calls, bytes read and bytes written, by device, site, backward and operator."""
+
+    def sample(self) -> None: ...
+    def sample_host_soon(self) -> None: ...
     def flush(self) -> None: ...
     def close(self, status: str, error: str | None) -> None: ...

@@ -6,11 +6,11 @@ walked when a peak is about to be listed, or when one of its blocks was freed.
 
 from __future__ import annotations
 
-import os
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -191,5 +191,6 @@ def _owner(category: str, sharers: list[Named]) -> _native.Owner:
         return _native.Owner(category, name, path, None if tensor.is_nested else tuple(tensor.shape), dtype)
     # A flat buffer, such as an RNN's weights or a DDP bucket, belongs to what its tensors have in common.
     if path is not None:
-        path = ".".join(os.path.commonprefix([(other or "").split(".") for *_, other in sharers]))
+        levels = zip(*((other or "").split(".") for *_, other in sharers), strict=False)
+        path = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
     return _native.Owner(category, f"{name} and {len(sharers) - 1} more", path, None, dtype)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     import torch
 
+COMPILED = "torch.compile"
+
 # Code that gives a label to the work under it: a path under the package's folder, a function or
 # None for all of them, the label, and the kind of marker (see rust/recorder/src/sites/rules.rs).
 LIGHTNING_MARKERS = (
@@ -31,10 +33,22 @@ LIGHTNING_MARKERS = (
     ("strategies/strategy.py", "teardown", "model_to_device", "names"),
     ("strategies/", "model_to_device", "model_to_device", "names"),
     ("trainer/trainer.py", "save_checkpoint", "checkpoint", "names"),
+    ("trainer/connectors/logger_connector/result.py", "metrics", "progress bar", "names"),
+    ("trainer/connectors/logger_connector/", None, "logging", "names"),
+    ("core/module.py", "log", "logging", "names"),
+    ("loggers/", None, "logging", "names"),
+    ("callbacks/progress/", None, "progress bar", "names"),
+    ("callbacks/model_checkpoint.py", None, "checkpoint", "names"),
+    ("callbacks/early_stopping.py", None, "early stopping", "names"),
+    ("loops/training_epoch_loop.py", "_broadcast_sigterm_tensor", "SIGTERM check", "names"),
+    ("strategies/", "barrier", "barrier", "names"),
     ("overrides/distributed.py", "prepare_for_backward", "ddp", "communicates"),
 )
 TORCH_MARKERS = (
     ("utils/data/", None, "dataloader", "names"),
+    ("amp/grad_scaler.py", None, "grad scaler", "names"),
+    ("_inductor/", None, COMPILED, "names"),
+    ("_functorch/_aot_autograd/", None, COMPILED, "names"),
     ("nn/parallel/distributed.py", None, "ddp", "communicates"),
     ("distributed/fsdp/", None, "fsdp", "communicates"),
     ("distributed/_composable/fsdp/", None, "fsdp", "communicates"),
@@ -95,6 +109,29 @@ def trainer_of_profiler(profiler: Any) -> Any:
     return profiler._lightning_module.trainer
 
 
+def only_accumulates(trainer: Any) -> bool:
+    """Whether the running batch ends without an optimizer step."""
+    return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """A wrapper that skips `Optimizer.__init__` has the methods, and not the tables behind them."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def daemon_children() -> list[int]:
+    """`multiprocessing.active_children` would also reap them, behind the data loader's back."""
+    children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+    return [child.pid for child in children if child.daemon]
+
+
+def worker_process_name() -> str | None:
+    """What torch calls a data loader's worker, from version 2.5."""
+    import torch.multiprocessing
+
+    return "pt_data_worker" if hasattr(torch.multiprocessing, "_set_thread_name") else None
+
+
 def default_store() -> Any:
     import torch.distributed
 
@@ -127,6 +164,50 @@ def without_torch_function() -> AbstractContextManager[Any]:
 
     disabled: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
     return disabled
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    import torch
+
+    state = vars(module)
+    dynamo = state.get("_compiled_call_impl") or state.get("_compiler_ctx") or "_orig_mod" in module._modules
+    return bool(dynamo) or isinstance(module, torch.jit.ScriptModule)
+
+
+def dispatch_mode_class() -> type:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def current_dispatch_mode() -> object:
+    from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+    return _get_current_dispatch_mode()
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def running_autograd_node() -> int | None:
+    """The sequence number of the node that backward is running on this thread."""
+    import torch
+
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def newest_autograd_node() -> int:
+    import torch
+
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def local_shard(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A DTensor keeps it in a slot, where a search of attributes does not find it."""
+    shard = getattr(tensor, "_local_tensor", None)
+    return [] if shard is None else [shard]
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

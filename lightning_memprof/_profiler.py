@@ -7,19 +7,23 @@ from typing import Any
 
 from lightning_memprof import _bases, _private
 from lightning_memprof._callback import MemProfCallback
+from lightning_memprof._options import Options
 
 
 class MemLabProfiler(_bases.Profiler):
-    """Adds a `MemProfCallback` to the Trainer. It takes the callback's arguments.
+    """Records as `MemProfCallback` does, with traffic, and prints annotated source after each stage.
 
-    If the Trainer already has such a callback, that one records, with its own arguments.
+    It takes the callback's arguments. If the Trainer also has such a callback, there is one
+    recording: in the callback's `dirpath` if it gives one, and with traffic if either asks for it.
     """
 
-    def __init__(self, dirpath: str | os.PathLike[str] | None = None, *, tap: bool = True) -> None:
+    def __init__(
+        self, dirpath: str | os.PathLike[str] | None = None, traffic: bool = True, *, tap: bool = True
+    ) -> None:
         # Lightning's base class may only be bound later, so its `__init__` is not called, and
         # every method that relies on that is overridden.
         self.dirpath = self.filename = None
-        self._callback = MemProfCallback(dirpath, tap=tap)
+        self._callback = MemProfCallback(dirpath, traffic, tap=tap)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _bases.bind()
@@ -31,6 +35,12 @@ class MemLabProfiler(_bases.Profiler):
     def _attach(self, trainer: Any) -> None:
         if not any(isinstance(callback, MemProfCallback) for callback in trainer.callbacks):
             _private.add_callback(trainer, self._callback)
+
+    def _combined_with(self, theirs: Options) -> Options:
+        ours = self._callback._options
+        return Options(
+            theirs.dirpath or ours.dirpath, theirs.traffic or ours.traffic, theirs.tap and ours.tap
+        )
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self.dirpath = log_dir

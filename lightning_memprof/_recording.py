@@ -11,7 +11,10 @@ import torch
 
 from lightning_memprof import _native, _rules, _selfcheck
 from lightning_memprof._devices import Gpus
+from lightning_memprof._host import Host
+from lightning_memprof._options import Options
 from lightning_memprof._owners import Owners
+from lightning_memprof._traffic import Traffic
 
 NVML_LIBRARY_VARIABLE = "LIGHTNING_MEMPROF_NVML_LIBRARY"
 
@@ -37,26 +40,30 @@ class Position(NamedTuple):
 
 class Recording:
     def __init__(
-        self, identity: Identity, model: torch.nn.Module, optimizers: Callable[[], Sequence[Any]], tap: bool
+        self,
+        identity: Identity,
+        model: torch.nn.Module,
+        optimizers: Callable[[], Sequence[Any]],
+        options: Options,
     ) -> None:
-        obstacles = _selfcheck.obstacles() if tap else _selfcheck.TURNED_OFF
-        self._recorder = _native.Recorder(
-            identity,
-            _rules.paths(),
-            _rules.markers(),
-            read_stacks=obstacles.stacks is None,
-            tap_cuda=obstacles.cuda is None,
-            nvml_library=os.environ.get(NVML_LIBRARY_VARIABLE) or None,
-        )
+        obstacles = _selfcheck.obstacles() if options.tap else _selfcheck.TURNED_OFF
+        nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
+        self._recorder = _native.Recorder(identity, _rules.paths(), _rules.markers(), obstacles, nvml_library)
         self.segment = self._recorder.segment
         self.phase = "setup"
         self._position: Position | None = None
         try:
-            if tap and obstacles.stacks is not None:
+            if obstacles.transfers is not None:
+                self._recorder.note("transfers", obstacles.transfers)
+            if options.tap and obstacles.stacks is not None:
                 self._recorder.note("stacks", obstacles.stacks)
             self._recorder.declare("cpu", obstacles.cpu, None)
             self._gpus = Gpus(self._recorder, obstacles.cuda)
             self.owners = Owners(self._recorder, model, optimizers, adopt_cpu=obstacles.cpu is None)
+            self._host = Host(self._recorder)
+            sampling = options.traffic and identity.stage == "fit"
+            no_tap = obstacles.cpu if identity.training_device == "cpu" else self._gpus.tap_obstacle
+            self.traffic = Traffic(self._recorder, model, no_tap or obstacles.stacks) if sampling else None
         except Exception as error:
             self._recorder.close("unfinished", f"the recording stopped: {error}")
             raise
@@ -75,6 +82,7 @@ class Recording:
         self.owners.refresh_if_needed()
         self._gpus.read_counters()
         self._gpus.read_allocators()
+        self._host.update_if_due()
         self._position, self.phase = position, phase
         self._recorder.next_step(*(position or Position(0)), phase)
 
@@ -84,7 +92,8 @@ class Recording:
     def take_last_sample(self) -> None:
         """With this thread waiting, NVML and torch describe the same instant, however short the run."""
         self.owners.refresh()
-        self._recorder.sample_gpus()
+        self._host.update()
+        self._recorder.sample()
         self._gpus.read_allocators()
 
     def save_now(self) -> None:
@@ -93,6 +102,8 @@ class Recording:
 
     def close(self, status: str, error: str | None) -> None:
         try:
+            if self.traffic is not None:
+                self.traffic.close()
             self.owners.refresh()
             self._gpus.read_counters()
             if status != "finished":

@@ -29,18 +29,19 @@ _LIBRARIES = (
 
 def paths() -> list[tuple[str, bool]]:
     """Prefixes of file names, each with whether its frames can be lines. The longest decides."""
-    installed = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages()}
+    installed: set[str] = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages()}
     standard = Path(os.__file__).parent
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     not_lines = [
         *(folder for name in _LIBRARIES for folder in _folders(name)),
+        # Lightning logs through this base class. The metrics themselves are lines.
+        *(folder + "metric.py" for folder in _folders("torchmetrics")),
         _prefix(standard),
         _prefix(compiled) if compiled else str(Path(tempfile.gettempdir(), "torchinductor_")),
         "<frozen ",
-        "<eval_with_key>",
     ]
     # Installed packages often lie inside the standard library's folder.
-    lines = [_prefix(folder) for folder in (*installed, standard / "site-packages")]
+    lines = [_prefix(folder) for folder in (*installed, str(standard / "site-packages"))]
     return [(_valid(path), False) for path in not_lines] + [(_valid(path), True) for path in lines]
 
 
@@ -52,6 +53,7 @@ def markers() -> list[tuple[str, str | None, str, str]]:
     dataclass_constructors = ("<string>", "__init__", "", "generated")
     return [
         dataclass_constructors,
+        ("<eval_with_key>", None, _private.COMPILED, "names"),
         *(
             (_valid(folder + path.replace("/", os.sep)), function, label, kind)
             for package, table in tables

@@ -19,16 +19,17 @@ class Obstacles(NamedTuple):
 
     cpu: str | None
     cuda: str | None
+    transfers: str | None
     stacks: str | None
 
 
-TURNED_OFF = Obstacles(*["the tap was turned off with tap=False"] * 3)
+TURNED_OFF = Obstacles(*["the tap was turned off with tap=False"] * 4)
 
 
 @functools.cache
 def obstacles() -> Obstacles:
-    cpu, cuda = _native.install_tap()
-    return Obstacles(cpu or _check_cpu(), cuda, check_stacks())
+    cpu, cuda, transfers = _native.install_tap()
+    return Obstacles(cpu or _check_cpu(), cuda, transfers, check_stacks())
 
 
 def _check_cpu() -> str | None:

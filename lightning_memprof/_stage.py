@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from lightning_memprof import _bases, _native, _run
+from lightning_memprof._options import Options
+from lightning_memprof._profiler import MemLabProfiler
 from lightning_memprof._recording import Identity, Recording
 from lightning_memprof._relay import Relay
 from lightning_memprof._timeline import Timeline
@@ -23,8 +25,11 @@ _MAX_ERROR_CHARACTERS = 1000
 
 
 class Stage:
-    def __init__(self, trainer: Any, model: Any, name: str, dirpath: str | None, tap: bool) -> None:
-        run_id, run_folder = _run.locate(trainer, dirpath)
+    def __init__(self, trainer: Any, model: Any, name: str, options: Options) -> None:
+        self._detailed = isinstance(trainer.profiler, MemLabProfiler)
+        if self._detailed:
+            options = trainer.profiler._combined_with(options)
+        run_id, run_folder = _run.locate(trainer, options.dirpath)
         self._identity = Identity(
             run_folder=run_folder,
             run_id=run_id,
@@ -38,7 +43,7 @@ class Stage:
             versions=_versions(),
         )
         self._trainer = trainer
-        self._recording = Recording(self._identity, model, lambda: trainer.optimizers, tap)
+        self._recording = Recording(self._identity, model, lambda: trainer.optimizers, options)
         self._timeline: Timeline | None = Timeline(
             self._recording, self._identity.stage, model, trainer, self.tell
         )
@@ -93,7 +98,7 @@ class Stage:
         # To stderr, since a script's stdout may be its result. Either may be closed.
         with contextlib.suppress(Exception):
             text = _native.summary(
-                self._identity.run_folder, self._identity.global_rank, self._recording.segment
+                self._identity.run_folder, self._identity.global_rank, self._recording.segment, self._detailed
             )
             print(text, end="", file=sys.stderr, flush=True)
 

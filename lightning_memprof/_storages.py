@@ -62,8 +62,7 @@ def dense_parts(tensor: torch.Tensor, depth: int = 0) -> list[torch.Tensor]:
     """The ordinary tensors that hold this one's data: a DTensor's local shard, a sparse one's parts."""
     if type(tensor) not in _PLAIN and hasattr(type(tensor), "__tensor_flatten__"):
         inner = [value for value in _attributes(tensor).values() if issubclass(type(value), torch.Tensor)]
-        if not inner and hasattr(tensor, "_local_tensor"):
-            inner = [tensor._local_tensor]
+        inner = inner or _private.local_shard(tensor)
         return [part for value in inner if depth < _MAX_DEPTH for part in dense_parts(value, depth + 1)]
     layout = tensor.layout
     if layout is torch.strided:
@@ -82,7 +81,7 @@ def address(tensor: torch.Tensor) -> int:
     try:
         # `untyped_storage()` would attach a Python object to the storage for the rest of its life.
         first = tensor.data_ptr()
-        return max(first - tensor.storage_offset() * tensor.element_size(), 0) if first else 0  # type: ignore[return-value]
+        return max(first - int(tensor.storage_offset()) * tensor.element_size(), 0) if first else 0
     except RuntimeError:
         return 0
 

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from lightning_memprof import _private
+from lightning_memprof._manual import StepHooks
 from lightning_memprof._recording import Position, Recording
 
 _WORK = {"fit": "forward", "validate": "validation", "test": "test", "predict": "predict"}
@@ -24,7 +26,6 @@ class Timeline:
         self._work = _WORK[stage]
         self._model = model
         self._trainer = trainer
-        self._tell = tell
         # False until a loop starts with our callback in it. The Tuner's trials run without it.
         self._looping = False
         self._validating_in_fit = False
@@ -33,13 +34,10 @@ class Timeline:
         self._validation_batches = 0
         # The phases to return to after a checkpoint, or after a fetch inside the step.
         self._interrupted: list[str] = []
-        self._optimizer_hooks: dict[int, list[Any]] = {}
-        self._optimizer_depth = 0
+        self._step_hooks = StepHooks(tell)
 
     def close(self) -> None:
-        for handles in self._optimizer_hooks.values():
-            for handle in handles:
-                handle.remove()
+        self._step_hooks.remove()
 
     def loop_start(self) -> None:
         self._looping = True
@@ -72,7 +70,7 @@ class Timeline:
         self._reach_batch(self._work)
         self._recording.owners.tag_batch(batch)
         if self._fitting and not self._model.automatic_optimization:
-            self._hook_optimizers()
+            self._step_hooks.watch(self._trainer.optimizers)
 
     def batch_end(self) -> None:
         if self._validating_in_fit:
@@ -83,6 +81,8 @@ class Timeline:
             self.rest()
 
     def backward_start(self) -> None:
+        if self._recording.traffic is not None:
+            self._recording.traffic.before_backward()
         self._recording.enter("backward")
 
     def backward_end(self) -> None:
@@ -92,6 +92,9 @@ class Timeline:
 
     def optimizer_start(self) -> None:
         self._recording.enter("optimizer")
+
+    def optimizer_end(self) -> None:
+        self._recording.enter("forward" if self._in_step else "between")
 
     def checkpoint_seen(self) -> None:
         """Lightning 2.4 has no action around a save. There the phase lasts until the next boundary."""
@@ -109,12 +112,13 @@ class Timeline:
             self._recording.enter("checkpoint" if kind == "checkpoint" else self._batch_phase("data"))
         elif kind == "step":
             self._in_step = True
-            self._optimizer_depth = 0
             self._reach_batch(self._work)
         elif kind == "fetch":
             self._reach_batch("data")
         elif kind in ("before_transfer", "transfer") and not self._in_step:
             self._reach_batch("transfer")
+        elif kind == "training_batch" and self._recording.traffic is not None and self._is_worth_sampling():
+            self._recording.traffic.begin(self._batches)
 
     def action_stop(self, kind: str) -> None:
         if not self._looping:
@@ -131,8 +135,10 @@ class Timeline:
         elif kind == "transfer" and not self._in_step:
             self._recording.enter(self._batch_phase(self._work))
         elif kind == "manual_optimizer_step":
-            self._recording.enter("forward")
+            self.optimizer_end()
         elif kind == "training_batch":
+            if self._recording.traffic is not None:
+                self._recording.traffic.end(whole=True)
             self._recording.enter("between")
 
     def action_failed(self, kind: str) -> None:
@@ -141,6 +147,15 @@ class Timeline:
             self._in_step = False
         elif kind == "checkpoint":
             self._interrupted.clear()
+        elif kind == "training_batch" and self._recording.traffic is not None:
+            self._recording.traffic.end(whole=False)
+
+    def _is_worth_sampling(self) -> bool:
+        """A whole step has an optimizer step. The last is left alone: in a leak it holds the peak."""
+        trainer = self._trainer
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        last = trainer.global_step + 1 == trainer.max_steps or (last_epoch and trainer.is_last_batch)
+        return not last and not _private.only_accumulates(trainer)
 
     def _batch_phase(self, phase: str) -> str:
         return "validation" if self._validating_in_fit else phase
@@ -151,41 +166,3 @@ class Timeline:
         else:
             position = Position(self._batches)
         self._recording.move(position, self._batch_phase(phase))
-
-    # Under manual optimization, the user's code goes on after an optimizer's step, may step an
-    # optimizer that Lightning does not wrap, and may run inside a closure. Only torch sees those.
-
-    def _hook_optimizers(self) -> None:
-        for optimizer in self._trainer.optimizers:
-            if id(optimizer) not in self._optimizer_hooks and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-                self._optimizer_hooks[id(optimizer)] = [
-                    optimizer.register_step_pre_hook(self._before_step),
-                    optimizer.register_step_post_hook(lambda *_: self._tell("raw_step_end")),
-                ]
-
-    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._optimizer_depth += 1
-        if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._as_forward(kwargs["closure"])}
-        if len(args) == 2 and callable(args[1]):
-            return (args[0], self._as_forward(args[1])), kwargs
-        self._tell("optimizer_start")
-        return None
-
-    def _as_forward(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        def run() -> Any:
-            self._tell("closure_start")
-            result = closure()
-            self._tell("optimizer_start")
-            return result
-
-        return run
-
-    def closure_start(self) -> None:
-        self._recording.enter("forward")
-
-    def raw_step_end(self) -> None:
-        # A subclass that calls `super().step()` fires the hooks twice.
-        self._optimizer_depth = max(self._optimizer_depth - 1, 0)
-        if self._optimizer_depth == 0:
-            self._recording.enter("forward" if self._in_step else "between")

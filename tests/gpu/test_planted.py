@@ -71,7 +71,7 @@ def test_memory_from_before_the_recording_is_in_the_peak(tmp_path):
 def test_autograds_thread_is_booked_to_what_began_backward(tmp_path):
     class Automatic(planted.Tiny):
         def training_step(self, batch, batch_idx):
-            return self.layer(batch)[:1, :1].expand(1, 16 * MIB).sin().sum()
+            return self.layer.bias[:1].expand(16 * MIB).sin().sum()
 
     class Manual(Automatic):
         def __init__(self):

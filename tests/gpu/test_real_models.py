@@ -17,7 +17,7 @@ CASES = {
     "neighbour": MIXED,
 }
 ALL = [(setting, case) for setting, cases in CASES.items() for case in cases]
-NEIGHBOUR = "import torch; held = torch.ones(1 << 30, device='cuda'); torch.cuda.synchronize(); print(flush=True); input()"
+NEIGHBOUR = "import torch; held = torch.ones(1 << 30, device='cuda'); print(flush=True); input()"
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +86,9 @@ def test_every_byte_of_the_peak_is_attributed(trained, setting, case):
     assert peak["step"] > 0
     for category in ("parameters", "buffers", "optimizer_state"):
         assert peak["by_category"].get(category, 0) == truth[category]
-    assert ("torchvision" if "resnet" in case else "transformers") in peak["by_line"][0][
-        "file"
-    ] or peak["by_line"][0]["label"] == "backward"
+    assert ("torchvision" if "resnet" in case else "transformers") in peak["by_line"][0]["file"] or peak[
+        "by_line"
+    ][0]["label"] == "backward"
     if (setting, case) == ("default", "gpt2:bf16-mixed"):
         print(cli("merge", folder).stdout, cli("merge", folder, "--rank", 0).stdout)
 

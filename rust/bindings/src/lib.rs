@@ -19,18 +19,18 @@ fn runtime_error(error: impl std::fmt::Display) -> PyErr {
 }
 
 #[pyfunction]
-fn install_tap() -> (Option<String>, Option<String>) {
+fn install_tap() -> [Option<String>; 3] {
     let hooks = memprof_tap::install();
-    let reason = |hook: &Result<(), _>| hook.as_ref().err().map(ToString::to_string);
-    (reason(&hooks.cpu), reason(&hooks.cuda))
+    [&hooks.cpu, &hooks.cuda, &hooks.transfers].map(|hook| hook.as_ref().err().map(ToString::to_string))
 }
 
 #[pyfunction]
 fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> {
     let (result, events) = memprof_tap::observe(|| action.call0()?.extract());
-    let events = events.into_iter().map(|event| match event {
-        Event::Allocate { address, size, .. } => (address, Some(size)),
-        Event::Free { address, .. } => (address, None),
+    let events = events.into_iter().filter_map(|event| match event {
+        Event::Allocate { address, size, .. } => Some((address, Some(size))),
+        Event::Free { address, .. } => Some((address, None)),
+        Event::Transfer { .. } => None,
     });
     Ok((result?, events.collect()))
 }
@@ -45,8 +45,8 @@ fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
 
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
-fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32) -> String {
-    py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment))
+fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32, detailed: bool) -> String {
+    py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment, detailed))
 }
 
 #[pyfunction]

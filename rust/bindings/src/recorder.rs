@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use memprof_format::tables::{DeviceRow, SegmentRow};
-use memprof_format::{Bytes, Micros, Rank, Source, Step};
-use memprof_recorder::{AllocatorStats, Config, Engine, Gpus, Marker, Position, Rules};
+use memprof_format::tables::{DeviceRow, SegmentRow, TrafficRow};
+use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
+use memprof_recorder::{AllocatorStats, Config, Engine, Gpus, HostFacts, Marker, Position, Rules};
 use memprof_tap::Interpreter;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -50,6 +50,17 @@ struct Identity {
     versions: String,
 }
 
+/// `lightning_memprof._selfcheck.Obstacles`.
+#[derive(FromPyObject)]
+struct Obstacles {
+    cuda: Option<String>,
+    transfers: Option<String>,
+    stacks: Option<String>,
+}
+
+/// A device, a site, whether in backward and an operator; then calls, bytes read and bytes written.
+type Traffic = ((String, i32, bool, String), [i64; 3]);
+
 #[pyclass(frozen)]
 pub struct Recorder(memprof_recorder::Recorder);
 
@@ -66,17 +77,17 @@ impl Recorder {
         identity: Identity,
         paths: Vec<(String, bool)>,
         markers: Vec<(String, Option<String>, String, String)>,
-        read_stacks: bool,
-        tap_cuda: bool,
+        obstacles: Obstacles,
         nvml_library: Option<PathBuf>,
     ) -> PyResult<Self> {
         let markers = markers
             .into_iter()
             .map(|(path, function, label, kind)| Ok(Marker { path, function, label, kind: parse(&kind)? }));
         let config = Config {
-            interpreter: Interpreter::find().ok().filter(|_| read_stacks),
+            interpreter: Interpreter::find().ok().filter(|_| obstacles.stacks.is_none()),
             rules: Rules { paths, markers: markers.collect::<PyResult<_>>()? },
-            tap_cuda,
+            tap_cuda: obstacles.cuda.is_none(),
+            tap_transfers: obstacles.transfers.is_none(),
             gpus: Gpus { whole_node: identity.local_rank == 0, library: nvml_library },
             run_folder: identity.run_folder,
             segment: SegmentRow {
@@ -168,8 +179,47 @@ impl Recorder {
         self.with(|engine| engine.read_allocator(device, stats))
     }
 
-    fn sample_gpus(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.sample_gpus()).map_err(runtime_error)
+    fn set_host(&self, workers: Vec<i32>, worker_name: Option<String>, pinned: Option<i64>) -> PyResult<()> {
+        self.with(|engine| engine.host = HostFacts { workers, worker_name, pinned: pinned.map(Bytes) })
+    }
+
+    fn has_seen(&self, label: &str) -> PyResult<bool> {
+        self.with(|engine| engine.has_seen(label))
+    }
+
+    fn site(&self) -> PyResult<i32> {
+        self.with(|engine| engine.site().0)
+    }
+
+    fn set_sampled(&self, sampled: bool) -> PyResult<()> {
+        self.with(|engine| engine.set_sampled(sampled))
+    }
+
+    fn add_traffic(&self, traffic: Vec<Traffic>) -> PyResult<()> {
+        let rows = traffic.into_iter().map(|((device, site, backward, operator), [calls, read, written])| {
+            let (device, site, read_bytes, written_bytes) =
+                (parse(&device)?, SiteId(site), Bytes(read), Bytes(written));
+            Ok(TrafficRow {
+                step: Step::default(),
+                device,
+                site,
+                backward,
+                operator,
+                calls,
+                read_bytes,
+                written_bytes,
+            })
+        });
+        let rows = rows.collect::<PyResult<_>>()?;
+        self.with(|engine| engine.add_traffic(rows))
+    }
+
+    fn sample(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.sample()).map_err(runtime_error)
+    }
+
+    fn sample_host_soon(&self) -> PyResult<()> {
+        self.0.sample_host_soon().map_err(runtime_error)
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {

@@ -33,6 +33,7 @@ fn phase(step: i64) -> PhaseRow {
         peak_bytes: Bytes(step << 33),
         slack_bytes: Some(Bytes::ZERO),
         net_bytes: Bytes(-step),
+        sampled: false,
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use memprof_format::tables::{DeviceRow, NoteRow, ProgressRow};
-use memprof_format::{Bytes, Category, Device, Micros, Phase, Source, Status, Step};
+use memprof_format::tables::{DeviceRow, NoteRow, ProgressRow, TrafficRow};
+use memprof_format::{Bytes, Category, Device, Micros, Phase, SiteId, Source, Status, Step};
 use memprof_tap::{Allocator, Event, Interpreter};
 
+use crate::host::HostFacts;
 use crate::meter::{AllocatorStats, Meter};
 use crate::outbox::Outbox;
 use crate::sites::{Rules, Sites};
 use crate::tapped::{Owner, Tapped};
+use crate::transfers::Transfers;
 
 /// The step that rows are booked to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +30,9 @@ pub struct Engine {
     outcome: Option<(Status, Option<String>)>,
     sites: Sites,
     tap_cuda: bool,
+    /// `None` where copies and waits are not recorded.
+    transfers: Option<Transfers>,
+    pub host: HostFacts,
     pub(crate) meters: Vec<Meter>,
     pub(crate) outbox: Outbox,
     dropped_rows: usize,
@@ -35,7 +40,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(interpreter: Option<Interpreter>, rules: Rules, tap_cuda: bool) -> Self {
+    pub(crate) fn new(
+        interpreter: Option<Interpreter>,
+        rules: Rules,
+        tap_cuda: bool,
+        tap_transfers: bool,
+    ) -> Self {
         let mut outbox = Outbox::default();
         Self {
             position: Position::default(),
@@ -44,6 +54,8 @@ impl Engine {
             outcome: None,
             sites: Sites::new(interpreter, rules, &mut outbox),
             tap_cuda,
+            transfers: tap_transfers.then(Transfers::default),
+            host: HostFacts::default(),
             meters: Vec::new(),
             outbox,
             dropped_rows: 0,
@@ -158,16 +170,58 @@ impl Engine {
         meter.events
     }
 
+    /// Whether any stack so far has run through library code with this label.
+    pub fn has_seen(&self, label: &str) -> bool {
+        self.sites.has_seen(label)
+    }
+
+    /// The site of the calling thread.
+    pub fn site(&mut self) -> SiteId {
+        self.sites.current(self.phase, &mut self.outbox).id
+    }
+
+    /// Brackets the part of a step whose traffic is being estimated.
+    pub fn set_sampled(&mut self, sampled: bool) {
+        self.meters.iter_mut().for_each(|meter| meter.set_sampled(self.phase, sampled));
+    }
+
+    /// Books the rows to the open step.
+    pub fn add_traffic(&mut self, rows: Vec<TrafficRow>) {
+        self.outbox
+            .traffic
+            .extend(rows.into_iter().map(|row| TrafficRow { step: self.position.step, ..row }));
+    }
+
+    pub(crate) fn step(&self) -> Step {
+        self.position.step
+    }
+
     pub(crate) fn event(&mut self, event: Event) {
-        let (Event::Allocate { allocator, .. } | Event::Free { allocator, .. }) = event;
-        let Some(index) = self.tapped_index(allocator) else { return };
-        let (meter, phase) = (&mut self.meters[index], self.phase);
-        let mut site = || self.sites.current(phase, &mut self.outbox);
+        let phase = self.phase;
         match event {
-            Event::Allocate { address, size, totals, .. } => {
-                meter.allocate(phase, address, size.into(), site(), totals);
+            Event::Allocate { allocator, address, size, totals } => {
+                let Some(index) = self.tapped_index(allocator) else { return };
+                let site = self.sites.current(phase, &mut self.outbox);
+                self.meters[index].allocate(phase, address, size.into(), site, totals);
             }
-            Event::Free { address, totals, .. } => meter.free(phase, address, site, totals),
+            Event::Free { allocator, address, totals } => {
+                let Some(index) = self.tapped_index(allocator) else { return };
+                self.meters[index].free(
+                    phase,
+                    address,
+                    || self.sites.current(phase, &mut self.outbox),
+                    totals,
+                );
+            }
+            Event::Transfer { device, copy, blocked } => {
+                let Some(transfers) = &mut self.transfers else { return };
+                transfers.add(
+                    Device::Cuda(device),
+                    self.sites.current(phase, &mut self.outbox).id,
+                    copy,
+                    blocked,
+                );
+            }
         }
     }
 
@@ -185,6 +239,9 @@ impl Engine {
         }
         for meter in &mut self.meters {
             meter.take_rows(all, &mut self.outbox);
+        }
+        if let Some(transfers) = self.transfers.as_mut().filter(|_| all) {
+            self.outbox.transfers.extend(transfers.take_rows());
         }
         let (status, error) = self.outcome.clone().unwrap_or((Status::Unfinished, None));
         self.outbox.progress.push(ProgressRow {

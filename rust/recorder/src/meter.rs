@@ -85,6 +85,16 @@ impl Meter {
         if let Some(total) = total {
             self.tally.open(phase, now, total);
         }
+        if self.blocks().is_some_and(|tapped| tapped.is_sampled()) {
+            self.tally.mark_sampled(phase);
+        }
+    }
+
+    pub fn set_sampled(&mut self, phase: Phase, sampled: bool) {
+        if let Some(tapped) = self.blocks() {
+            tapped.set_sampled(sampled);
+            self.tally.mark_sampled(phase);
+        }
     }
 
     pub fn end_step(&mut self, position: Position, outbox: &mut Outbox) {

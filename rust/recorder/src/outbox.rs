@@ -1,8 +1,8 @@
 //! Rows that wait for the writer thread.
 
 use memprof_format::tables::{
-    AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow, SiteLiveRow,
-    SiteRow, SiteTotalRow, StackRow,
+    AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow,
+    SiteLiveRow, SiteRow, SiteTotalRow, StackRow, TrafficRow, TransferRow,
 };
 use memprof_format::{Error, Frame};
 
@@ -25,6 +25,9 @@ pub struct Outbox {
     pub stacks: Vec<StackRow>,
     pub gpus: Vec<GpuRow>,
     pub gpu_samples: Vec<GpuSampleRow>,
+    pub host_samples: Vec<HostSampleRow>,
+    pub transfers: Vec<TransferRow>,
+    pub traffic: Vec<TrafficRow>,
     /// Source for the writer to read, since the engine may not touch the disk.
     pub excerpts: Vec<Excerpt>,
 }
@@ -39,6 +42,7 @@ impl Outbox {
             + cut(&mut self.allocator)
             + cut(&mut self.site_live)
             + cut(&mut self.gpu_samples)
+            + cut(&mut self.host_samples)
     }
 
     pub fn frame(&self) -> Result<Frame, Error> {
@@ -55,6 +59,9 @@ impl Outbox {
         frame.push(&self.stacks)?;
         frame.push(&self.gpus)?;
         frame.push(&self.gpu_samples)?;
+        frame.push(&self.host_samples)?;
+        frame.push(&self.transfers)?;
+        frame.push(&self.traffic)?;
         Ok(frame)
     }
 }

@@ -13,9 +13,9 @@ use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status};
 use memprof_tap::{Event, Interpreter, Sink, Subscription};
 
 use crate::source::SourceReader;
-use crate::{Engine, Gpus, Rules, nvml, writer};
+use crate::{Engine, Gpus, Rules, host, nvml, sampling, writer};
 
-/// How long the job is made to wait for NVML, for a flush, and for the final seal.
+/// How long the job is made to wait for a sample, for a flush, and for the final seal.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,6 +29,7 @@ pub struct Config {
     pub rules: Rules,
     /// Whether a GPU that nobody has declared is tapped as soon as it is used.
     pub tap_cuda: bool,
+    pub tap_transfers: bool,
     pub gpus: Gpus,
 }
 
@@ -88,8 +89,12 @@ struct Running {
     shared: Arc<Shared>,
     subscription: Mutex<Option<Subscription>>,
     writer: Sender<writer::Request>,
-    sampler: Mutex<Option<Sender<nvml::Request>>>,
+    gpu_sampler: Sampler,
+    host_sampler: Sampler,
 }
+
+/// `None` once the thread has been told to stop, or has failed to answer.
+type Sampler = Mutex<Option<Sender<sampling::Request>>>;
 
 /// The recording of one segment. In a forked child every call fails and nothing is dropped: the
 /// threads are gone there, and may have held any lock.
@@ -103,18 +108,26 @@ impl Recorder {
     pub fn start(config: Config) -> Result<Self, Fault> {
         let journal = SegmentWriter::create(&config.run_folder, &config.segment, JOURNAL_LIMIT)?;
         let segment = journal.segment();
-        let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda);
+        let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
         let shared = Arc::new(Shared { engine: Mutex::new(engine), fault: OnceLock::new() });
         let source = SourceReader::new();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
             writer::run(shared, journal, source, requests);
         })?;
-        let sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
-            // It only fails if the recording already has.
+        // A sampler only fails if the recording already has.
+        let gpu_sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
             let _ = nvml::run(shared, &config.gpus, requests);
         })?;
-        let subscription = Mutex::new(Some(memprof_tap::subscribe(shared.clone())));
-        let running = Running { shared, subscription, writer, sampler: Mutex::new(Some(sampler)) };
+        let host_sampler = spawn("memprof-host", &shared, |shared, requests| {
+            let _ = host::run(shared, requests);
+        })?;
+        let running = Running {
+            subscription: Mutex::new(Some(memprof_tap::subscribe(shared.clone()))),
+            gpu_sampler: Mutex::new(Some(gpu_sampler)),
+            host_sampler: Mutex::new(Some(host_sampler)),
+            shared,
+            writer,
+        };
         Ok(Self { pid: process::id(), segment, running: Some(running) })
     }
 
@@ -127,14 +140,26 @@ impl Recorder {
         self.running()?.shared.with(action)
     }
 
-    /// Has NVML sampled now, and waits for that. After one timeout it is not asked again.
-    pub fn sample_gpus(&self) -> Result<(), Fault> {
+    /// Has NVML and the host sampled now, and waits for that.
+    pub fn sample(&self) -> Result<(), Fault> {
         let running = self.running()?;
-        let mut sampler = running.sampler.lock().map_err(|_| Fault::Panicked)?;
-        if sampler.as_ref().is_some_and(|sampler| !ask(sampler, |done| done, SAMPLE_TIMEOUT)) {
-            *sampler = None;
-            let message = format!("NVML did not answer within {} s", SAMPLE_TIMEOUT.as_secs());
-            running.shared.with(|engine| engine.note(NoteRow::NVML, message))?;
+        for (sampler, topic, name) in
+            [(&running.gpu_sampler, NoteRow::NVML, "NVML"), (&running.host_sampler, "host", "/proc")]
+        {
+            let mut sampler = sampler.lock().map_err(|_| Fault::Panicked)?;
+            if sampler.as_ref().is_some_and(|sampler| !ask(sampler, |done| done, SAMPLE_TIMEOUT)) {
+                *sampler = None;
+                let message = format!("{name} did not answer within {} s", SAMPLE_TIMEOUT.as_secs());
+                running.shared.with(|engine| engine.note(topic, message))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the host sampled soon, without waiting.
+    pub fn sample_host_soon(&self) -> Result<(), Fault> {
+        if let Some(sampler) = self.running()?.host_sampler.lock().map_err(|_| Fault::Panicked)?.as_ref() {
+            let _ = sampler.send(mpsc::channel().0);
         }
         Ok(())
     }
@@ -152,7 +177,9 @@ impl Recorder {
         if running.subscription.lock().map_err(|_| Fault::Panicked)?.take().is_none() {
             return Ok(());
         }
-        running.sampler.lock().map_err(|_| Fault::Panicked)?.take();
+        for sampler in [&running.gpu_sampler, &running.host_sampler] {
+            sampler.lock().map_err(|_| Fault::Panicked)?.take();
+        }
         running.shared.with(|engine| engine.end(status, error))?;
         if !ask(&running.writer, writer::Request::Close, CLOSE_TIMEOUT) {
             return Err(Fault::Stalled);

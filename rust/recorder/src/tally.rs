@@ -13,6 +13,7 @@ struct Entry {
     /// The most that the true peak can be, if that is known.
     ceiling: Option<Bytes>,
     net: Bytes,
+    sampled: bool,
 }
 
 #[derive(Default)]
@@ -21,7 +22,7 @@ pub struct Tally([Option<Entry>; Phase::COUNT]);
 impl Tally {
     /// A phase's high starts from what is live when it opens.
     pub fn open(&mut self, phase: Phase, now: Micros, total: Bytes) {
-        let new = Entry { opened: now, peak: total, ceiling: Some(total), net: Bytes::ZERO };
+        let new = Entry { opened: now, peak: total, ceiling: Some(total), net: Bytes::ZERO, sampled: false };
         self.0[phase as usize].get_or_insert(new);
         self.count(phase, Bytes::ZERO, total, Some(total));
     }
@@ -32,6 +33,12 @@ impl Tally {
             entry.net += change;
             entry.peak = entry.peak.max(peak);
             entry.ceiling = entry.ceiling.zip(ceiling).map(|(old, new)| old.max(new));
+        }
+    }
+
+    pub fn mark_sampled(&mut self, phase: Phase) {
+        if let Some(entry) = &mut self.0[phase as usize] {
+            entry.sampled = true;
         }
     }
 
@@ -47,6 +54,7 @@ impl Tally {
                 peak_bytes: entry.peak,
                 slack_bytes: entry.ceiling.map(|ceiling| ceiling - entry.peak),
                 net_bytes: entry.net,
+                sampled: entry.sampled,
             })
         })
     }

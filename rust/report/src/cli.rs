@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use memprof_format::{Device, Rank};
 
-use crate::model::RankReport;
+use crate::model::{DeviceReport, RankReport, SourceText};
 use crate::{Report, render};
 
 const DONE: u8 = 0;
@@ -31,7 +31,7 @@ enum Command {
     Merge {
         #[command(flatten)]
         run: WhichRun,
-        /// Account for all of one rank's memory instead: categories, modules, blocks and the ledger
+        /// Account for all of one rank's memory instead: categories, modules, blocks, ledger and host
         #[arg(long, value_name = "N", conflicts_with = "format")]
         rank: Option<i32>,
         #[arg(long, value_enum, default_value_t = Format::Text, ignore_case = true)]
@@ -46,16 +46,9 @@ enum Command {
         dir: PathBuf,
     },
     /// Show the source with what each line allocated and released
-    Lines {
-        #[command(flatten)]
-        run: WhichRun,
-        /// [default: the heaviest]
-        #[arg(long, value_name = "N")]
-        rank: Option<i32>,
-        /// cpu or cuda:N [default: the training device]
-        #[arg(long, value_parser = parse_device)]
-        device: Option<Device>,
-    },
+    Lines(WhichDevice),
+    /// Say what keeps GPU memory busy: traffic by line, and copies and waits
+    Traffic(WhichDevice),
 }
 
 #[derive(Args)]
@@ -65,6 +58,18 @@ struct WhichRun {
     /// The run's id, or the start of it [default: the newest, preferring one with a fit]
     #[arg(long = "run", value_name = "ID")]
     id: Option<String>,
+}
+
+#[derive(Args)]
+struct WhichDevice {
+    #[command(flatten)]
+    run: WhichRun,
+    /// The rank to show [default: the heaviest]
+    #[arg(long, value_name = "N")]
+    rank: Option<i32>,
+    /// cpu or cuda:N [default: the training device]
+    #[arg(long, value_parser = parse_device)]
+    device: Option<Device>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -123,23 +128,24 @@ fn run(command: Command) -> Result<(), Failure> {
             warn(&warnings);
             deliver(&render::list(&runs), None)
         }
-        Command::Lines { run, rank, device } => {
-            let report = load(&run)?;
-            let rank = pick_rank(&report, rank)?;
-            let found = rank.devices.iter().find(|found| device.is_none_or(|wanted| wanted == found.device));
-            let found = found.ok_or_else(|| Failure::NoDevice {
-                rank: rank.rank,
-                wanted: device.map_or("device".to_owned(), |device| device.to_string()),
-                known: rank
-                    .devices
-                    .iter()
-                    .map(|known| known.device.to_string())
-                    .collect::<Vec<_>>()
-                    .join(", "),
-            })?;
-            deliver(&render::lines(rank, found, &report.source), None)
-        }
+        Command::Lines(which) => show_device(&which, render::lines),
+        Command::Traffic(which) => show_device(&which, render::traffic),
     }
+}
+
+fn show_device(
+    which: &WhichDevice,
+    render: fn(&RankReport, &DeviceReport, &SourceText) -> String,
+) -> Result<(), Failure> {
+    let report = load(&which.run)?;
+    let rank = pick_rank(&report, which.rank)?;
+    let found = rank.devices.iter().find(|found| which.device.is_none_or(|wanted| wanted == found.device));
+    let found = found.ok_or_else(|| Failure::NoDevice {
+        rank: rank.rank,
+        wanted: which.device.map_or("device".to_owned(), |device| device.to_string()),
+        known: rank.devices.iter().map(|known| known.device.to_string()).collect::<Vec<_>>().join(", "),
+    })?;
+    deliver(&render(rank, found, &report.source), None)
 }
 
 fn load(run: &WhichRun) -> Result<Report, Failure> {

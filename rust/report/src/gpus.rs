@@ -7,6 +7,7 @@ use memprof_format::Rank;
 use memprof_format::tables::{GpuRow, GpuSampleRow};
 use rustc_hash::FxHashMap;
 
+use crate::mean::Mean;
 use crate::model::{Gpu, GpuProcess, RankReport};
 
 /// Which rank a process is. Process ids only mean something on their own host.
@@ -22,30 +23,6 @@ impl<'a> Pids<'a> {
 
     pub fn rank(&self, host: Option<&str>, pid: i64) -> Option<Rank> {
         self.0.get(&(host, pid)).copied()
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Mean {
-    sum: f64,
-    count: f64,
-}
-
-impl Mean {
-    fn add(&mut self, value: Option<i32>) {
-        if let Some(value) = value {
-            self.sum += f64::from(value);
-            self.count += 1.0;
-        }
-    }
-
-    fn merge(&mut self, other: Self) {
-        self.sum += other.sum;
-        self.count += other.count;
-    }
-
-    fn value(self) -> Option<f64> {
-        (self.count > 0.0).then(|| self.sum / self.count)
     }
 }
 

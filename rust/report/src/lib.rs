@@ -6,6 +6,7 @@ pub mod cli;
 mod gpus;
 mod imbalance;
 mod ledger;
+mod mean;
 mod merge;
 pub mod model;
 mod rank;

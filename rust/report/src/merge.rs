@@ -146,11 +146,12 @@ pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), Error> {
 }
 
 /// A few lines on one stage of one rank, for the job to print. Other ranks may still be writing.
-pub fn summary(run_folder: &Path, rank: Rank, segment: i32) -> String {
+/// `detailed` adds annotated source.
+pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> String {
     let reader = RankReader::open(&[run_folder.join(rank_folder(rank))]);
     let source = Mutex::<SourceText>::default();
     let loaded = rank::load(rank, reader.segments.iter().filter(|read| read.number == segment), &source);
     let source = source.into_inner().unwrap_or_else(PoisonError::into_inner);
     let (ranks, _) = assemble(loaded.into_iter().collect());
-    render::summary(ranks.first(), &source, run_folder)
+    render::summary(ranks.first(), &source, run_folder, detailed)
 }

@@ -1,5 +1,7 @@
 //! What the hooks report.
 
+use std::time::Duration;
+
 /// Which of torch's allocators acted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Allocator {
@@ -14,7 +16,14 @@ pub struct Totals {
     pub reserved: usize,
 }
 
-/// One call of an allocator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    HostToDevice,
+    DeviceToHost,
+    DeviceToDevice,
+}
+
+/// One call of an allocator or of the CUDA runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     Allocate {
@@ -28,5 +37,11 @@ pub enum Event {
         allocator: Allocator,
         address: usize,
         totals: Option<Totals>,
+    },
+    /// A copy with its size, or else a wait for the GPU, and how long the call took.
+    Transfer {
+        device: u8,
+        copy: Option<(Direction, usize)>,
+        blocked: Duration,
     },
 }

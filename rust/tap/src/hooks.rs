@@ -4,19 +4,19 @@
 //! import tables. Each hook calls the original, so torch.profiler keeps working, and is
 //! `C-unwind`, so a C++ exception passes through it.
 
-use std::ffi::{CStr, c_void};
-use std::mem::transmute;
+use std::ffi::c_void;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::sinks::dispatch;
-use crate::{Allocator, Event, Totals, Unavailable, system};
+use crate::slot::Slot;
+use crate::{Allocator, Event, Totals, Unavailable, runtime};
 
-/// Which allocators can be tapped.
+/// What can be tapped: each allocator, and the CUDA runtime's copies and waits.
 #[derive(Clone, Debug)]
 pub struct Hooks {
     pub cpu: Result<(), Unavailable>,
     pub cuda: Result<(), Unavailable>,
+    pub transfers: Result<(), Unavailable>,
 }
 
 /// Patches the libraries that are loaded now, once. torch must have been imported.
@@ -29,35 +29,10 @@ pub fn install() -> &'static Hooks {
                 cpu: (CPU_DELETE.patch(cpu_delete as CpuDelete as usize))
                     .and_then(|()| CPU_NEW.patch(cpu_new as CpuNew as usize)),
                 cuda: REPORT.patch(report as Report as usize),
+                transfers: runtime::install(),
             }
         }
     })
-}
-
-struct Slot {
-    symbol: &'static CStr,
-    shown: &'static str,
-    original: AtomicUsize,
-}
-
-impl Slot {
-    const fn new(symbol: &'static CStr, shown: &'static str) -> Self {
-        Self { symbol, shown, original: AtomicUsize::new(0) }
-    }
-
-    /// # Safety
-    /// `hook` must have the symbol's signature.
-    unsafe fn patch(&self, hook: usize) -> Result<(), Unavailable> {
-        // Stored first: another thread can enter the hook as soon as one slot is patched.
-        self.original.store(system::find_definition(self.symbol, self.shown)?, Ordering::SeqCst);
-        // SAFETY: the caller vouches for the signature, and the hook now has its original.
-        let patched = unsafe { system::redirect(self.symbol, hook) };
-        patched.then_some(()).ok_or(Unavailable::Symbol(self.shown))
-    }
-
-    fn original(&self) -> usize {
-        self.original.load(Ordering::Acquire)
-    }
 }
 
 static REPORT: Slot =
@@ -101,7 +76,7 @@ unsafe extern "C-unwind" fn report(
         });
     }
     // SAFETY: `patch` stored the address of the function that has this signature.
-    unsafe { transmute::<usize, Report>(REPORT.original())(block, change, allocated, reserved, device) }
+    unsafe { REPORT.original::<Report>()(block, change, allocated, reserved, device) }
 }
 
 unsafe extern "C-unwind" fn cpu_new(this: *mut c_void, block: *mut c_void, size: usize) {
@@ -109,11 +84,11 @@ unsafe extern "C-unwind" fn cpu_new(this: *mut c_void, block: *mut c_void, size:
         dispatch(Event::Allocate { allocator: Allocator::Cpu, address: block as usize, size, totals: None });
     }
     // SAFETY: `patch` stored the address of the function that has this signature.
-    unsafe { transmute::<usize, CpuNew>(CPU_NEW.original())(this, block, size) }
+    unsafe { CPU_NEW.original::<CpuNew>()(this, block, size) }
 }
 
 unsafe extern "C-unwind" fn cpu_delete(this: *mut c_void, block: *mut c_void) {
     dispatch(Event::Free { allocator: Allocator::Cpu, address: block as usize, totals: None });
     // SAFETY: `patch` stored the address of the function that has this signature.
-    unsafe { transmute::<usize, CpuDelete>(CPU_DELETE.original())(this, block) }
+    unsafe { CPU_DELETE.original::<CpuDelete>()(this, block) }
 }

@@ -1,4 +1,4 @@
-//! Turns torch's allocator calls into events, and reads the Python stack that caused each.
+//! Turns torch's allocator, copy and wait calls into events, and reads the Python stack that caused each.
 //!
 //! This is the only crate with `unsafe` code that runs inside torch. A hook runs under the CUDA
 //! allocator's lock, usually without the GIL, on any thread. So nothing that a hook reaches may
@@ -8,11 +8,13 @@
 mod event;
 mod hooks;
 mod python;
+mod runtime;
 mod sinks;
+mod slot;
 mod stacks;
 mod system;
 
-pub use event::{Allocator, Event, Totals};
+pub use event::{Allocator, Direction, Event, Totals};
 pub use hooks::{Hooks, install};
 pub use python::Interpreter;
 pub use sinks::{Sink, Subscription, observe, subscribe};
@@ -28,6 +30,9 @@ pub enum Unavailable {
     /// The function is absent, inlined, or called through a slot that cannot be written.
     #[error("this build of torch does not call {0} where it can be tapped")]
     Symbol(&'static str),
+    /// Two libraries define the function, so a hook could send a caller to the wrong one.
+    #[error("more than one loaded library defines {0}")]
+    Ambiguous(&'static str),
     /// The layout of this interpreter's frames is unknown.
     #[error("the frames of Python {0} cannot be read")]
     Python(String),

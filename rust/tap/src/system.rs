@@ -46,10 +46,12 @@ mod imp {
         (!address.is_null()).then_some(address as usize)
     }
 
-    /// The address of a function in any loaded library, global or not.
+    /// The address of a function that exactly one loaded library defines, global or not.
     pub fn find_definition(symbol: &CStr, shown: &'static str) -> Result<usize, Unavailable> {
-        let found = symbol.to_str().ok().and_then(|symbol| libdd_gotter::lookup_symbol(symbol, 0));
-        found.map(|found| found.address).ok_or(Unavailable::Symbol(shown))
+        let find =
+            |except| libdd_gotter::lookup_symbol(symbol.to_str().ok()?, except).map(|found| found.address);
+        let first = find(0).ok_or(Unavailable::Symbol(shown))?;
+        find(first).map_or(Ok(first), |_| Err(Unavailable::Ambiguous(shown)))
     }
 
     /// Points every import of `symbol` at `hook`, for good. Returns whether there were imports and

@@ -17,6 +17,8 @@ pub struct SiteRow {
     pub line: Option<i32>,
     /// Set exactly when `file` and `line` are not.
     pub label: Option<String>,
+    /// The label of the library code that did the work, where a line called it: `logging`, say.
+    pub via: Option<String>,
 }
 
 impl Table for SiteRow {

@@ -71,6 +71,8 @@ pub struct NoteRow {
 impl NoteRow {
     pub const NVML: &'static str = "nvml";
     pub const STACKS: &'static str = "stacks";
+    pub const TRANSFERS: &'static str = "transfers";
+    pub const TRAFFIC: &'static str = "traffic";
 }
 
 impl Table for NoteRow {

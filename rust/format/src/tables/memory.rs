@@ -19,6 +19,8 @@ pub struct PhaseRow {
     /// How far above `peak_bytes` the true peak may be: 0 if exact, null if there is no bound.
     pub slack_bytes: Option<Bytes>,
     pub net_bytes: Bytes,
+    /// Traffic was being estimated, which can raise the peak above an ordinary step's.
+    pub sampled: bool,
 }
 
 impl Table for PhaseRow {

@@ -1,13 +1,17 @@
 //! The row types. A field is a column; `docs/format.md` explains each one.
 
 mod code;
+mod host;
 mod identity;
 mod memory;
+mod movement;
 mod nvml;
 
 pub use code::{SiteRow, SourceRow, StackRow};
+pub use host::{HostSampleRow, ProcessMemory};
 pub use identity::{DeviceRow, NoteRow, ProgressRow, SegmentRow};
 pub use memory::{AllocatorRow, BlockGroup, PeakRow, PhaseRow, SiteLiveRow, SiteTotalRow};
+pub use movement::{TrafficRow, TransferRow};
 pub use nvml::{GpuProcess, GpuRow, GpuSampleRow};
 
 use arrow::datatypes::FieldRef;
@@ -42,4 +46,7 @@ pub const ALL: &[Entry] = &[
     entry::<SourceRow>(),
     entry::<GpuRow>(),
     entry::<GpuSampleRow>(),
+    entry::<HostSampleRow>(),
+    entry::<TransferRow>(),
+    entry::<TrafficRow>(),
 ];

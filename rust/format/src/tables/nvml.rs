@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Micros, Table};
+use crate::{Bytes, Micros, Step, Table};
 
 /// A GPU of the node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ impl Table for GpuRow {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuSampleRow {
     pub time_us: Micros,
+    /// The step that the sampling rank was in.
+    pub step: Step,
     pub uuid: String,
     pub total_bytes: Option<Bytes>,
     /// nvidia-smi's figure.
@@ -33,6 +35,9 @@ pub struct GpuSampleRow {
     pub gpu_utilization: Option<i32>,
     /// The percentage of recent time in which device memory was being read or written.
     pub memory_utilization: Option<i32>,
+    /// Bytes a second over 20 ms, into the GPU and out of it. Only read for the rank's own GPUs.
+    pub pcie_in_bytes_per_s: Option<Bytes>,
+    pub pcie_out_bytes_per_s: Option<Bytes>,
     pub processes: Option<Vec<GpuProcess>>,
 }
 

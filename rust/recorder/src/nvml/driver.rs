@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use memprof_format::tables::{GpuProcess, GpuRow, GpuSampleRow};
-use memprof_format::{Bytes, Micros};
+use memprof_format::{Bytes, Micros, Step};
+use nvml_wrapper::enum_wrappers::device::PcieUtilCounter;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
@@ -73,7 +74,8 @@ impl<'a> Gpu<'a> {
         Self { row: GpuRow { uuid: uuid.to_owned(), index, name: device.name().ok() }, device }
     }
 
-    pub fn sample(&self, refusals: &mut Refusals) -> GpuSampleRow {
+    /// Each direction of PCIe takes 20 ms to measure, so it is only read `with_pcie`.
+    pub fn sample(&self, with_pcie: bool, refusals: &mut Refusals) -> GpuSampleRow {
         let memory =
             self.device.memory_info().map(|info| ([info.total, info.used, info.free], Some(info.reserved)));
         let memory =
@@ -88,8 +90,17 @@ impl<'a> Gpu<'a> {
                 UsedGpuMemory::Used(bytes) => Some(bytes.into()),
             },
         };
+        let time_us = Micros::now();
+        let [pcie_in, pcie_out] = [PcieUtilCounter::Receive, PcieUtilCounter::Send].map(|counter| {
+            let kilobytes =
+                with_pcie.then(|| refusals.or_note("PCIe throughput", self.device.pcie_throughput(counter)));
+            kilobytes.flatten().map(|kilobytes| Bytes(i64::from(kilobytes) * 1024))
+        });
         GpuSampleRow {
-            time_us: Micros::now(),
+            time_us,
+            step: Step::default(),
+            pcie_in_bytes_per_s: pcie_in,
+            pcie_out_bytes_per_s: pcie_out,
             uuid: self.row.uuid.clone(),
             total_bytes: memory.map(|([total, ..], _)| total.into()),
             used_bytes: memory.map(|([_, used, _], _)| used.into()),

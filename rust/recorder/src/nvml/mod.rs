@@ -6,7 +6,7 @@
 mod driver;
 
 use std::path::PathBuf;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use driver::{Gpu, Refusals};
@@ -14,8 +14,7 @@ use memprof_format::tables::NoteRow;
 use nvml_wrapper::Nvml;
 
 use crate::recorder::{Fault, Shared};
-
-const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+use crate::sampling::{self, Request};
 
 /// Which GPUs a rank samples.
 #[derive(Clone, Debug, Default)]
@@ -26,9 +25,6 @@ pub struct Gpus {
     pub library: Option<PathBuf>,
 }
 
-/// A request for a sample now, answered by dropping the sender.
-pub type Request = Sender<()>;
-
 pub fn run(shared: &Shared, gpus: &Gpus, requests: &Receiver<Request>) -> Result<(), Fault> {
     let nvml = match driver::open(gpus.library.as_deref()) {
         Ok(nvml) => nvml,
@@ -37,16 +33,7 @@ pub fn run(shared: &Shared, gpus: &Gpus, requests: &Receiver<Request>) -> Result
     let mut refusals = Refusals::default();
     let mut sampler =
         Sampler { gpus: Gpu::all(&nvml, &mut refusals), nvml: &nvml, refusals, described: Vec::new() };
-    let mut request = None;
-    loop {
-        sampler.sample(shared, gpus.whole_node)?;
-        drop(request);
-        // Training is periodic, so a fixed interval could keep landing in the same phase.
-        request = match requests.recv_timeout(SAMPLE_EVERY.mul_f64(0.75 + fastrand::f64() / 2.0)) {
-            Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            received => received.ok(),
-        };
-    }
+    sampling::repeat(requests, || sampler.sample(shared, gpus.whole_node).map(|()| Duration::ZERO))
 }
 
 struct Sampler<'a> {
@@ -76,7 +63,7 @@ impl Sampler<'_> {
             if changes_before.is_none() && !whole_node {
                 continue;
             }
-            let sample = gpu.sample(&mut self.refusals);
+            let mut sample = gpu.sample(changes_before.is_some(), &mut self.refusals);
             let new = !self.described.contains(&sample.uuid);
             self.described.extend(new.then(|| sample.uuid.clone()));
             shared.with(|engine| {
@@ -87,6 +74,7 @@ impl Sampler<'_> {
                         meter.paired_sample = Some(sample.time_us);
                     }
                 }
+                sample.step = engine.step();
                 engine.outbox.gpus.extend(new.then(|| gpu.row.clone()));
                 engine.outbox.gpu_samples.push(sample);
                 engine.enforce_limit();

@@ -52,6 +52,8 @@ impl Site {
 struct Booking {
     line: Option<NodeId>,
     label: Option<Arc<str>>,
+    /// The label was given after the line, by library code that the line called.
+    labelled_under_line: bool,
     module: Option<u32>,
     communicates: bool,
 }
@@ -120,6 +122,13 @@ impl Sites {
         self.backward_line = self.booking(stack, outbox).line;
     }
 
+    /// Whether any stack so far has run through a marker with this label.
+    pub fn has_seen(&self, label: &str) -> bool {
+        self.roles
+            .values()
+            .any(|role| matches!(role, Role::Marker(index) if self.rules.markers[*index].label == label))
+    }
+
     /// The site of the calling thread.
     pub fn current(&mut self, phase: Phase, outbox: &mut Outbox) -> Site {
         let root = match thread_kind() {
@@ -153,7 +162,18 @@ impl Sites {
         let id = SiteId(self.count);
         self.count += 1;
         let module = booking.module.map(|module| self.modules[module as usize].clone()).unwrap_or_default();
-        outbox.sites.push(SiteRow { site: id, stack: stack.map(stack_id), phase, module, file, line, label });
+        let via = booking.label.as_deref().filter(|_| file.is_some() && booking.labelled_under_line);
+        let via = via.map(str::to_owned);
+        outbox.sites.push(SiteRow {
+            site: id,
+            stack: stack.map(stack_id),
+            phase,
+            module,
+            file,
+            line,
+            label,
+            via,
+        });
         let origin = match phase {
             _ if booking.communicates => Origin::Communication,
             Phase::Forward => Origin::Forward,
@@ -202,11 +222,14 @@ impl Sites {
             booking.communicates = thread == Some(COLLECTIVE_THREAD);
         }
         match *self.roles.entry(node.code).or_insert_with(|| self.rules.role(&code.file, &code.function)) {
-            Role::Line => (booking.line, booking.communicates) = (Some(id), false),
+            Role::Line => {
+                (booking.line, booking.labelled_under_line, booking.communicates) = (Some(id), false, false);
+            }
             Role::Library => {}
             Role::Marker(index) => {
                 let marker = &self.rules.markers[index];
                 booking.label = Some(marker.label.as_str().into());
+                booking.labelled_under_line = true;
                 booking.line = booking.line.filter(|_| marker.kind != MarkerKind::Starts);
                 booking.communicates = marker.kind == MarkerKind::Communicates;
             }

@@ -27,6 +27,8 @@ pub struct Tapped {
     event: i64,
     tracked: Bytes,
     unexplained: Bytes,
+    /// The largest block allocated outside sampled steps.
+    largest: Bytes,
     pub untracked: Bytes,
     /// A parameter, buffer or optimizer state was freed, so another has probably replaced it.
     pub lost_an_owner: bool,
@@ -52,6 +54,17 @@ impl Tapped {
         self.peaks.open_phase(phase, level);
     }
 
+    /// While traffic is sampled, torch does some in-place work out of place, and makes tensors of
+    /// scalars. A high that one such extra block could explain is ours, and is not taken as a peak.
+    pub fn set_sampled(&mut self, sampled: bool) {
+        const SCALARS: Bytes = Bytes(64 << 10);
+        self.peaks.allowance = if sampled { self.largest + SCALARS } else { Bytes::ZERO };
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.peaks.allowance > Bytes::ZERO
+    }
+
     pub fn end_step(&mut self) {
         self.peaks.settle(&self.blocks, self.untracked);
         self.blocks.end_step();
@@ -68,6 +81,9 @@ impl Tapped {
         self.tracked += size;
         self.agree(torch);
         self.insert(phase, address, size, site);
+        if !self.is_sampled() {
+            self.largest = self.largest.max(size);
+        }
         self.totals.allocated(site, size, self.total());
     }
 

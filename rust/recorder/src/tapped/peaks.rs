@@ -41,6 +41,8 @@ struct Peak {
 
 #[derive(Default)]
 pub struct Peaks {
+    /// How far above a phase's worst a total must be to replace it.
+    pub allowance: Bytes,
     step: Step,
     step_opened: i64,
     phase_opened: i64,
@@ -66,8 +68,12 @@ impl Peaks {
     }
 
     pub fn reach(&mut self, phase: Phase, level: Level) {
-        let worst = || self.worst[phase as usize][self.slot()].as_ref().map(|peak| peak.level);
-        if self.pending[phase as usize].or_else(worst).is_none_or(|high| level.bytes > high.bytes) {
+        let worst = || Some(self.worst[phase as usize][self.slot()].as_ref()?.level.bytes + self.allowance);
+        if self.pending[phase as usize]
+            .map(|high| high.bytes)
+            .or_else(worst)
+            .is_none_or(|bar| level.bytes > bar)
+        {
             self.pending[phase as usize] = Some(level);
             self.latest_pending = Some(level.event);
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use memprof_format::tables::{SiteRow, StackRow};
-use memprof_format::{SegmentReader, SiteId, StackId};
+use memprof_format::{Phase, SegmentReader, SiteId, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::Place;
@@ -11,6 +11,8 @@ use crate::model::Place;
 pub struct Site {
     pub place: Place,
     pub module: Arc<str>,
+    pub phase: Phase,
+    pub via: Option<Arc<str>>,
     stack: Option<StackId>,
 }
 
@@ -42,7 +44,16 @@ impl Code {
         segment.scan(|row: SiteRow| {
             let place =
                 Place { file: row.file.map(&mut share), line: row.line, label: row.label.map(&mut share) };
-            sites.insert(row.site, Site { place, module: share(row.module), stack: row.stack });
+            sites.insert(
+                row.site,
+                Site {
+                    place,
+                    module: share(row.module),
+                    phase: row.phase,
+                    via: row.via.map(&mut share),
+                    stack: row.stack,
+                },
+            );
         });
         segment.scan(|row: StackRow| {
             let place = Place { file: Some(share(row.file)), line: Some(row.line), label: None };
@@ -52,7 +63,11 @@ impl Code {
             frames.insert(row.stack, Frame { place, function: share(row.function), parent, nearest_line });
         });
         let lost = Place { file: None, line: None, label: Some("lost with a damaged file".into()) };
-        Self { sites, frames, lost: Site { place: lost, module: "".into(), stack: None } }
+        Self {
+            sites,
+            frames,
+            lost: Site { place: lost, module: "".into(), phase: Phase::Setup, via: None, stack: None },
+        }
     }
 
     pub fn site(&self, id: SiteId) -> &Site {

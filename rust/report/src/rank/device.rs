@@ -8,6 +8,7 @@ use memprof_format::{Bytes, Device, Micros, Phase, Source, Step};
 use super::code::Code;
 use super::held::held;
 use super::lines::Lines;
+use super::movement::{MovementFold, Reasons};
 use crate::model::{AllocatorSummary, DeviceReport, Held, Peak, PhaseSummary};
 
 /// The highest of many peaks, some of which may only be bounded.
@@ -57,6 +58,7 @@ pub struct DeviceFold {
     /// Retries and OOMs of the processes before the current one. torch counts them for each process.
     earlier_failures: (i64, i64),
     pub lines: Lines,
+    pub movement: MovementFold,
 }
 
 impl DeviceFold {
@@ -73,15 +75,10 @@ impl DeviceFold {
     }
 
     pub fn add_phase(&mut self, segment: i32, row: &PhaseRow) {
-        let most = row.slack_bytes.map(|slack| row.peak_bytes + slack);
-        let high = High {
-            least: row.peak_bytes,
-            most,
-            segment,
-            time: row.time_us,
-            step: row.step,
-            phase: row.phase,
-        };
+        // Whether a sampled step's peak counts is the recorder's decision: it lists those that do.
+        let least = if row.sampled { Bytes::ZERO } else { row.peak_bytes };
+        let most = row.slack_bytes.map(|slack| least + slack);
+        let high = High { least, most, segment, time: row.time_us, step: row.step, phase: row.phase };
         let phase = self.raise(high);
         phase.net += row.net_bytes;
         phase.count += 1;
@@ -126,7 +123,12 @@ impl DeviceFold {
     }
 
     /// `stage` names a segment's stage.
-    pub fn finish(self, device: Device, stage: impl Fn(i32) -> Option<String>) -> DeviceReport {
+    pub fn finish(
+        self,
+        device: Device,
+        stage: impl Fn(i32) -> Option<String>,
+        reasons: &Reasons,
+    ) -> DeviceReport {
         let highest = self.phases.values().map(|phase| phase.high).reduce(|mut a, b| {
             a.raise(b);
             a
@@ -146,6 +148,8 @@ impl DeviceFold {
                 segment: at.segment,
             }
         });
+        let steps = |phase| self.phases.get(&phase).map_or(0, |phase| phase.count);
+        let movement = self.movement.finish(device, reasons, steps);
         let phases = self.phases.into_iter().map(|(phase, OfPhase { high, net, count })| {
             (
                 phase,
@@ -168,8 +172,7 @@ impl DeviceFold {
             phases: phases.collect(),
             allocator: self.allocator,
             lines: (source == Source::Tap).then(|| self.lines.finish()),
-            transfers: None,
-            traffic: None,
+            movement,
             ledger: None,
         }
     }

@@ -1,9 +1,12 @@
 //! Reads one rank's files into its report. Ranks are read in parallel, each on its own.
 
+mod activity;
 mod code;
 mod device;
 mod held;
+mod host;
 mod lines;
+mod movement;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
@@ -11,15 +14,19 @@ use std::sync::{Mutex, PoisonError};
 use code::Code;
 use device::DeviceFold;
 use memprof_format::tables::{
-    AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow, SegmentRow,
-    SiteTotalRow, SourceRow,
+    AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow,
+    SegmentRow, SiteTotalRow, SourceRow, TrafficRow, TransferRow,
 };
 use memprof_format::{Device, Rank, SegmentReader, Status};
+use movement::Reasons;
 use rustc_hash::FxHashMap;
 
 use crate::gpus::GpuFold;
 use crate::ledger::Reading;
-use crate::model::{RankReport, SourceText, Stage};
+use crate::model::{HostMemory, RankReport, SourceText, Stage};
+
+/// How every note on NVML begins.
+pub const GPU_NOTE: &str = "GPU figures are missing: ";
 
 /// A rank's report, and what can only be finished once all ranks are known.
 pub struct Loaded {
@@ -33,6 +40,8 @@ struct Fold {
     identity: Option<SegmentRow>,
     stages: Vec<(i32, Stage)>,
     notes: Vec<String>,
+    reasons: Reasons,
+    host: Option<HostMemory>,
     devices: BTreeMap<Device, DeviceFold>,
     gpus: BTreeMap<String, GpuFold>,
     readings: BTreeMap<Device, Reading>,
@@ -47,7 +56,10 @@ pub fn load<'a>(
     let mut fold = Fold::default();
     for segment in segments {
         fold.add_stage(segment);
-        fold.add_memory(segment);
+        let code = Code::read(segment);
+        fold.add_memory(segment, &code);
+        fold.add_movement(segment, &code);
+        segment.scan(|row: HostSampleRow| host::add(fold.host.get_or_insert_default(), row));
         fold.add_gpus(segment);
         let rows = segment.rows::<SourceRow>();
         let mut source = source.lock().unwrap_or_else(PoisonError::into_inner);
@@ -104,35 +116,46 @@ impl Fold {
                 "{dropped} rows were dropped because the disk was too slow, so some steps are missing"
             ));
         }
-        segment.scan(|row: NoteRow| {
-            self.note(match row.topic.as_str() {
-                NoteRow::NVML => format!("GPU figures are missing: {}", row.message),
-                NoteRow::STACKS => format!("Lines are missing: {}", row.message),
-                _ => row.message,
-            });
+        segment.scan(|row: NoteRow| match row.topic.as_str() {
+            NoteRow::NVML => self.note(format!("{GPU_NOTE}{}", row.message)),
+            NoteRow::STACKS => self.note(format!("Lines are missing: {}", row.message)),
+            NoteRow::TRANSFERS => self.reasons.transfers = Some(row.message),
+            NoteRow::TRAFFIC => self.reasons.traffic = Some(row.message),
+            _ => self.note(row.message),
         });
     }
 
-    fn add_memory(&mut self, segment: &SegmentReader) {
+    fn add_movement(&mut self, segment: &SegmentReader, code: &Code) {
+        let mut transfers = BTreeMap::new();
+        segment.scan(|row: TransferRow| {
+            transfers.insert((row.device, row.site, row.direction), row);
+        });
+        for row in transfers.values() {
+            self.device(row.device).movement.add_transfer(row, code);
+        }
+        segment
+            .scan(|row: TrafficRow| self.device(row.device).movement.add_traffic(segment.number, row, code));
+    }
+
+    fn add_memory(&mut self, segment: &SegmentReader, code: &Code) {
         let mut described = BTreeMap::new();
         segment.scan(|row: DeviceRow| drop(described.insert(row.device, row)));
         for (device, row) in described {
             self.device(device).describe(row);
         }
         segment.scan(|row: PhaseRow| self.device(row.device).add_phase(segment.number, &row));
-        let code = Code::read(segment);
         let mut peaks = BTreeMap::new();
         segment.scan(|row: PeakRow| drop(peaks.insert((row.device, row.phase, row.first_step), row)));
         let peaks: Vec<_> = peaks.values().collect();
         for peaks in peaks.chunk_by(|a, b| a.device == b.device) {
-            self.device(peaks[0].device).add_peaks(segment.number, peaks, &code);
+            self.device(peaks[0].device).add_peaks(segment.number, peaks, code);
         }
         let mut totals = FxHashMap::default();
         segment.scan(|row: SiteTotalRow| {
             totals.insert((row.device, row.site), row);
         });
         for row in totals.values() {
-            self.device(row.device).lines.add(row, &code);
+            self.device(row.device).lines.add(row, code);
         }
     }
 
@@ -147,7 +170,10 @@ impl Fold {
         segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
         let pid = self.stages.last().and_then(|(_, stage)| stage.pid);
         segment.scan(|sample: GpuSampleRow| {
-            for (&device, _) in self.devices.iter().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid)) {
+            for (&device, fold) in
+                self.devices.iter_mut().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid))
+            {
+                fold.movement.add_sample(segment.number, &sample);
                 let row = paired.remove(&(device, sample.time_us));
                 if let Some(reading) = row.and_then(|row| Reading::new(row, &sample, pid))
                     && self.readings.get(&device).is_none_or(|best| reading.is_as_full_as(best))
@@ -174,14 +200,26 @@ impl Fold {
             self.note(format!("The model ran on {name}, and only the CPU and CUDA are measured"));
         }
         let stage_of = |number| self.stages.iter().find(|(segment, _)| *segment == number)?.1.stage.clone();
-        let mut devices: Vec<_> =
-            self.devices.into_iter().map(|(device, fold)| fold.finish(device, stage_of)).collect();
+        let mut devices: Vec<_> = self
+            .devices
+            .into_iter()
+            .map(|(device, fold)| fold.finish(device, stage_of, &self.reasons))
+            .collect();
         devices.sort_by_key(|device| Some(device.device) != training_device);
         let stages: Vec<_> = self.stages.into_iter().map(|(_, stage)| stage).collect();
         let (status, steps) = outcome(&stages);
         let host = self.identity.map(|identity| identity.host);
-        let report =
-            RankReport { rank, host, status, steps, stages, notes: self.notes, devices, training_device };
+        let report = RankReport {
+            rank,
+            host,
+            status,
+            steps,
+            stages,
+            notes: self.notes,
+            devices,
+            host_memory: self.host,
+            training_device,
+        };
         Loaded { report, gpus: self.gpus, readings: self.readings }
     }
 }

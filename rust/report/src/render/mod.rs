@@ -2,7 +2,7 @@
 
 mod text;
 
-pub use text::{account, clean, lines, list, overview, ranks, summary};
+pub use text::{account, clean, lines, list, overview, ranks, summary, traffic};
 
 use crate::Report;
 

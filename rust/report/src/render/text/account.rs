@@ -1,18 +1,19 @@
 //! `merge --rank`: all that one rank holds, from its tensors up to nvidia-smi's figure.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use memprof_format::{Bytes, Device};
 
 use super::overview::{gaps_in_measurement, trouble};
 use super::page::Page;
-use super::{gpus, holders, phases, words};
+use super::{gpus, holders, host, phases, words};
 use crate::model::{DeviceReport, LargeBlock, ModuleBytes, Peak, RankReport, Report, SourceText};
 
 const MAX_LINES: usize = 10;
 const MAX_BLOCKS: usize = 10;
 const MAX_MODULES: usize = 16;
+const MAX_SIBLINGS: usize = 3;
 
 pub fn account(report: &Report, rank: &RankReport) -> String {
     let mut page = Page::default();
@@ -37,6 +38,9 @@ pub fn account(report: &Report, rank: &RankReport) -> String {
         if device.device != Device::Cpu {
             ledger(&mut page, device, peak);
         }
+    }
+    if let Some(memory) = &rank.host_memory {
+        host::memory(&mut page, memory);
     }
     page.gap();
     if rank.devices.iter().all(|device| device.peak.is_none()) {
@@ -100,14 +104,26 @@ fn block(block: &LargeBlock) -> Vec<String> {
 /// The modules that hold the most, under their parents. What is left out is summed for each parent.
 fn module_tree(page: &mut Page, modules: &[ModuleBytes]) {
     let mut ranked: Vec<_> = modules.iter().collect();
-    // A parent holds at least what its child does, so with this tiebreak it is always kept too.
+    // A parent holds at least what its child does, so with this tiebreak it is always met first.
     ranked.sort_by_key(|row| (Reverse(row.inclusive_bytes), row.module.len(), &row.module));
     let mut children = BTreeMap::<Option<&str>, (Vec<&ModuleBytes>, Vec<&ModuleBytes>)>::new();
-    for (place, row) in ranked.into_iter().enumerate() {
+    let mut open = BTreeSet::from([None]);
+    let mut count = 0;
+    for row in ranked {
         let parent =
             (!row.module.is_empty()).then(|| row.module.rsplit_once('.').map_or("", |(parent, _)| parent));
         let (shown, hidden) = children.entry(parent).or_default();
-        if place < MAX_MODULES { shown } else { hidden }.push(row);
+        if !open.contains(&parent) || count >= MAX_MODULES || shown.len() >= MAX_SIBLINGS {
+            hidden.push(row);
+            continue;
+        }
+        // Numbered siblings are layers that are much alike, so only the largest is opened.
+        let numbered = |row: &ModuleBytes| row.module.ends_with(|last: char| last.is_ascii_digit());
+        if !(numbered(row) && shown.iter().any(|sibling| numbered(sibling))) {
+            open.insert(Some(&row.module));
+        }
+        shown.push(row);
+        count += 1;
     }
     let mut rows = vec![["inclusive", "own", "module"].map(str::to_owned).to_vec()];
     add_children(&mut rows, &children, None, 0);

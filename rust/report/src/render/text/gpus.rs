@@ -25,17 +25,20 @@ pub fn by_process(page: &mut Page, gpus: &[Gpu]) {
         page.heading(&format!("GPUs by process, each at its fullest{model}"));
     }
     let several_hosts = gpus.iter().any(|gpu| gpu.host != first.host);
-    let size = |bytes: Option<Bytes>| bytes.map_or("?".to_owned(), |bytes| bytes.to_string());
-    let share = |percent: Option<f64>| percent.map_or("?".to_owned(), |percent| format!("{percent:.0}%"));
     let rows = shown.iter().map(|gpu| {
         let number = gpu
             .index
             .map_or_else(|| format!("MIG {}", words::shorten(&gpu.uuid, 11)), |index| index.to_string());
         let host =
             gpu.host.as_ref().filter(|_| several_hosts).map(|host| words::shorten_start(host, 16) + " ");
-        let busy = [gpu.gpu_utilization, gpu.memory_utilization].map(share);
+        let busy = [gpu.gpu_utilization, gpu.memory_utilization].map(words::share);
         [
-            [host.unwrap_or_default() + &number, size(gpu.used_bytes), size(gpu.total_bytes)].as_slice(),
+            [
+                host.unwrap_or_default() + &number,
+                words::or_unknown(gpu.used_bytes),
+                words::or_unknown(gpu.total_bytes),
+            ]
+            .as_slice(),
             &busy,
             &[processes(gpu)],
         ]
@@ -90,12 +93,16 @@ pub fn ledger(page: &mut Page, ledger: &Ledger) {
     }
 }
 
-/// The ledger in a sentence.
-pub fn ledger_in_short(ledger: &Ledger) -> String {
+/// The ledger in a sentence. Between steps most of the peak is cache, so the peak is given instead.
+pub fn ledger_in_short(ledger: &Ledger, peak: Option<Bytes>) -> String {
+    let (tensors, what) = match peak.filter(|peak| *peak <= ledger.reserved) {
+        Some(peak) => (peak, "for the peak's tensors"),
+        None => (ledger.allocated, "in tensors between steps"),
+    };
     let others = ledger.other_ranks.zip(ledger.other_processes).map(|(ranks, processes)| ranks + processes);
     let parts = [
-        (Some(ledger.allocated), "in tensors between steps"),
-        (Some(ledger.cached_free + ledger.fragmented), "cached by torch"),
+        (Some(tensors), what),
+        (Some(ledger.reserved - tensors), "more in torch's cache"),
         (ledger.context_and_libraries, "for the CUDA context and libraries"),
         (others, "in other processes"),
         (

@@ -13,6 +13,7 @@ use crate::model::{DeviceReport, Flow, LineTotals, RankReport, SourceText};
 const WIDTH: usize = 160;
 /// The lines of source that are shown around one with figures.
 const CONTEXT: i32 = 2;
+const LINES_THAT_MATTER: usize = 8;
 
 pub fn lines(rank: &RankReport, device: &DeviceReport, source: &SourceText) -> String {
     let mut page = Page::default();
@@ -27,12 +28,27 @@ pub fn lines(rank: &RankReport, device: &DeviceReport, source: &SourceText) -> S
          the device to. A row marked \"with calls\" adds the lines that this one calls.",
         rank.rank, device.device,
     ));
-    annotate(&mut page, lines.iter().collect(), source);
+    annotate(&mut page, lines.iter().collect(), source, CONTEXT);
     page.finish()
 }
 
+/// The few lines that hold the most, and the one that releases the most.
+pub fn those_that_matter(page: &mut Page, device: &DeviceReport, source: &SourceText) {
+    let mut lines: Vec<_> = device.lines.iter().flatten().collect();
+    let largest = lines.first().map_or(Bytes::ZERO, |line| line.held_peak_bytes);
+    let releasers = lines
+        .iter()
+        .copied()
+        .filter(|line| line.place.file.is_some() && line.own.net_bytes + largest <= Bytes::ZERO);
+    let releaser = releasers.min_by_key(|line| line.own.net_bytes);
+    lines.retain(|line| line.held_peak_bytes * 50 > largest);
+    lines.truncate(LINES_THAT_MATTER);
+    lines.extend(releaser.filter(|releaser| lines.iter().all(|line| line.place != releaser.place)));
+    annotate(page, lines, source, 0);
+}
+
 /// Files first, the one that holds the most at the top, and then the work that has no line.
-pub fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText) {
+fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText, context: i32) {
     let mut files = BTreeMap::<_, Vec<&LineTotals>>::new();
     for line in lines {
         files.entry(line.place.file.as_ref()).or_default().push(line);
@@ -47,7 +63,7 @@ pub fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText) {
         let header =
             ["allocated", "released", "net", "held", "peak", if file.is_some() { "line" } else { "" }];
         let rows = match file {
-            Some(file) => file_rows(&lines, source.get(file)),
+            Some(file) => file_rows(&lines, source.get(file), context),
             None => {
                 lines.iter().map(|line| own_row(line, String::new(), words::place(&line.place))).collect()
             }
@@ -56,13 +72,13 @@ pub fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText) {
     }
 }
 
-fn file_rows(lines: &[&LineTotals], text: Option<&BTreeMap<i32, String>>) -> Vec<Vec<String>> {
+fn file_rows(lines: &[&LineTotals], text: Option<&BTreeMap<i32, String>>, context: i32) -> Vec<Vec<String>> {
     let mut shown = BTreeMap::<i32, Option<&LineTotals>>::new();
     for line in lines {
         let number = line.place.line.unwrap_or_default();
         let around = text
             .into_iter()
-            .flat_map(|text| text.range(number.saturating_sub(CONTEXT)..=number.saturating_add(CONTEXT)));
+            .flat_map(|text| text.range(number.saturating_sub(context)..=number.saturating_add(context)));
         let definition =
             text.and_then(|text| text.range(..=number).rev().find(|(_, text)| starts_function(text, line)));
         for (number, _) in around.chain(definition) {

@@ -3,12 +3,15 @@
 mod account;
 mod gpus;
 mod holders;
+mod host;
 mod lines;
 mod list;
 mod overview;
 mod page;
 mod phases;
 mod summary;
+mod traffic;
+mod transfers;
 mod words;
 
 pub use account::account;
@@ -16,4 +19,5 @@ pub use lines::lines;
 pub use list::list;
 pub use overview::overview;
 pub use summary::summary;
+pub use traffic::traffic;
 pub use words::{clean, ranks};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Rank, Source, Status};
 
 use super::page::Page;
-use super::{gpus, holders, phases, words};
+use super::{gpus, holders, phases, traffic, words};
 use crate::model::{Imbalance, Peak, RankReport, Report, Stage};
 
 const MAX_LINES: usize = 5;
@@ -45,10 +45,16 @@ pub fn overview(report: &Report) -> String {
         }
     }
     gpus::by_process(&mut page, &report.gpus);
-    if let Some((rank, ledger)) =
-        weighed.first().and_then(|(rank, _)| Some((rank.rank, rank.training()?.ledger.as_ref()?)))
+    if let Some((rank, peak, device)) =
+        weighed.first().and_then(|(rank, peak)| Some((rank.rank, peak, rank.training()?)))
     {
-        page.indented(&format!("On rank {rank}'s GPU, {}", gpus::ledger_in_short(ledger)));
+        if let Some(ledger) = &device.ledger {
+            page.indented(&format!("On rank {rank}'s GPU, {}", gpus::ledger_in_short(ledger, peak.bytes)));
+        }
+        page.gap();
+        for sentence in traffic::in_short(device) {
+            page.paragraph(&sentence);
+        }
     }
     footer(&mut page, report, weighed.first().map(|(rank, _)| rank.rank));
     page.finish()
@@ -209,8 +215,6 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
         ));
     }
     if let Some(rank) = heaviest {
-        page.paragraph(&format!(
-            "Add --rank {rank} for all that this rank holds, or use `lines` for annotated source."
-        ));
+        page.paragraph(&format!("For more, add --rank {rank}, or use the commands `lines` and `traffic`."));
     }
 }

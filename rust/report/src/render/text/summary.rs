@@ -4,13 +4,14 @@ use std::path::Path;
 
 use super::overview::{gaps_in_measurement, peak_sentence, trouble};
 use super::page::Page;
-use super::{gpus, holders, words};
+use super::{gpus, holders, lines, traffic, words};
 use crate::model::{RankReport, SourceText};
+use crate::rank::GPU_NOTE;
 
 const MAX_LINES: usize = 3;
 
 /// `rank` holds the one stage.
-pub fn summary(rank: Option<&RankReport>, source: &SourceText, run_folder: &Path) -> String {
+pub fn summary(rank: Option<&RankReport>, source: &SourceText, run_folder: &Path, detailed: bool) -> String {
     let mut page = Page::default();
     if let Some(rank) = rank {
         let peak = rank
@@ -24,12 +25,21 @@ pub fn summary(rank: Option<&RankReport>, source: &SourceText, run_folder: &Path
             holders::lines(&mut page, rows, source, MAX_LINES, false);
         }
         if let Some(ledger) = rank.training().and_then(|device| device.ledger.as_ref()) {
-            page.indented(&gpus::ledger_in_short(ledger));
+            page.indented(&gpus::ledger_in_short(ledger, rank.peak().and_then(|peak| peak.bytes)));
         }
         // On a CPU, a missing driver is not news.
         let on_cpu = rank.training_device == Some(memprof_format::Device::Cpu);
-        for note in gaps_in_measurement(rank).filter(|note| !(on_cpu && note.starts_with("GPU figures"))) {
+        for note in gaps_in_measurement(rank).filter(|note| !(on_cpu && note.starts_with(GPU_NOTE))) {
             page.indented(&format!("{note}."));
+        }
+        if let Some(device) = rank.training() {
+            for sentence in traffic::in_short(device) {
+                page.indented(&sentence);
+            }
+            if detailed {
+                lines::those_that_matter(&mut page, device, source);
+                page.gap();
+            }
         }
     }
     page.verbatim(&format!("  Full report: lightning-memprof merge {}", words::quoted(run_folder)));

@@ -81,6 +81,15 @@ pub fn percent(part: Bytes, whole: Bytes) -> String {
     }
 }
 
+pub fn or_unknown(figure: Option<impl ToString>) -> String {
+    figure.map_or_else(|| "?".to_owned(), |figure| figure.to_string())
+}
+
+/// One of NVML's percentages.
+pub fn share(percent: Option<f64>) -> String {
+    or_unknown(percent.map(|percent| format!("{percent:.0}%")))
+}
+
 /// A size that may only be a lower bound.
 pub fn bounded(exact: Option<Bytes>, at_least: Bytes) -> String {
     exact.map_or_else(|| format!(">= {at_least}"), |bytes| bytes.to_string())
@@ -129,6 +138,7 @@ pub fn source(place: &Place, source: &SourceText) -> String {
         (.., Some("model_to_device")) => "Lightning moving the model",
         (.., Some("batch_to_device")) => "Lightning moving the batch",
         (.., Some("ddp" | "fsdp")) => "buffers for communication",
+        (.., Some("lightning")) => "Lightning's own loop",
         (.., Some("unexplained")) => "counted by torch, but not seen by the tap",
         _ => "",
     };

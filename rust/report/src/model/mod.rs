@@ -5,8 +5,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use memprof_format::tables::ProcessMemory;
 use memprof_format::{Bytes, Category, Device, Micros, Phase, Rank, Source, Status, Step};
 use serde::Serialize;
+
+mod movement;
+
+pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -48,8 +53,24 @@ pub struct RankReport {
     pub notes: Vec<String>,
     /// The training device comes first.
     pub devices: Vec<DeviceReport>,
+    pub host_memory: Option<HostMemory>,
     #[serde(skip)]
     pub training_device: Option<Device>,
+}
+
+/// Each figure is the highest that was sampled.
+#[derive(Debug, Default, Serialize)]
+pub struct HostMemory {
+    #[serde(flatten)]
+    pub process: ProcessMemory,
+    /// The data loader's workers, when together they held the most.
+    pub workers: Vec<ProcessMemory>,
+    pub pinned_bytes: Option<Bytes>,
+    pub descriptor_limit: Option<i64>,
+    pub shm_used_bytes: Option<Bytes>,
+    pub shm_limit_bytes: Option<Bytes>,
+    pub cgroup_used_bytes: Option<Bytes>,
+    pub cgroup_limit_bytes: Option<Bytes>,
 }
 
 #[derive(Debug, Serialize)]
@@ -76,9 +97,8 @@ pub struct DeviceReport {
     pub phases: BTreeMap<Phase, PhaseSummary>,
     pub allocator: Option<AllocatorSummary>,
     pub lines: Option<Vec<LineTotals>>,
-    /// Copies and traffic are not measured yet.
-    pub transfers: Option<()>,
-    pub traffic: Option<()>,
+    #[serde(flatten)]
+    pub movement: Movement,
     pub ledger: Option<Ledger>,
 }
 

@@ -1,0 +1,131 @@
+"""Watches every operator of a few steps, to estimate memory traffic by line.
+
+A dispatch mode is the only way to see operators with their tensors, and torch behaves slightly
+differently under one. So this runs only where the weights come out the same, and says why if not.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from lightning_memprof import _native, _operator_bytes, _private
+
+# Step 0 is warm-up, and step 1 sets the peaks that a sampled step is held against.
+_FIRST_STEP = 2
+_SAMPLES = 2
+
+# Under a mode, torch differentiates these by another formula, which can round differently.
+_OTHER_GRADIENT = frozenset({"prod", "cumprod", "_linalg_det", "_linalg_slogdet"})
+
+
+class _Watcher(_private.dispatch_mode_class()):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: _native.Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        # The site of the forward operator that made each autograd node.
+        self._forward_sites: dict[int, int] = {}
+        self.totals: dict[tuple[str, int, bool, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        self.obstacle: str | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.obstacle is None:
+            try:
+                with _private.without_torch_function():
+                    self._count(func, args, kwargs or {}, result)
+            except Exception as error:
+                self.obstacle = f"the operator {func} could not be measured ({error})"
+        return result
+
+    def _count(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        name = _private.schema(operator).name.removeprefix("aten::")
+        if name in _OTHER_GRADIENT and args[0].requires_grad and torch.is_grad_enabled():
+            self.obstacle = f"the model differentiates {name}, whose gradient would round differently"
+        site, backward = self._site()
+        devices = set()
+        for device, read, written in _operator_bytes.accesses(operator, args, kwargs, result):
+            if device.type in ("cpu", "cuda") and read + written:
+                total = self.totals[str(device), site, backward, name]
+                total[0] += device not in devices
+                total[1] += read
+                total[2] += written
+                devices.add(device)
+
+    def _site(self) -> tuple[int, bool]:
+        """Backward has no line of its own, so it takes that of the forward operator behind it."""
+        running = _private.running_autograd_node()
+        # With gradients on inside backward, a checkpoint is running its forward again.
+        if running is not None and not torch.is_grad_enabled():
+            site = self._forward_sites.get(running)
+            return self._recorder.site() if site is None else site, True
+        site = self._recorder.site()
+        # An operator's node is made just before it runs. A later operator may have made none.
+        self._forward_sites.setdefault(_private.newest_autograd_node(), site)
+        return site, running is not None
+
+
+class Traffic:
+    def __init__(self, recorder: _native.Recorder, model: torch.nn.Module, obstacle: str | None) -> None:
+        self._recorder = recorder
+        self._model = model
+        self._watcher: _Watcher | None = None
+        self._samples = 0
+        self._obstacle: str | None = None
+        if obstacle is not None:
+            self._give_up(obstacle)
+
+    def begin(self, step: int) -> None:
+        """Offers a step. `end` must follow in the same scope, since modes form a stack."""
+        if self._obstacle is not None or self._samples >= _SAMPLES or step < _FIRST_STEP:
+            return
+        compiled = any(_private.is_compiled(module) for module in self._model.modules())
+        if compiled or self._recorder.has_seen(_private.COMPILED):
+            self._give_up("the model is compiled, and watching its operators would change how it runs")
+            return
+        self._recorder.set_sampled(True)
+        watcher = _Watcher(self._recorder)
+        watcher.__enter__()
+        self._watcher = watcher
+
+    def before_backward(self) -> None:
+        watcher = self._watcher
+        if (
+            watcher is not None
+            and watcher.obstacle is not None
+            and _private.current_dispatch_mode() is watcher
+        ):
+            self.end(whole=False)
+
+    def end(self, whole: bool) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is None:
+            return
+        watcher.__exit__(None, None, None)
+        self._recorder.set_sampled(False)
+        if watcher.obstacle is not None:
+            self._give_up(watcher.obstacle)
+        elif whole:
+            self._samples += 1
+            self._recorder.add_traffic(list(watcher.totals.items()))
+
+    def close(self) -> None:
+        self.end(whole=False)
+        if self._samples == 0 and self._obstacle is None:
+            self._give_up(
+                f"it needs an optimizer step from step {_FIRST_STEP} on that is not the last of the fit"
+            )
+
+    def _give_up(self, obstacle: str) -> None:
+        self._obstacle = obstacle
+        self._recorder.note("traffic", obstacle)

@@ -1,0 +1,52 @@
+//! Reads a host sample from `/proc`.
+
+use std::path::Path;
+
+use memprof_format::Bytes;
+use memprof_format::tables::{HostSampleRow, ProcessMemory};
+use procfs::process::{LimitValue, Process};
+
+use super::{HostFacts, cgroup};
+
+pub fn read(facts: &HostFacts) -> HostSampleRow {
+    let Ok(process) = Process::myself() else { return HostSampleRow::default() };
+    let is_worker = |worker: &Process| {
+        // A worker that has exited but not been reaped has no memory left.
+        let named = |name: &String| facts.worker_name.as_ref().is_none_or(|wanted| wanted == name);
+        worker.stat().is_ok_and(|stat| stat.state != 'Z' && named(&stat.comm))
+    };
+    let workers = facts.workers.iter().filter_map(|pid| Process::new(*pid).ok()).filter(is_worker);
+    let shm = rustix::fs::statvfs("/dev/shm").ok();
+    let groups = process.cgroups().map(|groups| groups.0).unwrap_or_default();
+    let cgroup = cgroup::tightest(Path::new("/sys/fs/cgroup"), &groups);
+    HostSampleRow {
+        workers: workers.map(|worker| memory(&worker)).collect(),
+        descriptor_limit: process.limits().ok().and_then(|limits| match limits.max_open_files.soft_limit {
+            LimitValue::Value(limit) => limit.try_into().ok(),
+            LimitValue::Unlimited => None,
+        }),
+        shm_used_bytes: shm
+            .as_ref()
+            .map(|shm| (shm.f_blocks.saturating_sub(shm.f_bfree) * shm.f_frsize).into()),
+        shm_limit_bytes: shm.map(|shm| shm.f_blocks.saturating_mul(shm.f_frsize).into()),
+        cgroup_used_bytes: cgroup.and_then(|(_, used)| used),
+        cgroup_limit_bytes: cgroup.map(|(limit, _)| limit),
+        process: memory(&process),
+        ..HostSampleRow::default()
+    }
+}
+
+fn memory(process: &Process) -> ProcessMemory {
+    let rollup = process.smaps_rollup().ok().and_then(|rollup| rollup.memory_map_rollup.0.into_iter().next());
+    let field = |name: &str| Some(Bytes::from(*rollup.as_ref()?.extension.map.get(name)?));
+    let status = process.status().ok();
+    let kibibytes = |size: Option<u64>| size.map(|size| Bytes::from(size) * 1024);
+    ProcessMemory {
+        pid: process.pid().into(),
+        rss_bytes: field("Rss").or_else(|| kibibytes(status.as_ref()?.vmrss)),
+        pss_bytes: field("Pss"),
+        private_bytes: field("Private_Clean").zip(field("Private_Dirty")).map(|(clean, dirty)| clean + dirty),
+        shared_bytes: kibibytes(status.and_then(|status| status.rssshmem)),
+        open_descriptors: process.fd_count().ok().and_then(|count| count.try_into().ok()),
+    }
+}

@@ -1,0 +1,55 @@
+//! The thread that samples the host memory of the rank and of its data loader's workers.
+
+#[cfg(target_os = "linux")]
+mod cgroup;
+#[cfg(target_os = "linux")]
+mod linux;
+
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+use memprof_format::Bytes;
+use memprof_format::tables::HostSampleRow;
+
+use crate::recorder::{Fault, Shared};
+use crate::sampling::{self, Request};
+
+/// For PSS the kernel walks a process's page tables, under a lock that its allocations need. So a
+/// reading is followed by a pause of this many times its length.
+const PAUSE_FACTOR: u32 = 100;
+
+/// What only Python knows.
+#[derive(Clone, Debug, Default)]
+pub struct HostFacts {
+    pub workers: Vec<i32>,
+    /// The name that torch gives a worker, in the versions that do. It weeds out other children.
+    pub worker_name: Option<String>,
+    pub pinned: Option<Bytes>,
+}
+
+#[cfg(target_os = "linux")]
+use linux::read;
+
+#[cfg(not(target_os = "linux"))]
+fn read(_: &HostFacts) -> HostSampleRow {
+    HostSampleRow::default()
+}
+
+pub fn run(shared: &Shared, requests: &Receiver<Request>) -> Result<(), Fault> {
+    sampling::repeat(requests, || {
+        let (facts, step) = shared.with(|engine| (engine.host.clone(), engine.step()))?;
+        let started = Instant::now();
+        let row = HostSampleRow {
+            step,
+            time_us: memprof_format::Micros::now(),
+            pinned_bytes: facts.pinned,
+            ..read(&facts)
+        };
+        let pause = started.elapsed() * PAUSE_FACTOR;
+        shared.with(|engine| {
+            engine.outbox.host_samples.push(row);
+            engine.enforce_limit();
+        })?;
+        Ok(pause)
+    })
+}

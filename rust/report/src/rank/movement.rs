@@ -1,0 +1,124 @@
+//! Folds one device's copies, waits and traffic by line.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use memprof_format::tables::{GpuSampleRow, TrafficRow, TransferRow};
+use memprof_format::{Bytes, Device, Direction, Phase, Step};
+
+use super::activity::Series;
+use super::code::Code;
+use crate::model::{LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Place, Transfer};
+
+const BATCH_UPLOAD: &str = "batch_to_device";
+
+/// Why the recorder did not measure something.
+#[derive(Default)]
+pub struct Reasons {
+    pub transfers: Option<String>,
+    pub traffic: Option<String>,
+}
+
+type TransferKey = (Place, Option<Arc<str>>, Phase, Option<Direction>);
+
+#[derive(Default)]
+struct Traffic {
+    lines: BTreeMap<Place, Moved>,
+    modules: BTreeMap<Arc<str>, Moved>,
+    operators: BTreeMap<String, (i64, Moved)>,
+}
+
+#[derive(Default)]
+pub struct MovementFold {
+    /// Count, bytes and nanoseconds.
+    transfers: BTreeMap<TransferKey, (i64, Bytes, i64)>,
+    /// The last sampled step, with its segment.
+    traffic: Option<((i32, Step), Traffic)>,
+    activity: BTreeMap<i32, Series>,
+}
+
+impl MovementFold {
+    /// Takes a site's last row of a segment.
+    pub fn add_transfer(&mut self, row: &TransferRow, code: &Code) {
+        let site = code.site(row.site);
+        let sum = self
+            .transfers
+            .entry((site.place.clone(), site.via.clone(), site.phase, row.direction))
+            .or_default();
+        *sum = (sum.0.saturating_add(row.count), sum.1 + row.bytes, sum.2.saturating_add(row.blocked_ns));
+    }
+
+    pub fn add_traffic(&mut self, segment: i32, row: TrafficRow, code: &Code) {
+        let sampled = (segment, row.step);
+        self.traffic.take_if(|(earlier, _)| *earlier != sampled);
+        let (_, traffic) = self.traffic.get_or_insert_with(|| (sampled, Traffic::default()));
+        let site = code.site(row.site);
+        let (calls, of_operator) = traffic.operators.entry(row.operator).or_default();
+        *calls = calls.saturating_add(row.calls);
+        let of_line = traffic.lines.entry(site.place.clone()).or_default();
+        for moved in [of_operator, of_line, traffic.modules.entry(site.module.clone()).or_default()] {
+            moved.read_bytes += row.read_bytes;
+            moved.written_bytes += row.written_bytes;
+            moved.backward_bytes += (row.read_bytes + row.written_bytes) * i64::from(row.backward);
+        }
+    }
+
+    pub fn add_sample(&mut self, segment: i32, sample: &GpuSampleRow) {
+        self.activity.entry(segment).or_default().add(sample);
+    }
+
+    /// `steps` says how many steps had a phase.
+    pub fn finish(self, device: Device, reasons: &Reasons, steps: impl Fn(Phase) -> i64) -> Movement {
+        let activity = self.activity.into_values().max_by_key(|series| series.samples).map(Series::finish);
+        let mut movement = Movement { activity, ..Movement::default() };
+        movement.transfers_reason = reasons.transfers.clone().filter(|_| device != Device::Cpu);
+        if movement.transfers_reason.is_none() {
+            let mut rows: Vec<_> =
+                self.transfers.into_iter().map(|(key, sum)| transfer(key, sum, &steps)).collect();
+            rows.sort_by(|a, b| b.bytes.cmp(&a.bytes).then(b.blocked_seconds.total_cmp(&a.blocked_seconds)));
+            let (copies, waits) = rows.into_iter().partition(|row| row.direction.is_some());
+            (movement.transfers, movement.waits) = (Some(copies), Some(waits));
+        }
+        let Some(((_, step), traffic)) = self.traffic else {
+            let off = "it is only estimated while training with traffic=True, as profiler=\"memlab\" does";
+            movement.traffic_reason = Some(reasons.traffic.clone().unwrap_or_else(|| off.to_owned()));
+            return movement;
+        };
+        movement.traffic_step = Some(step);
+        movement.traffic =
+            Some(ranked(traffic.lines, |moved| *moved, |place, moved| LineTraffic { place, moved }));
+        movement.traffic_by_module =
+            Some(ranked(traffic.modules, |moved| *moved, |module, moved| ModuleTraffic { module, moved }));
+        let operator = |operator, (calls, moved)| OperatorTraffic { operator, calls, moved };
+        movement.traffic_by_operator = Some(ranked(traffic.operators, |(_, moved)| *moved, operator));
+        movement
+    }
+}
+
+fn transfer(
+    (place, via, phase, direction): TransferKey,
+    (count, bytes, nanoseconds): (i64, Bytes, i64),
+    steps: impl Fn(Phase) -> i64,
+) -> Transfer {
+    let by_lightning = [&place.label, &via].iter().any(|label| label.as_deref() == Some(BATCH_UPLOAD));
+    // A user's own `transfer_batch_to_device` uploads the batch too. A copy back there does not.
+    let uploads = phase == Phase::Transfer && direction.is_none_or(|way| way == Direction::HostToDevice);
+    Transfer {
+        place,
+        via,
+        phase,
+        direction,
+        batch_upload: by_lightning || uploads,
+        count,
+        bytes,
+        blocked_seconds: nanoseconds as f64 / 1e9,
+        steps: steps(phase),
+    }
+}
+
+fn ranked<K, V, R>(sums: BTreeMap<K, V>, moved: impl Fn(&V) -> Moved, row: impl Fn(K, V) -> R) -> Vec<R> {
+    let mut sums: Vec<_> = sums.into_iter().collect();
+    sums.sort_by_key(|(_, sum)| Reverse(moved(sum).total()));
+    sums.into_iter().map(|(key, sum)| row(key, sum)).collect()
+}

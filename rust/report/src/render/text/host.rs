@@ -1,0 +1,46 @@
+//! A rank's host memory.
+
+use memprof_format::Bytes;
+use memprof_format::tables::ProcessMemory;
+
+use super::page::Page;
+use super::words;
+use crate::model::HostMemory;
+
+const MAX_WORKERS: usize = 8;
+
+pub fn memory(page: &mut Page, host: &HostMemory) {
+    page.heading("Host memory at its highest. RSS counts shared pages in every process; PSS can be summed.");
+    let row = |name: String, process: &ProcessMemory| {
+        let sizes = [process.rss_bytes, process.pss_bytes, process.private_bytes, process.shared_bytes];
+        [name]
+            .into_iter()
+            .chain(sizes.map(words::or_unknown))
+            .chain([words::or_unknown(process.open_descriptors)])
+            .collect()
+    };
+    let header =
+        ["process", "RSS", "PSS", "private", "shared memory", "open files"].map(str::to_owned).to_vec();
+    let mut workers: Vec<_> = host.workers.iter().collect();
+    workers.sort_by_key(|worker| std::cmp::Reverse(worker.pss_bytes));
+    let rest = workers.split_off(workers.len().min(MAX_WORKERS));
+    let rest = (!rest.is_empty()).then(|| {
+        let pss: Option<Bytes> = rest.iter().map(|worker| worker.pss_bytes).sum();
+        vec![words::count(rest.len(), "more worker"), String::new(), words::or_unknown(pss)]
+    });
+    let workers = workers.iter().map(|worker| row(format!("worker {}", worker.pid), worker));
+    page.table(
+        "<>",
+        [header, row("the rank".to_owned(), &host.process)].into_iter().chain(workers).chain(rest),
+    );
+    let of = |used: Option<Bytes>, limit: Bytes| format!("{} of {limit}", words::or_unknown(used));
+    let facts = [
+        host.pinned_bytes.map(|pinned| format!("Pinned: {pinned}.")),
+        host.shm_limit_bytes.map(|limit| format!("/dev/shm: {}.", of(host.shm_used_bytes, limit))),
+        host.descriptor_limit.map(|limit| format!("Limit of open files: {limit}.")),
+        Some(host.cgroup_limit_bytes.map_or("No cgroup limit was found.".to_owned(), |limit| {
+            format!("Cgroup, with its page cache: {}.", of(host.cgroup_used_bytes, limit))
+        })),
+    ];
+    page.indented(&facts.into_iter().flatten().collect::<Vec<_>>().join(" "));
+}

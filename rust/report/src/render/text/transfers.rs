@@ -1,0 +1,118 @@
+//! Copies and waits, by line and for each step.
+
+use memprof_format::{Bytes, Direction, Phase};
+
+use super::page::Page;
+use super::words;
+use crate::model::{Movement, SourceText, Transfer};
+
+const MAX_ROWS: usize = 12;
+/// What Lightning does once in a stage, whatever the phase.
+const ONCE: &str = "model_to_device";
+
+fn is_once(row: &Transfer) -> bool {
+    row.phase == Phase::Setup || row.place.label.as_deref() == Some(ONCE)
+}
+
+fn all(movement: &Movement) -> impl Iterator<Item = &Transfer> {
+    movement.transfers.iter().chain(&movement.waits).flatten()
+}
+
+fn per_step(row: &Transfer, total: f64) -> f64 {
+    total / row.steps.max(1) as f64
+}
+
+fn bytes_per_step(row: &Transfer) -> Bytes {
+    Bytes(row.bytes.0 / row.steps.max(1))
+}
+
+pub fn tables(page: &mut Page, movement: &Movement, source: &SourceText) {
+    if let Some(reason) = &movement.transfers_reason {
+        return page.heading(&format!("Copies and waits were not measured: {reason}."));
+    }
+    let (once, repeated): (Vec<_>, Vec<_>) = all(movement).partition(|row| is_once(row));
+    let (uploads, others): (Vec<_>, Vec<_>) = repeated.into_iter().partition(|row| row.batch_upload);
+    let (within, across): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|row| row.direction == Some(Direction::DeviceToDevice));
+    if across.is_empty() {
+        page.heading(
+            "Apart from the batch, nothing is copied between host and GPU, and nothing waits for the GPU.",
+        );
+    }
+    for (title, rows) in [
+        ("Copies between host and GPU, and waits", across),
+        ("The batch's own upload", uploads),
+        ("Copies from GPU to GPU", within),
+    ] {
+        if !rows.is_empty() {
+            page.heading(&format!("{title}, for each step"));
+            table(page, rows, source);
+        }
+    }
+    let moved = |direction| {
+        once.iter().filter(|row| row.direction == Some(direction)).map(|row| row.bytes).sum::<Bytes>()
+    };
+    if !once.is_empty() {
+        let (up, down) = (moved(Direction::HostToDevice), moved(Direction::DeviceToHost));
+        page.heading(&format!("Once, in setup and teardown: {up} to the GPU and {down} to the host."));
+    }
+}
+
+fn table(page: &mut Page, mut rows: Vec<&Transfer>, source: &SourceText) {
+    rows.sort_by(|a, b| b.blocked_seconds.total_cmp(&a.blocked_seconds));
+    let rest = rows.split_off(rows.len().min(MAX_ROWS));
+    // A line's copies and waits read best together, in the order of its costliest.
+    let firsts: Vec<_> = rows.iter().map(|row| &row.place).collect();
+    rows.sort_by_key(|row| {
+        (
+            firsts.iter().position(|place| **place == row.place),
+            row.phase,
+            row.direction.is_none(),
+            row.direction,
+        )
+    });
+    let header = ["blocked", "count", "bytes", "what", "phase", "line"].map(str::to_owned).to_vec();
+    let cells = rows.iter().map(|row| {
+        let what = match row.direction {
+            Some(Direction::HostToDevice) => "to GPU",
+            Some(Direction::DeviceToHost) => "to host",
+            Some(Direction::DeviceToDevice) => "on GPU",
+            None => "wait",
+        };
+        let count = format!("{:.2}", per_step(row, row.count as f64));
+        let via = row.via.as_ref().map(|via| format!(" [{via}]")).unwrap_or_default();
+        vec![
+            format!("{:.2} ms", per_step(row, row.blocked_seconds) * 1e3),
+            count.trim_end_matches(".00").to_owned(),
+            row.direction.map(|_| bytes_per_step(row).to_string()).unwrap_or_default(),
+            what.to_owned(),
+            row.phase.to_string(),
+            format!("{}{via}  {}", words::place(&row.place), words::source(&row.place, source)),
+        ]
+    });
+    page.table(">>><", [header].into_iter().chain(cells));
+    if !rest.is_empty() {
+        page.indented(&format!("merge --format json has {}.", words::count(rest.len(), "more row")));
+    }
+}
+
+/// A sentence on the user's lines that cross to the host or wait in most steps, if there are any.
+pub fn in_short(movement: &Movement) -> Option<String> {
+    let mut rows: Vec<_> = all(movement)
+        .filter(|row| row.place.file.is_some() && !row.batch_upload && !is_once(row))
+        .filter(|row| {
+            row.direction != Some(Direction::DeviceToDevice) && row.count.saturating_mul(2) > row.steps.max(1)
+        })
+        .collect();
+    rows.sort_by_key(|row| &row.place);
+    let blocked = |line: &[&Transfer]| line.iter().map(|row| per_step(row, row.blocked_seconds)).sum::<f64>();
+    let lines: Vec<_> = rows.chunk_by(|a, b| a.place == b.place).collect();
+    let worst = lines.iter().max_by(|a, b| blocked(a).total_cmp(&blocked(b)))?;
+    let copied: Bytes = worst.iter().map(|row| bytes_per_step(row)).sum();
+    Some(format!(
+        "Copies and waits in most steps: {}. {} blocks longest, {:.1} ms a step, and copies {copied}.",
+        words::count(lines.len(), "line"),
+        words::place(&worst[0].place),
+        blocked(worst) * 1e3,
+    ))
+}

@@ -1,0 +1,43 @@
+//! One function whose imports are redirected to a hook.
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::{Unavailable, system};
+
+pub struct Slot {
+    symbol: &'static CStr,
+    shown: &'static str,
+    original: AtomicUsize,
+}
+
+impl Slot {
+    pub const fn new(symbol: &'static CStr, shown: &'static str) -> Self {
+        Self { symbol, shown, original: AtomicUsize::new(0) }
+    }
+
+    /// Finds the function, without hooking it.
+    pub fn resolve(&self) -> Result<(), Unavailable> {
+        self.original.store(system::find_definition(self.symbol, self.shown)?, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// # Safety
+    /// `hook` must have the symbol's signature.
+    pub unsafe fn patch(&self, hook: usize) -> Result<(), Unavailable> {
+        // First, because another thread can enter the hook as soon as one import is patched.
+        self.resolve()?;
+        // SAFETY: the caller vouches for the signature, and the hook now has its original.
+        let patched = unsafe { system::redirect(self.symbol, hook) };
+        patched.then_some(()).ok_or(Unavailable::Symbol(self.shown))
+    }
+
+    /// The function itself.
+    ///
+    /// # Safety
+    /// It must have been resolved, and `F` must be a pointer to a function of its signature.
+    pub unsafe fn original<F>(&self) -> F {
+        // SAFETY: a function pointer has the size of an address, and the caller vouches for the rest.
+        unsafe { std::mem::transmute_copy(&self.original.load(Ordering::Acquire)) }
+    }
+}
