@@ -29,7 +29,11 @@ _LIBRARIES = (
 
 def paths() -> list[tuple[str, bool]]:
     """Prefixes of file names, each with whether its frames can be lines. The longest decides."""
-    installed: set[str] = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages()}
+    installed: set[str] = {
+        sysconfig.get_path("purelib"),
+        sysconfig.get_path("platlib"),
+        *site.getsitepackages(),
+    }
     standard = Path(os.__file__).parent
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     not_lines = [

@@ -26,6 +26,13 @@ def recording_never_stops(request, caplog):
     assert not stopped or "expects_fault" in request.keywords, stopped
 
 
+@pytest.fixture
+def empty_gpu():
+    import planted
+
+    planted.empty_gpu()
+
+
 @pytest.fixture(scope="session")
 def fake_nvml_library(tmp_path_factory):
     from product import TESTS

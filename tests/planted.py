@@ -1,5 +1,7 @@
 """A tiny model whose steps allocate sizes that a test chose, on lines that it can name."""
 
+import gc
+
 import lightning as L
 import torch
 from product import MIB, QUIET
@@ -9,6 +11,13 @@ from torch.utils.data import DataLoader
 def spike(mebibytes, device="cpu"):
     """Memory that lives for this one line."""
     torch.empty(mebibytes * MIB, dtype=torch.uint8, device=device)  # spike
+
+
+def empty_gpu():
+    gc.collect()
+    torch.cuda.init()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
 
 
 def loader(batches=4):

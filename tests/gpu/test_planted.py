@@ -1,7 +1,5 @@
 """Planted sizes on a real GPU."""
 
-import gc
-
 import planted
 import pytest
 import torch
@@ -9,15 +7,7 @@ from product import MIB, QUIET, assert_peak_adds_up, device, labelled, merge, ro
 
 from lightning_memprof import MemProfCallback, _devices
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def empty_gpu():
-    gc.collect()
-    torch.cuda.init()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
 
 
 def fit(folder, model, **options):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from product import MIB, ROOT, TESTS, assert_peak_adds_up, cli, device, merge, run, table
+from product import MIB, ROOT, assert_peak_adds_up, cli, device, merge, run, table
 
 pytestmark = pytest.mark.gpu
 
@@ -118,10 +118,3 @@ def test_two_ranks_on_one_gpu_merge_into_one_report(tmp_path):
     ledger = device(report)["ledger"]
     assert ledger["other_ranks"] > 200 * MIB
     assert ledger["other_processes"] == 0
-
-
-def test_the_step_takes_at_most_one_percent_longer(tmp_path):
-    print(run(TESTS / "bench" / "overhead.py", "resnet50", "gpt2", "--json", tmp_path / "ratios.json").stdout)
-    ratios = json.loads((tmp_path / "ratios.json").read_text())
-    assert ratios["resnet50"] <= 1.01
-    assert ratios["gpt2"] <= 1.01

@@ -1,12 +1,12 @@
 """Trains each `model:precision` in turn, and prints what torch and nvidia-smi say of each as JSON."""
 
-import gc
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import lightning as L
+import planted
 import torch
 import workloads
 from product import MIB, QUIET
@@ -69,7 +69,5 @@ def train(folder, name, precision):
 truths = {}
 for case in sys.argv[2:]:
     truths[case] = train(Path(sys.argv[1], case), *case.split(":"))
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+    planted.empty_gpu()
 print(json.dumps(truths))

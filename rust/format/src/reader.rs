@@ -44,8 +44,8 @@ struct Part {
 impl RankReader {
     /// Opens a rank's folders. Where several hold a file of the same name, the first one counts.
     pub fn open(folders: &[PathBuf]) -> Self {
-        let reader = Self::list(folders, usize::MAX);
-        reader.segments.iter().for_each(|segment| segment.check_complete(&folders[0]));
+        let mut reader = Self::list(folders, usize::MAX);
+        reader.segments.iter_mut().for_each(|segment| segment.check_complete(&folders[0]));
         reader
     }
 
@@ -108,24 +108,29 @@ impl SegmentReader {
         }
     }
 
-    /// Warns of files that the others show to be lost.
-    fn check_complete(&self, folder: &Path) {
+    /// Sets aside the files that do not open, and warns of those that the others show to be lost.
+    fn check_complete(&mut self, folder: &Path) {
+        let warnings = self.warnings.get_mut();
         let mut expected = 0;
-        for (&number, part) in &self.parts {
-            let id = |part| PartId { segment: self.number, part };
-            let mut missing = Vec::new();
+        for (&number, part) in &mut self.parts {
+            let missing = |part, table: &str| Error::Missing {
+                path: folder.join(PartId { segment: self.number, part }.parquet_name(table)),
+            };
             if number > expected {
-                missing.push(id(expected).parquet_name("*"));
+                warnings.push(missing(expected, "*"));
             }
             expected = number.saturating_add(1);
+            let present: Vec<_> = part.parquet.keys().cloned().collect();
+            let mut listed = String::new();
+            part.parquet.retain(|_, path| {
+                let opened = guarded(path, || open_parquet(path));
+                opened.map(|(_, tables)| listed = tables).map_err(|error| warnings.push(error)).is_ok()
+            });
             if part.journal.is_none() {
-                let listed = part.parquet.values().find_map(|path| guarded(path, || open_parquet(path)).ok());
-                let tables = listed.iter().flat_map(|(_, tables)| tables.split_terminator(','));
-                let lost = tables.filter(|table| !part.parquet.contains_key(*table));
-                missing.extend(lost.map(|table| id(number).parquet_name(table)));
+                let lost =
+                    listed.split_terminator(',').filter(|table| !present.iter().any(|name| name == table));
+                warnings.extend(lost.map(|table| missing(number, table)));
             }
-            let missing = missing.into_iter().map(|name| Error::Missing { path: folder.join(name) });
-            self.warnings.borrow_mut().extend(missing);
         }
     }
 

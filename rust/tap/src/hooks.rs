@@ -4,7 +4,7 @@
 //! import tables. Each hook calls the original, so torch.profiler keeps working, and is
 //! `C-unwind`, so a C++ exception passes through it.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
 use crate::sinks::dispatch;
@@ -35,12 +35,17 @@ pub fn install() -> &'static Hooks {
     })
 }
 
-static REPORT: Slot =
-    Slot::new(c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", "c10::reportMemoryUsageToProfiler");
+const C10: &CStr = c"libc10.so";
+
+static REPORT: Slot = Slot::new(
+    C10,
+    c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
+    "c10::reportMemoryUsageToProfiler",
+);
 static CPU_NEW: Slot =
-    Slot::new(c"_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", "c10::ProfiledCPUMemoryReporter::New");
+    Slot::new(C10, c"_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", "c10::ProfiledCPUMemoryReporter::New");
 static CPU_DELETE: Slot =
-    Slot::new(c"_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", "c10::ProfiledCPUMemoryReporter::Delete");
+    Slot::new(C10, c"_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", "c10::ProfiledCPUMemoryReporter::Delete");
 
 /// `c10::Device`, which is passed in one register.
 #[derive(Clone, Copy)]

@@ -30,8 +30,8 @@ pub enum Unavailable {
     /// The function is absent, inlined, or called through a slot that cannot be written.
     #[error("this build of torch does not call {0} where it can be tapped")]
     Symbol(&'static str),
-    /// Two libraries define the function, so a hook could send a caller to the wrong one.
-    #[error("more than one loaded library defines {0}")]
+    /// A hook could send torch to another definition than the one that it calls now.
+    #[error("another library has replaced {0}")]
     Ambiguous(&'static str),
     /// The layout of this interpreter's frames is unknown.
     #[error("the frames of Python {0} cannot be read")]

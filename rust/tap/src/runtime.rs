@@ -3,7 +3,7 @@
 //! Each times the original and reports it if it succeeded. The only other CUDA calls made here are
 //! queries that are legal while a graph is being captured, and that create no context.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::time::Instant;
 
 use crate::sinks::dispatch;
@@ -19,14 +19,16 @@ type WaitForAll = unsafe extern "C-unwind" fn() -> c_int;
 type GetDevice = unsafe extern "C" fn(*mut c_int) -> c_int;
 type GetAttributes = unsafe extern "C" fn(*mut Attributes, Pointer) -> c_int;
 
-static COPY: Slot = Slot::new(c"cudaMemcpy", "cudaMemcpy");
-static COPY_ASYNC: Slot = Slot::new(c"cudaMemcpyAsync", "cudaMemcpyAsync");
-static COPY_PEER_ASYNC: Slot = Slot::new(c"cudaMemcpyPeerAsync", "cudaMemcpyPeerAsync");
-static WAIT_FOR_STREAM: Slot = Slot::new(c"cudaStreamSynchronize", "cudaStreamSynchronize");
-static WAIT_FOR_EVENT: Slot = Slot::new(c"cudaEventSynchronize", "cudaEventSynchronize");
-static WAIT_FOR_DEVICE: Slot = Slot::new(c"cudaDeviceSynchronize", "cudaDeviceSynchronize");
-static GET_DEVICE: Slot = Slot::new(c"cudaGetDevice", "cudaGetDevice");
-static GET_ATTRIBUTES: Slot = Slot::new(c"cudaPointerGetAttributes", "cudaPointerGetAttributes");
+const C10_CUDA: &CStr = c"libc10_cuda.so";
+
+static COPY: Slot = Slot::new(C10_CUDA, c"cudaMemcpy", "cudaMemcpy");
+static COPY_ASYNC: Slot = Slot::new(C10_CUDA, c"cudaMemcpyAsync", "cudaMemcpyAsync");
+static COPY_PEER_ASYNC: Slot = Slot::new(C10_CUDA, c"cudaMemcpyPeerAsync", "cudaMemcpyPeerAsync");
+static WAIT_FOR_STREAM: Slot = Slot::new(C10_CUDA, c"cudaStreamSynchronize", "cudaStreamSynchronize");
+static WAIT_FOR_EVENT: Slot = Slot::new(C10_CUDA, c"cudaEventSynchronize", "cudaEventSynchronize");
+static WAIT_FOR_DEVICE: Slot = Slot::new(C10_CUDA, c"cudaDeviceSynchronize", "cudaDeviceSynchronize");
+static GET_DEVICE: Slot = Slot::new(C10_CUDA, c"cudaGetDevice", "cudaGetDevice");
+static GET_ATTRIBUTES: Slot = Slot::new(C10_CUDA, c"cudaPointerGetAttributes", "cudaPointerGetAttributes");
 
 pub fn install() -> Result<(), Unavailable> {
     GET_DEVICE.resolve()?;

@@ -6,19 +6,22 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::{Unavailable, system};
 
 pub struct Slot {
+    /// The library of torch whose idea of the function counts.
+    library: &'static CStr,
     symbol: &'static CStr,
     shown: &'static str,
     original: AtomicUsize,
 }
 
 impl Slot {
-    pub const fn new(symbol: &'static CStr, shown: &'static str) -> Self {
-        Self { symbol, shown, original: AtomicUsize::new(0) }
+    pub const fn new(library: &'static CStr, symbol: &'static CStr, shown: &'static str) -> Self {
+        Self { library, symbol, shown, original: AtomicUsize::new(0) }
     }
 
     /// Finds the function, without hooking it.
     pub fn resolve(&self) -> Result<(), Unavailable> {
-        self.original.store(system::find_definition(self.symbol, self.shown)?, Ordering::SeqCst);
+        self.original
+            .store(system::find_definition(self.library, self.symbol, self.shown)?, Ordering::SeqCst);
         Ok(())
     }
 
@@ -28,7 +31,7 @@ impl Slot {
         // First, because another thread can enter the hook as soon as one import is patched.
         self.resolve()?;
         // SAFETY: the caller vouches for the signature, and the hook now has its original.
-        let patched = unsafe { system::redirect(self.symbol, hook) };
+        let patched = unsafe { system::redirect(self.symbol, self.original.load(Ordering::SeqCst), hook) };
         patched.then_some(()).ok_or(Unavailable::Symbol(self.shown))
     }
 

@@ -35,7 +35,10 @@ pub fn thread_kind() -> ThreadKind {
 
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod imp {
-    use std::ffi::CStr;
+    use std::ffi::{CStr, CString};
+    use std::ptr::NonNull;
+
+    use libdd_gotter::{DynamicInfo, PageProtGuard, elf64_r_sym, elf64_r_type, is_got_pointer_reloc};
 
     use crate::Unavailable;
 
@@ -46,23 +49,64 @@ mod imp {
         (!address.is_null()).then_some(address as usize)
     }
 
-    /// The address of a function that exactly one loaded library defines, global or not.
-    pub fn find_definition(symbol: &CStr, shown: &'static str) -> Result<usize, Unavailable> {
-        let find =
-            |except| libdd_gotter::lookup_symbol(symbol.to_str().ok()?, except).map(|found| found.address);
-        let first = find(0).ok_or(Unavailable::Symbol(shown))?;
-        find(first).map_or(Ok(first), |_| Err(Unavailable::Ambiguous(shown)))
+    /// The address that a loaded library's own dependencies give `symbol`.
+    fn seen_from(library: &CStr, symbol: &CStr) -> Option<usize> {
+        // SAFETY: both are C strings. `RTLD_NOLOAD` loads nothing, and closing undoes the opening.
+        unsafe {
+            let handle = NonNull::new(libc::dlopen(library.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY))?;
+            let address = libc::dlsym(handle.as_ptr(), symbol.as_ptr());
+            libc::dlclose(handle.as_ptr());
+            (!address.is_null()).then_some(address as usize)
+        }
     }
 
-    /// Points every import of `symbol` at `hook`, for good. Returns whether there were imports and
-    /// all were patched.
+    /// The function that `library` reaches when it calls `symbol`.
+    pub fn find_definition(library: &CStr, symbol: &CStr, shown: &'static str) -> Result<usize, Unavailable> {
+        let own = seen_from(library, symbol).ok_or(Unavailable::Symbol(shown))?;
+        // A global definition may or may not win, depending on symbol versions.
+        if exported(symbol).is_some_and(|global| global != own) {
+            Err(Unavailable::Ambiguous(shown))
+        } else {
+            Ok(own)
+        }
+    }
+
+    /// Each library that imports `symbol`, with the address of a slot that it calls it through.
+    fn imports(symbol: &CStr) -> Vec<(CString, usize)> {
+        let mut found = Vec::new();
+        libdd_gotter::iterate_libraries(|library, is_executable| {
+            // SAFETY: the loader keeps the library mapped, and its name valid, during this call.
+            let (info, name) = unsafe {
+                (
+                    DynamicInfo::from_phdr(library),
+                    (!library.dlpi_name.is_null()).then(|| CStr::from_ptr(library.dlpi_name)),
+                )
+            };
+            if let Some((info, name)) = info.zip(name).filter(|_| !is_executable) {
+                let slots = info.jmprels().iter().chain(info.relas()).filter(|slot| {
+                    is_got_pointer_reloc(elf64_r_type(slot.r_info))
+                        && info.sym_name(elf64_r_sym(slot.r_info)) == Some(symbol)
+                });
+                let offsets = slots.filter_map(|slot| usize::try_from(slot.r_offset).ok());
+                found.extend(offsets.map(|offset| (name.to_owned(), info.base_address() + offset)));
+            }
+            false
+        });
+        found
+    }
+
+    /// Points the imports of `symbol` at `hook`, for good. Returns whether there were some and all
+    /// were patched. A library with a copy of its own is left alone: torchvision, for one, ships a
+    /// second CUDA runtime.
     ///
     /// # Safety
     /// `hook` must have the symbol's signature and be ready to be called from any thread.
-    pub unsafe fn redirect(symbol: &CStr, hook: usize) -> bool {
-        // SAFETY: the caller's promise is the one that `hook_symbol` asks for.
-        let patched = unsafe { libdd_gotter::hook_symbol(symbol, hook) };
-        patched.is_ok_and(|patched| patched.entries_patched > 0 && patched.entries_failed == 0)
+    pub unsafe fn redirect(symbol: &CStr, original: usize, hook: usize) -> bool {
+        let mut imports = imports(symbol);
+        imports.retain(|(library, _)| seen_from(library, symbol) == Some(original));
+        let mut pages = PageProtGuard::new();
+        // SAFETY: each address is a slot of a loaded library that holds a pointer to this function.
+        !imports.is_empty() && imports.iter().all(|(_, slot)| unsafe { pages.override_entry(*slot, hook) })
     }
 
     pub fn on_fork_in_child(handler: unsafe extern "C" fn()) {
@@ -88,11 +132,11 @@ mod imp {
         None
     }
 
-    pub fn find_definition(_: &CStr, _: &'static str) -> Result<usize, Unavailable> {
+    pub fn find_definition(_: &CStr, _: &CStr, _: &'static str) -> Result<usize, Unavailable> {
         Err(Unavailable::System)
     }
 
-    pub unsafe fn redirect(_: &CStr, _: usize) -> bool {
+    pub unsafe fn redirect(_: &CStr, _: usize, _: usize) -> bool {
         false
     }
 

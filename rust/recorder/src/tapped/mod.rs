@@ -29,6 +29,7 @@ pub struct Tapped {
     unexplained: Bytes,
     /// The largest block allocated outside sampled steps.
     largest: Bytes,
+    doubt: Bytes,
     pub untracked: Bytes,
     /// A parameter, buffer or optimizer state was freed, so another has probably replaced it.
     pub lost_an_owner: bool,
@@ -41,7 +42,7 @@ impl Tapped {
 
     fn next_level(&mut self) -> Level {
         self.event += 1;
-        Level { event: self.event, bytes: self.total(), unexplained: self.unexplained }
+        Level { event: self.event, bytes: self.total(), unexplained: self.unexplained, doubt: self.doubt }
     }
 
     pub fn open_step(&mut self, step: Step) {
@@ -58,11 +59,11 @@ impl Tapped {
     /// scalars. A high that one such extra block could explain is ours, and is not taken as a peak.
     pub fn set_sampled(&mut self, sampled: bool) {
         const SCALARS: Bytes = Bytes(64 << 10);
-        self.peaks.allowance = if sampled { self.largest + SCALARS } else { Bytes::ZERO };
+        self.doubt = if sampled { self.largest + SCALARS } else { Bytes::ZERO };
     }
 
     pub fn is_sampled(&self) -> bool {
-        self.peaks.allowance > Bytes::ZERO
+        self.doubt > Bytes::ZERO
     }
 
     pub fn end_step(&mut self) {

@@ -23,6 +23,8 @@ pub struct Level {
     pub bytes: Bytes,
     /// The part of `bytes` that torch counts and no known block accounts for.
     pub unexplained: Bytes,
+    /// How much of `bytes` may be the doing of the traffic estimate.
+    pub doubt: Bytes,
 }
 
 struct Freed {
@@ -41,8 +43,6 @@ struct Peak {
 
 #[derive(Default)]
 pub struct Peaks {
-    /// How far above a phase's worst a total must be to replace it.
-    pub allowance: Bytes,
     step: Step,
     step_opened: i64,
     phase_opened: i64,
@@ -68,7 +68,15 @@ impl Peaks {
     }
 
     pub fn reach(&mut self, phase: Phase, level: Level) {
-        let worst = || Some(self.worst[phase as usize][self.slot()].as_ref()?.level.bytes + self.allowance);
+        // A doubtful total must clear the worst by its doubt, and yields to a sure one within it.
+        let worst = || {
+            let worst = self.worst[phase as usize][self.slot()].as_ref()?.level;
+            Some(if level.doubt > Bytes::ZERO {
+                worst.bytes + level.doubt
+            } else {
+                worst.bytes - worst.doubt
+            })
+        };
         if self.pending[phase as usize]
             .map(|high| high.bytes)
             .or_else(worst)

@@ -1,0 +1,27 @@
+"""The benchmarks' figures stay inside what the docs promise."""
+
+import json
+import shutil
+
+import pytest
+from product import TESTS, run
+
+pytestmark = pytest.mark.gpu
+
+
+def bench(script, tmp_path, *arguments):
+    print(run(TESTS / "bench" / script, *arguments, "--json", tmp_path / "ratios.json").stdout)
+    return json.loads((tmp_path / "ratios.json").read_text())
+
+
+def test_the_step_takes_at_most_one_percent_longer(tmp_path):
+    ratios = bench("overhead.py", tmp_path)
+    assert ratios["resnet50"] <= 1.01
+    assert ratios["gpt2"] <= 1.01
+
+
+@pytest.mark.skipif(shutil.which("ncu") is None, reason="Nsight Compute is not installed")
+def test_the_estimate_for_elementwise_operators_and_copies_is_within_a_tenth(tmp_path):
+    ratios = bench("traffic_against_ncu.py", tmp_path, "operators")
+    for operator in ("add", "in place", "broadcast", "gelu", "cast", "copy"):
+        assert ratios[operator] == pytest.approx(1, abs=0.1), operator

@@ -1,0 +1,69 @@
+"""Fails when a private name that lightning_memprof/_private.py relies on has moved.
+
+Its other functions run in every recording, where a fault fails the test through conftest.py.
+"""
+
+import importlib
+import re
+from pathlib import Path
+
+import planted
+import pytest
+import torch
+
+from lightning_memprof import _private, _selfcheck
+
+MARKERS = [
+    *(
+        (package, *marker)
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for marker in _private.LIGHTNING_MARKERS
+    ),
+    *(("torch", *marker) for marker in _private.TORCH_MARKERS),
+]
+
+
+@pytest.mark.parametrize(("package", "path", "function"), [marker[:3] for marker in MARKERS])
+def test_each_marker_names_code_that_exists(package, path, function):
+    place = Path(importlib.import_module(package).__file__).parent / path
+    files = list(place.glob("*.py")) if path.endswith("/") else [place]
+    assert any(re.search(rf"def {function or ''}", file.read_text()) or function is None for file in files)
+
+
+def test_each_profiler_action_is_still_emitted(tmp_path):
+    class Manual(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().step()
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    trainer, model = planted.trainer(tmp_path, profiler="simple", enable_checkpointing=True), Manual()
+    model.automatic_optimization = False
+    for stage in (trainer.fit, trainer.validate, trainer.test, trainer.predict):
+        stage(model, planted.loader())
+    actions = {
+        action.rpartition(".")[2]
+        for action in trainer.profiler.recorded_durations
+        if _private.action_kind(action)
+    }
+    assert actions == {*_private._ACTIONS, *_private._BARE_ACTIONS}
+
+
+def test_a_module_call_has_the_module_as_its_first_plain_local():
+    code = _private.module_call_code()
+    assert torch.nn.Module.__call__.__code__ is code
+    assert (code.co_varnames[0], code.co_cellvars) == ("self", ())
+
+
+def test_the_cuda_functions_that_cannot_run_here_exist():
+    stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
+    for name in ("_cuda_memoryStats", "_cuda_hasPrimaryContext"):
+        assert f"def {name}(device" in stubs
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this build of torch has no CUDA libraries")
+def test_every_hook_installs_even_beside_torchvisions_own_cuda_runtime():
+    import torchvision  # noqa: F401
+
+    assert _selfcheck.obstacles() == (None, None, None, None)
