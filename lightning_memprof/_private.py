@@ -29,6 +29,7 @@ LIGHTNING_MARKERS = (
     ("loops/optimization/automatic.py", "zero_grad_fn", "zero_grad", "starts"),
     ("loops/optimization/automatic.py", "backward_fn", "backward", "starts"),
     ("loops/fetchers.py", None, "dataloader", "names"),
+    ("utilities/data.py", "has_len_all_ranks", "dataloader", "names"),
     ("strategies/strategy.py", "batch_to_device", "batch_to_device", "names"),
     ("strategies/strategy.py", "teardown", "model_to_device", "names"),
     ("strategies/", "model_to_device", "model_to_device", "names"),
@@ -56,6 +57,7 @@ TORCH_MARKERS = (
 
 # The last word of the names of Lightning's profiler actions, and what each action is.
 _ACTIONS = {
+    "on_fit_start": "fit_start",
     "train_dataloader_next": "fetch",
     "val_next": "fetch",
     "test_next": "fetch",

@@ -64,7 +64,6 @@ def _watch(stage: Stage, kind: str, theirs: AbstractContextManager[Any]) -> Iter
         with theirs as value:
             yield value
     except BaseException as exception:
-        stage.tell("action_failed", kind)
-        stage.saw(exception)
+        stage.saw(exception, kind)
         raise
     stage.tell("action_stop", kind)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from lightning_memprof import _bases, _native, _run
+from lightning_memprof._callback import MemProfCallback
 from lightning_memprof._options import Options
 from lightning_memprof._profiler import MemLabProfiler
 from lightning_memprof._recording import Identity, Recording
@@ -63,12 +64,16 @@ class Stage:
         except Exception as error:
             self._stop("unfinished", f"the recording stopped: {error}", fault=error)
 
-    def saw(self, exception: BaseException) -> None:
-        """An exception is passing. It may yet be caught, or the process may be killed next."""
+    def saw(self, exception: BaseException, action: str) -> None:
+        """An exception is leaving an action. It may yet be caught, or the process may be killed next."""
+        self.tell("action_failed", action)
         if self._outcome is None:
             # Only text is kept: the exception's traceback would keep tensors alive.
             self._outcome = _outcome(exception)
             self.tell("exception")
+        # A Tuner that fails may never put the callbacks back, and then no hook ends the stage.
+        if action == "fit_start" and not any(isinstance(each, MemProfCallback) for each in self._trainer.callbacks):
+            self.end(exception)
 
     def end(self, exception: BaseException | None) -> None:
         self._stop(*(("finished", None) if exception is None else _outcome(exception)))

@@ -159,20 +159,31 @@ def test_the_callback_pickles_without_the_model_even_while_recording(tmp_path):
     assert isinstance(pickle.loads(model.pickled), MemProfCallback)
 
 
+class Tunable(planted.Tiny):
+    batch_size = 2
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(64, 8), batch_size=self.batch_size)
+
+    val_dataloader = train_dataloader
+
+
 def test_the_tuners_trials_are_not_steps(tmp_path):
-    class Model(planted.Tiny):
-        batch_size = 2
-
-        def train_dataloader(self):
-            return torch.utils.data.DataLoader(torch.ones(64, 8), batch_size=self.batch_size)
-
-    trainer, model = planted.trainer(tmp_path, limit_val_batches=0), Model()
+    trainer, model = planted.trainer(tmp_path), Tunable()
     Tuner(trainer).scale_batch_size(model, max_trials=2)
     trainer.fit(model)
-    assert [stage["steps"] for stage in merge(tmp_path)["ranks"][0]["stages"]] == [
-        0,
-        trainer.num_training_batches,
-    ]
+    steps = [stage["steps"] for stage in merge(tmp_path)["ranks"][0]["stages"]]
+    assert steps == [0, trainer.num_training_batches]
+
+
+def test_a_tuner_that_fails_ends_the_recording(tmp_path):
+    class Failing(Tunable):
+        def val_dataloader(self):
+            raise ValueError("no data")
+
+    with pytest.raises(ValueError, match="no data"):
+        Tuner(planted.trainer(tmp_path)).scale_batch_size(Failing(), max_trials=2)
+    assert merge(tmp_path)["ranks"][0]["status"] == "failed"
 
 
 @pytest.mark.parametrize("arguments", [{"dirpath": 3}, {"traffic": "no"}, {"tap": None}])

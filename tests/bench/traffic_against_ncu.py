@@ -82,6 +82,8 @@ def train(folder, name):
         with torch.cuda.nvtx.range(f"site@{watcher._site()[0]}@"):
             return dispatch(watcher, func, types, args, kwargs)
 
+    # Otherwise this wrapper would be the line of every operator.
+    in_a_range.__code__ = in_a_range.__code__.replace(co_filename=_traffic.__file__)
     _traffic._Watcher.__torch_dispatch__ = in_a_range
     model = workloads.GPT2() if name == "gpt2" else Operators()
     loader = workloads.repeat(model.make_batch(), 5) if name == "gpt2" else planted.loader(5)

@@ -99,7 +99,8 @@ def test_a_clean_model_has_only_its_batch_and_lightnings_own(tmp_path):
     (upload,) = [row for row in gpu["transfers"] if row["batch_upload"]]
     assert (upload["direction"], upload["count"], upload["bytes"]) == ("host_to_device", STEPS, STEPS * 64)
     crossing = [row for row in gpu["transfers"] if row["direction"] != "device_to_device"]
-    assert {row["label"] for row in crossing} == {"batch_to_device", "model_to_device"}
+    # Lightning checks the loader's length with a tensor on the GPU.
+    assert {row["label"] for row in crossing} == {"batch_to_device", "model_to_device", "dataloader"}
     text = cli("traffic", tmp_path).stdout
     print(text)
     assert "Apart from the batch, nothing is copied" in text

@@ -38,9 +38,13 @@ mod imp {
     use std::ffi::{CStr, CString};
     use std::ptr::NonNull;
 
-    use libdd_gotter::{DynamicInfo, PageProtGuard, elf64_r_sym, elf64_r_type, is_got_pointer_reloc};
+    use libdd_gotter::{DynamicInfo, PageProtGuard, elf64_r_sym, elf64_r_type};
 
     use crate::Unavailable;
+
+    /// The relocation of a call that bypasses the PLT, on x86-64 and on 64-bit Arm. torch's other
+    /// million relocations fill tables of virtual functions, and are slow to look through.
+    const GLOB_DAT: [u32; 2] = [6, 1025];
 
     /// The address of a symbol that the executable or a global library exports.
     pub fn exported(name: &CStr) -> Option<usize> {
@@ -83,10 +87,9 @@ mod imp {
                 )
             };
             if let Some((info, name)) = info.zip(name).filter(|_| !is_executable) {
-                let slots = info.jmprels().iter().chain(info.relas()).filter(|slot| {
-                    is_got_pointer_reloc(elf64_r_type(slot.r_info))
-                        && info.sym_name(elf64_r_sym(slot.r_info)) == Some(symbol)
-                });
+                let direct = info.relas().iter().filter(|slot| GLOB_DAT.contains(&elf64_r_type(slot.r_info)));
+                let slots = info.jmprels().iter().chain(direct);
+                let slots = slots.filter(|slot| info.sym_name(elf64_r_sym(slot.r_info)) == Some(symbol));
                 let offsets = slots.filter_map(|slot| usize::try_from(slot.r_offset).ok());
                 found.extend(offsets.map(|offset| (name.to_owned(), info.base_address() + offset)));
             }

@@ -42,7 +42,7 @@ pub fn tables(page: &mut Page, movement: &Movement, source: &SourceText) {
     for (title, rows) in [
         ("Copies between host and GPU, and waits", across),
         ("The batch's own upload", uploads),
-        ("Copies from GPU to GPU", within),
+        ("Copies that stay in GPU memory", within),
     ] {
         if !rows.is_empty() {
             page.heading(&format!("{title}, for each step"));
@@ -109,8 +109,9 @@ pub fn in_short(movement: &Movement) -> Option<String> {
     let lines: Vec<_> = rows.chunk_by(|a, b| a.place == b.place).collect();
     let worst = lines.iter().max_by(|a, b| blocked(a).total_cmp(&blocked(b)))?;
     let copied: Bytes = worst.iter().map(|row| bytes_per_step(row)).sum();
+    let copied = if copied > Bytes::ZERO { format!(", and copies {copied}") } else { String::new() };
     Some(format!(
-        "Copies and waits in most steps: {}. {} blocks longest, {:.1} ms a step, and copies {copied}.",
+        "Copies and waits in most steps: {}. {} blocks longest, {:.2} ms a step{copied}.",
         words::count(lines.len(), "line"),
         words::place(&worst[0].place),
         blocked(worst) * 1e3,
