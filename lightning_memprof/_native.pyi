@@ -10,6 +10,9 @@ VERSION: str
 def install_tap() -> list[str | None]:
     """Patches torch's libraries once. Returns what stops the CPU's, CUDA's and the copies' taps."""
 
+def hide_dispatch_mode(hide: bool) -> str | None:
+    """Makes kernels overlook a lone dispatch mode, or stops that. Returns what prevents it."""
+
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
 

@@ -40,6 +40,7 @@ LIGHTNING_MARKERS = (
     ("loggers/", None, "logging", "names"),
     ("callbacks/progress/", None, "progress bar", "names"),
     ("callbacks/model_checkpoint.py", None, "checkpoint", "names"),
+    ("callbacks/stochastic_weight_avg.py", None, "weight averaging", "names"),
     ("callbacks/early_stopping.py", None, "early stopping", "names"),
     ("loops/training_epoch_loop.py", "_broadcast_sigterm_tensor", "SIGTERM check", "names"),
     ("strategies/", "barrier", "barrier", "names"),
@@ -47,6 +48,7 @@ LIGHTNING_MARKERS = (
 )
 TORCH_MARKERS = (
     ("utils/data/", None, "dataloader", "names"),
+    ("optim/swa_utils.py", None, "weight averaging", "names"),
     ("amp/grad_scaler.py", None, "grad scaler", "names"),
     ("_inductor/", None, COMPILED, "names"),
     ("_functorch/_aot_autograd/", None, COMPILED, "names"),
@@ -109,6 +111,14 @@ def add_callback(trainer: Any, callback: object) -> None:
 def trainer_of_profiler(profiler: Any) -> Any:
     """Only known from just before Lightning calls the profiler's `setup`."""
     return profiler._lightning_module.trainer
+
+
+def only_tunes(trainer: Any) -> bool:
+    """Whether the Tuner began this stage, and will end it after its trials."""
+    finders = (
+        each for each in trainer.callbacks if type(each).__name__ in ("BatchSizeFinder", "LearningRateFinder")
+    )
+    return any(finder._early_exit for finder in finders)
 
 
 def only_accumulates(trainer: Any) -> bool:
@@ -204,12 +214,6 @@ def newest_autograd_node() -> int:
     import torch
 
     return torch._C._autograd._get_sequence_nr() - 1
-
-
-def local_shard(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """A DTensor keeps it in a slot, where a search of attributes does not find it."""
-    shard = getattr(tensor, "_local_tensor", None)
-    return [] if shard is None else [shard]
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -8,19 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from lightning_memprof import _private
 
 if TYPE_CHECKING:
     from lightning_memprof._stage import Stage
 
-_kind = lru_cache(maxsize=1024)(_private.action_kind)
-
 
 class Relay:
-    __slots__ = ("_memprof_profiler", "_memprof_stage")
     _memprof_profiler: Any
     _memprof_stage: Stage
 
@@ -42,18 +40,21 @@ class Relay:
         return self._memprof_profiler.__reduce_ex__(protocol)
 
     def start(self, action_name: str) -> None:
-        if kind := _kind(action_name):
+        if kind := _private.action_kind(action_name):
             self._memprof_stage.tell("action_start", kind)
         self._memprof_profiler.start(action_name)
 
     def stop(self, action_name: str) -> None:
         self._memprof_profiler.stop(action_name)
-        if kind := _kind(action_name):
+        if kind := _private.action_kind(action_name):
             self._memprof_stage.tell("action_stop", kind)
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
         theirs: AbstractContextManager[Any] = self._memprof_profiler.profile(action_name)
-        kind = _kind(action_name)
+        # Inside a compiled step, hearing an action would break the graph. None there is a boundary.
+        if torch.compiler.is_compiling():
+            return theirs
+        kind = _private.action_kind(action_name) or self._memprof_stage.other_actions
         return theirs if kind is None else _watch(self._memprof_stage, kind, theirs)
 
 

@@ -6,15 +6,18 @@ Everything that Lightning calls goes through `Stage.tell`, so no fault of ours r
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import platform
 import socket
 import sys
+import traceback
 from multiprocessing.util import Finalize
+from types import FrameType
 from typing import Any
 
 import torch
 
-from lightning_memprof import _bases, _native, _run
+from lightning_memprof import _bases, _native, _private, _run
 from lightning_memprof._callback import MemProfCallback
 from lightning_memprof._options import Options
 from lightning_memprof._profiler import MemLabProfiler
@@ -37,7 +40,7 @@ class Stage:
             global_rank=trainer.global_rank,
             local_rank=trainer.local_rank,
             world_size=trainer.world_size,
-            stage=getattr(name, "value", name),
+            stage="tune" if _private.only_tunes(trainer) else getattr(name, "value", name),
             host=socket.gethostname(),
             training_device=str(trainer.strategy.root_device),
             strategy=type(trainer.strategy).__name__,
@@ -49,11 +52,15 @@ class Stage:
             self._recording, self._identity.stage, model, trainer, self.tell
         )
         self._outcome: tuple[str, str | None] | None = None
+        # In a spawned or forked worker, any action may be the only witness of an exception.
+        self.other_actions = None if multiprocessing.parent_process() is None else "other"
         self._profiler = trainer.profiler
         self._relay = trainer.profiler = Relay(self._profiler, self)
         # A spawned or forked worker that fails gets no `on_exception`, and a forked one no `atexit`.
         self._at_exit = Finalize(None, self.abandon, exitpriority=10)
 
+    # Hooks can fire inside a compiled step, and torch.compile must not trace what follows them.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def tell(self, event: str, *args: Any) -> None:
         if self._timeline is None:
             return
@@ -62,6 +69,8 @@ class Stage:
         try:
             getattr(self._timeline, event)(*args)
         except Exception as error:
+            if _raised_by_a_signal_handler(error):
+                raise
             self._stop("unfinished", f"the recording stopped: {error}", fault=error)
 
     def saw(self, exception: BaseException, action: str) -> None:
@@ -72,7 +81,9 @@ class Stage:
             self._outcome = _outcome(exception)
             self.tell("exception")
         # A Tuner that fails may never put the callbacks back, and then no hook ends the stage.
-        if action == "fit_start" and not any(isinstance(each, MemProfCallback) for each in self._trainer.callbacks):
+        if action == "fit_start" and not any(
+            isinstance(each, MemProfCallback) for each in self._trainer.callbacks
+        ):
             self.end(exception)
 
     def end(self, exception: BaseException | None) -> None:
@@ -118,6 +129,16 @@ def _outcome(exception: BaseException) -> tuple[str, str]:
     cpu_allocator_failed = "DefaultCPUAllocator" in text and "memory" in text
     oom = isinstance(exception, torch.cuda.OutOfMemoryError | MemoryError) or cpu_allocator_failed
     return "oom" if oom else "failed", text
+
+
+def _raised_by_a_signal_handler(error: Exception) -> bool:
+    """Python runs a handler inside whatever is running, and passes it that frame. Its error is the job's."""
+    return any(
+        type(value) is FrameType and value is frame.f_back
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        for local in frame.f_locals.values()
+        for value in (local if type(local) is tuple else (local,))
+    )
 
 
 def _versions() -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import UserDict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -51,18 +52,22 @@ def _subscript(key: Any) -> str:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes
+    """Its `__dict__` and its slots, read without `__getattr__` or any property."""
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for base in type(value).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    found[name] = member.__get__(value)
+    return found
 
 
 def dense_parts(tensor: torch.Tensor, depth: int = 0) -> list[torch.Tensor]:
     """The ordinary tensors that hold this one's data: a DTensor's local shard, a sparse one's parts."""
     if type(tensor) not in _PLAIN and hasattr(type(tensor), "__tensor_flatten__"):
         inner = [value for value in _attributes(tensor).values() if issubclass(type(value), torch.Tensor)]
-        inner = inner or _private.local_shard(tensor)
         return [part for value in inner if depth < _MAX_DEPTH for part in dense_parts(value, depth + 1)]
     layout = tensor.layout
     if layout is torch.strided:

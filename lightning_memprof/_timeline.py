@@ -14,7 +14,7 @@ from lightning_memprof import _private
 from lightning_memprof._manual import StepHooks
 from lightning_memprof._recording import Position, Recording
 
-_WORK = {"fit": "forward", "validate": "validation", "test": "test", "predict": "predict"}
+_WORK = {"fit": "forward", "tune": "forward", "validate": "validation", "test": "test", "predict": "predict"}
 
 
 class Timeline:
@@ -81,8 +81,6 @@ class Timeline:
             self.rest()
 
     def backward_start(self) -> None:
-        if self._recording.traffic is not None:
-            self._recording.traffic.before_backward()
         self._recording.enter("backward")
 
     def backward_end(self) -> None:
@@ -91,6 +89,9 @@ class Timeline:
             self._recording.enter("forward")
 
     def optimizer_start(self) -> None:
+        if self._in_step:
+            # A plain `loss.backward()` fires no hook.
+            self._recording.owners.tag_gradients()
         self._recording.enter("optimizer")
 
     def optimizer_end(self) -> None:

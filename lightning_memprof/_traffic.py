@@ -1,7 +1,7 @@
 """Watches every operator of a few steps, to estimate memory traffic by line.
 
-A dispatch mode is the only way to see operators with their tensors, and torch behaves slightly
-differently under one. So this runs only where the weights come out the same, and says why if not.
+A dispatch mode is the only way to see operators with their tensors. torch would compute differently
+under one, so the tap hides it from the kernels (rust/tap/src/modes.rs).
 """
 
 from __future__ import annotations
@@ -16,9 +16,6 @@ from lightning_memprof import _native, _operator_bytes, _private
 # Step 0 is warm-up, and step 1 sets the peaks that a sampled step is held against.
 _FIRST_STEP = 2
 _SAMPLES = 2
-
-# Under a mode, torch differentiates these by another formula, which can round differently.
-_OTHER_GRADIENT = frozenset({"prod", "cumprod", "_linalg_det", "_linalg_slogdet"})
 
 
 class _Watcher(_private.dispatch_mode_class()):  # type: ignore[misc]
@@ -50,8 +47,6 @@ class _Watcher(_private.dispatch_mode_class()):  # type: ignore[misc]
 
     def _count(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = _private.schema(operator).name.removeprefix("aten::")
-        if name in _OTHER_GRADIENT and args[0].requires_grad and torch.is_grad_enabled():
-            self.obstacle = f"the model differentiates {name}, whose gradient would round differently"
         site, backward = self._site()
         devices = set()
         for device, read, written in _operator_bytes.accesses(operator, args, kwargs, result):
@@ -93,25 +88,22 @@ class Traffic:
         if compiled or self._recorder.has_seen(_private.COMPILED):
             self._give_up("the model is compiled, and watching its operators would change how it runs")
             return
+        if _private.current_dispatch_mode() is not None:
+            self._give_up("another dispatch mode is active")
+            return
+        if obstacle := _native.hide_dispatch_mode(True):
+            self._give_up(obstacle)
+            return
+        self._watcher = _Watcher(self._recorder)
+        self._watcher.__enter__()
         self._recorder.set_sampled(True)
-        watcher = _Watcher(self._recorder)
-        watcher.__enter__()
-        self._watcher = watcher
-
-    def before_backward(self) -> None:
-        watcher = self._watcher
-        if (
-            watcher is not None
-            and watcher.obstacle is not None
-            and _private.current_dispatch_mode() is watcher
-        ):
-            self.end(whole=False)
 
     def end(self, whole: bool) -> None:
         watcher, self._watcher = self._watcher, None
         if watcher is None:
             return
         watcher.__exit__(None, None, None)
+        _native.hide_dispatch_mode(False)
         self._recorder.set_sampled(False)
         if watcher.obstacle is not None:
             self._give_up(watcher.obstacle)

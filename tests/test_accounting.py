@@ -172,7 +172,7 @@ def test_sparse_gradients_and_odd_tensors_are_survived_and_counted(tmp_path):
             Watching.calls += 1
             return super().__torch_function__(func, types, args, kwargs)
 
-    @dataclasses.dataclass
+    @dataclasses.dataclass(slots=True)
     class Batch:
         ids: torch.Tensor
         odd: tuple
@@ -289,6 +289,19 @@ def test_backward_inside_the_optimizers_step_is_not_the_optimizers(tmp_path):
     # The gradient of `sin` takes a cosine and a product, of 16 MiB each.
     assert (peak["phase"], labelled(peak["by_line"], "backward")["bytes"] // MIB) == ("backward", 32)
     assert device(merge(tmp_path))["phases"]["optimizer"]["peak_bytes"] < MIB
+
+
+def test_gradients_of_a_plain_backward_are_gradients(tmp_path):
+    class Model(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx).backward()
+            planted.spike(8)
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    model = Model()
+    model.automatic_optimization = False
+    assert fit(tmp_path, model)["by_category"]["gradients"] == 72 * 4
 
 
 def test_shards_count_at_their_local_size(tmp_path):

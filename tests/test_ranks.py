@@ -56,12 +56,18 @@ def test_merge_names_the_rank_the_bytes_and_the_line(tmp_path, namespace, strate
     assert spreads.fetchall() == [(step, 48 * MIB * (step >= 3)) for step in range(8)]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
-def test_a_rank_that_runs_out_of_memory_says_where(tmp_path, strategy):
-    done = run(SCRIPT, "lightning.pytorch", strategy, "callback", tmp_path, "crash", check=False)
+@pytest.mark.parametrize(
+    ("strategy", "crash", "steps", "where"),
+    [
+        ("ddp", "step", 5, "in the forward phase of step 5"),
+        ("ddp_fork", "step", 5, "in the forward phase of step 5"),
+        ("ddp_fork", "hook", 8, "after step 7"),
+    ],
+)
+def test_a_rank_that_runs_out_of_memory_says_where(tmp_path, strategy, crash, steps, where):
+    done = run(SCRIPT, "lightning.pytorch", strategy, "callback", tmp_path, crash, check=False)
     assert done.returncode != 0
-    report = merge(tmp_path)
-    survivor, victim = report["ranks"]
-    assert (victim["status"], victim["steps"]) == ("oom", 5)
+    survivor, victim = merge(tmp_path)["ranks"]
+    assert (victim["status"], victim["steps"]) == ("oom", steps)
     assert survivor["status"] in ("failed", "unfinished")
-    assert "Rank 1 ran out of memory in the forward phase of step 5" in cli("merge", tmp_path).stdout
+    assert f"Rank 1 ran out of memory {where}" in cli("merge", tmp_path).stdout

@@ -5,9 +5,10 @@ import planted
 import pytest
 import torch
 import workloads
-from product import MIB, QUIET, cli, device, labelled, merge, row_at
+from product import MIB, QUIET, cli, device, labelled, merge, row_at, table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_memprof import MemProfCallback
 
@@ -159,7 +160,11 @@ class Product(workloads.Workload):
         return torch.randn(30)
 
     def loss(self, batch):
-        return (self.weight * batch).prod(1).sum() + (self.weight * batch).cumprod(1).sum()
+        """torch has other formulas for all of these when it notices a dispatch mode."""
+        scaled = self.weight * batch
+        (slope,) = torch.autograd.grad(scaled.prod(1).sum(), scaled, create_graph=True)
+        norm = torch.linalg.svdvals(scaled.detach()).sum() + torch.linalg.eigvalsh(scaled.detach()[:30]).sum()
+        return (slope.mean() + scaled.clone().cumprod_(1).mean() + scaled.prod(1).mean()) * norm
 
 
 @pytest.mark.parametrize(
@@ -193,8 +198,11 @@ def test_weights_and_peaks_are_as_they_were(tmp_path, make, precision):
     (weights, peaks, plain), (sampled_weights, sampled_peaks, sampled) = train(False), train(True)
     assert torch.equal(weights, sampled_weights)
     assert peaks == sampled_peaks
+    # Nothing was hidden to get there: the sampled steps differ by a few scalars at most.
+    rows = zip(table(tmp_path / "False", "phases"), table(tmp_path / "True", "phases"), strict=True)
+    assert all(0 <= watched["peak_bytes"] - row["peak_bytes"] <= 64 for row, watched in rows)
     assert "traffic=True" in plain["traffic_reason"]
-    assert "prod" in sampled["traffic_reason"] if make is Product else sampled["traffic"]
+    assert sampled["traffic"]
 
 
 @pytest.mark.parametrize("whole", [True, False])
@@ -211,6 +219,29 @@ def test_a_compiled_model_is_skipped_with_the_reason(tmp_path, whole):
     cpu = fit(tmp_path, model)
     assert cpu["traffic"] is None
     assert "the model is compiled" in cli("traffic", tmp_path).stdout
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_small_spike_in_a_sampled_step_is_still_the_peak(tmp_path, step):
+    class Model(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            planted.spike(101 if batch_idx == step else 100)
+            return super().training_step(batch, batch_idx)
+
+    peak = fit(tmp_path, Model())["peak"]
+    assert (peak["bytes"] // MIB, peak["step"]) == (101, step)
+
+
+def test_a_mode_of_the_users_own_sees_what_it_would_without_us(tmp_path):
+    class Counting(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            with FlopCounterMode(display=False) as counter:
+                loss = super().training_step(batch, batch_idx)
+            self.kept.append(counter.get_total_flops())
+            return loss
+
+    assert fit(tmp_path, model := Counting())["traffic"]
+    assert model.kept == [2 * 2 * 8 * 8] * 6
 
 
 def test_a_fit_too_short_to_sample_says_so(tmp_path):

@@ -1,6 +1,7 @@
 """Trains on two CPU ranks. From step 3, rank 1 holds 48 MiB more.
 
-Arguments: the namespace, the strategy, how to profile, the log folder, and optionally `crash`.
+Arguments: the namespace, the strategy, how to profile, the log folder, and optionally where rank 1 runs
+out of memory: `step` or `hook`.
 """
 
 import importlib
@@ -20,9 +21,13 @@ class Model(L.LightningModule):
     def training_step(self, batch, batch_idx):
         if self.global_rank == 1 and batch_idx == 3:
             self.extra = torch.ones(48 << 20, dtype=torch.uint8)  # planted
-        if crash and self.global_rank == 1 and batch_idx == 5:
+        if crash == ["step"] and self.global_rank == 1 and batch_idx == 5:
             torch.empty(1 << 60, dtype=torch.uint8)
         return self.layer(batch).sum()
+
+    def on_train_epoch_end(self):
+        if crash == ["hook"] and self.global_rank == 1:
+            torch.empty(1 << 60, dtype=torch.uint8)
 
     def validation_step(self, batch, batch_idx):
         self.layer(batch)

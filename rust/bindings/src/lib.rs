@@ -25,6 +25,11 @@ fn install_tap() -> [Option<String>; 3] {
 }
 
 #[pyfunction]
+fn hide_dispatch_mode(hide: bool) -> Option<String> {
+    memprof_tap::hide_dispatch_mode(hide).err().map(|error| error.to_string())
+}
+
+#[pyfunction]
 fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> {
     let (result, events) = memprof_tap::observe(|| action.call0()?.extract());
     let events = events.into_iter().filter_map(|event| match event {
@@ -59,7 +64,7 @@ mod _native {
     #[pymodule_export]
     use super::recorder::{Owner, Recorder};
     #[pymodule_export]
-    use super::{install_tap, main, observe, read_stack, summary};
+    use super::{hide_dispatch_mode, install_tap, main, observe, read_stack, summary};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

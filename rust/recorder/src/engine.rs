@@ -182,7 +182,9 @@ impl Engine {
 
     /// Brackets the part of a step whose traffic is being estimated.
     pub fn set_sampled(&mut self, sampled: bool) {
-        self.meters.iter_mut().for_each(|meter| meter.set_sampled(self.phase, sampled));
+        if let Some(index) = self.index_of(Device::Cpu) {
+            self.meters[index].set_sampled(self.phase, sampled);
+        }
     }
 
     /// Books the rows to the open step.

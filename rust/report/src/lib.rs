@@ -3,6 +3,7 @@
 //! This crate knows a job only through its files. What they do not hold is `None`, never zero.
 
 pub mod cli;
+mod dating;
 mod gpus;
 mod imbalance;
 mod ledger;

@@ -7,6 +7,7 @@
 
 mod event;
 mod hooks;
+mod modes;
 mod python;
 mod runtime;
 mod sinks;
@@ -16,6 +17,7 @@ mod system;
 
 pub use event::{Allocator, Direction, Event, Totals};
 pub use hooks::{Hooks, install};
+pub use modes::hide_dispatch_mode;
 pub use python::Interpreter;
 pub use sinks::{Sink, Subscription, observe, subscribe};
 pub use stacks::{Code, CodeId, Node, NodeId, Stacks};

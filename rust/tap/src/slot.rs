@@ -28,10 +28,20 @@ impl Slot {
     /// # Safety
     /// `hook` must have the symbol's signature.
     pub unsafe fn patch(&self, hook: usize) -> Result<(), Unavailable> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.patch_in(hook, |_| true) }
+    }
+
+    /// Patches only the libraries whose path is `wanted`.
+    ///
+    /// # Safety
+    /// `hook` must have the symbol's signature.
+    pub unsafe fn patch_in(&self, hook: usize, wanted: fn(&str) -> bool) -> Result<(), Unavailable> {
         // First, because another thread can enter the hook as soon as one import is patched.
         self.resolve()?;
         // SAFETY: the caller vouches for the signature, and the hook now has its original.
-        let patched = unsafe { system::redirect(self.symbol, self.original.load(Ordering::SeqCst), hook) };
+        let patched =
+            unsafe { system::redirect(self.symbol, self.original.load(Ordering::SeqCst), hook, wanted) };
         patched.then_some(()).ok_or(Unavailable::Symbol(self.shown))
     }
 

@@ -104,9 +104,11 @@ mod imp {
     ///
     /// # Safety
     /// `hook` must have the symbol's signature and be ready to be called from any thread.
-    pub unsafe fn redirect(symbol: &CStr, original: usize, hook: usize) -> bool {
+    pub unsafe fn redirect(symbol: &CStr, original: usize, hook: usize, wanted: fn(&str) -> bool) -> bool {
         let mut imports = imports(symbol);
-        imports.retain(|(library, _)| seen_from(library, symbol) == Some(original));
+        imports.retain(|(library, _)| {
+            wanted(&library.to_string_lossy()) && seen_from(library, symbol) == Some(original)
+        });
         let mut pages = PageProtGuard::new();
         // SAFETY: each address is a slot of a loaded library that holds a pointer to this function.
         !imports.is_empty() && imports.iter().all(|(_, slot)| unsafe { pages.override_entry(*slot, hook) })
@@ -139,7 +141,7 @@ mod imp {
         Err(Unavailable::System)
     }
 
-    pub unsafe fn redirect(_: &CStr, _: usize, _: usize) -> bool {
+    pub unsafe fn redirect(_: &CStr, _: usize, _: usize, _: fn(&str) -> bool) -> bool {
         false
     }
 

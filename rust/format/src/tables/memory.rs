@@ -19,7 +19,7 @@ pub struct PhaseRow {
     /// How far above `peak_bytes` the true peak may be: 0 if exact, null if there is no bound.
     pub slack_bytes: Option<Bytes>,
     pub net_bytes: Bytes,
-    /// Traffic was being estimated, which can raise the peak above an ordinary step's.
+    /// Traffic was being estimated, which can add a few bytes to the CPU's peak.
     pub sampled: bool,
 }
 

@@ -27,8 +27,6 @@ pub struct Tapped {
     event: i64,
     tracked: Bytes,
     unexplained: Bytes,
-    /// The largest block allocated outside sampled steps.
-    largest: Bytes,
     doubt: Bytes,
     pub untracked: Bytes,
     /// A parameter, buffer or optimizer state was freed, so another has probably replaced it.
@@ -55,11 +53,11 @@ impl Tapped {
         self.peaks.open_phase(phase, level);
     }
 
-    /// While traffic is sampled, torch does some in-place work out of place, and makes tensors of
-    /// scalars. A high that one such extra block could explain is ours, and is not taken as a peak.
+    /// While traffic is sampled, each Python number given to an operator becomes a CPU tensor twice.
+    /// A high that those few bytes could explain is ours, and is not taken as a peak.
     pub fn set_sampled(&mut self, sampled: bool) {
-        const SCALARS: Bytes = Bytes(64 << 10);
-        self.doubt = if sampled { self.largest + SCALARS } else { Bytes::ZERO };
+        const SCALARS: Bytes = Bytes(1024);
+        self.doubt = if sampled { SCALARS } else { Bytes::ZERO };
     }
 
     pub fn is_sampled(&self) -> bool {
@@ -82,9 +80,6 @@ impl Tapped {
         self.tracked += size;
         self.agree(torch);
         self.insert(phase, address, size, site);
-        if !self.is_sampled() {
-            self.largest = self.largest.max(size);
-        }
         self.totals.allocated(site, size, self.total());
     }
 

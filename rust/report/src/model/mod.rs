@@ -112,8 +112,11 @@ pub struct Peak {
     pub phase: Phase,
     #[serde(flatten)]
     pub held: Held,
-    #[serde(skip)]
+    /// The number of that stage, from 0.
     pub segment: i32,
+    /// Another stage has the same name.
+    #[serde(skip)]
+    pub stage_repeats: bool,
 }
 
 /// What was live at a peak. All of it is `None` without the tap.
@@ -231,9 +234,11 @@ pub struct Imbalance {
     /// Where the heavier rank peaks.
     pub phase: Phase,
     pub step: Step,
-    /// The steps around that peak for which the gap was open. The last is `None` if it never closed.
+    /// The first step in which the gap was open, and the last unless it stayed open to the end.
     pub since_step: Option<Step>,
     pub until_step: Option<Step>,
+    /// How many separate times it opened.
+    pub openings: Option<usize>,
     /// The heavier peak minus the lighter one. Each sums to `spread_bytes`.
     pub by_line: Option<Vec<LineBytes>>,
     pub by_category: Option<BTreeMap<Category, Bytes>>,

@@ -146,6 +146,7 @@ impl DeviceFold {
                 phase: at.phase,
                 held,
                 segment: at.segment,
+                stage_repeats: false,
             }
         });
         let steps = |phase| self.phases.get(&phase).map_or(0, |phase| phase.count);

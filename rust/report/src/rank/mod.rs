@@ -54,13 +54,26 @@ pub fn load<'a>(
     source: &Mutex<SourceText>,
 ) -> Option<Loaded> {
     let mut fold = Fold::default();
-    for segment in segments {
+    let segments: Vec<_> = segments.into_iter().collect();
+    for segment in &segments {
         fold.add_stage(segment);
+    }
+    // The Tuner's trials fill the device on purpose, and would hide the job that follows them.
+    let tunes: Vec<_> = fold.stages.iter().map(|(_, stage)| stage.stage.as_deref() == Some("tune")).collect();
+    let mut last_pid = None;
+    for (index, segment) in segments.into_iter().enumerate() {
+        if tunes[index] && tunes.contains(&false) {
+            continue;
+        }
+        let pid = fold.stages[index].1.pid;
+        if std::mem::replace(&mut last_pid, pid) != pid {
+            fold.devices.values_mut().for_each(DeviceFold::new_process);
+        }
         let code = Code::read(segment);
         fold.add_memory(segment, &code);
         fold.add_movement(segment, &code);
         segment.scan(|row: HostSampleRow| host::add(fold.host.get_or_insert_default(), row));
-        fold.add_gpus(segment);
+        fold.add_gpus(segment, pid);
         let rows = segment.rows::<SourceRow>();
         let mut source = source.lock().unwrap_or_else(PoisonError::into_inner);
         for row in rows {
@@ -106,9 +119,6 @@ impl Fold {
 
     fn add_stage(&mut self, segment: &SegmentReader) {
         let (stage, identity, progress) = stage(segment);
-        if self.stages.last().is_some_and(|(_, last)| last.pid != stage.pid) {
-            self.devices.values_mut().for_each(DeviceFold::new_process);
-        }
         self.stages.push((segment.number, stage));
         self.identity = self.identity.take().or(identity);
         if let Some(dropped) = progress.map(|progress| progress.dropped_rows).filter(|dropped| *dropped > 0) {
@@ -159,7 +169,7 @@ impl Fold {
         }
     }
 
-    fn add_gpus(&mut self, segment: &SegmentReader) {
+    fn add_gpus(&mut self, segment: &SegmentReader, pid: Option<i64>) {
         let mut paired = FxHashMap::default();
         segment.scan(|row: AllocatorRow| {
             self.device(row.device).add_allocator(&row);
@@ -168,7 +178,6 @@ impl Fold {
             }
         });
         segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
-        let pid = self.stages.last().and_then(|(_, stage)| stage.pid);
         segment.scan(|sample: GpuSampleRow| {
             for (&device, fold) in
                 self.devices.iter_mut().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid))
@@ -205,6 +214,10 @@ impl Fold {
             .into_iter()
             .map(|(device, fold)| fold.finish(device, stage_of, &self.reasons))
             .collect();
+        for peak in devices.iter_mut().filter_map(|device| device.peak.as_mut()) {
+            peak.stage_repeats =
+                self.stages.iter().filter(|(_, stage)| stage.stage == peak.stage).count() > 1;
+        }
         devices.sort_by_key(|device| Some(device.device) != training_device);
         let stages: Vec<_> = self.stages.into_iter().map(|(_, stage)| stage).collect();
         let (status, steps) = outcome(&stages);

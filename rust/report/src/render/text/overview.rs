@@ -95,6 +95,12 @@ fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &Pea
         imbalance.min_rank,
     ));
     let when = match (imbalance.since_step, imbalance.until_step) {
+        (Some(since), _) if imbalance.openings > Some(1) => {
+            format!(
+                " The gap comes and goes: it opens {}, first in step {since}.",
+                words::count(imbalance.openings.unwrap_or_default(), "time")
+            )
+        }
         (Some(since), None) => format!(" The gap has been open since step {since}."),
         (Some(since), Some(until)) if since == until => {
             format!(" That gap opens and closes in step {since}.")
@@ -144,6 +150,8 @@ fn troubles(page: &mut Page, report: &Report) {
     let mut groups = BTreeMap::<_, Vec<Rank>>::new();
     for rank in &report.ranks {
         if let Some(text) = rank.stages.iter().max_by_key(|stage| stage.status).and_then(trouble) {
+            let recovered = rank.stages.last().is_some_and(|stage| stage.status == Status::Finished);
+            let text = if recovered { text + " A later stage finished." } else { text };
             groups.entry((std::cmp::Reverse(rank.status), text)).or_default().push(rank.rank);
         }
     }
@@ -169,10 +177,12 @@ fn troubles(page: &mut Page, report: &Report) {
 pub fn gaps_in_measurement(rank: &RankReport) -> impl Iterator<Item = String> {
     let counted = rank.training().filter(|device| device.source == Source::Counters);
     let counted = counted.map(|device| {
-        format!(
-            "The source is counters, with no lines: {}",
-            device.reason.as_deref().unwrap_or("no reason given")
-        )
+        let what = if device.peak.is_some() {
+            "The source is counters, with no lines"
+        } else {
+            "This device needs the tap"
+        };
+        format!("{what}: {}", device.reason.as_deref().unwrap_or("no reason given"))
     });
     counted.into_iter().chain(rank.notes.iter().cloned())
 }
@@ -197,8 +207,16 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
             None => stages.push((name, stage.steps)),
         }
     }
-    let stages: Vec<_> =
-        stages.iter().map(|(name, steps)| format!("{name} of {}", words::count(*steps, "step"))).collect();
+    let stages: Vec<_> = stages
+        .iter()
+        .map(|(name, steps)| {
+            if *name == "tune" {
+                "the Tuner's trials".to_owned()
+            } else {
+                format!("{name} of {}", words::count(*steps, "step"))
+            }
+        })
+        .collect();
     page.paragraph(&format!(
         "Run {}: {}, {}.",
         report.run.id,

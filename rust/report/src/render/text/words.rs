@@ -77,6 +77,7 @@ pub fn percent(part: Bytes, whole: Bytes) -> String {
     match part.0 as f64 * 100.0 / whole.0.max(1) as f64 {
         share if share.abs() < 0.1 && part != Bytes::ZERO => "<0.1%".to_owned(),
         share if share.abs() < 10.0 => format!("{share:.1}%"),
+        share if share >= 1000.0 => "over 1,000%".to_owned(),
         share => format!("{share:.0}%"),
     }
 }
@@ -109,10 +110,17 @@ pub fn moment(phase: Phase, step: Step) -> String {
     }
 }
 
-/// As [`moment`], with the stage if it is not a fit.
+/// As [`moment`], with the stage unless it is the only fit.
 pub fn moment_of(peak: &Peak) -> String {
-    let stage = peak.stage.as_ref().filter(|stage| *stage != "fit");
-    moment(peak.phase, peak.step) + &stage.map(|stage| format!(" of trainer.{stage}()")).unwrap_or_default()
+    let moment = moment(peak.phase, peak.step);
+    match peak.stage.as_deref() {
+        Some("tune") => "in the Tuner's trials".to_owned(),
+        Some(stage) if peak.stage_repeats => {
+            format!("{moment} of trainer.{stage}(), call {} of the run", peak.segment.saturating_add(1))
+        }
+        Some(stage) if stage != "fit" => format!("{moment} of trainer.{stage}()"),
+        _ => moment,
+    }
 }
 
 /// A file's last two names and the line, or a label in brackets.

@@ -1,0 +1,135 @@
+//! Finds when the gap between two ranks opened, and whether it closed or came back.
+
+use std::collections::BTreeMap;
+
+use memprof_format::{Bytes, Phase, Step};
+
+/// The gap counts as open while it is above this fraction of what it is at the peak.
+const OPEN_ABOVE: i64 = 20;
+
+pub type Peaks = BTreeMap<(Step, Phase), Bytes>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dated {
+    pub since: Step,
+    pub until: Option<Step>,
+    pub openings: usize,
+}
+
+/// Follows the gap in the phase of the heavier rank's peak. A gap in another phase may have another
+/// cause, and does not set the peak.
+pub fn date(heavier: &Peaks, lighter: &Peaks, step: Step, phase: Phase) -> Option<Dated> {
+    let gap = |key: &(Step, Phase)| Some(*heavier.get(key)? - *lighter.get(key)?);
+    // Setup happens once, so what it left behind is followed between the steps.
+    let followed = |key: &&(Step, Phase)| {
+        key.1 == phase || (phase == Phase::Setup && key.1 == Phase::Between && key.0 > step)
+    };
+    let gaps: Vec<_> = heavier.keys().filter(followed).filter_map(|key| Some((key.0, gap(key)?))).collect();
+    let (mut dated, first_gap) = around(&gaps, step)?;
+    // Memory taken late in one step first shows in this phase of the next.
+    let before = Step(dated.since.0.saturating_sub(1));
+    let (left, found) = (gap(&(before, Phase::Between)), gap(&(before, phase)));
+    if left
+        .zip(found)
+        .is_some_and(|(left, found)| (left - found) * 4 >= (first_gap - found) * 3 && left > found)
+    {
+        dated.since = before;
+    }
+    Some(dated)
+}
+
+/// Dates a series of gaps, and returns the gap at its first step too.
+fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<(Dated, Bytes)> {
+    // A rank that stopped early has no row for the peak's step, and its last step stands in.
+    let at = gaps.iter().rposition(|(step, _)| *step <= peak)?;
+    let widest = Some(gaps[at].1).filter(|gap| *gap > Bytes::ZERO)?;
+    let open = |gap: Bytes| gap * OPEN_ABOVE > widest;
+    // Another opening must be nearly as wide, or any noise would be one.
+    let spells = gaps.chunk_by(|a, b| open(a.1) == open(b.1));
+    let spells: Vec<_> = spells.filter(|spell| spell.iter().any(|(_, gap)| *gap * 2 > widest)).collect();
+    let (opened, last) = (spells.first()?[0].0, spells.last()?.last()?.0);
+    let mut first = gaps.partition_point(|(step, _)| *step < opened);
+    if first <= at && gaps[first].1 * 4 < widest {
+        first = start_of_growth(gaps, first, at);
+    }
+    let until = (last < gaps.last()?.0).then_some(last);
+    Some((Dated { since: gaps[first].0, until, openings: spells.len() }, gaps[first].1))
+}
+
+/// A gap that grows began before it was large. Follows it back through rises of the size, and at
+/// the spacing, that it has from `first` to `peak`.
+fn start_of_growth(gaps: &[(Step, Bytes)], mut first: usize, peak: usize) -> usize {
+    let rise =
+        |index: usize| gaps[index].1 - index.checked_sub(1).map_or(Bytes::ZERO, |before| gaps[before].1);
+    let usual = rise(first);
+    let similar = |index: &usize| rise(*index) * 2 > usual && rise(*index) < usual * 2;
+    let spacing = (peak - first).div_ceil((first + 1..=peak).filter(similar).count().max(1));
+    while let Some(earlier) = (first.saturating_sub(spacing)..first).rev().find(similar) {
+        first = earlier;
+    }
+    first
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PHASES: [Phase; 3] = [Phase::Forward, Phase::Backward, Phase::Between];
+
+    /// The heavier rank peaks in forward of step `peak`.
+    fn by_phase(count: i64, peak: i64, gap: impl Fn(i64, Phase) -> i64) -> (i64, Option<i64>, usize) {
+        let keys = (0..count).flat_map(|step| PHASES.map(|phase| (Step(step), phase)));
+        let lighter: Peaks = keys.map(|key| (key, Bytes(5000))).collect();
+        let heavier = lighter.keys().map(|key| (*key, Bytes(5000 + gap(key.0.0, key.1)))).collect();
+        let dated = date(&heavier, &lighter, Step(peak), Phase::Forward).unwrap();
+        (dated.since.0, dated.until.map(|until| until.0), dated.openings)
+    }
+
+    fn steps(count: i64, peak: i64, gap: impl Fn(i64) -> i64) -> (i64, Option<i64>, usize) {
+        by_phase(count, peak, |step, _| gap(step))
+    }
+
+    #[test]
+    fn a_gap_from_the_start_is_open_since_step_zero() {
+        assert_eq!(steps(100, 1, |_| 1000), (0, None, 1));
+    }
+
+    #[test]
+    fn a_jump_is_dated_past_an_earlier_small_gap_and_past_noise() {
+        assert_eq!(steps(100, 50, |step| if step < 50 { 30 } else { 1030 }), (50, None, 1));
+        assert_eq!(steps(1000, 999, |step| step % 7 * 5 + if step < 48 { 0 } else { 1000 }), (48, None, 1));
+    }
+
+    #[test]
+    fn scratch_in_another_phase_does_not_date_the_gap() {
+        let gap = |step, phase| i64::from(step >= 10) * 4000 + i64::from(phase == Phase::Between) * 300;
+        assert_eq!(by_phase(20, 10, gap), (10, None, 1));
+    }
+
+    #[test]
+    fn memory_taken_after_the_peaks_phase_is_dated_to_its_own_step() {
+        assert_eq!(
+            by_phase(20, 4, |step, phase| i64::from((step, phase) >= (3, Phase::Backward)) * 1000),
+            (3, None, 1)
+        );
+    }
+
+    #[test]
+    fn a_slow_leak_is_dated_to_its_first_step() {
+        assert_eq!(steps(1000, 999, |step| (step - 99).max(0) * 64), (100, None, 1));
+        assert_eq!(steps(1000, 999, |step| 64 + (step - 99).max(0) * 64), (100, None, 1));
+        assert_eq!(steps(1000, 999, |step| (step + 1) * 64), (0, None, 1));
+        assert_eq!(steps(1000, 999, |step| (step + 1) / 5 * 64), (4, None, 1));
+    }
+
+    #[test]
+    fn a_spike_opens_and_closes() {
+        assert_eq!(steps(100, 7, |step| if step == 7 { 1000 } else { 0 }), (7, Some(7), 1));
+        assert_eq!(steps(100, 7, |step| if (7..=9).contains(&step) { 1000 } else { 0 }), (7, Some(9), 1));
+    }
+
+    #[test]
+    fn a_gap_that_comes_back_is_not_a_spike() {
+        assert_eq!(steps(22, 7, |step| if step % 4 == 3 { 1000 } else { 0 }), (3, Some(19), 5));
+    }
+}
