@@ -69,5 +69,6 @@ def test_a_rank_that_runs_out_of_memory_says_where(tmp_path, strategy, crash, st
     assert done.returncode != 0
     survivor, victim = merge(tmp_path)["ranks"]
     assert (victim["status"], victim["steps"]) == ("oom", steps)
-    assert survivor["status"] in ("failed", "unfinished")
+    # After its last step, rank 0 no longer needs rank 1, and may finish before it is stopped.
+    assert survivor["status"] in ("failed", "unfinished", *["finished"] * (crash == "hook"))
     assert f"Rank 1 ran out of memory {where}" in cli("merge", tmp_path).stdout

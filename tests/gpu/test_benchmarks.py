@@ -15,7 +15,7 @@ def bench(script, tmp_path, *arguments):
 
 
 def test_the_step_takes_at_most_one_percent_longer(tmp_path):
-    ratios = bench("overhead.py", tmp_path)
+    ratios = bench("overhead.py", tmp_path, "resnet50", "gpt2")
     assert ratios["resnet50"] <= 1.01
     assert ratios["gpt2"] <= 1.01
 

@@ -61,7 +61,9 @@ fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<(Dated, Bytes)> {
 fn start_of_growth(gaps: &[(Step, Bytes)], mut first: usize, peak: usize) -> usize {
     let rise =
         |index: usize| gaps[index].1 - index.checked_sub(1).map_or(Bytes::ZERO, |before| gaps[before].1);
-    let usual = rise(first);
+    // What tipped the gap over the threshold may have been a few bytes, so look a little around it.
+    let reach = (peak - first) / 10;
+    let usual = (first.saturating_sub(reach)..=first + reach).map(rise).max().unwrap_or_default();
     let similar = |index: &usize| rise(*index) * 2 > usual && rise(*index) < usual * 2;
     let spacing = (peak - first).div_ceil((first + 1..=peak).filter(similar).count().max(1));
     while let Some(earlier) = (first.saturating_sub(spacing)..first).rev().find(similar) {
@@ -120,6 +122,8 @@ mod tests {
         assert_eq!(steps(1000, 999, |step| 64 + (step - 99).max(0) * 64), (100, None, 1));
         assert_eq!(steps(1000, 999, |step| (step + 1) * 64), (0, None, 1));
         assert_eq!(steps(1000, 999, |step| (step + 1) / 5 * 64), (4, None, 1));
+        let a_little_less_when_it_grows = |step| (step + 1) / 5 * 1000 - i64::from(step % 5 == 4);
+        assert_eq!(steps(200, 199, a_little_less_when_it_grows), (4, None, 1));
     }
 
     #[test]
