@@ -1,4 +1,4 @@
-"""The tensors that this script can list add up to 150 MB, and nvidia-smi shows many GB. Why?
+"""The tensors that this script can list add up to 155 MiB, and nvidia-smi shows many GB. Why?
 
 python examples/nvidia_smi.py logs/
 lightning-memprof merge logs/ --rank 0

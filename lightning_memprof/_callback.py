@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from lightning_memprof import _bases, _private, _run
+from lightning_memprof import _bases, _faults, _private
 from lightning_memprof._options import Options
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class MemProfCallback(_bases.Callback):
             self._stage = Stage(trainer, pl_module, stage, self._options)
         except Exception as error:
             self._stage = None
-            _run.warn_stopped(error)
+            _faults.warn_stopped(error)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import time
 import uuid
 from dataclasses import dataclass
@@ -11,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_memprof import _private
-
-# Not `warnings`, which a job can turn into exceptions.
-log = logging.getLogger("lightning_memprof")
+from lightning_memprof._faults import log
 
 # Rank 0 may be slow to reach `setup`, or have no callback. After this long, another rank decides.
 _WAIT_FOR_RANK_ZERO_S = 10.0
@@ -23,10 +20,6 @@ _WAIT_FOR_RANK_ZERO_S = 10.0
 class Run:
     id: str
     folder: str | None = None
-
-
-def warn_stopped(error: Exception) -> None:
-    log.warning("lightning-memprof stopped recording, and the job goes on: %s", str(error) or repr(error))
 
 
 def of(trainer: Any) -> Run:

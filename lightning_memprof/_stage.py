@@ -10,14 +10,12 @@ import multiprocessing
 import platform
 import socket
 import sys
-import traceback
 from multiprocessing.util import Finalize
-from types import FrameType
 from typing import Any
 
 import torch
 
-from lightning_memprof import _bases, _native, _private, _run
+from lightning_memprof import _bases, _faults, _native, _private, _run
 from lightning_memprof._callback import MemProfCallback
 from lightning_memprof._options import Options
 from lightning_memprof._profiler import MemLabProfiler
@@ -69,8 +67,7 @@ class Stage:
         try:
             getattr(self._timeline, event)(*args)
         except Exception as error:
-            if _raised_by_a_signal_handler(error):
-                raise
+            _faults.raise_if_the_jobs_own(error)
             self._stop("unfinished", f"the recording stopped: {error}", fault=error)
 
     def saw(self, exception: BaseException, action: str) -> None:
@@ -106,17 +103,19 @@ class Stage:
         except Exception as closing_fault:
             fault = fault or closing_fault
         if fault is not None:
-            _run.warn_stopped(fault)
+            _faults.warn_stopped(fault)
         elif self._identity.global_rank == 0 or status in ("failed", "oom"):
             self._print_summary()
 
     def _print_summary(self) -> None:
         # To stderr, since a script's stdout may be its result. Either may be closed.
-        with contextlib.suppress(Exception):
+        try:
             text = _native.summary(
                 self._identity.run_folder, self._identity.global_rank, self._recording.segment, self._detailed
             )
             print(text, end="", file=sys.stderr, flush=True)
+        except Exception as error:
+            _faults.raise_if_the_jobs_own(error)
 
 
 def _outcome(exception: BaseException) -> tuple[str, str]:
@@ -129,16 +128,6 @@ def _outcome(exception: BaseException) -> tuple[str, str]:
     cpu_allocator_failed = "DefaultCPUAllocator" in text and "memory" in text
     oom = isinstance(exception, torch.cuda.OutOfMemoryError | MemoryError) or cpu_allocator_failed
     return "oom" if oom else "failed", text
-
-
-def _raised_by_a_signal_handler(error: Exception) -> bool:
-    """Python runs a handler inside whatever is running, and passes it that frame. Its error is the job's."""
-    return any(
-        type(value) is FrameType and value is frame.f_back
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        for local in frame.f_locals.values()
-        for value in (local if type(local) is tuple else (local,))
-    )
 
 
 def _versions() -> str:
