@@ -156,6 +156,13 @@ impl SegmentReader {
         rows
     }
 
+    /// For tables in which a later row replaces an earlier one: the last of each key, by key.
+    pub fn last_of_each<T: Table, K: Ord>(&self, key: impl Fn(&T) -> K) -> Vec<T> {
+        let mut last = BTreeMap::new();
+        self.scan(|row| drop(last.insert(key(&row), row)));
+        last.into_values().collect()
+    }
+
     pub fn last<T: Table>(&self) -> Option<T> {
         let mut last = None;
         self.scan(|row| last = Some(row));

@@ -58,7 +58,7 @@ fn runs_under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), Error> {
 /// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
 pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
     let (runs, mut warnings) = runs_under(folder)?;
-    let run = choose(&runs, wanted)?;
+    let mut run = choose(&runs, wanted)?.clone();
     in_own_pool(|| {
         let source = Mutex::default();
         let loaded = run.ranks.par_iter().map(|(rank, folders)| {
@@ -72,15 +72,15 @@ pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
         if ranks.is_empty() {
             return Err(Error::Unreadable { id: run.id.clone(), problems: warnings });
         }
-        let read = |rank: &Rank| ranks.binary_search_by_key(rank, |report| report.rank).is_ok();
+        // A rank of which nothing could be read is as good as missing.
+        run.ranks.retain(|rank, _| ranks.binary_search_by_key(rank, |report| report.rank).is_ok());
         let info = RunInfo {
             id: run.id.clone(),
             world_size: run.world_size,
-            missing_ranks: (0..run.world_size).map(Rank).filter(|rank| !read(rank)).collect(),
+            missing_ranks: run.missing_ranks(),
             other_runs: runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect(),
-            path: run.path.clone(),
         };
-        let imbalance = imbalance::find(run, &ranks);
+        let imbalance = imbalance::find(&run, &ranks);
         let source = source.into_inner().unwrap_or_else(PoisonError::into_inner);
         Ok(Report { schema: 1, run: info, ranks, imbalance, gpus, findings: Vec::new(), warnings, source })
     })?

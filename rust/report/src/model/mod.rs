@@ -36,8 +36,6 @@ pub struct RunInfo {
     pub world_size: i32,
     pub missing_ranks: Vec<Rank>,
     pub other_runs: Vec<String>,
-    #[serde(skip)]
-    pub path: PathBuf,
 }
 
 #[derive(Debug, Serialize)]

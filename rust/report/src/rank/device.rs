@@ -85,7 +85,7 @@ impl DeviceFold {
     }
 
     /// Takes a segment's peaks. A job that was killed can have one whose step has no rows.
-    pub fn add_peaks(&mut self, segment: i32, peaks: &[&PeakRow], code: &Code) {
+    pub fn add_peaks(&mut self, segment: i32, peaks: &[PeakRow], code: &Code) {
         let high = |peak: &PeakRow| High {
             least: peak.bytes,
             most: Some(peak.bytes),

@@ -136,36 +136,24 @@ impl Fold {
     }
 
     fn add_movement(&mut self, segment: &SegmentReader, code: &Code) {
-        let mut transfers = BTreeMap::new();
-        segment.scan(|row: TransferRow| {
-            transfers.insert((row.device, row.site, row.direction), row);
-        });
-        for row in transfers.values() {
-            self.device(row.device).movement.add_transfer(row, code);
+        for row in segment.last_of_each(|row: &TransferRow| (row.device, row.site, row.direction)) {
+            self.device(row.device).movement.add_transfer(&row, code);
         }
         segment
             .scan(|row: TrafficRow| self.device(row.device).movement.add_traffic(segment.number, row, code));
     }
 
     fn add_memory(&mut self, segment: &SegmentReader, code: &Code) {
-        let mut described = BTreeMap::new();
-        segment.scan(|row: DeviceRow| drop(described.insert(row.device, row)));
-        for (device, row) in described {
-            self.device(device).describe(row);
+        for row in segment.last_of_each(|row: &DeviceRow| row.device) {
+            self.device(row.device).describe(row);
         }
         segment.scan(|row: PhaseRow| self.device(row.device).add_phase(segment.number, &row));
-        let mut peaks = BTreeMap::new();
-        segment.scan(|row: PeakRow| drop(peaks.insert((row.device, row.phase, row.first_step), row)));
-        let peaks: Vec<_> = peaks.values().collect();
+        let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
         for peaks in peaks.chunk_by(|a, b| a.device == b.device) {
             self.device(peaks[0].device).add_peaks(segment.number, peaks, code);
         }
-        let mut totals = FxHashMap::default();
-        segment.scan(|row: SiteTotalRow| {
-            totals.insert((row.device, row.site), row);
-        });
-        for row in totals.values() {
-            self.device(row.device).lines.add(row, code);
+        for row in segment.last_of_each(|row: &SiteTotalRow| (row.device, row.site)) {
+            self.device(row.device).lines.add(&row, code);
         }
     }
 
