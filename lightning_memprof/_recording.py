@@ -104,9 +104,10 @@ class Recording:
         try:
             if self.traffic is not None:
                 self.traffic.close()
-            self.owners.refresh()
             self._gpus.read_counters()
-            if status != "finished":
+            if status == "finished":
+                self.owners.refresh()
+            else:
                 self.take_last_sample()
         finally:
             self._recorder.close(status, error)

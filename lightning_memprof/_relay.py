@@ -54,17 +54,20 @@ class Relay:
         # Inside a compiled step, hearing an action would break the graph. None there is a boundary.
         if torch.compiler.is_compiling():
             return theirs
-        kind = _private.action_kind(action_name) or self._memprof_stage.other_actions
-        return theirs if kind is None else _watch(self._memprof_stage, kind, theirs)
+        stage, kind = self._memprof_stage, _private.action_kind(action_name)
+        return _watch(stage, kind, theirs) if kind or stage.watches_every_action else theirs
 
 
 @contextmanager
-def _watch(stage: Stage, kind: str, theirs: AbstractContextManager[Any]) -> Iterator[Any]:
-    stage.tell("action_start", kind)
+def _watch(stage: Stage, kind: str | None, theirs: AbstractContextManager[Any]) -> Iterator[Any]:
+    """An action of no kind is no boundary, and only matters if an exception leaves it."""
+    if kind:
+        stage.tell("action_start", kind)
     try:
         with theirs as value:
             yield value
     except BaseException as exception:
         stage.saw(exception, kind)
         raise
-    stage.tell("action_stop", kind)
+    if kind:
+        stage.tell("action_stop", kind)

@@ -51,7 +51,7 @@ class Stage:
         )
         self._outcome: tuple[str, str | None] | None = None
         # In a spawned or forked worker, any action may be the only witness of an exception.
-        self.other_actions = None if multiprocessing.parent_process() is None else "other"
+        self.watches_every_action = multiprocessing.parent_process() is not None
         self._profiler = trainer.profiler
         self._relay = trainer.profiler = Relay(self._profiler, self)
         # A spawned or forked worker that fails gets no `on_exception`, and a forked one no `atexit`.
@@ -70,7 +70,7 @@ class Stage:
             _faults.raise_if_the_jobs_own(error)
             self._stop("unfinished", f"the recording stopped: {error}", fault=error)
 
-    def saw(self, exception: BaseException, action: str) -> None:
+    def saw(self, exception: BaseException, action: str | None) -> None:
         """An exception is leaving an action. It may yet be caught, or the process may be killed next."""
         self.tell("action_failed", action)
         if self._outcome is None:

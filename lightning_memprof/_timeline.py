@@ -142,7 +142,7 @@ class Timeline:
                 self._recording.traffic.end(whole=True)
             self._recording.enter("between")
 
-    def action_failed(self, kind: str) -> None:
+    def action_failed(self, kind: str | None) -> None:
         """The phase stays open, so that the report names the one that failed."""
         if kind == "step":
             self._in_step = False
