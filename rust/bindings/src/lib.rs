@@ -3,9 +3,10 @@
 //! Arguments are converted before the recorder's lock is taken, since converting can run Python,
 //! which can free a tensor, whose hook takes that lock.
 
+mod memlab;
 mod recorder;
+mod report;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use memprof_tap::{Event, Interpreter, Stacks};
@@ -54,17 +55,20 @@ fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32, detaile
     py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment, detailed))
 }
 
-#[pyfunction]
-fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| memprof_report::cli::main(arguments))
-}
-
 #[pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use super::recorder::{Owner, Recorder};
     #[pymodule_export]
-    use super::{hide_dispatch_mode, install_tap, main, observe, read_stack, summary};
+    use super::{hide_dispatch_mode, install_tap, observe, read_stack, summary};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        super::report::register(module)?;
+        super::memlab::register(module)
+    }
 }

@@ -66,8 +66,8 @@ fn journal(run: &Path) -> PathBuf {
 
 #[test]
 fn the_schemas_are_the_published_ones() {
-    fn describe(text: &mut String, field: &arrow::datatypes::Field, depth: usize) {
-        use arrow::datatypes::DataType;
+    fn describe(text: &mut String, field: &arrow_schema::Field, depth: usize) {
+        use arrow_schema::DataType;
         let (kind, children) = match field.data_type() {
             DataType::List(item) => ("List".to_owned(), vec![item.clone()]),
             DataType::Struct(fields) => ("Struct".to_owned(), fields.to_vec()),

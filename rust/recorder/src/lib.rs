@@ -17,6 +17,7 @@ mod source;
 mod tally;
 mod tapped;
 mod transfers;
+pub mod watch;
 mod writer;
 
 pub use engine::{Engine, Position};

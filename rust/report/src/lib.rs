@@ -4,6 +4,7 @@
 
 pub mod cli;
 mod dating;
+pub mod diagnoses;
 mod gpus;
 mod imbalance;
 mod ledger;
@@ -12,6 +13,7 @@ mod merge;
 pub mod model;
 mod rank;
 pub mod render;
+mod words;
 
 pub use merge::{Error, list, merge, summary};
 pub use model::Report;

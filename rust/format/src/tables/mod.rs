@@ -14,7 +14,7 @@ pub use memory::{AllocatorRow, BlockGroup, PeakRow, PhaseRow, SiteLiveRow, SiteT
 pub use movement::{TrafficRow, TransferRow};
 pub use nvml::{GpuProcess, GpuRow, GpuSampleRow};
 
-use arrow::datatypes::FieldRef;
+use arrow_schema::FieldRef;
 
 use crate::table::Thinning;
 use crate::{Error, Table};

@@ -9,8 +9,10 @@ use memprof_format::tables::ProcessMemory;
 use memprof_format::{Bytes, Category, Device, Micros, Phase, Rank, Source, Status, Step};
 use serde::Serialize;
 
+mod finding;
 mod movement;
 
+pub use finding::{Finding, Severity, StackLine};
 pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
 
 #[derive(Debug, Serialize)]
@@ -20,8 +22,8 @@ pub struct Report {
     pub ranks: Vec<RankReport>,
     pub imbalance: Option<Imbalance>,
     pub gpus: Vec<Gpu>,
-    /// No diagnosis exists yet, so this is always empty.
-    pub findings: Vec<()>,
+    /// Worst first.
+    pub findings: Vec<Finding>,
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub source: SourceText,

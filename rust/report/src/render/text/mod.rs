@@ -6,18 +6,19 @@ mod holders;
 mod host;
 mod lines;
 mod list;
-mod overview;
-mod page;
+pub(crate) mod overview;
+pub(crate) mod page;
 mod phases;
 mod summary;
 mod traffic;
 mod transfers;
-mod words;
 
+use crate::words;
+
+pub use crate::words::{clean, ranks};
 pub use account::account;
 pub use lines::lines;
 pub use list::list;
 pub use overview::overview;
 pub use summary::summary;
 pub use traffic::traffic;
-pub use words::{clean, ranks};

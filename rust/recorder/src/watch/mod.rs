@@ -1,0 +1,1 @@
+//! Measures chosen lines as they run, apart from any recording.

@@ -1,0 +1,51 @@
+//! The report's verdicts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use memprof_format::{Bytes, Device, Rank};
+use serde::Serialize;
+use strum::Display;
+
+/// From least to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Severity {
+    #[default]
+    Info,
+    Warning,
+    Error,
+}
+
+/// One cause, on all the ranks that have it. The figures are those of the worst of them.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Finding {
+    pub code: &'static str,
+    pub severity: Severity,
+    pub ranks: Vec<Rank>,
+    pub device: Option<Device>,
+    /// Each diagnosis's page says what this counts.
+    pub bytes: Option<Bytes>,
+    pub holder: Option<String>,
+    pub message: String,
+    pub fix: String,
+    /// Where the memory was allocated, innermost line first.
+    pub stack: Vec<StackLine>,
+    /// The message's other numbers, by the names on the diagnosis's page.
+    pub figures: BTreeMap<&'static str, i64>,
+    /// Which of the diagnosis's kinds this is, where its page lists some.
+    pub kind: Option<&'static str>,
+    /// The code of the finding that this one is a symptom of.
+    pub cause: Option<&'static str>,
+    /// Findings with the same code and subject are one.
+    #[serde(skip)]
+    pub subject: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct StackLine {
+    pub file: Arc<str>,
+    pub line: i32,
+    pub function: Arc<str>,
+}
