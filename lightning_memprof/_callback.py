@@ -73,7 +73,7 @@ class MemProfCallback(_bases.Callback):
         self._tell("loop_start")
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._tell("rest")
+        self._tell("epoch_end")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._tell("loop_end")

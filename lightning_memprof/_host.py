@@ -9,6 +9,7 @@ import torch
 from lightning_memprof import _native, _private
 
 _UPDATE_EVERY_S = 0.5
+_EARLY_SAMPLES = 48
 
 
 class Host:
@@ -16,16 +17,23 @@ class Host:
         self._recorder = recorder
         self._workers: list[int] = []
         self._next_update = 0.0
+        self._steps_with_workers = 0
+        self._next_sample = 0
+        self._early_samples = _EARLY_SAMPLES
 
     def update_if_due(self) -> None:
         """Called at each step's end."""
         workers = _private.daemon_children()
-        new_workers = bool(workers) and not self._workers
-        if new_workers or time.monotonic() >= self._next_update:
+        if workers != self._workers:
+            self._steps_with_workers = self._next_sample = 0
+        if workers != self._workers or time.monotonic() >= self._next_update:
             self.update()
-        if new_workers:
-            # An epoch can be over, and its workers gone, before the next regular sample.
+        # Workers grow fastest in their first steps, and can be gone before the next regular sample.
+        if workers and self._steps_with_workers >= self._next_sample and self._early_samples > 0:
+            self._next_sample = max(self._steps_with_workers + 1, self._steps_with_workers * 4 // 3)
+            self._early_samples -= 1
             self._recorder.sample_host_soon()
+        self._steps_with_workers += 1
 
     def update(self) -> None:
         self._next_update = time.monotonic() + _UPDATE_EVERY_S

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from lightning_memprof._inquiry import Settings
 from lightning_memprof._recording import Identity
 from lightning_memprof._selfcheck import Obstacles
 
@@ -20,6 +21,10 @@ def read_stack() -> list[tuple[str, str, int]]:
     """The caller's frames as the tap reads them, innermost first: file, function and line."""
 
 def summary(run_folder: str, rank: int, segment: int, detailed: bool) -> str: ...
+def alarm(run_folder: str, rank: int, segment: int) -> str | None:
+    """A warning, if what the segment has written so far shows a leak that will exhaust memory."""
+
+def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
 
 class Owner:
@@ -67,3 +72,29 @@ class Recorder:
     def sample_host_soon(self) -> None: ...
     def flush(self) -> None: ...
     def close(self, status: str, error: str | None) -> None: ...
+
+class Evidence:
+    def __init__(self, recorder: Recorder) -> None: ...
+    def set_settings(self, settings: Settings, cudnn_benchmark: bool, expandable_segments: bool) -> None: ...
+    def set_room(self, device: str, room: int, capped: bool, allocated: int | None) -> None: ...
+    def look(self, batch_bytes: int | None) -> bool:
+        """Looks for growth after a batch, or with None after the loop. Returns whether to walk."""
+
+    def end_epoch(self, validation: bool) -> None: ...
+    def failures(self) -> int: ...
+    def suspect_bytes(self) -> int: ...
+    def unheld(self, held: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], int]:
+        """The candidates of growing sites that have no holder, and what such sites have gained."""
+
+    def add_walk(
+        self,
+        trails: Sequence[tuple[str, str, str]],
+        found: Sequence[tuple[int, int | None, int]],
+        graph: int | None,
+        objects: Sequence[tuple[int, int]],
+    ) -> None:
+        """Takes kinds, roots and paths; then addresses with CPU sizes, and counts, by index of those."""
+
+    def live_blocks(
+        self, device: str
+    ) -> list[tuple[int, int, str, str | None, int | None, str | None]] | None: ...

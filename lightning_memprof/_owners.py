@@ -43,6 +43,7 @@ class Owners:
         self._parameters: list[tuple[weakref.ref[torch.nn.Module], str, str, str]] = []
         self._gradient_owners: dict[str, _native.Owner] = {}
         self._untracked: dict[str, int] = {}
+        self.batch_bytes = 0
         self._steps = 0
         self._state_count = 0
         self._next_walk = 0.0
@@ -52,8 +53,11 @@ class Owners:
 
     def tag_batch(self, batch: Any) -> None:
         with _private.without_torch_function():
-            found = _storages.tensors_in(batch, "batch", objects=True)
-            self._tag("inputs", ((tensor, name, None) for name, tensor in found))
+            found = [
+                (tensor, name, None) for name, tensor in _storages.tensors_in(batch, "batch", objects=True)
+            ]
+            self._tag("inputs", found)
+            self.batch_bytes = sum(tensor.numel() * tensor.element_size() for tensor, *_ in found)
 
     def tag_gradients(self) -> None:
         with _private.without_torch_function():

@@ -216,6 +216,89 @@ def newest_autograd_node() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 
 
+def graph_of(tensor: torch.Tensor) -> Any:
+    """`grad_fn`, past any property of a subclass."""
+    import torch
+
+    return vars(torch._C.TensorBase)["grad_fn"].__get__(tensor)
+
+
+def gradient_of(leaf: torch.Tensor) -> torch.Tensor | None:
+    import torch
+
+    gradient: torch.Tensor | None = vars(torch._C.TensorBase)["grad"].__get__(leaf)
+    return gradient
+
+
+def saved_by(node: Any) -> list[torch.Tensor] | None:
+    """What an autograd node holds, or None if this torch only shows that through the unpack hooks."""
+    import torch
+
+    held = list(getattr(node, "__dict__", {}).values())
+    for name in _saved_names(type(node)):
+        saved = getattr(node, name)
+        for each in saved if type(saved) is tuple else (saved,):
+            if not hasattr(type(each), "data"):
+                return None
+            held.append(each.data)
+    if type(node).__name__ == "AccumulateGrad":
+        held.append(node.variable)
+    return [each for each in held if issubclass(type(each), torch.Tensor)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def storages_from_other_processes() -> int:
+    """How many of the storages that arrived through shared memory are still alive."""
+    cache = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
+    return sum(not reference.expired() for reference in list(dict.values(cache)))
+
+
+def allocator_settings() -> str:
+    """What the CUDA allocator was last told. Older versions of torch cannot say."""
+    import torch
+
+    return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
+
+
+def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes as its code sees them, given its `__dict__`."""
+    tables = [attributes.pop(name, None) for name in ("_parameters", "_buffers", "_modules")]
+    return {
+        name: item for table in tables if issubclass(type(table), dict) for name, item in dict.items(table)
+    } | attributes
+
+
+def package_of(kind: type) -> str:
+    module = type.__getattribute__(kind, "__dict__").get("__module__")
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def is_metric(kind: type) -> bool:
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    return any(base is metric for base in type.__getattribute__(kind, "__mro__"))
+
+
+def is_scaffolding(kind: type) -> bool:
+    """Whether such an object is a part of the model or the Trainer, rather than something they keep."""
+    import torch
+
+    return issubclass(kind, torch.nn.Module) or package_of(kind) in ("lightning", "pytorch_lightning")
+
+
+def loaders_of(trainer: Any) -> list[tuple[str, Any]]:
+    """The data loaders that are set up, and the iterators over them, which hold prefetched batches."""
+    names = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
+    loops = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+    return [
+        *((name, getattr(trainer, name)) for name in names),
+        *((f"{name}._data_fetcher", getattr(trainer, name)._data_fetcher) for name in loops),
+    ]
+
+
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The public accessors refuse a tensor that is not coalesced."""
     return [tensor._indices(), tensor._values()]

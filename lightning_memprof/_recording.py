@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ import torch
 from lightning_memprof import _native, _rules, _selfcheck
 from lightning_memprof._devices import Gpus
 from lightning_memprof._host import Host
+from lightning_memprof._inquiry import Inquiry
 from lightning_memprof._options import Options
 from lightning_memprof._owners import Owners
 from lightning_memprof._traffic import Traffic
@@ -36,6 +39,30 @@ class Identity:
 class Position(NamedTuple):
     step: int
     validation_batch: int | None = None
+
+
+class LiveBlock(NamedTuple):
+    address: int
+    size: int
+    category: str
+    file: str | None
+    line: int | None
+    # Set where there is no line.
+    label: str | None
+
+
+# By the process that began them, oldest first.
+_running: weakref.WeakKeyDictionary[Recording, int] = weakref.WeakKeyDictionary()
+
+
+def live_blocks(device: str) -> list[LiveBlock] | None:
+    """What the newest recording knows to be live. None if there is none, or the device has no tap."""
+    ours = [recording for recording, pid in _running.items() if pid == os.getpid()]
+    try:
+        blocks = ours[-1].inquiry.evidence.live_blocks(device) if ours else None
+    except RuntimeError:
+        return None
+    return None if blocks is None else [LiveBlock(*block) for block in blocks]
 
 
 class Recording:
@@ -64,6 +91,9 @@ class Recording:
             sampling = options.traffic and identity.stage == "fit"
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self._gpus.tap_obstacle
             self.traffic = Traffic(self._recorder, model, no_tap or obstacles.stacks) if sampling else None
+            alarm = functools.partial(_native.alarm, identity.run_folder, identity.global_rank, self.segment)
+            self.inquiry = Inquiry(self._recorder, model, alarm)
+            _running[self] = os.getpid()
         except Exception as error:
             self._recorder.close("unfinished", f"the recording stopped: {error}")
             raise
@@ -86,8 +116,11 @@ class Recording:
         self._position, self.phase = position, phase
         self._recorder.next_step(*(position or Position(0)), phase)
 
-    def finish_batch(self) -> None:
-        self._recorder.finish_batch()
+    def finish_batch(self, counted: bool = True) -> None:
+        """A validation batch inside a fit is not counted."""
+        if counted:
+            self._recorder.finish_batch()
+        self.inquiry.batch_end(self.owners.batch_bytes)
 
     def take_last_sample(self) -> None:
         """With this thread waiting, NVML and torch describe the same instant, however short the run."""
@@ -97,17 +130,24 @@ class Recording:
         self._gpus.read_allocators()
 
     def save_now(self) -> None:
+        """Called while an exception is handled. The process may not live to close the recording."""
         self.owners.refresh()
         self._recorder.flush()
+        if self.inquiry.exception():
+            self._recorder.sample()
+            self._recorder.flush()
 
     def close(self, status: str, error: str | None) -> None:
         try:
+            _running.pop(self, None)
+            self.inquiry.close()
             if self.traffic is not None:
                 self.traffic.close()
             self._gpus.read_counters()
             if status == "finished":
                 self.owners.refresh()
             else:
+                self.inquiry.exception()
                 self.take_last_sample()
         finally:
             self._recorder.close(status, error)

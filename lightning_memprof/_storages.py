@@ -6,7 +6,7 @@ from collections import UserDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -36,13 +36,13 @@ def tensors_in(root: Any, name: str, *, objects: bool) -> Iterator[tuple[str, to
 def _children(value: Any, objects: bool) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     if issubclass(kind, UserDict):
-        value, kind = _attributes(value).get("data", {}), dict
+        value, kind = attributes(value).get("data", {}), dict
     if issubclass(kind, dict):
         return ((_subscript(key), child) for key, child in dict.items(value))
     for sequence in (list, tuple, deque):
         if issubclass(kind, sequence):
             return ((f"[{index}]", child) for index, child in enumerate(sequence.__iter__(value)))
-    return ((f".{key}", child) for key, child in (_attributes(value) if objects else {}).items())
+    return ((f".{key}", child) for key, child in (attributes(value) if objects else {}).items())
 
 
 def _subscript(key: Any) -> str:
@@ -51,13 +51,16 @@ def _subscript(key: Any) -> str:
     return f"[{key}]" if type(key) is int else "[...]"
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     """Its `__dict__` and its slots, read without `__getattr__` or any property."""
     found: dict[str, Any] = {}
-    with suppress(AttributeError):
-        found.update(object.__getattribute__(value, "__dict__"))
-    for base in type(value).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+    for base in reversed(type.__getattribute__(type(value), "__mro__")):
+        members = type.__getattribute__(base, "__dict__")
+        if type(own := members.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
+            # A proxy that is written in C may forward even this, and give anything.
+            with suppress(Exception):
+                found.update(dict.items(own.__get__(value)))
+        for name, member in members.items() if "__slots__" in members else ():
             if type(member) is MemberDescriptorType:
                 with suppress(AttributeError):
                     found[name] = member.__get__(value)
@@ -67,7 +70,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 def dense_parts(tensor: torch.Tensor, depth: int = 0) -> list[torch.Tensor]:
     """The ordinary tensors that hold this one's data: a DTensor's local shard, a sparse one's parts."""
     if type(tensor) not in _PLAIN and hasattr(type(tensor), "__tensor_flatten__"):
-        inner = [value for value in _attributes(tensor).values() if issubclass(type(value), torch.Tensor)]
+        inner = [value for value in attributes(tensor).values() if issubclass(type(value), torch.Tensor)]
         return [part for value in inner if depth < _MAX_DEPTH for part in dense_parts(value, depth + 1)]
     layout = tensor.layout
     if layout is torch.strided:
@@ -89,6 +92,14 @@ def address(tensor: torch.Tensor) -> int:
         return max(first - int(tensor.storage_offset()) * tensor.element_size(), 0) if first else 0
     except RuntimeError:
         return 0
+
+
+def on_the_cpu(tensor: torch.Tensor) -> tuple[int | None, bool]:
+    """The size of a dense tensor's storage if it is on the CPU, and whether that is shared memory."""
+    if not tensor.is_cpu:
+        return None, False
+    storage = tensor.untyped_storage()
+    return storage.nbytes(), storage.is_shared()
 
 
 def reports_its_free(tensor: torch.Tensor) -> bool:

@@ -6,11 +6,12 @@ one only says which phase is open now. docs/architecture.md has the resulting ta
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning_memprof import _private
+from lightning_memprof import _job, _private
 from lightning_memprof._manual import StepHooks
 from lightning_memprof._recording import Position, Recording
 
@@ -23,6 +24,7 @@ class Timeline:
     ) -> None:
         self._recording = recording
         self._fitting = stage == "fit"
+        self._stage = stage
         self._work = _WORK[stage]
         self._model = model
         self._trainer = trainer
@@ -35,6 +37,8 @@ class Timeline:
         # The phases to return to after a checkpoint, or after a fetch inside the step.
         self._interrupted: list[str] = []
         self._step_hooks = StepHooks(tell)
+        self._described = False
+        recording.inquiry.roots = functools.partial(_job.roots, trainer, model)
 
     def close(self) -> None:
         self._step_hooks.remove()
@@ -43,9 +47,14 @@ class Timeline:
         self._looping = True
 
     def loop_end(self) -> None:
-        self.rest()
+        self.epoch_end()
+        self._recording.inquiry.loop_end()
         # Next, Lightning moves the model off the GPU and empties the cache.
         self._recording.take_last_sample()
+
+    def epoch_end(self) -> None:
+        self.rest()
+        self._recording.inquiry.evidence.end_epoch(False)
 
     def rest(self) -> None:
         self._recording.enter("between" if self._batches else "setup")
@@ -61,6 +70,7 @@ class Timeline:
             self.loop_end()
             return
         self._validating_in_fit = False
+        self._recording.inquiry.evidence.end_epoch(True)
         if self._batches:
             self._recording.move(Position(self._batches - 1), "between")
         else:
@@ -69,12 +79,16 @@ class Timeline:
     def batch_start(self, batch: Any) -> None:
         self._reach_batch(self._work)
         self._recording.owners.tag_batch(batch)
+        if not self._described and not self._validating_in_fit:
+            self._described = True
+            self._recording.inquiry.describe(_job.settings(self._trainer, self._stage, batch))
         if self._fitting and not self._model.automatic_optimization:
             self._step_hooks.watch(self._trainer.optimizers)
 
     def batch_end(self) -> None:
         if self._validating_in_fit:
             self._validation_batches += 1
+            self._recording.finish_batch(counted=False)
         else:
             self._batches += 1
             self._recording.finish_batch()

@@ -3,6 +3,7 @@
 //! Arguments are converted before the recorder's lock is taken, since converting can run Python,
 //! which can free a tensor, whose hook takes that lock.
 
+mod evidence;
 mod memlab;
 mod recorder;
 mod report;
@@ -36,7 +37,7 @@ fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> 
     let events = events.into_iter().filter_map(|event| match event {
         Event::Allocate { address, size, .. } => Some((address, Some(size))),
         Event::Free { address, .. } => Some((address, None)),
-        Event::Transfer { .. } => None,
+        Event::OutOfMemory { .. } | Event::Transfer { .. } => None,
     });
     Ok((result?, events.collect()))
 }
@@ -55,14 +56,22 @@ fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32, detaile
     py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment, detailed))
 }
 
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+fn alarm(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32) -> Option<String> {
+    py.detach(|| memprof_report::alarm(&run_folder, memprof_format::Rank(rank), segment))
+}
+
 #[pymodule]
 mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use super::evidence::{Evidence, note_collection};
+    #[pymodule_export]
     use super::recorder::{Owner, Recorder};
     #[pymodule_export]
-    use super::{hide_dispatch_mode, install_tap, observe, read_stack, summary};
+    use super::{alarm, hide_dispatch_mode, install_tap, observe, read_stack, summary};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

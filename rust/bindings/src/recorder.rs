@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 
 use crate::runtime_error;
 
-fn parse<T: FromStr>(name: &str) -> PyResult<T> {
+pub fn parse<T: FromStr>(name: &str) -> PyResult<T> {
     name.parse().map_err(|_| PyValueError::new_err(format!("unknown name {name:?}")))
 }
 
@@ -65,7 +65,7 @@ type Traffic = ((String, i32, bool, String), [i64; 3]);
 pub struct Recorder(memprof_recorder::Recorder);
 
 impl Recorder {
-    fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> PyResult<R> {
+    pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> PyResult<R> {
         self.0.with(action).map_err(runtime_error)
     }
 }

@@ -1,15 +1,16 @@
 //! One device, measured by the tap or by torch's counters.
 
 use memprof_format::tables::AllocatorRow;
-use memprof_format::{Bytes, Device, Micros, Phase};
+use memprof_format::{Bytes, Device, Micros, Phase, Step};
 use memprof_tap::Totals;
 
 use crate::Position;
 use crate::counters::Counters;
 use crate::outbox::Outbox;
+use crate::shortages::{Request, Shortages};
 use crate::sites::Site;
 use crate::tally::Tally;
-use crate::tapped::Tapped;
+use crate::tapped::{Tapped, Time};
 
 /// One reading of the statistics of torch's CUDA allocator.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,6 +34,7 @@ pub struct Meter {
     pub events: u64,
     gauge: Gauge,
     tally: Tally,
+    shortages: Shortages,
     reserved: Bytes,
     /// Counts the changes of `reserved`, so that a reader can tell that it held still.
     pub reserved_changes: u64,
@@ -54,6 +56,7 @@ impl Meter {
             events: 0,
             gauge: Gauge::Counters(Counters::default()),
             tally: Tally::default(),
+            shortages: Shortages::default(),
             reserved: Bytes::ZERO,
             reserved_changes: 0,
             paired_sample: None,
@@ -106,20 +109,42 @@ impl Meter {
     }
 
     /// Hands over the highest peak if it changed, and with `all` every peak and total that did.
-    pub fn take_rows(&mut self, all: bool, outbox: &mut Outbox) {
+    pub fn take_rows(&mut self, all: bool, time: &Time, outbox: &mut Outbox) {
         if let Gauge::Tap(tapped) = &mut self.gauge {
             outbox.peaks.extend(tapped.peaks.take_rows(self.device, all));
+            self.shortages.take_rows(self.device, tapped.peaks.take_failure(), &mut outbox.shortages);
+            tapped.growth.take_rows(self.device, time, all, &mut outbox.growth);
+            tapped.collected.take_rows(self.device, &tapped.totals, all, &mut outbox.collected);
             if all {
                 outbox.site_totals.extend(tapped.totals.take_total_rows(self.device));
             }
         }
     }
 
-    pub fn allocate(&mut self, phase: Phase, address: usize, size: Bytes, site: Site, torch: Option<Totals>) {
-        self.change(phase, torch, |tapped, total| {
-            tapped.allocate(phase, address, size, site, total);
+    pub fn allocate(&mut self, step: Step, address: usize, size: Bytes, site: Site, torch: Option<Totals>) {
+        if let Some(Totals { allocated, reserved }) =
+            torch.filter(|torch| self.reserved != torch.reserved.into())
+        {
+            let request =
+                Request { step, site, size, allocated: allocated.into(), reserved: Some(reserved.into()) };
+            self.shortages.reserve_moved(request, self.reserved);
+        }
+        self.change(site.phase, torch, |tapped, total| {
+            tapped.allocate(site.phase, address, size, site, total);
             size
         });
+    }
+
+    pub fn fail(&mut self, step: Step, size: Bytes, site: Site, torch: Option<Totals>) {
+        let reserved = torch.map(|torch| torch.reserved.into());
+        if let Some(reserved) = reserved {
+            self.see_reserved(reserved);
+        }
+        if let Gauge::Tap(tapped) = &mut self.gauge {
+            tapped.fail(torch.map(|torch| torch.allocated.into()));
+            self.shortages
+                .fail(self.device, Request { step, site, size, allocated: tapped.total(), reserved });
+        }
     }
 
     pub fn free(&mut self, phase: Phase, address: usize, site: impl FnOnce() -> Site, torch: Option<Totals>) {
@@ -163,6 +188,7 @@ impl Meter {
     /// later reading confirms that it did not move.
     pub fn read_allocator(&mut self, position: Position, stats: AllocatorStats) -> AllocatorRow {
         self.see_reserved(stats.reserved);
+        self.shortages.count_retries(stats.retries);
         AllocatorRow {
             step: position.step,
             validation_batch: position.validation_batch,

@@ -1,7 +1,8 @@
 //! Rows that wait for the writer thread.
 
 use memprof_format::tables::{
-    AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow,
+    AllocatorRow, CapacityRow, CollectedRow, DeviceRow, GpuRow, GpuSampleRow, GrowthRow, HolderRow,
+    HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow, ScalingRow, SettingsRow, ShortageRow,
     SiteLiveRow, SiteRow, SiteTotalRow, StackRow, TrafficRow, TransferRow,
 };
 use memprof_format::{Error, Frame};
@@ -28,6 +29,13 @@ pub struct Outbox {
     pub host_samples: Vec<HostSampleRow>,
     pub transfers: Vec<TransferRow>,
     pub traffic: Vec<TrafficRow>,
+    pub growth: Vec<GrowthRow>,
+    pub collected: Vec<CollectedRow>,
+    pub holders: Vec<HolderRow>,
+    pub shortages: Vec<ShortageRow>,
+    pub capacity: Vec<CapacityRow>,
+    pub scaling: Vec<ScalingRow>,
+    pub settings: Vec<SettingsRow>,
     /// Source for the writer to read, since the engine may not touch the disk.
     pub excerpts: Vec<Excerpt>,
 }
@@ -62,6 +70,13 @@ impl Outbox {
         frame.push(&self.host_samples)?;
         frame.push(&self.transfers)?;
         frame.push(&self.traffic)?;
+        frame.push(&self.growth)?;
+        frame.push(&self.collected)?;
+        frame.push(&self.holders)?;
+        frame.push(&self.shortages)?;
+        frame.push(&self.capacity)?;
+        frame.push(&self.scaling)?;
+        frame.push(&self.settings)?;
         Ok(frame)
     }
 }

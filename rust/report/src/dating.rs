@@ -14,6 +14,8 @@ pub struct Dated {
     pub since: Step,
     pub until: Option<Step>,
     pub openings: usize,
+    /// The gap in its first step, and in the peak's.
+    pub gaps: (Bytes, Bytes),
 }
 
 /// Follows the gap in the phase of the heavier rank's peak. A gap in another phase may have another
@@ -25,7 +27,8 @@ pub fn date(heavier: &Peaks, lighter: &Peaks, step: Step, phase: Phase) -> Optio
         key.1 == phase || (phase == Phase::Setup && key.1 == Phase::Between && key.0 > step)
     };
     let gaps: Vec<_> = heavier.keys().filter(followed).filter_map(|key| Some((key.0, gap(key)?))).collect();
-    let (mut dated, first_gap) = around(&gaps, step)?;
+    let mut dated = around(&gaps, step)?;
+    let first_gap = dated.gaps.0;
     // Memory taken late in one step first shows in this phase of the next.
     let before = Step(dated.since.0.saturating_sub(1));
     let (left, found) = (gap(&(before, Phase::Between)), gap(&(before, phase)));
@@ -38,8 +41,7 @@ pub fn date(heavier: &Peaks, lighter: &Peaks, step: Step, phase: Phase) -> Optio
     Some(dated)
 }
 
-/// Dates a series of gaps, and returns the gap at its first step too.
-fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<(Dated, Bytes)> {
+fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<Dated> {
     // A rank that stopped early has no row for the peak's step, and its last step stands in.
     let at = gaps.iter().rposition(|(step, _)| *step <= peak)?;
     let widest = Some(gaps[at].1).filter(|gap| *gap > Bytes::ZERO)?;
@@ -53,7 +55,7 @@ fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<(Dated, Bytes)> {
         first = start_of_growth(gaps, first, at);
     }
     let until = (last < gaps.last()?.0).then_some(last);
-    Some((Dated { since: gaps[first].0, until, openings: spells.len() }, gaps[first].1))
+    Some(Dated { since: gaps[first].0, until, openings: spells.len(), gaps: (gaps[first].1, widest) })
 }
 
 /// A gap that grows began before it was large. Follows it back through rises of the size, and at

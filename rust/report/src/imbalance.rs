@@ -40,6 +40,7 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
         since_step: dated.map(|dated| dated.since),
         until_step: dated.and_then(|dated| dated.until),
         openings: dated.map(|dated| dated.openings),
+        gaps: dated.map(|dated| dated.gaps),
         by_line,
         by_category,
     })

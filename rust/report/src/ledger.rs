@@ -23,6 +23,11 @@ impl Reading {
         (self.torch.reserved_bytes, self.used) >= (other.torch.reserved_bytes, other.used)
     }
 
+    /// What this process holds beyond torch's reserve, if NVML says.
+    pub fn outside_torch(&self) -> Option<Bytes> {
+        self.shares(|_| false).ok().map(|[own, ..]| own - self.torch.reserved_bytes)
+    }
+
     pub fn ledger(&self, is_rank: impl Fn(i64) -> bool) -> Ledger {
         let AllocatorRow { allocated_bytes: allocated, reserved_bytes: reserved, .. } = self.torch;
         let fragmented = self.torch.inactive_split_bytes;

@@ -5,6 +5,7 @@
 pub mod cli;
 mod dating;
 pub mod diagnoses;
+mod evidence;
 mod gpus;
 mod imbalance;
 mod ledger;
@@ -15,5 +16,5 @@ mod rank;
 pub mod render;
 mod words;
 
-pub use merge::{Error, list, merge, summary};
+pub use merge::{Error, alarm, list, merge, summary};
 pub use model::Report;

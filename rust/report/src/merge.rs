@@ -7,9 +7,9 @@ use memprof_format::{Rank, RankReader, Run, Status, find_runs, rank_folder};
 use rayon::prelude::*;
 
 use crate::gpus::{self, Pids};
-use crate::model::{Gpu, RankReport, Report, RunInfo, RunListing, SourceText};
+use crate::model::{Finding, Gpu, RankReport, Report, RunInfo, RunListing, SourceText};
 use crate::rank::{self, Loaded};
-use crate::{imbalance, render};
+use crate::{diagnoses, imbalance, render};
 
 /// Why there is no report.
 #[derive(Debug, thiserror::Error)]
@@ -68,7 +68,7 @@ pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
         let (loaded, problems): (Vec<_>, Vec<_>) = loaded.unzip();
         warnings.extend(problems.iter().flatten().map(ToString::to_string));
         warnings.dedup();
-        let (ranks, gpus) = assemble(loaded.into_iter().flatten().collect());
+        let (ranks, gpus, findings) = assemble(loaded.into_iter().flatten().collect());
         if ranks.is_empty() {
             return Err(Error::Unreadable { id: run.id.clone(), problems: warnings });
         }
@@ -82,7 +82,9 @@ pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
         };
         let imbalance = imbalance::find(&run, &ranks);
         let source = source.into_inner().unwrap_or_else(PoisonError::into_inner);
-        Ok(Report { schema: 1, run: info, ranks, imbalance, gpus, findings: Vec::new(), warnings, source })
+        let mut report = Report { schema: 1, run: info, ranks, imbalance, gpus, findings, warnings, source };
+        diagnoses::conclude(&mut report);
+        Ok(report)
     })?
 }
 
@@ -101,7 +103,8 @@ fn choose<'a>(runs: &'a [Run], wanted: Option<&str>) -> Result<&'a Run, Error> {
 }
 
 /// Does what needs every rank's process ids.
-fn assemble(loaded: Vec<Loaded>) -> (Vec<RankReport>, Vec<Gpu>) {
+fn assemble(mut loaded: Vec<Loaded>) -> (Vec<RankReport>, Vec<Gpu>, Vec<Finding>) {
+    let findings = loaded.iter_mut().flat_map(|rank| std::mem::take(&mut rank.findings)).collect();
     let (mut ranks, (seen, readings)): (Vec<_>, (Vec<_>, Vec<_>)) =
         loaded.into_iter().map(|rank| (rank.report, (rank.gpus, rank.readings))).unzip();
     let pids = Pids::of(&ranks);
@@ -114,7 +117,7 @@ fn assemble(loaded: Vec<Loaded>) -> (Vec<RankReport>, Vec<Gpu>) {
     for (device, ledger) in ranks.iter_mut().flat_map(|rank| &mut rank.devices).zip(ledgers) {
         device.ledger = ledger;
     }
-    (ranks, gpus)
+    (ranks, gpus, findings)
 }
 
 /// The runs under `folder`, newest first, and warnings.
@@ -145,13 +148,40 @@ pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), Error> {
     Ok((listings, warnings))
 }
 
-/// A few lines on one stage of one rank, for the job to print. Other ranks may still be writing.
-/// `detailed` adds annotated source.
-pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> String {
+/// The report of one stage of one rank. Other ranks may still be writing.
+fn of_segment(run_folder: &Path, rank: Rank, segment: i32) -> Report {
     let reader = RankReader::open(&[run_folder.join(rank_folder(rank))]);
     let source = Mutex::<SourceText>::default();
-    let loaded = rank::load(rank, reader.segments.iter().filter(|read| read.number == segment), &source);
+    let segments = || reader.segments.iter().filter(|read| read.number == segment);
+    let identity = segments().find_map(|segment| rank::stage(segment).1).unwrap_or_default();
+    let (ranks, gpus, findings) = assemble(rank::load(rank, segments(), &source).into_iter().collect());
+    let run = RunInfo {
+        id: identity.run_id,
+        world_size: identity.world_size,
+        missing_ranks: Vec::new(),
+        other_runs: Vec::new(),
+    };
     let source = source.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let (ranks, _) = assemble(loaded.into_iter().collect());
-    render::summary(ranks.first(), &source, run_folder, detailed)
+    let mut report =
+        Report { schema: 1, run, ranks, imbalance: None, gpus, findings, warnings: Vec::new(), source };
+    diagnoses::conclude(&mut report);
+    // From here, the job's other ranks look like other processes.
+    let alone = report.run.world_size <= 1;
+    report.findings.retain(|finding| alone || !matches!(finding.kind, Some("other_processes" | "unknown")));
+    report
+}
+
+/// A few lines on one stage of one rank, for the job to print. `detailed` adds annotated source.
+pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> String {
+    render::summary(&of_segment(run_folder, rank, segment), run_folder, detailed)
+}
+
+/// A warning for a running job, if it has a leak that will exhaust its memory.
+pub fn alarm(run_folder: &Path, rank: Rank, segment: i32) -> Option<String> {
+    let finding =
+        of_segment(run_folder, rank, segment).findings.into_iter().find(|finding| finding.urgent)?;
+    Some(render::clean(&format!(
+        "lightning-memprof: {} on rank {rank}. {} {}",
+        finding.code, finding.message, finding.fix
+    )))
 }

@@ -46,12 +46,24 @@ pub fn count(number: impl TryInto<i64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(i64::MAX);
     let digits = number.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
-    let ending = match (number, noun.ends_with('s')) {
+    let ending = match (number, noun.ends_with('s') || noun.ends_with("ch")) {
         (1, _) => "",
         (_, true) => "es",
         (_, false) => "s",
     };
     format!("{} {noun}{ending}", groups.join(","))
+}
+
+/// A size that was worked out in floating point.
+#[allow(clippy::cast_possible_truncation, reason = "the cast saturates, and a fraction of a byte is nothing")]
+pub fn bytes(size: f64) -> Bytes {
+    Bytes(size.round() as i64)
+}
+
+/// A projection, to two figures: "about 1,200 steps".
+pub fn about(number: i64, noun: &str) -> String {
+    let unit = 10_i64.pow(number.checked_ilog10().unwrap_or(0).saturating_sub(1));
+    format!("about {}", count(number / unit * unit, noun))
 }
 
 /// Ascending ranks, as "rank 3" or "ranks 0-2, 7".

@@ -38,6 +38,12 @@ pub enum Event {
         address: usize,
         totals: Option<Totals>,
     },
+    /// A request that the allocator could not meet. Its exception has not unwound anything yet.
+    OutOfMemory {
+        allocator: Allocator,
+        size: usize,
+        totals: Option<Totals>,
+    },
     /// A copy with its size, or else a wait for the GPU, and how long the call took.
     Transfer {
         device: u8,

@@ -25,6 +25,9 @@ pub fn install() -> &'static Hooks {
     HOOKS.get_or_init(|| {
         // SAFETY: each hook is declared with the signature that its symbol's mangled name spells.
         unsafe {
+            // Without these, a post-mortem only lacks the request.
+            let _ = CPU_FAILED.patch(cpu_failed as CpuFailed as usize);
+            let _ = REPORT_FAILURE.patch(report_failure as ReportFailure as usize);
             Hooks {
                 cpu: (CPU_DELETE.patch(cpu_delete as CpuDelete as usize))
                     .and_then(|()| CPU_NEW.patch(cpu_new as CpuNew as usize)),
@@ -41,6 +44,16 @@ static REPORT: Slot = Slot::new(
     C10,
     c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
     "c10::reportMemoryUsageToProfiler",
+);
+static REPORT_FAILURE: Slot = Slot::new(
+    C10,
+    c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE",
+    "c10::reportOutOfMemoryToProfiler",
+);
+static CPU_FAILED: Slot = Slot::new(
+    C10,
+    c"_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm",
+    "c10::ProfiledCPUMemoryReporter::OutOfMemory",
 );
 static CPU_NEW: Slot =
     Slot::new(C10, c"_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", "c10::ProfiledCPUMemoryReporter::New");
@@ -63,6 +76,8 @@ impl TorchDevice {
 }
 
 type Report = unsafe extern "C-unwind" fn(*mut c_void, i64, usize, usize, TorchDevice);
+type ReportFailure = unsafe extern "C-unwind" fn(i64, usize, usize, TorchDevice);
+type CpuFailed = unsafe extern "C-unwind" fn(*mut c_void, usize);
 type CpuNew = unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, usize);
 type CpuDelete = unsafe extern "C-unwind" fn(*mut c_void, *mut c_void);
 
@@ -96,4 +111,23 @@ unsafe extern "C-unwind" fn cpu_delete(this: *mut c_void, block: *mut c_void) {
     dispatch(Event::Free { allocator: Allocator::Cpu, address: block as usize, totals: None });
     // SAFETY: `patch` stored the address of the function that has this signature.
     unsafe { CPU_DELETE.original::<CpuDelete>()(this, block) }
+}
+
+unsafe extern "C-unwind" fn report_failure(
+    request: i64,
+    allocated: usize,
+    reserved: usize,
+    device: TorchDevice,
+) {
+    if let Some((allocator, size)) = device.cuda().zip(usize::try_from(request).ok()) {
+        dispatch(Event::OutOfMemory { allocator, size, totals: Some(Totals { allocated, reserved }) });
+    }
+    // SAFETY: `patch` stored the address of the function that has this signature.
+    unsafe { REPORT_FAILURE.original::<ReportFailure>()(request, allocated, reserved, device) }
+}
+
+unsafe extern "C-unwind" fn cpu_failed(this: *mut c_void, size: usize) {
+    dispatch(Event::OutOfMemory { allocator: Allocator::Cpu, size, totals: None });
+    // SAFETY: `patch` stored the address of the function that has this signature.
+    unsafe { CPU_FAILED.original::<CpuFailed>()(this, size) }
 }

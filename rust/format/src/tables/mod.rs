@@ -1,6 +1,7 @@
 //! The row types. A field is a column; `docs/format.md` explains each one.
 
 mod code;
+mod evidence;
 mod host;
 mod identity;
 mod memory;
@@ -8,6 +9,10 @@ mod movement;
 mod nvml;
 
 pub use code::{SiteRow, SourceRow, StackRow};
+pub use evidence::{
+    CapacityRow, CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow, ScalingRow, SettingsRow,
+    ShortageRow,
+};
 pub use host::{HostSampleRow, ProcessMemory};
 pub use identity::{DeviceRow, NoteRow, ProgressRow, SegmentRow};
 pub use memory::{AllocatorRow, BlockGroup, PeakRow, PhaseRow, SiteLiveRow, SiteTotalRow};
@@ -49,4 +54,11 @@ pub const ALL: &[Entry] = &[
     entry::<HostSampleRow>(),
     entry::<TransferRow>(),
     entry::<TrafficRow>(),
+    entry::<GrowthRow>(),
+    entry::<CollectedRow>(),
+    entry::<HolderRow>(),
+    entry::<ShortageRow>(),
+    entry::<CapacityRow>(),
+    entry::<ScalingRow>(),
+    entry::<SettingsRow>(),
 ];

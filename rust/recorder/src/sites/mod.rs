@@ -37,11 +37,14 @@ pub struct Site {
     /// Numbers the line or label, which many sites share.
     pub place: usize,
     pub origin: Origin,
+    pub phase: Phase,
 }
 
 impl Site {
-    pub const BEFORE_RECORDING: Self = Self { id: SiteId(0), place: 0, origin: Origin::BeforeRecording };
-    pub const UNEXPLAINED: Self = Self { id: SiteId(1), place: 1, origin: Origin::Other };
+    pub const BEFORE_RECORDING: Self =
+        Self { id: SiteId(0), place: 0, origin: Origin::BeforeRecording, phase: Phase::Setup };
+    pub const UNEXPLAINED: Self =
+        Self { id: SiteId(1), place: 1, origin: Origin::Other, phase: Phase::Setup };
 
     pub fn index(self) -> usize {
         self.id.0.unsigned_abs() as usize
@@ -58,8 +61,9 @@ struct Booking {
     communicates: bool,
 }
 
+/// A line, or the label of work that has none.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Place {
+pub enum Place {
     Line(String, i32),
     Label(Arc<str>),
 }
@@ -129,6 +133,11 @@ impl Sites {
             .any(|role| matches!(role, Role::Marker(index) if self.rules.markers[*index].label == label))
     }
 
+    /// The places, by the numbers that sites have for them.
+    pub fn places(&self) -> FxHashMap<usize, Place> {
+        self.places.iter().map(|(place, number)| (*number, place.clone())).collect()
+    }
+
     /// The site of the calling thread.
     pub fn current(&mut self, phase: Phase, outbox: &mut Outbox) -> Site {
         let root = match thread_kind() {
@@ -180,7 +189,7 @@ impl Sites {
             _ => Origin::Other,
         };
         let next = self.places.len();
-        Site { id, place: *self.places.entry(place).or_insert(next), origin }
+        Site { id, place: *self.places.entry(place).or_insert(next), origin, phase }
     }
 
     /// Books and queues the stacks that are new, and returns this one's booking.

@@ -56,10 +56,13 @@ impl Kind {
     }
 }
 
+#[derive(Clone)]
 pub struct Block {
     pub kind: Kind,
     /// The number of the event that made it.
     pub born: i64,
+    /// The number of the step that made it, in which validation's batches count too.
+    pub step: u32,
 }
 
 /// Addresses are aligned, and `FxHashMap` mixes their high bits down.
@@ -104,6 +107,10 @@ impl Blocks {
             *self.old_counts.entry(block.kind.clone()).or_default() += 1;
             self.old.insert(address, block);
         }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (usize, &Block)> {
+        self.young.iter().chain(&self.old).map(|(address, block)| (*address, block))
     }
 
     pub fn young(&self) -> impl Iterator<Item = &Block> {

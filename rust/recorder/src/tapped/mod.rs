@@ -4,17 +4,26 @@
 //! to equal it, and any difference is reported as unexplained rather than hidden in a line.
 
 mod blocks;
+mod collected;
+mod growth;
 #[cfg(test)]
 mod model_test;
 mod peaks;
+mod scaling;
 mod totals;
 
 use std::sync::Arc;
 
 pub use blocks::Owner;
 use blocks::{Block, Blocks, Kind, Tag};
-use memprof_format::{Bytes, Category, Phase, Step};
+use collected::Collected;
+pub use collected::set_collecting;
+use growth::Growth;
+pub use growth::Time;
+use memprof_format::tables::ScalingRow;
+use memprof_format::{Bytes, Category, Device, Phase, Step};
 use peaks::{Level, Peaks};
+use scaling::Trace;
 use totals::Totals;
 
 use crate::sites::Site;
@@ -24,7 +33,12 @@ pub struct Tapped {
     blocks: Blocks,
     pub peaks: Peaks,
     pub totals: Totals,
+    pub growth: Growth,
+    pub collected: Collected,
+    trace: Option<Trace>,
     event: i64,
+    /// Counts the steps, validation's batches included.
+    steps: u32,
     tracked: Bytes,
     unexplained: Bytes,
     doubt: Bytes,
@@ -45,6 +59,7 @@ impl Tapped {
 
     pub fn open_step(&mut self, step: Step) {
         self.event += 1;
+        self.steps = self.steps.saturating_add(1);
         self.peaks.open_step(step, self.event);
     }
 
@@ -62,6 +77,35 @@ impl Tapped {
 
     pub fn is_sampled(&self) -> bool {
         self.doubt > Bytes::ZERO
+    }
+
+    /// Has the open step split by [`Self::split_step`].
+    pub fn trace_step(&mut self) {
+        self.trace = Some(Trace::default());
+    }
+
+    pub fn split_step(&mut self, device: Device, step: Step, autocast: bool) -> Vec<ScalingRow> {
+        let split = |trace: Trace| trace.split(device, (step, self.steps), &self.blocks, autocast);
+        self.trace.take().map(split).unwrap_or_default()
+    }
+
+    /// A request has failed.
+    pub fn fail(&mut self, torch: Option<Bytes>) {
+        self.agree(torch);
+        let level = self.next_level();
+        self.peaks.fail(level);
+    }
+
+    /// The site and the size of the block at `address`.
+    pub fn block(&self, address: usize) -> Option<(Site, Bytes)> {
+        self.blocks.get(address).map(|block| (block.kind.site, block.kind.size))
+    }
+
+    /// Each live block's address, size, site and category.
+    pub fn live(&self) -> impl Iterator<Item = (usize, Bytes, Site, Category)> {
+        self.blocks.all().map(|(address, Block { kind, step, .. })| {
+            (address, kind.size, kind.site, peaks::category(kind, *step < self.steps, true))
+        })
     }
 
     pub fn end_step(&mut self) {
@@ -133,7 +177,10 @@ impl Tapped {
 
     fn insert(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
         let level = self.next_level();
-        self.blocks.insert(address, Block { kind: Kind { size, site, tag: None }, born: level.event });
+        self.blocks.insert(
+            address,
+            Block { kind: Kind { size, site, tag: None }, born: level.event, step: self.steps },
+        );
         self.totals.hold(site, size, 1);
         self.peaks.reach(phase, level);
     }
@@ -148,6 +195,10 @@ impl Tapped {
             block.kind.owner_category(),
             Some(Category::Parameters | Category::Buffers | Category::OptimizerState)
         );
+        self.collected.free(&block, self.steps);
+        if let Some(trace) = &mut self.trace {
+            trace.free(&block, self.event);
+        }
         self.peaks.free(block, self.event);
         Some(size)
     }

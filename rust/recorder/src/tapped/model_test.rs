@@ -52,7 +52,7 @@ fn site(line: usize, phase: Phase) -> Site {
         (_, Phase::Forward) => Origin::Forward,
         _ => Origin::Other,
     };
-    Site { id: SiteId((2 + line * 11 + phase as usize).try_into().unwrap()), place: 2 + line, origin }
+    Site { id: SiteId((2 + line * 11 + phase as usize).try_into().unwrap()), place: 2 + line, origin, phase }
 }
 
 struct NaiveBlock {
@@ -144,7 +144,7 @@ fn play(actions: &[Action]) -> (Naive, Outbox) {
                     *naive.freed.entry(site.id).or_default() += naive.blocks[block].size;
                     -naive.blocks[block].size
                 } else {
-                    meter.allocate(phase, address, Bytes(size), site, None);
+                    meter.allocate(at(step).step, address, Bytes(size), site, None);
                     naive.add(address, size, site, step, span);
                     size
                 };
@@ -174,13 +174,13 @@ fn play(actions: &[Action]) -> (Naive, Outbox) {
             }
             Action::Flush => {
                 meter.blocks().unwrap().settle_early();
-                meter.take_rows(false, &mut outbox);
+                meter.take_rows(false, &super::Time::default(), &mut outbox);
             }
         }
         naive.note(step, phase);
     }
     meter.end_step(at(step), &mut outbox);
-    meter.take_rows(true, &mut outbox);
+    meter.take_rows(true, &super::Time::default(), &mut outbox);
     (naive, outbox)
 }
 

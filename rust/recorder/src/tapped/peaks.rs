@@ -27,6 +27,9 @@ pub struct Level {
     pub doubt: Bytes,
 }
 
+/// Kinds of blocks, each with its count.
+type Groups = Vec<((Kind, Category), i64)>;
+
 struct Freed {
     block: Block,
     event: i64,
@@ -37,7 +40,7 @@ struct Peak {
     level: Level,
     step: Step,
     untracked: Bytes,
-    groups: Vec<((Kind, Category), i64)>,
+    groups: Groups,
     written: bool,
 }
 
@@ -47,6 +50,9 @@ pub struct Peaks {
     step_opened: i64,
     phase_opened: i64,
     pending: [Option<Level>; Phase::COUNT],
+    /// The moment of a request that failed in this step. It is listed as a peak is.
+    failure: Option<Level>,
+    at_failure: Option<Groups>,
     latest_pending: Option<i64>,
     freed: Vec<Freed>,
     prune_at: usize,
@@ -57,7 +63,7 @@ pub struct Peaks {
 impl Peaks {
     pub fn open_step(&mut self, step: Step, event: i64) {
         (self.step, self.step_opened) = (step, event);
-        (self.pending, self.latest_pending) = Default::default();
+        (self.pending, self.failure, self.latest_pending) = Default::default();
         self.freed.clear();
         self.prune_at = 0;
     }
@@ -87,6 +93,15 @@ impl Peaks {
         }
     }
 
+    pub fn fail(&mut self, level: Level) {
+        (self.failure, self.at_failure, self.latest_pending) = (Some(level), None, Some(level.event));
+    }
+
+    /// What was live at the latest failure, if that has been listed since the last call.
+    pub fn take_failure(&mut self) -> Option<Vec<BlockGroup>> {
+        self.at_failure.take().as_ref().map(describe)
+    }
+
     pub fn has_pending(&self) -> bool {
         self.latest_pending.is_some()
     }
@@ -98,14 +113,17 @@ impl Peaks {
         self.freed.push(Freed { outlived_its_phase: block.born < self.phase_opened, block, event });
         // A phase that keeps climbing leaves entries that matter only to highs it has passed.
         if self.freed.len() >= self.prune_at.max(SHORT_LOG) {
-            let pending = self.pending;
-            self.freed.retain(|freed| pending.iter().flatten().any(|peak| freed.was_live_at(peak.event)));
+            let moments = || self.pending.iter().flatten().chain(&self.failure);
+            self.freed.retain(|freed| moments().any(|moment| freed.was_live_at(moment.event)));
             self.prune_at = self.freed.len() * 2;
         }
     }
 
     /// Lists the pending peaks. It may be called again in the same step, once more is known.
     pub fn settle(&mut self, blocks: &Blocks, untracked: Bytes) {
+        if let Some(level) = self.failure {
+            self.at_failure = Some(self.live_at(level, blocks));
+        }
         for (phase, level) in self.pending.into_iter().enumerate() {
             if let Some(level) = level {
                 let groups = self.live_at(level, blocks);
@@ -143,7 +161,7 @@ impl Peaks {
         usize::from(self.step == Step(0))
     }
 
-    fn live_at(&self, level: Level, blocks: &Blocks) -> Vec<((Kind, Category), i64)> {
+    fn live_at(&self, level: Level, blocks: &Blocks) -> Groups {
         let unexplained =
             |size| ((Kind { size, site: Site::UNEXPLAINED, tag: None }, Category::Unexplained), 1);
         if level.unexplained < Bytes::ZERO {
@@ -173,7 +191,7 @@ impl Peaks {
     }
 }
 
-fn category(kind: &Kind, older_than_step: bool, outlived_its_phase: bool) -> Category {
+pub fn category(kind: &Kind, older_than_step: bool, outlived_its_phase: bool) -> Category {
     kind.owner_category().unwrap_or(match kind.site.origin {
         Origin::Communication => Category::Communication,
         Origin::BeforeRecording => Category::BeforeRecording,
@@ -189,21 +207,25 @@ impl Freed {
     }
 }
 
+fn describe(groups: &Groups) -> Vec<BlockGroup> {
+    let blocks = groups.iter().map(|((kind, category), count)| {
+        let owner = kind.tag.as_ref().map(|tag| &*tag.0);
+        BlockGroup {
+            site: kind.site.id,
+            category: *category,
+            block_bytes: kind.size,
+            count: *count,
+            name: owner.map(|owner| owner.name.clone()),
+            module: owner.and_then(|owner| owner.module.clone()),
+            shape: owner.and_then(|owner| owner.shape.clone()),
+            dtype: owner.and_then(|owner| owner.dtype.clone()),
+        }
+    });
+    blocks.collect()
+}
+
 impl Peak {
     fn row(&self, device: Device, phase: Phase) -> PeakRow {
-        let blocks = self.groups.iter().map(|((kind, category), count)| {
-            let owner = kind.tag.as_ref().map(|tag| &*tag.0);
-            BlockGroup {
-                site: kind.site.id,
-                category: *category,
-                block_bytes: kind.size,
-                count: *count,
-                name: owner.map(|owner| owner.name.clone()),
-                module: owner.and_then(|owner| owner.module.clone()),
-                shape: owner.and_then(|owner| owner.shape.clone()),
-                dtype: owner.and_then(|owner| owner.dtype.clone()),
-            }
-        });
         PeakRow {
             device,
             phase,
@@ -212,7 +234,7 @@ impl Peak {
             event: self.level.event,
             bytes: self.level.bytes,
             untracked_bytes: self.untracked,
-            blocks: blocks.collect(),
+            blocks: describe(&self.groups),
         }
     }
 }

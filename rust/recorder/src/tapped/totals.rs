@@ -3,6 +3,7 @@
 use memprof_format::tables::{SiteLiveRow, SiteTotalRow};
 use memprof_format::{Bytes, Device};
 
+use super::growth::Live;
 use crate::Position;
 use crate::sites::Site;
 
@@ -13,8 +14,11 @@ struct OfSite {
     freed: Bytes,
     peak: Bytes,
     /// Bytes and blocks, now and as last written.
-    live: (Bytes, i64),
-    live_written: (Bytes, i64),
+    live: Live,
+    live_written: Live,
+    /// Of the blocks that were made here, wherever they were released.
+    released: Bytes,
+    in_batch_list: bool,
     in_live_list: bool,
     in_total_list: bool,
 }
@@ -29,6 +33,7 @@ struct OfLine {
 pub struct Totals {
     sites: Vec<OfSite>,
     lines: Vec<OfLine>,
+    changed_in_batch: Vec<Site>,
     live_changed: Vec<Site>,
     total_changed: Vec<Site>,
 }
@@ -57,6 +62,12 @@ impl Totals {
     pub fn hold(&mut self, site: Site, size: Bytes, blocks: i64) {
         let totals = slot(&mut self.sites, site.index());
         totals.live = (totals.live.0 + size * blocks, totals.live.1 + blocks);
+        if blocks < 0 {
+            totals.released += size;
+        }
+        if !std::mem::replace(&mut totals.in_batch_list, true) {
+            self.changed_in_batch.push(site);
+        }
         if !std::mem::replace(&mut totals.in_live_list, true) {
             self.live_changed.push(site);
         }
@@ -74,6 +85,24 @@ impl Totals {
             self.total_changed.push(site);
         }
         totals
+    }
+
+    pub fn released(&self, site: Site) -> Bytes {
+        self.sites.get(site.index()).map_or(Bytes::ZERO, |totals| totals.released)
+    }
+
+    pub fn live(&self, site: Site) -> Live {
+        self.sites.get(site.index()).map(|totals| totals.live).unwrap_or_default()
+    }
+
+    /// The sites whose live blocks have changed since the last call.
+    pub fn take_changed(&mut self) -> impl Iterator<Item = (Site, Live)> {
+        let sites = &mut self.sites;
+        self.changed_in_batch.drain(..).map(move |site| {
+            let totals = &mut sites[site.index()];
+            totals.in_batch_list = false;
+            (site, totals.live)
+        })
     }
 
     pub fn take_live_rows(&mut self, device: Device, at: Position) -> impl Iterator<Item = SiteLiveRow> {

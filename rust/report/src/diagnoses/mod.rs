@@ -1,11 +1,74 @@
 //! Turns evidence into findings. A diagnosis is one file, one line here, and one page of the docs.
 
+mod advice;
+mod ddp_buckets;
+mod dominant_peak;
+mod fragmentation;
+mod growing;
+mod headroom;
+mod hidden_transfer;
+mod leak;
+mod leftover;
+mod oom;
+mod outside_allocator;
+mod phase_spike;
+mod rank_imbalance;
+mod reference_cycle;
+mod retained_graph;
+mod shared_memory;
+mod stray_device;
+mod worker_growth;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use memprof_format::Bytes;
+
+use crate::Report;
+use crate::evidence::Case;
+use crate::model::{Finding, Severity};
+
+/// A memory finding warns from this size, however large the device is.
+const WARNS_FROM: Bytes = Bytes(32 << 20);
+
 struct Diagnosis {
     code: &'static str,
     page: &'static str,
+    /// Runs on each device of each segment, as its rank is read.
+    of_case: Option<fn(&Case<'_>) -> Vec<Finding>>,
+    /// Runs once all ranks are known, and sets `ranks` itself.
+    of_run: Option<fn(&Report) -> Vec<Finding>>,
 }
 
-const ALL: &[Diagnosis] = &[];
+macro_rules! diagnosis {
+    ($code:literal, $of_case:expr, $of_run:expr) => {
+        Diagnosis {
+            code: $code,
+            page: include_str!(concat!("../../../../docs/diagnoses/", $code, ".md")),
+            of_case: $of_case,
+            of_run: $of_run,
+        }
+    };
+}
+
+const ALL: &[Diagnosis] = &[
+    diagnosis!("leak", Some(leak::check), None),
+    diagnosis!("stray-device", None, Some(stray_device::check_run)),
+    diagnosis!("dominant-peak", Some(dominant_peak::check), None),
+    diagnosis!("hidden-transfer", None, Some(hidden_transfer::check_run)),
+    diagnosis!("reference-cycle", Some(reference_cycle::check), None),
+    diagnosis!("retained-graph", Some(retained_graph::check), None),
+    diagnosis!("leftover", Some(leftover::check), None),
+    diagnosis!("shared-memory", Some(shared_memory::check), None),
+    diagnosis!("fragmentation", Some(fragmentation::check), None),
+    diagnosis!("outside-allocator", Some(outside_allocator::check), Some(outside_allocator::check_run)),
+    diagnosis!("worker-growth", Some(worker_growth::check), None),
+    diagnosis!("phase-spike", Some(phase_spike::check), None),
+    diagnosis!("ddp-buckets", Some(ddp_buckets::check), None),
+    diagnosis!("rank-imbalance", None, Some(rank_imbalance::check_run)),
+    diagnosis!("oom", Some(oom::check), Some(oom::check_run)),
+    diagnosis!("headroom", Some(headroom::check), None),
+];
 
 /// Every diagnosis's code.
 pub fn codes() -> impl Iterator<Item = &'static str> {
@@ -15,4 +78,57 @@ pub fn codes() -> impl Iterator<Item = &'static str> {
 /// A diagnosis's page of the docs, as Markdown.
 pub fn page(code: &str) -> Option<&'static str> {
     ALL.iter().find(|diagnosis| diagnosis.code == code).map(|diagnosis| diagnosis.page)
+}
+
+fn by_size(bytes: Bytes) -> Severity {
+    if bytes >= WARNS_FROM { Severity::Warning } else { Severity::Info }
+}
+
+/// The findings of one device in one segment. Their `ranks` are left to the caller.
+pub(crate) fn examine(case: &Case<'_>) -> Vec<Finding> {
+    // The Tuner's trials fill the device on purpose.
+    let wanted = ALL.iter().filter(|diagnosis| !case.is("tune") || diagnosis.code == "oom");
+    let found = wanted.flat_map(|diagnosis| {
+        let findings = diagnosis.of_case.map(|check| check(case)).unwrap_or_default();
+        findings.into_iter().map(|finding| Finding { code: diagnosis.code, ..finding })
+    });
+    found.collect()
+}
+
+/// Adds the findings that need every rank, makes one of those that are alike, and puts the worst first.
+pub(crate) fn conclude(report: &mut Report) {
+    let mut findings = Vec::new();
+    for diagnosis in ALL {
+        let found = diagnosis.of_run.map(|check| check(report)).unwrap_or_default();
+        findings.extend(found.into_iter().map(|finding| Finding { code: diagnosis.code, ..finding }));
+    }
+    findings.append(&mut report.findings);
+    let mut findings = unite(findings);
+    rank_imbalance::relate(&mut findings);
+    findings.sort_by_key(|finding| {
+        (Reverse(finding.severity), finding.code == "headroom", Reverse(finding.bytes))
+    });
+    report.findings = findings;
+}
+
+/// Makes one finding of those with the same code and subject.
+pub(crate) fn unite(findings: Vec<Finding>) -> Vec<Finding> {
+    let weight =
+        |finding: &Finding| (finding.severity, finding.weight.or(finding.bytes.map(|bytes| bytes.0)));
+    let mut united = BTreeMap::<_, Finding>::new();
+    for mut finding in findings {
+        let key = (finding.code, finding.subject.clone());
+        if let Some(mut other) = united.remove(&key) {
+            if weight(&other) >= weight(&finding) {
+                std::mem::swap(&mut finding, &mut other);
+            }
+            finding.ranks.append(&mut other.ranks);
+        }
+        united.insert(key, finding);
+    }
+    for finding in united.values_mut() {
+        finding.ranks.sort_unstable();
+        finding.ranks.dedup();
+    }
+    united.into_values().collect()
 }

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use memprof_format::{Bytes, Device, Rank};
+use memprof_format::{Bytes, Category, Device, Rank};
 use serde::Serialize;
 use strum::Display;
+
+use super::{LineBytes, Place};
 
 /// From least to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
@@ -38,9 +40,26 @@ pub struct Finding {
     pub kind: Option<&'static str>,
     /// The code of the finding that this one is a symptom of.
     pub cause: Option<&'static str>,
+    /// What was live when a request failed.
+    pub by_line: Option<Vec<LineBytes>>,
+    pub by_category: Option<BTreeMap<Category, Bytes>>,
     /// Findings with the same code and subject are one.
     #[serde(skip)]
     pub subject: String,
+    /// Which of those speaks for the rest: the highest. `bytes` counts where this is `None`.
+    #[serde(skip)]
+    pub weight: Option<i64>,
+    /// The job should be told while it runs.
+    #[serde(skip)]
+    pub urgent: bool,
+}
+
+/// What is known of the blocks of one line.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub place: Place,
+    pub stack: Vec<StackLine>,
+    pub holder: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -12,7 +12,7 @@ use serde::Serialize;
 mod finding;
 mod movement;
 
-pub use finding::{Finding, Severity, StackLine};
+pub use finding::{Finding, Origin, Severity, StackLine};
 pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
 
 #[derive(Debug, Serialize)]
@@ -56,6 +56,9 @@ pub struct RankReport {
     pub host_memory: Option<HostMemory>,
     #[serde(skip)]
     pub training_device: Option<Device>,
+    /// Of the lines that variables were seen to hold the most of.
+    #[serde(skip)]
+    pub origins: Vec<Origin>,
 }
 
 /// Each figure is the highest that was sampled.
@@ -239,6 +242,9 @@ pub struct Imbalance {
     pub until_step: Option<Step>,
     /// How many separate times it opened.
     pub openings: Option<usize>,
+    /// The gap in its first step, and in the step of the heavier rank's peak.
+    #[serde(skip)]
+    pub gaps: Option<(Bytes, Bytes)>,
     /// The heavier peak minus the lighter one. Each sums to `spread_bytes`.
     pub by_line: Option<Vec<LineBytes>>,
     pub by_category: Option<BTreeMap<Category, Bytes>>,

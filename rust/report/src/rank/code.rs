@@ -6,7 +6,9 @@ use memprof_format::tables::{SiteRow, StackRow};
 use memprof_format::{Phase, SegmentReader, SiteId, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::Place;
+use crate::model::{Place, StackLine};
+
+const MAX_STACK: usize = 32;
 
 pub struct Site {
     pub place: Place,
@@ -72,6 +74,18 @@ impl Code {
 
     pub fn site(&self, id: SiteId) -> &Site {
         self.sites.get(&id).unwrap_or(&self.lost)
+    }
+
+    /// As [`Self::lines`], for a finding.
+    pub fn stack(&self, id: SiteId) -> Vec<StackLine> {
+        let line = |frame: &Frame| {
+            Some(StackLine {
+                file: frame.place.file.clone()?,
+                line: frame.place.line?,
+                function: frame.function.clone(),
+            })
+        };
+        self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
     }
 
     /// The site's line, and then each line that called it.

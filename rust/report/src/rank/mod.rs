@@ -8,29 +8,36 @@ mod host;
 mod lines;
 mod movement;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 
-use code::Code;
+pub use code::Code;
 use device::DeviceFold;
 use memprof_format::tables::{
     AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow,
     SegmentRow, SiteTotalRow, SourceRow, TrafficRow, TransferRow,
 };
-use memprof_format::{Device, Rank, SegmentReader, Status};
+use memprof_format::{Device, Rank, SegmentReader, Status, Step};
 use movement::Reasons;
 use rustc_hash::FxHashMap;
 
+use crate::diagnoses;
+use crate::evidence::Evidence;
 use crate::gpus::GpuFold;
 use crate::ledger::Reading;
-use crate::model::{HostMemory, RankReport, SourceText, Stage};
+use crate::model::{Finding, HostMemory, Origin, RankReport, SourceText, Stage};
 
 /// How every note on NVML begins.
 pub const GPU_NOTE: &str = "GPU figures are missing: ";
 
+const MAX_ORIGINS: usize = 32;
+/// Until then, a library is still loading its kernels.
+const SETTLED: Step = Step(2);
+
 /// A rank's report, and what can only be finished once all ranks are known.
 pub struct Loaded {
     pub report: RankReport,
+    pub findings: Vec<Finding>,
     pub gpus: BTreeMap<String, GpuFold>,
     pub readings: BTreeMap<Device, Reading>,
 }
@@ -42,6 +49,8 @@ struct Fold {
     notes: Vec<String>,
     reasons: Reasons,
     host: Option<HostMemory>,
+    findings: Vec<Finding>,
+    origins: Vec<Origin>,
     devices: BTreeMap<Device, DeviceFold>,
     gpus: BTreeMap<String, GpuFold>,
     readings: BTreeMap<Device, Reading>,
@@ -62,18 +71,22 @@ pub fn load<'a>(
     let tunes: Vec<_> = fold.stages.iter().map(|(_, stage)| stage.stage.as_deref() == Some("tune")).collect();
     let mut last_pid = None;
     for (index, segment) in segments.into_iter().enumerate() {
-        if tunes[index] && tunes.contains(&false) {
-            continue;
+        let (code, mut evidence) = (Code::read(segment), Evidence::read(segment));
+        if !tunes[index] || !tunes.contains(&false) {
+            let pid = fold.stages[index].1.pid;
+            if std::mem::replace(&mut last_pid, pid) != pid {
+                fold.devices.values_mut().for_each(DeviceFold::new_process);
+            }
+            evidence.peaks = fold.add_memory(segment, &code);
+            fold.add_movement(segment, &code);
+            segment.scan(|row: HostSampleRow| {
+                evidence.host.add(&row);
+                host::add(fold.host.get_or_insert_default(), row);
+            });
+            evidence.host.end_crew();
+            fold.add_gpus(segment, pid, &mut evidence);
         }
-        let pid = fold.stages[index].1.pid;
-        if std::mem::replace(&mut last_pid, pid) != pid {
-            fold.devices.values_mut().for_each(DeviceFold::new_process);
-        }
-        let code = Code::read(segment);
-        fold.add_memory(segment, &code);
-        fold.add_movement(segment, &code);
-        segment.scan(|row: HostSampleRow| host::add(fold.host.get_or_insert_default(), row));
-        fold.add_gpus(segment, pid);
+        fold.diagnose(index, &evidence, &code);
         let rows = segment.rows::<SourceRow>();
         let mut source = source.lock().unwrap_or_else(PoisonError::into_inner);
         for row in rows {
@@ -143,7 +156,8 @@ impl Fold {
             .scan(|row: TrafficRow| self.device(row.device).movement.add_traffic(segment.number, row, code));
     }
 
-    fn add_memory(&mut self, segment: &SegmentReader, code: &Code) {
+    /// Returns the segment's peaks.
+    fn add_memory(&mut self, segment: &SegmentReader, code: &Code) -> Vec<PeakRow> {
         for row in segment.last_of_each(|row: &DeviceRow| row.device) {
             self.device(row.device).describe(row);
         }
@@ -155,9 +169,31 @@ impl Fold {
         for row in segment.last_of_each(|row: &SiteTotalRow| (row.device, row.site)) {
             self.device(row.device).lines.add(&row, code);
         }
+        peaks
     }
 
-    fn add_gpus(&mut self, segment: &SegmentReader, pid: Option<i64>) {
+    /// Without its identity, a rank most likely trained on its first GPU if it has one.
+    fn training_device(&self) -> Option<Device> {
+        match &self.identity {
+            Some(identity) => identity.training_device.parse().ok(),
+            None => self.devices.keys().copied().min_by_key(|device| *device == Device::Cpu),
+        }
+    }
+
+    fn diagnose(&mut self, stage: usize, evidence: &Evidence, code: &Code) {
+        let training = self.training_device();
+        let devices: BTreeSet<_> =
+            self.devices.keys().copied().chain(training).chain([Device::Cpu]).collect();
+        for device in devices {
+            let case = evidence.case(&self.stages[stage].1, code, device, Some(device) == training);
+            self.findings.extend(diagnoses::examine(&case));
+            self.origins.extend(case.origins());
+        }
+        self.findings = diagnoses::unite(std::mem::take(&mut self.findings));
+        self.origins.truncate(MAX_ORIGINS);
+    }
+
+    fn add_gpus(&mut self, segment: &SegmentReader, pid: Option<i64>, evidence: &mut Evidence) {
         let mut paired = FxHashMap::default();
         segment.scan(|row: AllocatorRow| {
             self.device(row.device).add_allocator(&row);
@@ -172,7 +208,15 @@ impl Fold {
             {
                 fold.movement.add_sample(segment.number, &sample);
                 let row = paired.remove(&(device, sample.time_us));
-                if let Some(reading) = row.and_then(|row| Reading::new(row, &sample, pid))
+                let reading = row.and_then(|row| Reading::new(row, &sample, pid));
+                let (last, outside) = evidence.gpus.entry(device).or_default();
+                last.clone_from(&sample);
+                if let Some(bytes) =
+                    reading.as_ref().filter(|_| sample.step >= SETTLED).and_then(Reading::outside_torch)
+                {
+                    outside.add(sample.step, bytes.0);
+                }
+                if let Some(reading) = reading
                     && self.readings.get(&device).is_none_or(|best| reading.is_as_full_as(best))
                 {
                     self.readings.insert(device, reading);
@@ -183,11 +227,7 @@ impl Fold {
     }
 
     fn finish(mut self, rank: Rank) -> Loaded {
-        // Without its identity, a rank most likely trained on its first GPU if it has one.
-        let training_device = match &self.identity {
-            Some(identity) => identity.training_device.parse().ok(),
-            None => self.devices.keys().copied().min_by_key(|device| *device == Device::Cpu),
-        };
+        let training_device = self.training_device();
         if let Some(name) = self
             .identity
             .as_ref()
@@ -220,7 +260,9 @@ impl Fold {
             devices,
             host_memory: self.host,
             training_device,
+            origins: self.origins,
         };
-        Loaded { report, gpus: self.gpus, readings: self.readings }
+        self.findings.iter_mut().for_each(|finding| finding.ranks = vec![rank]);
+        Loaded { report, findings: self.findings, gpus: self.gpus, readings: self.readings }
     }
 }

@@ -7,7 +7,7 @@ use memprof_format::{Bytes, Device};
 
 use super::overview::{gaps_in_measurement, trouble};
 use super::page::Page;
-use super::{gpus, holders, host, phases, words};
+use super::{findings, gpus, holders, host, phases, words};
 use crate::model::{DeviceReport, LargeBlock, ModuleBytes, Peak, RankReport, Report, SourceText};
 
 const MAX_LINES: usize = 10;
@@ -17,6 +17,7 @@ const MAX_SIBLINGS: usize = 3;
 
 pub fn account(report: &Report, rank: &RankReport) -> String {
     let mut page = Page::default();
+    findings::all(&mut page, report, |finding| finding.ranks.contains(&rank.rank));
     for device in &rank.devices {
         let Some(peak) = &device.peak else { continue };
         let size = words::bounded(peak.bytes, peak.at_least_bytes);

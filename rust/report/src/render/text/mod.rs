@@ -1,6 +1,7 @@
 //! Text for a terminal, a hundred columns wide. Each file is one page or one part of several.
 
 mod account;
+mod findings;
 mod gpus;
 mod holders;
 mod host;

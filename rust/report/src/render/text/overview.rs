@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Rank, Source, Status};
 
 use super::page::Page;
-use super::{gpus, holders, phases, traffic, words};
+use super::{findings, gpus, holders, phases, traffic, words};
 use crate::model::{Imbalance, Peak, RankReport, Report, Stage};
 
 const MAX_LINES: usize = 5;
@@ -15,6 +15,11 @@ const MAX_OTHER_RUNS: usize = 3;
 pub fn overview(report: &Report) -> String {
     let mut page = Page::default();
     let weighed = report.by_weight();
+    // Where the worst finding is the gap, the comparison of the ranks is its first sentence.
+    let gap_leads = report.findings.first().is_some_and(|finding| finding.code == "rank-imbalance");
+    if !gap_leads {
+        findings::serious(&mut page, report);
+    }
     match (&weighed[..], &report.imbalance) {
         ([], _) => page.paragraph("No memory was measured on the training device."),
         (_, Some(imbalance)) => compare(&mut page, imbalance, &weighed),
@@ -27,6 +32,10 @@ pub fn overview(report: &Report) -> String {
         }
     }
     troubles(&mut page, report);
+    if gap_leads {
+        findings::serious(&mut page, report);
+    }
+    findings::minor(&mut page, report);
     if let Some((heaviest, peak)) = weighed.first() {
         let uneven = report.imbalance.as_ref().filter(|imbalance| !is_level(imbalance, peak));
         if let Some(rows) = uneven.and_then(|imbalance| imbalance.by_line.as_ref()) {
@@ -233,6 +242,8 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
         ));
     }
     if let Some(rank) = heaviest {
-        page.paragraph(&format!("For more, add --rank {rank}, or use the commands `lines` and `traffic`."));
+        page.paragraph(&format!(
+            "For more, add --rank {rank}, or use the commands `lines`, `traffic` and `explain CODE`."
+        ));
     }
 }

@@ -19,16 +19,20 @@ impl Page {
     }
 
     pub fn paragraph(&mut self, text: &str) {
-        self.wrapped(text, "");
+        self.wrapped(text, "", "");
     }
 
     pub fn indented(&mut self, text: &str) {
-        self.wrapped(text, "  ");
+        self.wrapped(text, "  ", "  ");
     }
 
-    fn wrapped(&mut self, text: &str, indent: &str) {
+    pub fn hanging(&mut self, text: &str) {
+        self.wrapped(text, "", "  ");
+    }
+
+    fn wrapped(&mut self, text: &str, first: &str, indent: &str) {
         let options = textwrap::Options::new(WIDTH)
-            .initial_indent(indent)
+            .initial_indent(first)
             .subsequent_indent(indent)
             .break_words(false)
             .word_splitter(textwrap::WordSplitter::NoHyphenation);

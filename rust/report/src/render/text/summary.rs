@@ -4,20 +4,27 @@ use std::path::Path;
 
 use super::overview::{gaps_in_measurement, peak_sentence, trouble};
 use super::page::Page;
-use super::{gpus, holders, lines, traffic, words};
-use crate::model::{RankReport, SourceText};
+use super::{findings, gpus, holders, lines, traffic, words};
+use crate::Report;
+use crate::model::Severity;
 use crate::rank::GPU_NOTE;
 
 const MAX_LINES: usize = 3;
 
-/// `rank` holds the one stage.
-pub fn summary(rank: Option<&RankReport>, source: &SourceText, run_folder: &Path, detailed: bool) -> String {
-    let mut page = Page::default();
-    if let Some(rank) = rank {
+/// `report` holds one stage of one rank.
+pub fn summary(report: &Report, run_folder: &Path, detailed: bool) -> String {
+    let (mut page, source) = (Page::default(), &report.source);
+    if let Some(rank) = report.ranks.first() {
         let peak = rank
             .peak()
             .map_or_else(|| "No memory was measured.".to_owned(), |peak| peak_sentence(rank, peak));
-        page.paragraph(&format!("lightning-memprof: {peak}"));
+        if report.findings.iter().any(|finding| finding.severity > Severity::Info) {
+            page.paragraph("lightning-memprof:");
+            findings::serious(&mut page, report);
+            page.paragraph(&peak);
+        } else {
+            page.paragraph(&format!("lightning-memprof: {peak}"));
+        }
         if let Some(trouble) = rank.stages.first().and_then(trouble) {
             page.indented(&format!("It {trouble}"));
         }

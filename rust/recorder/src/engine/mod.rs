@@ -1,7 +1,11 @@
 //! All that a recording knows, and the calls that move it on. It does no I/O.
 
+mod inquiry;
+
 use std::sync::Arc;
 
+use inquiry::Inquiry;
+pub use inquiry::{Found, Holder, LiveBlock};
 use memprof_format::tables::{DeviceRow, NoteRow, ProgressRow, TrafficRow};
 use memprof_format::{Bytes, Category, Device, Micros, Phase, SiteId, Source, Status, Step};
 use memprof_tap::{Allocator, Event, Interpreter};
@@ -37,6 +41,7 @@ pub struct Engine {
     pub(crate) outbox: Outbox,
     dropped_rows: usize,
     steps_since_flush: u32,
+    inquiry: Inquiry,
 }
 
 impl Engine {
@@ -60,6 +65,7 @@ impl Engine {
             outbox,
             dropped_rows: 0,
             steps_since_flush: 0,
+            inquiry: Inquiry::default(),
         }
     }
 
@@ -68,6 +74,7 @@ impl Engine {
         if phase == Phase::Backward {
             self.sites.begin_backward(&mut self.outbox);
         }
+        self.inquiry.enter(phase);
         if phase != self.phase {
             self.phase = phase;
             let now = Micros::now();
@@ -81,6 +88,7 @@ impl Engine {
         (self.position, self.phase) = (position, phase);
         let now = Micros::now();
         self.meters.iter_mut().for_each(|meter| meter.open_step(position, phase, now));
+        self.trace_if_early();
     }
 
     pub fn finish_batch(&mut self) {
@@ -204,7 +212,13 @@ impl Engine {
             Event::Allocate { allocator, address, size, totals } => {
                 let Some(index) = self.tapped_index(allocator) else { return };
                 let site = self.sites.current(phase, &mut self.outbox);
-                self.meters[index].allocate(phase, address, size.into(), site, totals);
+                self.meters[index].allocate(self.position.step, address, size.into(), site, totals);
+            }
+            Event::OutOfMemory { allocator, size, totals } => {
+                self.inquiry.failures += 1;
+                let Some(index) = self.tapped_index(allocator) else { return };
+                let site = self.sites.current(phase, &mut self.outbox);
+                self.meters[index].fail(self.position.step, size.into(), site, totals);
             }
             Event::Free { allocator, address, totals } => {
                 let Some(index) = self.tapped_index(allocator) else { return };
@@ -240,7 +254,7 @@ impl Engine {
             self.tapped().for_each(Tapped::settle_early);
         }
         for meter in &mut self.meters {
-            meter.take_rows(all, &mut self.outbox);
+            meter.take_rows(all, &self.inquiry.time, &mut self.outbox);
         }
         if let Some(transfers) = self.transfers.as_mut().filter(|_| all) {
             self.outbox.transfers.extend(transfers.take_rows());
@@ -263,6 +277,7 @@ impl Engine {
     }
 
     fn end_step(&mut self) {
+        self.split_traced_step();
         for meter in &mut self.meters {
             meter.end_step(self.position, &mut self.outbox);
         }

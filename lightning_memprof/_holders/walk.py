@@ -1,0 +1,210 @@
+"""Walks out from the job's variables, breadth first, and notes the first way to each storage."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_memprof import _faults, _private, _storages
+from lightning_memprof._holders import links
+
+_MAX_DEPTH = 24
+_MAX_OBJECTS_A_PASS = 30_000
+_MAX_GRAPH_NODES = 20_000
+_MAX_PATH = 300
+# A dataset's container of this many Python objects is worth naming if the workers grow.
+_MANY_OBJECTS = 50_000
+_ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)))
+_EMPTIABLE = frozenset(map(id, (dict, OrderedDict, list, tuple, set)))
+_DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler)
+_A_COPY_ON_PURPOSE = re.compile(
+    r"(?<![A-Za-z])(?i:ema|swa)(?![a-z])|[a-z](EMA|Ema|SWA)(?![a-z])|(?i:averag|shadow|teacher)"
+)
+
+
+class Root(NamedTuple):
+    name: str
+    value: Any
+    # A kind of holder: see `HolderKind` in rust/format.
+    kind: str = "other"
+
+
+class Trail(NamedTuple):
+    kind: str
+    # The variable or attribute that the path starts from. It is empty while that is not reached.
+    root: str
+    path: str
+
+
+class Walk:
+    def __init__(self, roots: Iterable[Root]) -> None:
+        """`roots` are all that `visit` will be given, so that none is reached by way of another."""
+        self.trails: dict[Trail, int] = {}
+        # By address: the size on the CPU, and the number of the trail.
+        self.storages: dict[int, tuple[int | None, int]] = {}
+        self.objects: list[tuple[int, int]] = []
+        # The objects stay referred to while the walk lasts, so that no id is reused.
+        self._seen = {id(root.value): root.value for root in roots}
+        self._kinds: list[str] = []
+        self._graphs: list[tuple[Any, Trail]] = []
+        self._hidden_nodes: Counter[Trail] = Counter()
+
+    def visit_parameters(self, model: torch.nn.Module) -> None:
+        """All of them, however many there are."""
+        for module in model.modules():
+            for tensor in _private.own_parameters(module).values():
+                if tensor is not None:
+                    self.add_with_graph(tensor, Trail("model", "model", "model"))
+
+    def visit(self, roots: Iterable[Root], *, variables: bool = False) -> None:
+        """Each of `variables` is a root itself. Otherwise the attributes of the objects are."""
+        queue = deque((root.value, Trail(root.kind, root.name * variables, root.name), 0) for root in roots)
+        room = _MAX_OBJECTS_A_PASS
+        while queue:
+            value, trail, depth = queue.popleft()
+            if issubclass(type(value), torch.Tensor):
+                self.add_with_graph(value, trail)
+            elif (depth == 0 and not variables) or id(value) not in self._seen:
+                self._seen[id(value)] = value
+                if room > 0 and depth < _MAX_DEPTH and not _is_ours(value):
+                    children = self._children(value, self._enter(value, trail, depth))
+                    room -= len(children)
+                    queue.extend((child, onward, depth + 1) for child, onward in children)
+
+    def follow_graphs(self) -> None:
+        """Last, so that a tensor that a variable holds is not put down to a graph that also does."""
+        room = _MAX_GRAPH_NODES
+        nodes = {}
+        # Each graph gets its turn, however long the first is.
+        queue, self._graphs = deque(self._graphs), []
+        while queue and room > 0:
+            node, trail = queue.popleft()
+            if id(node) in nodes:
+                continue
+            nodes[id(node)] = node
+            room -= 1
+            try:
+                saved = _private.saved_by(node)
+                queue.extend(
+                    (following, trail) for following, _ in node.next_functions if following is not None
+                )
+            except RuntimeError:
+                continue
+            if saved is None:
+                self._hidden_nodes[trail] += 1
+            for tensor in saved or ():
+                self.add(tensor, trail)
+
+    def largest_opaque_graph(self) -> int | None:
+        """The trail to the graph with the most nodes that would not show what they saved."""
+        return next((self._number(trail) for trail, _ in self._hidden_nodes.most_common(1)), None)
+
+    def add(self, tensor: torch.Tensor, trail: Trail) -> None:
+        with suppress(RuntimeError, TypeError, ValueError):
+            for part in _storages.dense_parts(tensor):
+                address = _storages.address(part)
+                known = self.storages.get(address)
+                if address and (known is None or (trail.kind == "dataset" and self._is_stray(known[1]))):
+                    size, shared = _storages.on_the_cpu(part)
+                    kind = "shared" if shared and trail.kind in ("other", "metric") else trail.kind
+                    self.storages[address] = size, self._number(trail._replace(kind=kind))
+
+    def _is_stray(self, number: int) -> bool:
+        return self._kinds[number] in ("other", "shared")
+
+    def _number(self, trail: Trail) -> int:
+        if trail not in self.trails:
+            self.trails[trail] = len(self.trails)
+            self._kinds.append(trail.kind)
+        return self.trails[trail]
+
+    def add_with_graph(self, tensor: torch.Tensor, trail: Trail) -> None:
+        trail = trail._replace(root=trail.root or trail.path)
+        self.add(tensor, trail)
+        # Asking a view that was changed in place for its graph can raise.
+        with suppress(RuntimeError):
+            if (node := _private.graph_of(tensor)) is not None:
+                self._graphs.append(
+                    (node, trail if trail.kind in ("bounded", "cycle") else trail._replace(kind="graph"))
+                )
+            elif (gradient := _private.gradient_of(tensor)) is not None:
+                self.add(gradient, trail._replace(path=f"{trail.path}.grad"))
+
+    def _enter(self, value: Any, trail: Trail, depth: int) -> Trail:
+        """What passing through `value` says of all that lies behind it."""
+        kind, root, path = trail
+        of = type(value)
+        metric = _private.is_metric(of)
+        if not root and depth > 0 and (metric or not _private.is_scaffolding(of)):
+            root = path
+        if kind == "dataset" and links.length(value) >= _MANY_OBJECTS:
+            self.objects.append((self._number(Trail("objects", root, path)), links.length(value)))
+        if kind in ("model", "dataset"):
+            return Trail(kind, root, path)
+        if issubclass(of, _DATA):
+            kind = "dataset"
+        elif metric:
+            kind = "metric"
+        elif _has_a_bound(value):
+            kind = "bounded"
+        elif kind == "bounded" and links.length(value) > links.SHORT:
+            kind = "other"
+        elif kind == "other" and root and issubclass(of, torch.nn.Module) and _is_a_copy_on_purpose(value):
+            kind = "deliberate"
+        return Trail(kind, root, path)
+
+    def _children(self, value: Any, trail: Trail) -> list[tuple[Any, Trail]]:
+        try:
+            found = [(suffix, child) for suffix, child in links.links(value) if _may_hold(child)]
+        except Exception as error:
+            # Another thread may be changing it.
+            _faults.raise_if_the_jobs_own(error)
+            return []
+        onward = {suffix: trail._replace(path=(trail.path + suffix)[:_MAX_PATH]) for suffix, _ in found}
+        if trail.kind == "other" and not trail.root and issubclass(type(value), torch.nn.Module):
+            # A tensor that is an attribute of one of the model's modules is the model's own table.
+            buffers = _private.own_buffers(value)
+            for suffix, child in found:
+                if issubclass(type(child), torch.Tensor):
+                    kind = "buffer" if suffix[1:] in buffers else "deliberate"
+                    onward[suffix] = onward[suffix]._replace(kind=kind)
+        return [(child, onward[suffix]) for suffix, child in found]
+
+    def described(self) -> list[tuple[str, str, str]]:
+        def kind(trail: Trail) -> str:
+            return (
+                "deliberate"
+                if trail.kind == "other" and _A_COPY_ON_PURPOSE.search(trail.path)
+                else trail.kind
+            )
+
+        return [(kind(trail), _text(trail.root), _text(trail.path)) for trail in self.trails]
+
+
+def _may_hold(value: Any) -> bool:
+    kind = type(value)
+    return id(kind) not in _ATOMS and not (id(kind) in _EMPTIABLE and not value)
+
+
+def _is_ours(value: Any) -> bool:
+    return _private.package_of(type(value)) == "lightning_memprof"
+
+
+def _has_a_bound(value: Any) -> bool:
+    if issubclass(type(value), deque):
+        return vars(deque)["maxlen"].__get__(value) is not None
+    return type(value) is links.CACHE and value.cache_info().maxsize is not None
+
+
+def _is_a_copy_on_purpose(module: torch.nn.Module) -> bool:
+    name = type.__getattribute__(type(module), "__name__")
+    return _storages.attributes(module).get("training") is False or bool(_A_COPY_ON_PURPOSE.search(name))
+
+
+def _text(path: str) -> str:
+    return path.encode(errors="replace").decode()

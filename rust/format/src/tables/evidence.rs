@@ -1,0 +1,182 @@
+//! What the diagnoses go by: growth, its holders, shortages, and how much would fit.
+
+use serde::{Deserialize, Serialize};
+use strum::EnumString;
+
+use super::BlockGroup;
+use crate::table::Thinning;
+use crate::{Bytes, Device, Micros, Phase, SiteId, Step, Table};
+
+/// What became of a site's growth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GrowthState {
+    Growing,
+    /// It grew until the end of an epoch, which released it.
+    Cleared,
+    /// It levelled off or was released, so it had a bound.
+    Ended,
+}
+
+/// A site whose live blocks rose in step after step. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GrowthRow {
+    pub device: Device,
+    pub site: SiteId,
+    pub state: GrowthState,
+    pub first_step: Step,
+    pub last_step: Step,
+    /// `recent_steps` counts the validation batches inside a fit.
+    pub in_validation: bool,
+    pub outlived_an_epoch: bool,
+    pub rises: i64,
+    pub grown_bytes: Bytes,
+    pub grown_blocks: i64,
+    /// The growth over the later half of the rises, and the steps that it took.
+    pub recent_bytes: Bytes,
+    pub recent_steps: i64,
+}
+
+impl Table for GrowthRow {
+    const NAME: &'static str = "growth";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "site"]));
+}
+
+/// A site's blocks that were released while Python's collector ran. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CollectedRow {
+    pub device: Device,
+    pub site: SiteId,
+    pub collected_bytes: Bytes,
+    /// All that the site's blocks have released, by any means.
+    pub released_bytes: Bytes,
+    /// The most that one collection released of blocks from earlier steps.
+    pub pile_bytes: Bytes,
+    /// The number of steps from the making of the first collected block to that of the last.
+    pub steps: i64,
+}
+
+impl Table for CollectedRow {
+    const NAME: &'static str = "collected";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "site"]));
+}
+
+/// The way in which something holds tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum HolderKind {
+    /// As parameters, gradients or optimizer state of the model being trained.
+    Model,
+    Buffer,
+    Dataset,
+    /// In a container with a maximum length.
+    Bounded,
+    /// As a metric's state.
+    Metric,
+    /// As a copy that looks intended: averaged weights, a teacher, a module's own table.
+    Deliberate,
+    /// Through what a tensor's autograd graph has saved.
+    Graph,
+    /// It is garbage that only Python's collector can release.
+    Cycle,
+    /// They are in shared memory, as those from a data loader's worker are.
+    Shared,
+    /// Not tensors: it is a dataset's container of `blocks` Python objects.
+    Objects,
+    Other,
+}
+
+/// What one walk over Python's objects found of a site's blocks, at one path.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HolderRow {
+    /// Numbers the walks.
+    pub walk: i32,
+    /// The batches that had ended by then, validation's included.
+    pub batches: i64,
+    pub device: Device,
+    /// Null for tensors that the tap did not see being made.
+    pub site: Option<SiteId>,
+    pub kind: HolderKind,
+    /// The variable or attribute that `path` starts from.
+    pub root: String,
+    pub path: String,
+    /// Of a long container, only the ends are walked.
+    pub bytes: Bytes,
+    pub blocks: i64,
+}
+
+impl Table for HolderRow {
+    const NAME: &'static str = "holders";
+}
+
+/// The latest request that failed, and the one that had the most free memory around it when it
+/// made the allocator empty its cache and try again. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ShortageRow {
+    pub device: Device,
+    pub failed: bool,
+    /// How many there have been.
+    pub count: i64,
+    pub time_us: Micros,
+    pub step: Step,
+    pub phase: Phase,
+    pub site: SiteId,
+    pub requested_bytes: Bytes,
+    pub allocated_bytes: Bytes,
+    pub reserved_bytes: Option<Bytes>,
+    /// What was live when the request failed. These sum to `allocated_bytes`.
+    pub blocks: Option<Vec<BlockGroup>>,
+}
+
+impl Table for ShortageRow {
+    const NAME: &'static str = "shortages";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "failed"]));
+}
+
+/// How much more a device could give to tensors. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CapacityRow {
+    pub device: Device,
+    pub allocated_bytes: Bytes,
+    pub room_bytes: Bytes,
+    /// A limit on this process, and not the device's size, sets the room.
+    pub capped: bool,
+}
+
+impl Table for CapacityRow {
+    const NAME: &'static str = "capacity";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device"]));
+}
+
+/// A moment of an early training step that is the peak at some batch size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScalingRow {
+    pub device: Device,
+    pub step: Step,
+    pub phase: Phase,
+    pub fixed_bytes: Bytes,
+    /// The part that grows in proportion to the batch.
+    pub scaling_bytes: Bytes,
+}
+
+impl Table for ScalingRow {
+    const NAME: &'static str = "scaling";
+}
+
+/// How the job was set up. Null where that is unknown or has no bound.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SettingsRow {
+    pub batch_size: Option<i64>,
+    pub epoch_steps: Option<i64>,
+    pub validation_steps: Option<i64>,
+    /// The batches that the stage was set to run.
+    pub total_steps: Option<i64>,
+    pub mixed_precision: bool,
+    pub cudnn_benchmark: bool,
+    pub expandable_segments: bool,
+}
+
+impl Table for SettingsRow {
+    const NAME: &'static str = "settings";
+}

@@ -1,0 +1,86 @@
+//! Counts the blocks that were released by Python's collector, and not when their last user was done.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memprof_format::tables::CollectedRow;
+use memprof_format::{Bytes, Device};
+use rustc_hash::FxHashMap;
+
+use super::blocks::Block;
+use super::totals::Totals;
+use crate::sites::Site;
+
+thread_local! {
+    /// The number of the collection that this thread is running, or 0.
+    static COLLECTION: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Says that a collection starts or stops on this thread. It takes no lock.
+pub fn set_collecting(collecting: bool) {
+    static COLLECTIONS: AtomicU64 = AtomicU64::new(1);
+    COLLECTION.set(if collecting { COLLECTIONS.fetch_add(1, Ordering::Relaxed) } else { 0 });
+}
+
+#[derive(Default)]
+struct OfSite {
+    bytes: Bytes,
+    /// The latest collection, and what it released of earlier steps' blocks.
+    pile: (u64, Bytes),
+    highest_pile: Bytes,
+    /// The first and the last step that made a collected block.
+    made_in: Option<(u32, u32)>,
+    written: Option<CollectedRow>,
+}
+
+impl OfSite {
+    fn steps(&self) -> i64 {
+        self.made_in.map_or(0, |(first, last)| i64::from(last - first) + 1)
+    }
+}
+
+#[derive(Default)]
+pub struct Collected(FxHashMap<Site, OfSite>);
+
+impl Collected {
+    /// Called for each block that is released, in the step that has the number `now`.
+    pub fn free(&mut self, block: &Block, now: u32) {
+        let collection = COLLECTION.get();
+        if collection == 0 {
+            return;
+        }
+        let site = self.0.entry(block.kind.site).or_default();
+        site.bytes += block.kind.size;
+        let (first, last) = site.made_in.unwrap_or((block.step, block.step));
+        site.made_in = Some((first.min(block.step), last.max(block.step)));
+        if block.step < now {
+            let so_far = if site.pile.0 == collection { site.pile.1 } else { Bytes::ZERO };
+            site.pile = (collection, so_far + block.kind.size);
+            site.highest_pile = site.highest_pile.max(site.pile.1);
+        }
+    }
+
+    /// The sites whose blocks have waited for the collector in several steps, with the most that did.
+    pub fn piling(&self) -> impl Iterator<Item = (Site, Bytes)> {
+        let piling = self.0.iter().filter(|(_, of)| of.steps() > 2 && of.highest_pile > Bytes::ZERO);
+        piling.map(|(site, of)| (*site, of.highest_pile))
+    }
+
+    /// Without `all`, only those whose pile has grown.
+    pub fn take_rows(&mut self, device: Device, totals: &Totals, all: bool, rows: &mut Vec<CollectedRow>) {
+        for (&site, of) in self.0.iter_mut().filter(|(_, of)| of.highest_pile > Bytes::ZERO) {
+            let row = CollectedRow {
+                device,
+                site: site.id,
+                collected_bytes: of.bytes,
+                released_bytes: totals.released(site),
+                pile_bytes: of.highest_pile,
+                steps: of.steps(),
+            };
+            if of.written.as_ref().is_none_or(|old| old.pile_bytes < row.pile_bytes || (all && *old != row)) {
+                of.written = Some(row.clone());
+                rows.push(row);
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Series whose verdict is known beforehand.
+
+use memprof_format::SiteId;
+
+use super::*;
+use crate::sites::Origin;
+
+const SITE: Site = Site { id: SiteId(2), place: 2, origin: Origin::Forward, phase: Phase::Forward };
+
+/// `at` gives a step's live bytes, its live blocks and its batch's size.
+fn verdict(steps: i64, epoch: i64, mut at: impl FnMut(i64) -> (i64, i64, i64)) -> Option<GrowthRow> {
+    let (mut growth, mut time, mut rows) = (Growth::default(), Time::default(), Vec::new());
+    for step in 0..steps {
+        let (bytes, blocks, batch) = at(step);
+        time.end_batch(Step(step), false, Bytes(batch));
+        growth.look(Device::Cpu, &time, [(SITE, (Bytes(bytes), blocks))].into_iter());
+        time.looked();
+        growth.take_rows(Device::Cpu, &time, true, &mut rows);
+        if (step + 1) % epoch == 0 {
+            time.end_epoch(false);
+        }
+    }
+    rows.pop().filter(|row| row.state != GrowthState::Ended)
+}
+
+/// A site that holds `count` blocks of 100 bytes.
+fn of_blocks(steps: i64, epoch: i64, mut count: impl FnMut(i64) -> i64) -> Option<GrowthRow> {
+    verdict(steps, epoch, |step| {
+        let count = count(step);
+        (count * 100, count, 1)
+    })
+}
+
+fn rate(row: &GrowthRow) -> f64 {
+    row.recent_bytes.0 as f64 / row.recent_steps as f64
+}
+
+#[test]
+fn a_steady_leak_has_its_exact_rate_at_every_length() {
+    for steps in 4..300 {
+        let row = of_blocks(steps, 1000, |step| step + 1).unwrap();
+        assert_eq!((row.grown_bytes, row.first_step), (Bytes(steps * 100), Step(0)));
+        assert_eq!(row.recent_bytes, Bytes(row.recent_steps * 100));
+    }
+}
+
+#[test]
+fn a_leak_that_is_late_or_seldom_has_its_own_rate() {
+    let late = of_blocks(1000, 10_000, |step| 1 + (step - 899).max(0)).unwrap();
+    assert_eq!(late.recent_bytes, Bytes(late.recent_steps * 100));
+    let seldom = of_blocks(1020, 50, |step| step / 50).unwrap();
+    assert_eq!(seldom.recent_bytes, Bytes(seldom.recent_steps * 2));
+    assert!(seldom.outlived_an_epoch);
+}
+
+#[test]
+fn growth_that_each_epoch_clears_is_reported_as_one_epochs() {
+    for steps in 21..70 {
+        let row = of_blocks(steps, 20, |step| step % 20 + 1).unwrap();
+        assert_eq!((row.state, row.grown_bytes), (GrowthState::Cleared, Bytes(2000)), "{steps}");
+    }
+}
+
+#[test]
+fn warm_up_a_full_queue_and_a_window_are_not_growth() {
+    for steps in 33..200 {
+        assert_eq!(of_blocks(steps, 1000, |step| step.min(2) + 1), None);
+        assert_eq!(of_blocks(steps, 1000, |step| (step + 1).min(30)), None);
+        assert_eq!(of_blocks(steps, 40, |step| (step % 40 + 1).min(5)).filter(|_| steps % 40 > 7), None);
+        assert_eq!(of_blocks(steps, 40, |step| step % 10 + 1), None);
+    }
+}
+
+#[test]
+fn a_block_that_follows_the_batchs_size_is_not_growth() {
+    assert_eq!(verdict(100, 1000, |step| (step * step + 1, 1, step + 1)), None);
+    for seed in 0..500 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let steps = random.i64(10..200);
+        let follows = |_| {
+            let length = random.i64(10..500);
+            (length * 64, 1, length)
+        };
+        assert_eq!(verdict(steps, 16, follows), None, "{seed}");
+    }
+}
+
+#[test]
+fn one_block_that_is_concatenated_to_is_growth_whatever_the_batches() {
+    for seed in 0..100 {
+        let (mut random, mut total) = (fastrand::Rng::with_seed(seed), 0);
+        let appended = |_| {
+            let length = random.i64(90..=110);
+            total += length;
+            (total, 1, length)
+        };
+        assert!((95.0..105.0).contains(&rate(&verdict(200, 1000, appended).unwrap())), "{seed}");
+    }
+}
+
+#[test]
+fn a_cache_that_has_nearly_filled_is_not_growth() {
+    for seed in 0..100 {
+        let (mut random, mut keys) = (fastrand::Rng::with_seed(seed), std::collections::BTreeSet::new());
+        let cached = |_| {
+            keys.insert(random.u8(..100));
+            keys.len().try_into().unwrap()
+        };
+        assert_eq!(of_blocks(800, 1000, cached), None, "{seed}");
+    }
+}

@@ -1,0 +1,142 @@
+//! Splits a training step's memory into what grows with the batch and what does not.
+//!
+//! The peak moves as the batch grows: from the optimizer's step, or the end of backward, to where
+//! the activations are highest. So the split is made at every moment of a few early steps, and each
+//! moment that is the peak at some batch size is kept.
+
+use std::collections::BTreeMap;
+
+use memprof_format::tables::ScalingRow;
+use memprof_format::{Bytes, Category, Device, Phase, Step};
+
+use super::blocks::{Block, Blocks, Kind};
+use crate::sites::Origin;
+
+/// A step that releases more blocks than this is not split.
+const MAX_FREED: usize = 200_000;
+
+/// The blocks that the open step has released, with the events that did.
+#[derive(Default)]
+pub struct Trace(Vec<(Block, i64)>);
+
+/// Sizes that are as large as a parameter, each with how many blocks it may still explain.
+#[derive(Clone, Default)]
+struct Allowance(BTreeMap<Bytes, i64>);
+
+impl Allowance {
+    fn take(&mut self, size: Bytes, device: Device) -> bool {
+        // CUDA's allocator rounds up, and does not split less than 1 MiB off a large block.
+        let slack = match device {
+            Device::Cpu => 0,
+            Device::Cuda(_) if size.0 > 1 << 20 => 1 << 20,
+            Device::Cuda(_) => 511,
+        };
+        let left = self.0.range_mut(size - Bytes(slack)..=size).rev().find(|(_, left)| **left > 0);
+        left.map(|(_, left)| *left -= 1).is_some()
+    }
+}
+
+/// A step makes, for each parameter, one gradient, and under autocast one cast and its gradient.
+struct WeightSized {
+    device: Device,
+    gradients: Allowance,
+    casts: [Allowance; 2],
+}
+
+impl WeightSized {
+    fn new(device: Device, blocks: &Blocks, autocast: bool) -> Self {
+        let (mut whole, mut half) = (Allowance::default(), Allowance::default());
+        for (kind, count) in
+            blocks.old().filter(|(kind, _)| kind.owner_category() == Some(Category::Parameters))
+        {
+            let shape = kind.tag.as_ref().and_then(|tag| tag.0.shape.as_ref());
+            let elements = shape.map(|shape| shape.iter().product::<i64>()).filter(|elements| *elements > 0);
+            let size = elements.map_or(kind.size.0, |elements| kind.size.0 / elements * elements);
+            *whole.0.entry(Bytes(size)).or_default() += count;
+            *half.0.entry(Bytes(elements.map_or(size / 2, |elements| elements * 2))).or_default() +=
+                count * i64::from(autocast);
+        }
+        Self { device, gradients: whole, casts: [half.clone(), half] }
+    }
+
+    fn scales(&mut self, kind: &Kind, made_in_this_step: bool) -> bool {
+        if let Some(category) = kind.owner_category() {
+            return category == Category::Inputs;
+        }
+        let (size, device) = (kind.size, self.device);
+        made_in_this_step
+            && matches!(kind.site.origin, Origin::Forward | Origin::Other)
+            && match kind.site.phase {
+                Phase::Data | Phase::Transfer => true,
+                Phase::Forward => !self.casts[0].take(size, device),
+                Phase::Backward => !self.casts[1].take(size, device) && !self.gradients.take(size, device),
+                _ => false,
+            }
+    }
+}
+
+impl Trace {
+    pub fn free(&mut self, block: &Block, event: i64) {
+        if self.0.len() <= MAX_FREED {
+            self.0.push((block.clone(), event));
+        }
+    }
+
+    /// Called at the end of the step that has the number `now`, before its blocks grow old.
+    pub fn split(
+        self,
+        device: Device,
+        (step, now): (Step, u32),
+        blocks: &Blocks,
+        autocast: bool,
+    ) -> Vec<ScalingRow> {
+        let freed = self.0.iter().map(|(block, event)| (block, Some(*event)));
+        let mut lives: Vec<_> = freed.chain(blocks.young().map(|block| (block, None))).collect();
+        lives.sort_by_key(|(block, _)| block.born);
+        let trained = |(block, _): &(&Block, _)| block.step == now && block.kind.site.phase == Phase::Forward;
+        if self.0.len() > MAX_FREED || !lives.iter().any(trained) {
+            return Vec::new();
+        }
+        let mut weights = WeightSized::new(device, blocks, autocast);
+        for (block, _) in &lives {
+            if block.step == now && block.kind.owner_category() == Some(Category::Gradients) {
+                weights.gradients.take(block.kind.size, device);
+            }
+        }
+        // The fixed bytes, and the scaling ones.
+        let mut level = [Bytes::ZERO; 2];
+        for (kind, count) in blocks.old() {
+            level[usize::from(weights.scales(kind, false))] += kind.size * count;
+        }
+        let mut changes = Vec::new();
+        for (block, freed) in lives {
+            let (size, part) = (block.kind.size, usize::from(weights.scales(&block.kind, block.step == now)));
+            changes.push((block.born, part, size, (block.step == now).then_some(block.kind.site.phase)));
+            changes.extend(freed.map(|event| (event, part, Bytes::ZERO - size, None)));
+        }
+        changes.sort_by_key(|(event, ..)| *event);
+        let factors: Vec<_> =
+            (-12..=24).map(|half_octaves| 2_f64.powf(f64::from(half_octaves) / 2.0)).collect();
+        let mut highest = vec![(0.0, None); factors.len()];
+        for (_, part, size, phase) in changes {
+            level[part] += size;
+            let Some(phase) = phase.filter(|phase| *phase < Phase::Validation) else { continue };
+            for (factor, highest) in factors.iter().zip(&mut highest) {
+                let total = level[0].0 as f64 + level[1].0 as f64 * factor;
+                if total > highest.0 {
+                    *highest = (total, Some((phase, level)));
+                }
+            }
+        }
+        let mut moments: Vec<_> = highest.into_iter().filter_map(|(_, moment)| moment).collect();
+        moments.dedup();
+        let row = |(phase, [fixed_bytes, scaling_bytes]): (_, [_; 2])| ScalingRow {
+            device,
+            step,
+            phase,
+            fixed_bytes,
+            scaling_bytes,
+        };
+        moments.into_iter().map(row).collect()
+    }
+}

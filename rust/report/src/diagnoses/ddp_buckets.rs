@@ -1,0 +1,48 @@
+//! DDP's buckets are a second copy of the gradients.
+
+use memprof_format::tables::{BlockGroup, PeakRow};
+use memprof_format::{Bytes, Category, Phase};
+
+use crate::evidence::Case;
+use crate::model::Finding;
+use crate::words;
+
+fn gradients(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
+    peak.blocks.iter().filter(|group| group.category == Category::Gradients)
+}
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    let is_bucket = |group: &&BlockGroup| {
+        let site = case.code.site(group.site);
+        group.category == Category::Communication
+            && [&site.place.label, &site.via].iter().any(|label| label.as_deref() == Some("ddp"))
+    };
+    let buckets = |peak: &PeakRow| peak.blocks.iter().filter(is_bucket).map(BlockGroup::bytes).sum::<Bytes>();
+    let Some(highest) = case.highest(|peak| !peak.first_step).filter(|_| case.trains_here) else {
+        return Vec::new();
+    };
+    let with_views = |peak: &&PeakRow| {
+        // Backward still makes each gradient before it is copied into its bucket.
+        let largest =
+            gradients(peak).map(|group| group.block_bytes).max().filter(|_| peak.phase == Phase::Backward);
+        let doubled = gradients(peak).map(BlockGroup::bytes).sum::<Bytes>().min(buckets(peak));
+        peak.bytes - (doubled - largest.unwrap_or_default()).max(Bytes::ZERO)
+    };
+    let saved = highest.bytes
+        - case.peaks.iter().filter(|peak| !peak.first_step).map(with_views).max().unwrap_or_default();
+    if saved * 20 < highest.bytes || saved < Bytes(1 << 20) {
+        return Vec::new();
+    }
+    vec![Finding {
+        bytes: Some(saved),
+        message: format!(
+            "DDP's buckets hold a second copy of the gradients, {}. Sharing them would lower the peak by {saved} ({}).",
+            buckets(highest),
+            words::percent(saved, highest.bytes),
+        ),
+        fix: "Use strategy=DDPStrategy(gradient_as_bucket_view=True). It takes effect from the second step."
+            .to_owned(),
+        figures: [("bucket_bytes", buckets(highest).0)].into(),
+        ..case.finding(None)
+    }]
+}

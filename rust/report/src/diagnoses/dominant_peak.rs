@@ -1,0 +1,188 @@
+//! One line, module or category holds much of the peak.
+
+use std::collections::BTreeMap;
+
+use memprof_format::tables::{BlockGroup, PeakRow};
+use memprof_format::{Bytes, Category, Phase, SiteId};
+
+use super::advice::{self, MODEL_STATE, OF_THE_STEP, total};
+use super::phase_spike;
+use crate::evidence::Case;
+use crate::model::Finding;
+use crate::words;
+
+const WORTH_A_WORD: Bytes = Bytes(1 << 20);
+
+struct Dominant {
+    kind: &'static str,
+    bytes: Bytes,
+    site: Option<SiteId>,
+    holder: Option<String>,
+    /// What holds the bytes, as the subject of a sentence.
+    what: String,
+    fix: String,
+}
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    let Some(peak) = case.highest(|_| true).filter(|peak| case.trains_here && peak.bytes >= WORTH_A_WORD)
+    else {
+        return Vec::new();
+    };
+    // Those have findings of their own.
+    if case.piled(&peak.blocks) * 4 >= peak.bytes || phase_spike::find(case).is_some() {
+        return Vec::new();
+    }
+    let kinds = [first_step, recast, optimizer, large_tensors, one_module, one_category];
+    let finding = kinds.iter().find_map(|kind| kind(case, peak)).map(|dominant| Finding {
+        bytes: Some(dominant.bytes),
+        holder: dominant.holder,
+        message: format!(
+            "{} of the peak ({} of {}) is {}.",
+            words::percent(dominant.bytes, peak.bytes),
+            dominant.bytes,
+            peak.bytes,
+            dominant.what
+        ),
+        fix: dominant.fix,
+        figures: [("peak_bytes", peak.bytes.0)].into(),
+        kind: Some(dominant.kind),
+        weight: Some(peak.bytes.0),
+        ..case.finding(dominant.site)
+    });
+    finding.into_iter().collect()
+}
+
+fn sizes<'a>(peak: &'a PeakRow, categories: &'a [Category]) -> impl Iterator<Item = (SiteId, Bytes)> {
+    peak.blocks
+        .iter()
+        .filter(|group| categories.contains(&group.category))
+        .map(|group| (group.site, group.bytes()))
+}
+
+fn first_step(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+    let excess = peak.bytes - case.highest(|peak| !peak.first_step)?.bytes;
+    let (site, bytes) = case.largest_line(sizes(peak, &[Category::Temporaries]))?;
+    let fix = if case.settings.cudnn_benchmark && peak.phase != Phase::Setup {
+        "That is how cuDNN tries its algorithms. Trainer(benchmark=False) avoids it, and a smaller batch is not needed."
+    } else {
+        "Later steps do not need it. Do that work in pieces or on the CPU, and leave the batch as it is."
+    };
+    (excess * 5 >= peak.bytes && bytes * 2 >= excess).then(|| Dominant {
+        kind: "first_step",
+        bytes,
+        site: Some(site),
+        holder: None,
+        what: format!("scratch of {} in step 0. Later steps peak {excess} lower", case.spell(site)),
+        fix: fix.to_owned(),
+    })
+}
+
+/// Autocast keeps one cast of a trainable parameter. Any other weight is cast again at each use.
+fn recast(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+    let mut weights = BTreeMap::<i64, (i64, &BlockGroup)>::new();
+    for group in
+        peak.blocks.iter().filter(|group| matches!(group.category, Category::Parameters | Category::Buffers))
+    {
+        weights.entry(group.block_bytes.0 / 2).or_insert((0, group)).0 += group.count;
+    }
+    let mut copies = BTreeMap::<_, (i64, SiteId)>::new();
+    for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
+        let site = case.code.site(group.site);
+        copies.entry((&site.place, &site.module, group.block_bytes)).or_insert((0, group.site)).0 +=
+            group.count;
+    }
+    let ((.., size), (count, site)) =
+        copies.into_iter().max_by_key(|((.., size), (count, _))| *size * *count)?;
+    let (alike, weight) = weights.get(&size.0).filter(|_| case.settings.mixed_precision)?;
+    (count >= alike.saturating_mul(8) && size * count * 5 >= peak.bytes).then(|| Dominant {
+        kind: "recast",
+        bytes: size * count,
+        site: Some(site),
+        holder: weight.name.clone().filter(|_| *alike == 1),
+        what: format!("{count} tensors from {}, each as large as a weight in half precision", case.spell(site)),
+        fix: "Autocast casts a frozen or computed weight again at every use, and saves each copy. Cast it once, \
+              before the loop."
+            .to_owned(),
+    })
+}
+
+fn optimizer(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+    let (site, bytes) = case.largest_line(sizes(peak, &[Category::Temporaries]))?;
+    (peak.phase == Phase::Optimizer && bytes * 10 >= peak.bytes).then(|| Dominant {
+        kind: "optimizer",
+        bytes,
+        site: Some(site),
+        holder: None,
+        what: "scratch of the optimizer's step".to_owned(),
+        fix: advice::FOR_THE_OPTIMIZER.to_owned(),
+    })
+}
+
+/// Logits, say, with their softmax, their casts and their gradients.
+fn large_tensors(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+    let unowned = || {
+        peak.blocks
+            .iter()
+            .filter(|group| matches!(group.category, Category::Activations | Category::Temporaries))
+    };
+    let size = unowned().map(|group| group.block_bytes).max().filter(|size| *size * 10 >= peak.bytes)?;
+    let large: Vec<_> = unowned().filter(|group| group.block_bytes * 21 >= size * 10).collect();
+    let (bytes, count) = large
+        .iter()
+        .fold((Bytes::ZERO, 0), |sum, group| (sum.0 + group.bytes(), group.count.saturating_add(sum.1)));
+    let on_a_line = large.iter().filter(|group| case.place(group.site).file.is_some());
+    let (site, _) = case.largest_line(on_a_line.map(|group| (group.site, group.bytes())))?;
+    (bytes * 3 >= peak.bytes).then(|| Dominant {
+        kind: "line",
+        bytes,
+        site: Some(site),
+        holder: None,
+        what: match count {
+            1 => format!("one tensor from {}", case.spell(site)),
+            _ => format!("{count} tensors of up to {size}, around {}", case.spell(site)),
+        },
+        fix: "Compute it in chunks, each under torch.utils.checkpoint, so that it never exists whole. A smaller batch \
+              shrinks it too."
+            .to_owned(),
+    })
+}
+
+fn one_module(_: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+    let mut modules = BTreeMap::<&str, Bytes>::new();
+    for group in peak.blocks.iter().filter(|group| MODEL_STATE.contains(&group.category)) {
+        *modules.entry(group.module.as_deref().unwrap_or_default()).or_default() += group.bytes();
+    }
+    let (module, bytes) =
+        modules.into_iter().filter(|(module, _)| !module.is_empty()).max_by_key(|(_, bytes)| *bytes)?;
+    (bytes * 2 >= peak.bytes).then(|| Dominant {
+        kind: "module",
+        bytes,
+        site: None,
+        holder: Some(format!("model.{module}")),
+        what: format!("the parameters, gradients and optimizer state of {module}"),
+        fix: advice::FOR_MODEL_STATE.to_owned(),
+    })
+}
+
+fn one_category(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+    let (state, step) = (total(&peak.blocks, MODEL_STATE), total(&peak.blocks, OF_THE_STEP));
+    let dominant = if step >= state {
+        let (site, bytes) = case.largest_line(sizes(peak, OF_THE_STEP))?;
+        let what = format!("the step's activations and scratch, with {bytes} from {}", case.spell(site));
+        Dominant {
+            kind: "activations",
+            bytes: step,
+            site: Some(site),
+            holder: None,
+            what,
+            fix: advice::for_the_step(case),
+        }
+    } else {
+        let (what, fix) = (
+            "the model's parameters, gradients and optimizer state".to_owned(),
+            advice::FOR_MODEL_STATE.to_owned(),
+        );
+        Dominant { kind: "model_state", bytes: state, site: None, holder: None, what, fix }
+    };
+    (dominant.bytes * 5 >= peak.bytes * 3).then_some(dominant)
+}

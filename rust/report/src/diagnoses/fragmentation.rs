@@ -1,0 +1,45 @@
+//! There was enough free memory for a request, but in pieces that torch could not give back.
+
+use memprof_format::Bytes;
+use memprof_format::tables::ShortageRow;
+
+use super::by_size;
+use crate::evidence::Case;
+use crate::model::Finding;
+use crate::words;
+
+/// By then torch has released every segment that was wholly free, so what is free is in split ones.
+pub fn stranded(shortage: &ShortageRow) -> Option<Bytes> {
+    Some(shortage.reserved_bytes? - shortage.allocated_bytes).filter(|free| *free >= shortage.requested_bytes)
+}
+
+pub fn fix(case: &Case<'_>) -> String {
+    let order = "Make long-lived tensors before the large short-lived ones, and pad inputs to a few sizes.";
+    if case.settings.expandable_segments {
+        return order.to_owned();
+    }
+    format!("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. Or else: {}", order.to_lowercase())
+}
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    let shortages = case.shortages.iter().filter_map(|row| Some((row, stranded(row)?)));
+    let findings = shortages.map(|(row, free)| {
+        let outcome = if row.failed { "failed" } else { "made torch empty its cache and try again" };
+        Finding {
+            severity: by_size(free),
+            bytes: Some(free),
+            message: format!(
+                "A request for {} by {} {outcome} {}, though {free} was free in segments that other tensors \
+                 were partly using.",
+                row.requested_bytes,
+                case.spell(row.site),
+                words::moment(row.phase, row.step),
+            ),
+            fix: fix(case),
+            figures: [("requested_bytes", row.requested_bytes.0), ("step", row.step.0)].into(),
+            kind: Some(if row.failed { "failure" } else { "retry" }),
+            ..case.finding(Some(row.site))
+        }
+    });
+    findings.collect()
+}

@@ -1,0 +1,96 @@
+//! The largest batch that would fit.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use memprof_format::{Bytes, Category, Device, Phase};
+
+use super::WARNS_FROM;
+use crate::evidence::Case;
+use crate::model::Finding;
+use crate::words;
+
+const MAX_MODULES: usize = 3;
+
+/// The share of the limit that is left for fragmentation, in percent.
+fn margin(case: &Case<'_>) -> i64 {
+    if case.device == Device::Cpu || case.settings.expandable_segments { 3 } else { 6 }
+}
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    find(case).into_iter().collect()
+}
+
+fn find(case: &Case<'_>) -> Option<Finding> {
+    // With a leak, no batch fits for long.
+    if !case.trains_here || case.piles.iter().any(|pile| !pile.is_cleared() && pile.bytes >= WARNS_FROM) {
+        return None;
+    }
+    let (batch, (limit, _), peak) = (case.settings.batch_size?, case.limit?, case.training_peak()?);
+    let usable = limit - Bytes(limit.0 / 100 * margin(case));
+    // A later step that needed more, with longer inputs say, is taken to scale in all that it added.
+    let traced = case.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;
+    let added = (peak.bytes - traced).max(Bytes::ZERO);
+    let moments = case.scaling.iter().filter_map(|row| {
+        let (fixed, scaling) = match row.phase {
+            Phase::Optimizer => {
+                (row.fixed_bytes + added * i64::from(peak.phase == Phase::Optimizer), row.scaling_bytes)
+            }
+            _ => (row.fixed_bytes, row.scaling_bytes + added * i64::from(peak.phase != Phase::Optimizer)),
+        };
+        let fits = (i128::from((usable - fixed).0) * i128::from(batch)).checked_div(scaling.0.into())?;
+        Some((i64::try_from(fits.max(0)).unwrap_or(i64::MAX), fixed, scaling, row.phase))
+    });
+    let (largest, fixed, scaling, phase) = moments.min()?;
+    // The margin must not turn down the batch that has just run.
+    let largest = if case.shortages.iter().any(|row| row.failed) { largest } else { largest.max(batch) };
+    let per_sample = Bytes(scaling.0 / batch.max(1));
+    Some(Finding {
+        bytes: Some((limit - peak.bytes).max(Bytes::ZERO)),
+        message: format!(
+            "A training batch of up to {} should fit in the {limit} that {} can give, against {batch} now. Each \
+             sample adds {per_sample} in {phase}, on top of {fixed}.",
+            words::count(largest, "sample"),
+            case.device,
+        ),
+        fix: checkpointing(case).unwrap_or_else(|| "Nothing needs to change.".to_owned()),
+        figures: [
+            ("largest_batch", largest),
+            ("batch_size", batch),
+            ("bytes_per_sample", per_sample.0),
+            ("fixed_bytes", fixed.0),
+            ("limit_bytes", limit.0),
+        ]
+        .into(),
+        weight: Some(-largest),
+        ..case.finding(None)
+    })
+}
+
+/// The numbered layer that a module is in, or else the module itself.
+fn layer(module: &str) -> &str {
+    let mut end = 0;
+    for name in module.split('.') {
+        end += name.len() + 1;
+        if name.parse::<u32>().is_ok() {
+            break;
+        }
+    }
+    &module[..end - 1]
+}
+
+fn checkpointing(case: &Case<'_>) -> Option<String> {
+    let peak = case.highest(|peak| peak.phase == Phase::Forward)?;
+    let mut layers = BTreeMap::<&str, Bytes>::new();
+    for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
+        *layers.entry(layer(&case.code.site(group.site).module)).or_default() += group.bytes();
+    }
+    let mut layers: Vec<_> =
+        layers.into_iter().filter(|(name, bytes)| !name.is_empty() && *bytes * 100 >= peak.bytes).collect();
+    layers.sort_by_key(|(_, bytes)| Reverse(*bytes));
+    let named: Vec<_> =
+        layers.iter().take(MAX_MODULES).map(|(name, bytes)| format!("{name} ({bytes})")).collect();
+    (!named.is_empty()).then(|| {
+        format!("For more room, checkpoint the modules that save the most activations: {}.", named.join(", "))
+    })
+}

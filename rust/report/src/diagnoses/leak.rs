@@ -1,0 +1,62 @@
+//! A variable keeps tensors from step after step.
+
+use memprof_format::Device;
+use memprof_format::tables::HolderKind;
+
+use super::{growing, phase_spike};
+use crate::evidence::{Case, Keeper, Pile};
+use crate::model::{Finding, Severity};
+
+/// CUDA's smallest block, which is what a scalar takes.
+const SCALAR_BYTES: i64 = 512;
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    let gathered = phase_spike::find(case).and_then(|spike| spike.gathered);
+    let piles = case.piles.iter().filter(|pile| pile.keeper == Keeper::Variable);
+    let findings = piles.filter_map(|pile| {
+        let (rate, lines) = (growing::rate(pile, pile.growth?), growing::lines(case, pile));
+        let opening = match pile.holder {
+            Some(holder) => format!("{} gains {rate} from {lines}.", holder.path),
+            None => format!("Something keeps {rate} from {lines}, and no variable was found that does."),
+        };
+        let mut finding = growing::finding(case, pile, &opening, fix(case, pile));
+        if gathered.is_some_and(|gathered| std::ptr::eq(gathered, pile)) {
+            (finding.severity, finding.cause) = (Severity::Info, Some("phase-spike"));
+        }
+        Some(finding)
+    });
+    findings.collect()
+}
+
+fn fix(case: &Case<'_>, pile: &Pile<'_>) -> String {
+    let Some(holder) = pile.holder else {
+        return "Follow what becomes of that line's result. A hook, another thread or a C++ extension may keep it."
+            .to_owned();
+    };
+    let root = &holder.root;
+    let clear =
+        if pile.is_cleared() { String::new() } else { format!(" Clear {root} once it has been used.") };
+    match holder.kind {
+        HolderKind::Metric if pile.is_cleared() => {
+            format!(
+                "{root} keeps every prediction. A curve such as AUROC needs constant memory with thresholds=200."
+            )
+        }
+        HolderKind::Metric => format!(
+            "Call {root}.reset() when each epoch ends, or give the metric itself to self.log, which resets it. \
+             A curve such as AUROC needs constant memory with thresholds=200."
+        ),
+        HolderKind::Dataset => format!("Give {root} a bound, unless all of the dataset is meant to fit."),
+        _ if root.starts_with("trainer.predict_loop") => {
+            "Pass return_predictions=False to trainer.predict, and save batches with a BasePredictionWriter."
+                .to_owned()
+        }
+        _ if pile.blocks > 0 && pile.bytes.0 <= pile.blocks.saturating_mul(SCALAR_BYTES) => {
+            format!("Keep a running sum of detach()ed values, or use self.log(..., on_epoch=True).{clear}")
+        }
+        _ if case.device == Device::Cpu => {
+            format!("Keep less: reduce it in the step and detach() it, or use a deque with a maxlen.{clear}")
+        }
+        _ => format!("Keep tensor.detach().cpu(), or reduce it in the step.{clear}"),
+    }
+}

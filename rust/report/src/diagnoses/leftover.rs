@@ -1,0 +1,72 @@
+//! Memory from before the first batch that the model and its optimizers have no use for.
+
+use std::collections::BTreeMap;
+
+use memprof_format::tables::{HolderKind, HolderRow};
+use memprof_format::{Bytes, Phase};
+
+use super::by_size;
+use crate::evidence::Case;
+use crate::model::{Finding, Severity};
+use crate::words;
+
+const WORTH_A_WORD: Bytes = Bytes(8 << 20);
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    let is_left = |row: &&&HolderRow| {
+        let from_setup = row.site.map(|site| case.code.site(site)).is_none_or(|site| {
+            let communicates = [&site.place.label, &site.via]
+                .iter()
+                .any(|label| matches!(label.as_deref(), Some("ddp" | "fsdp")));
+            site.phase == Phase::Setup && !communicates
+        });
+        from_setup && matches!(row.kind, HolderKind::Other | HolderKind::Graph | HolderKind::Deliberate)
+    };
+    let rows: Vec<_> = case.holders.iter().filter(is_left).collect();
+    let first_walk = rows.iter().map(|row| row.walk).min().filter(|_| case.trains_here);
+    let mut roots = BTreeMap::<&str, Vec<&HolderRow>>::new();
+    for row in rows.into_iter().filter(|row| Some(row.walk) == first_walk) {
+        roots.entry(&row.root).or_default().push(row);
+    }
+    roots.into_iter().filter_map(|(root, rows)| finding(case, root, &rows)).collect()
+}
+
+fn finding(case: &Case<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> {
+    let bytes = Some(rows.iter().map(|row| row.bytes).sum()).filter(|bytes| *bytes >= WORTH_A_WORD)?;
+    let largest = rows.iter().max_by_key(|row| row.bytes)?;
+    let tensors = words::count(rows.iter().fold(0, |sum: i64, row| sum.saturating_add(row.blocks)), "tensor");
+    let made_here =
+        largest.site.filter(|site| case.place(*site).label.as_deref() != Some("before recording"));
+    let (origin, hint) = match made_here {
+        Some(site) => (format!("made in set-up by {}", case.spell(site)), ""),
+        None => (
+            "from before the recording".to_owned(),
+            " To see which line made it, start the job with `lightning-memprof run`.",
+        ),
+    };
+    let on_purpose = largest.kind == HolderKind::Deliberate;
+    let at = if largest.path == root { String::new() } else { format!(" The most is at {}.", largest.path) };
+    let (message, fix) = if on_purpose {
+        (
+            format!("{root} keeps {bytes} on {}, {origin}. That looks intended.{at}", case.device),
+            "If it is seldom used, it could be kept on the CPU or in half precision.".to_owned(),
+        )
+    } else {
+        (
+            format!(
+                "{root} holds {bytes} in {tensors} on {}, {origin}, which the model and its optimizers do not own.{at}",
+                case.device
+            ),
+            format!("Delete it before training, or keep only the numbers that you need from it.{hint}"),
+        )
+    };
+    Some(Finding {
+        severity: if on_purpose { Severity::Info } else { by_size(bytes) },
+        bytes: Some(bytes),
+        holder: Some(largest.path.clone()),
+        message,
+        fix,
+        subject: root.to_owned(),
+        ..case.finding(made_here)
+    })
+}

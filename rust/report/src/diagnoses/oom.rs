@@ -1,0 +1,247 @@
+//! A request failed. The line that made it is often innocent, so this names what filled the memory.
+
+use std::collections::BTreeMap;
+
+use memprof_format::tables::{BlockGroup, ShortageRow};
+use memprof_format::{Bytes, Phase, Status};
+
+use super::advice::{self, MODEL_STATE, OF_THE_STEP, total};
+use super::{fragmentation, growing};
+use crate::evidence::{Case, Keeper, is_the_jobs_doing, piled};
+use crate::model::{Finding, Severity, sum_by_line};
+use crate::words;
+
+/// What a CUDA context may take, where NVML does not say which process is ours.
+const CONTEXT: Bytes = Bytes(3 << 29);
+
+struct Cause {
+    kind: &'static str,
+    bytes: Bytes,
+    holder: Option<String>,
+    why: String,
+    fix: String,
+}
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    let stage = case.stage;
+    let Some(failure) = case.shortages.iter().find(|row| row.failed) else { return Vec::new() };
+    // A worker can be killed, or raise something else, before it has said what went wrong.
+    let fatal = stage.status != Status::Finished && stage.last_step == Some(failure.step) && !case.is("tune")
+        || stage.status == Status::Oom && case.is("tune");
+    let blocks = failure.blocks.as_deref().unwrap_or_default();
+    let cause = cause(case, failure, blocks);
+    let request = format!(
+        "{} asked for {} on {} {}, with {} in tensors",
+        case.spell(failure.site),
+        failure.requested_bytes,
+        case.device,
+        if case.is("tune") { "in a trial".to_owned() } else { words::moment(failure.phase, failure.step) },
+        failure.allocated_bytes,
+    );
+    let limit = case.limit.map(|(limit, capped)| {
+        format!(" of the {limit} that {}", if capped { "its cap allows" } else { "it can give" })
+    });
+    let (times, limit) = (words::count(failure.count, "time"), limit.unwrap_or_default());
+    let (message, fix) = match (fatal, case.is("tune")) {
+        (true, _) => (format!("Out of memory: {request}{limit}. {}", cause.why), cause.fix),
+        (false, true) => (
+            format!("The Tuner ran out of memory {times}, as it is meant to. Last, {request}."),
+            "Nothing needs to change.".to_owned(),
+        ),
+        (false, false) => (
+            format!("Memory ran out {times}, and the job went on. Last, {request}{limit}. {}", cause.why),
+            cause.fix,
+        ),
+    };
+    let mut by_category = BTreeMap::new();
+    for group in blocks {
+        *by_category.entry(group.category).or_default() += group.bytes();
+    }
+    let figures = [
+        ("allocated_bytes", Some(failure.allocated_bytes.0)),
+        ("limit_bytes", case.limit.map(|(limit, _)| limit.0)),
+        ("step", Some(failure.step.0)),
+        ("count", Some(failure.count)),
+    ];
+    vec![Finding {
+        severity: if fatal { Severity::Error } else { Severity::Info },
+        bytes: Some(failure.requested_bytes),
+        holder: cause.holder,
+        message,
+        fix,
+        figures: figures.into_iter().filter_map(|(name, figure)| Some((name, figure?))).collect(),
+        kind: Some(cause.kind),
+        by_line: Some(sum_by_line(
+            blocks.iter().map(|group| (case.place(group.site).clone(), group.bytes())),
+        )),
+        by_category: Some(by_category),
+        subject: fatal.to_string(),
+        // The first rank to fail is the cause of the others' trouble.
+        weight: Some(failure.time_us.0.saturating_neg()),
+        ..case.finding(Some(failure.site))
+    }]
+}
+
+/// Covers the failures that no allocator reported: without the tap, or of Python's own memory.
+pub fn check_run(report: &crate::Report) -> Vec<Finding> {
+    let explained = |rank| {
+        report.findings.iter().any(|found| found.severity == Severity::Error && found.ranks.contains(&rank))
+    };
+    let unexplained = report.ranks.iter().filter(|rank| rank.status == Status::Oom && !explained(rank.rank));
+    let findings = unexplained.filter_map(|rank| {
+        let stage = rank.stages.iter().rfind(|stage| stage.status == Status::Oom)?;
+        let at = stage
+            .last_phase
+            .zip(stage.last_step)
+            .map(|(phase, step)| format!(" {}", words::moment(phase, step)));
+        let error = stage
+            .error
+            .as_deref()
+            .and_then(|error| error.lines().next())
+            .map(|error| words::shorten(error, 200));
+        Some(Finding {
+            severity: Severity::Error,
+            ranks: vec![rank.rank],
+            message: format!(
+                "Out of memory{}. The tap did not see the request. {}",
+                at.unwrap_or_default(),
+                error.unwrap_or_default()
+            ),
+            fix: "The peak in this report shows what was live before it.".to_owned(),
+            subject: true.to_string(),
+            weight: Some(i64::MIN),
+            ..Finding::default()
+        })
+    });
+    findings.collect()
+}
+
+/// Of the things without which the request would have fitted, the largest. Otherwise it is demand.
+fn cause(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Cause {
+    let needed = failure.allocated_bytes + failure.requested_bytes;
+    let shortfall = case.limit.map_or(failure.requested_bytes, |(limit, _)| needed - limit);
+    let fragmented = fragmentation::stranded(failure).map(|bytes| Cause {
+        kind: "fragmentation",
+        bytes,
+        holder: None,
+        why: format!("The cause is fragmentation: {bytes} was free, in pieces."),
+        fix: fragmentation::fix(case),
+    });
+    let causes = [leak(case, blocks), outside(case, failure)].into_iter().flatten();
+    let causes =
+        causes.filter(|cause| cause.bytes >= shortfall && cause.bytes * 10 >= failure.allocated_bytes);
+    causes.chain(fragmented).max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(case, failure, blocks))
+}
+
+fn leak(case: &Case<'_>, blocks: &[BlockGroup]) -> Option<Cause> {
+    let pile = case.piles.iter().max_by_key(|pile| piled(pile, blocks))?;
+    let keeper = match (pile.keeper, pile.path()) {
+        (Keeper::Cycle, _) => "a reference cycle".to_owned(),
+        (Keeper::Graph, Some(path)) => format!("the graph of {path}"),
+        (_, path) => path.unwrap_or_else(|| "something".to_owned()),
+    };
+    Some(Cause {
+        kind: "leak",
+        bytes: case.piled(blocks),
+        holder: pile.path(),
+        why: format!(
+            "The cause is a leak: {keeper} holds {} from {}.",
+            piled(pile, blocks),
+            growing::lines(case, pile)
+        ),
+        fix: "Fix the leak. A smaller batch would only put this off.".to_owned(),
+    })
+}
+
+fn outside(case: &Case<'_>, failure: &ShortageRow) -> Option<Cause> {
+    // Under a cap, the rest of the card makes no difference.
+    let (sample, _) = case.gpu.filter(|_| !case.limit.is_some_and(|(_, capped)| capped))?;
+    let (used, reserved) = (sample.used_bytes?, failure.reserved_bytes?);
+    let processes = sample.processes.as_deref().unwrap_or_default();
+    let own = processes
+        .iter()
+        .find(|process| Some(process.pid) == case.stage.pid)
+        .and_then(|process| process.used_bytes);
+    let others = processes.iter().filter(|process| own.is_some() && Some(process.pid) != case.stage.pid);
+    let (theirs, largest) = (
+        others.clone().filter_map(|process| process.used_bytes).sum(),
+        others.max_by_key(|process| process.used_bytes),
+    );
+    let unknown = own.unwrap_or(used) - reserved - CONTEXT;
+    Some(match largest.filter(|_| theirs >= unknown) {
+        Some(process) => Cause {
+            kind: "other_process",
+            bytes: theirs,
+            holder: Some(format!("pid {}", process.pid)),
+            why: format!(
+                "The cause is another process: pid {} and any others hold {theirs} of the card.",
+                process.pid
+            ),
+            fix: "Stop that process, or choose a free GPU with CUDA_VISIBLE_DEVICES.".to_owned(),
+        },
+        None => Cause {
+            kind: if own.is_some() { "outside_allocator" } else { "other_process" },
+            bytes: unknown,
+            holder: None,
+            why: format!(
+                "The cause is outside torch's allocator: {} {}.",
+                if own.is_some() {
+                    "a library of this process holds"
+                } else {
+                    "another process or a library holds"
+                },
+                unknown + CONTEXT,
+            ),
+            fix: "Find it with nvidia-smi, and stop it or limit its pool.".to_owned(),
+        },
+    })
+}
+
+fn demand(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Cause {
+    let last_walk = case.holders.iter().map(|row| row.walk).max();
+    let mut roots = BTreeMap::<&str, (Bytes, (Bytes, &str))>::new();
+    for row in case.holders.iter().filter(|row| Some(row.walk) == last_walk && is_the_jobs_doing(row.kind)) {
+        let (total, largest) = roots.entry(&row.root).or_default();
+        *total += row.bytes;
+        *largest = (row.bytes, row.path.as_str()).max(*largest);
+    }
+    let held = roots.into_values().max().filter(|(bytes, _)| *bytes * 4 >= failure.allocated_bytes);
+    let (state, step) = (total(blocks, MODEL_STATE), total(blocks, OF_THE_STEP));
+    let kept = failure.allocated_bytes - state - step;
+    let alone = case.limit.is_some_and(|(limit, _)| failure.requested_bytes > limit);
+    let (why, fix) = if alone {
+        (
+            "That one request is more than all there is.".to_owned(),
+            "Check the shapes on that line: a broadcast can make a huge tensor.".to_owned(),
+        )
+    } else if let Some((bytes, (_, path))) = held.filter(|_| kept > state.max(step)) {
+        (
+            format!("Most of it is from before this step, and {path} holds {bytes}."),
+            format!("Release {path}, or move it to the CPU."),
+        )
+    } else if failure.phase == Phase::Optimizer && step + failure.requested_bytes >= Bytes(state.0 / 10) {
+        (
+            "The cause is true demand, in the optimizer's step.".to_owned(),
+            advice::FOR_THE_OPTIMIZER.to_owned(),
+        )
+    } else if state > step + failure.requested_bytes {
+        (
+            format!("The cause is true demand: the model's own state is {state}."),
+            advice::FOR_MODEL_STATE.to_owned(),
+        )
+    } else {
+        let fix = if failure.phase == Phase::Validation {
+            "Use a smaller validation batch.".to_owned()
+        } else {
+            advice::for_the_step(case)
+        };
+        (format!("The cause is true demand: this step's tensors are {step}."), fix)
+    };
+    Cause {
+        kind: "demand",
+        bytes: failure.allocated_bytes,
+        holder: held.map(|(_, (_, path))| path.to_owned()),
+        why,
+        fix,
+    }
+}

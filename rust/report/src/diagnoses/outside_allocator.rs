@@ -1,0 +1,122 @@
+//! Memory on the GPU that torch's allocator did not take: a library's, or another process's.
+
+use memprof_format::Bytes;
+
+use crate::Report;
+use crate::evidence::Case;
+use crate::model::{DeviceReport, Finding, Gpu, Ledger, Severity};
+use crate::words;
+
+const GIB: i64 = 1 << 30;
+/// A context with cuBLAS and cuDNN takes up to about 1 GiB, and NCCL's buffers as much again or more.
+const NORMAL_ALONE: Bytes = Bytes(3 * GIB / 2);
+const NORMAL_WITH_PEERS: Bytes = Bytes(4 * GIB);
+const NOTABLE: Bytes = Bytes(256 << 20);
+/// Kernels are loaded as they are first used, in jumps that soon stop.
+const NOTABLE_GROWTH: i64 = 64 << 20;
+const OWN_FIX: &str = "Look for a library with an allocator of its own, such as CuPy, DALI, JAX or TensorFlow, \
+                       and limit or release its pool.";
+
+pub fn check(case: &Case<'_>) -> Vec<Finding> {
+    let rise = case.gpu.and_then(|(_, outside)| outside.rise()).filter(|rise| rise.steady >= NOTABLE_GROWTH);
+    let finding = rise.map(|rise| Finding {
+        severity: Severity::Warning,
+        bytes: Some(Bytes(rise.total)),
+        message: format!(
+            "Outside torch's allocator, this process grew by {} on {} from step {} to step {}, to {}.",
+            Bytes(rise.total),
+            case.device,
+            rise.steps.0,
+            rise.steps.1,
+            Bytes(rise.last),
+        ),
+        fix: OWN_FIX.to_owned(),
+        figures: [("bytes_per_step", words::bytes(rise.per_step()).0)].into(),
+        kind: Some("growing"),
+        subject: "own".to_owned(),
+        weight: Some(i64::MAX),
+        ..case.finding(None)
+    });
+    finding.into_iter().collect()
+}
+
+pub fn check_run(report: &Report) -> Vec<Finding> {
+    let normal = if report.run.world_size > 1 { NORMAL_WITH_PEERS } else { NORMAL_ALONE };
+    let gpus: std::collections::BTreeMap<_, _> =
+        report.gpus.iter().map(|gpu| (gpu.uuid.as_str(), gpu)).collect();
+    let mut findings = Vec::new();
+    for rank in &report.ranks {
+        let Some(device) = rank.training() else { continue };
+        let Some((ledger, gpu)) =
+            device.ledger.as_ref().zip(device.uuid.as_deref().and_then(|uuid| gpus.get(uuid)))
+        else {
+            continue;
+        };
+        let found = [own(device, ledger, gpu, normal), others(device, ledger, gpu)].into_iter().flatten();
+        findings.extend(found.map(|finding| Finding {
+            ranks: vec![rank.rank],
+            device: Some(device.device),
+            ..finding
+        }));
+    }
+    findings
+}
+
+fn own(device: &DeviceReport, ledger: &Ledger, gpu: &Gpu, normal: Bytes) -> Option<Finding> {
+    // Where process ids are hidden, the rest of the card may be this process's, another's, or a rank's.
+    let hidden = (ledger.process.is_none() && gpu.ranks.len() == 1).then_some(ledger.unexplained);
+    let bytes = ledger.context_and_libraries.or(hidden).filter(|bytes| *bytes > normal)?;
+    let (message, fix, kind) = match hidden {
+        None => (
+            format!(
+                "This process holds {bytes} on {} outside torch's allocator. A CUDA context explains under 1 GiB.",
+                device.device
+            ),
+            OWN_FIX.to_owned(),
+            "own",
+        ),
+        Some(_) => (
+            format!(
+                "{bytes} of {} is in use outside torch's allocator. NVML would not say by which process.",
+                device.device
+            ),
+            format!("Run nvidia-smi on the host to see whose it is. It may also be this job's. {OWN_FIX}"),
+            "unknown",
+        ),
+    };
+    let (severity, subject) = (Severity::Warning, "own".to_owned());
+    Some(Finding {
+        severity,
+        bytes: Some(bytes),
+        message,
+        fix,
+        kind: Some(kind),
+        subject,
+        ..Finding::default()
+    })
+}
+
+fn others(device: &DeviceReport, ledger: &Ledger, gpu: &Gpu) -> Option<Finding> {
+    let bytes = ledger.other_processes.filter(|bytes| *bytes >= NOTABLE)?;
+    let much = bytes.0 >= 2 * GIB || gpu.total_bytes.is_some_and(|total| bytes * 10 >= total);
+    let share = gpu.total_bytes.map(|total| format!(", {} of the card", words::percent(bytes, total)));
+    let largest = gpu.processes.iter().flatten().find(|process| process.rank.is_none());
+    let holder = largest.map(|process| format!("pid {}", process.pid));
+    Some(Finding {
+        severity: if much { Severity::Warning } else { Severity::Info },
+        bytes: Some(bytes),
+        message: format!(
+            "Other processes hold {bytes} of {}{}.{}",
+            device.device,
+            share.unwrap_or_default(),
+            holder.as_ref().map(|holder| format!(" The largest is {holder}.")).unwrap_or_default(),
+        ),
+        holder,
+        fix:
+            "Stop it if it is left over from an earlier job, or choose a free GPU with CUDA_VISIBLE_DEVICES."
+                .to_owned(),
+        kind: Some("other_processes"),
+        subject: "others".to_owned(),
+        ..Finding::default()
+    })
+}

@@ -1,0 +1,95 @@
+//! How a rank's host figures moved over one segment.
+
+use std::collections::BTreeMap;
+
+use memprof_format::tables::HostSampleRow;
+use memprof_format::{Bytes, Step};
+
+use super::trend::{Rise, Trend};
+
+/// Beside persistent workers, those of each validation come and go without end.
+const MAX_CREW: usize = 1024;
+
+/// One set of workers, from its start to its end.
+#[derive(Default)]
+struct Crew {
+    started: Step,
+    private: BTreeMap<i64, Trend>,
+    parent: Trend,
+}
+
+/// How the private memory of each of a set of workers rose, and the parent's RSS meanwhile.
+pub struct CrewRise {
+    pub workers: Vec<Rise>,
+    pub parent: i64,
+}
+
+#[derive(Default)]
+pub struct HostTrends {
+    pub descriptors: Trend,
+    /// What the process has mapped of shared memory, and what the node uses.
+    pub shared: [Trend; 2],
+    pub last: Option<HostSampleRow>,
+    crew: Crew,
+    worst_crew: Option<CrewRise>,
+}
+
+impl HostTrends {
+    pub fn add(&mut self, row: &HostSampleRow) {
+        let [mapped, used] = &mut self.shared;
+        let figures = [
+            (&mut self.descriptors, row.process.open_descriptors),
+            (mapped, row.process.shared_bytes.map(|bytes| bytes.0)),
+            (used, row.shm_used_bytes.map(|bytes| bytes.0)),
+        ];
+        for (trend, value) in figures {
+            if let Some(value) = value {
+                trend.add(row.step, value);
+            }
+        }
+        if self.crew.private.len() > MAX_CREW
+            || !row.workers.iter().any(|worker| self.crew.private.contains_key(&worker.pid))
+        {
+            self.end_crew();
+            self.crew.started = row.step;
+        }
+        // Until each has made a few batches, a worker is still loading its libraries.
+        let count = i64::try_from(row.workers.len()).unwrap_or(0);
+        let settled = row.step.0.saturating_sub(self.crew.started.0) >= 2 * count;
+        for worker in &row.workers {
+            let trend = self.crew.private.entry(worker.pid).or_default();
+            worker
+                .private_bytes
+                .filter(|_| settled)
+                .into_iter()
+                .for_each(|bytes| trend.add(row.step, bytes.0));
+        }
+        if let Some(rss) = row.process.rss_bytes.filter(|_| settled && count > 0) {
+            self.crew.parent.add(row.step, rss.0);
+        }
+        self.last = Some(row.clone());
+    }
+
+    /// The set of workers that grew the most.
+    pub fn worst_crew(&self) -> Option<&CrewRise> {
+        self.worst_crew.as_ref()
+    }
+
+    pub fn end_crew(&mut self) {
+        let crew = std::mem::take(&mut self.crew);
+        let workers: Vec<_> = crew.private.values().filter_map(Trend::rise).collect();
+        let weight = |workers: &[Rise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
+        if weight(&workers) > self.worst_crew.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers)) {
+            self.worst_crew =
+                Some(CrewRise { workers, parent: crew.parent.rise().map_or(0, |rise| rise.total) });
+        }
+    }
+
+    /// What the cgroup would still give, counting none of the page cache against it.
+    pub fn cgroup_room(&self) -> Option<Bytes> {
+        let last = self.last.as_ref()?;
+        let processes = last.workers.iter().chain([&last.process]);
+        let used: Bytes = processes.filter_map(|process| process.pss_bytes.or(process.rss_bytes)).sum();
+        Some((last.cgroup_limit_bytes? - used).max(Bytes::ZERO))
+    }
+}

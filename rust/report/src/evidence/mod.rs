@@ -1,0 +1,186 @@
+//! What one segment knows, arranged for the diagnoses. It is dropped once they have run.
+
+mod host;
+mod piles;
+mod trend;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+pub use host::HostTrends;
+use memprof_format::tables::{
+    BlockGroup, CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderKind, HolderRow, PeakRow,
+    ScalingRow, SettingsRow, ShortageRow,
+};
+use memprof_format::{Bytes, Device, Phase, SegmentReader, SiteId};
+pub use piles::{Keeper, Pile};
+pub use trend::{Rise, Trend};
+
+use crate::model::{Finding, Origin, Place, Stage};
+use crate::rank::Code;
+use crate::words;
+
+const MAX_ORIGINS: usize = 8;
+
+/// A segment's rows. The series are folded in by whoever reads them.
+#[derive(Default)]
+pub struct Evidence {
+    pub peaks: Vec<PeakRow>,
+    pub host: HostTrends,
+    /// For each GPU: its last sample, and what the process held outside torch's allocator.
+    pub gpus: BTreeMap<Device, (GpuSampleRow, Trend)>,
+    settings: SettingsRow,
+    growth: Vec<GrowthRow>,
+    collected: Vec<CollectedRow>,
+    holders: Vec<HolderRow>,
+    shortages: Vec<ShortageRow>,
+    capacity: Vec<CapacityRow>,
+    scaling: Vec<ScalingRow>,
+}
+
+/// One device in one segment.
+pub struct Case<'a> {
+    pub stage: &'a Stage,
+    pub device: Device,
+    pub trains_here: bool,
+    pub code: &'a Code,
+    pub settings: &'a SettingsRow,
+    pub peaks: Vec<&'a PeakRow>,
+    pub piles: Vec<Pile<'a>>,
+    pub holders: Vec<&'a HolderRow>,
+    pub shortages: Vec<&'a ShortageRow>,
+    pub scaling: Vec<&'a ScalingRow>,
+    /// The most that tensors could total, and whether a cap on the process sets that.
+    pub limit: Option<(Bytes, bool)>,
+    pub host: &'a HostTrends,
+    pub gpu: Option<&'a (GpuSampleRow, Trend)>,
+}
+
+impl Evidence {
+    pub fn read(segment: &SegmentReader) -> Self {
+        Self {
+            settings: segment.last().unwrap_or_default(),
+            growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
+            collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
+            holders: segment.rows(),
+            shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),
+            capacity: segment.last_of_each(|row: &CapacityRow| row.device),
+            scaling: segment.rows(),
+            ..Self::default()
+        }
+    }
+
+    pub fn case<'a>(
+        &'a self,
+        stage: &'a Stage,
+        code: &'a Code,
+        device: Device,
+        trains_here: bool,
+    ) -> Case<'a> {
+        fn of<T>(rows: &[T], wanted: impl Fn(&T) -> bool) -> Vec<&T> {
+            rows.iter().filter(|row| wanted(row)).collect()
+        }
+        let holders = of(&self.holders, |row| row.device == device);
+        let growth = of(&self.growth, |row| row.device == device);
+        let limit = self.capacity.iter().find(|row| row.device == device).map(|row| {
+            let cgroup =
+                self.host.cgroup_room().filter(|room| device == Device::Cpu && *room < row.room_bytes);
+            (row.allocated_bytes + cgroup.unwrap_or(row.room_bytes), row.capped || cgroup.is_some())
+        });
+        Case {
+            stage,
+            device,
+            trains_here,
+            code,
+            settings: &self.settings,
+            peaks: of(&self.peaks, |row| row.device == device),
+            piles: piles::gather(&growth, &of(&self.collected, |row| row.device == device), &holders),
+            holders,
+            shortages: of(&self.shortages, |row| row.device == device),
+            scaling: of(&self.scaling, |row| row.device == device),
+            limit,
+            host: &self.host,
+            gpu: self.gpus.get(&device),
+        }
+    }
+}
+
+impl<'a> Case<'a> {
+    pub fn is(&self, stage: &str) -> bool {
+        self.stage.stage.as_deref() == Some(stage)
+    }
+
+    /// The earliest of the highest peaks that are `wanted`.
+    pub fn highest(&self, wanted: impl Fn(&PeakRow) -> bool) -> Option<&'a PeakRow> {
+        self.peaks
+            .iter()
+            .copied()
+            .filter(|peak| wanted(peak))
+            .max_by_key(|peak| (peak.bytes, Reverse(peak.event)))
+    }
+
+    /// The highest peak of the training steps themselves, after the first if there are more.
+    pub fn training_peak(&self) -> Option<&'a PeakRow> {
+        let trains = |peak: &PeakRow| (Phase::Forward..=Phase::Optimizer).contains(&peak.phase);
+        self.highest(|peak| trains(peak) && !peak.first_step).or_else(|| self.highest(trains))
+    }
+
+    /// The bytes among `blocks` that belong to a pile.
+    pub fn piled(&self, blocks: &[BlockGroup]) -> Bytes {
+        self.piles.iter().map(|pile| piled(pile, blocks)).sum()
+    }
+
+    pub fn place(&self, site: SiteId) -> &'a Place {
+        &self.code.site(site).place
+    }
+
+    /// "train.py:41", or a label.
+    pub fn spell(&self, site: SiteId) -> String {
+        words::place(self.place(site))
+    }
+
+    /// The line with the most bytes among `sizes`, as its largest site and its total.
+    pub fn largest_line(&self, sizes: impl IntoIterator<Item = (SiteId, Bytes)>) -> Option<(SiteId, Bytes)> {
+        let mut lines = BTreeMap::<&Place, ((Bytes, SiteId), Bytes)>::new();
+        for (site, bytes) in sizes {
+            let (largest, total) = lines.entry(self.place(site)).or_insert(((bytes, site), Bytes::ZERO));
+            *largest = (bytes, site).max(*largest);
+            *total += bytes;
+        }
+        lines.into_values().map(|((_, site), total)| (site, total)).max_by_key(|(_, total)| *total)
+    }
+
+    /// A finding on this device about blocks of `site`.
+    pub fn finding(&self, site: Option<SiteId>) -> Finding {
+        let stack = site.map(|site| self.code.stack(site)).unwrap_or_default();
+        Finding { device: Some(self.device), stack, ..Finding::default() }
+    }
+
+    /// The lines whose blocks the job's variables were seen to hold the most of.
+    pub fn origins(&self) -> Vec<Origin> {
+        let mut rows: Vec<_> = self.holders.iter().filter(|row| is_the_jobs_doing(row.kind)).collect();
+        rows.sort_by_key(|row| Reverse(row.bytes));
+        let origin = |row: &&&HolderRow| {
+            let site = row.site?;
+            Some(Origin {
+                place: self.place(site).clone(),
+                stack: self.code.stack(site),
+                holder: Some(row.path.clone()),
+            })
+        };
+        rows.iter().filter_map(origin).take(MAX_ORIGINS).collect()
+    }
+}
+
+/// The bytes among `blocks` that belong to `pile`.
+pub fn piled(pile: &Pile<'_>, blocks: &[BlockGroup]) -> Bytes {
+    let sites: rustc_hash::FxHashSet<_> = pile.sites.iter().collect();
+    // A site can also make blocks that do not stay, so this is at most about what it has gained.
+    let live: Bytes = blocks.iter().filter(|group| sites.contains(&group.site)).map(BlockGroup::bytes).sum();
+    live.min(pile.bytes + words::bytes(pile.bytes_per_step))
+}
+
+/// Whether such a holder is something other than the model, its optimizers or its data.
+pub fn is_the_jobs_doing(kind: HolderKind) -> bool {
+    !matches!(kind, HolderKind::Model | HolderKind::Buffer | HolderKind::Dataset | HolderKind::Objects)
+}

@@ -1,0 +1,75 @@
+//! The verdicts that open a report.
+
+use super::page::Page;
+use super::{holders, words};
+use crate::Report;
+use crate::model::{Finding, Place, Severity};
+
+const MAX_IN_FULL: usize = 3;
+const MAX_IN_SHORT: usize = 3;
+const MAX_FRAMES: usize = 3;
+const MAX_LIVE_LINES: usize = 4;
+
+fn causes(report: &Report) -> impl Iterator<Item = &Finding> {
+    report.findings.iter().filter(|finding| finding.cause.is_none())
+}
+
+/// The warnings and errors. Past the first few, each only gets its message.
+pub fn serious(page: &mut Page, report: &Report) {
+    let serious: Vec<_> = causes(report).filter(|finding| finding.severity > Severity::Info).collect();
+    for finding in serious.iter().take(MAX_IN_FULL) {
+        in_full(page, report, finding);
+    }
+    in_short(page, serious.get(MAX_IN_FULL..).unwrap_or_default());
+}
+
+/// The messages of the findings that are only for information.
+pub fn minor(page: &mut Page, report: &Report) {
+    in_short(page, &causes(report).filter(|finding| finding.severity == Severity::Info).collect::<Vec<_>>());
+}
+
+/// Every finding that `wanted` picks, with its stack and its fix.
+pub fn all(page: &mut Page, report: &Report, wanted: impl Fn(&Finding) -> bool) {
+    for finding in causes(report).filter(|finding| wanted(finding)) {
+        in_full(page, report, finding);
+    }
+}
+
+fn in_full(page: &mut Page, report: &Report, finding: &Finding) {
+    let ranks =
+        (report.run.world_size > 1).then(|| format!(" on {}", words::ranks(finding.ranks.iter().copied())));
+    page.heading(&format!("{}: {}{}", finding.severity, finding.code, ranks.unwrap_or_default()));
+    page.indented(&finding.message);
+    for symptom in report.findings.iter().filter(|other| other.cause == Some(finding.code)) {
+        if symptom.ranks.iter().any(|rank| finding.ranks.contains(rank)) && symptom.holder == finding.holder {
+            page.indented(&symptom.message);
+        }
+    }
+    let frames = finding.stack.iter().take(MAX_FRAMES).map(|frame| {
+        let place = Place { file: Some(frame.file.clone()), line: Some(frame.line), label: None };
+        vec![format!("  at {}", words::place(&place)), words::source(&place, &report.source)]
+    });
+    page.table("<", frames);
+    if let Some(rows) =
+        finding.by_line.as_ref().filter(|rows| !rows.is_empty() && finding.severity > Severity::Info)
+    {
+        page.indented("Live at that instant:");
+        holders::lines(page, rows, &report.source, MAX_LIVE_LINES, false);
+    }
+    page.indented(&format!("Fix: {}", finding.fix));
+    page.gap();
+}
+
+fn in_short(page: &mut Page, findings: &[&Finding]) {
+    if findings.is_empty() {
+        return;
+    }
+    page.gap();
+    for finding in findings.iter().take(MAX_IN_SHORT) {
+        page.hanging(&format!("{}: {}: {}", finding.severity, finding.code, finding.message));
+    }
+    if let Some(more) = findings.len().checked_sub(MAX_IN_SHORT).filter(|more| *more > 0) {
+        page.paragraph(&format!("--rank N shows {}.", words::count(more, "more finding")));
+    }
+    page.gap();
+}
