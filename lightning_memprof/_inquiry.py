@@ -18,9 +18,11 @@ from lightning_memprof._holders import Root
 
 # By then lazy state exists, and what set-up left behind has had its chance to go.
 _FIRST_WALK_BATCH = 3
-# Past the first few, walks take at most one part in this many of the time.
+# Past the first few, walks take at most one part in this many of the time. Growth that has passed this
+# size, and then each further half, gets one regardless: a fast leak leaves no time to wait.
 _FREE_WALKS = 6
 _WALK_BUDGET = 200
+_ALWAYS_WORTH_A_WALK = 32 << 20
 _WORTH_AN_ALARM = 1 << 20
 _ALARM_WAIT_S = 0.5
 
@@ -48,6 +50,7 @@ class Inquiry:
         self._batches = 0
         self._walks = 0
         self._next_walk = 0.0
+        self._urgent_bytes = _ALWAYS_WORTH_A_WALK
         self._walk_is_due = False
         self._failures = 0
         self._received = 0
@@ -61,16 +64,22 @@ class Inquiry:
             self._alarm_thread.join(_ALARM_WAIT_S)
 
     def describe(self, settings: Settings) -> None:
-        self.evidence.set_settings(settings, bool(torch.backends.cudnn.benchmark), _has_expandable_segments())
+        benchmark = bool(torch.backends.cudnn.benchmark)
+        self.evidence.set_settings(settings, benchmark, _has_expandable_segments(), _workspace_sizes())
 
     def batch_end(self, batch_bytes: int) -> None:
         self._batches += 1
         self._walk_is_due |= self.evidence.look(batch_bytes) or self._batches == _FIRST_WALK_BATCH
         if self._batches & (self._batches - 1) == 0:
             self._count_received()
-        if self._walk_is_due and (self._walks < _FREE_WALKS or time.monotonic() >= self._next_walk):
+        if not self._walk_is_due:
+            return
+        grown = self.evidence.suspect_bytes()
+        if self._walks < _FREE_WALKS or grown >= self._urgent_bytes or time.monotonic() >= self._next_walk:
+            self._urgent_bytes = max(self._urgent_bytes, grown * 3 // 2)
             self.walk()
-            self._raise_alarm()
+            if grown >= _WORTH_AN_ALARM:
+                self._raise_alarm()
 
     def loop_end(self) -> None:
         wanted = self.evidence.look(None)
@@ -106,7 +115,7 @@ class Inquiry:
 
     def _raise_alarm(self) -> None:
         idle = self._alarm_thread is None or not self._alarm_thread.is_alive()
-        if self._alarm is not None and idle and self.evidence.suspect_bytes() >= _WORTH_AN_ALARM:
+        if self._alarm is not None and idle:
             # It goes by the files, and the job must not wait for a stalled disk.
             self._alarm_thread = threading.Thread(target=self._judge, name="memprof-alarm", daemon=True)
             self._alarm_thread.start()
@@ -119,6 +128,12 @@ class Inquiry:
             if self._alarm is not None and (warning := self._alarm()) is not None:
                 self._alarm = None
                 log.warning("%s", warning)
+
+
+def _workspace_sizes() -> list[int]:
+    """The versions of torch that cannot say keep each workspace for good."""
+    getters = (getattr(torch.backends.cuda, f"{name}_workspace_size", None) for name in ("cublas", "cublaslt"))
+    return [getter() for getter in getters if getter is not None and torch.cuda.is_initialized()]
 
 
 def _has_expandable_segments() -> bool:

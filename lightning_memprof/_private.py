@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -235,7 +235,7 @@ def saved_by(node: Any) -> list[torch.Tensor] | None:
     import torch
 
     held = list(getattr(node, "__dict__", {}).values())
-    for name in _saved_names(type(node)):
+    for name in _saved_names(cast(type, type(node))):
         saved = getattr(node, name)
         for each in saved if type(saved) is tuple else (saved,):
             if not hasattr(type(each), "data"):
@@ -282,11 +282,8 @@ def is_metric(kind: type) -> bool:
     return any(base is metric for base in type.__getattribute__(kind, "__mro__"))
 
 
-def is_scaffolding(kind: type) -> bool:
-    """Whether such an object is a part of the model or the Trainer, rather than something they keep."""
-    import torch
-
-    return issubclass(kind, torch.nn.Module) or package_of(kind) in ("lightning", "pytorch_lightning")
+def is_part_of_the_trainer(kind: type) -> bool:
+    return package_of(kind) in ("lightning", "pytorch_lightning")
 
 
 def loaders_of(trainer: Any) -> list[tuple[str, Any]]:

@@ -1,13 +1,16 @@
+import os
 import subprocess
 
 import pytest
 
-pytest.register_assert_rewrite("product")
+pytest.register_assert_rewrite("product", "verdicts")
 
 
 def pytest_collection_modifyitems(items):
     import torch
 
+    if "SIMULATED_GPU_STATE" in os.environ:
+        torch.backends.cudnn.enabled = False
     if torch.cuda.device_count() == 0:
         for item in items:
             if "gpu" in item.keywords:

@@ -50,6 +50,7 @@ class Walk:
         self.objects: list[tuple[int, int]] = []
         # The objects stay referred to while the walk lasts, so that no id is reused.
         self._seen = {id(root.value): root.value for root in roots}
+        self._own_modules: set[int] = set()
         self._kinds: list[str] = []
         self._graphs: list[tuple[Any, Trail]] = []
         self._hidden_nodes: Counter[Trail] = Counter()
@@ -57,6 +58,7 @@ class Walk:
     def visit_parameters(self, model: torch.nn.Module) -> None:
         """All of them, however many there are."""
         for module in model.modules():
+            self._own_modules.add(id(module))
             for tensor in _private.own_parameters(module).values():
                 if tensor is not None:
                     self.add_with_graph(tensor, Trail("model", "model", "model"))
@@ -140,7 +142,8 @@ class Walk:
         kind, root, path = trail
         of = type(value)
         metric = _private.is_metric(of)
-        if not root and depth > 0 and (metric or not _private.is_scaffolding(of)):
+        scaffolding = id(value) in self._own_modules or _private.is_part_of_the_trainer(of)
+        if not root and depth > 0 and (metric or not scaffolding):
             root = path
         if kind == "dataset" and links.length(value) >= _MANY_OBJECTS:
             self.objects.append((self._number(Trail("objects", root, path)), links.length(value)))

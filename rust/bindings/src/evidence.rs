@@ -54,6 +54,7 @@ impl Evidence {
         settings: Settings,
         cudnn_benchmark: bool,
         expandable_segments: bool,
+        workspaces: Vec<i64>,
     ) -> PyResult<()> {
         let Settings { batch_size, epoch_steps, validation_steps, total_steps, mixed_precision } = settings;
         let row = SettingsRow {
@@ -65,7 +66,7 @@ impl Evidence {
             cudnn_benchmark,
             expandable_segments,
         };
-        self.with(|engine| engine.set_settings(row))
+        self.with(|engine| engine.set_settings(row, workspaces.into_iter().map(Bytes).collect()))
     }
 
     fn set_room(&self, device: &str, room: i64, capped: bool, allocated: Option<i64>) -> PyResult<()> {

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::Engine;
 use crate::sites::{Origin, Place, Site};
-use crate::tapped::{Tapped, Time};
+use crate::tapped::{Constants, Tapped, Time};
 
 /// Steps are split by batch size until the optimizer has stepped this often, or up to this step.
 const TRACED_UPDATES: u32 = 3;
@@ -49,7 +49,7 @@ pub struct Inquiry {
     piling_sites: usize,
     /// What all devices held when the last walk was made.
     walked_total: Option<Bytes>,
-    autocast: bool,
+    constants: Constants,
     /// The steps that have had an optimizer phase, and whether the open one has.
     updates: (u32, bool),
 }
@@ -61,8 +61,8 @@ impl Inquiry {
 }
 
 impl Engine {
-    pub fn set_settings(&mut self, settings: SettingsRow) {
-        self.inquiry.autocast = settings.mixed_precision;
+    pub fn set_settings(&mut self, settings: SettingsRow, workspaces: Vec<Bytes>) {
+        self.inquiry.constants = Constants { autocast: settings.mixed_precision, workspaces };
         self.outbox.settings.push(settings);
     }
 
@@ -193,7 +193,7 @@ impl Engine {
                 self.outbox.scaling.extend(tapped.split_step(
                     device,
                     self.position.step,
-                    self.inquiry.autocast,
+                    &self.inquiry.constants,
                 ));
             }
         }

@@ -23,6 +23,7 @@ pub use growth::Time;
 use memprof_format::tables::ScalingRow;
 use memprof_format::{Bytes, Category, Device, Phase, Step};
 use peaks::{Level, Peaks};
+pub use scaling::Constants;
 use scaling::Trace;
 use totals::Totals;
 
@@ -84,8 +85,8 @@ impl Tapped {
         self.trace = Some(Trace::default());
     }
 
-    pub fn split_step(&mut self, device: Device, step: Step, autocast: bool) -> Vec<ScalingRow> {
-        let split = |trace: Trace| trace.split(device, (step, self.steps), &self.blocks, autocast);
+    pub fn split_step(&mut self, device: Device, step: Step, constants: &Constants) -> Vec<ScalingRow> {
+        let split = |trace: Trace| trace.split(device, (step, self.steps), &self.blocks, constants);
         self.trace.take().map(split).unwrap_or_default()
     }
 

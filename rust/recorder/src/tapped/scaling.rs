@@ -5,6 +5,7 @@
 //! moment that is the peak at some batch size is kept.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use memprof_format::tables::ScalingRow;
 use memprof_format::{Bytes, Category, Device, Phase, Step};
@@ -14,6 +15,35 @@ use crate::sites::Origin;
 
 /// A step that releases more blocks than this is not split.
 const MAX_FREED: usize = 200_000;
+
+/// What is known to be the same for any batch.
+#[derive(Default)]
+pub struct Constants {
+    /// Whether each parameter is cast to half precision.
+    pub autocast: bool,
+    /// The sizes of cuBLAS's workspaces, which newer versions of torch take anew for each call.
+    pub workspaces: Vec<Bytes>,
+}
+
+impl Constants {
+    fn is_workspace(&self, block: &Block, freed: Option<i64>, device: Device) -> bool {
+        const EVENTS_OF_ONE_CALL: i64 = 3;
+        let sizes = requests(block.kind.size, device);
+        freed.is_some_and(|freed| freed - block.born <= EVENTS_OF_ONE_CALL)
+            && self.workspaces.iter().any(|size| device != Device::Cpu && sizes.contains(size))
+    }
+}
+
+/// The requests that can give a block of this size.
+fn requests(size: Bytes, device: Device) -> RangeInclusive<Bytes> {
+    // CUDA's allocator rounds up, and does not split less than 1 MiB off a large block.
+    let slack = match device {
+        Device::Cpu => 0,
+        Device::Cuda(_) if size.0 > 1 << 20 => 1 << 20,
+        Device::Cuda(_) => 511,
+    };
+    size - Bytes(slack)..=size
+}
 
 /// The blocks that the open step has released, with the events that did.
 #[derive(Default)]
@@ -25,13 +55,7 @@ struct Allowance(BTreeMap<Bytes, i64>);
 
 impl Allowance {
     fn take(&mut self, size: Bytes, device: Device) -> bool {
-        // CUDA's allocator rounds up, and does not split less than 1 MiB off a large block.
-        let slack = match device {
-            Device::Cpu => 0,
-            Device::Cuda(_) if size.0 > 1 << 20 => 1 << 20,
-            Device::Cuda(_) => 511,
-        };
-        let left = self.0.range_mut(size - Bytes(slack)..=size).rev().find(|(_, left)| **left > 0);
+        let left = self.0.range_mut(requests(size, device)).rev().find(|(_, left)| **left > 0);
         left.map(|(_, left)| *left -= 1).is_some()
     }
 }
@@ -88,7 +112,7 @@ impl Trace {
         device: Device,
         (step, now): (Step, u32),
         blocks: &Blocks,
-        autocast: bool,
+        constants: &Constants,
     ) -> Vec<ScalingRow> {
         let freed = self.0.iter().map(|(block, event)| (block, Some(*event)));
         let mut lives: Vec<_> = freed.chain(blocks.young().map(|block| (block, None))).collect();
@@ -97,7 +121,7 @@ impl Trace {
         if self.0.len() > MAX_FREED || !lives.iter().any(trained) {
             return Vec::new();
         }
-        let mut weights = WeightSized::new(device, blocks, autocast);
+        let mut weights = WeightSized::new(device, blocks, constants.autocast);
         for (block, _) in &lives {
             if block.step == now && block.kind.owner_category() == Some(Category::Gradients) {
                 weights.gradients.take(block.kind.size, device);
@@ -110,7 +134,8 @@ impl Trace {
         }
         let mut changes = Vec::new();
         for (block, freed) in lives {
-            let (size, part) = (block.kind.size, usize::from(weights.scales(&block.kind, block.step == now)));
+            let scales = !constants.is_workspace(block, freed, device) && weights.scales(&block.kind, block.step == now);
+            let (size, part) = (block.kind.size, usize::from(scales));
             changes.push((block.born, part, size, (block.step == now).then_some(block.kind.site.phase)));
             changes.extend(freed.map(|event| (event, part, Bytes::ZERO - size, None)));
         }

@@ -10,6 +10,8 @@ use crate::words;
 
 /// A job with no set end is taken to run this long.
 const ENDLESS: i64 = 10_000_000;
+/// What a tensor's Python and C++ objects take of RSS, going by a list of a million scalars.
+const OBJECT_BYTES: f64 = 530.0;
 
 /// What a step is called on the growth's own clock.
 pub fn unit(growth: &GrowthRow) -> &'static str {
@@ -36,7 +38,7 @@ pub fn rate(pile: &Pile<'_>, growth: &GrowthRow) -> String {
 /// The steps that the stage still had to run, and those of them that are in the open epoch.
 pub fn steps_to_go(case: &Case<'_>, in_validation: bool) -> (i64, i64) {
     let (settings, done) = (case.settings, case.stage.steps);
-    let all = settings.total_steps.unwrap_or(ENDLESS).saturating_sub(done).clamp(0, ENDLESS);
+    let all = settings.total_steps.map_or(ENDLESS, |total| total.saturating_sub(done).max(0));
     let epoch = settings.epoch_steps.filter(|steps| *steps > 0);
     if in_validation {
         let validation = settings.validation_steps.unwrap_or(ENDLESS);
@@ -79,12 +81,18 @@ pub fn finding(case: &Case<'_>, pile: &Pile<'_>, opening: &str, fix: String) -> 
     finding
 }
 
+/// On the host, a small tensor costs less for its data than for the objects that describe it.
+fn cost_per_step(case: &Case<'_>, pile: &Pile<'_>) -> f64 {
+    let objects = if case.device == Device::Cpu { pile.blocks as f64 * OBJECT_BYTES } else { 0.0 };
+    pile.bytes_per_step * (1.0 + objects / pile.bytes.0.max(1) as f64)
+}
+
 fn project(case: &Case<'_>, growth: &GrowthRow, grown: Bytes, finding: &mut Finding) {
     let Some(((limit, _), peak)) = case.limit.zip(case.highest(|_| true)) else { return };
     let alike = |pile: &&Pile<'_>| {
         !pile.is_cleared() && pile.growth.is_some_and(|other| other.in_validation == growth.in_validation)
     };
-    let rate: f64 = case.piles.iter().filter(alike).map(|pile| pile.bytes_per_step).sum();
+    let rate: f64 = case.piles.iter().filter(alike).map(|pile| cost_per_step(case, pile)).sum();
     let room = (limit - peak.bytes).max(Bytes::ZERO);
     let left = words::bytes(room.0 as f64 / rate).0;
     let (in_job, in_epoch) = steps_to_go(case, growth.in_validation);

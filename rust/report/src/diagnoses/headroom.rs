@@ -11,6 +11,8 @@ use crate::model::Finding;
 use crate::words;
 
 const MAX_MODULES: usize = 3;
+/// If less than this grows with the batch, the allocator's rounding would decide the answer.
+const MEASURABLE: Bytes = Bytes(1 << 20);
 
 /// The share of the limit that is left for fragmentation, in percent.
 fn margin(case: &Case<'_>) -> i64 {
@@ -27,6 +29,7 @@ fn find(case: &Case<'_>) -> Option<Finding> {
         return None;
     }
     let (batch, (limit, _), peak) = (case.settings.batch_size?, case.limit?, case.training_peak()?);
+    case.scaling.iter().find(|row| row.scaling_bytes >= MEASURABLE)?;
     let usable = limit - Bytes(limit.0 / 100 * margin(case));
     // A later step that needed more, with longer inputs say, is taken to scale in all that it added.
     let traced = case.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;

@@ -1,0 +1,223 @@
+"""`dominant-peak`, `phase-spike`, `leftover` and `headroom`."""
+
+import copy
+
+import lightning as L
+import planted
+import pytest
+import torch
+import torchmetrics
+from product import MIB, device, merge
+from torch import nn
+from torch.utils.data import DataLoader
+from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
+
+pytestmark = on_each_device
+
+
+@pytest.fixture
+def fit(tmp_path, accelerator):
+    def fit(model, train=None, validation=None, folder="run", **options):
+        if accelerator == "cuda":
+            planted.empty_gpu()
+        trainer = planted.trainer(tmp_path / folder, accelerator=accelerator, **options)
+        trainer.fit(model, train or planted.loader(6), validation)
+        return merge(tmp_path / folder)
+
+    return fit
+
+
+def test_logits_over_a_large_vocabulary(fit):
+    class Language(planted.Tiny):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(8, 200_000, bias=False)
+
+        def training_step(self, batch, batch_idx):
+            logits = self.head(self.layer(batch).repeat(64, 1))  # logits
+            return logits.logsumexp(-1).mean()
+
+    report = fit(Language(), planted.loader(3))
+    assert_healthy(report)
+    peak = found(report, "dominant-peak")
+    assert_at(peak, __file__, "logits")
+    assert (peak["kind"], peak["severity"]) == ("line", "info")
+    assert peak["bytes"] >= 3 * 128 * 200_000 * 4
+    assert "chunks" in peak["fix"]
+
+
+def test_scratch_in_the_first_step(fit):
+    class Benchmarking(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            planted.spike(1 if batch_idx else 256, self.device)
+            return super().training_step(batch, batch_idx)
+
+    peak = found(fit(Benchmarking(), benchmark=True), "dominant-peak")
+    torch.backends.cudnn.benchmark = False
+    assert_at(peak, planted.__file__, "spike")
+    assert (peak["kind"], peak["bytes"]) == ("first_step", 256 * MIB)
+    assert "benchmark=False" in peak["fix"]
+
+
+def test_a_weight_that_autocast_casts_a_hundred_times(fit):
+    class Looping(planted.Tiny):
+        def __init__(self):
+            super().__init__()
+            self.frozen = nn.Linear(1024, 1024, bias=False).requires_grad_(False)
+
+        def training_step(self, batch, batch_idx):
+            state = self.layer(batch).repeat(1, 128)
+            for _ in range(100):
+                state = self.frozen(state)  # recast
+            return state.sum()
+
+    peak = found(fit(Looping(), planted.loader(2), precision="bf16-mixed"), "dominant-peak")
+    assert_at(peak, __file__, "recast")
+    assert (peak["kind"], peak["bytes"], peak["holder"]) == ("recast", 200 * MIB, "frozen.weight")
+
+
+class Heavy(planted.Tiny):
+    """32 MiB of parameters, in eight tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.ones(MIB) for _ in range(8))
+
+    def training_step(self, batch, batch_idx):
+        return sum(weight.sum() for weight in self.weights)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), foreach=True)
+
+
+def test_a_smaller_batch_is_not_advised_for_an_optimizers_peak(fit):
+    peak = found(fit(Heavy()), "dominant-peak")
+    assert (peak["kind"], peak["bytes"] // MIB) == ("optimizer", 32)
+    assert peak["fix"].startswith("A smaller batch will not help.")
+
+
+class Widening(planted.Tiny):
+    """Each sample takes 4 MiB in forward."""
+
+    def validation_step(self, batch, batch_idx):
+        return self.layer(batch).repeat(1, 1 << 17).sum()  # wide
+
+    training_step = validation_step
+
+
+def samples(batch_size, batches=3):
+    return DataLoader(torch.ones(batch_size * batches, 8), batch_size=batch_size)
+
+
+def test_a_validation_batch_four_times_the_size(fit):
+    spike = only_warning(fit(Widening(), samples(8), samples(32)), "phase-spike")
+    assert_at(spike, __file__, "wide")
+    assert round(spike["bytes"] / MIB) == 96
+    assert spike["fix"].startswith("Use a smaller validation batch.")
+    assert_healthy(fit(Widening(), samples(8), samples(8), folder="twin"), "phase-spike")
+
+
+def test_a_metric_that_gathers_all_predictions(fit):
+    class Gathering(Widening):
+        def __init__(self):
+            super().__init__()
+            self.predictions = torchmetrics.CatMetric(nan_strategy="disable")
+
+        def validation_step(self, batch, batch_idx):
+            self.predictions.update(torch.ones(MIB, device=self.device))
+
+        def on_validation_epoch_end(self):
+            self.predictions.compute()
+            self.predictions.reset()
+
+    report = fit(Gathering(), samples(2), samples(1, 16), max_epochs=2)
+    spike = only_warning(report, "phase-spike")
+    assert spike["holder"] == "model.predictions.value[*]"
+    # The predictions, their concatenation, and in some versions of torchmetrics a copy of that.
+    assert spike["figures"]["peak_bytes"] // MIB in (128, 192)
+    assert found(report, "leak")["cause"] == "phase-spike"
+
+
+def test_a_checkpoint_that_copies_the_model(fit, tmp_path):
+    class Copying(Heavy):
+        def on_save_checkpoint(self, checkpoint):
+            copies = [weight.detach().repeat(4) for weight in self.weights]  # copies
+            checkpoint["copies"] = len(copies)
+
+    saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path / "saved", save_weights_only=True)
+    spike = only_warning(fit(Copying(), callbacks=[saver], enable_checkpointing=True), "phase-spike")
+    assert_at(spike, __file__, "copies")
+    assert spike["message"].startswith("Saving a checkpoint")
+
+
+def test_an_earlier_folds_optimizer_in_a_results_list(tmp_path, accelerator):
+    def folds(folder, keep):
+        results = []
+        for fold in range(2):
+            trainer = planted.trainer(folder / str(fold), accelerator=accelerator)
+            trainer.fit(Heavy(), planted.loader())
+            # Lightning has moved the optimizer's state to the CPU, and not every version of it does.
+            (optimizer,) = trainer.optimizers
+            for state in optimizer.state.values():
+                state.update({key: state[key].to(accelerator) for key in ("exp_avg", "exp_avg_sq")})
+            results.append({"score": 0.5, "optimizer": optimizer if keep else None})
+            del optimizer, state
+        return merge(folder / "1")
+
+    left = only_warning(folds(tmp_path / "kept", keep=True), "leftover")
+    assert left["holder"].startswith('results[*]["optimizer"].')
+    # On the CPU it also holds the parameters and their gradients.
+    assert left["bytes"] // MIB == (128 if accelerator == "cpu" else 64)
+    assert left["stack"] == []
+    assert "lightning-memprof run" in left["fix"]
+    assert_healthy(folds(tmp_path / "dropped", keep=False), "leftover")
+
+
+def test_a_checkpoint_that_set_up_loaded_and_kept(fit, accelerator):
+    class Loading(planted.Tiny):
+        def on_fit_start(self):
+            self.loaded = {"weights": torch.ones(16 * MIB, device=accelerator)}  # loaded
+
+    left = only_warning(fit(Loading()), "leftover")
+    assert_at(left, __file__, "loaded")
+    assert (left["holder"], left["bytes"]) == ('model.loaded["weights"]', 64 * MIB)
+
+
+def test_averaged_weights_are_only_priced(fit):
+    class Averaging(L.Callback):
+        def on_fit_start(self, trainer, model):
+            self.ema = copy.deepcopy(model.weights)
+
+    report = fit(Heavy(), callbacks=[Averaging()])
+    assert_healthy(report)
+    assert found(report, "leftover")["bytes"] == 32 * MIB
+
+
+def test_the_dataset_is_no_leftover(fit, accelerator):
+    data = torch.ones(2 * MIB, 8, device=accelerator)
+    loader = DataLoader(torch.utils.data.TensorDataset(data), batch_size=2, collate_fn=lambda rows: rows[0][0])
+    assert_healthy(fit(planted.Tiny(), loader, max_steps=6), "leftover")
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_headroom_predicts_the_peak_of_a_batch_sixteen_times_the_size(fit, precision):
+    class Deep(planted.Tiny):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.Sequential(
+                *(nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.LayerNorm(256)) for _ in range(6))
+            )
+
+        def training_step(self, batch, batch_idx):
+            return self.blocks(self.layer(batch).repeat(12, 32)).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    room = found(fit(Deep(), samples(16, 4), precision=precision), "headroom")
+    figures = room["figures"]
+    larger = device(fit(Deep(), samples(256, 2), folder="larger", precision=precision))["peak"]["bytes"]
+    assert figures["fixed_bytes"] + 256 * figures["bytes_per_sample"] == pytest.approx(larger, rel=0.05)
+    needed = figures["fixed_bytes"] + figures["largest_batch"] * figures["bytes_per_sample"]
+    assert 0.9 * figures["limit_bytes"] < needed < figures["limit_bytes"]
+    assert "checkpoint the modules that save the most activations: blocks." in room["fix"]

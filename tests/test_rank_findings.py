@@ -1,0 +1,58 @@
+"""`rank-imbalance` and `ddp-buckets`, on real two-process jobs."""
+
+import pytest
+from product import MIB, SCENARIOS, device, merge, run, table
+from verdicts import assert_at, assert_healthy, found, only_warning
+
+SCRIPT = SCENARIOS / "uneven_ranks.py"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run(SCRIPT, folder)
+    return folder
+
+
+def test_a_constant_gap(folder):
+    gap = only_warning(merge(folder / "constant"), "rank-imbalance")
+    assert_at(gap, SCRIPT, "samples")
+    assert (gap["kind"], gap["ranks"], gap["bytes"], gap["holder"]) == ("constant", [0], 64 * MIB, "model.samples")
+    assert gap["figures"]["since_step"] == 2
+
+
+def test_a_gap_that_grows_is_a_symptom_of_rank_zeros_leak(folder):
+    report = merge(folder / "growing")
+    leak, gap = only_warning(report, "leak"), found(report, "rank-imbalance")
+    for finding in (leak, gap):
+        assert_at(finding, SCRIPT, "growing")
+        assert (finding["ranks"], finding["bytes"], finding["holder"]) == ([0], 72 * MIB, "model.kept[*]")
+    assert (gap["kind"], gap["cause"], gap["figures"]["since_step"]) == ("growing", "leak", 3)
+
+
+def test_one_very_long_sequence_on_one_rank(folder):
+    gap = only_warning(merge(folder / "long"), "rank-imbalance")
+    assert_at(gap, SCRIPT, "wide")
+    assert (gap["kind"], gap["ranks"], gap["holder"]) == ("batch_shape", [1], None)
+    assert "its batch in step 7 is larger" in gap["message"]
+
+
+def test_a_small_spread(folder):
+    assert_healthy(merge(folder / "small"), "rank-imbalance")
+
+
+def test_views_save_what_was_said(folder):
+    copies, views = merge(folder / "buckets"), merge(folder / "buckets as views")
+    buckets = found(copies, "ddp-buckets")
+    assert (buckets["severity"], buckets["ranks"], buckets["figures"]["bucket_bytes"] // MIB) == ("info", [0, 1], 32)
+    assert_healthy(views, "ddp-buckets")
+
+    def steady_peak(name):
+        return max(row["peak_bytes"] for row in table(folder / name, "phases") if row["step"] == 3)
+
+    assert buckets["bytes"] == pytest.approx(steady_peak("buckets") - steady_peak("buckets as views"), rel=0.15)
+    assert device(copies)["peak"]["by_category"]["communication"] // MIB == 32
+
+
+def test_a_peak_that_views_would_not_move(folder):
+    assert_healthy(merge(folder / "buckets under activations"), "ddp-buckets")

@@ -1,0 +1,36 @@
+"""Picks findings out of a report, and compares them with what a test planted."""
+
+import pytest
+from product import line_of
+
+# The same training on the CPU's allocator and on CUDA's.
+on_each_device = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def serious(report):
+    return [finding for finding in report["findings"] if finding["severity"] != "info"]
+
+
+def assert_healthy(report, *absent):
+    """No warning, and none of the codes in `absent` even as info."""
+    assert [finding["message"] for finding in serious(report)] == []
+    assert [finding["message"] for finding in report["findings"] if finding["code"] in absent] == []
+
+
+def found(report, code):
+    matches = [finding for finding in report["findings"] if finding["code"] == code]
+    assert len(matches) == 1, [(finding["code"], finding["message"]) for finding in report["findings"]]
+    return matches[0]
+
+
+def only_warning(report, code):
+    """One cause gives one warning."""
+    summary = [(finding["code"], finding["message"]) for finding in report["findings"]]
+    assert [finding["code"] for finding in serious(report)] == [code], summary
+    assert report["findings"][0]["code"] == code
+    return report["findings"][0]
+
+
+def assert_at(finding, file, mark):
+    innermost = finding["stack"][0]
+    assert (innermost["file"], innermost["line"]) == (str(file), line_of(file, mark)), finding["message"]
