@@ -132,7 +132,9 @@ class Inquiry:
 
 def _workspace_sizes() -> list[int]:
     """The versions of torch that cannot say keep each workspace for good."""
-    getters = (getattr(torch.backends.cuda, f"{name}_workspace_size", None) for name in ("cublas", "cublaslt"))
+    getters = (
+        getattr(torch.backends.cuda, f"{name}_workspace_size", None) for name in ("cublas", "cublaslt")
+    )
     return [getter() for getter in getters if getter is not None and torch.cuda.is_initialized()]
 
 

@@ -1,6 +1,7 @@
 """The examples run, and show what their first lines say."""
 
 from product import ROOT, cli, device, merge, run
+from verdicts import found, only_warning
 
 EXAMPLES = ROOT / "examples"
 
@@ -14,6 +15,20 @@ def test_imbalance(tmp_path):
     gap = merge(tmp_path)["imbalance"]
     assert (gap["max_rank"], gap["since_step"]) == (0, 4)
     assert "self.previews.append" in source(gap["by_line"][0], "imbalance.py")
+
+
+def test_leak(tmp_path):
+    run(EXAMPLES / "leak.py", tmp_path)
+    leak = only_warning(merge(tmp_path), "leak")
+    assert leak["holder"] == 'model.outputs[*]["logits"]'
+    assert "logits = self.head" in source(leak["stack"][0], "leak.py")
+
+
+def test_oom(tmp_path):
+    done = run(EXAMPLES / "oom.py", tmp_path, check=False)
+    assert done.returncode == 1
+    assert "The cause is a leak: the graph of model.activity holds" in " ".join(done.stderr.split())
+    assert "hidden.tanh()" in source(found(merge(tmp_path), "retained-graph")["stack"][0], "oom.py")
 
 
 def test_nvidia_smi(tmp_path):

@@ -45,7 +45,9 @@ class Gan(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
-        self.generator = nn.Sequential(nn.Linear(16, 2048), nn.BatchNorm1d(2048), nn.ReLU(), nn.Linear(2048, 512))
+        self.generator = nn.Sequential(
+            nn.Linear(16, 2048), nn.BatchNorm1d(2048), nn.ReLU(), nn.Linear(2048, 512)
+        )
         self.critic = nn.Sequential(nn.Linear(512, 2048), nn.LeakyReLU(), nn.Linear(2048, 1))
 
     def improve(self, optimizer, loss, name):
@@ -64,7 +66,9 @@ class Gan(L.LightningModule):
     def training_step(self, real, batch_idx):
         for_generator, for_critic = self.optimizers()
         self.improve(for_generator, lambda: -self.critic(self.generate(real)).mean(), "generator")
-        self.improve(for_critic, lambda: (self.critic(self.generated.detach()) - self.critic(real)).mean(), "critic")
+        self.improve(
+            for_critic, lambda: (self.critic(self.generated.detach()) - self.critic(real)).mean(), "critic"
+        )
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters()) for part in (self.generator, self.critic)]
@@ -116,5 +120,7 @@ def test_epochs_with_torchmetrics_validation_and_checkpoints(check, tmp_path):
 @pytest.mark.parametrize("order", [lambda lengths: lengths, sorted], ids=["shuffled", "shortest first"])
 def test_batches_of_varying_length(check, order):
     lengths = order(random.Random(0).sample(range(4, 64), 24))
-    loader = DataLoader(lengths, batch_size=None, collate_fn=lambda n: {"tokens": torch.randint(1000, (8, n))})
+    loader = DataLoader(
+        lengths, batch_size=None, collate_fn=lambda n: {"tokens": torch.randint(1000, (8, n))}
+    )
     check(workloads.SmallTransformer(layers=1), loader)

@@ -1,7 +1,7 @@
 """The post-mortem of a job that has run out of memory under a cap."""
 
 import pytest
-from product import MIB, SCENARIOS, merge, row_at, run
+from product import MIB, SCENARIOS, assert_peak_adds_up, device, merge, row_at, run
 from verdicts import assert_at, assert_healthy, found
 
 SCRIPT = SCENARIOS / "out_of_memory.py"
@@ -21,20 +21,27 @@ def post_mortem(folder, case):
     report = merge(folder / case)
     oom = report["findings"][0]
     assert (oom["code"], oom["severity"], report["ranks"][0]["status"]) == ("oom", "error", "oom")
+    assert_peak_adds_up(device(report)["peak"])
     live = oom["figures"]["allocated_bytes"]
     assert sum(row["bytes"] for row in oom["by_line"]) == sum(oom["by_category"].values()) == live
     printed = (folder / f"{case}.txt").read_text()
     assert printed.count("error: oom") == 1
     assert oom["message"] in " ".join(printed.split())
     # The exception is torch's own, with its traceback and nothing chained to it.
-    assert printed.splitlines()[-1].startswith(("torch.OutOfMemoryError: CUDA", "RuntimeError: [enforce fail"))
+    assert printed.splitlines()[-1].startswith(
+        ("torch.OutOfMemoryError: CUDA", "RuntimeError: [enforce fail")
+    )
     assert "During handling" not in printed
     return report, oom
 
 
 @pytest.mark.parametrize(
     ("case", "code", "holder"),
-    [("leak", "leak", "model.kept[*]"), ("graph", "retained-graph", "model.total"), ("cycle", "reference-cycle", "dict")],
+    [
+        ("leak", "leak", "model.kept[*]"),
+        ("graph", "retained-graph", "model.total"),
+        ("cycle", "reference-cycle", "dict"),
+    ],
 )
 def test_the_line_that_failed_is_innocent_of_a_leak(folder, case, code, holder):
     report, oom = post_mortem(folder, case)

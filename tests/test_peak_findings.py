@@ -195,7 +195,9 @@ def test_averaged_weights_are_only_priced(fit):
 
 def test_the_dataset_is_no_leftover(fit, accelerator):
     data = torch.ones(2 * MIB, 8, device=accelerator)
-    loader = DataLoader(torch.utils.data.TensorDataset(data), batch_size=2, collate_fn=lambda rows: rows[0][0])
+    loader = DataLoader(
+        torch.utils.data.TensorDataset(data), batch_size=2, collate_fn=lambda rows: rows[0][0]
+    )
     assert_healthy(fit(planted.Tiny(), loader, max_steps=6), "leftover")
 
 

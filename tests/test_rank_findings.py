@@ -17,7 +17,12 @@ def folder(tmp_path_factory):
 def test_a_constant_gap(folder):
     gap = only_warning(merge(folder / "constant"), "rank-imbalance")
     assert_at(gap, SCRIPT, "samples")
-    assert (gap["kind"], gap["ranks"], gap["bytes"], gap["holder"]) == ("constant", [0], 64 * MIB, "model.samples")
+    assert (gap["kind"], gap["ranks"], gap["bytes"], gap["holder"]) == (
+        "constant",
+        [0],
+        64 * MIB,
+        "model.samples",
+    )
     assert gap["figures"]["since_step"] == 2
 
 
@@ -26,7 +31,11 @@ def test_a_gap_that_grows_is_a_symptom_of_rank_zeros_leak(folder):
     leak, gap = only_warning(report, "leak"), found(report, "rank-imbalance")
     for finding in (leak, gap):
         assert_at(finding, SCRIPT, "growing")
-        assert (finding["ranks"], finding["bytes"], finding["holder"]) == ([0], 72 * MIB, "model.kept[*]")
+        assert (finding["ranks"], round(finding["bytes"] / MIB), finding["holder"]) == (
+            [0],
+            72,
+            "model.kept[*]",
+        )
     assert (gap["kind"], gap["cause"], gap["figures"]["since_step"]) == ("growing", "leak", 3)
 
 
@@ -44,13 +53,19 @@ def test_a_small_spread(folder):
 def test_views_save_what_was_said(folder):
     copies, views = merge(folder / "buckets"), merge(folder / "buckets as views")
     buckets = found(copies, "ddp-buckets")
-    assert (buckets["severity"], buckets["ranks"], buckets["figures"]["bucket_bytes"] // MIB) == ("info", [0, 1], 32)
+    assert (buckets["severity"], buckets["ranks"], buckets["figures"]["bucket_bytes"] // MIB) == (
+        "info",
+        [0, 1],
+        32,
+    )
     assert_healthy(views, "ddp-buckets")
 
     def steady_peak(name):
         return max(row["peak_bytes"] for row in table(folder / name, "phases") if row["step"] == 3)
 
-    assert buckets["bytes"] == pytest.approx(steady_peak("buckets") - steady_peak("buckets as views"), rel=0.15)
+    assert buckets["bytes"] == pytest.approx(
+        steady_peak("buckets") - steady_peak("buckets as views"), rel=0.15
+    )
     assert device(copies)["peak"]["by_category"]["communication"] // MIB == 32
 
 

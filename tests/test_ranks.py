@@ -45,7 +45,13 @@ def test_merge_names_the_rank_the_bytes_and_the_line(tmp_path, namespace, strate
     assert "48.0 MiB" in text[0]
     assert "optimizer phase" in text[1]
     assert "since step 3" in text[1]
-    assert text[4].split()[:4] == ["+48.0", "MiB", f"scenarios/ranks.py:{line}", "self.extra"]
+    assert text[3] == "warning: rank-imbalance on rank 1"
+    assert text[text.index("Lines that make up the gap") + 1].split()[:4] == [
+        "+48.0",
+        "MiB",
+        f"scenarios/ranks.py:{line}",
+        "self.extra",
+    ]
 
     spreads = duckdb.execute(
         "select step, max(peak_bytes) - min(peak_bytes) from read_parquet(?, hive_partitioning = true)"

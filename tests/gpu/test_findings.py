@@ -8,7 +8,7 @@ import time
 import planted
 import pytest
 import torch
-from product import MIB, SCENARIOS, device, merge, run
+from product import MIB, SCENARIOS, assert_peak_adds_up, device, line_of, merge, run
 from verdicts import assert_at, assert_healthy, found, only_warning
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
@@ -56,7 +56,9 @@ def test_a_transfer_in_every_step(tmp_path, work, up, down):
 
 
 def test_the_progress_bars_wait_is_info(tmp_path):
-    report = fit(tmp_path, lambda model, loss: model.log("loss", loss, prog_bar=True), enable_progress_bar=True)
+    report = fit(
+        tmp_path, lambda model, loss: model.log("loss", loss, prog_bar=True), enable_progress_bar=True
+    )
     assert_healthy(report)
     assert "prog_bar" in found(report, "hidden-transfer")["fix"]
 
@@ -89,7 +91,8 @@ def test_a_few_small_tensors_strand_a_large_segment(tmp_path):
         fit(tmp_path, fragment(keep=2))
     report = merge(tmp_path)
     oom, fragmentation = found(report, "oom"), found(report, "fragmentation")
-    assert_at(oom, __file__, "again")
+    assert oom["stack"][1]["line"] == line_of(__file__, "again")
+    assert_peak_adds_up(device(report)["peak"])
     assert (oom["kind"], oom["bytes"]) == ("fragmentation", 620 * MIB)
     assert fragmentation["bytes"] == pytest.approx(568 * MIB, abs=60 * MIB)
     assert "expandable_segments:True" in fragmentation["fix"]
@@ -137,13 +140,17 @@ def cuda_malloc():
 
 
 def test_a_library_that_calls_cuda_malloc_once(tmp_path, cuda_malloc):
-    own = only_warning(fit(tmp_path, lambda model, _: model.global_step or cuda_malloc(2048)), "outside-allocator")
+    own = only_warning(
+        fit(tmp_path, lambda model, _: model.global_step or cuda_malloc(2048)), "outside-allocator"
+    )
     assert own["kind"] == "own"
     assert 2048 * MIB < own["bytes"] < 3072 * MIB
 
 
 def test_a_library_that_calls_cuda_malloc_in_every_step(tmp_path, cuda_malloc):
-    growing = only_warning(fit(tmp_path, lambda *_: (cuda_malloc(16), time.sleep(0.25)), 32), "outside-allocator")
+    growing = only_warning(
+        fit(tmp_path, lambda *_: (cuda_malloc(16), time.sleep(0.25)), 32), "outside-allocator"
+    )
     assert growing["kind"] == "growing"
     assert growing["figures"]["bytes_per_step"] == pytest.approx(16 * MIB, rel=0.15)
 

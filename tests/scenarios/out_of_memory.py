@@ -27,8 +27,8 @@ class Capped(planted.Tiny):
         super().__init__()
         self.work, self.total, self.batch_size = work, 0, 1
 
-    def on_fit_start(self):
-        if self.device.type == "cuda":
+    def setup(self, stage):
+        if self.trainer.strategy.root_device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
             return
         (size,) = re.findall(r"VmSize:\s+(\d+)", Path("/proc/self/status").read_text())
@@ -51,7 +51,7 @@ def leak(model, _):
 
 
 def graph(model, output):
-    model.total = model.total + output.repeat(1, 10 << 15).tanh().mean()
+    model.total = model.total + output.repeat(1, 20 << 15).tanh().mean()
 
 
 def cycle(model, _):

@@ -15,7 +15,9 @@ class Model(planted.Tiny):
     def __init__(self, case):
         super().__init__()
         self.case = case
-        self.weights = torch.nn.ParameterList(torch.ones(MIB) for _ in range(8 * case.startswith(("buckets", "small"))))
+        self.weights = torch.nn.ParameterList(
+            torch.ones(MIB) for _ in range(8 * case.startswith(("buckets", "small")))
+        )
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
         long = self.case == "long" and (self.global_rank, self.global_step) == (1, 7)
@@ -26,7 +28,9 @@ class Model(planted.Tiny):
             if self.case == "growing" and batch_idx >= 3:
                 self.kept.append(torch.empty(8 * MIB, dtype=torch.uint8))  # growing
             if self.case in ("constant", "small") and batch_idx == 2:
-                self.samples = torch.empty((64 if self.case == "constant" else 1) * MIB, dtype=torch.uint8)  # samples
+                self.samples = torch.empty(
+                    (64 if self.case == "constant" else 1) * MIB, dtype=torch.uint8
+                )  # samples
         wide = self.layer(batch).repeat(1, 1 << 17).relu()  # wide
         if self.case == "buckets under activations":
             planted.spike(256)

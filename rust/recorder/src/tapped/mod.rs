@@ -111,6 +111,7 @@ impl Tapped {
 
     pub fn end_step(&mut self) {
         self.peaks.settle(&self.blocks, self.untracked);
+        self.peaks.close_step();
         self.blocks.end_step();
     }
 

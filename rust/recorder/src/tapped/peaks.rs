@@ -63,6 +63,11 @@ pub struct Peaks {
 impl Peaks {
     pub fn open_step(&mut self, step: Step, event: i64) {
         (self.step, self.step_opened) = (step, event);
+        self.close_step();
+    }
+
+    /// Once the step's blocks have grown old, its moments can no longer be listed.
+    pub fn close_step(&mut self) {
         (self.pending, self.failure, self.latest_pending) = Default::default();
         self.freed.clear();
         self.prune_at = 0;

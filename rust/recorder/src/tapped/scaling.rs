@@ -134,7 +134,8 @@ impl Trace {
         }
         let mut changes = Vec::new();
         for (block, freed) in lives {
-            let scales = !constants.is_workspace(block, freed, device) && weights.scales(&block.kind, block.step == now);
+            let scales = !constants.is_workspace(block, freed, device)
+                && weights.scales(&block.kind, block.step == now);
             let (size, part) = (block.kind.size, usize::from(scales));
             changes.push((block.born, part, size, (block.step == now).then_some(block.kind.site.phase)));
             changes.extend(freed.map(|event| (event, part, Bytes::ZERO - size, None)));

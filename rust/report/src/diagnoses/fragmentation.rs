@@ -3,14 +3,18 @@
 use memprof_format::Bytes;
 use memprof_format::tables::ShortageRow;
 
-use super::by_size;
+use super::{WARNS_FROM, by_size};
 use crate::evidence::Case;
 use crate::model::Finding;
 use crate::words;
 
 /// By then torch has released every segment that was wholly free, so what is free is in split ones.
-pub fn stranded(shortage: &ShortageRow) -> Option<Bytes> {
-    Some(shortage.reserved_bytes? - shortage.allocated_bytes).filter(|free| *free >= shortage.requested_bytes)
+/// It counts if it exceeds the request, or if with it a request that failed would have fitted.
+pub fn stranded(case: &Case<'_>, shortage: &ShortageRow) -> Option<Bytes> {
+    let needed = shortage.allocated_bytes + shortage.requested_bytes;
+    let would_fit = shortage.failed && case.limit.is_some_and(|(limit, _)| needed <= limit);
+    let counts = |free: &Bytes| *free >= shortage.requested_bytes || (would_fit && *free >= WARNS_FROM);
+    Some(shortage.reserved_bytes? - shortage.allocated_bytes).filter(counts)
 }
 
 pub fn fix(case: &Case<'_>) -> String {
@@ -18,11 +22,11 @@ pub fn fix(case: &Case<'_>) -> String {
     if case.settings.expandable_segments {
         return order.to_owned();
     }
-    format!("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. Or else: {}", order.to_lowercase())
+    format!("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. Or else {}", order.to_lowercase())
 }
 
 pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    let shortages = case.shortages.iter().filter_map(|row| Some((row, stranded(row)?)));
+    let shortages = case.shortages.iter().filter_map(|row| Some((row, stranded(case, row)?)));
     let findings = shortages.map(|(row, free)| {
         let outcome = if row.failed { "failed" } else { "made torch empty its cache and try again" };
         Finding {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Category, Device, Phase};
+use memprof_format::{Bytes, Category, Device, Phase, Status};
 
 use super::WARNS_FROM;
 use crate::evidence::Case;
@@ -24,8 +24,11 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
 }
 
 fn find(case: &Case<'_>) -> Option<Finding> {
-    // With a leak, no batch fits for long.
-    if !case.trains_here || case.piles.iter().any(|pile| !pile.is_cleared() && pile.bytes >= WARNS_FROM) {
+    // With a leak, no batch fits for long. A step that ran out of memory never showed all that it needs.
+    if !case.trains_here
+        || case.stage.status == Status::Oom
+        || case.piles.iter().any(|pile| !pile.is_cleared() && pile.bytes >= WARNS_FROM)
+    {
         return None;
     }
     let (batch, (limit, _), peak) = (case.settings.batch_size?, case.limit?, case.training_peak()?);
@@ -46,7 +49,7 @@ fn find(case: &Case<'_>) -> Option<Finding> {
     });
     let (largest, fixed, scaling, phase) = moments.min()?;
     // The margin must not turn down the batch that has just run.
-    let largest = if case.shortages.iter().any(|row| row.failed) { largest } else { largest.max(batch) };
+    let largest = largest.max(batch);
     let per_sample = Bytes(scaling.0 / batch.max(1));
     Some(Finding {
         bytes: Some((limit - peak.bytes).max(Bytes::ZERO)),

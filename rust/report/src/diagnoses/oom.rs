@@ -120,17 +120,17 @@ pub fn check_run(report: &crate::Report) -> Vec<Finding> {
 fn cause(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Cause {
     let needed = failure.allocated_bytes + failure.requested_bytes;
     let shortfall = case.limit.map_or(failure.requested_bytes, |(limit, _)| needed - limit);
-    let fragmented = fragmentation::stranded(failure).map(|bytes| Cause {
+    let fragmented = fragmentation::stranded(case, failure).map(|bytes| Cause {
         kind: "fragmentation",
         bytes,
         holder: None,
         why: format!("The cause is fragmentation: {bytes} was free, in pieces."),
         fix: fragmentation::fix(case),
     });
-    let causes = [leak(case, blocks), outside(case, failure)].into_iter().flatten();
+    let causes = [leak(case, blocks), outside(case, failure), fragmented].into_iter().flatten();
     let causes =
         causes.filter(|cause| cause.bytes >= shortfall && cause.bytes * 10 >= failure.allocated_bytes);
-    causes.chain(fragmented).max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(case, failure, blocks))
+    causes.max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(case, failure, blocks))
 }
 
 fn leak(case: &Case<'_>, blocks: &[BlockGroup]) -> Option<Cause> {

@@ -23,9 +23,15 @@ pub fn serious(page: &mut Page, report: &Report) {
     in_short(page, serious.get(MAX_IN_FULL..).unwrap_or_default());
 }
 
-/// The messages of the findings that are only for information.
+/// The messages of the findings that are for information, if there is nothing worse.
 pub fn minor(page: &mut Page, report: &Report) {
-    in_short(page, &causes(report).filter(|finding| finding.severity == Severity::Info).collect::<Vec<_>>());
+    if causes(report).all(|finding| finding.severity == Severity::Info) {
+        // The comparison of the ranks has said as much.
+        in_short(
+            page,
+            &causes(report).filter(|finding| finding.code != "rank-imbalance").collect::<Vec<_>>(),
+        );
+    }
 }
 
 /// Every finding that `wanted` picks, with its stack and its fix.
@@ -45,7 +51,9 @@ fn in_full(page: &mut Page, report: &Report, finding: &Finding) {
             page.indented(&symptom.message);
         }
     }
-    let frames = finding.stack.iter().take(MAX_FRAMES).map(|frame| {
+    // The lines that make up a gap have a table of their own.
+    let frames = if finding.code == "rank-imbalance" { 0 } else { MAX_FRAMES };
+    let frames = finding.stack.iter().take(frames).map(|frame| {
         let place = Place { file: Some(frame.file.clone()), line: Some(frame.line), label: None };
         vec![format!("  at {}", words::place(&place)), words::source(&place, &report.source)]
     });
