@@ -54,7 +54,7 @@ class MemProfCallback(_bases.Callback):
             from lightning_memprof._stage import Stage
 
             self._stage = Stage(trainer, pl_module, stage, self._options)
-        except Exception as error:
+        except BaseException as error:
             self._stage = None
             _faults.warn_stopped(error)
 

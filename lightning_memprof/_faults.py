@@ -10,8 +10,16 @@ from types import FrameType
 log = logging.getLogger("lightning_memprof")
 
 
-def raise_if_the_jobs_own(error: Exception) -> None:
-    """Python runs a signal handler inside whatever is running, and passes it that frame."""
+def _is_panic(error: BaseException) -> bool:
+    """PyO3 makes a Rust panic a BaseException, of a class that cannot be imported."""
+    return type(error).__module__ == "pyo3_runtime"
+
+
+def raise_if_the_jobs_own(error: BaseException) -> None:
+    """Lets an interrupt or an exit through, and whatever a signal handler raised."""
+    if not isinstance(error, Exception) and not _is_panic(error):
+        raise error
+    # Python runs a signal handler inside whatever is running, and passes it that frame.
     for frame, _ in traceback.walk_tb(error.__traceback__):
         for local in frame.f_locals.values():
             values = local if type(local) is tuple else (local,)
@@ -19,6 +27,13 @@ def raise_if_the_jobs_own(error: Exception) -> None:
                 raise error
 
 
-def warn_stopped(error: Exception) -> None:
+def warn(message: str) -> None:
+    log.warning("lightning-memprof lets the job go on, but %s.", message)
+
+
+def warn_stopped(error: BaseException) -> None:
     raise_if_the_jobs_own(error)
-    log.warning("lightning-memprof stopped recording, and the job goes on: %s", str(error) or repr(error))
+    reason = str(error) or repr(error)
+    if _is_panic(error):
+        reason = f"the recorder panicked: {reason}. This is a bug in lightning-memprof"
+    log.warning("lightning-memprof stopped recording, and the job goes on: %s", reason)

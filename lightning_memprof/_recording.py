@@ -77,6 +77,7 @@ class Recording:
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
         self._recorder = _native.Recorder(identity, _rules.paths(), _rules.markers(), obstacles, nvml_library)
         self.segment = self._recorder.segment
+        self.take_warnings = self._recorder.take_warnings
         self.phase = "setup"
         self._position: Position | None = None
         try:

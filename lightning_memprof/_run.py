@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_memprof import _private
-from lightning_memprof._faults import log
+from lightning_memprof import _private, _urls
+from lightning_memprof._upload import Spool
 
 # Rank 0 may be slow to reach `setup`, or have no callback. After this long, another rank decides.
 _WAIT_FOR_RANK_ZERO_S = 10.0
@@ -29,18 +30,21 @@ def of(trainer: Any) -> Run:
     return run
 
 
-def locate(trainer: Any, dirpath: str | None) -> tuple[str, str]:
-    """Returns the run's id and folder."""
+def locate(trainer: Any, dirpath: str | None) -> tuple[str, str, Spool | None]:
+    """Returns the run's id, the local folder to write to, and the spool if that folder is one."""
     run = of(trainer)
     log_dir = _log_dir(trainer)
     if trainer.world_size > 1:
         run.id, log_dir = json.loads(_agree(trainer.global_rank, json.dumps([run.id, log_dir])))
+    if _urls.is_remote(dirpath or log_dir):
+        spool = Spool(dirpath or log_dir, run.id, trainer.global_rank)
+        return run.id, str(spool.run_folder), spool
     if run.folder is None or Path(run.folder).name != run.id:
-        root = _local(dirpath or log_dir)
+        root = Path(_urls.local_path(dirpath or log_dir)).expanduser().absolute()
         # Each stage of a forked job gets a new `version_N` folder, and the run stays in its first.
         earlier = root.parent.glob(f"version_*/memprof/{run.id}") if dirpath is None else ()
         run.folder = str(min(earlier, default=root / "memprof" / run.id))
-    return run.id, run.folder
+    return run.id, run.folder, None
 
 
 def _log_dir(trainer: Any) -> str:
@@ -59,14 +63,6 @@ def _log_dir(trainer: Any) -> str:
     return str(folder or trainer.default_root_dir)
 
 
-def _local(folder: str) -> Path:
-    folder = folder.removeprefix("file://")
-    if "://" in folder:
-        log.warning("lightning-memprof cannot write to %s, and records under %s instead", folder, Path.cwd())
-        return Path.cwd()
-    return Path(folder).expanduser().absolute()
-
-
 def _agree(rank: int, candidate: str) -> str:
     """Every rank gets the same candidate, rank 0's unless it is late, through torch's key store."""
     import torch.distributed
@@ -74,7 +70,9 @@ def _agree(rank: int, candidate: str) -> str:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return candidate
     store = _private.default_store()
-    key = f"lightning_memprof/run/{store.add(f'lightning_memprof/stages/{rank}', 1)}"
+    # torchrun's store outlives a restart, and a rank may have died before it was counted.
+    prefix = f"lightning_memprof/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    key = f"{prefix}/run/{store.add(f'{prefix}/stages/{rank}', 1)}"
     deadline = time.monotonic() + _WAIT_FOR_RANK_ZERO_S
     pause = 0.002
     while rank != 0 and not store.check([key]) and time.monotonic() < deadline:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import os
 import platform
+import shlex
 import socket
 import sys
 from multiprocessing.util import Finalize
@@ -22,8 +24,11 @@ from lightning_memprof._profiler import MemLabProfiler
 from lightning_memprof._recording import Identity, Recording
 from lightning_memprof._relay import Relay
 from lightning_memprof._timeline import Timeline
+from lightning_memprof._upload import Uploader
 
 _MAX_ERROR_CHARACTERS = 1000
+# How a summary ends, before the folder.
+_COMMAND = "lightning-memprof merge "
 
 
 class Stage:
@@ -31,7 +36,7 @@ class Stage:
         self._detailed = isinstance(trainer.profiler, MemLabProfiler)
         if self._detailed:
             options = trainer.profiler._combined_with(options)
-        run_id, run_folder = _run.locate(trainer, options.dirpath)
+        run_id, run_folder, spool = _run.locate(trainer, options.dirpath)
         self._identity = Identity(
             run_folder=run_folder,
             run_id=run_id,
@@ -45,10 +50,13 @@ class Stage:
             versions=_versions(),
         )
         self._trainer = trainer
+        self._pid = os.getpid()
         self._recording = Recording(self._identity, model, lambda: trainer.optimizers, options)
         self._timeline: Timeline | None = Timeline(
             self._recording, self._identity.stage, model, trainer, self.tell
         )
+        self._uploader = None if spool is None else Uploader(spool)
+        self._warned: set[str] = set()
         self._outcome: tuple[str, str | None] | None = None
         # In a spawned or forked worker, any action may be the only witness of an exception.
         self.watches_every_action = multiprocessing.parent_process() is not None
@@ -62,11 +70,14 @@ class Stage:
     def tell(self, event: str, *args: Any) -> None:
         if self._timeline is None:
             return
-        if event == "batch_end":
-            self._outcome = None
         try:
             getattr(self._timeline, event)(*args)
-        except Exception as error:
+            if event == "batch_end":
+                self._outcome = None
+                self._pass_on_warnings()
+            elif event == "exception" and self._uploader is not None:
+                self._uploader.catch_up()
+        except BaseException as error:
             _faults.raise_if_the_jobs_own(error)
             self._stop("unfinished", f"the recording stopped: {error}", fault=error)
 
@@ -90,7 +101,7 @@ class Stage:
         """The stage is over, and Lightning never said so."""
         self._stop(*(self._outcome or ("failed", None)))
 
-    def _stop(self, status: str, error: str | None, fault: Exception | None = None) -> None:
+    def _stop(self, status: str, error: str | None, fault: BaseException | None = None) -> None:
         timeline, self._timeline = self._timeline, None
         if timeline is None:
             return
@@ -100,22 +111,48 @@ class Stage:
         try:
             timeline.close()
             self._recording.close(status, error)
-        except Exception as closing_fault:
+            self._pass_on_warnings()
+        except BaseException as closing_fault:
+            _faults.raise_if_the_jobs_own(closing_fault)
             fault = fault or closing_fault
-        if fault is not None:
+        if os.getpid() != self._pid:
+            # This is a fork of the job. The recording goes on in the parent.
+            return
+        if fault is not None and str(fault) not in self._warned:
             _faults.warn_stopped(fault)
-        elif self._identity.global_rank == 0 or status in ("failed", "oom"):
-            self._print_summary()
-
-    def _print_summary(self) -> None:
+        wanted = fault is None and (self._identity.global_rank == 0 or status in ("failed", "oom"))
+        summary = self._summary() if wanted else ""
+        if self._uploader is not None:
+            uploaded = self._uploader.close()
+            self._warn_once(self._uploader.take_warnings())
+            if uploaded and summary:
+                summary = f"{summary.rpartition(_COMMAND)[0]}{_COMMAND}{shlex.quote(self._uploader.url)}\n"
         # To stderr, since a script's stdout may be its result. Either may be closed.
         try:
-            text = _native.summary(
+            print(summary, end="", file=sys.stderr, flush=True)
+        except Exception as closed:
+            _faults.raise_if_the_jobs_own(closed)
+
+    def _pass_on_warnings(self) -> None:
+        self._warn_once(self._recording.take_warnings())
+        if self._uploader is not None:
+            self._warn_once(self._uploader.take_warnings())
+
+    def _warn_once(self, messages: list[str]) -> None:
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                _faults.warn(message)
+
+    def _summary(self) -> str:
+        try:
+            return _native.summary(
                 self._identity.run_folder, self._identity.global_rank, self._recording.segment, self._detailed
             )
-            print(text, end="", file=sys.stderr, flush=True)
-        except Exception as error:
+        except BaseException as error:
             _faults.raise_if_the_jobs_own(error)
+            _faults.warn(f"its summary could not be made: {error}")
+            return ""
 
 
 def _outcome(exception: BaseException) -> tuple[str, str]:

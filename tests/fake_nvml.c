@@ -50,6 +50,7 @@ int nvmlDeviceGetMemoryInfo(void *handle, MemoryV1 *memory) {
     return OK;
 }
 int nvmlDeviceGetUtilizationRates(void *handle, unsigned rates[2]) {
+    while (fault("hangs-later")) sleep(1);
     if (number(handle) == MIG) return NOT_SUPPORTED;
     rates[0] = 10 + number(handle);
     rates[1] = 20 + number(handle);

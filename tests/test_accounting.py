@@ -304,6 +304,7 @@ def test_gradients_of_a_plain_backward_are_gradients(tmp_path):
     assert fit(tmp_path, model)["by_category"]["gradients"] == 72 * 4
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needs a GPU in this torch")
 def test_shards_count_at_their_local_size(tmp_path):
     run("sharded.py", tmp_path)
     report = merge(tmp_path)

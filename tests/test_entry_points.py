@@ -227,13 +227,6 @@ def test_an_unwritable_folder_warns_once_and_training_goes_on(tmp_path, caplog):
     assert str(tmp_path / "file") in warning
 
 
-def test_a_remote_folder_is_not_taken_for_a_path(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
-    planted.trainer("memory://bucket/logs").fit(planted.Tiny(), planted.loader())
-    assert [path.name for path in tmp_path.iterdir()] == ["memprof"]
-    assert "memory://bucket/logs" in caplog.text
-
-
 def test_without_the_tap_the_reason_is_shown_and_nothing_is_made_up(tmp_path):
     L.Trainer(callbacks=[MemProfCallback(tmp_path, tap=False)], **OPTIONS).fit(
         planted.Tiny(), planted.loader()
@@ -259,9 +252,13 @@ def test_the_weights_are_bit_for_bit_those_of_an_unprofiled_run(tmp_path):
 @pytest.mark.parametrize("manual", [False, True])
 def test_a_compiled_module_makes_the_graphs_that_it_would_alone(tmp_path, manual):
     class Model(planted.Tiny):
+        # torch 2.4 gives up on a frame with that `with` in it, and compiles only what it calls.
+        def loss(self, batch):
+            return self.layer(batch).sin().sum()
+
         def training_step(self, batch, batch_idx):
             with self.trainer.profiler.profile("mine"):
-                loss = self.layer(batch).sin().sum()
+                loss = self.loss(batch)
             if manual:
                 self.manual_backward(loss)
                 self.optimizers().step()

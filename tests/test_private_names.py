@@ -7,12 +7,15 @@ import importlib
 import re
 from pathlib import Path
 
+import lightning
 import planted
 import pytest
 import torch
+from packaging.version import Version
 
 from lightning_memprof import _private, _selfcheck
 
+LIGHTNING = Version(lightning.__version__).release
 MARKERS = [
     *(
         (package, *marker)
@@ -27,7 +30,8 @@ MARKERS = [
 def test_each_marker_names_code_that_exists(package, path, function):
     place = Path(importlib.import_module(package).__file__).parent / path
     files = list(place.glob("*.py")) if path.endswith("/") else [place]
-    assert any(re.search(rf"def {function or ''}", file.read_text()) or function is None for file in files)
+    exists = any(re.search(rf"def {function or ''}", file.read_text()) or function is None for file in files)
+    assert exists == (function != "_broadcast_sigterm_tensor" or LIGHTNING >= (2, 5, 2))
 
 
 def test_each_profiler_action_is_still_emitted(tmp_path):
@@ -47,7 +51,8 @@ def test_each_profiler_action_is_still_emitted(tmp_path):
         for action in trainer.profiler.recorded_durations
         if _private.action_kind(action)
     }
-    assert actions == {*_private._ACTIONS, *_private._BARE_ACTIONS}
+    not_yet = {"save_checkpoint"} if LIGHTNING < (2, 5) else set()
+    assert actions == {*_private._ACTIONS, *_private._BARE_ACTIONS} - not_yet
 
 
 def test_a_module_call_has_the_module_as_its_first_plain_local():
@@ -57,9 +62,12 @@ def test_a_module_call_has_the_module_as_its_first_plain_local():
 
 
 def test_the_cuda_functions_that_cannot_run_here_exist():
-    stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
     for name in ("_cuda_memoryStats", "_cuda_hasPrimaryContext"):
-        assert f"def {name}(device" in stubs
+        assert torch.version.cuda is None or callable(getattr(torch._C, name))
+    # torch 2.4 has no stub for the second.
+    stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
+    assert "def _cuda_memoryStats(device" in stubs
+    assert "def _cuda_hasPrimaryContext(device" in stubs or torch.__version__ < "2.5"
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="this build of torch has no CUDA libraries")

@@ -1,4 +1,4 @@
-"""The one wheel reads the frames of every Python that it claims. Those that are installed are tried."""
+"""The one wheel reads the frames of every Python that it claims. .ci/oldest fetches any that is absent."""
 
 import shutil
 import subprocess

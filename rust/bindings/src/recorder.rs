@@ -222,6 +222,10 @@ impl Recorder {
         self.0.sample_host_soon().map_err(runtime_error)
     }
 
+    fn take_warnings(&self) -> PyResult<Vec<String>> {
+        self.0.take_warnings().map_err(runtime_error)
+    }
+
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.flush()).map_err(runtime_error)
     }

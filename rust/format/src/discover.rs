@@ -3,13 +3,14 @@
 //! A rank belongs to the run that its files name, not to the folder that it is in. So a renamed
 //! run still opens, and one whose nodes wrote to different folders is put together.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
 use crate::names::{FileName, parse_rank_folder};
+use crate::tables::SegmentRow;
 use crate::{Error, Micros, Rank, RankReader};
 
 /// Ranks above this are refused, which bounds what a corrupt world size can cost.
@@ -35,11 +36,12 @@ impl Run {
     }
 }
 
-/// The runs at or under `root`, newest first, and the folders that could not be searched.
+/// The runs at or under `root`, newest first, and the folders and newer files that could not be read.
 pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
     fs::read_dir(root).map_err(Error::io(root))?;
     let mut runs = BTreeMap::<String, Run>::new();
     let mut warnings = Vec::new();
+    let mut found = Vec::new();
     let mut visited = HashSet::new();
     let mut walk = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
     while let Some(entry) = walk.next() {
@@ -61,13 +63,42 @@ pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
         } else if let Some(rank) = parse_rank_folder(&real).filter(|rank| rank.0 < MAX_WORLD_SIZE)
             && holds_our_files(&folder)
         {
-            add_rank(&mut runs, rank, folder, &real);
+            let (segments, problems) = RankReader::identities(&folder);
+            // Such a run has no date, so an older one would be taken for the newest without a word.
+            warnings.extend(problems.into_iter().find(|problem| matches!(problem, Error::Newer { .. })));
+            found.push(Found { rank, folder, real, segments });
             walk.skip_current_dir();
         }
+    }
+    let mut named = HashMap::<_, BTreeSet<_>>::new();
+    for Found { real, segments, .. } in &found {
+        named.entry(real.parent()).or_default().extend(segments.first().map(|segment| &segment.run_id));
+    }
+    for rank in &found {
+        add_rank(&mut runs, rank.run_id(&named[&rank.real.parent()]), rank);
     }
     let mut runs: Vec<_> = runs.into_values().collect();
     runs.sort_by(|a, b| (b.started, &b.id).cmp(&(a.started, &a.id)));
     Ok((runs, warnings))
+}
+
+/// A rank's folder, as it was reached and without links.
+struct Found {
+    rank: Rank,
+    folder: PathBuf,
+    real: PathBuf,
+    segments: Vec<SegmentRow>,
+}
+
+impl Found {
+    /// A rank too damaged to name its run goes with the ranks beside it, or else by its folder.
+    fn run_id(&self, beside: &BTreeSet<&String>) -> String {
+        match (self.segments.first(), beside.first()) {
+            (Some(segment), _) => segment.run_id.clone(),
+            (None, Some(id)) if beside.len() == 1 => (*id).clone(),
+            _ => self.real.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into(),
+        }
+    }
 }
 
 fn holds_our_files(folder: &Path) -> bool {
@@ -78,12 +109,8 @@ fn holds_our_files(folder: &Path) -> bool {
     files.filter_map(|file| FileName::parse(&file.path())).any(ours)
 }
 
-fn add_rank(runs: &mut BTreeMap<String, Run>, rank: Rank, folder: PathBuf, real: &Path) {
-    let segments = RankReader::identities(&folder);
-    let folder_name =
-        || real.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned();
-    let id = segments.first().map_or_else(folder_name, |segment| segment.run_id.clone());
-    let shown = if parse_rank_folder(&folder).is_some() { &folder } else { real };
+fn add_rank(runs: &mut BTreeMap<String, Run>, id: String, Found { rank, folder, real, segments }: &Found) {
+    let shown = if parse_rank_folder(folder).is_some() { folder } else { real };
     let run = runs.entry(id.clone()).or_insert_with(|| Run {
         id,
         path: shown.parent().unwrap_or(shown).to_owned(),
@@ -97,8 +124,8 @@ fn add_rank(runs: &mut BTreeMap<String, Run>, rank: Rank, folder: PathBuf, real:
         run.started = Some(run.started.map_or(segment.time_us, |started| started.min(segment.time_us)));
         run.world_size = run.world_size.max(segment.world_size.min(MAX_WORLD_SIZE));
         if !run.stages.contains(&segment.stage) {
-            run.stages.push(segment.stage);
+            run.stages.push(segment.stage.clone());
         }
     }
-    run.ranks.entry(rank).or_default().push(folder);
+    run.ranks.entry(*rank).or_default().push(folder.clone());
 }

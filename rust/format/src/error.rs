@@ -4,6 +4,9 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// What went wrong, before it is known with which file.
+pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
+
 /// A problem with one file or folder of a recording.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -5,23 +5,24 @@
 //! tail, which Arrow would accept as rows of zeros.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, Int32Array, RecordBatch};
-use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::ArrowError;
 use arrow_schema::{DataType, Field, Schema};
 
-use crate::{Error, Table, VERSION};
+use crate::pieces::{Joined, Piece};
+use crate::{Error, Table, VERSION, limits};
 
 const MAGIC: &[u8; 8] = b"MEMPROFJ";
 const HEADER_BYTES: u64 = 12;
 const FRAME_HEAD_BYTES: u64 = 8;
 /// Bounds what a corrupt length can make a reader allocate.
 const MAX_FRAME_BYTES: u32 = 256 << 20;
+const MAX_TABLES_IN_FRAME: usize = 1024;
 
 /// The rows of one flush.
 #[derive(Default)]
@@ -39,6 +40,9 @@ impl Frame {
     }
 
     fn encode(&self, segment: i32) -> Result<Vec<u8>, Error> {
+        if self.tables.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut payload = Vec::new();
         for (name, batch) in &self.tables {
             let stream = to_stream(batch, segment).map_err(|error| Error::encode(name, error))?;
@@ -78,24 +82,25 @@ pub struct JournalWriter {
 }
 
 impl JournalWriter {
-    pub fn create(path: PathBuf) -> Result<Self, Error> {
+    /// The header and `first` go out in one write, so that a kill leaves both or an empty file.
+    pub fn create(path: PathBuf, first: &Frame, segment: i32) -> Result<Self, Error> {
+        let bytes = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &first.encode(segment)?].concat();
         let mut file = File::create_new(&path).map_err(Error::io(&path))?;
-        file.write_all(&[MAGIC.as_slice(), &VERSION.to_le_bytes()].concat()).map_err(Error::io(&path))?;
-        Ok(Self { file, path, length: HEADER_BYTES })
+        file.write_all(&bytes).map_err(Error::io(&path))?;
+        Ok(Self { file, path, length: bytes.len() as u64 })
     }
 
     pub fn append(&mut self, frame: &Frame, segment: i32) -> Result<(), Error> {
-        if frame.tables.is_empty() {
-            return Ok(());
-        }
         let bytes = frame.encode(segment)?;
         self.file.write_all(&bytes).map_err(Error::io(&self.path))?;
         self.length += bytes.len() as u64;
         Ok(())
     }
 
-    pub fn sync(&self) -> Result<(), Error> {
-        self.file.sync_data().map_err(Error::io(&self.path))
+    /// A sync that can run on another thread.
+    pub fn sync(&self) -> Result<impl FnOnce() -> Result<(), Error> + use<>, Error> {
+        let (file, path) = (self.file.try_clone().map_err(Error::io(&self.path))?, self.path.clone());
+        Ok(move || file.sync_data().map_err(Error::io(&path)))
     }
 }
 
@@ -103,12 +108,12 @@ impl JournalWriter {
 struct Extent {
     table: String,
     offset: u64,
-    length: usize,
+    length: u64,
 }
 
-/// The checked frames of a journal. It keeps the file open, so sealing cannot pull it away.
+/// The checked frames of a journal.
 pub struct JournalReader {
-    file: File,
+    bytes: Joined,
     pub path: PathBuf,
     extents: Vec<Extent>,
     /// Set if reading stopped at a bad frame. A frame that is merely cut short is not damage: it
@@ -117,15 +122,18 @@ pub struct JournalReader {
 }
 
 impl JournalReader {
-    pub fn open(path: &Path, max_frames: usize) -> Result<Self, Error> {
-        let file = File::open(path).map_err(Error::io(path))?;
-        let mut reader = Self { file, path: path.to_owned(), extents: Vec::new(), damage: None };
-        let header = reader.read_up_to(HEADER_BYTES)?;
+    pub fn open(pieces: &[Piece], max_frames: usize) -> Result<Self, Error> {
+        let bytes = Joined::open(pieces)?;
+        let path = &bytes.path.clone();
+        let gap = format!("the piece that begins at byte {} is missing", bytes.length());
+        let damage = bytes.has_gap.then(|| Error::damaged(path, gap));
+        let header = bytes.read(0, HEADER_BYTES)?;
+        let mut reader = Self { bytes, path: path.clone(), extents: Vec::new(), damage };
         match header.split_first_chunk::<8>().map(|(magic, rest)| (magic, <[u8; 4]>::try_from(rest))) {
             Some((MAGIC, Ok(version))) => Error::check_version(path, u32::from_le_bytes(version))?,
             Some((MAGIC, Err(_))) => return Ok(reader),
             None if MAGIC.starts_with(&header) => return Ok(reader),
-            _ => return Err(Error::Foreign { path: path.to_owned() }),
+            _ => return Err(Error::Foreign { path: path.clone() }),
         }
         let mut offset = HEADER_BYTES;
         for _ in 0..max_frames {
@@ -141,22 +149,16 @@ impl JournalReader {
         Ok(reader)
     }
 
-    fn read_up_to(&self, length: u64) -> Result<Vec<u8>, Error> {
-        let mut bytes = Vec::new();
-        (&self.file).take(length).read_to_end(&mut bytes).map_err(Error::io(&self.path))?;
-        Ok(bytes)
-    }
-
     /// Returns the offset of the next frame, or `None` where the file ends.
     fn index_frame(&mut self, offset: u64) -> Result<Option<u64>, Error> {
-        let head = self.read_up_to(FRAME_HEAD_BYTES)?;
+        let head = self.bytes.read(offset, FRAME_HEAD_BYTES)?;
         let ([length, checksum], []) = head.as_chunks::<4>() else { return Ok(None) };
         let (length, checksum) = (u32::from_le_bytes(*length), u32::from_le_bytes(*checksum));
         let bad = || Error::damaged(&self.path, format!("a bad frame at byte {offset}"));
         if length == 0 || length > MAX_FRAME_BYTES {
             return Err(bad());
         }
-        let payload = self.read_up_to(length.into())?;
+        let payload = self.bytes.read(offset + FRAME_HEAD_BYTES, length.into())?;
         if payload.len() < length as usize {
             return Ok(None);
         }
@@ -164,15 +166,19 @@ impl JournalReader {
             return Err(bad());
         }
         let end = offset + FRAME_HEAD_BYTES + u64::from(length);
-        let mut rest = payload.as_slice();
+        let (mut rest, mut extents) = (payload.as_slice(), Vec::new());
         while !rest.is_empty() {
+            if extents.len() == MAX_TABLES_IN_FRAME {
+                return Err(bad());
+            }
             let (name, stream) = take_field(&mut rest).zip(take_field(&mut rest)).ok_or_else(bad)?;
-            self.extents.push(Extent {
+            extents.push(Extent {
                 table: String::from_utf8_lossy(name).into_owned(),
                 offset: end - (rest.len() + stream.len()) as u64,
-                length: stream.len(),
+                length: stream.len() as u64,
             });
         }
+        self.extents.append(&mut extents);
         Ok(Some(end))
     }
 
@@ -186,15 +192,10 @@ impl JournalReader {
 
     pub fn batches(&self, table: &str) -> impl Iterator<Item = Result<RecordBatch, Error>> {
         let extents = self.extents.iter().filter(move |extent| extent.table == table);
-        extents.map(|extent| self.read_batch(extent).map_err(|error| Error::damaged(&self.path, error)))
-    }
-
-    fn read_batch(&self, extent: &Extent) -> Result<RecordBatch, ArrowError> {
-        let mut stream = vec![0; extent.length];
-        (&self.file).seek(SeekFrom::Start(extent.offset))?;
-        (&self.file).read_exact(&mut stream)?;
-        let batch = StreamReader::try_new(stream.as_slice(), None)?.next();
-        batch.unwrap_or_else(|| Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()))
+        extents.map(|extent| {
+            let stream = self.bytes.read(extent.offset, extent.length)?;
+            limits::decode_stream(&stream).map_err(|error| Error::damaged(&self.path, error))
+        })
     }
 }
 

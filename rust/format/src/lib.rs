@@ -4,12 +4,17 @@
 //! later one, so a table may gain nullable columns and the format may gain tables, but anything
 //! else needs a new [`VERSION`]. `docs/format.md` is the published description.
 
+mod checksum;
 mod discover;
 mod error;
 mod journal;
+mod limits;
 mod names;
+mod panics;
+mod pieces;
 mod reader;
 mod seal;
+mod sealed;
 mod table;
 pub mod tables;
 mod units;
@@ -20,6 +25,7 @@ pub use discover::{Run, find_runs};
 pub use error::Error;
 pub use journal::Frame;
 pub use names::rank_folder;
+pub use panics::catch_panic;
 pub use reader::{RankReader, SegmentReader};
 pub use table::Table;
 pub use units::{Bytes, Micros, Rank, SiteId, StackId, Step};

@@ -16,6 +16,8 @@ pub struct PartId {
 pub struct FileName {
     pub table: Option<String>,
     pub id: PartId,
+    /// Where in its journal an uploaded piece begins. It is 0 for any other file.
+    pub start: u64,
 }
 
 impl PartId {
@@ -31,11 +33,19 @@ impl PartId {
 impl FileName {
     pub fn parse(path: &Path) -> Option<Self> {
         let (stem, extension) = path.file_name()?.to_str()?.rsplit_once('.')?;
-        let [word, segment, part] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
+        let (word, segment, part, start) = match stem.split('-').collect::<Vec<_>>()[..] {
+            [word, segment, part] => (word, segment, part, 0),
+            [word @ "journal", segment, part, start, end] if end.parse::<u64>().is_ok() => {
+                (word, segment, part, start.parse().ok()?)
+            }
+            _ => return None,
+        };
         let id = PartId { segment: segment.parse().ok()?, part: part.parse().ok()? };
         match (word, extension) {
-            ("journal", "log") => Some(Self { table: None, id }),
-            (_, "parquet") if !word.starts_with('.') => Some(Self { table: Some(word.to_owned()), id }),
+            ("journal", "log") => Some(Self { table: None, id, start }),
+            (_, "parquet") if !word.starts_with('.') => {
+                Some(Self { table: Some(word.to_owned()), id, start })
+            }
             _ => None,
         }
     }

@@ -3,23 +3,20 @@
 //! A bad file never stops a read: it becomes a warning, and the other files are read. Rows are
 //! streamed, so memory does not grow with the length of the run.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use crate::journal::JournalReader;
 use crate::names::{FileName, PartId};
-use crate::seal::{TABLES_KEY, VERSION_KEY};
+use crate::pieces::Piece;
+use crate::sealed::Sealed;
 use crate::tables::SegmentRow;
-use crate::{Error, Table};
-
-const BATCH_ROWS: usize = 8192;
+use crate::{Error, Table, catch_panic};
 
 /// The segments that one rank wrote.
 pub struct RankReader {
@@ -37,22 +34,37 @@ pub struct SegmentReader {
 
 #[derive(Default)]
 struct Part {
-    parquet: BTreeMap<String, PathBuf>,
+    parquet: BTreeMap<String, ParquetFile>,
+    pieces: Vec<Piece>,
     journal: Option<JournalReader>,
 }
 
+struct ParquetFile {
+    path: PathBuf,
+    opened: OnceCell<Option<Sealed>>,
+}
+
+impl ParquetFile {
+    /// `None` for a bad file, of which the first call warns.
+    fn open(&self, warnings: &RefCell<Vec<Error>>) -> Option<&Sealed> {
+        let open = || guarded(&self.path, || Sealed::open(&self.path));
+        self.opened.get_or_init(|| open().map_err(|error| warnings.borrow_mut().push(error)).ok()).as_ref()
+    }
+}
+
 impl RankReader {
-    /// Opens a rank's folders. Where several hold a file of the same name, the first one counts.
+    /// Opens a rank's folders. Where several hold a file of the same name, the first Parquet file
+    /// counts, and the longest journal.
     pub fn open(folders: &[PathBuf]) -> Self {
-        let mut reader = Self::list(folders, usize::MAX);
-        reader.segments.iter_mut().for_each(|segment| segment.check_complete(&folders[0]));
+        let reader = Self::list(folders, usize::MAX);
+        reader.segments.iter().for_each(|segment| segment.check_complete(&folders[0]));
         reader
     }
 
     /// Reads only who recorded each segment, which is quick however long the journals are.
-    pub(crate) fn identities(folder: &Path) -> Vec<SegmentRow> {
+    pub(crate) fn identities(folder: &Path) -> (Vec<SegmentRow>, Vec<Error>) {
         let reader = Self::list(&[folder.to_owned()], 1);
-        reader.segments.iter().flat_map(SegmentReader::rows).collect()
+        (reader.segments.iter().filter_map(SegmentReader::last).collect(), reader.into_warnings())
     }
 
     fn list(folders: &[PathBuf], max_frames: usize) -> Self {
@@ -67,7 +79,7 @@ impl RankReader {
     }
 
     fn list_once(folders: &[PathBuf], max_frames: usize) -> Self {
-        let mut segments = BTreeMap::new();
+        let mut segments = BTreeMap::<_, SegmentReader>::new();
         let mut warnings = Vec::new();
         for folder in folders {
             let files = fs::read_dir(folder).map_err(|error| warnings.push(Error::io(folder)(error)));
@@ -78,9 +90,12 @@ impl RankReader {
                     let number = name.id.segment;
                     let new =
                         || SegmentReader { number, parts: BTreeMap::new(), warnings: RefCell::default() };
-                    segments.entry(number).or_insert_with(new).add(path, name, max_frames);
+                    segments.entry(number).or_insert_with(new).add(path, name);
                 }
             }
+        }
+        for segment in segments.values_mut() {
+            segment.open_journals(max_frames);
         }
         Self { segments: segments.into_values().collect(), warnings }
     }
@@ -93,13 +108,24 @@ impl RankReader {
 }
 
 impl SegmentReader {
-    fn add(&mut self, path: PathBuf, name: FileName, max_frames: usize) {
+    fn add(&mut self, path: PathBuf, name: FileName) {
         let part = self.parts.entry(name.id.part).or_default();
-        if let Some(table) = name.table {
-            part.parquet.entry(table).or_insert(path);
-        } else if part.journal.is_none() {
-            match JournalReader::open(&path, max_frames) {
+        match name.table {
+            Some(table) => {
+                part.parquet.entry(table).or_insert(ParquetFile { path, opened: OnceCell::new() });
+            }
+            None => part.pieces.push(Piece { start: name.start, path }),
+        }
+    }
+
+    fn open_journals(&mut self, max_frames: usize) {
+        for (&number, part) in self.parts.iter_mut().filter(|(_, part)| !part.pieces.is_empty()) {
+            match JournalReader::open(&part.pieces, max_frames) {
                 Ok(mut journal) => {
+                    // A segment's first journal is made with a frame in it.
+                    if number == 0 && journal.damage.is_none() && journal.tables().is_empty() {
+                        journal.damage = Some(Error::damaged(&journal.path, "it ends before its first rows"));
+                    }
                     self.warnings.get_mut().extend(journal.damage.take());
                     part.journal = Some(journal);
                 }
@@ -108,40 +134,43 @@ impl SegmentReader {
         }
     }
 
-    /// Sets aside the files that do not open, and warns of those that the others show to be lost.
-    fn check_complete(&mut self, folder: &Path) {
-        let warnings = self.warnings.get_mut();
+    /// Warns of the files that do not open, and of those that the others show to be lost.
+    fn check_complete(&self, folder: &Path) {
+        let missing = |part, table: &str| {
+            let path = folder.join(PartId { segment: self.number, part }.parquet_name(table));
+            self.warnings.borrow_mut().push(Error::Missing { path });
+        };
         let mut expected = 0;
-        for (&number, part) in &mut self.parts {
-            let missing = |part, table: &str| Error::Missing {
-                path: folder.join(PartId { segment: self.number, part }.parquet_name(table)),
-            };
+        for (&number, part) in &self.parts {
             if number > expected {
-                warnings.push(missing(expected, "*"));
+                missing(expected, "*");
             }
             expected = number.saturating_add(1);
-            let present: Vec<_> = part.parquet.keys().cloned().collect();
-            let mut listed = String::new();
-            part.parquet.retain(|_, path| {
-                let opened = guarded(path, || open_parquet(path));
-                opened.map(|(_, tables)| listed = tables).map_err(|error| warnings.push(error)).is_ok()
-            });
-            if part.journal.is_none() {
-                let lost =
-                    listed.split_terminator(',').filter(|table| !present.iter().any(|name| name == table));
-                warnings.extend(lost.map(|table| missing(number, table)));
+            let good: Vec<_> = part.parquet.values().filter_map(|file| file.open(&self.warnings)).collect();
+            if let (Some(file), None) = (good.first(), &part.journal) {
+                let lost = file.tables_of_part().filter(|table| !part.parquet.contains_key(*table));
+                lost.for_each(|table| missing(number, table));
             }
         }
     }
 
     /// Calls `visit` with each row of a table, in the order of writing.
     pub fn scan<T: Table>(&self, mut visit: impl FnMut(T)) {
+        self.scan_batches(T::NAME, |path, batch| visit_rows(path, batch, &mut visit));
+    }
+
+    /// Calls `visit` with each batch of a table, and the file that it is from.
+    pub(crate) fn scan_batches(
+        &self,
+        table: &str,
+        mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
+    ) {
         for part in self.parts.values() {
-            let scanned = match (part.parquet.get(T::NAME), &part.journal) {
-                (Some(path), _) => guarded(path, || scan_parquet(path, &mut visit)),
+            let sealed = part.parquet.get(table).and_then(|file| file.open(&self.warnings));
+            let scanned = match (sealed, &part.journal) {
+                (Some(file), _) => guarded(&file.path, || file.scan(|batch| visit(&file.path, batch))),
                 (None, Some(journal)) => guarded(&journal.path, || {
-                    let mut batches = journal.batches(T::NAME);
-                    batches.try_for_each(|batch| visit_rows(&journal.path, &batch?, &mut visit))
+                    journal.batches(table).try_for_each(|batch| visit(&journal.path, &batch?))
                 }),
                 (None, None) => Ok(()),
             };
@@ -172,28 +201,7 @@ impl SegmentReader {
 
 /// The Arrow and Parquet decoders panic on some corrupt input.
 fn guarded<R>(path: &Path, read: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
-    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(Error::damaged(path, "it cannot be decoded")))
-}
-
-/// Returns the file's reader, and the list of its part's tables.
-fn open_parquet(path: &Path) -> Result<(ParquetRecordBatchReaderBuilder<File>, String), Error> {
-    let file = File::open(path).map_err(Error::io(path))?;
-    let builder =
-        ParquetRecordBatchReaderBuilder::try_new(file).map_err(|error| Error::damaged(path, error))?;
-    let metadata = builder.metadata().file_metadata().key_value_metadata();
-    let value = |key| metadata?.iter().find(|pair| pair.key == key)?.value.clone();
-    let version = value(VERSION_KEY).and_then(|version| version.parse().ok());
-    Error::check_version(path, version.unwrap_or(0))?;
-    let tables = value(TABLES_KEY).unwrap_or_default();
-    Ok((builder, tables))
-}
-
-fn scan_parquet<T: Table>(path: &Path, visit: &mut impl FnMut(T)) -> Result<(), Error> {
-    let (builder, _) = open_parquet(path)?;
-    for batch in builder.with_batch_size(BATCH_ROWS).build().map_err(|error| Error::damaged(path, error))? {
-        visit_rows(path, &batch.map_err(|error| Error::damaged(path, error))?, visit)?;
-    }
-    Ok(())
+    catch_panic(read).unwrap_or_else(|_| Err(Error::damaged(path, "it cannot be decoded")))
 }
 
 fn visit_rows<T: Table>(path: &Path, batch: &RecordBatch, visit: &mut impl FnMut(T)) -> Result<(), Error> {

@@ -17,10 +17,12 @@ use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 
+use crate::error::Failure;
 use crate::journal::JournalReader;
 use crate::names::PartId;
+use crate::pieces::Piece;
 use crate::table::Thinning;
-use crate::{Error, VERSION, tables};
+use crate::{Error, VERSION, checksum, tables};
 
 pub const VERSION_KEY: &str = "memprof.format_version";
 /// Lists the tables of the part, so that a reader can tell a lost file from an empty table.
@@ -28,11 +30,9 @@ pub const TABLES_KEY: &str = "memprof.tables";
 /// Bounds the memory that sealing takes inside the training process.
 const ROW_GROUP_ROWS: usize = 128 * 1024;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
-
 pub fn seal(folder: &Path, id: PartId) -> Result<(), Error> {
     let path = folder.join(id.journal_name());
-    let mut journal = JournalReader::open(&path, usize::MAX)?;
+    let mut journal = JournalReader::open(&[Piece { start: 0, path: path.clone() }], usize::MAX)?;
     if let Some(damage) = journal.damage.take() {
         return Err(damage);
     }
@@ -65,13 +65,16 @@ fn write_table(journal: &JournalReader, table: &str, path: &Path) -> Result<(), 
             None => writer.write(&batch?)?,
         }
     }
-    Ok(writer.into_inner()?.sync_all()?)
+    let file = writer.into_inner()?;
+    checksum::fill_in(path)?;
+    Ok(file.sync_all()?)
 }
 
 fn properties(schema: &Schema, tables: &[&str]) -> WriterProperties {
     let metadata = vec![
         KeyValue::new(VERSION_KEY.to_owned(), VERSION.to_string()),
         KeyValue::new(TABLES_KEY.to_owned(), tables.join(",")),
+        KeyValue::new(checksum::KEY.to_owned(), checksum::BLANK.to_owned()),
     ];
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))

@@ -11,7 +11,7 @@ use crate::journal::JournalWriter;
 use crate::names::{FileName, PartId, rank_folder};
 use crate::seal::seal;
 use crate::tables::SegmentRow;
-use crate::{Error, Frame};
+use crate::{Error, Frame, catch_panic};
 
 /// The size at which a journal is sealed and the next one begun.
 pub const JOURNAL_LIMIT: u64 = 256 << 20;
@@ -23,7 +23,34 @@ pub struct SegmentWriter {
     journal: JournalWriter,
     limit: u64,
     /// Sealing takes seconds, in which flushes must go on.
-    sealing: Option<JoinHandle<Result<(), Error>>>,
+    sealing: Job,
+    /// So can a sync, while a checkpoint is being written to the same disk.
+    syncing: Job,
+}
+
+/// Work on a thread of its own, if there is any.
+#[derive(Default)]
+struct Job(Option<JoinHandle<Result<(), Error>>>);
+
+impl Job {
+    fn start(
+        folder: &Path,
+        work: impl FnOnce() -> Result<(), Error> + Send + 'static,
+    ) -> Result<Self, Error> {
+        let place = folder.to_owned();
+        let guarded =
+            move || catch_panic(work).map_err(|panic| Error::io(&place)(io::Error::other(panic)))?;
+        let thread = thread::Builder::new().name("memprof-disk".into()).spawn(guarded);
+        Ok(Self(Some(thread.map_err(Error::io(folder))?)))
+    }
+
+    fn is_running(&self) -> bool {
+        self.0.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        self.0.take().and_then(|thread| thread.join().ok()).unwrap_or(Ok(()))
+    }
 }
 
 impl SegmentWriter {
@@ -34,8 +61,10 @@ impl SegmentWriter {
         let files = fs::read_dir(&folder).map_err(Error::io(&folder))?.flatten();
         let last = files.filter_map(|file| FileName::parse(&file.path())).map(|name| name.id.segment).max();
         let mut id = PartId { segment: last.map_or(0, |last| last.saturating_add(1)), part: 0 };
+        let mut first = Frame::default();
+        first.push(std::slice::from_ref(segment))?;
         let journal = loop {
-            match JournalWriter::create(folder.join(id.journal_name())) {
+            match JournalWriter::create(folder.join(id.journal_name()), &first, id.segment) {
                 Err(Error::Io { source, .. })
                     if source.kind() == ErrorKind::AlreadyExists && id.segment < i32::MAX =>
                 {
@@ -44,11 +73,7 @@ impl SegmentWriter {
                 journal => break journal?,
             }
         };
-        let mut writer = Self { folder, id, journal, limit, sealing: None };
-        let mut frame = Frame::default();
-        frame.push(std::slice::from_ref(segment))?;
-        writer.append(&frame)?;
-        Ok(writer)
+        Ok(Self { folder, id, journal, limit, sealing: Job::default(), syncing: Job::default() })
     }
 
     pub fn segment(&self) -> i32 {
@@ -62,33 +87,30 @@ impl SegmentWriter {
         self.journal.append(frame, self.id.segment)
     }
 
-    /// Pushes the journal to storage. Network file systems hold writes, and their errors, until then.
-    pub fn sync(&self) -> Result<(), Error> {
-        self.journal.sync()
+    /// Begins to push the journal to storage, and returns the outcome of the push before. Network
+    /// file systems hold writes, and their errors, until then.
+    pub fn sync(&mut self) -> Result<(), Error> {
+        if !self.syncing.is_running() {
+            self.syncing.finish()?;
+            self.syncing = Job::start(&self.folder, self.journal.sync()?)?;
+        }
+        Ok(())
     }
 
     /// Seals the last journal. If this fails, or is never called, the journal stays readable.
     pub fn close(mut self) -> Result<(), Error> {
-        self.finish_sealing()?;
+        self.sealing.finish()?;
         drop(self.journal);
         seal(&self.folder, self.id)
     }
 
     fn rotate(&mut self) -> Result<(), Error> {
-        self.finish_sealing()?;
+        self.sealing.finish()?;
         let (folder, full) = (self.folder.clone(), self.id);
         self.id.part += 1;
-        self.journal = JournalWriter::create(folder.join(self.id.journal_name()))?;
-        let sealing = thread::Builder::new().name("memprof-seal".into()).spawn(move || seal(&folder, full));
-        self.sealing = Some(sealing.map_err(Error::io(&self.folder))?);
+        self.journal =
+            JournalWriter::create(folder.join(self.id.journal_name()), &Frame::default(), full.segment)?;
+        self.sealing = Job::start(&self.folder, move || seal(&folder, full))?;
         Ok(())
-    }
-
-    fn finish_sealing(&mut self) -> Result<(), Error> {
-        match self.sealing.take().map(JoinHandle::join) {
-            None => Ok(()),
-            Some(Ok(sealed)) => sealed,
-            Some(Err(_)) => Err(Error::io(&self.folder)(io::Error::other("sealing a journal panicked"))),
-        }
     }
 }

@@ -127,6 +127,7 @@ fn a_death_in_the_middle_of_sealing_loses_and_repeats_nothing() {
 fn a_journal_cut_at_any_byte_yields_exactly_its_whole_frames() {
     let run = tempdir().unwrap();
     let mut writer = record(run.path(), 0, JOURNAL_LIMIT);
+    let first_frame_end = fs::metadata(journal(run.path())).unwrap().len();
     let mut ends = Vec::new();
     for step in 0..2 {
         append(&mut writer, &[phase(step)]);
@@ -138,7 +139,8 @@ fn a_journal_cut_at_any_byte_yields_exactly_its_whole_frames() {
         let whole = ends.iter().filter(|end| **end <= length).count();
         let (rows, warnings) = read::<PhaseRow>(run.path());
         assert_eq!(rows, phases(whole.try_into().unwrap()), "cut at {length}");
-        assert!(warnings.is_empty(), "cut at {length}: {warnings:?}");
+        // No kill leaves less than the first frame, so then the file is named.
+        assert_eq!(warnings.len(), usize::from(length < first_frame_end), "cut at {length}: {warnings:?}");
     }
 }
 
@@ -223,7 +225,45 @@ fn ranks_join_the_run_that_their_files_name() {
     assert_eq!(found, [("new", vec![Rank(0), Rank(2)]), ("old", vec![Rank(1)])]);
 }
 
+#[test]
+fn a_journal_in_overlapping_pieces_reads_as_the_whole_and_a_lost_piece_is_named() {
+    let run = tempdir().unwrap();
+    drop(record(run.path(), 6, JOURNAL_LIMIT));
+    let bytes = fs::read(journal(run.path())).unwrap();
+    let piece = |start, end| run.path().join(format!("rank=0/journal-000-00000-{start}-{end}.log"));
+    let (half, end) = (bytes.len() / 2, bytes.len());
+    for (start, end) in [(0, 5), (5, 700), (5, half), (600, 900), (half, end - 9), (end - 20, end)] {
+        fs::write(piece(start, end), &bytes[start..end]).unwrap();
+    }
+    // An earlier copy of the whole, which is shorter.
+    fs::write(journal(run.path()), &bytes[..100]).unwrap();
+    let (rows, warnings) = read::<PhaseRow>(run.path());
+    assert_eq!((rows, warnings.len()), (phases(6), 0));
+    fs::remove_file(piece(half, end - 9)).unwrap();
+    let (rows, warnings) = read::<PhaseRow>(run.path());
+    assert_eq!(rows, phases(2));
+    assert!(warnings[0].to_string().contains(&format!("byte {half} is missing")), "{warnings:?}");
+}
+
+#[test]
+fn a_flipped_bit_anywhere_in_a_parquet_file_is_named_or_changes_no_row() {
+    let run = tempdir().unwrap();
+    record(run.path(), 4, JOURNAL_LIMIT).close().unwrap();
+    let file = run.path().join("rank=0/phases-000-00000.parquet");
+    let whole = fs::read(&file).unwrap();
+    for at in 0..whole.len() {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 1 << (at % 8);
+        fs::write(&file, bytes).unwrap();
+        let (rows, warnings) = read::<PhaseRow>(run.path());
+        let named = warnings.iter().any(|warning| warning.to_string().contains("phases-000"));
+        assert_eq!(rows, phases(if named { 0 } else { 4 }), "at {at}: {warnings:?}");
+    }
+}
+
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
     #[test]
     fn a_flipped_bit_in_a_journal_never_yields_a_wrong_row(at in any::<prop::sample::Index>(), bit in 0..8) {
         let run = tempdir().unwrap();

@@ -18,6 +18,7 @@ mod source;
 mod tally;
 mod tapped;
 mod transfers;
+mod trouble;
 pub mod watch;
 mod writer;
 

@@ -1,18 +1,18 @@
 //! Starts and stops a segment's recording, and keeps its faults away from the job.
 
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{process, thread};
 
 use memprof_format::tables::{NoteRow, SegmentRow};
-use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status};
+use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
 use memprof_tap::{Event, Interpreter, Sink, Subscription};
 
 use crate::source::SourceReader;
+use crate::trouble::{PATIENCE, Stopwatch, Warnings};
 use crate::{Engine, Gpus, Rules, host, nvml, sampling, writer};
 
 /// How long the job is made to wait for a sample, for a flush, and for the final seal.
@@ -40,13 +40,25 @@ pub enum Fault {
     Write(Arc<memprof_format::Error>),
     #[error("could not start a thread: {0}")]
     Thread(Arc<std::io::Error>),
-    #[error("the disk did not answer for {} s", CLOSE_TIMEOUT.as_secs())]
-    Stalled,
-    #[error("the recorder panicked, which is a bug in lightning-memprof")]
-    Panicked,
+    #[error("{} did not answer for {} s", .0.display(), PATIENCE.as_secs())]
+    Silent(PathBuf),
+    #[error(
+        "{} is not answering. Rows wait in memory, and past a limit are dropped and counted. \
+         Those that are still waiting when the process ends are lost",
+        .0.display()
+    )]
+    Stalled(PathBuf),
+    #[error("the recorder {0}. This is a bug in lightning-memprof")]
+    Panicked(String),
     /// Not a fault of the recording, which goes on in the parent.
     #[error("this process is a fork of the one that is recording")]
     Forked,
+}
+
+impl<T> From<PoisonError<T>> for Fault {
+    fn from(_: PoisonError<T>) -> Self {
+        Self::Panicked("panicked".to_owned())
+    }
 }
 
 impl From<memprof_format::Error> for Fault {
@@ -59,14 +71,25 @@ impl From<memprof_format::Error> for Fault {
 pub(crate) struct Shared {
     engine: Mutex<Engine>,
     fault: OnceLock<Fault>,
+    pub warnings: Warnings,
+    pub disk: Stopwatch,
+    pub nvml: Stopwatch,
 }
 
 impl Shared {
     pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
         self.check()?;
-        let result =
-            catch_unwind(AssertUnwindSafe(|| self.engine.lock().ok().map(|mut engine| action(&mut engine))));
-        result.ok().flatten().ok_or_else(|| self.fault.get_or_init(|| Fault::Panicked).clone())
+        let mut engine = self.engine.lock()?;
+        // The fault is set before the lock is released, so nobody sees a half-changed engine.
+        self.check()?;
+        catch_panic(|| action(&mut engine))
+            .map_err(|panic| self.fault.get_or_init(|| Fault::Panicked(panic)).clone())
+    }
+
+    /// Tells the report, and the job if it has not yet heard of this topic, why samples are missing.
+    pub fn note_and_warn(&self, topic: &'static str, message: String) -> Result<(), Fault> {
+        self.warnings.add(topic, format!("{message}. Its figures are missing from the recording"));
+        self.with(|engine| engine.note(topic, message))
     }
 
     pub fn fail(&self, fault: Fault) {
@@ -86,6 +109,7 @@ impl Sink for Shared {
 }
 
 struct Running {
+    folder: PathBuf,
     shared: Arc<Shared>,
     subscription: Mutex<Option<Subscription>>,
     writer: Sender<writer::Request>,
@@ -106,14 +130,28 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn start(config: Config) -> Result<Self, Fault> {
-        let journal = SegmentWriter::create(&config.run_folder, &config.segment, JOURNAL_LIMIT)?;
-        let segment = journal.segment();
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
-        let shared = Arc::new(Shared { engine: Mutex::new(engine), fault: OnceLock::new() });
-        let source = SourceReader::new();
+        let shared = Arc::new(Shared {
+            engine: Mutex::new(engine),
+            fault: OnceLock::new(),
+            warnings: Warnings::default(),
+            disk: Stopwatch::default(),
+            nvml: Stopwatch::default(),
+        });
+        let (source, folder) = (SourceReader::new(), config.run_folder.clone());
+        // Even making the folder can hang, on a mount whose server has gone.
+        let (created, creation) = mpsc::channel();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
-            writer::run(shared, journal, source, requests);
+            match catch_panic(|| SegmentWriter::create(&config.run_folder, &config.segment, JOURNAL_LIMIT)) {
+                Ok(Ok(journal)) if created.send(Ok(journal.segment())).is_ok() => {
+                    writer::run(shared, journal, source, requests);
+                }
+                Ok(Ok(_)) => {}
+                Ok(Err(error)) => drop(created.send(Err(error.into()))),
+                Err(panic) => drop(created.send(Err(Fault::Panicked(panic)))),
+            }
         })?;
+        let segment = creation.recv_timeout(PATIENCE).map_err(|_| Fault::Silent(folder.clone()))??;
         // A sampler only fails if the recording already has.
         let gpu_sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
             let _ = nvml::run(shared, &config.gpus, requests);
@@ -125,6 +163,7 @@ impl Recorder {
             subscription: Mutex::new(Some(memprof_tap::subscribe(shared.clone()))),
             gpu_sampler: Mutex::new(Some(gpu_sampler)),
             host_sampler: Mutex::new(Some(host_sampler)),
+            folder,
             shared,
             writer,
         };
@@ -146,19 +185,33 @@ impl Recorder {
         for (sampler, topic, name) in
             [(&running.gpu_sampler, NoteRow::NVML, "NVML"), (&running.host_sampler, "host", "/proc")]
         {
-            let mut sampler = sampler.lock().map_err(|_| Fault::Panicked)?;
+            let mut sampler = sampler.lock()?;
             if sampler.as_ref().is_some_and(|sampler| !ask(sampler, |done| done, SAMPLE_TIMEOUT)) {
                 *sampler = None;
                 let message = format!("{name} did not answer within {} s", SAMPLE_TIMEOUT.as_secs());
-                running.shared.with(|engine| engine.note(topic, message))?;
+                running.shared.note_and_warn(topic, message)?;
             }
         }
         Ok(())
     }
 
+    /// What has gone wrong since the last call without stopping the recording. No thread can say
+    /// that it hangs, so the job finds that out here.
+    pub fn take_warnings(&self) -> Result<Vec<String>, Fault> {
+        let Running { shared, folder, .. } = self.running()?;
+        if shared.disk.is_overdue() {
+            shared.warnings.add("disk", Fault::Stalled(folder.clone()).to_string());
+        }
+        if shared.nvml.is_overdue() && !shared.warnings.has(NoteRow::NVML) {
+            let message = format!("NVML did not answer within {} s", PATIENCE.as_secs());
+            shared.note_and_warn(NoteRow::NVML, message)?;
+        }
+        Ok(shared.warnings.take())
+    }
+
     /// Has the host sampled soon, without waiting.
     pub fn sample_host_soon(&self) -> Result<(), Fault> {
-        if let Some(sampler) = self.running()?.host_sampler.lock().map_err(|_| Fault::Panicked)?.as_ref() {
+        if let Some(sampler) = self.running()?.host_sampler.lock()?.as_ref() {
             let _ = sampler.send(mpsc::channel().0);
         }
         Ok(())
@@ -174,15 +227,16 @@ impl Recorder {
     /// Stops the tap, ends the segment and seals it. Later calls do nothing.
     pub fn close(&self, status: Status, error: Option<String>) -> Result<(), Fault> {
         let running = self.running()?;
-        if running.subscription.lock().map_err(|_| Fault::Panicked)?.take().is_none() {
+        if running.subscription.lock()?.take().is_none() {
             return Ok(());
         }
         for sampler in [&running.gpu_sampler, &running.host_sampler] {
-            sampler.lock().map_err(|_| Fault::Panicked)?.take();
+            sampler.lock()?.take();
         }
         running.shared.with(|engine| engine.end(status, error))?;
-        if !ask(&running.writer, writer::Request::Close, CLOSE_TIMEOUT) {
-            return Err(Fault::Stalled);
+        let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };
+        if !ask(&running.writer, writer::Request::Close, timeout) {
+            return Err(Fault::Stalled(running.folder.clone()));
         }
         running.shared.check()
     }
@@ -207,8 +261,8 @@ fn spawn<T: Send + 'static>(
 ) -> Result<Sender<T>, Fault> {
     let (shared, (sender, receiver)) = (Arc::clone(shared), mpsc::channel());
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
-        if catch_unwind(AssertUnwindSafe(|| work(&shared, &receiver))).is_err() {
-            shared.fail(Fault::Panicked);
+        if let Err(panic) = catch_panic(|| work(&shared, &receiver)) {
+            shared.fail(Fault::Panicked(panic));
         }
     });
     thread.map(|_| sender).map_err(|error| Fault::Thread(Arc::new(error)))

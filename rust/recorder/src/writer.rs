@@ -26,17 +26,18 @@ pub fn run(
     requests: &Receiver<Request>,
 ) {
     let started = Instant::now();
-    let mut next_full = started;
+    let (mut next_flush, mut next_full) = (started + FLUSH_EVERY, started);
     // Jitter keeps the ranks of a large job from syncing at the same instant.
     let mut next_sync = started + SYNC_EVERY.mul_f64(fastrand::f64());
     loop {
-        let request = requests.recv_timeout(FLUSH_EVERY);
+        let request = requests.recv_timeout(next_flush.saturating_duration_since(Instant::now()));
         let now = Instant::now();
+        next_flush = now + FLUSH_EVERY;
         let all = now >= next_full || !matches!(request, Err(RecvTimeoutError::Timeout));
         if all {
             next_full = now + ((now - started) / 10).min(FULL_FLUSH_AT_MOST_EVERY);
         }
-        let mut written = flush(shared, &mut writer, &mut source, all);
+        let mut written = shared.disk.time(|| flush(shared, &mut writer, &mut source, all));
         if now >= next_sync {
             next_sync = now + SYNC_EVERY;
             written = written.and_then(|()| Ok(writer.sync()?));

@@ -29,7 +29,8 @@ pub fn open(library: Option<&Path>) -> Result<Nvml, String> {
 #[derive(Default)]
 pub struct Refusals {
     seen: BTreeSet<String>,
-    pub new: Vec<String>,
+    /// Each with whether a GPU has failed, as against merely lacking a feature.
+    pub new: Vec<(String, bool)>,
 }
 
 impl Refusals {
@@ -40,7 +41,7 @@ impl Refusals {
         };
         let message = format!("NVML gave no {what}: {error}");
         if self.seen.insert(message.clone()) {
-            self.new.push(message);
+            self.new.push((message, matches!(error, NvmlError::GpuLost | NvmlError::ResetRequired)));
         }
         None
     }

@@ -26,14 +26,16 @@ pub struct Gpus {
 }
 
 pub fn run(shared: &Shared, gpus: &Gpus, requests: &Receiver<Request>) -> Result<(), Fault> {
-    let nvml = match driver::open(gpus.library.as_deref()) {
+    let nvml = match shared.nvml.time(|| driver::open(gpus.library.as_deref())) {
         Ok(nvml) => nvml,
         Err(reason) => return shared.with(|engine| engine.note(NoteRow::NVML, reason)),
     };
     let mut refusals = Refusals::default();
-    let mut sampler =
-        Sampler { gpus: Gpu::all(&nvml, &mut refusals), nvml: &nvml, refusals, described: Vec::new() };
-    sampling::repeat(requests, || sampler.sample(shared, gpus.whole_node).map(|()| Duration::ZERO))
+    let found = shared.nvml.time(|| Gpu::all(&nvml, &mut refusals));
+    let mut sampler = Sampler { gpus: found, nvml: &nvml, refusals, described: Vec::new() };
+    sampling::repeat(requests, || {
+        shared.nvml.time(|| sampler.sample(shared, gpus.whole_node)).map(|()| Duration::ZERO)
+    })
 }
 
 struct Sampler<'a> {
@@ -80,7 +82,13 @@ impl Sampler<'_> {
                 engine.enforce_limit();
             })?;
         }
-        shared
-            .with(|engine| self.refusals.new.drain(..).for_each(|reason| engine.note(NoteRow::NVML, reason)))
+        for (reason, alarming) in self.refusals.new.drain(..) {
+            if alarming {
+                shared.note_and_warn(NoteRow::NVML, reason)?;
+            } else {
+                shared.with(|engine| engine.note(NoteRow::NVML, reason))?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,0 +1,68 @@
+//! Reads one Parquet file, which is checked and has its footer parsed once however often it is scanned.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use arrow_array::RecordBatch;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
+use parquet::file::metadata::ParquetStatisticsPolicy;
+
+use crate::error::Failure;
+use crate::seal::{TABLES_KEY, VERSION_KEY};
+use crate::{Error, checksum, limits};
+
+const BATCH_ROWS: usize = 8192;
+
+pub struct Sealed {
+    pub path: PathBuf,
+    footer: ArrowReaderMetadata,
+}
+
+impl Sealed {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let file = File::open(path).map_err(Error::io(path))?;
+        limits::check_file_size(file.metadata().map_err(Error::io(path))?.len())
+            .map_err(|error| Error::damaged(path, error))?;
+        let options = ArrowReaderOptions::new()
+            .with_skip_arrow_metadata(true)
+            .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
+        let footer =
+            ArrowReaderMetadata::load(&file, options).map_err(|error| Error::damaged(path, error))?;
+        let sealed = Self { path: path.to_owned(), footer };
+        let version = sealed.value(VERSION_KEY).and_then(|version| version.parse().ok());
+        Error::check_version(path, version.unwrap_or(0))?;
+        sealed.check().map_err(|error| Error::damaged(path, error))?;
+        Ok(sealed)
+    }
+
+    fn check(&self) -> Result<(), Failure> {
+        limits::check_columns(self.footer.schema().fields())?;
+        limits::check_footer(self.footer.metadata())?;
+        // A tool that rewrites a file copies its metadata, checksum and all.
+        let writer = self.footer.metadata().file_metadata().created_by();
+        let ours = writer.is_none_or(|writer| writer.starts_with("parquet-rs"));
+        self.value(checksum::KEY).filter(|_| ours).map_or(Ok(()), |value| checksum::verify(&self.path, value))
+    }
+
+    fn value(&self, key: &str) -> Option<&str> {
+        let pairs = self.footer.metadata().file_metadata().key_value_metadata()?;
+        pairs.iter().find(|pair| pair.key == key)?.value.as_deref()
+    }
+
+    /// All the tables that were sealed from the same journal.
+    pub fn tables_of_part(&self) -> impl Iterator<Item = &str> {
+        self.value(TABLES_KEY).unwrap_or_default().split_terminator(',')
+    }
+
+    pub fn scan(&self, mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>) -> Result<(), Error> {
+        let file = File::open(&self.path).map_err(Error::io(&self.path))?;
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.footer.clone());
+        let batches = builder.with_batch_size(BATCH_ROWS).build();
+        for batch in batches.map_err(|error| Error::damaged(&self.path, error))? {
+            visit(&batch.map_err(|error| Error::damaged(&self.path, error))?)?;
+        }
+        Ok(())
+    }
+}
