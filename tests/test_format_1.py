@@ -50,6 +50,12 @@ def test_the_fixture_gives_its_planted_figures():
         )
         assert [row["allocated_bytes"] for row in cpu["lines"] if row["line"] == line["line"]] == [12 * each]
         assert any(row["read_bytes"] >= WEIGHT for row in cpu["traffic"])
+    (leak,) = [finding for finding in report["findings"] if finding["code"] == "leak"]
+    assert (leak["ranks"], leak["holder"], leak["stack"][0]["line"]) == (
+        [0, 1],
+        "model.kept[*]",
+        line["line"],
+    )
     gap = report["imbalance"]
     assert (gap["max_rank"], gap["spread_bytes"], gap["by_line"][0]["bytes"]) == (1, 24 * MIB, 24 * MIB)
     assert {gpu["uuid"]: gpu["used_bytes"] // MIB for gpu in report["gpus"]} == {
@@ -62,11 +68,11 @@ def test_the_fixture_gives_its_planted_figures():
     assert "self.kept.append(torch.empty(" in cli("lines", FIXTURE).stdout
 
 
-def rewrite(file, change=lambda table: table, version=b"1", **options):
+def rewrite(file, change=lambda table: table, version=b"1"):
     table = pq.ParquetFile(file).read()
     metadata = pq.read_metadata(file).metadata
     ours = {b"memprof.format_version": version, b"memprof.tables": metadata[b"memprof.tables"]}
-    pq.write_table(change(table).replace_schema_metadata(ours), file, compression="zstd", **options)
+    pq.write_table(change(table).replace_schema_metadata(ours), file, compression="zstd")
 
 
 def test_columns_and_tables_that_a_later_release_adds_are_passed_over(copy):
@@ -74,6 +80,17 @@ def test_columns_and_tables_that_a_later_release_adds_are_passed_over(copy):
     for file in copy.glob("rank=0/*"):
         rewrite(file, lambda table: table.append_column("later", pa.array([[1.5]] * len(table))))
     shutil.copy(file, copy / "rank=0" / "later-000-00000.parquet")
+    assert merge_here(copy) == expected
+
+
+def test_a_file_that_another_tool_saved_again_is_read_despite_its_old_checksum(copy):
+    expected = merge_here(copy)
+    for file in copy.glob("rank=0/*"):
+        metadata = pq.read_metadata(file).metadata
+        assert metadata[b"memprof.checksum"].startswith(b"crc32:")
+        pq.write_table(
+            pq.ParquetFile(file).read().replace_schema_metadata(metadata), file, compression="zstd"
+        )
     assert merge_here(copy) == expected
 
 
@@ -89,15 +106,20 @@ def test_a_newer_format_is_refused_even_beside_a_run_that_can_be_read(copy, tmp_
 
 
 @pytest.mark.parametrize("name", [JOURNAL, "rank=0/peaks-000-00000.parquet"])
-@pytest.mark.parametrize("harm", ["emptied", "zeros", "foreign", "another's Parquet"])
+@pytest.mark.parametrize("harm", ["emptied", "cut", "zeros", "hole", "foreign", "another's Parquet"])
 def test_a_bad_file_is_named_and_the_rest_is_read(copy, name, harm):
     file = copy / name
     if harm == "another's Parquet":
         pq.write_table(pa.table({"loss": [0.5]}), file)
     else:
-        file.write_bytes(
-            {"emptied": b"", "zeros": bytes(file.stat().st_size), "foreign": b"epoch 1\n" * 99}[harm]
-        )
+        whole = file.read_bytes()
+        harmed = {
+            "emptied": b"",
+            "cut": whole[:500],
+            "zeros": bytes(len(whole)),
+            "foreign": b"epoch 1\n" * 99,
+        }
+        file.write_bytes(harmed.get(harm, whole[:100] + bytes(400) + whole[500:]))
     report = merge_here(copy)
     (warning,) = report["warnings"]
     assert name in warning
@@ -114,13 +136,13 @@ def repeated(value, count):
     [
         (lambda: repeated("nvml", 20_000_000), "20000000 rows"),
         (lambda: pa.ListArray.from_arrays([0, 20_000_000], np.zeros(20_000_000, bool)), "values in a"),
-        (lambda: pa.array(["x" * 100 * MIB]), "bytes in a page"),
+        (lambda: repeated("x" * MIB, 600), "bytes of text"),
     ],
-    ids=["rows", "list", "page"],
+    ids=["rows", "list", "text"],
 )
 def test_a_small_file_that_unpacks_to_a_huge_one_is_refused_in_little_memory(copy, column, words):
     file = copy / "rank=0/source-000-00000.parquet"
-    rewrite(file, lambda _: pa.table({"text": column()}), write_statistics=False)
+    rewrite(file, lambda _: pa.table({"text": column()}))
     assert file.stat().st_size < MIB
     measured = (
         "import sys; from lightning_memprof.__main__ import main; main();"
