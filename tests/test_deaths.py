@@ -92,6 +92,8 @@ def check_killed(job, death):
     assert {stage["status"] for stage in stages[:-1]} <= {"finished"}
     assert stages[-1]["status"] in ("finished", "unfinished")
     assert_recent(job, report, death)
+    if report["ranks"][0]["steps"] >= 16:
+        assert_names_the_leak(report)
     kinds = {".log": "a journal", ".parquet": "Parquet", ".tmp": "half a table"}
     return " and ".join(
         name for suffix, name in kinds.items() if any(file.suffix == suffix for file in files)

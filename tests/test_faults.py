@@ -15,6 +15,7 @@ WARNINGS = {
     "stalled_disk_at_the_start": "did not answer for 10 s",
     "stalled_disk_for_good": "is not answering",
     "stalled_disk_that_recovers": "is not answering",
+    "deleted_folder": "No such file or directory",
     "hung_nvml": "NVML did not answer within 10 s",
     "lost_gpu": "NVML gave no memory figures",
     "panic_at_the_start": "This is a bug in lightning-memprof",

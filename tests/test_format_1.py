@@ -68,6 +68,27 @@ def test_the_fixture_gives_its_planted_figures():
     assert "self.kept.append(torch.empty(" in cli("lines", FIXTURE).stdout
 
 
+def test_a_copy_as_browsers_and_file_managers_make_it_reads_the_same(copy):
+    expected = merge_here(copy)
+    for file in list(copy.glob("*/*")):
+        for name in ("._{}", "{}:Zone.Identifier", "{}.crdownload", ".{}.Ab12Cd"):
+            file.with_name(name.format(file.name)).write_text("not ours")
+        shutil.copy(file, file.with_stem(f"{file.stem} (1)"))
+    (copy / "__MACOSX/rank=7").mkdir(parents=True)
+    (copy / "__MACOSX/rank=7/._journal-000-00000.log").touch()
+    os.mkfifo(copy / "rank=0/notes-000-00000.parquet")
+    shutil.copytree(copy / "rank=1", copy / "rank=1 copy")
+    (copy / "rank=0").rename(copy / "rank%3D0")
+    (copy / "rank=1").rename(copy / "rank=1 (2)")
+    folder = copy.rename(copy.with_name(os.fsdecode("mes résultats 日本 ".encode() + b"\xe9")))
+    assert merge_here(folder) == expected
+
+
+@pytest.mark.parametrize("end", [" ", "\r", "\r\n"])
+def test_a_pasted_path_may_end_in_white_space(end):
+    assert merge_here(f"{FIXTURE}{end}") == merge_here(FIXTURE)
+
+
 def rewrite(file, change=lambda table: table, version=b"1"):
     table = pq.ParquetFile(file).read()
     metadata = pq.read_metadata(file).metadata
@@ -106,7 +127,7 @@ def test_a_newer_format_is_refused_even_beside_a_run_that_can_be_read(copy, tmp_
 
 
 @pytest.mark.parametrize("name", [JOURNAL, "rank=0/peaks-000-00000.parquet"])
-@pytest.mark.parametrize("harm", ["emptied", "cut", "zeros", "hole", "foreign", "another's Parquet"])
+@pytest.mark.parametrize("harm", ["emptied", "cut", "zeros", "hole", "as text", "foreign", "another's Parquet"])
 def test_a_bad_file_is_named_and_the_rest_is_read(copy, name, harm):
     file = copy / name
     if harm == "another's Parquet":
@@ -119,7 +140,9 @@ def test_a_bad_file_is_named_and_the_rest_is_read(copy, name, harm):
             "zeros": bytes(len(whole)),
             "foreign": b"epoch 1\n" * 99,
         }
-        file.write_bytes(harmed.get(harm, whole[:100] + bytes(400) + whole[500:]))
+        harmed["hole"] = whole[:100] + bytes(400) + whole[500:]
+        harmed["as text"] = whole.replace(b"\n", b"\r\n")
+        file.write_bytes(harmed[harm])
     report = merge_here(copy)
     (warning,) = report["warnings"]
     assert name in warning

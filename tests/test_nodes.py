@@ -56,6 +56,14 @@ def test_a_node_that_was_not_copied_is_missing(folders, rank):
     assert device(report)["peak"]["bytes"] // MIB == 10 * 4 * (rank + 1)
 
 
+def test_ranks_of_unequal_length(tmp_path):
+    for job in nodes([tmp_path / "0", tmp_path / "1"], "jobs.uneven"):
+        job.finish()
+    report = merge_here(tmp_path)
+    stages = [(stage["status"], stage["steps"]) for rank in report["ranks"] for stage in rank["stages"]]
+    assert (stages, report["warnings"]) == ([("finished", 3), ("finished", 7)], [])
+
+
 def test_jobs_that_start_together_with_one_seed_and_one_folder_do_not_mix(tmp_path):
     logs = tmp_path / "logs"
     pairs = [nodes([tmp_path / f"{n}a", tmp_path / f"{n}b"], "jobs.leak", n, 0, logs) for n in (5, 6)]

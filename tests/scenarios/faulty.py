@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import time
 
 import jobs
@@ -75,6 +76,10 @@ def stalled_disk_that_recovers():
         time.sleep(2)
 
     fit({5: stall, STEPS - 5: harm(NONE)}, model=Busy)
+
+
+def deleted_folder():
+    fit({20: lambda: shutil.rmtree("logs")}, pause=0)
 
 
 def hung_nvml():

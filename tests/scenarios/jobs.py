@@ -93,6 +93,11 @@ def crash_or_hang(step):
     trainer().fit(model, planted.loader(100))
 
 
+def uneven():
+    """Rank 1 has more test batches, which no collective evens out."""
+    trainer().test(Leaking(), planted.loader(3 + 4 * int(os.environ["NODE_RANK"])), verbose=False)
+
+
 def forked_stages(url):
     runner = trainer(
         None, devices=2, strategy="ddp_fork", default_root_dir=url, use_distributed_sampler=False

@@ -38,6 +38,10 @@ impl Run {
 
 /// The runs at or under `root`, newest first, and the folders and newer files that could not be read.
 pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
+    // A path that was pasted, or read from a file, may bring a space or a carriage return along.
+    let trimmed =
+        root.to_str().map(|text| Path::new(text.trim())).filter(|path| !root.exists() && path.exists());
+    let root = trimmed.unwrap_or(root);
     fs::read_dir(root).map_err(Error::io(root))?;
     let mut runs = BTreeMap::<String, Run>::new();
     let mut warnings = Vec::new();

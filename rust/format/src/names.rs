@@ -55,7 +55,10 @@ pub fn rank_folder(rank: Rank) -> String {
     format!("rank={rank}")
 }
 
+/// Also as a download or a second copy names it: `rank%3D1`, `rank=1 (2)`, `rank=1 copy`.
 pub fn parse_rank_folder(path: &Path) -> Option<Rank> {
-    let rank = path.file_name()?.to_str()?.strip_prefix("rank=")?.parse().ok()?;
+    let name = path.file_name()?.to_str()?;
+    let number = name.strip_prefix("rank=").or_else(|| name.strip_prefix("rank%3D"))?;
+    let rank = number.split([' ', '(']).next()?.parse().ok()?;
     (rank >= 0).then_some(Rank(rank))
 }
