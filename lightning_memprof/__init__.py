@@ -9,10 +9,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_memprof._callback import MemProfCallback
     from lightning_memprof._profiler import MemLabProfiler
+    from lightning_memprof._script.record import Recording, record
 
-__all__ = ["MemLabProfiler", "MemProfCallback"]
+__all__ = ["MemLabProfiler", "MemProfCallback", "Recording", "record"]
 
-_HOMES = {"MemLabProfiler": "_profiler", "MemProfCallback": "_callback"}
+_HOMES = {
+    "MemLabProfiler": "_profiler",
+    "MemProfCallback": "_callback",
+    "Recording": "_script.record",
+    "record": "_script.record",
+}
 
 
 def __getattr__(name: str) -> Any:

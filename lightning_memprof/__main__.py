@@ -9,6 +9,10 @@ _NOTHING_READABLE = 2
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["run"]:
+        from lightning_memprof._script import command
+
+        command.run(sys.argv[2:])
     try:
         arguments = _with_local_folders(sys.argv[1:])
     except OSError as error:
@@ -22,8 +26,8 @@ def main() -> int:
 
 
 def _with_local_folders(arguments: list[str]) -> list[str]:
-    """Puts a local copy in the place of each URL. What follows `run` is the script's own."""
-    if arguments[:1] == ["run"] or not any("://" in argument for argument in arguments):
+    """Puts a local copy in the place of each URL."""
+    if not any("://" in argument for argument in arguments):
         return arguments
     from lightning_memprof._download import local_folder
 

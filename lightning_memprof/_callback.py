@@ -21,13 +21,19 @@ class MemProfCallback(_bases.Callback):
             which run slower.
         tap: With False, torch's libraries are left unpatched. A GPU is then measured by torch's
             counters at phase boundaries, with no lines, and the CPU is not measured.
+        log_metrics: Send peaks and totals to the Trainer's loggers, at its logging interval.
     """
 
     def __init__(
-        self, dirpath: str | os.PathLike[str] | None = None, traffic: bool = False, *, tap: bool = True
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        traffic: bool = False,
+        *,
+        tap: bool = True,
+        log_metrics: bool = True,
     ) -> None:
         _bases.bind()
-        self._options = Options.checked(dirpath, traffic, tap)
+        self._options = Options.checked(dirpath, traffic, tap, log_metrics)
         self._stage: Stage | None = None
 
     def __getstate__(self) -> dict[str, Any]:

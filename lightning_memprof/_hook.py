@@ -8,7 +8,7 @@ import contextlib
 import sys
 from typing import Any
 
-from lightning_memprof import _private
+from lightning_memprof import _private, _script
 
 
 def unified() -> list[Any]:
@@ -31,7 +31,8 @@ def _prepare(trainer: Any, profiler: Any) -> Any:
         from lightning_memprof._profiler import MemLabProfiler
 
         profiler = MemLabProfiler()
-    if "lightning_memprof._callback" in sys.modules:
+    in_a_recording = _script.run() is not None
+    if in_a_recording or "lightning_memprof._callback" in sys.modules:
         from lightning_memprof import _bases, _run
         from lightning_memprof._profiler import MemLabProfiler
 
@@ -39,4 +40,6 @@ def _prepare(trainer: Any, profiler: Any) -> Any:
         _run.of(trainer)
         if isinstance(profiler, MemLabProfiler):
             profiler._attach(trainer)
+        elif in_a_recording:
+            MemLabProfiler(traffic=False)._attach(trainer)
     return profiler

@@ -15,6 +15,7 @@ import torch
 from lightning_memprof import _holders, _native, _private, _room
 from lightning_memprof._faults import log
 from lightning_memprof._holders import Root
+from lightning_memprof._owners import Model
 
 # By then lazy state exists, and what set-up left behind has had its chance to go.
 _FIRST_WALK_BATCH = 3
@@ -38,15 +39,13 @@ class Settings(NamedTuple):
 
 
 class Inquiry:
-    def __init__(
-        self, recorder: _native.Recorder, model: torch.nn.Module, alarm: Callable[[], str | None]
-    ) -> None:
+    def __init__(self, recorder: _native.Recorder, model: Model, alarm: Callable[[], str | None]) -> None:
         self._recorder = recorder
         self.evidence = _native.Evidence(recorder)
         self._model = model
         self._alarm: Callable[[], str | None] | None = alarm
         self._alarm_thread: threading.Thread | None = None
-        self.roots: Callable[[], Sequence[Root]] = lambda: [Root("model", model)]
+        self.roots: Callable[[], Sequence[Root]] = list
         self._batches = 0
         self._walks = 0
         self._next_walk = 0.0

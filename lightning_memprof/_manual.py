@@ -13,7 +13,7 @@ from lightning_memprof import _private
 
 
 class StepHooks:
-    def __init__(self, tell: Callable[[str], None]) -> None:
+    def __init__(self, tell: Callable[..., None]) -> None:
         self._tell = tell
         self._handles: dict[int, list[Any]] = {}
         # A subclass that calls `super().step()` fires the hooks twice.
@@ -43,10 +43,13 @@ class StepHooks:
         self._tell("optimizer_start")
         return None
 
-    def _after(self, *_: Any) -> None:
+    def _after(self, optimizer: Any, *_: Any) -> None:
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0:
-            self._tell("optimizer_end")
+            self._stepped(optimizer)
+
+    def _stepped(self, optimizer: Any) -> None:
+        self._tell("optimizer_end")
 
     def _as_forward(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -25,11 +25,18 @@ _ALWAYS_WALK_STEPS = 4
 Named = tuple[torch.Tensor, str, str | None]
 
 
+class Model(Protocol):
+    """A LightningModule, or all the models of a script."""
+
+    def named_modules(self) -> Iterator[tuple[str, torch.nn.Module]]: ...
+    def modules(self) -> Iterator[torch.nn.Module]: ...
+
+
 class Owners:
     def __init__(
         self,
         recorder: _native.Recorder,
-        model: torch.nn.Module,
+        model: Model,
         optimizers: Callable[[], Sequence[Any]],
         adopt_cpu: bool,
     ) -> None:
@@ -37,7 +44,7 @@ class Owners:
         self._model = model
         self._optimizers = optimizers
         self._adopt_cpu = adopt_cpu
-        self._modules: list[tuple[int, str]] = []
+        self._modules: list[tuple[int, str]] | None = None
         # Modules are referred to weakly, and tensors not at all: a weak reference to a tensor
         # makes `torch.utils.swap_tensors` fail.
         self._parameters: list[tuple[weakref.ref[torch.nn.Module], str, str, str]] = []

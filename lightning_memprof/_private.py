@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from types import CodeType
 
     import torch
+
+Function = TypeVar("Function", bound="Callable[..., Any]")
 
 COMPILED = "torch.compile"
 
@@ -126,6 +128,28 @@ def only_accumulates(trainer: Any) -> bool:
     return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
 
+def step_to_log(trainer: Any) -> int | None:
+    """The loggers' step, if Lightning is about to log the training batch that has just ended."""
+    due = trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped) if due else None
+
+
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would import the compiler before the job has configured it."""
+    import torch
+
+    return cast("Function", vars(torch)["_disable_dynamo"](function))
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The user's module inside DDP's or torch.compile's."""
+    import torch
+
+    wraps = isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
+    inner = vars(module).get("_modules", {}).get("module" if wraps else "_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
 def takes_step_hooks(optimizer: object) -> bool:
     """A wrapper that skips `Optimizer.__init__` has the methods, and not the tables behind them."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
@@ -163,6 +187,15 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_built(module: torch.nn.Module) -> bool:
+    """Whether `Module.__init__` has run, and the module is not TorchScript's."""
+    return isinstance(vars(module).get("_modules"), dict)
 
 
 def own_attributes(module: torch.nn.Module) -> dict[str, Any]:

@@ -18,12 +18,17 @@ class MemLabProfiler(_bases.Profiler):
     """
 
     def __init__(
-        self, dirpath: str | os.PathLike[str] | None = None, traffic: bool = True, *, tap: bool = True
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        traffic: bool = True,
+        *,
+        tap: bool = True,
+        log_metrics: bool = True,
     ) -> None:
         # Lightning's base class may only be bound later, so its `__init__` is not called, and
         # every method that relies on that is overridden.
         self.dirpath = self.filename = None
-        self._callback = MemProfCallback(dirpath, traffic, tap=tap)
+        self._callback = MemProfCallback(dirpath, traffic, tap=tap, log_metrics=log_metrics)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _bases.bind()
@@ -39,7 +44,10 @@ class MemLabProfiler(_bases.Profiler):
     def _combined_with(self, theirs: Options) -> Options:
         ours = self._callback._options
         return Options(
-            theirs.dirpath or ours.dirpath, theirs.traffic or ours.traffic, theirs.tap and ours.tap
+            theirs.dirpath or ours.dirpath,
+            theirs.traffic or ours.traffic,
+            theirs.tap and ours.tap,
+            theirs.log_metrics and ours.log_metrics,
         )
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:

@@ -9,14 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from lightning_memprof import _native, _rules, _selfcheck
 from lightning_memprof._devices import Gpus
 from lightning_memprof._host import Host
 from lightning_memprof._inquiry import Inquiry
 from lightning_memprof._options import Options
-from lightning_memprof._owners import Owners
+from lightning_memprof._owners import Model, Owners
 from lightning_memprof._traffic import Traffic
 
 NVML_LIBRARY_VARIABLE = "LIGHTNING_MEMPROF_NVML_LIBRARY"
@@ -69,15 +67,19 @@ class Recording:
     def __init__(
         self,
         identity: Identity,
-        model: torch.nn.Module,
+        model: Model,
         optimizers: Callable[[], Sequence[Any]],
         options: Options,
+        earlier: Recording | None = None,
     ) -> None:
+        """`earlier` is the process's segment before this one, if that is still running."""
         obstacles = _selfcheck.obstacles() if options.tap else _selfcheck.TURNED_OFF
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
         self._recorder = _native.Recorder(identity, _rules.paths(), _rules.markers(), obstacles, nvml_library)
         self.segment = self._recorder.segment
         self.take_warnings = self._recorder.take_warnings
+        self.take_series = self._recorder.take_series
+        self.await_forward = self._recorder.await_forward
         self.phase = "setup"
         self._position: Position | None = None
         try:
@@ -86,6 +88,8 @@ class Recording:
             if options.tap and obstacles.stacks is not None:
                 self._recorder.note("stacks", obstacles.stacks)
             self._recorder.declare("cpu", obstacles.cpu, None)
+            if earlier is not None:
+                self._recorder.inherit(earlier._recorder)
             self._gpus = Gpus(self._recorder, obstacles.cuda)
             self.owners = Owners(self._recorder, model, optimizers, adopt_cpu=obstacles.cpu is None)
             self._host = Host(self._recorder)

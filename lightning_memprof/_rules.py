@@ -11,6 +11,7 @@ import site
 import sys
 import sysconfig
 import tempfile
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from lightning_memprof import _bases, _private
@@ -68,8 +69,13 @@ def markers() -> list[tuple[str, str | None, str, str]]:
 
 
 def _folders(package: str) -> list[str]:
-    """Where a package lies, if it is loaded. Importing Lightning's twin would change its logging."""
-    return [_prefix(folder) for folder in getattr(sys.modules.get(package), "__path__", ())]
+    """Where a package lies. It is not imported: Lightning's twin would change the job's logging."""
+    top, *below = package.split(".")
+    if top in sys.modules:
+        folders = getattr(sys.modules[top], "__path__", ())
+    else:
+        folders = getattr(PathFinder.find_spec(top), "submodule_search_locations", None) or ()
+    return [_prefix(Path(folder, *below)) for folder in folders]
 
 
 def _prefix(folder: str | Path) -> str:

@@ -14,13 +14,20 @@ from typing import Any
 from lightning_memprof import _job, _private
 from lightning_memprof._manual import StepHooks
 from lightning_memprof._recording import Position, Recording
+from lightning_memprof._series import Series
 
 _WORK = {"fit": "forward", "tune": "forward", "validate": "validation", "test": "test", "predict": "predict"}
 
 
 class Timeline:
     def __init__(
-        self, recording: Recording, stage: str, model: Any, trainer: Any, tell: Callable[..., None]
+        self,
+        recording: Recording,
+        stage: str,
+        model: Any,
+        trainer: Any,
+        tell: Callable[..., None],
+        series: Series | None,
     ) -> None:
         self._recording = recording
         self._fitting = stage == "fit"
@@ -37,6 +44,7 @@ class Timeline:
         # The phases to return to after a checkpoint, or after a fetch inside the step.
         self._interrupted: list[str] = []
         self._step_hooks = StepHooks(tell)
+        self._series = series if self._fitting else None
         self._described = False
         recording.inquiry.roots = functools.partial(_job.roots, trainer, model)
 
@@ -93,6 +101,8 @@ class Timeline:
             self._batches += 1
             self._recording.finish_batch()
             self.rest()
+            if self._series is not None:
+                self._series.log_if_due()
 
     def backward_start(self) -> None:
         self._recording.enter("backward")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lightning_memprof import _native, _operator_bytes, _private
+from lightning_memprof._owners import Model
 
 # Step 0 is warm-up, and step 1 sets the peaks that a sampled step is held against.
 _FIRST_STEP = 2
@@ -71,7 +72,7 @@ class _Watcher(_private.dispatch_mode_class()):  # type: ignore[misc]
 
 
 class Traffic:
-    def __init__(self, recorder: _native.Recorder, model: torch.nn.Module, obstacle: str | None) -> None:
+    def __init__(self, recorder: _native.Recorder, model: Model, obstacle: str | None) -> None:
         self._recorder = recorder
         self._model = model
         self._watcher: _Watcher | None = None

@@ -1,6 +1,7 @@
 """Tells a remote log folder from a local one, and keeps its password out of messages."""
 
 import re
+from pathlib import Path
 
 _LOCAL = re.compile(r"^(file|local)://")
 _PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
@@ -12,6 +13,11 @@ def is_remote(folder: str) -> bool:
 
 def local_path(folder: str) -> str:
     return _LOCAL.sub("", folder)
+
+
+def absolute(folder: str) -> str:
+    """A name that stays right when the job changes its working directory."""
+    return folder if is_remote(folder) else str(Path(local_path(folder)).expanduser().absolute())
 
 
 def shown(text: str) -> str:

@@ -60,11 +60,15 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def start(script, *arguments, env=None, **options):
+def start(script, *arguments, **options):
+    return start_python(SCENARIOS / script, *arguments, **options)
+
+
+def start_python(*arguments, env=None, path=(), **options):
     loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [*map(str, path), str(TESTS), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
-        [sys.executable, str(SCENARIOS / script), *map(str, arguments)],
+        [sys.executable, *map(str, arguments)],
         env=os.environ | loopback | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -73,8 +77,12 @@ def start(script, *arguments, env=None, **options):
     )
 
 
-def run(script, *arguments, check=True, **options):
-    process = start(script, *arguments, **options)
+def run(script, *arguments, **options):
+    return python(SCENARIOS / script, *arguments, **options)
+
+
+def python(*arguments, check=True, **options):
+    process = start_python(*arguments, **options)
     stdout, stderr = process.communicate()
     assert not check or process.returncode == 0, stderr
     assert "lightning-memprof stopped" not in stderr, stderr

@@ -13,6 +13,7 @@ import torch
 from lightning_memprof import _native, _private, _storages
 from lightning_memprof._holders import cycles, scopes
 from lightning_memprof._holders.walk import Root, Trail, Walk
+from lightning_memprof._owners import Model
 
 __all__ = ["Root", "record"]
 
@@ -20,7 +21,7 @@ __all__ = ["Root", "record"]
 _WORTH_A_SEARCH = 1 << 20
 
 
-def record(evidence: _native.Evidence, model: torch.nn.Module, roots: Sequence[Root]) -> None:
+def record(evidence: _native.Evidence, model: Model, roots: Sequence[Root]) -> None:
     """Walks from `roots` in their order, and then from the job's variables."""
     # The walk's own objects would set off a collection, which hides a cycle.
     collecting = gc.isenabled()
@@ -33,12 +34,12 @@ def record(evidence: _native.Evidence, model: torch.nn.Module, roots: Sequence[R
             gc.enable()
 
 
-def _record(evidence: _native.Evidence, model: torch.nn.Module, roots: Sequence[Root]) -> None:
+def _record(evidence: _native.Evidence, model: Model, roots: Sequence[Root]) -> None:
     walk = Walk(roots)
     walk.visit_parameters(model)
     for root in roots:
         walk.visit([root])
-    package = _private.package_of(type(model))
+    package = _private.package_of(type(model)) if isinstance(model, torch.nn.Module) else "__main__"
     walk.visit((Root(*variable) for variable in scopes.variables(package)), variables=True)
     walk.follow_graphs()
     if evidence.unheld(list(walk.storages), [])[1] >= _WORTH_A_SEARCH:

@@ -120,7 +120,7 @@ def _of_runtime(value: Any) -> Links:
         names = ("__traceback__", "__context__", "args")
         return [(f".{name}", vars(BaseException)[name].__get__(value)) for name in names]
     if kind is TracebackType:
-        frames = []
+        frames: list[tuple[str, Any]] = []
         while value is not None and len(frames) < _ENDS:
             frames.append(("", value.tb_frame))
             value = value.tb_next

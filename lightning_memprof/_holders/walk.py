@@ -12,6 +12,7 @@ import torch
 
 from lightning_memprof import _faults, _private, _storages
 from lightning_memprof._holders import links
+from lightning_memprof._owners import Model
 
 _MAX_DEPTH = 24
 _MAX_OBJECTS_A_PASS = 30_000
@@ -55,7 +56,7 @@ class Walk:
         self._graphs: list[tuple[Any, Trail]] = []
         self._hidden_nodes: Counter[Trail] = Counter()
 
-    def visit_parameters(self, model: torch.nn.Module) -> None:
+    def visit_parameters(self, model: Model) -> None:
         """All of them, however many there are."""
         for module in model.modules():
             self._own_modules.add(id(module))
@@ -65,7 +66,10 @@ class Walk:
 
     def visit(self, roots: Iterable[Root], *, variables: bool = False) -> None:
         """Each of `variables` is a root itself. Otherwise the attributes of the objects are."""
-        queue = deque((root.value, Trail(root.kind, root.name * variables, root.name), 0) for root in roots)
+        queue: deque[tuple[Any, Trail, int]] = deque()
+        for name, value, kind in roots:
+            is_root = variables and id(value) not in self._own_modules
+            queue.append((value, Trail(kind, name * is_root, name), 0))
         room = _MAX_OBJECTS_A_PASS
         while queue:
             value, trail, depth = queue.popleft()

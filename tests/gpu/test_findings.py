@@ -109,7 +109,7 @@ def test_a_large_cache_that_can_be_given_back(tmp_path):
 def neighbour():
     """Another process holds all of the card but 1.5 GiB, less its own context."""
     size = torch.cuda.mem_get_info()[0] - 1536 * MIB
-    code = f"import torch; held = torch.empty({size}, dtype=torch.uint8, device='cuda'); print(flush=True); input()"
+    code = f"import torch; held = torch.empty({size // 4}, device='cuda'); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, stderr=-3) as process:
         process.stdout.readline()
         yield process.pid, size

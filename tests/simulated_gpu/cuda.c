@@ -162,6 +162,8 @@ typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, c
 #define SUCCEEDS(name) int name() __attribute__((alias("succeed")))
 SUCCEEDS(nvmlInit_v2);
 SUCCEEDS(nvmlShutdown);
+SUCCEEDS(nvmlDeviceGetUtilizationRates);
+SUCCEEDS(nvmlDeviceGetPcieThroughput);
 /* torch looks these up when memory has run out. */
 SUCCEEDS(nvmlDeviceGetHandleByPciBusId_v2);
 SUCCEEDS(nvmlDeviceGetNvLinkRemoteDeviceType);

@@ -122,6 +122,21 @@ impl Recorder {
         self.with(|engine| engine.next_step(Position { step: Step(step), validation_batch }, phase))
     }
 
+    fn await_forward(&self, awaits: bool) -> PyResult<bool> {
+        self.with(|engine| engine.await_forward(awaits))
+    }
+
+    /// An earlier recording that has failed has nothing to hand on.
+    fn inherit(&self, earlier: &Self) -> PyResult<()> {
+        earlier.with(|earlier| self.with(|engine| engine.inherit(earlier))).unwrap_or(Ok(()))
+    }
+
+    fn take_series(&self, device: &str) -> PyResult<Vec<(String, i64)>> {
+        let Ok(device) = device.parse() else { return Ok(Vec::new()) };
+        let series = self.with(|engine| engine.take_series(device))?;
+        Ok(series.into_iter().map(|(name, bytes)| (name, bytes.0)).collect())
+    }
+
     fn finish_batch(&self) -> PyResult<()> {
         self.with(Engine::finish_batch)
     }

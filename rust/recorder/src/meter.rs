@@ -40,6 +40,8 @@ pub struct Meter {
     pub reserved_changes: u64,
     /// The latest NVML sample since which `reserved` has not been seen to change.
     pub paired_sample: Option<Micros>,
+    /// What NVML last said is in use on the card.
+    pub device_used: Option<Bytes>,
 }
 
 impl Meter {
@@ -60,6 +62,7 @@ impl Meter {
             reserved: Bytes::ZERO,
             reserved_changes: 0,
             paired_sample: None,
+            device_used: None,
         }
     }
 
@@ -98,6 +101,24 @@ impl Meter {
             tapped.set_sampled(sampled);
             self.tally.mark_sampled(phase);
         }
+    }
+
+    /// The figures for a logger, by name. The peaks are those since the last call, where they are exact.
+    pub fn take_series(&mut self) -> Vec<(String, Bytes)> {
+        let allocated = match &self.gauge {
+            Gauge::Tap(tapped) => Some(tapped.total()),
+            Gauge::Counters(counters) => counters.total(),
+        };
+        let reserved = (self.reserved_changes > 0).then_some(self.reserved);
+        let (peak, phases) = self.tally.take_recent();
+        let figures = [
+            ("peak", peak),
+            ("allocated", allocated),
+            ("reserved", reserved),
+            ("device_used", self.device_used),
+        ];
+        let figures = figures.into_iter().filter_map(|(name, bytes)| Some((name.to_owned(), bytes?)));
+        figures.chain(phases.into_iter().map(|(phase, bytes)| (format!("peak_{phase}"), bytes))).collect()
     }
 
     pub fn end_step(&mut self, position: Position, outbox: &mut Outbox) {
@@ -152,9 +173,9 @@ impl Meter {
     }
 
     /// An adopted block raises the total, but is not growth.
-    pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes) {
+    pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
         self.change(phase, None, |tapped, _| {
-            tapped.adopt(phase, address, size);
+            tapped.adopt(phase, address, size, site);
             Bytes::ZERO
         });
     }

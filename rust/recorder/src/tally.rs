@@ -7,43 +7,79 @@ use strum::{EnumCount, VariantArray};
 use crate::Position;
 
 #[derive(Clone, Copy)]
-struct Entry {
-    opened: Micros,
+struct High {
     peak: Bytes,
     /// The most that the true peak can be, if that is known.
     ceiling: Option<Bytes>,
+}
+
+impl High {
+    fn max(self, other: Self) -> Self {
+        Self {
+            peak: self.peak.max(other.peak),
+            ceiling: self.ceiling.zip(other.ceiling).map(|(a, b)| a.max(b)),
+        }
+    }
+
+    fn exact(self) -> Option<Bytes> {
+        self.ceiling.filter(|ceiling| *ceiling == self.peak)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    opened: Micros,
+    high: High,
     net: Bytes,
     sampled: bool,
 }
 
 #[derive(Default)]
-pub struct Tally([Option<Entry>; Phase::COUNT]);
+pub struct Tally {
+    entries: [Option<Entry>; Phase::COUNT],
+    /// Over all the steps since the loggers were last told.
+    recent: [Option<High>; Phase::COUNT],
+}
 
 impl Tally {
     /// A phase's high starts from what is live when it opens.
     pub fn open(&mut self, phase: Phase, now: Micros, total: Bytes) {
-        let new = Entry { opened: now, peak: total, ceiling: Some(total), net: Bytes::ZERO, sampled: false };
-        self.0[phase as usize].get_or_insert(new);
+        let new = Entry {
+            opened: now,
+            high: High { peak: total, ceiling: Some(total) },
+            net: Bytes::ZERO,
+            sampled: false,
+        };
+        self.entries[phase as usize].get_or_insert(new);
         self.count(phase, Bytes::ZERO, total, Some(total));
     }
 
     /// Books a change in which the total reached at least `peak` and at most `ceiling`.
     pub fn count(&mut self, phase: Phase, change: Bytes, peak: Bytes, ceiling: Option<Bytes>) {
-        if let Some(entry) = &mut self.0[phase as usize] {
+        if let Some(entry) = &mut self.entries[phase as usize] {
             entry.net += change;
-            entry.peak = entry.peak.max(peak);
-            entry.ceiling = entry.ceiling.zip(ceiling).map(|(old, new)| old.max(new));
+            let (high, recent) = (High { peak, ceiling }, &mut self.recent[phase as usize]);
+            entry.high = entry.high.max(high);
+            *recent = Some(recent.map_or(high, |recent| recent.max(high)));
         }
     }
 
+    /// The highest total since the last call, and each phase's. Those that are not exact are left out.
+    pub fn take_recent(&mut self) -> (Option<Bytes>, Vec<(Phase, Bytes)>) {
+        let recent = std::mem::take(&mut self.recent);
+        let phases =
+            Phase::VARIANTS.iter().zip(recent).filter_map(|(phase, high)| Some((*phase, high?.exact()?)));
+        (recent.into_iter().flatten().reduce(High::max).and_then(High::exact), phases.collect())
+    }
+
     pub fn mark_sampled(&mut self, phase: Phase) {
-        if let Some(entry) = &mut self.0[phase as usize] {
+        if let Some(entry) = &mut self.entries[phase as usize] {
             entry.sampled = true;
         }
     }
 
     pub fn take_rows(&mut self, device: Device, position: Position) -> impl Iterator<Item = PhaseRow> {
-        let entries = Phase::VARIANTS.iter().zip(std::mem::take(&mut self.0));
+        let entries = Phase::VARIANTS.iter().zip(std::mem::take(&mut self.entries));
         entries.filter_map(move |(&phase, entry)| {
             entry.map(|entry| PhaseRow {
                 step: position.step,
@@ -51,8 +87,8 @@ impl Tally {
                 device,
                 phase,
                 time_us: entry.opened,
-                peak_bytes: entry.peak,
-                slack_bytes: entry.ceiling.map(|ceiling| ceiling - entry.peak),
+                peak_bytes: entry.high.peak,
+                slack_bytes: entry.high.ceiling.map(|ceiling| ceiling - entry.high.peak),
                 net_bytes: entry.net,
                 sampled: entry.sampled,
             })

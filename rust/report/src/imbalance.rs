@@ -4,7 +4,7 @@ use memprof_format::tables::PhaseRow;
 use memprof_format::{Bytes, RankReader, Run};
 
 use crate::dating::{self, Peaks};
-use crate::model::{Imbalance, Peak, RankReport, by_weight, sum_by_line};
+use crate::model::{Imbalance, RankReport, by_weight, sum_by_line};
 
 pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
     let weighed = by_weight(ranks);
@@ -15,7 +15,10 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
     }
     let spread = high.at_least_bytes - low.at_least_bytes;
     let dated = (spread > Bytes::ZERO).then(|| {
-        let (heavier, lighter) = rayon::join(|| peaks(run, heavy, high), || peaks(run, light, high));
+        let (heavier, lighter) = rayon::join(
+            || peaks(run, heavy, high.segment),
+            || peaks(run, light, counterpart(heavy, high.segment, light)),
+        );
         dating::date(&heavier, &lighter, high.step, high.phase)
     });
     let dated = dated.flatten();
@@ -46,11 +49,22 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
     })
 }
 
-/// A rank's exact peaks in the stage that `peak` is in.
-fn peaks(run: &Run, rank: &RankReport, peak: &Peak) -> Peaks {
+/// The segment of `other` that is the same stage. Their numbers differ if one rank has more of a script.
+fn counterpart(rank: &RankReport, segment: i32, other: &RankReport) -> i32 {
+    let alike = || {
+        let name = &rank.stages.iter().find(|stage| stage.segment == segment)?.stage;
+        let earlier =
+            rank.stages.iter().filter(|stage| stage.stage == *name && stage.segment < segment).count();
+        Some(other.stages.iter().filter(|stage| stage.stage == *name).nth(earlier)?.segment)
+    };
+    alike().unwrap_or(segment)
+}
+
+/// A rank's exact peaks in one segment.
+fn peaks(run: &Run, rank: &RankReport, number: i32) -> Peaks {
     let mut peaks = Peaks::new();
     let reader = RankReader::open(&run.ranks[&rank.rank]);
-    for segment in reader.segments.iter().filter(|segment| segment.number == peak.segment) {
+    for segment in reader.segments.iter().filter(|segment| segment.number == number) {
         segment.scan(|row: PhaseRow| {
             if Some(row.device) == rank.training_device && row.slack_bytes == Some(Bytes::ZERO) {
                 let peak = peaks.entry((row.step, row.phase)).or_default();

@@ -33,7 +33,7 @@ pub struct Node {
 }
 
 /// A function, or a made-up frame, which has an empty `file`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Code {
     pub file: String,
     pub function: String,
@@ -146,6 +146,27 @@ impl Stacks {
         }
         self.frames = frames;
         stack
+    }
+
+    /// Whether the stack that was captured last has a frame of the watched code.
+    pub fn is_in_watched_code(&self) -> bool {
+        self.frames.iter().any(|frame| frame.receiver != 0)
+    }
+
+    /// Interns a stack of `other`, without its receivers.
+    pub fn graft(&mut self, other: &Self, stack: NodeId) -> Option<NodeId> {
+        let parent = |node: &Node| node.parent.map(|parent| other.node(parent));
+        let nodes: Vec<_> = std::iter::successors(Some(other.node(stack)), parent).collect();
+        nodes.iter().rev().fold(None, |parent, node| {
+            let code = other.code(node.code);
+            let known = self.code_like.get(&code.identity).filter(|_| !code.file.is_empty()).copied();
+            let code = known.unwrap_or_else(|| {
+                self.codes.push(code.clone());
+                self.code_like.insert(code.identity.clone(), CodeId(last_index(&self.codes)));
+                CodeId(last_index(&self.codes))
+            });
+            Some(self.intern(Node { parent, code, line: node.line, receiver: None }))
+        })
     }
 
     /// A frame that stands for something other than Python code.

@@ -1,6 +1,7 @@
 //! All that a recording knows, and the calls that move it on. It does no I/O.
 
 mod inquiry;
+mod script;
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use memprof_tap::{Allocator, Event, Interpreter};
 use crate::host::HostFacts;
 use crate::meter::{AllocatorStats, Meter};
 use crate::outbox::Outbox;
-use crate::sites::{Rules, Sites};
+use crate::sites::{Rules, Site, Sites};
 use crate::tapped::{Owner, Tapped};
 use crate::transfers::Transfers;
 
@@ -42,6 +43,7 @@ pub struct Engine {
     dropped_rows: usize,
     steps_since_flush: u32,
     inquiry: Inquiry,
+    awaits_forward: bool,
 }
 
 impl Engine {
@@ -66,6 +68,7 @@ impl Engine {
             dropped_rows: 0,
             steps_since_flush: 0,
             inquiry: Inquiry::default(),
+            awaits_forward: false,
         }
     }
 
@@ -123,7 +126,7 @@ impl Engine {
     pub fn adopt(&mut self, device: Device, blocks: &[(usize, usize)]) {
         if let Some(index) = self.index_of(device) {
             for &(address, size) in blocks {
-                self.meters[index].adopt(self.phase, address, size.into());
+                self.meters[index].adopt(self.phase, address, size.into(), Site::BEFORE_RECORDING);
             }
         }
     }
@@ -178,6 +181,11 @@ impl Engine {
         meter.events
     }
 
+    /// The figures of a device that go to a logger.
+    pub fn take_series(&mut self, device: Device) -> Vec<(String, Bytes)> {
+        self.index_of(device).map(|index| self.meters[index].take_series()).unwrap_or_default()
+    }
+
     /// Whether any stack so far has run through library code with this label.
     pub fn has_seen(&self, label: &str) -> bool {
         self.sites.has_seen(label)
@@ -207,6 +215,9 @@ impl Engine {
     }
 
     pub(crate) fn event(&mut self, event: Event) {
+        if self.awaits_forward && !matches!(event, Event::Free { .. }) {
+            self.notice_forward();
+        }
         let phase = self.phase;
         match event {
             Event::Allocate { allocator, address, size, totals } => {

@@ -70,10 +70,11 @@ impl Sampler<'_> {
             self.described.extend(new.then(|| sample.uuid.clone()));
             shared.with(|engine| {
                 for meter in &mut engine.meters {
-                    if meter.uuid.as_ref() == Some(&sample.uuid)
-                        && Some(meter.reserved_changes) == changes_before
-                    {
-                        meter.paired_sample = Some(sample.time_us);
+                    if meter.uuid.as_ref() == Some(&sample.uuid) {
+                        meter.device_used = sample.used_bytes;
+                        if Some(meter.reserved_changes) == changes_before {
+                            meter.paired_sample = Some(sample.time_us);
+                        }
                     }
                 }
                 sample.step = engine.step();

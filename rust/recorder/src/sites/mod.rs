@@ -77,7 +77,8 @@ pub struct Sites {
     modules: Vec<String>,
     places: FxHashMap<Place, usize>,
     by_stack: FxHashMap<(Option<NodeId>, Phase), Site>,
-    count: i32,
+    /// Each site's stack, by the site's number.
+    site_stacks: Vec<Option<NodeId>>,
     backward_line: Option<NodeId>,
 }
 
@@ -91,7 +92,7 @@ impl Sites {
             modules: Vec::new(),
             places: FxHashMap::default(),
             by_stack: FxHashMap::default(),
-            count: 0,
+            site_stacks: Vec::new(),
             backward_line: None,
         };
         // These take the ids of `Site::BEFORE_RECORDING` and `Site::UNEXPLAINED`.
@@ -138,6 +139,21 @@ impl Sites {
         self.places.iter().map(|(place, number)| (*number, place.clone())).collect()
     }
 
+    /// Whether the calling thread is inside a module's call, and not for a data loader.
+    pub fn is_in_a_model(&mut self, outbox: &mut Outbox) -> bool {
+        let stack = self.stacks.capture(None);
+        self.stacks.is_in_watched_code() && self.booking(stack, outbox).label.as_deref() != Some("dataloader")
+    }
+
+    /// A site for blocks that an earlier segment of this process saw being made.
+    pub fn inherit(&mut self, earlier: &Self, site: Site, outbox: &mut Outbox) -> Site {
+        let Some(stack) = earlier.site_stacks[site.index()] else { return Site::BEFORE_RECORDING };
+        let stack = self.stacks.graft(&earlier.stacks, stack);
+        let booking = self.booking(stack, outbox);
+        self.request_source(booking.line, outbox);
+        Site { origin: Origin::BeforeRecording, ..self.add(stack, Phase::Setup, &booking, outbox) }
+    }
+
     /// The site of the calling thread.
     pub fn current(&mut self, phase: Phase, outbox: &mut Outbox) -> Site {
         let root = match thread_kind() {
@@ -168,8 +184,8 @@ impl Sites {
             Place::Line(file, line) => (Some(file.clone()), Some(*line), None),
             Place::Label(label) => (None, None, Some(label.to_string())),
         };
-        let id = SiteId(self.count);
-        self.count += 1;
+        let id = SiteId(i32::try_from(self.site_stacks.len()).unwrap_or(i32::MAX));
+        self.site_stacks.push(stack);
         let module = booking.module.map(|module| self.modules[module as usize].clone()).unwrap_or_default();
         let via = booking.label.as_deref().filter(|_| file.is_some() && booking.labelled_under_line);
         let via = via.map(str::to_owned);

@@ -152,11 +152,11 @@ impl Tapped {
     }
 
     /// Takes in a block that is older than the recording.
-    pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes) {
+    pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
         if self.blocks.get(address).is_none() {
             self.tracked += size;
             self.unexplained -= size.min(self.unexplained.max(Bytes::ZERO));
-            self.insert(phase, address, size, Site::BEFORE_RECORDING);
+            self.insert(phase, address, size, site);
         }
     }
 

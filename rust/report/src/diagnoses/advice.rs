@@ -4,6 +4,7 @@ use memprof_format::tables::BlockGroup;
 use memprof_format::{Bytes, Category};
 
 use crate::evidence::Case;
+use crate::model::Stage;
 
 pub const MODEL_STATE: &[Category] = &[
     Category::Parameters,
@@ -23,6 +24,10 @@ pub fn total(blocks: &[BlockGroup], categories: &[Category]) -> Bytes {
 }
 
 pub fn for_the_step(case: &Case<'_>) -> String {
+    if case.is(Stage::SCRIPT) && case.stage.trains() {
+        return "Use a smaller batch and accumulate gradients, torch.autocast, or activation checkpointing."
+            .to_owned();
+    }
     if !case.is("fit") {
         return "Use a smaller batch.".to_owned();
     }

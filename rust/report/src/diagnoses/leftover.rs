@@ -7,7 +7,7 @@ use memprof_format::{Bytes, Phase};
 
 use super::by_size;
 use crate::evidence::Case;
-use crate::model::{Finding, Severity};
+use crate::model::{Finding, Severity, Stage};
 use crate::words;
 
 const WORTH_A_WORD: Bytes = Bytes(8 << 20);
@@ -61,7 +61,8 @@ fn finding(case: &Case<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> 
         )
     };
     Some(Finding {
-        severity: if on_purpose { Severity::Info } else { by_size(bytes) },
+        // A plain loop may slice its data out of any variable.
+        severity: if on_purpose || case.is(Stage::SCRIPT) { Severity::Info } else { by_size(bytes) },
         bytes: Some(bytes),
         holder: Some(largest.path.clone()),
         message,

@@ -107,7 +107,7 @@ impl Evidence {
 
 impl<'a> Case<'a> {
     pub fn is(&self, stage: &str) -> bool {
-        self.stage.stage.as_deref() == Some(stage)
+        self.stage.is(stage)
     }
 
     /// The earliest of the highest peaks that are `wanted`.

@@ -87,6 +87,26 @@ pub struct Stage {
     pub last_phase: Option<Phase>,
     #[serde(skip)]
     pub pid: Option<i64>,
+    #[serde(skip)]
+    pub segment: i32,
+}
+
+impl Stage {
+    /// The stage of code that runs outside a Trainer.
+    pub const SCRIPT: &str = "script";
+
+    pub fn is(&self, name: &str) -> bool {
+        self.stage.as_deref() == Some(name)
+    }
+
+    pub fn trains(&self) -> bool {
+        self.is("fit") || (self.is(Self::SCRIPT) && self.steps > 0)
+    }
+
+    /// It is only what a script does around its Trainers, or what a launcher does around its workers.
+    pub fn is_idle_script(&self) -> bool {
+        self.is(Self::SCRIPT) && self.steps == 0
+    }
 }
 
 #[derive(Debug, Serialize)]

@@ -66,6 +66,10 @@ impl DeviceFold {
         self.row.as_ref()?.uuid.as_deref()
     }
 
+    pub fn highest(&self) -> Bytes {
+        self.phases.values().map(|phase| phase.high.least).max().unwrap_or_default()
+    }
+
     /// Takes a segment's last row. One segment without the tap leaves the whole run without it.
     pub fn describe(&mut self, row: DeviceRow) {
         if self.row.as_ref().is_none_or(|known| known.source == Source::Tap) {

@@ -17,7 +17,7 @@ use memprof_format::tables::{
     AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow,
     SegmentRow, SiteTotalRow, SourceRow, TrafficRow, TransferRow,
 };
-use memprof_format::{Device, Rank, SegmentReader, Status, Step};
+use memprof_format::{Bytes, Device, Rank, SegmentReader, Status, Step};
 use movement::Reasons;
 use rustc_hash::FxHashMap;
 
@@ -45,7 +45,7 @@ pub struct Loaded {
 #[derive(Default)]
 struct Fold {
     identity: Option<SegmentRow>,
-    stages: Vec<(i32, Stage)>,
+    stages: Vec<Stage>,
     notes: Vec<String>,
     reasons: Reasons,
     host: Option<HostMemory>,
@@ -63,17 +63,29 @@ pub fn load<'a>(
     source: &Mutex<SourceText>,
 ) -> Option<Loaded> {
     let mut fold = Fold::default();
-    let segments: Vec<_> = segments.into_iter().collect();
-    for segment in &segments {
-        fold.add_stage(segment);
+    let mut read: Vec<_> = segments.into_iter().map(|segment| (segment, stage(segment))).collect();
+    // A script that only launches workers takes itself for rank 0, which one of them then is.
+    let workers: BTreeSet<_> = read
+        .iter()
+        .map(|(_, (stage, ..))| stage)
+        .filter(|stage| !stage.is_idle_script())
+        .map(|stage| stage.pid)
+        .collect();
+    read.retain(|(_, (stage, ..))| {
+        workers.is_empty() || workers.contains(&stage.pid) || stage.status == Status::Oom
+    });
+    let segments: Vec<_> = read.iter().map(|(segment, _)| *segment).collect();
+    for (segment, (stage, identity, progress)) in read {
+        fold.add_stage(segment, stage, identity, progress);
     }
     // The Tuner's trials fill the device on purpose, and would hide the job that follows them.
-    let tunes: Vec<_> = fold.stages.iter().map(|(_, stage)| stage.stage.as_deref() == Some("tune")).collect();
+    let tunes: Vec<_> = fold.stages.iter().map(|stage| stage.is("tune")).collect();
+    let only_tunes = fold.stages.iter().all(|stage| stage.is("tune") || stage.is_idle_script());
     let mut last_pid = None;
     for (index, segment) in segments.into_iter().enumerate() {
         let (code, mut evidence) = (Code::read(segment), Evidence::read(segment));
-        if !tunes[index] || !tunes.contains(&false) {
-            let pid = fold.stages[index].1.pid;
+        if !tunes[index] || only_tunes {
+            let pid = fold.stages[index].pid;
             if std::mem::replace(&mut last_pid, pid) != pid {
                 fold.devices.values_mut().for_each(DeviceFold::new_process);
             }
@@ -108,13 +120,14 @@ pub fn stage(segment: &SegmentReader) -> (Stage, Option<SegmentRow>, Option<Prog
         last_step: stopped.map(|progress| progress.step),
         last_phase: stopped.map(|progress| progress.phase),
         pid: identity.as_ref().map(|identity| identity.pid),
+        segment: segment.number,
     };
     (stage, identity, progress)
 }
 
 /// The worst status, and the finished training batches.
 pub fn outcome(stages: &[Stage]) -> (Status, i64) {
-    let fits = stages.iter().filter(|stage| stage.stage.as_deref() == Some("fit"));
+    let fits = stages.iter().filter(|stage| stage.trains());
     let status = stages.iter().map(|stage| stage.status).max().unwrap_or(Status::Unfinished);
     (status, fits.map(|stage| stage.steps).fold(0, i64::saturating_add))
 }
@@ -130,10 +143,16 @@ impl Fold {
         }
     }
 
-    fn add_stage(&mut self, segment: &SegmentReader) {
-        let (stage, identity, progress) = stage(segment);
-        self.stages.push((segment.number, stage));
-        self.identity = self.identity.take().or(identity);
+    fn add_stage(
+        &mut self,
+        segment: &SegmentReader,
+        stage: Stage,
+        identity: Option<SegmentRow>,
+        progress: Option<ProgressRow>,
+    ) {
+        self.stages.push(stage);
+        let known = self.identity.take();
+        self.identity = known.into_iter().chain(identity).min_by_key(|row| row.training_device.is_empty());
         if let Some(dropped) = progress.map(|progress| progress.dropped_rows).filter(|dropped| *dropped > 0) {
             self.note(format!(
                 "{dropped} rows were dropped because the disk was too slow, so some steps are missing"
@@ -172,11 +191,14 @@ impl Fold {
         peaks
     }
 
-    /// Without its identity, a rank most likely trained on its first GPU if it has one.
+    /// A rank that does not say most likely trained on its fullest GPU, if it used one.
     fn training_device(&self) -> Option<Device> {
-        match &self.identity {
+        let fullness = |(device, fold): &(&Device, &DeviceFold)| {
+            (**device != Device::Cpu && fold.highest() > Bytes::ZERO, fold.highest())
+        };
+        match self.identity.as_ref().filter(|identity| !identity.training_device.is_empty()) {
             Some(identity) => identity.training_device.parse().ok(),
-            None => self.devices.keys().copied().min_by_key(|device| *device == Device::Cpu),
+            None => self.devices.iter().max_by_key(fullness).map(|(device, _)| *device),
         }
     }
 
@@ -185,7 +207,7 @@ impl Fold {
         let devices: BTreeSet<_> =
             self.devices.keys().copied().chain(training).chain([Device::Cpu]).collect();
         for device in devices {
-            let case = evidence.case(&self.stages[stage].1, code, device, Some(device) == training);
+            let case = evidence.case(&self.stages[stage], code, device, Some(device) == training);
             self.findings.extend(diagnoses::examine(&case));
             self.origins.extend(case.origins());
         }
@@ -231,23 +253,22 @@ impl Fold {
         if let Some(name) = self
             .identity
             .as_ref()
-            .filter(|_| training_device.is_none())
+            .filter(|row| training_device.is_none() && !row.training_device.is_empty())
             .map(|row| row.training_device.clone())
         {
             self.note(format!("The model ran on {name}, and only the CPU and CUDA are measured"));
         }
-        let stage_of = |number| self.stages.iter().find(|(segment, _)| *segment == number)?.1.stage.clone();
+        let stage_of = |number| self.stages.iter().find(|stage| stage.segment == number)?.stage.clone();
         let mut devices: Vec<_> = self
             .devices
             .into_iter()
             .map(|(device, fold)| fold.finish(device, stage_of, &self.reasons))
             .collect();
         for peak in devices.iter_mut().filter_map(|device| device.peak.as_mut()) {
-            peak.stage_repeats =
-                self.stages.iter().filter(|(_, stage)| stage.stage == peak.stage).count() > 1;
+            peak.stage_repeats = self.stages.iter().filter(|stage| stage.stage == peak.stage).count() > 1;
         }
         devices.sort_by_key(|device| Some(device.device) != training_device);
-        let stages: Vec<_> = self.stages.into_iter().map(|(_, stage)| stage).collect();
+        let stages = self.stages;
         let (status, steps) = outcome(&stages);
         let host = self.identity.map(|identity| identity.host);
         let report = RankReport {

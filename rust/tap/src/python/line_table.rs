@@ -1,7 +1,7 @@
 //! Decodes `co_linetable`, which maps instructions to lines.
 
 /// Runs of instructions, in order: the index one past each run's end, and its line.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct LineTable(Vec<(u32, i32)>);
 
 impl LineTable {

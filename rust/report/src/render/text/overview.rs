@@ -209,7 +209,8 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
     }
     let longest = report.ranks.iter().max_by_key(|rank| (rank.stages.len(), rank.steps));
     let mut stages: Vec<(&str, i64)> = Vec::new();
-    for stage in longest.iter().flat_map(|rank| &rank.stages) {
+    let told = |stage: &&Stage| !stage.is_idle_script() || longest.is_some_and(|rank| rank.stages.len() == 1);
+    for stage in longest.iter().flat_map(|rank| &rank.stages).filter(told) {
         let name = stage.stage.as_deref().unwrap_or("a stage");
         match stages.iter_mut().find(|(known, _)| *known == name) {
             Some((_, steps)) => *steps = steps.saturating_add(stage.steps),

@@ -1,0 +1,51 @@
+"""Hears every `backward` and every optimizer's step in the process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_memprof._manual import StepHooks
+
+
+class GlobalHooks(StepHooks):
+    def __init__(self, tell: Callable[..., None]) -> None:
+        super().__init__(tell)
+        self._handles[0] = [
+            register_optimizer_step_pre_hook(self._before),
+            register_optimizer_step_post_hook(self._after),
+        ]
+        self._in_backward = False
+        # torch has no hook for this. `Tensor.backward` looks the function up at each call.
+        self._original = torch.autograd.backward
+        self._wrapper = functools.wraps(self._original)(functools.partial(self._backward))
+        torch.autograd.backward = self._wrapper
+
+    def remove(self) -> None:
+        super().remove()
+        self._tell = lambda *_: None
+        if torch.autograd.backward is self._wrapper:
+            torch.autograd.backward = self._original
+
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._tell("optimizer_used", optimizer)
+        return super()._before(optimizer, args, kwargs)
+
+    def _stepped(self, optimizer: Any) -> None:
+        self._tell("optimizer_stepped", optimizer)
+
+    def _backward(self, *args: Any, **kwargs: Any) -> None:
+        # Activation checkpointing calls it again from inside.
+        if self._in_backward:
+            return self._original(*args, **kwargs)
+        self._tell("backward_start")
+        self._in_backward = True
+        try:
+            self._original(*args, **kwargs)
+        finally:
+            self._in_backward = False
+        return self._tell("backward_end")

@@ -1,0 +1,176 @@
+"""`record()` around plain loops, and around Trainers."""
+
+import gc
+import os
+import weakref
+
+import planted
+import pytest
+import torch
+from product import MIB, assert_peak_adds_up, device, merge, row_at, table
+from torch import nn
+from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
+
+import lightning_memprof
+
+
+@pytest.fixture(autouse=True)
+def no_other_models():
+    gc.collect()
+
+
+class Net(nn.Module):
+    """Its forward saves 8 MiB."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, batch):
+        return self.layer(batch).repeat(1, 1 << 17).relu_().sum()  # wide
+
+
+def peaks(folder, where="cpu"):
+    rows = [row for row in table(folder, "phases") if row["device"].startswith(where)]
+    return {(row["step"], row["phase"]): row["peak_bytes"] // MIB for row in rows}
+
+
+@on_each_device
+def test_steps_and_phases_come_from_the_loop(tmp_path, accelerator):
+    backward = torch.autograd.backward
+    with lightning_memprof.record(tmp_path):
+        model = Net().to(accelerator)
+        optimizer = torch.optim.Adam(model.parameters())
+        for batch in planted.loader(5):
+            planted.spike(200, accelerator)
+            optimizer.zero_grad()
+            model(batch.to(accelerator)).backward()
+            optimizer.step()
+    assert torch.autograd.backward is backward
+    assert "LIGHTNING_MEMPROF_RUN_ID" not in os.environ
+
+    report = merge(tmp_path)
+    assert (report["ranks"][0]["status"], report["ranks"][0]["steps"]) == ("finished", 5)
+    assert device(report)["device"].startswith(accelerator)
+    assert_healthy(report)
+    assert_peak_adds_up(device(report)["peak"])
+    assert device(report)["peak"]["by_category"].keys() >= {"parameters", "gradients", "optimizer_state"}
+    seen = peaks(tmp_path, accelerator)
+    assert [phase for step, phase in seen if step == 0] == ["setup", "forward", "backward", "optimizer"]
+    assert [phase for step, phase in seen if step == 3] == ["data", "forward", "backward", "optimizer"]
+    assert seen[0, "setup"] >= 200 <= seen[3, "data"]
+    if accelerator == "cpu":
+        assert [seen[3, phase] for phase in ("data", "forward", "optimizer")] == [200, 8, 0]
+
+
+def test_a_model_from_before_is_named_and_not_kept_alive(tmp_path):
+    model = nn.Sequential(Net())
+    with lightning_memprof.record(tmp_path):
+        model(torch.ones(2, 8)).backward()
+        gone = weakref.ref(model)
+        del model
+        assert gone() is None
+    modules = {row["module"]: row["bytes"] for row in device(merge(tmp_path))["peak"]["by_module"]}
+    assert any(name.endswith("0") and size >= 8 * MIB for name, size in modules.items()), modules
+
+
+def test_a_leak_has_its_line_and_its_variable(tmp_path):
+    with lightning_memprof.record(tmp_path):
+        model, losses = Net(), []
+        model.register_buffer("table", torch.ones(16 * MIB))
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in planted.loader(8):
+            model(batch).backward()
+            optimizer.step()
+            losses.append(model(batch))
+    report = merge(tmp_path)
+    leak = only_warning(report, "retained-graph")
+    assert_at(leak, __file__, "wide")
+    assert (leak["holder"], leak["figures"]["bytes_per_step"] // MIB) == ("losses[*]", 8)
+    assert "leftover" not in [finding["code"] for finding in report["findings"]]
+
+
+def test_steps_and_phases_by_hand(tmp_path):
+    with lightning_memprof.record(tmp_path) as recording:
+        for step in range(3):
+            recording.phase("data")
+            planted.spike(10 + step)
+            with recording.phase("predict"):
+                planted.spike(30)
+            planted.spike(20)
+            recording.step()
+        with pytest.raises(ValueError, match="'eval' is not a phase"):
+            recording.phase("eval")
+    assert merge(tmp_path)["ranks"][0]["steps"] == 3
+    seen = peaks(tmp_path)
+    assert [(seen[step, "data"], seen[step, "predict"]) for step in range(3)] == [(20, 30)] * 3
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_two_optimizers_and_a_closure_make_one_step(tmp_path, by_hand):
+    with lightning_memprof.record(tmp_path) as recording:
+        model = Net()
+        first, second = torch.optim.SGD(model.parameters()), torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+        def closure():
+            (loss := model(torch.ones(2, 8))).backward()
+            return loss
+
+        for _ in range(4):
+            closure()
+            first.step()
+            second.step(closure)
+            if by_hand:
+                recording.step()
+    assert merge(tmp_path)["ranks"][0]["steps"] == 4
+    assert peaks(tmp_path)[2, "optimizer"] == 0
+
+
+def test_an_exception_passes_through_and_is_the_status(tmp_path, capsys):
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"), lightning_memprof.record(tmp_path):
+        planted.spike(1 << 30)
+    report = merge(tmp_path)
+    assert (report["ranks"][0]["status"], found(report, "oom")["bytes"]) == ("oom", 1 << 50)
+    assert "error: oom" in capsys.readouterr().err
+
+
+def test_a_compiled_model_is_compiled_as_often_as_without(tmp_path):
+    graphs = []
+
+    def train():
+        torch.compiler.reset()
+        model = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph)
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in planted.loader(3):
+            model(batch).backward()
+            optimizer.step()
+
+    with lightning_memprof.record(tmp_path):
+        train()
+    assert (len(graphs), merge(tmp_path)["ranks"][0]["steps"]) == (1, 3)
+
+
+def test_trainers_inside_record_once_and_know_the_lines_of_older_blocks(tmp_path, capsys):
+    with lightning_memprof.record(tmp_path / "outer"), lightning_memprof.record(tmp_path / "inner"):
+        loaded = torch.ones(16 * MIB)  # loaded
+        planted.trainer(tmp_path / "own").fit(planted.Tiny(), planted.loader(4))
+        planted.L.Trainer(accelerator="cpu", logger=False).test(
+            planted.Tiny(), planted.loader(2), verbose=False
+        )
+    del loaded
+    assert [folder.name for folder in tmp_path.iterdir()] == ["outer"]
+    assert capsys.readouterr().err.count("Full report") == 2
+    report = merge(tmp_path)
+    (rank,) = report["ranks"]
+    assert [stage["stage"] for stage in rank["stages"]] == ["script", "fit", "script", "test", "script"]
+    assert (rank["steps"], report["run"]["other_runs"]) == (4, [])
+    left = only_warning(report, "leftover")
+    assert_at(left, __file__, "loaded")
+    assert (left["holder"], left["bytes"]) == ("loaded", 64 * MIB)
+    assert row_at(device(report)["lines"], __file__, "loaded")["allocated_bytes"] == 64 * MIB
+    assert row_at(device(report)["peak"]["by_line"], __file__, "loaded")["bytes"] == 64 * MIB
+
+
+def test_a_bad_folder_raises_at_once():
+    with pytest.raises(TypeError, match="dirpath"):
+        lightning_memprof.record(3)

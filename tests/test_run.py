@@ -1,0 +1,51 @@
+"""`lightning-memprof run` on scripts that know nothing of it."""
+
+import pytest
+from product import MIB, SCENARIOS, cli, device, free_port, line_of, merge, python
+from verdicts import assert_at, found
+
+SCRIPT = SCENARIOS / "unmodified.py"
+RUN = ["-m", "lightning_memprof", "run", "--dir"]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+
+
+def test_the_script_is_run_as_python_would_and_its_helpers_are_no_ranks(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.stderr.write('the site is customized')")
+    done = python(*RUN, tmp_path, SCRIPT, "exit", "--dir", "--", "-h", check=False, path=[tmp_path])
+    assert (done.returncode, done.stdout) == (7, "['exit', '--dir', '--', '-h'] __main__ True\n")
+    # The command, the script and its helper.
+    assert done.stderr.count("the site is customized") == 3
+    assert [stage["stage"] for stage in merge(tmp_path)["ranks"][0]["stages"]] == ["script"]
+
+
+def test_a_missing_script_is_bad_usage():
+    done = cli("run", "nowhere.py", check=False)
+    assert (done.returncode, "there is no script 'nowhere.py'" in done.stderr) == (2, True)
+
+
+def test_the_post_mortem_follows_the_traceback(tmp_path):
+    done = python(*RUN, tmp_path, SCRIPT, "oom", check=False)
+    assert done.returncode == 1
+    assert 0 <= done.stderr.index("Traceback") < done.stderr.index("error: oom")
+    report = merge(tmp_path)
+    assert report["ranks"][0]["status"] == "oom"
+    assert_at(found(report, "oom"), SCRIPT, "oom")
+
+
+@pytest.mark.parametrize(
+    ("how", "stages"), [("ddp", ["script", "fit", "script"]), ("plain", ["script"]), ("ddp_spawn", ["fit"])]
+)
+def test_every_rank_is_in_one_run_from_its_first_allocation(tmp_path, how, stages):
+    launcher = [*TORCHRUN, "--master-port", free_port()] if how == "plain" else []
+    python(*launcher, *RUN, tmp_path, SCRIPT, how)
+    report = merge(tmp_path)
+    assert (report["run"]["world_size"], report["run"]["other_runs"]) == (2, [])
+    for rank in report["ranks"]:
+        assert (rank["status"], rank["steps"]) == ("finished", 4)
+        assert [stage["stage"] for stage in rank["stages"]] == stages
+    if how != "ddp_spawn":
+        gap = report["imbalance"]
+        assert (gap["max_rank"], gap["spread_bytes"], gap["since_step"]) == (1, 48 * MIB, 0)
+        assert gap["by_line"][0]["line"] == line_of(SCRIPT, "early")
+    if how == "plain":
+        assert "0" in [row["module"] for row in device(report)["peak"]["by_module"]]
