@@ -1,10 +1,13 @@
 """The Rust extension. Every failure of the recorder is a RuntimeError."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from lightning_memprof._inquiry import Settings
 from lightning_memprof._recording import Identity
 from lightning_memprof._selfcheck import Obstacles
+
+_T = TypeVar("_T")
 
 VERSION: str
 
@@ -17,6 +20,7 @@ def hide_dispatch_mode(hide: bool) -> str | None:
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
 
+def instances_of(kind: type[_T], /) -> list[_T]: ...
 def read_stack() -> list[tuple[str, str, int]]:
     """The caller's frames as the tap reads them, innermost first: file, function and line."""
 

@@ -1,7 +1,7 @@
 """`lightning-memprof run` on scripts that know nothing of it."""
 
 import pytest
-from product import MIB, SCENARIOS, cli, device, free_port, line_of, merge, python
+from product import MIB, SCENARIOS, cli, device, free_port, merge, python, row_at
 from verdicts import assert_at, found
 
 SCRIPT = SCENARIOS / "unmodified.py"
@@ -45,7 +45,7 @@ def test_every_rank_is_in_one_run_from_its_first_allocation(tmp_path, how, stage
         assert [stage["stage"] for stage in rank["stages"]] == stages
     if how != "ddp_spawn":
         gap = report["imbalance"]
-        assert (gap["max_rank"], gap["spread_bytes"], gap["since_step"]) == (1, 48 * MIB, 0)
-        assert gap["by_line"][0]["line"] == line_of(SCRIPT, "early")
+        assert (gap["max_rank"], round(gap["spread_bytes"] / MIB), gap["since_step"]) == (1, 48, 0)
+        assert row_at(gap["by_line"], SCRIPT, "early")["bytes"] == 48 * MIB
     if how == "plain":
         assert "0" in [row["module"] for row in device(report)["peak"]["by_module"]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
 import inspect
@@ -9,8 +10,8 @@ import sys
 from collections import UserDict, UserList, deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain, islice
-from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType, TracebackType
+from itertools import chain, islice, pairwise
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType, TracebackType
 from typing import Any
 
 import torch
@@ -56,8 +57,7 @@ def links(value: Any) -> Links:
 def variables(frame: FrameType) -> dict[str, Any]:
     """A function's local variables."""
     code = frame.f_code
-    # Reading `f_locals` would add to the dictionary that the function got from `locals()`.
-    if not code.co_flags & inspect.CO_OPTIMIZED or {"locals", "vars"} & set(code.co_names):
+    if not code.co_flags & inspect.CO_OPTIMIZED or (sys.version_info < (3, 13) and _calls_locals(code)):
         return {}
     scope = frame.f_locals
     found = dict(scope)
@@ -66,6 +66,15 @@ def variables(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             scope.pop(name, None)
     return found
+
+
+def _calls_locals(code: CodeType) -> bool:
+    """Reading `f_locals` would then change the dictionary that the function got."""
+    names = {"locals", "vars"}.intersection(code.co_names)
+    return bool(names) and any(
+        load.opname == "LOAD_GLOBAL" and load.argval in names and "CALL" in call.opname and call.arg == 0
+        for load, call in pairwise(dis.get_instructions(code))
+    )
 
 
 def _named(members: dict[str, Any]) -> Links:

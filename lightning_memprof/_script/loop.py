@@ -44,6 +44,9 @@ class Loop:
     def close(self) -> None:
         if self._searches == 0:
             self._search()
+        if self.steps > 0:
+            # What follows the last step's end is the rest of its turn of the loop.
+            self._recording.finish_batch(counted=False)
         self._recording.inquiry.loop_end()
         self._recording.take_last_sample()
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, compress, starmap, tee
 
 import torch
 
-from lightning_memprof import _private
+from lightning_memprof import _native, _private
 
 
 class Models:
@@ -20,7 +18,7 @@ class Models:
 
     def find(self) -> None:
         """Looks at all of Python's objects, so it is called only a few times."""
-        modules = [module for module in _all_modules() if _private.is_built(module)]
+        modules = [module for module in _native.instances_of(torch.nn.Module) if _private.is_built(module)]
         parts = {id(part) for module in modules for part in _private.own_modules(module).values()}
         tops = [_private.unwrapped(module) for module in modules if id(module) not in parts]
         roots = {id(top): top for top in tops if _has_own_weights(top)}.values()
@@ -40,16 +38,6 @@ class Models:
 
     def modules(self) -> Iterator[torch.nn.Module]:
         return (module for _, module in self.named_modules())
-
-
-def _all_modules() -> list[torch.nn.Module]:
-    classes, queue = set(), [torch.nn.Module]
-    while queue:
-        classes.add(id(kind := queue.pop()))
-        queue.extend(type.__subclasses__(kind))
-    # All inside one call of `list`: another thread could not finish a tuple while we held it.
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(classes.__contains__, map(id, map(type, again)))))
 
 
 def _has_own_weights(module: torch.nn.Module) -> bool:

@@ -5,6 +5,7 @@ use memprof_format::Bytes;
 use memprof_format::tables::SettingsRow;
 use memprof_recorder::{Engine, Found, Holder, Place};
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyType};
 
 use crate::recorder::{Recorder, parse};
 
@@ -17,6 +18,13 @@ type Block = (usize, i64, String, Option<String>, Option<i32>, Option<String>);
 #[pyfunction]
 pub fn note_collection(phase: &str, _info: &Bound<'_, PyAny>) {
     memprof_recorder::set_collecting(phase == "start");
+}
+
+/// In Python, another thread could run meanwhile, and fail to finish a tuple that the list holds.
+#[pyfunction]
+pub fn instances_of<'py>(class: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let objects = class.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
+    Ok(objects.iter().filter(|object| object.get_type().is_subclass(class).unwrap_or(false)).collect())
 }
 
 /// `lightning_memprof._inquiry.Settings`.
