@@ -1,6 +1,6 @@
 """The Rust extension. Every failure of the recorder is a RuntimeError."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from lightning_memprof._inquiry import Settings
 from lightning_memprof._recording import Identity
@@ -26,6 +26,29 @@ def alarm(run_folder: str, rank: int, segment: int) -> str | None:
 
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
+
+class Line:
+    """What the finished runs of one line add up to on one device."""
+
+    @property
+    def net(self) -> int: ...
+    @property
+    def runs(self) -> int: ...
+    def worst(self, stat: str, measure: str) -> tuple[int, bool]:
+        """The highest figure of any run, and whether it is exact rather than a lower bound."""
+
+class Gauge:
+    """Follows a GPU, or with None the CPU, for as long as it exists."""
+
+    def __init__(self, gpu: int | None, tapped: bool) -> None: ...
+    def adopt(self, blocks: Sequence[tuple[int, int]]) -> None: ...
+    def read(self, stats: Mapping[str, object]) -> None:
+        """Takes torch's nested statistics. Runs begin and end at the latest reading."""
+
+    def reset_peaks(self) -> None: ...
+    def begin(self, line: Line) -> int: ...
+    def end(self, run: int) -> None: ...
+    def abandon(self, run: int) -> None: ...
 
 class Owner:
     def __init__(

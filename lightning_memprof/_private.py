@@ -165,6 +165,10 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
     managed = ("_parameters", "_buffers", "_modules", "_trainer")
     return {name: value for name, value in vars(module).items() if name not in managed}
@@ -302,6 +306,23 @@ def loaders_of(trainer: Any) -> list[tuple[str, Any]]:
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The public accessors refuse a tensor that is not coalesced."""
     return [tensor._indices(), tensor._values()]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def storage_has_other_users(storage: torch.UntypedStorage) -> bool:
+    """Whether anything holds it besides this Python object."""
+    import torch
+
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def unwrapped_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """What `LightningModule.optimizers()` returns has no state of its own."""
+    inner: torch.optim.Optimizer = vars(optimizer).get("_optimizer", optimizer)
+    return inner
 
 
 def cuda_stats(index: int) -> dict[str, Any]:

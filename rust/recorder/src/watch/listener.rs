@@ -1,0 +1,102 @@
+//! Keeps one allocator's highs since they were last taken. Its lock is taken inside torch's allocator.
+
+use std::mem;
+use std::sync::Mutex;
+
+use memprof_tap::{Allocator, Event, Sink, Totals};
+use rustc_hash::FxHashMap;
+
+use super::names::{ACTIVE, ALLOCATED, BLOCKS};
+use super::{Stat, lock};
+
+#[derive(Clone, Copy, Default)]
+pub struct Highs {
+    pub allocations: u64,
+    pub allocated: i64,
+    pub reserved: i64,
+}
+
+/// The statistics that torch keeps for a GPU and not for the CPU.
+#[derive(Default)]
+struct Ledger {
+    sizes: FxHashMap<usize, i64>,
+    bytes: Stat,
+    blocks: Stat,
+}
+
+impl Ledger {
+    fn insert(&mut self, address: usize, size: usize) {
+        self.remove(address);
+        self.sizes.insert(address, signed(size));
+        self.bytes.change(signed(size));
+        self.blocks.change(1);
+    }
+
+    fn remove(&mut self, address: usize) {
+        if let Some(size) = self.sizes.remove(&address) {
+            self.bytes.change(-size);
+            self.blocks.change(-1);
+        }
+    }
+}
+
+fn signed(size: usize) -> i64 {
+    i64::try_from(size).unwrap_or(i64::MAX)
+}
+
+pub struct Listener {
+    allocator: Allocator,
+    state: Mutex<(Highs, Ledger)>,
+}
+
+impl Listener {
+    pub fn new(allocator: Allocator) -> Self {
+        Self { allocator, state: Mutex::default() }
+    }
+
+    pub fn adopt(&self, blocks: &[(usize, usize)]) {
+        let ledger = &mut lock(&self.state).1;
+        for &(address, size) in blocks {
+            if !ledger.sizes.contains_key(&address) {
+                ledger.insert(address, size);
+            }
+        }
+    }
+
+    /// Starts the highs afresh. For the CPU it also fills in `stats`.
+    pub fn take(&self, stats: &mut [Stat]) -> Highs {
+        let (highs, ledger) = &mut *lock(&self.state);
+        if self.allocator == Allocator::Cpu {
+            (stats[ALLOCATED], stats[ACTIVE], stats[BLOCKS]) = (ledger.bytes, ledger.bytes, ledger.blocks);
+        }
+        mem::take(highs)
+    }
+
+    pub fn reset_peaks(&self) {
+        let ledger = &mut lock(&self.state).1;
+        (ledger.bytes.peak, ledger.blocks.peak) = (ledger.bytes.current, ledger.blocks.current);
+    }
+}
+
+impl Sink for Listener {
+    fn event(&self, event: Event) {
+        match event {
+            Event::Allocate { allocator, address, size, totals } if allocator == self.allocator => {
+                let (highs, ledger) = &mut *lock(&self.state);
+                let (allocated, reserved) = if let Some(Totals { allocated, reserved }) = totals {
+                    (signed(allocated), signed(reserved))
+                } else {
+                    ledger.insert(address, size);
+                    (ledger.bytes.current, 0)
+                };
+                highs.allocations += 1;
+                highs.allocated = highs.allocated.max(allocated);
+                highs.reserved = highs.reserved.max(reserved);
+            }
+            Event::Free { allocator, address, totals: None } if allocator == self.allocator => {
+                lock(&self.state).1.remove(address);
+            }
+            _ => {}
+        }
+    }
+}
