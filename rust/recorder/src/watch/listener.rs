@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Mutex;
 
 use memprof_tap::{Allocator, Event, Sink, Totals};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::names::{ACTIVE, ALLOCATED, BLOCKS};
 use super::{Stat, lock};
@@ -22,6 +22,8 @@ struct Ledger {
     sizes: FxHashMap<usize, i64>,
     bytes: Stat,
     blocks: Stat,
+    /// Until the adoption: frees that its list may be too old to know of.
+    freed_early: Option<FxHashSet<usize>>,
 }
 
 impl Ledger {
@@ -51,13 +53,15 @@ pub struct Listener {
 
 impl Listener {
     pub fn new(allocator: Allocator) -> Self {
-        Self { allocator, state: Mutex::default() }
+        let ledger = Ledger { freed_early: Some(FxHashSet::default()), ..Ledger::default() };
+        Self { allocator, state: Mutex::new((Highs::default(), ledger)) }
     }
 
     pub fn adopt(&self, blocks: &[(usize, usize)]) {
         let ledger = &mut lock(&self.state).1;
+        let freed = ledger.freed_early.take().unwrap_or_default();
         for &(address, size) in blocks {
-            if !ledger.sizes.contains_key(&address) {
+            if !ledger.sizes.contains_key(&address) && !freed.contains(&address) {
                 ledger.insert(address, size);
             }
         }
@@ -94,7 +98,11 @@ impl Sink for Listener {
                 highs.reserved = highs.reserved.max(reserved);
             }
             Event::Free { allocator, address, totals: None } if allocator == self.allocator => {
-                lock(&self.state).1.remove(address);
+                let ledger = &mut lock(&self.state).1;
+                ledger.remove(address);
+                if let Some(freed) = &mut ledger.freed_early {
+                    freed.insert(address);
+                }
             }
             _ => {}
         }

@@ -79,6 +79,8 @@ pub struct Gauge {
     last: Vec<Stat>,
     open: Vec<Run>,
     begun: u64,
+    /// Whether a freed block has ever been seen waiting for another stream.
+    blocks_wait: bool,
 }
 
 impl Gauge {
@@ -88,10 +90,10 @@ impl Gauge {
             let listener = Arc::new(Listener::new(allocator));
             (Arc::clone(&listener), memprof_tap::subscribe(listener))
         });
-        Self { tap, last: Vec::new(), open: Vec::new(), begun: 0 }
+        Self { tap, last: Vec::new(), open: Vec::new(), begun: 0, blocks_wait: false }
     }
 
-    /// Takes in CPU blocks that are older than the gauge, as addresses and sizes.
+    /// Takes in CPU blocks that are older than the gauge, as addresses and sizes. Call it once.
     pub fn adopt(&self, blocks: &[(usize, usize)]) {
         if let Some((listener, _)) = &self.tap {
             listener.adopt(blocks);
@@ -108,7 +110,9 @@ impl Gauge {
 
         let mut since: Vec<_> = self.last.iter().zip(&now).map(|(a, b)| Figures::between(*a, *b)).collect();
         if let Some(highs) = highs {
-            sharpen(&mut since, highs, [&self.last, &now]);
+            let (active, allocated) = (now[ACTIVE], now[ALLOCATED]);
+            self.blocks_wait |= active.current != allocated.current || active.peak != allocated.peak;
+            sharpen(&mut since, highs, self.blocks_wait);
         }
         for run in &mut self.open {
             since.iter().enumerate().for_each(|(index, next)| slot(&mut run.figures, index).extend(*next));
@@ -169,18 +173,18 @@ impl Gauge {
 }
 
 /// Replaces the bounds on the peaks that the tap has seen for itself.
-fn sharpen(since: &mut [Figures], highs: Highs, ends: [&[Stat]; 2]) {
+fn sharpen(since: &mut [Figures], highs: Highs, blocks_wait: bool) {
     let tap_is_deaf = highs.allocations == 0 && since[ALLOCATED].allocated.low > 0;
     if tap_is_deaf {
         return;
     }
-    let highest = |index: usize, seen: i64| seen.max(ends[0][index].current).max(ends[1][index].current);
-    since[ALLOCATED].peak = Bounds::exactly(highest(ALLOCATED, highs.allocated));
-    since[RESERVED].peak = Bounds::exactly(highest(RESERVED, highs.reserved));
+    for (index, seen) in [(ALLOCATED, highs.allocated), (RESERVED, highs.reserved)] {
+        since[index].peak = Bounds::exactly(since[index].peak.low.max(seen));
+    }
 
     // A freed block stays active while another stream uses it, and the tap is not told when that ends.
-    let (active, least) = (&mut since[ACTIVE].peak, highest(ACTIVE, highs.allocated));
-    active.low = active.low.max(least);
-    let none_waits = ends.iter().all(|stats| stats[ACTIVE].current == stats[ALLOCATED].current);
-    active.high = if none_waits { active.low } else { active.high.max(active.low) };
+    // It can all happen between two readings, so one sign that the job does this is enough.
+    let active = &mut since[ACTIVE].peak;
+    active.low = active.low.max(highs.allocated);
+    active.high = if blocks_wait { active.high.max(active.low) } else { active.low };
 }

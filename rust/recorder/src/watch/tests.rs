@@ -152,6 +152,26 @@ fn a_block_that_waits_for_another_stream_makes_the_active_peak_a_bound() {
     gauge.end(run);
     assert_eq!(line.worst("allocated_bytes.all").peak, Bounds::exactly(150));
     assert_eq!(line.worst("active_bytes.all").peak, Bounds { low: 150, high: 180 });
+
+    // None waits at either end of this run, and one may have in the middle.
+    let later = Line::default();
+    let run = gauge.begin(&later);
+    tell(&gauge, 140, 2000);
+    tell(&gauge, 140, 2000);
+    gauge.read(&stats(100, 100, 1130));
+    gauge.end(run);
+    assert_eq!(later.worst("active_bytes.all").peak, Bounds { low: 140, high: 180 });
+}
+
+#[test]
+fn a_block_that_was_freed_while_the_list_was_made_is_not_adopted() {
+    let (mut gauge, line) = (Gauge::new(Some(Allocator::Cpu)), Line::default());
+    gauge.tap.as_ref().unwrap().0.event(Event::Free { allocator: Allocator::Cpu, address: 1, totals: None });
+    gauge.adopt(&[(1, 100), (2, 30), (2, 30)]);
+    gauge.read(&[]);
+    let run = gauge.begin(&line);
+    gauge.end(run);
+    assert_eq!(line.worst("allocated_bytes.all").current, 30);
 }
 
 #[test]
