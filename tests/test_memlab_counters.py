@@ -6,7 +6,6 @@ The tap's part on a GPU is held against a model in rust/recorder/src/watch, and 
 import pytest
 import torch
 
-from lightning_memprof import _private
 from lightning_memprof.memlab import LineProfiler, MemReporter, _scan
 
 PEAK = "allocated_bytes.all.peak"
@@ -42,7 +41,8 @@ def gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda index: both[index].reset())
-    monkeypatch.setattr(_private, "cuda_stats", lambda index: both[index].stats())
+    monkeypatch.setattr(torch._C, "_cuda_memoryStats", lambda index: both[index].stats(), raising=False)
+    monkeypatch.setattr(torch.cuda.memory, "is_initialized", lambda: True)
     return both
 
 
@@ -82,9 +82,20 @@ def test_cuda_malloc_async_gives_bounds_until_a_peak_is_named(gpus, monkeypatch)
     assert (column(named, PEAK), gpus[0].resets) == ([0, 900, 150, 100], 0)
 
 
+def test_the_reporter_has_only_a_total_from_cuda_malloc_async(gpus, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    gpus[0].change(2048)
+    MemReporter().report(device=0)
+    assert capsys.readouterr().out.splitlines()[-4:-1] == [
+        "Saved by autograd or held inside torch, and not listed: 2.00K",
+        "The allocated memory on cuda:0: 2.00K",
+        "It cannot be listed by line: torch's cudaMallocAsync allocator does not report its blocks.",
+    ]
+
+
 def test_a_pluggable_allocator_is_not_asked(gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
-    monkeypatch.setattr(_private, "cuda_stats", None)
+    monkeypatch.setattr(torch._C, "_cuda_memoryStats", None)
     with LineProfiler(work) as profiler:
         work(gpus[0])
     assert column(profiler, PEAK) == [None] * 4
@@ -98,9 +109,7 @@ def test_cuda_is_not_started_and_may_start_inside_a_line(gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     with LineProfiler(start, column) as profiler:
         column(profiler, PEAK)
-        assert 'CUDA was never started. To measure the CPU, set the target GPU to "cpu".' in str(
-            profiler.display()
-        )
+        assert "torch had nothing there. Set the target to" in str(profiler.display())
         start()
     assert [row[PEAK] for row in profiler.display(start, [PEAK]).rows] == [0, 7]
 
@@ -150,7 +159,7 @@ def test_the_reporter_takes_sizes_from_blocks_and_meets_torchs_total(gpus, monke
     gpus[1].change(512 + 1024 + 2048)
     MemReporter(model).report()
     assert [
-        " ".join(line.split()) for line in capsys.readouterr().out.splitlines()[2:-2] if line[0] != "-"
+        " ".join(line.split()) for line in capsys.readouterr().out.splitlines()[2:-3] if line[0] != "-"
     ] == [
         "Storage on cuda:1",
         "weight (3, 3) 512.00B",

@@ -17,6 +17,7 @@ import planted
 import pytest
 import torch
 from product import MIB, assert_peak_adds_up, device, line_of, merge, row_at
+from torch._dynamo.utils import counters
 
 from lightning_memprof import _selfcheck
 from lightning_memprof.memlab import LineProfiler, _targets
@@ -286,7 +287,7 @@ def test_being_displaced_is_reported_and_the_newcomer_stays():
     after = sys.gettrace()
     sys.settrace(before)
     assert after is newcomer
-    assert "Calls may be missing: a debugger or another tracer" in str(profiler.display())
+    assert "Calls may be missing: a debugger, another tracer" in str(profiler.display())
 
 
 def test_a_profiler_on_each_thread():
@@ -339,6 +340,43 @@ def test_a_compiled_callee_is_neither_broken_up_nor_missed():
         call(take(1))
         call(take(1))
     assert (len(graphs), nets(profiler, call)) == (1, [0, 8])
+
+
+def test_torch_compile_leaves_the_profiler_alone_between_graphs():
+    @torch.compiler.disable(recursive=False)
+    def eager(tensor):
+        return tensor.repeat(4)
+
+    def step(tensor):
+        return eager(tensor + 1) + 1
+
+    def frames_compiled(profiler):
+        torch.compiler.reset()
+        counters.clear()
+        with profiler:
+            torch.compile(step, backend="eager")(take(1))
+        return dict(counters["frames"])
+
+    profiler = on_cpu(eager, step)
+    assert frames_compiled(profiler) == frames_compiled(on_cpu()) != {}
+    assert nets(profiler, eager) == [0, 4]
+    assert f"No call of {step.__qualname__} was seen. Lines that torch.compile" in str(profiler.display())
+
+
+def test_under_a_recording_it_knows_what_autograd_saved_before_it_began(tmp_path):
+    def release(losses):
+        losses.clear()
+
+    class Model(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            losses = [torch.nn.functional.dropout(self.layer.bias[0].expand(MIB)).sum()]
+            with profiler:
+                release(losses)
+
+    profiler = on_cpu(release)
+    planted.trainer(tmp_path).fit(Model(), planted.loader(1))
+    mask, loss = 4 * MIB, 4
+    assert column(profiler, release, NET) == [0, -mask - loss]
 
 
 def test_a_modules_methods_while_the_callback_records(tmp_path):

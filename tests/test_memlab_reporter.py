@@ -44,8 +44,8 @@ def test_the_table_has_true_sizes_in_pytorch_memlabs_layout(capsys):
         "bias                                                 (1024,)     4.00K",
         "bias.grad                                            (1024,)     4.00K",
     ]
-    assert lines[-4].startswith("Total Tensors: ")
-    assert "To list it by line, report inside a Trainer with MemProfCallback" in lines[-2]
+    assert lines[-5].startswith("Total Tensors: ")
+    assert lines[-3].startswith("To list it by line, report while a recording is on")
 
 
 def test_the_total_rises_by_what_was_allocated():
@@ -218,6 +218,7 @@ def test_a_recording_itemises_what_autograd_saved(tmp_path, capsys):
                 reporter.add_optimizer(self.optimizers())
                 found.append(inventory(reporter))
                 reporter.report(device="cpu")
+                reporter.report(device="mps")
             return loss
 
         def configure_optimizers(self):
@@ -227,12 +228,12 @@ def test_a_recording_itemises_what_autograd_saved(tmp_path, capsys):
     planted.trainer(tmp_path).fit(Model(), planted.loader(2))
     (taken,) = found
     tensor, mask, *_ = taken.origins
-    assert (tensor.place, tensor.size) == (f"{__file__}:{line_of(__file__, 'saves one')}", 4 * MIB)
-    assert mask.place == f"{__file__}:{line_of(__file__, 'saves a mask')}"
+    assert (tensor.file, tensor.line, tensor.size) == (__file__, line_of(__file__, "saves one"), 4 * MIB)
+    assert (mask.line, mask.category) == (line_of(__file__, "saves a mask"), "activations")
     assert (mask.size - mask.listed, taken.unexplained) == (MIB, 0)
     assert 5 * MIB < taken.allocated < 5 * MIB + 4096
     assert "Adam.layer.weight.exp_avg" in [entry.name for entry in taken.entries]
     text = capsys.readouterr().out
-    assert re.search(rf"1.00M +1.00M .*test_memlab_reporter.py:{line_of(__file__, 'saves a mask')}\n", text)
+    assert re.search(rf"1.00M +1.00M .*test_memlab_reporter.py:{mask.line}  loss = loss \+ nn", text)
     assert "The allocated memory on cpu: 5.00M" in text
     assert "To list it by line" not in text

@@ -20,7 +20,7 @@ _POOLED = (
 _KNOWN = re.compile(
     rf"(({_POOLED})\.(all|large_pool|small_pool)|oversize_(allocations|segments))"
     r"\.(current|peak|allocated|freed)"
-    rf"|num_(alloc_retries|ooms|sync_all_streams|device_alloc|device_free)|max_split_size|{NET}|{HITS}"
+    rf"|num_(alloc_retries|ooms|oom_rejections|sync_all_streams|device_alloc|device_free)|max_split_size|{NET}|{HITS}"
 )
 
 
@@ -53,4 +53,6 @@ def parse(names: str | Iterable[str]) -> tuple[Column, ...]:
 
 
 def _present_keys() -> Iterable[str]:
-    return torch.cuda.memory_stats(0) if torch.cuda.is_initialized() else ()
+    """A newer torch may have more."""
+    native = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
+    return torch.cuda.memory_stats(0) if native else ()

@@ -36,6 +36,11 @@ class Courtesy:
 
     def yield_memory(self) -> None:
         """Tensors that shared a storage still do. They are kept alive until `restore`."""
+        if _scan.instances(torch.cuda.CUDAGraph):
+            raise RuntimeError(
+                "Courtesy cannot move tensors while a CUDA graph exists: its next replay would use their old "
+                'addresses. Delete the graph, or call torch.compiler.reset() for mode="reduce-overhead".'
+            )
         with _private.without_torch_function():
             for moved in _movable():
                 _wait_for(moved.home)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_memprof import _private, _recording
-from lightning_memprof.memlab import _scan
+from lightning_memprof.memlab import _scan, _targets
 
 
 class Named(NamedTuple):
@@ -38,7 +38,9 @@ class Origin(NamedTuple):
     A tensor that autograd saved keeps its Python object if it ever had one, and is then a numbered entry.
     """
 
-    place: str
+    file: str | None
+    line: int | None
+    label: str | None
     category: str
     size: int
     listed: int
@@ -97,17 +99,16 @@ def _gpu_blocks() -> dict[torch.device, dict[int, int]] | None:
 
 
 def _of_device(device: torch.device, named: list[Named], gpu_blocks: dict[int, int] | None) -> Inventory:
-    inventory, recorded = Inventory(device), _recording.live_blocks(str(device))
-    blocks = None
-    if device.type == "cuda" and gpu_blocks is not None:
-        blocks = gpu_blocks
-    elif recorded is not None:
+    inventory = Inventory(device)
+    recorded = _recording.live_blocks(str(device)) if device.type in ("cpu", "cuda") else None
+    # torch lists a GPU's blocks. Only a recording knows the CPU's.
+    blocks = gpu_blocks if device.type == "cuda" else None
+    if blocks is None and recorded is not None:
         blocks = {block.address: block.size for block in recorded}
-    if device.type == "cuda" and torch.cuda.is_initialized():
-        if torch.cuda.get_allocator_backend() in ("native", "cudaMallocAsync"):
-            inventory.allocated = _private.cuda_stats(device.index)["allocated_bytes"]["all"]["current"]
-    elif blocks is not None:
+    if blocks is not None:
         inventory.allocated = sum(blocks.values())
+    elif device.type == "cuda" and _targets.has_statistics():
+        inventory.allocated = _private.cuda_stats(device.index)["allocated_bytes"]["all"]["current"]
 
     region_of = _regions([*((each.part.address, each.part.size) for each in named), *(blocks or {}).items()])
     holders: dict[_Region, str] = {}
@@ -115,11 +116,8 @@ def _of_device(device: torch.device, named: list[Named], gpu_blocks: dict[int, i
         region = region_of[part.address]
         holder, size = holders.get(region), 0 if region in holders else region.size
         holders.setdefault(region, name)
-        shape = (
-            None
-            if _scan.attribute(part.tensor, "is_nested")
-            else tuple(_scan.attribute(part.tensor, "shape"))
-        )
+        nested = _scan.attribute(part.tensor, "is_nested")
+        shape = None if nested else tuple(_scan.attribute(part.tensor, "shape"))
         elements = _scan.attribute(part.tensor, "numel")()
         inventory.entries.append(Entry(name, aliases, shape, elements, size, holder))
     if blocks is not None:
@@ -128,7 +126,7 @@ def _of_device(device: torch.device, named: list[Named], gpu_blocks: dict[int, i
         )
     if recorded is not None and blocks is not None:
         have_names = {region_of[each.part.address] for each in named if not each.numbered}
-        live = [(block, region_of[block.address]) for block in recorded if block.address in blocks]
+        live = [(each, region_of[each.address]) for each in recorded if blocks.get(each.address) == each.size]
         inventory.origins = _origins([(block, at in holders) for block, at in live if at not in have_names])
     return inventory
 
@@ -152,10 +150,10 @@ def _regions(extents: list[tuple[int, int]]) -> dict[int, _Region]:
 
 def _origins(blocks: list[tuple[_recording.LiveBlock, bool]]) -> list[Origin]:
     """Takes blocks, each with whether an entry has its bytes."""
-    sizes: Counter[tuple[str, str]] = Counter()
-    listed: Counter[tuple[str, str]] = Counter()
+    sizes: Counter[tuple[str | None, int | None, str | None, str]] = Counter()
+    listed = sizes.copy()
     for block, is_listed in blocks:
-        key = (f"[{block.label}]" if block.file is None else f"{block.file}:{block.line}", block.category)
+        key = (block.file, block.line, block.label, block.category)
         sizes[key] += block.size
         listed[key] += block.size if is_listed else 0
     return [Origin(*key, size, listed[key]) for key, size in sizes.most_common()]

@@ -24,7 +24,8 @@ class LineProfiler:
 
     Args:
         functions: Functions or methods. A decorated one stands for the function inside.
-        target_gpu: A GPU's index, a `torch.device` or `"cpu"`. Without a GPU, 0 means the CPU.
+        target_gpu: A GPU's index, a `torch.device`, `"cpu"`, or `"cuda"` for the GPU that is current at
+            each line. Without a GPU, 0 means the CPU.
         columns: What `display` shows by default. Naming a `.peak` here that the tap does not see makes
             it exact, by resetting torch's peak counters at every line.
     """

@@ -38,7 +38,7 @@ class MemlabMagics(Magics):
         help="Another column: hits, net_bytes or a key of torch.cuda.memory_stats(). Repeat for more.",
     )
     @argument("-D", "--no_default_columns", action="store_true", help="Show only the columns given with -c.")
-    @argument("-g", "--gpu", default="0", help="The index of the GPU to measure, or cpu.")
+    @argument("-g", "--gpu", default="0", help="The GPU's index, cuda for the current GPU, or cpu.")
     @argument("-r", "--return-profiler", action="store_true", help="Return the LineProfiler, not its table.")
     @argument("-q", "--quiet", action="store_true", help="Show no table.")
     @argument("-T", "--dump-profile", metavar="FILE", help="Write the table to this file as text.")

@@ -11,12 +11,13 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 
 import torch
 
-from lightning_memprof import _faults, _native
+from lightning_memprof import _faults, _native, _private
 from lightning_memprof.memlab import _targets, _tracing
 
 
@@ -56,6 +57,7 @@ def source_of(code: CodeType) -> dict[int, str]:
 
 
 _Run = tuple[Profile, _targets.Gauge, int]
+_set_compiler = _private.compiler_switch()
 
 
 class Meter:
@@ -82,7 +84,7 @@ class Meter:
                 self._profiles = [*self._profiles, profile]
             self._update()
             if profile.functions and self._tracer is not None:
-                self._gauge(profile.device)
+                self._gauge(_targets.now(profile.device))
                 self._tracer.join()
 
     def turn_off(self, profile: Profile) -> None:
@@ -100,7 +102,7 @@ class Meter:
 
     def note_displacement(self) -> None:
         if self._tracer is not None and self._tracer.was_displaced():
-            self._interrupt("a debugger or another tracer called sys.settrace")
+            self._interrupt("a debugger, another tracer or an interrupt removed the profiler's tracer")
 
     def start(self, frame: FrameType) -> None:
         self._move(frame, frame.f_lineno, starts=True)
@@ -138,6 +140,7 @@ class Meter:
             gauge.native.abandon(run)
 
     def _move(self, frame: FrameType, number: int | None, *, starts: bool) -> None:
+        compiler = _set_compiler(None)
         try:
             with self._lock:
                 self._end_and_begin(frame, number, starts)
@@ -145,6 +148,8 @@ class Meter:
             _faults.warn_stopped(error)
             self._interrupt(f"the profiler stopped: {error}")
             self.turn_all_off()
+        finally:
+            _set_compiler(compiler)
 
     def _end_and_begin(self, frame: FrameType, number: int | None, starts: bool) -> None:
         code, ending = frame.f_code, self._runs.pop(id(frame), [])
@@ -153,7 +158,7 @@ class Meter:
             self._abandon(ending)
             ending = []
         beginning = [
-            (profile, function, self._gauge(profile.device))
+            (profile, function, self._gauge(_targets.now(profile.device)))
             for profile in self._profiles
             if number is not None and (function := profile.functions.get(id(code))) is not None
         ]
@@ -167,13 +172,28 @@ class Meter:
         for profile, function, gauge in beginning:
             if not function.wanted_peaks <= gauge.peaks_without_reset:
                 gauge.reset_peaks()
-            place = (number, profile.device)
+            place = (number, gauge.device)
             runs.append((profile, gauge, gauge.native.begin(function.lines[place])))
             if not starts:
                 function.hits[place] += 1
             elif number == code.co_firstlineno:
                 function.calls += 1
 
+
+def _codes_in(*owners: object) -> Iterator[CodeType]:
+    for owner in owners:
+        if isinstance(owner, CodeType):
+            yield owner
+            yield from _codes_in(*owner.co_consts)
+        elif isinstance(owner, FunctionType):
+            yield from _codes_in(owner.__code__)
+        elif isinstance(owner, type):
+            yield from _codes_in(*vars(owner).values())
+
+
+# Between a compiled function's graphs, torch.compile takes every new frame for the job's, even a tracer's.
+for _code in _codes_in(Meter, *_tracing.CALLED_BY_PYTHON):
+    _private.never_compile(_code)
 
 METER = Meter()
 # A tracer that is still on while Python shuts down finds its modules gone.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import linecache
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,7 +18,10 @@ from lightning_memprof.memlab._text import printable
 from lightning_memprof.memlab.utils import readable_size
 
 _RULE = "-" * 79
-_HOW_TO_ITEMISE = 'To list it by line, report inside a Trainer with MemProfCallback or profiler="memlab".'
+_HOW_TO_ITEMISE = (
+    "To list it by line, report while a recording is on: in a Trainer that has\n"
+    "MemProfCallback, in lightning_memprof.record(), or under `lightning-memprof run`."
+)
 
 
 class MemReporter:
@@ -48,7 +53,7 @@ class MemReporter:
             verbose: Shows which tensor's storage a tensor shares, and the other names of a tied one.
             device: The one device to list. By default, all.
         """
-        inventories = self._take(None if device is None else _targets.parse(device))
+        inventories = self._take(None if device is None else _targets.now(_targets.parse(device)))
         lines = [_row("Element type", "Size", "Used MEM")]
         for inventory in inventories:
             lines += [_RULE, *_tensors(inventory, verbose), *_account(inventory), *_origins(inventory), _RULE]
@@ -68,8 +73,6 @@ class MemReporter:
         return None if self._model is None else self._model(), optimizers
 
     def _take(self, device: torch.device | None) -> list[Inventory]:
-        if device is not None and device.type == "cuda":
-            _targets.resolve(device)
         if self.pre_collect:
             gc.collect()
         with _private.without_torch_function():
@@ -102,24 +105,37 @@ def _account(inventory: Inventory) -> Iterator[str]:
             "the recording does not follow" if inventory.device == _targets.CPU else "torch did not allocate"
         )
         yield f"Of that, memory that {outside}: {readable_size(inventory.foreign)}"
-    if inventory.unlisted:
+    if inventory.unlisted < 0:
+        yield f"Of that, memory that torch did not allocate: at least {readable_size(-inventory.unlisted)}"
+    elif inventory.unlisted:
         yield f"Saved by autograd or held inside torch, and not listed: {readable_size(inventory.unlisted)}"
     if inventory.allocated is not None:
         yield f"The allocated memory on {inventory.device}: {readable_size(inventory.allocated)}"
     elif inventory.device == _targets.CPU:
         yield "Memory that only autograd holds is not counted."
-    if inventory.origins is None and (inventory.unlisted or inventory.device == _targets.CPU):
-        yield _HOW_TO_ITEMISE
+    if inventory.origins is None and (inventory.unlisted > 0 or inventory.device == _targets.CPU):
+        obstacle = None if inventory.device == _targets.CPU else _targets.backend_obstacle()
+        yield _HOW_TO_ITEMISE if obstacle is None else f"It cannot be listed by line: {obstacle}."
 
 
 def _origins(inventory: Inventory) -> Iterator[str]:
     origins = list(inventory.origins or ())
     if inventory.origins is not None and inventory.unexplained:
-        origins.append(_inventory.Origin("[unexplained]", "", inventory.unexplained, 0))
+        origins.append(_inventory.Origin(None, None, "unexplained", "", inventory.unexplained, 0))
     if origins:
         yield _RULE
         yield "Memory with no name, such as what autograd saved, by the line that allocated it"
         yield f"{'Used MEM':>9} {'Not listed':>10}  {'Category':<16}  Line"
-    for place, category, size, listed in origins:
-        sizes = f"{readable_size(size):>9} {readable_size(size - listed):>10}"
-        yield f"{sizes}  {category:<16}  {printable(place.removeprefix(f'{Path.cwd()}/'))}"
+    for origin in origins:
+        sizes = f"{readable_size(origin.size):>9} {readable_size(origin.size - origin.listed):>10}"
+        yield f"{sizes}  {origin.category:<16}  {printable(_place(origin))}"
+
+
+def _place(origin: _inventory.Origin) -> str:
+    if origin.file is None or origin.line is None:
+        return f"[{origin.label}]"
+    file, source = origin.file, linecache.getline(origin.file, origin.line).strip()
+    # The working directory may have been deleted.
+    with suppress(OSError):
+        file = file.removeprefix(f"{Path.cwd()}/")
+    return f"{file}:{origin.line}  {source}".rstrip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import sys
 from collections import defaultdict
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from lightning_memprof.memlab._text import printable
 from lightning_memprof.memlab.utils import readable_size
 
 _NOTHING = "No data collected"
+_UNSEEN = "Lines that torch.compile has replaced are not seen" + (
+    "" if hasattr(sys, "monitoring") else ", nor are threads that did not enable the profiler"
+)
 # Translucent, so that they suit a light notebook and a dark one.
 _BAR, _NEGATIVE_BAR = "rgba(66,133,244,.35)", "rgba(52,168,83,.35)"
 
@@ -62,7 +66,10 @@ class _Section:
                 for device in sorted(ran[number], key=str)
             ] or [_Row(number, code, None, [])]
         calls = f"{function.calls} call{'' if function.calls == 1 else 's'}"
-        self.notes = [f"{calls}, measured on {' and '.join(map(str, self.devices))}.", *self._caveats()]
+        self.notes = [
+            f"{calls}, measured on {' and '.join(map(str, self.devices))}.",
+            *self._caveats(function),
+        ]
 
     def _cell(self, function: Function, number: int, device: torch.device, column: Column) -> _Cell:
         line = function.lines[number, device]
@@ -72,10 +79,14 @@ class _Section:
             return _Cell(function.hits[number, device] or function.calls)
         return _Cell(line.net) if column.name == NET else _Cell(*line.worst(column.stat, column.measure))
 
-    def _caveats(self) -> list[str]:
+    def _caveats(self, function: Function) -> list[str]:
         notes = []
-        if any(device != _targets.CPU for device in self.devices) and not torch.cuda.is_initialized():
-            notes.append('CUDA was never started. To measure the CPU, set the target GPU to "cpu".')
+        measured = any(cell.value is not None for row in self.rows for cell in row.cells)
+        used = any(line.worst("allocated_bytes.all", "peak")[0] for line in list(function.lines.values()))
+        if measured and not used and _targets.CPU not in self.devices:
+            notes.append(
+                'torch had nothing there. Set the target to "cuda" for the current GPU, or to "cpu".'
+            )
         missing = defaultdict(list)
         for (_, column), reason in self._reasons.items():
             if reason is not None:
@@ -146,7 +157,7 @@ def _why_bounded(device: torch.device, column: Column) -> str:
     if (obstacle := _targets.tap_obstacle(device)) is not None:
         return f"{obstacle}. For exact peaks, name {ALLOCATED_PEAK} in the profiler's columns before the run"
     if column.stat == "active_bytes.all":
-        return f"freed blocks were waiting for another stream, which {ALLOCATED_PEAK} leaves out"
+        return f"freed blocks may have been waiting for another stream, which {ALLOCATED_PEAK} leaves out"
     return "torch allocated on this GPU, and the tap saw nothing"
 
 
@@ -156,9 +167,11 @@ class LineTable:
     def __init__(
         self, functions: list[Function], columns: tuple[Column, ...], interruption: str | None
     ) -> None:
-        sections = (_Section(function, columns) for function in functions)
+        sections = [_Section(function, columns) for function in functions]
         self._sections = [section for section in sections if section.devices]
         self._warnings = [] if interruption is None else [f"Calls may be missing: {printable(interruption)}."]
+        if unseen := [printable(section.name) for section in sections if not section.devices]:
+            self._warnings.append(f"No call of {' or '.join(unseen)} was seen. {_UNSEEN}.")
 
     @property
     def rows(self) -> list[dict[str, Any]]:

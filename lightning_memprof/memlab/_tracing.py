@@ -184,3 +184,7 @@ def _pass_on(other: Any, frame: FrameType, event: str, argument: object) -> Any:
         present = sys.gettrace()
         sys.settrace((link if present is link.behind else _Link(link.chain, present)).trace)
     return result
+
+
+# All of this module that can run inside the traced program's calls.
+CALLED_BY_PYTHON = (_Monitor, _Link, _FrameTracer, _installed_link, _pass_on)

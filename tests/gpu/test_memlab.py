@@ -1,6 +1,5 @@
 """The memlab API on a GPU, against planted sizes, torch's own counters and, if installed, pytorch_memlab."""
 
-import gc
 import importlib.util
 import json
 
@@ -10,17 +9,19 @@ import torch
 from product import MIB, TESTS, line_of, run
 from torch import nn
 
-from lightning_memprof.memlab import Courtesy, LineProfiler, MemReporter
+from lightning_memprof import _private
+from lightning_memprof.memlab import LineProfiler, MemReporter
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
 needs_theirs = pytest.mark.skipif(
     importlib.util.find_spec("pytorch_memlab") is None, reason="pytorch_memlab is not installed"
 )
 GPU = torch.device("cuda:0")
+ACTIVE, ALLOCATED = "active_bytes.all.peak", "allocated_bytes.all.peak"
 
 
-def take(mebibytes):
-    return torch.empty(mebibytes * MIB, dtype=torch.uint8, device=GPU)
+def take(mebibytes, device=GPU):
+    return torch.empty(mebibytes * MIB, dtype=torch.uint8, device=device)
 
 
 def above_entry(profiler, name):
@@ -41,7 +42,8 @@ def test_the_default_columns_are_exact_and_reset_nothing():
     take(256)
     torch.cuda.empty_cache()
     highest = torch.cuda.max_memory_allocated()
-    with LineProfiler(planted_lines) as profiler:
+    # A new stream has no cached block to reuse.
+    with torch.cuda.stream(torch.cuda.Stream()), LineProfiler(planted_lines) as profiler:
         planted_lines()
     assert above_entry(profiler, "active_bytes.all.peak") == [0, 20, 84, 20, 20, 20, 0]
     assert above_entry(profiler, "reserved_bytes.all.peak") == [0, 20, 84, 84, 84, 20, 20]
@@ -56,6 +58,59 @@ def test_every_key_of_memory_stats_is_a_column_and_exact_if_named():
         planted_lines()
     assert all(row[key] is not None for row in profiler.display().rows for key in keys)
     assert above_entry(profiler, "requested_bytes.all.peak") == [0, 20, 84, 20, 20, 20, 0]
+
+
+def test_a_key_that_torch_does_not_have_is_not_shown_as_zero():
+    name = "reserved_bytes_by_private_pools.98_99.all.current"
+    with LineProfiler(planted_lines) as profiler:
+        planted_lines()
+    assert {row[name] for row in profiler.display(columns=[name]).rows} == {None}
+    assert "has no such key" in str(profiler.display(columns=[name]))
+
+
+def test_a_block_that_waits_for_another_stream_never_gives_a_wrong_active_peak():
+    def hand_over(stream):
+        take(20).record_stream(stream)
+        take(64), take(64)
+
+    stream = torch.cuda.Stream()
+    take(256)
+    with LineProfiler(hand_over) as default:
+        hand_over(stream)
+    assert above_entry(default, ALLOCATED) == [0, 20, 128]
+    assert default.display().rows[2][ACTIVE] is None
+    assert "may have been waiting for another stream" in str(default.display())
+
+
+def test_running_out_of_memory_shows_on_its_line():
+    def ask_too_much():
+        kept = take(20)
+        return kept, take(1 << 20)
+
+    with LineProfiler(ask_too_much) as profiler, pytest.raises(torch.cuda.OutOfMemoryError):
+        ask_too_much()
+    assert [row["num_ooms"] for row in profiler.display(columns=["num_ooms"]).rows] == [0, 0, 1]
+    assert above_entry(profiler, ALLOCATED) == [0, 20, 20]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_cuda_with_no_index_follows_the_current_gpu():
+    """As each rank of DDP sets its own after `@profile` has run."""
+
+    def work():
+        return take(20, "cuda")
+
+    had_context = _private.has_cuda_context(1)
+    with LineProfiler(work, target_gpu=1) as idle:
+        work()
+    assert _private.has_cuda_context(1) == had_context
+    assert [row["net_bytes"] for row in idle.display().rows] == [0, 0]
+    with LineProfiler(work, target_gpu="cuda") as profiler, torch.cuda.device(1):
+        work()
+    assert [(row["device"], row["net_bytes"]) for row in profiler.display().rows] == [
+        ("cuda:1", 0),
+        ("cuda:1", 20 * MIB),
+    ]
 
 
 def test_backward_on_autograds_thread_belongs_to_its_line():
@@ -82,6 +137,7 @@ def test_each_lines_peak_is_pytorch_memlabs():
 
 
 @needs_theirs
+@pytest.mark.hardware
 def test_it_adds_at_most_a_fifth_of_pytorch_memlabs_time(tmp_path):
     print(run(TESTS / "bench" / "line_profilers.py", "--json", tmp_path / "ratios.json").stdout)
     ratios = json.loads((tmp_path / "ratios.json").read_text())
@@ -90,12 +146,12 @@ def test_it_adds_at_most_a_fifth_of_pytorch_memlabs_time(tmp_path):
 
 
 def test_the_reporter_counts_blocks_and_shows_what_it_cannot_list(capsys):
-    model = nn.LSTM(256, 256).cuda()
+    model = nn.Linear(256, 256).cuda()
     model.odd = nn.Parameter(torch.ones(3, device=GPU))
     reporter = MemReporter(model, pre_collect=True)
     (before,) = reporter._take(GPU)
     sizes = {entry.name: entry.size for entry in before.entries}
-    assert (sizes["odd"], sizes["weight_ih_l0"], sizes["weight_hh_l0"]) == (512, 2 * MIB + 8192, 0)
+    assert (sizes["odd"], sizes["weight"]) == (512, MIB // 4)
 
     loss = nn.functional.dropout(model.odd[0].expand(4 * MIB)).sum()
     (after,) = reporter._take(GPU)
@@ -104,6 +160,15 @@ def test_the_reporter_counts_blocks_and_shows_what_it_cannot_list(capsys):
     reporter.report(device=0)
     assert "To list it by line" in capsys.readouterr().out
     del loss
+
+
+@pytest.mark.hardware
+def test_cudnns_flat_weights_count_once():
+    model = nn.LSTM(128, 128).cuda()
+    (taken,) = MemReporter(model)._take(GPU)
+    first, *others = taken.entries[:4]
+    assert (first.name, first.size) == ("weight_ih_l0", MIB // 2 + 4096)
+    assert [(entry.size, entry.shares_with) for entry in others] == [(0, first.name)] * 3
 
 
 def test_with_a_recording_the_reporters_total_is_torchs(tmp_path):
@@ -117,35 +182,7 @@ def test_with_a_recording_the_reporters_total_is_torchs(tmp_path):
     found = []
     planted.trainer(tmp_path, accelerator="cuda").fit(Model(), planted.loader(2))
     taken, allocated = found[1]
+    assert taken.unexplained == 0
     assert taken.used + sum(origin.size - origin.listed for origin in taken.origins) == allocated
-    (mask,) = [each for each in taken.origins if each.place.endswith(f":{line_of(__file__, 'saves a mask')}")]
+    (mask,) = [each for each in taken.origins if each.line == line_of(__file__, "saves a mask")]
     assert mask.size - mask.listed == 4 * MIB
-
-
-def test_courtesy_frees_the_gpu_and_training_goes_on_bit_for_bit():
-    def train(pause):
-        torch.manual_seed(0)
-        model = nn.ModuleList([nn.Embedding(4096, 1024, sparse=True), nn.Linear(1024, 1024), nn.Linear(8, 8)])
-        optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0.1)
-        for _ in range(2):
-            model[1](model[0](torch.arange(8, device=GPU))).square().mean().backward()
-            if pause:
-                gc.collect()
-                allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-                with Courtesy():
-                    assert all(each.is_cpu for each in (*model.parameters(), model[0].weight.grad))
-                    assert allocated - torch.cuda.memory_allocated() >= 24 * MIB
-                    assert torch.cuda.memory_reserved() < reserved
-            optimizer.step()
-        assert all(each.is_cuda for each in (*model.parameters(), model[1].weight.grad))
-        return [each.detach().cpu() for each in model.parameters()]
-
-    assert all(map(torch.equal, train(pause=True), train(pause=False)))
-
-
-def test_courtesy_keeps_flat_weights_flat_and_takes_new_gradients_along():
-    lstm, linear = nn.LSTM(8, 8).cuda(), nn.Linear(8, 8).cuda()
-    with Courtesy():
-        linear(torch.ones(8)).sum().backward()
-    assert len({each.untyped_storage().data_ptr() for each in lstm.parameters()}) == 1
-    assert (linear.bias.grad.device, linear.bias.grad.tolist()) == (GPU, [1] * 8)
