@@ -9,6 +9,8 @@ import torch
 from lightning_memprof.memlab import LineProfiler, MemReporter, _scan
 
 PEAK = "allocated_bytes.all.peak"
+# An older torch cannot flatten a key that is a tuple.
+POOL = (0, 1) if torch.__version__ >= "2.16" else "0_1"
 
 
 class Gpu:
@@ -31,7 +33,7 @@ class Gpu:
         if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
             stat = stat | {"allocated": 0, "freed": 0}
         pools = {name: {"all": stat} for name in ("allocated_bytes", "active_bytes", "reserved_bytes")}
-        return pools | {"num_ooms": self.ooms, "reserved_bytes_by_private_pools": {(0, 1): {"all": stat}}}
+        return pools | {"num_ooms": self.ooms, "reserved_bytes_by_private_pools": {POOL: {"all": stat}}}
 
 
 @pytest.fixture

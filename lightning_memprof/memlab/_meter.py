@@ -105,6 +105,9 @@ class Meter:
             self._interrupt("a debugger, another tracer or an interrupt removed the profiler's tracer")
 
     def start(self, frame: FrameType) -> None:
+        if id(frame.f_code) in _targets.EMPTIES_THE_CACHE:
+            for gauge in list(self._gauges.values()):
+                gauge.cache_was_emptied = True
         self._move(frame, frame.f_lineno, starts=True)
 
     def line(self, frame: FrameType, number: int) -> None:
@@ -119,7 +122,7 @@ class Meter:
         codes = [function.code for profile in self._profiles for function in profile.functions.values()]
         if codes:
             self._tracer = self._tracer or _tracing.tracer(self)
-            self._tracer.follow(codes)
+            self._tracer.follow([*codes, *_targets.EMPTIES_THE_CACHE.values()])
         elif self._tracer is not None:
             self._tracer.close()
             self._tracer, self._gauges, self._runs = None, {}, {}
@@ -158,18 +161,18 @@ class Meter:
             self._abandon(ending)
             ending = []
         beginning = [
-            (profile, function, self._gauge(_targets.now(profile.device)))
+            (profile, self._gauge(_targets.now(profile.device)), function)
             for profile in self._profiles
             if number is not None and (function := profile.functions.get(id(code))) is not None
         ]
-        for gauge in {*(run[1] for run in ending), *(each[2] for each in beginning)}:
+        for gauge in {each[1] for each in ending + beginning}:
             gauge.read()
         for _, gauge, run in ending:
             gauge.native.end(run)
-        if number is None:
+        if number is None or not beginning:
             return
         runs = self._runs[id(frame)] = []
-        for profile, function, gauge in beginning:
+        for profile, gauge, function in beginning:
             if not function.wanted_peaks <= gauge.peaks_without_reset:
                 gauge.reset_peaks()
             place = (number, gauge.device)

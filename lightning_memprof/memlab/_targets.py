@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +19,16 @@ CURRENT_GPU = torch.device("cuda")
 _CPU_STATS = ("allocated_bytes.all", "active_bytes.all", "allocation.all")
 _ASYNC = "cudaMallocAsync"
 _ASYNC_STATS = ("allocated_bytes.all", "active_bytes.all", "reserved_bytes.all")
+
+
+def _emptying_code() -> list[CodeType]:
+    owners = (torch.cuda, getattr(torch, "accelerator", None))
+    functions = (inspect.unwrap(each.empty_cache) for each in owners if each and hasattr(each, "empty_cache"))
+    return [function.__code__ for function in functions if isinstance(function, FunctionType)]
+
+
+# By identity. The tap hears nothing when these hand memory back.
+EMPTIES_THE_CACHE = {id(code): code for code in _emptying_code()}
 
 
 def resolve(target: Target) -> torch.device:
@@ -100,11 +112,14 @@ class Gauge:
         tapped = tap_obstacle(device) is None
         self.native = _native.Gauge(self._gpu, tapped)
         self.peaks_without_reset = {*DEFAULT_COLUMNS, *([ALLOCATED_PEAK] if tapped else [])}
-        self._has_stats = False
+        self._has_stats = self.cache_was_emptied = False
         if self._gpu is None and tapped:
             self._adopt()
 
     def read(self) -> None:
+        if not (self.native.needs_reading() or self.cache_was_emptied):
+            return
+        self.cache_was_emptied = False
         stats: dict[str, Any] = {}
         if self._gpu is not None and (self._has_stats or has_statistics()):
             self._has_stats, stats = True, _private.cuda_stats(self._gpu)

@@ -2,6 +2,7 @@
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use memprof_recorder::watch::{self, Bounds, RunId, Stat};
 use memprof_tap::Allocator;
@@ -61,6 +62,10 @@ impl Gauge {
 
     fn adopt(&self, blocks: Vec<(usize, usize)>) {
         self.lock().adopt(&blocks);
+    }
+
+    fn needs_reading(&self) -> bool {
+        self.lock().needs_reading(Instant::now())
     }
 
     fn read(&self, stats: &Bound<'_, PyDict>) -> PyResult<()> {

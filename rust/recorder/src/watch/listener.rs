@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use memprof_tap::{Allocator, Event, Sink, Totals};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -49,12 +50,17 @@ fn signed(size: usize) -> i64 {
 pub struct Listener {
     allocator: Allocator,
     state: Mutex<(Highs, Ledger)>,
+    events: AtomicU64,
 }
 
 impl Listener {
     pub fn new(allocator: Allocator) -> Self {
         let ledger = Ledger { freed_early: Some(FxHashSet::default()), ..Ledger::default() };
-        Self { allocator, state: Mutex::new((Highs::default(), ledger)) }
+        Self { allocator, state: Mutex::new((Highs::default(), ledger)), events: AtomicU64::new(0) }
+    }
+
+    pub fn events(&self) -> u64 {
+        self.events.load(Ordering::Acquire)
     }
 
     pub fn adopt(&self, blocks: &[(usize, usize)]) {
@@ -104,7 +110,10 @@ impl Sink for Listener {
                     freed.insert(address);
                 }
             }
-            _ => {}
+            Event::Free { allocator, .. } | Event::OutOfMemory { allocator, .. }
+                if allocator == self.allocator => {}
+            _ => return,
         }
+        self.events.fetch_add(1, Ordering::Release);
     }
 }

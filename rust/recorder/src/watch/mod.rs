@@ -12,11 +12,15 @@ mod names;
 mod tests;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 pub use figures::{Bounds, Figures, Stat};
 use listener::{Highs, Listener};
 use memprof_tap::{Allocator, Subscription};
 use names::{ACTIVE, ALLOCATED, RESERVED};
+
+/// Emptying torch's cache sends no event. Handing a segment back to the driver takes longer than this.
+const TOO_SHORT_TO_RELEASE: Duration = Duration::from_micros(25);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -81,6 +85,9 @@ pub struct Gauge {
     begun: u64,
     /// Whether a freed block has ever been seen waiting for another stream.
     blocks_wait: bool,
+    /// The tap's count of events at the last `needs_reading`, and when `last` was last known to hold.
+    events: u64,
+    confirmed: Option<Instant>,
 }
 
 impl Gauge {
@@ -90,7 +97,15 @@ impl Gauge {
             let listener = Arc::new(Listener::new(allocator));
             (Arc::clone(&listener), memprof_tap::subscribe(listener))
         });
-        Self { tap, last: Vec::new(), open: Vec::new(), begun: 0, blocks_wait: false }
+        Self {
+            tap,
+            last: Vec::new(),
+            open: Vec::new(),
+            begun: 0,
+            blocks_wait: false,
+            events: 0,
+            confirmed: None,
+        }
     }
 
     /// Takes in CPU blocks that are older than the gauge, as addresses and sizes. Call it once.
@@ -98,6 +113,16 @@ impl Gauge {
         if let Some((listener, _)) = &self.tap {
             listener.adopt(blocks);
         }
+    }
+
+    /// Whether the last reading may be out of date. Most lines allocate nothing, and a reading is slow.
+    pub fn needs_reading(&mut self, now: Instant) -> bool {
+        let events = self.tap.as_ref().map_or(0, |(listener, _)| listener.events());
+        // Silence proves nothing until the tap has been heard.
+        let quiet = std::mem::replace(&mut self.events, events) == events && events > 0;
+        let brief = self.confirmed.is_some_and(|then| now.duration_since(then) < TOO_SHORT_TO_RELEASE);
+        self.confirmed = (quiet && brief).then_some(now);
+        self.confirmed.is_none()
     }
 
     /// Brings the open runs up to now. torch has no statistics for the CPU, so the tap's are used.
@@ -118,6 +143,7 @@ impl Gauge {
             since.iter().enumerate().for_each(|(index, next)| slot(&mut run.figures, index).extend(*next));
         }
         self.last = now;
+        self.confirmed = Some(Instant::now());
     }
 
     /// Resets the CPU's peaks, straight after a `read`. The caller must do the same to a GPU's.

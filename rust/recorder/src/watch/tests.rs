@@ -1,5 +1,7 @@
 //! Holds a gauge against a model of the CUDA allocator that knows every run's true figures.
 
+use std::time::Duration;
+
 use memprof_tap::{Allocator, Event, Sink, Totals};
 use proptest::prelude::*;
 
@@ -172,6 +174,24 @@ fn a_block_that_was_freed_while_the_list_was_made_is_not_adopted() {
     let run = gauge.begin(&line);
     gauge.end(run);
     assert_eq!(line.worst("allocated_bytes.all").current, 30);
+}
+
+#[test]
+fn a_reading_is_spared_only_after_a_brief_silence_of_a_tap_that_works() {
+    let mut gauge = Gauge::new(Some(GPU));
+    let mut needs_after = |event: Option<Event>, microseconds| {
+        gauge.read(&[]);
+        event.into_iter().for_each(|event| gauge.tap.as_ref().unwrap().0.event(event));
+        gauge.needs_reading(gauge.confirmed.unwrap() + Duration::from_micros(microseconds))
+    };
+    let totals = Some(Totals { allocated: 0, reserved: 0 });
+    assert!(needs_after(None, 1));
+    assert!(needs_after(Some(Event::Allocate { allocator: GPU, address: 1, size: 1, totals }), 1));
+    assert!(!needs_after(None, 1));
+    assert!(needs_after(None, 1000));
+    assert!(needs_after(Some(Event::Free { allocator: GPU, address: 1, totals }), 1));
+    assert!(needs_after(Some(Event::OutOfMemory { allocator: GPU, size: 1, totals }), 1));
+    assert!(!needs_after(Some(Event::Free { allocator: Allocator::Cuda(1), address: 1, totals }), 1));
 }
 
 #[test]
