@@ -135,7 +135,9 @@ proptest! {
     fn a_peak_is_exact_or_says_that_it_is_not(actions in prop::collection::vec(action(), 0..80), resets: bool) {
         for backend in [Backend::Tapped, Backend::Silent, Backend::Async] {
             let mut model = Model::new(backend, resets);
-            actions.iter().for_each(|action| model.act(*action));
+            for action in &actions {
+                model.act(*action);
+            }
         }
     }
 }
@@ -181,7 +183,9 @@ fn a_reading_is_spared_only_after_a_brief_silence_of_a_tap_that_works() {
     let mut gauge = Gauge::new(Some(GPU));
     let mut needs_after = |event: Option<Event>, microseconds| {
         gauge.read(&[]);
-        event.into_iter().for_each(|event| gauge.tap.as_ref().unwrap().0.event(event));
+        if let Some(event) = event {
+            gauge.tap.as_ref().unwrap().0.event(event);
+        }
         gauge.needs_reading(gauge.confirmed.unwrap() + Duration::from_micros(microseconds))
     };
     let totals = Some(Totals { allocated: 0, reserved: 0 });
