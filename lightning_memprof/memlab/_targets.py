@@ -138,4 +138,5 @@ class Gauge:
             ours = [part for part in parts if part.device == CPU and _storages.reports_its_free(part.tensor)]
         # Only a recording knows of what autograd has saved.
         recorded = _recording.live_blocks("cpu") or []
-        self.native.adopt([(each.address, each.size) for each in (*ours, *recorded)])
+        blocks = [(part.address, part.size) for part in ours]
+        self.native.adopt(blocks + [(block.address, block.size) for block in recorded])
