@@ -190,6 +190,25 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return bool(dynamo) or isinstance(module, torch.jit.ScriptModule)
 
 
+def never_compile(code: CodeType) -> None:
+    """Makes torch.compile run this code as it is. Unlike `torch.compiler.disable`, it adds no frame."""
+    import torch
+
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(code)
+    else:
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+
+
+def compiler_switch() -> Callable[[Any], Any]:
+    """It sets what compiles this thread's new frames, or None for nothing, and returns what did."""
+    import torch
+
+    return torch._C._dynamo.eval_frame.set_eval_frame
+
+
 def dispatch_mode_class() -> type:
     from torch.utils._python_dispatch import TorchDispatchMode
 
