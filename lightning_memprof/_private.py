@@ -219,6 +219,25 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return bool(dynamo) or isinstance(module, torch.jit.ScriptModule)
 
 
+def never_compile(code: CodeType) -> None:
+    """Makes torch.compile run this code as it is. Unlike `torch.compiler.disable`, it adds no frame."""
+    import torch
+
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(code)
+    else:
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+
+
+def compiler_switch() -> Callable[[Any], Any]:
+    """It sets what compiles this thread's new frames, or None for nothing, and returns what did."""
+    import torch
+
+    return torch._C._dynamo.eval_frame.set_eval_frame
+
+
 def dispatch_mode_class() -> type:
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -332,6 +351,23 @@ def loaders_of(trainer: Any) -> list[tuple[str, Any]]:
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The public accessors refuse a tensor that is not coalesced."""
     return [tensor._indices(), tensor._values()]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def storage_has_other_users(storage: torch.UntypedStorage) -> bool:
+    """Whether anything holds it besides this Python object."""
+    import torch
+
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def unwrapped_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """What `LightningModule.optimizers()` returns has no state of its own."""
+    inner: torch.optim.Optimizer = vars(optimizer).get("_optimizer", optimizer)
+    return inner
 
 
 def cuda_stats(index: int) -> dict[str, Any]:
