@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_memprof._callback import MemProfCallback
     from lightning_memprof._profiler import MemLabProfiler
+    from lightning_memprof._report import Finding, Report, StackLine, Table, load
 
-__all__ = ["MemLabProfiler", "MemProfCallback"]
+__all__ = ["Finding", "MemLabProfiler", "MemProfCallback", "Report", "StackLine", "Table", "load"]
 
-_HOMES = {"MemLabProfiler": "_profiler", "MemProfCallback": "_callback"}
+_HOMES = {
+    "Finding": "_report",
+    "MemLabProfiler": "_profiler",
+    "MemProfCallback": "_callback",
+    "Report": "_report",
+    "StackLine": "_report",
+    "Table": "_report",
+    "load": "_report",
+}
 
 
 def __getattr__(name: str) -> Any:

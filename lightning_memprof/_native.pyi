@@ -1,6 +1,7 @@
 """The Rust extension. Every failure of the recorder is a RuntimeError."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from lightning_memprof._inquiry import Settings
 from lightning_memprof._recording import Identity
@@ -26,6 +27,25 @@ def alarm(run_folder: str, rank: int, segment: int) -> str | None:
 
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
+
+class Merged:
+    run_id: str
+    warnings: list[str]
+    def __init__(self, folder: Path, run: str | None) -> None: ...
+    @staticmethod
+    def table_names() -> list[str]: ...
+    def table(self, name: str) -> Batches: ...
+    def findings(self) -> str: ...
+    def json(self) -> str: ...
+    def text(self) -> str: ...
+    def html(self) -> tuple[str, list[str]]:
+        """Returns the page, and warnings."""
+
+class Batches:
+    columns: list[str]
+    rows: int
+    warnings: list[str]
+    def stream(self) -> object: ...
 
 class Owner:
     def __init__(

@@ -2,10 +2,14 @@
 
 import json
 import os
+import pty
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 
+import made_up
 import planted
 import pytest
 from product import TESTS, cli, device, merge
@@ -51,7 +55,7 @@ def test_any_folder_above_or_inside_the_run_will_do(logs, tmp_path):
         assert merge(folder) == expected
 
 
-@pytest.mark.parametrize("command", ["merge", "list", "lines", "traffic"])
+@pytest.mark.parametrize("command", ["merge", "list", "lines", "traffic", "diff", "check"])
 @pytest.mark.parametrize("kind", ["empty", "absent", "file", "foreign"])
 def test_a_wrong_folder_says_what_was_looked_for(tmp_path, command, kind):
     folder = tmp_path / "logs"
@@ -75,6 +79,7 @@ def test_a_wrong_folder_says_what_was_looked_for(tmp_path, command, kind):
         (["merge", "--rank", "3"], "no rank 3"),
         (["merge", "--format", "xml"], "json"),
         (["merge", "--output", "/nowhere/report.txt"], "/nowhere/report.txt"),
+        (["merge", "--format", "json", "--rank", "0"], "every rank"),
         (["lines", "--device", "cuda:1"], "It has: cpu"),
         (["lines", "--device", "gpu"], "cuda:N"),
     ],
@@ -88,6 +93,20 @@ def test_bad_usage_exits_with_two(recorded, arguments, message):
 def test_output_goes_to_the_file(recorded, tmp_path):
     assert cli("merge", recorded, "--format", "json", "--output", tmp_path / "report.json").stdout == ""
     assert json.loads((tmp_path / "report.json").read_text()) == merge(recorded)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.HTML", "<!doctype"), ("a.json", "{"), ("a.log", "Rank 0")])
+def test_the_files_name_gives_the_format(recorded, tmp_path, name, start):
+    cli("merge", recorded, "--output", tmp_path / name)
+    assert (tmp_path / name).read_text().startswith(start)
+
+
+def test_help_lists_every_command_and_each_has_its_own():
+    listed = cli("--help").stdout.partition("Commands:\n")[2].partition("\n\n")[0]
+    commands = [line.split()[0] for line in listed.splitlines()]
+    assert commands == ["merge", "list", "lines", "traffic", "diff", "check", "explain", "run", "help"]
+    for command in commands[:-1]:
+        assert f"Usage: lightning-memprof {command}" in cli("help", command).stdout
 
 
 def test_each_damaged_or_missing_file_is_named_and_the_rest_is_reported(logs):
@@ -111,10 +130,73 @@ def test_a_run_with_nothing_readable_exits_with_two(logs):
     assert "phases-000-00000.parquet is damaged" in done.stderr
 
 
-def test_a_closed_pipe_ends_quietly(recorded):
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [(["merge"], 0), (["merge", "--format", "html"], 0), (["check", "--max-peak", "1B"], 1)],
+)
+def test_a_closed_pipe_ends_quietly(recorded, arguments, code):
     read, write = os.pipe()
     os.close(read)
-    command = [sys.executable, "-m", "lightning_memprof", "merge", recorded]
+    command = [sys.executable, "-m", "lightning_memprof", *arguments, recorded]
     done = subprocess.run(command, stdout=write, stderr=subprocess.PIPE, cwd=TESTS, check=False)
     os.close(write)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, done.stderr) == (code, b"")
+
+
+@contextmanager
+def on_terminal(*arguments, **variables):
+    """Yields the process, and a function that reads its screen up to some text or to the end."""
+    ours, theirs = pty.openpty()
+    settings = {name: value for name, value in os.environ.items() if "COLOR" not in name}
+    process = subprocess.Popen(
+        [sys.executable, "-m", "lightning_memprof", *arguments],
+        stdout=theirs,
+        stderr=theirs,
+        cwd=TESTS,
+        env=settings | {"TERM": "xterm"} | variables,
+    )
+    os.close(theirs)
+
+    def read(until=None):
+        screen = b""
+        # Reading a terminal that nobody has open any more is an error.
+        with suppress(OSError):
+            while until is None or until.encode() not in screen:
+                screen += os.read(ours, 4096)
+        return screen.decode()
+
+    try:
+        yield process, read
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+
+
+@pytest.mark.parametrize("arguments", [["check"], ["merge", "--rank", "9"], ["merge", "--wrong"]])
+def test_only_a_terminal_gets_colour_and_not_under_no_color(recorded, arguments):
+    piped = cli(*arguments, recorded, check=False)
+    assert "\x1b" not in piped.stdout + piped.stderr
+    with on_terminal(*arguments, recorded) as (_, read):
+        assert "\x1b[" in read()
+    with on_terminal(*arguments, recorded, NO_COLOR="1") as (_, read):
+        assert read().replace("\r", "") == piped.stdout + piped.stderr
+
+
+def test_a_page_is_not_poured_into_a_terminal(recorded):
+    with on_terminal("merge", recorded, "--format", "html") as (process, read):
+        assert "--output report.html" in read()
+        assert process.wait() == 2
+
+
+def test_a_long_merge_shows_progress_and_ends_quietly_on_ctrl_c(tmp_path):
+    (journal,) = made_up.job(tmp_path, ranks=1, steps=10_000).glob("rank=0/*")
+    for rank in range(1, 400):
+        (tmp_path / f"rank={rank}").mkdir()
+        os.link(journal, tmp_path / f"rank={rank}" / journal.name)
+    with on_terminal("merge", tmp_path, "--output", tmp_path / "report.html") as (process, read):
+        assert "Merging ranks [" in read(until="/400")
+        process.send_signal(signal.SIGINT)
+        assert "\n" not in read()
+        assert process.wait() == -signal.SIGINT
+    assert not (tmp_path / "report.html").exists()

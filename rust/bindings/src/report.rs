@@ -1,14 +1,115 @@
 //! The command and the report, for Python.
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::PathBuf;
 
+use arrow_array::RecordBatchIterator;
+use arrow_array::ffi_stream::FFI_ArrowArrayStream;
+use memprof_format::tables;
+use memprof_report::{ArrowTable, Error, Progress, Recording, render};
+use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
 
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| memprof_report::cli::main(arguments))
 }
 
+#[allow(clippy::needless_pass_by_value, reason = "for map_err")]
+fn exception(error: Error) -> PyErr {
+    let message = error.to_string();
+    match &error {
+        Error::Folder(memprof_format::Error::Io { source, .. }) => {
+            std::io::Error::new(source.kind(), message).into()
+        }
+        Error::NoRuns(_) => std::io::Error::new(ErrorKind::NotFound, message).into(),
+        Error::Threads(_) => super::runtime_error(message),
+        _ => PyValueError::new_err(message),
+    }
+}
+
+#[pyclass(frozen, module = "lightning_memprof._native")]
+struct Merged(Recording);
+
+#[pymethods]
+impl Merged {
+    #[new]
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+    fn new(py: Python<'_>, folder: PathBuf, run: Option<&str>) -> PyResult<Self> {
+        py.detach(|| Recording::open(&folder, run, &Progress::default())).map(Self).map_err(exception)
+    }
+
+    #[staticmethod]
+    fn table_names() -> Vec<&'static str> {
+        tables::ALL.iter().map(|entry| entry.name).collect()
+    }
+
+    #[getter]
+    fn run_id(&self) -> &str {
+        &self.0.report.run.id
+    }
+
+    #[getter]
+    fn warnings(&self) -> Vec<String> {
+        self.0.report.warnings.clone()
+    }
+
+    fn findings(&self) -> String {
+        render::json(&self.0.report.findings)
+    }
+
+    fn json(&self, py: Python<'_>) -> String {
+        py.detach(|| render::json(&self.0.report))
+    }
+
+    fn text(&self) -> String {
+        render::overview(&self.0.report)
+    }
+
+    fn html(&self, py: Python<'_>) -> PyResult<(String, Vec<String>)> {
+        let html = py.detach(|| render::html(&self.0, None, &Progress::default())).map_err(exception)?;
+        Ok((html.page, html.warnings))
+    }
+
+    fn table(&self, py: Python<'_>, name: &str) -> PyResult<Batches> {
+        let entry = tables::ALL.iter().find(|entry| entry.name == name);
+        let entry = entry.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?;
+        py.detach(|| self.0.table(entry)).map(Batches).map_err(exception)
+    }
+}
+
+#[pyclass(frozen, module = "lightning_memprof._native")]
+struct Batches(ArrowTable);
+
+#[pymethods]
+impl Batches {
+    #[getter]
+    fn columns(&self) -> Vec<&str> {
+        self.0.schema.fields().iter().map(|field| field.name().as_str()).collect()
+    }
+
+    #[getter]
+    fn rows(&self) -> usize {
+        self.0.batches.iter().map(arrow_array::RecordBatch::num_rows).sum()
+    }
+
+    #[getter]
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings.clone()
+    }
+
+    /// The batches are shared, not copied. A stream that nobody takes is released with its capsule.
+    fn stream<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
+        let batches =
+            RecordBatchIterator::new(self.0.batches.clone().into_iter().map(Ok), self.0.schema.clone());
+        PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(batches)), c"arrow_array_stream")
+    }
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Merged>()?;
+    module.add_class::<Batches>()?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

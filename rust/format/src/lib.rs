@@ -6,6 +6,7 @@
 
 mod discover;
 mod error;
+mod export;
 mod journal;
 mod names;
 mod reader;
@@ -18,6 +19,7 @@ mod writer;
 
 pub use discover::{Run, find_runs};
 pub use error::Error;
+pub use export::Export;
 pub use journal::Frame;
 pub use names::rank_folder;
 pub use reader::{RankReader, SegmentReader};

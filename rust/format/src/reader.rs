@@ -136,12 +136,20 @@ impl SegmentReader {
 
     /// Calls `visit` with each row of a table, in the order of writing.
     pub fn scan<T: Table>(&self, mut visit: impl FnMut(T)) {
+        self.scan_batches(T::NAME, |path, batch| visit_rows(path, batch, &mut visit));
+    }
+
+    /// Calls `visit` with each batch of a table, and the file that it is from.
+    pub(crate) fn scan_batches(
+        &self,
+        table: &str,
+        mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
+    ) {
         for part in self.parts.values() {
-            let scanned = match (part.parquet.get(T::NAME), &part.journal) {
+            let scanned = match (part.parquet.get(table), &part.journal) {
                 (Some(path), _) => guarded(path, || scan_parquet(path, &mut visit)),
                 (None, Some(journal)) => guarded(&journal.path, || {
-                    let mut batches = journal.batches(T::NAME);
-                    batches.try_for_each(|batch| visit_rows(&journal.path, &batch?, &mut visit))
+                    journal.batches(table).try_for_each(|batch| visit(&journal.path, &batch?))
                 }),
                 (None, None) => Ok(()),
             };
@@ -188,10 +196,13 @@ fn open_parquet(path: &Path) -> Result<(ParquetRecordBatchReaderBuilder<File>, S
     Ok((builder, tables))
 }
 
-fn scan_parquet<T: Table>(path: &Path, visit: &mut impl FnMut(T)) -> Result<(), Error> {
+fn scan_parquet(
+    path: &Path,
+    visit: &mut impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
+) -> Result<(), Error> {
     let (builder, _) = open_parquet(path)?;
     for batch in builder.with_batch_size(BATCH_ROWS).build().map_err(|error| Error::damaged(path, error))? {
-        visit_rows(path, &batch.map_err(|error| Error::damaged(path, error))?, visit)?;
+        visit(path, &batch.map_err(|error| Error::damaged(path, error))?)?;
     }
     Ok(())
 }

@@ -119,7 +119,7 @@ impl Thinner {
     }
 }
 
-fn keys(batch: &RecordBatch, names: &[&str]) -> Result<Vec<Vec<u8>>, ArrowError> {
+pub fn keys(batch: &RecordBatch, names: &[&str]) -> Result<Vec<Vec<u8>>, ArrowError> {
     let schema = batch.schema();
     let columns = names.iter().map(|name| Ok(batch.column(schema.index_of(name)?).clone()));
     let columns = columns.collect::<Result<Vec<_>, ArrowError>>()?;

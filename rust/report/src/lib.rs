@@ -2,9 +2,11 @@
 //!
 //! This crate knows a job only through its files. What they do not hold is `None`, never zero.
 
+mod check;
 pub mod cli;
 mod dating;
 pub mod diagnoses;
+mod diff;
 mod evidence;
 mod gpus;
 mod imbalance;
@@ -12,9 +14,14 @@ mod ledger;
 mod mean;
 mod merge;
 pub mod model;
+mod progress;
 mod rank;
+mod recording;
 pub mod render;
+mod series;
 mod words;
 
 pub use merge::{Error, alarm, list, merge, summary};
 pub use model::Report;
+pub use progress::Progress;
+pub use recording::{ArrowTable, Recording};

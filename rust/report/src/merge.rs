@@ -8,6 +8,7 @@ use rayon::prelude::*;
 
 use crate::gpus::{self, Pids};
 use crate::model::{Finding, Gpu, RankReport, Report, RunInfo, RunListing, SourceText};
+use crate::progress::Progress;
 use crate::rank::{self, Loaded};
 use crate::{diagnoses, imbalance, render};
 
@@ -40,7 +41,7 @@ pub enum Error {
 }
 
 /// rayon's global pool would deadlock in a forked child.
-fn in_own_pool<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R, Error> {
+pub(crate) fn in_own_pool<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R, Error> {
     Ok(rayon::ThreadPoolBuilder::new().build()?.install(work))
 }
 
@@ -57,14 +58,25 @@ fn runs_under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), Error> {
 
 /// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
 pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
+    Ok(merge_run(folder, wanted, &Progress::default())?.0)
+}
+
+/// As [`merge`], and says where the files of the report's ranks are.
+pub(crate) fn merge_run(
+    folder: &Path,
+    wanted: Option<&str>,
+    progress: &Progress,
+) -> Result<(Report, Run), Error> {
     let (runs, mut warnings) = runs_under(folder)?;
     let mut run = choose(&runs, wanted)?.clone();
+    progress.begin("Merging ranks", run.ranks.len());
     in_own_pool(|| {
         let source = Mutex::default();
         let loaded = run.ranks.par_iter().map(|(rank, folders)| {
             let reader = RankReader::open(folders);
             (rank::load(*rank, &reader.segments, &source), reader.into_warnings())
         });
+        let loaded = loaded.inspect(|_| progress.advance());
         let (loaded, problems): (Vec<_>, Vec<_>) = loaded.unzip();
         warnings.extend(problems.iter().flatten().map(ToString::to_string));
         warnings.dedup();
@@ -86,6 +98,7 @@ pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
         diagnoses::conclude(&mut report);
         Ok(report)
     })?
+    .map(|report| (report, run))
 }
 
 fn choose<'a>(runs: &'a [Run], wanted: Option<&str>) -> Result<&'a Run, Error> {

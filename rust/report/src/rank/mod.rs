@@ -1,7 +1,7 @@
 //! Reads one rank's files into its report. Ranks are read in parallel, each on its own.
 
 mod activity;
-mod code;
+pub(crate) mod code;
 mod device;
 mod held;
 mod host;

@@ -1,13 +1,20 @@
-//! Turns a report into text or JSON. Nothing here computes a figure that the report lacks.
+//! Turns a report into text, JSON or a web page. Only the page reads more than the report holds.
 
+mod check;
+mod diff;
+mod explain;
+mod html;
 mod text;
 
+pub(crate) use check::check;
+pub(crate) use diff::diff;
+pub(crate) use explain::{codes, explain};
+pub use html::{Html, html};
+use serde::Serialize;
 pub use text::{account, clean, lines, list, overview, ranks, summary, traffic};
 
-use crate::Report;
-
 /// # Panics
-/// Never: every key of a report is a string.
-pub fn json(report: &Report) -> String {
-    serde_json::to_string_pretty(report).expect("a report is valid JSON") + "\n"
+/// Never for a report or a diff, in which every key is a string.
+pub fn json(value: &impl Serialize) -> String {
+    serde_json::to_string_pretty(value).expect("a report is valid JSON") + "\n"
 }

@@ -3,7 +3,7 @@
 mod account;
 mod findings;
 mod gpus;
-mod holders;
+pub(crate) mod holders;
 mod host;
 mod lines;
 mod list;

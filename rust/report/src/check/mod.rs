@@ -1,0 +1,181 @@
+//! `check`: holds a report against limits. What was not measured never passes.
+
+mod limit;
+pub mod trigger;
+
+use std::cmp::Reverse;
+
+pub use limit::Limit;
+use memprof_format::{Bytes, Device, Rank, Source, Status};
+pub use trigger::Trigger;
+
+use crate::model::{DeviceReport, LineBytes, Peak, RankReport};
+use crate::{Report, words};
+
+pub struct Limits {
+    pub peak: Option<Limit>,
+    pub imbalance: Option<Limit>,
+    pub fail_on: Vec<Trigger>,
+}
+
+pub struct Verdict<'a> {
+    pub passed: bool,
+    pub text: String,
+    /// The lines behind a failure.
+    pub lines: &'a [LineBytes],
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "--max-peak {0} needs the size of {2} on rank {1}, and {why}. Give a size instead, such as 12GiB.",
+    why = if *.2 == Device::Cpu { "only GPUs have one" } else { "NVML did not record it" }
+)]
+pub struct UnknownTotal(Limit, Rank, Device);
+
+impl Verdict<'_> {
+    fn new(passed: bool, text: String) -> Self {
+        Self { passed, text, lines: &[] }
+    }
+}
+
+pub fn check<'a>(report: &'a Report, limits: &Limits) -> Result<Vec<Verdict<'a>>, UnknownTotal> {
+    let mut verdicts = completeness(report);
+    if let Some(limit) = &limits.peak {
+        verdicts.extend(peak(report, limit)?);
+    }
+    verdicts.extend(limits.imbalance.as_ref().map(|limit| imbalance(report, limit)));
+    if !limits.fail_on.is_empty() {
+        verdicts.extend(findings(report, &limits.fail_on));
+    }
+    Ok(verdicts)
+}
+
+/// The training device, and any other GPU that the rank used.
+fn judged(rank: &RankReport) -> impl Iterator<Item = (&DeviceReport, &Peak)> {
+    let peaks = rank.devices.iter().filter_map(|device| Some((device, device.peak.as_ref()?)));
+    peaks.filter(|(device, peak)| {
+        Some(device.device) == rank.training_device
+            || (device.device != Device::Cpu && peak.at_least_bytes > Bytes::ZERO)
+    })
+}
+
+/// "Ranks 0-3", or nothing if no rank is so.
+fn ranks_that(report: &Report, are: impl Fn(&RankReport) -> bool) -> Option<String> {
+    let ranks: Vec<_> = report.ranks.iter().filter(|rank| are(rank)).map(|rank| rank.rank).collect();
+    (!ranks.is_empty()).then(|| words::capitalized(&words::ranks(ranks)))
+}
+
+fn completeness(report: &Report) -> Vec<Verdict<'static>> {
+    let of_ranks =
+        |are: fn(&RankReport) -> bool, what: &str| Some(format!("{} {what}.", ranks_that(report, are)?));
+    let missing = &report.run.missing_ranks;
+    let faults = [
+        (!missing.is_empty())
+            .then(|| format!("There is no recording of {}.", words::ranks(missing.iter().copied()))),
+        of_ranks(|rank| rank.status == Status::Oom, "ran out of memory"),
+        of_ranks(|rank| rank.status == Status::Failed, "failed"),
+        of_ranks(|rank| rank.status == Status::Unfinished, "did not finish, so the peak may be yet to come"),
+        of_ranks(|rank| rank.peak().is_none(), "measured no memory on the training device"),
+        of_ranks(|rank| rank.stages.iter().all(|stage| stage.steps == 0), "finished no step"),
+        of_ranks(
+            |rank| judged(rank).any(|(_, peak)| peak.bytes.is_none()),
+            "recorded no exact peak: torch's counters only bound it",
+        ),
+        of_ranks(
+            |rank| rank.notes.iter().any(|note| note.contains("rows were dropped")),
+            "lost rows to a slow disk",
+        ),
+        (!report.warnings.is_empty())
+            .then(|| format!("Not all could be read: {}.", words::count(report.warnings.len(), "warning"))),
+    ];
+    let faults: Vec<_> = faults.into_iter().flatten().map(|text| Verdict::new(false, text)).collect();
+    if faults.is_empty() {
+        let ranks = words::count(report.ranks.len(), "rank");
+        return vec![Verdict::new(true, format!("The recording is whole: {ranks} finished."))];
+    }
+    faults
+}
+
+/// Judges the device that is the furthest over its limit, or the nearest to it.
+fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, UnknownTotal> {
+    let mut all = Vec::new();
+    for rank in &report.ranks {
+        for (device, peak) in judged(rank) {
+            let gpu = report.gpus.iter().find(|gpu| Some(&gpu.uuid) == device.uuid.as_ref());
+            let total = gpu.and_then(|gpu| gpu.total_bytes);
+            let unknown = || UnknownTotal(limit.clone(), rank.rank, device.device);
+            all.push((rank.rank, device.device, peak, total, limit.bytes(total).ok_or_else(unknown)?));
+        }
+    }
+    all.sort_by_key(|(_, _, peak, _, most)| Reverse(peak.at_least_bytes - *most));
+    let Some(&(rank, device, peak, total, most)) = all.first() else { return Ok(None) };
+    let mut over: Vec<_> =
+        all.iter().filter(|(_, _, peak, _, most)| peak.at_least_bytes > *most).map(|row| row.0).collect();
+    over.sort_unstable();
+    over.dedup();
+    let bounded = all.iter().any(|(_, _, peak, ..)| peak.bytes.is_none());
+    let relation = match (over.is_empty(), bounded) {
+        (false, _) => format!("{} over", peak.at_least_bytes - most),
+        (true, true) => "and an inexact peak may be over".to_owned(),
+        (true, false) => "within".to_owned(),
+    };
+    let limit = match (limit, total) {
+        (Limit::Percent(_), Some(total)) => format!("{limit} of its {total} ({most})"),
+        _ => limit.to_string(),
+    };
+    let others = (over.len() > 1).then(|| format!(" Over it: {}.", words::ranks(over.iter().copied())));
+    Ok(Some(Verdict {
+        passed: over.is_empty() && !bounded,
+        text: format!(
+            "Rank {rank} peaks at {} on {device}, {relation} the limit of {limit}.{}",
+            words::bounded(peak.bytes, peak.at_least_bytes),
+            others.unwrap_or_default(),
+        ),
+        lines: peak.held.by_line.as_deref().filter(|_| !over.is_empty()).unwrap_or_default(),
+    }))
+}
+
+fn imbalance<'a>(report: &'a Report, limit: &Limit) -> Verdict<'a> {
+    if report.run.world_size == 1 {
+        return Verdict::new(true, "A run of one rank has no imbalance.".into());
+    }
+    let lightest = report.by_weight().last().map(|(_, peak)| peak.at_least_bytes);
+    let Some((imbalance, lightest)) = report.imbalance.as_ref().zip(lightest) else {
+        return Verdict::new(false, "The imbalance is unknown: it needs an exact peak of each rank.".into());
+    };
+    let spread = imbalance.spread_bytes;
+    let passed = Some(spread) <= limit.bytes(Some(lightest));
+    Verdict {
+        passed,
+        text: format!(
+            "Rank {} peaks {spread} ({}) higher than rank {}, {} the limit of {limit}.",
+            imbalance.max_rank,
+            words::percent(spread, lightest),
+            imbalance.min_rank,
+            if passed { "within" } else { "over" },
+        ),
+        lines: imbalance.by_line.as_deref().filter(|_| !passed).unwrap_or_default(),
+    }
+}
+
+fn findings(report: &Report, triggers: &[Trigger]) -> Vec<Verdict<'static>> {
+    let found = report.findings.iter().filter(|finding| triggers.iter().any(|on| on.matches(finding)));
+    let failures: Vec<_> = found
+        .map(|finding| {
+            let ranks = words::ranks(finding.ranks.iter().copied());
+            Verdict::new(
+                false,
+                format!("{} on {ranks}: {} Fix: {}", finding.code, finding.message, finding.fix),
+            )
+        })
+        .collect();
+    if !failures.is_empty() {
+        return failures;
+    }
+    let names: Vec<_> = triggers.iter().map(ToString::to_string).collect();
+    let untapped =
+        |rank: &RankReport| rank.training().is_some_and(|device| device.source == Source::Counters);
+    let blind = ranks_that(report, untapped)
+        .map(|ranks| format!(" {ranks} had no tap, so diagnoses that need lines could not run."));
+    vec![Verdict::new(true, format!("No finding is {}.{}", names.join(", or "), blind.unwrap_or_default()))]
+}

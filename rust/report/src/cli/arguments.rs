@@ -1,0 +1,206 @@
+//! The commands and their arguments. The doc comments here are the text of `--help`.
+#![allow(clippy::doc_markdown, reason = "help is plain text")]
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use memprof_format::Device;
+
+use crate::check::{Limit, Trigger};
+
+/// Reports on the memory that a PyTorch Lightning job used.
+///
+/// Record a job with Trainer(profiler="memlab"), then give its log folder to a command.
+#[derive(Parser)]
+#[command(
+    name = "lightning-memprof",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  lightning-memprof merge logs/                        which rank is heavier, and why
+  lightning-memprof merge logs/ --output report.html   a page to explore and to send
+  lightning-memprof diff before/ after/                what a change cost
+  lightning-memprof check logs/ --max-peak 12GiB       a gate for CI
+
+The exit code is 0, or 1 if a check failed, or 2 for bad usage or nothing readable."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Say what is wrong, which rank is the heaviest, and why
+    #[command(after_help = "\
+Examples:
+  lightning-memprof merge logs/
+  lightning-memprof merge logs/ --rank 3
+  lightning-memprof merge logs/ --format html --output report.html
+  lightning-memprof merge logs/ --format json | jq .imbalance")]
+    Merge(Merge),
+    /// List the recorded runs, newest first
+    List {
+        /// A log folder, or any folder above or inside one
+        dir: PathBuf,
+    },
+    /// Show the source with what each line allocated and released
+    Lines(OneDevice),
+    /// Say what keeps GPU memory busy: traffic by line, and copies and waits
+    Traffic(OneDevice),
+    /// Say what changed between two runs: by phase, category, module and line
+    #[command(after_help = "\
+Examples:
+  lightning-memprof diff before/ after/
+  lightning-memprof diff logs/                     the newest run, against the one before it
+  lightning-memprof diff logs/ --run-a 20260301    the newest run, against that one")]
+    Diff(Diff),
+    /// Fail a CI job on a peak, an imbalance or a finding
+    #[command(after_help = "\
+Examples:
+  lightning-memprof check logs/ --max-peak 12GiB --max-imbalance 5%
+  lightning-memprof check logs/ --max-peak 80% --fail-on warning
+
+GB is 1000^3 bytes. GiB and G are 1024^3. A run never passes if a rank is missing, did not finish
+or has no exact peak. The exit code is 0 for a pass, 1 for a failure and 2 if nothing was checked.")]
+    Check(Check),
+    /// Explain a finding's code, or list the codes
+    Explain {
+        /// A code that `merge` printed
+        code: Option<String>,
+    },
+    /// Record an unmodified script from its first allocation, with or without Lightning
+    Run {
+        /// Where the recording goes
+        #[arg(long)]
+        dir: Option<PathBuf>,
+        /// A Python file
+        script: PathBuf,
+        /// Passed on to the script
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+}
+
+#[derive(Args)]
+pub struct WhichRun {
+    /// A log folder, or any folder above or inside one
+    pub dir: PathBuf,
+    /// The run's id, or the start of it [default: the newest, preferring one with a fit]
+    #[arg(long = "run", value_name = "ID")]
+    pub id: Option<String>,
+}
+
+#[derive(Args)]
+pub struct WhichDevice {
+    /// The rank to show [default: the heaviest]
+    #[arg(long, value_name = "N")]
+    pub rank: Option<i32>,
+    /// cpu or cuda:N [default: the training device]
+    #[arg(long, value_parser = parse_device)]
+    pub device: Option<Device>,
+}
+
+#[derive(Args)]
+pub struct OneDevice {
+    #[command(flatten)]
+    pub run: WhichRun,
+    #[command(flatten)]
+    pub device: WhichDevice,
+}
+
+#[derive(Args)]
+pub struct Merge {
+    #[command(flatten)]
+    pub run: WhichRun,
+    /// Account for all of one rank's memory instead. A page opens on this rank
+    #[arg(long, value_name = "N")]
+    pub rank: Option<i32>,
+    /// [default: text, or what the name of --output ends in]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+    /// Write the report to this file instead of stdout
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The log folder of the run before the change
+    pub dir_a: PathBuf,
+    /// The log folder of the run after it [default: DIR_A]
+    pub dir_b: Option<PathBuf>,
+    /// A's id, or the start of it [default: the newest; in B's folder, the one before B]
+    #[arg(long, value_name = "ID")]
+    pub run_a: Option<String>,
+    /// B's id, or the start of it [default: the newest]
+    #[arg(long, value_name = "ID")]
+    pub run_b: Option<String>,
+    #[command(flatten)]
+    pub device: WhichDevice,
+    #[arg(long, value_enum, default_value_t = DiffFormat::Text, ignore_case = true)]
+    pub format: DiffFormat,
+}
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub run: WhichRun,
+    /// The most that tensors may take on a device: 12GiB, 12 GB, 1.5G, or 80% of the GPU
+    #[arg(long, value_name = "SIZE", value_parser = Limit::of_peak, allow_hyphen_values = true)]
+    pub max_peak: Option<Limit>,
+    /// How far the heaviest rank may peak above the lightest: 5%, or a size
+    #[arg(long, value_name = "PERCENT", value_parser = Limit::of_gap, allow_hyphen_values = true)]
+    pub max_imbalance: Option<Limit>,
+    /// Codes that `explain` lists, or warning or error. Repeat it, or use commas
+    #[arg(long, value_name = "CODE", value_parser = Trigger::list)]
+    pub fail_on: Vec<Triggers>,
+}
+
+/// Under its own name, since clap would take `Vec<Vec<_>>` for groups of values.
+type Triggers = Vec<Trigger>;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    Html,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum DiffFormat {
+    Text,
+    Json,
+}
+
+impl Merge {
+    pub fn format(&self) -> Format {
+        let ending = self.output.as_deref().and_then(Path::extension).and_then(|ending| ending.to_str());
+        self.format.or_else(|| Format::from_str(ending?, true).ok()).unwrap_or(Format::Text)
+    }
+}
+
+fn parse_device(name: &str) -> Result<Device, &'static str> {
+    name.trim().to_lowercase().parse().map_err(|_| "expected cpu or cuda:N, such as cuda:0")
+}
+
+/// Puts `--max-peak 12 GB` back together, which a shell hands over as three words.
+pub fn join_units(arguments: Vec<OsString>) -> Vec<OsString> {
+    let mut joined = Vec::<OsString>::new();
+    for argument in arguments {
+        let text =
+            |from_end| joined.iter().rev().nth(from_end).and_then(|word| word.to_str()).unwrap_or_default();
+        let option = text(0).split_once('=').map_or(text(1), |(option, _)| option);
+        let is_unit = ["--max-peak", "--max-imbalance"].contains(&option)
+            && text(0).ends_with(|last: char| last.is_ascii_digit())
+            && argument.to_str().is_some_and(Limit::is_unit)
+            && !Path::new(&argument).is_dir();
+        match joined.last_mut() {
+            Some(number) if is_unit => number.push(argument),
+            _ => joined.push(argument),
+        }
+    }
+    joined
+}

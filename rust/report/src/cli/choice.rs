@@ -1,0 +1,69 @@
+//! Finds the run, the rank and the device that the arguments mean.
+
+use std::path::Path;
+
+use memprof_format::{Rank, Run, find_runs};
+
+use super::arguments::{Diff, WhichDevice};
+use super::{Failure, terminal};
+use crate::diff::Side;
+use crate::model::{DeviceReport, RankReport};
+use crate::{Progress, Recording, Report, render};
+
+pub fn run(folder: &Path, id: Option<&str>) -> Result<Recording, Failure> {
+    let recording = Recording::open(folder, id, &Progress::on_terminal())?;
+    terminal::warn(&recording.report.warnings);
+    Ok(recording)
+}
+
+/// Where A would be B itself, it is the run before B.
+pub fn two_runs(which: &Diff) -> Result<[Recording; 2], Failure> {
+    let b = run(which.dir_b.as_ref().unwrap_or(&which.dir_a), which.run_b.as_deref())?;
+    if which.run_a.is_some() {
+        return Ok([run(&which.dir_a, which.run_a.as_deref())?, b]);
+    }
+    // Merging says what is wrong with a folder that cannot be searched.
+    let runs = find_runs(&which.dir_a).map(|(runs, _)| runs).unwrap_or_default();
+    let id = &b.report.run.id;
+    let Some(index) = runs.iter().position(|run| run.id == *id) else {
+        return Ok([run(&which.dir_a, None)?, b]);
+    };
+    let has_fit = |run: &&Run| run.stages.iter().any(|stage| stage == "fit");
+    let older = &runs[index + 1..];
+    let before = older.iter().find(has_fit).or(older.first());
+    let before =
+        before.ok_or_else(|| Failure::NoEarlierRun { run: id.clone(), folder: which.dir_a.clone() })?;
+    Ok([run(&which.dir_a, Some(&before.id))?, b])
+}
+
+pub fn rank(report: &Report, wanted: Option<i32>) -> Result<&RankReport, Failure> {
+    let Some(wanted) = wanted else {
+        return Ok(report.by_weight().first().map_or(&report.ranks[0], |(rank, _)| rank));
+    };
+    report.rank(Rank(wanted)).ok_or_else(|| Failure::NoRank {
+        run: report.run.id.clone(),
+        wanted,
+        known: render::ranks(report.ranks.iter().map(|rank| rank.rank)),
+    })
+}
+
+pub fn device<'a>(
+    report: &'a Report,
+    which: &WhichDevice,
+) -> Result<(&'a RankReport, &'a DeviceReport), Failure> {
+    let rank = rank(report, which.rank)?;
+    let found = rank.devices.iter().find(|found| which.device.is_none_or(|wanted| wanted == found.device));
+    let found = found.ok_or_else(|| Failure::NoDevice {
+        rank: rank.rank,
+        wanted: which.device.map_or("device".to_owned(), |device| device.to_string()),
+        known: rank.devices.iter().map(|known| known.device.to_string()).collect::<Vec<_>>().join(", "),
+    })?;
+    Ok((rank, found))
+}
+
+pub fn side<'a>(report: &'a Report, which: &WhichDevice) -> Result<Side<'a>, Failure> {
+    let (rank, device) = device(report, which)?;
+    let unmeasured =
+        || Failure::NoPeak { run: report.run.id.clone(), rank: rank.rank, device: device.device };
+    Ok(Side { report, rank, device, peak: device.peak.as_ref().ok_or_else(unmeasured)? })
+}

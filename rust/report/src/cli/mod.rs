@@ -1,0 +1,150 @@
+//! The `lightning-memprof` command. Results go to stdout, and everything else to stderr.
+
+mod arguments;
+mod choice;
+mod terminal;
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use arguments::{Check, Cli, Command, Diff, DiffFormat, Format, Merge, OneDevice};
+use clap::Parser;
+use memprof_format::{Device, Rank};
+
+use crate::check::{self, Limits, UnknownTotal};
+use crate::model::{DeviceReport, RankReport, SourceText};
+use crate::{Progress, diagnoses, diff, render};
+
+const DONE: u8 = 0;
+const CHECK_FAILED: u8 = 1;
+const BAD_USAGE_OR_NOTHING_READABLE: u8 = 2;
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Report(#[from] crate::Error),
+    #[error(transparent)]
+    UnknownTotal(#[from] UnknownTotal),
+    #[error("run {run} has no rank {wanted}. It has {known}.")]
+    NoRank { run: String, wanted: i32, known: String },
+    #[error("rank {rank} recorded no {wanted}. It has: {known}.")]
+    NoDevice { rank: Rank, wanted: String, known: String },
+    #[error("rank {rank} of run {run} measured no memory on {device}, so there is nothing to compare.")]
+    NoPeak { run: String, rank: Rank, device: Device },
+    #[error(
+        "B is run {run}, and {folder} has no run before it to be A. Give two folders, or choose the runs \
+         with --run-a and --run-b; `list` shows their ids."
+    )]
+    NoEarlierRun { run: String, folder: PathBuf },
+    #[error("{0:?} is not one of the codes: {known}", known = diagnoses::codes().collect::<Vec<_>>().join(", "))]
+    UnknownCode(String),
+    #[error("{0}")]
+    Usage(&'static str),
+    #[error("cannot write {0}: {1}")]
+    Output(String, io::Error),
+}
+
+/// Runs the command, and returns its exit code. The first argument is the program's name.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(arguments::join_units(arguments)) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { BAD_USAGE_OR_NOTHING_READABLE } else { DONE };
+        }
+    };
+    run(cli.command).unwrap_or_else(|failure| {
+        terminal::tell("error", &failure.to_string());
+        BAD_USAGE_OR_NOTHING_READABLE
+    })
+}
+
+fn run(command: Command) -> Result<u8, Failure> {
+    match command {
+        Command::Merge(arguments) => merge(&arguments)?,
+        Command::List { dir } => {
+            let (runs, warnings) = crate::list(&dir)?;
+            terminal::warn(&warnings);
+            terminal::show(&render::list(&runs))?;
+        }
+        Command::Lines(which) => show_device(&which, render::lines)?,
+        Command::Traffic(which) => show_device(&which, render::traffic)?,
+        Command::Diff(which) => compare(&which)?,
+        Command::Check(arguments) => return gate(arguments),
+        Command::Explain { code: None } => terminal::show(&render::codes())?,
+        Command::Explain { code: Some(code) } => {
+            let page = check::trigger::code(&code).and_then(render::explain);
+            terminal::emit(&page.ok_or(Failure::UnknownCode(code))?)?;
+        }
+        Command::Run { .. } => {
+            return Err(Failure::Usage("`run` needs Python: python -m lightning_memprof run"));
+        }
+    }
+    Ok(DONE)
+}
+
+fn merge(arguments: &Merge) -> Result<(), Failure> {
+    let format = arguments.format();
+    match format {
+        Format::Json if arguments.rank.is_some() => {
+            return Err(Failure::Usage("--rank cannot be used with JSON, which has every rank."));
+        }
+        Format::Html if arguments.output.is_none() && io::stdout().is_terminal() => {
+            return Err(Failure::Usage("a page is for a browser: add --output report.html"));
+        }
+        _ => {}
+    }
+    let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
+    let report = &recording.report;
+    let rank = choice::rank(report, arguments.rank)?;
+    let text = match format {
+        Format::Text if arguments.rank.is_some() => render::account(report, rank),
+        Format::Text => render::overview(report),
+        Format::Json => render::json(report),
+        Format::Html => {
+            let html = render::html(&recording, Some(rank.rank), &Progress::on_terminal())?;
+            terminal::warn(&html.warnings);
+            html.page
+        }
+    };
+    match (&arguments.output, format) {
+        (Some(path), _) => {
+            fs::write(path, text).map_err(|error| Failure::Output(path.display().to_string(), error))
+        }
+        (None, Format::Text) => terminal::show(&text),
+        (None, _) => terminal::emit(&text),
+    }
+}
+
+fn show_device(
+    which: &OneDevice,
+    render: fn(&RankReport, &DeviceReport, &SourceText) -> String,
+) -> Result<(), Failure> {
+    let report = choice::run(&which.run.dir, which.run.id.as_deref())?.report;
+    let (rank, device) = choice::device(&report, &which.device)?;
+    terminal::show(&render(rank, device, &report.source))
+}
+
+fn compare(which: &Diff) -> Result<(), Failure> {
+    let [a, b] = choice::two_runs(which)?;
+    let (a, b) = (choice::side(&a.report, &which.device)?, choice::side(&b.report, &which.device)?);
+    let diff = diff::diff(a, b);
+    match which.format {
+        DiffFormat::Text => terminal::show(&render::diff(&diff, a, b)),
+        DiffFormat::Json => terminal::emit(&render::json(&diff)),
+    }
+}
+
+fn gate(arguments: Check) -> Result<u8, Failure> {
+    let report = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?.report;
+    let limits = Limits {
+        peak: arguments.max_peak,
+        imbalance: arguments.max_imbalance,
+        fail_on: arguments.fail_on.concat(),
+    };
+    let verdicts = check::check(&report, &limits)?;
+    terminal::show(&render::check(&report, &verdicts))?;
+    Ok(if verdicts.iter().all(|verdict| verdict.passed) { DONE } else { CHECK_FAILED })
+}

@@ -1,0 +1,160 @@
+//! `diff`: what changed between the peaks of two runs. The field names are the keys of its JSON.
+
+mod align;
+mod lines;
+mod modules;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use lines::{LineChange, Located};
+use memprof_format::{Bytes, Category, Device, Phase, Rank, Status, Step};
+use serde::Serialize;
+
+use crate::Report;
+use crate::model::{DeviceReport, Peak, RankReport};
+
+/// One device of one rank of a run.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub report: &'a Report,
+    pub rank: &'a RankReport,
+    pub device: &'a DeviceReport,
+    pub peak: &'a Peak,
+}
+
+#[derive(Serialize)]
+pub struct Diff {
+    pub schema: u32,
+    pub a: Subject,
+    pub b: Subject,
+    /// B's peak minus A's. Categories, modules and lines each sum to it.
+    pub change_bytes: Option<Bytes>,
+    /// Each phase's own peak, so these do not sum.
+    pub by_phase: Vec<PhaseChange>,
+    pub by_category: Option<Vec<CategoryChange>>,
+    pub by_module: Option<Vec<ModuleChange>>,
+    pub by_line: Option<Vec<LineChange>>,
+}
+
+#[derive(Serialize)]
+pub struct Subject {
+    pub run: String,
+    pub missing_ranks: Vec<Rank>,
+    pub rank: Rank,
+    pub status: Status,
+    pub steps: i64,
+    pub device: Device,
+    pub peak_bytes: Option<Bytes>,
+    pub step: Step,
+    pub phase: Phase,
+    pub peak_reserved_bytes: Option<Bytes>,
+    /// What was taken off this run's module paths, to match the other's.
+    pub module_prefix: Option<String>,
+    pub findings: BTreeSet<&'static str>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[allow(clippy::struct_field_names, reason = "these are JSON keys")]
+pub struct Change {
+    pub a_bytes: Bytes,
+    pub b_bytes: Bytes,
+    pub change_bytes: Bytes,
+}
+
+/// A peak is `None` where the run lacks the phase, or counters only bound it.
+#[derive(Serialize)]
+pub struct PhaseChange {
+    pub phase: Phase,
+    pub a_bytes: Option<Bytes>,
+    pub b_bytes: Option<Bytes>,
+    pub change_bytes: Option<Bytes>,
+}
+
+#[derive(Serialize)]
+pub struct CategoryChange {
+    pub category: Category,
+    #[serde(flatten)]
+    pub change: Change,
+}
+
+#[derive(Serialize)]
+pub struct ModuleChange {
+    pub module: String,
+    #[serde(flatten)]
+    pub change: Change,
+}
+
+impl Change {
+    fn new(a_bytes: Bytes, b_bytes: Bytes) -> Self {
+        Self { a_bytes, b_bytes, change_bytes: b_bytes - a_bytes }
+    }
+
+    /// Sorts the largest change first, up or down.
+    fn order(self) -> Reverse<(u64, Bytes)> {
+        Reverse((self.change_bytes.0.unsigned_abs(), self.b_bytes))
+    }
+}
+
+pub fn diff(a: Side, b: Side) -> Diff {
+    let (held_a, held_b) = (&a.peak.held, &b.peak.held);
+    let by_category =
+        held_a.by_category.clone().zip(held_b.by_category.clone()).map(|(a, b)| {
+            changes(a, b).map(|(category, change)| CategoryChange { category, change }).collect()
+        });
+    let modules = held_a.by_module.as_ref().zip(held_b.by_module.as_ref());
+    let (by_module, prefixes) = modules.map(|(a, b)| modules::compare(a, b)).unzip();
+    let [prefix_a, prefix_b] = prefixes.unwrap_or_default();
+    Diff {
+        schema: 1,
+        a: subject(a, prefix_a),
+        b: subject(b, prefix_b),
+        change_bytes: a.peak.bytes.zip(b.peak.bytes).map(|(a, b)| b - a),
+        by_phase: phases(a.device, b.device),
+        by_category,
+        by_module,
+        by_line: lines::compare(a, b),
+    }
+}
+
+fn subject(side: Side, module_prefix: Option<String>) -> Subject {
+    Subject {
+        run: side.report.run.id.clone(),
+        missing_ranks: side.report.run.missing_ranks.clone(),
+        rank: side.rank.rank,
+        status: side.rank.status,
+        steps: side.rank.steps,
+        device: side.device.device,
+        peak_bytes: side.peak.bytes,
+        step: side.peak.step,
+        phase: side.peak.phase,
+        peak_reserved_bytes: side.device.allocator.map(|allocator| allocator.peak_reserved_bytes),
+        module_prefix,
+        findings: side.report.findings.iter().map(|finding| finding.code).collect(),
+    }
+}
+
+fn phases(a: &DeviceReport, b: &DeviceReport) -> Vec<PhaseChange> {
+    let phases: BTreeSet<_> = a.phases.keys().chain(b.phases.keys()).collect();
+    let row = |&phase: &Phase| {
+        let [a_bytes, b_bytes] = [a, b].map(|device| device.phases.get(&phase)?.peak_bytes);
+        PhaseChange { phase, a_bytes, b_bytes, change_bytes: a_bytes.zip(b_bytes).map(|(a, b)| b - a) }
+    };
+    let mut rows: Vec<_> = phases.into_iter().map(row).collect();
+    rows.sort_by_key(|row| Reverse(row.change_bytes.map(|change| change.0.unsigned_abs())));
+    rows
+}
+
+/// The keys that hold something in either run, the largest change first.
+fn changes<K: Ord>(
+    a: impl IntoIterator<Item = (K, Bytes)>,
+    b: impl IntoIterator<Item = (K, Bytes)>,
+) -> impl Iterator<Item = (K, Change)> {
+    let mut sums = BTreeMap::<K, (Bytes, Bytes)>::new();
+    a.into_iter().for_each(|(key, bytes)| sums.entry(key).or_default().0 += bytes);
+    b.into_iter().for_each(|(key, bytes)| sums.entry(key).or_default().1 += bytes);
+    sums.retain(|_, sizes| *sizes != Default::default());
+    let mut rows: Vec<_> = sums.into_iter().map(|(key, (a, b))| (key, Change::new(a, b))).collect();
+    rows.sort_by_key(|(_, change)| change.order());
+    rows.into_iter()
+}

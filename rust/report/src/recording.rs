@@ -1,0 +1,61 @@
+//! A report together with its files, for the outputs that need more than the report holds.
+
+use std::path::Path;
+
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use memprof_format::tables::Entry;
+use memprof_format::{Export, Rank, RankReader, Run};
+use rayon::prelude::*;
+
+use crate::merge::{in_own_pool, merge_run};
+use crate::{Error, Progress, Report};
+
+pub struct Recording {
+    pub report: Report,
+    run: Run,
+}
+
+/// One table of the format, for all ranks.
+pub struct ArrowTable {
+    pub schema: SchemaRef,
+    pub batches: Vec<RecordBatch>,
+    /// The files that could not be read.
+    pub warnings: Vec<String>,
+}
+
+impl Recording {
+    /// Chooses a run as [`merge`](crate::merge()) does.
+    pub fn open(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<Self, Error> {
+        merge_run(folder, wanted, progress).map(|(report, run)| Self { report, run })
+    }
+
+    pub(crate) fn reader(&self, rank: Rank) -> RankReader {
+        RankReader::open(&self.run.ranks[&rank])
+    }
+
+    pub(crate) fn started(&self) -> Option<jiff::Timestamp> {
+        jiff::Timestamp::from_microsecond(self.run.started?.0).ok()
+    }
+
+    /// Reads the files as they are now.
+    pub fn table(&self, entry: &'static Entry) -> Result<ArrowTable, Error> {
+        let export = Export::new(entry)?;
+        let read = |&rank: &Rank| {
+            let reader = self.reader(rank);
+            let batches = reader.segments.iter().map(|segment| export.read(rank, segment));
+            let batches = batches.collect::<Result<Vec<_>, _>>()?.concat();
+            let mut warnings: Vec<_> = reader.segments.is_empty().then(|| gone(rank)).into_iter().collect();
+            warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
+            Ok((batches, warnings))
+        };
+        let ranks: Result<(Vec<_>, Vec<_>), Error> =
+            in_own_pool(|| self.run.ranks.par_iter().map(|(rank, _)| read(rank)).collect())?;
+        let (batches, warnings) = ranks?;
+        Ok(ArrowTable { schema: export.schema, batches: batches.concat(), warnings: warnings.concat() })
+    }
+}
+
+pub(crate) fn gone(rank: Rank) -> String {
+    format!("the files of rank {rank} are gone since the report was made")
+}

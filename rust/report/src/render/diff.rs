@@ -1,0 +1,173 @@
+//! `diff`: the conclusion, and then the change by phase, category, module and line.
+
+use memprof_format::{Bytes, Category, Phase, Status};
+
+use super::text::page::Page;
+use crate::diff::{Change, Diff, LineChange, Located, Side};
+use crate::words;
+
+/// Wider than other pages, since there are figures and source side by side.
+const WIDTH: usize = 140;
+const MAX_ROWS: usize = 10;
+
+pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
+    let mut page = Page::default();
+    page.paragraph(&conclusion(diff));
+    let sides = [("A", a), ("B", b)];
+    page.wide_table("<><", WIDTH, sides.map(|(name, side)| describe(name, side)));
+    for caveat in caveats(diff, sides) {
+        page.paragraph(&caveat);
+    }
+    page.heading("By phase: each phase's own peak");
+    let peak = |side: Side, phase: Phase| {
+        let summary = side.device.phases.get(&phase);
+        summary.map_or("-".to_owned(), |summary| words::bounded(summary.peak_bytes, summary.at_least_bytes))
+    };
+    let phases = diff.by_phase.iter().map(|row| {
+        let change = row.change_bytes.map_or("-".to_owned(), |change| format!("{change:+}"));
+        vec![change, peak(a, row.phase), peak(b, row.phase), row.phase.to_string()]
+    });
+    page.table(">>><", [header("phase")].into_iter().chain(phases));
+    if let Some(rows) = &diff.by_category {
+        table(
+            &mut page,
+            "category",
+            rows.iter().map(|row| (row.change, vec![words::category(row.category)])),
+        );
+    }
+    if let Some(rows) = &diff.by_module {
+        let name =
+            |module: &str| if module.is_empty() { "(outside any submodule)" } else { module }.to_owned();
+        table(&mut page, "module", rows.iter().map(|row| (row.change, vec![name(&row.module)])));
+        for (name, subject) in [("A", &diff.a), ("B", &diff.b)] {
+            if let Some(prefix) = &subject.module_prefix {
+                page.indented(&format!(
+                    "In {name}, the model is under `{prefix}`, which is left off its paths."
+                ));
+            }
+        }
+    }
+    if let Some(rows) = &diff.by_line {
+        table(&mut page, "line", rows.iter().map(|row| (row.change, line(row, a, b))));
+    }
+    page.gap();
+    if let Some((a, b)) = diff.a.peak_reserved_bytes.zip(diff.b.peak_reserved_bytes) {
+        page.paragraph(&format!("torch reserved at most {a} in A and {b} in B: {:+}.", b - a));
+    }
+    for (name, own, other) in [("A", &diff.a, &diff.b), ("B", &diff.b, &diff.a)] {
+        let codes: Vec<_> = own.findings.difference(&other.findings).copied().collect();
+        if !codes.is_empty() {
+            page.paragraph(&format!("Findings only in {name}: {}.", codes.join(", ")));
+        }
+    }
+    page.finish().trim_end().to_owned() + "\n"
+}
+
+fn conclusion(diff: &Diff) -> String {
+    let Some((change, before)) = diff.change_bytes.zip(diff.a.peak_bytes) else {
+        return "The peaks cannot be compared: torch's counters do not give each one exactly.".to_owned();
+    };
+    let (size, direction) = match change.0 {
+        0 => return "A and B have the same peak.".to_owned(),
+        1.. => (change, "higher"),
+        _ => (Bytes::ZERO - change, "lower"),
+    };
+    format!("B peaks {size} ({}) {direction} than A.", words::percent(size, before))
+}
+
+fn describe(name: &str, side: Side) -> Vec<String> {
+    vec![
+        name.to_owned(),
+        words::bounded(side.peak.bytes, side.peak.at_least_bytes),
+        format!("run {}, rank {} of {}", side.report.run.id, side.rank.rank, side.report.run.world_size),
+        format!("on {}, {}", side.device.device, words::moment_of(side.peak)),
+    ]
+}
+
+/// What makes the comparison less than fair.
+fn caveats(diff: &Diff, sides: [(&str, Side); 2]) -> Vec<String> {
+    let mut caveats = Vec::new();
+    let adopted = |side: Side| {
+        let mut rows = side.peak.held.by_line.iter().flatten();
+        rows.any(|row| row.place.label.as_deref() == Some(&words::category(Category::BeforeRecording)))
+    };
+    let only_one_adopted = diff.by_line.is_some() && adopted(sides[0].1) != adopted(sides[1].1);
+    for (name, side) in sides {
+        let missing = &side.report.run.missing_ranks;
+        if !missing.is_empty() {
+            caveats.push(format!("{name} has no recording of {}.", words::ranks(missing.iter().copied())));
+        }
+        if side.rank.status != Status::Finished {
+            caveats.push(format!("{name} did not finish ({}), so it may need more.", side.rank.status));
+        }
+        if side.peak.held.by_line.is_none() {
+            let reason = side.device.reason.as_deref().unwrap_or("its peak's blocks were not recorded");
+            caveats.push(format!("{name} has no categories, modules or lines: {reason}."));
+        }
+        if only_one_adopted && adopted(side) {
+            caveats.push(format!(
+                "{name}'s recording began after its model was built, so those lines are [before recording]. \
+                 `lightning-memprof run` records from the first line."
+            ));
+        }
+    }
+    if diff.a.steps != diff.b.steps {
+        let (a, b) = (words::count(diff.a.steps, "step"), words::count(diff.b.steps, "step"));
+        caveats.push(format!("A trained for {a}, and B for {b}."));
+    }
+    caveats
+}
+
+fn header(last: &str) -> Vec<String> {
+    ["change", "A", "B", last].map(str::to_owned).to_vec()
+}
+
+/// The largest changes, and one row for all the rest, so that each column adds up.
+fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<String>)>) {
+    let mut rows: Vec<_> = rows.collect();
+    let changed = rows.iter().take_while(|(change, _)| change.change_bytes != Bytes::ZERO).count();
+    if changed == 0 {
+        return page.heading(&format!("No {noun} changed."));
+    }
+    if rows.len() > changed.min(MAX_ROWS) + 1 {
+        let rest = rows.split_off(changed.min(MAX_ROWS));
+        let sum = |part: fn(&Change) -> Bytes| rest.iter().map(|(change, _)| part(change)).sum();
+        let total = Change {
+            a_bytes: sum(|change| change.a_bytes),
+            b_bytes: sum(|change| change.b_bytes),
+            change_bytes: sum(|change| change.change_bytes),
+        };
+        let kind = if changed > MAX_ROWS { "more" } else { "unchanged" };
+        rows.push((total, vec![format!("({} {kind})", rest.len())]));
+    }
+    page.heading(&format!("By {noun}"));
+    let rows = rows.into_iter().map(|(change, names)| {
+        let sizes =
+            [format!("{:+}", change.change_bytes), change.a_bytes.to_string(), change.b_bytes.to_string()];
+        sizes.into_iter().chain(names).collect()
+    });
+    page.wide_table(">>><", WIDTH, [header(noun)].into_iter().chain(rows));
+}
+
+/// Where the line is in B, with where it was in A if that differs, and its text.
+fn line(row: &LineChange, a: Side, b: Side) -> Vec<String> {
+    let place = |line: &Located| words::place(&line.place);
+    let text = |line: &Located, side: Side| words::source(&line.place, &side.report.source);
+    match (&row.a, &row.b) {
+        (Some(old), Some(new)) => {
+            let name =
+                |line: &Located| Some(line.place.file.as_ref()?.rsplit(['/', '\\']).next()?.to_owned());
+            let was = match old.place.line {
+                _ if name(old) != name(new) => format!(" (was {})", place(old)),
+                Some(number) if old.place.line != new.place.line => format!(" (was {number})"),
+                _ => String::new(),
+            };
+            let edited = old.text.as_ref().zip(new.text.as_ref()).filter(|(old, new)| old != new);
+            let edited = edited.map(|(old, _)| format!("  (was {old})")).unwrap_or_default();
+            vec![place(new) + &was, text(new, b) + &edited]
+        }
+        (Some(old), None) => vec![place(old) + " (only in A)", text(old, a)],
+        (None, Some(new)) => vec![place(new) + " (only in B)", text(new, b)],
+        (None, None) => Vec::new(),
+    }
+}

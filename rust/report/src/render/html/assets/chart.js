@@ -1,0 +1,174 @@
+// Sizes by step. Wherever steps share a pixel, the highest is drawn, so a peak is never lost.
+
+const MARGIN = { left: 68, right: 12, top: 24, bottom: 26 };
+const LEAST_COLUMN_PIXELS = 3;
+const PIXELS_FOR_PHASES = 16;
+
+function niceInterval(span, ticks) {
+  const rough = span / ticks;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  return power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+}
+
+function stepTicks(from, to, pixels) {
+  const interval = Math.max(1, niceInterval(to - from, Math.max(2, pixels / 90)));
+  const first = Math.ceil(from / interval);
+  const length = Math.max(0, Math.ceil(to / interval) - first);
+  return Array.from({ length }, (_, index) => (first + index) * interval);
+}
+
+const stepRange = (from, to) => (to - from > 1 ? `steps ${number(from)} to ${number(to - 1)}` : `step ${number(from)}`);
+
+/** The buckets from step `from` to `to`, merged until each is wide enough to see. */
+function chartColumns(stage, names, [from, to], pixels) {
+  const [first, end] = [Math.floor(from / stage.width), Math.ceil(to / stage.width)];
+  const stride = Math.ceil(((end - first) * LEAST_COLUMN_PIXELS) / pixels);
+  const columns = [];
+  for (let start = first; start < end; start += stride) {
+    const stop = Math.min(start + stride, end);
+    const values = Object.fromEntries(names.map((name) => [name, highest(stage.columns[name].slice(start, stop))]));
+    columns.push({ from: start * stage.width, to: Math.min(stop * stage.width, stage.last + 1), values });
+  }
+  return columns;
+}
+
+/** A step with room shows its phases in their order. Otherwise the lower ones stand in front. */
+function bandPaths(columns, bands, x, y) {
+  const paths = Object.fromEntries(bands.map(({ name }) => [name, ""]));
+  const box = (name, left, right, low, high) => (paths[name] += `M${left} ${y(low)}V${y(high)}H${right}V${y(low)}Z`);
+  for (const { from, to, values } of columns) {
+    const names = bands.map(({ name }) => name).filter((name) => values[name] != null);
+    const [left, right] = [x(from), x(to)];
+    if (to - from === 1 && right - left >= PIXELS_FOR_PHASES) {
+      const each = (right - left - 3) / names.length;
+      names.forEach((name, index) => box(name, left + 1.5 + index * each, left + 1.5 + (index + 1) * each, 0, values[name]));
+    } else {
+      names.sort((a, b) => values[a] - values[b]);
+      names.forEach((name, index) => box(name, left, right, index ? values[names[index - 1]] : 0, values[name]));
+    }
+  }
+  const path = ([name, d]) => svg("path", { d, class: "band", "data-series": name, fill: colour(name) });
+  return Object.entries(paths).map(path);
+}
+
+function linePath(columns, { name, dashed }, x, y) {
+  const points = columns.filter(({ values }) => values[name] != null);
+  const level = ({ from, to, values }, index) => `${index ? "L" : "M"}${x(from)} ${y(values[name])}H${x(to)}`;
+  const d = points.map(level).join("");
+  return svg("path", { d, class: dashed ? "line dashed" : "line", "data-series": name, stroke: colour(name) });
+}
+
+function chartAxes(top, [from, to], x, y, width, height) {
+  const [unit, unitName] = unitOf(top);
+  const interval = niceInterval(top / unit, height / 55);
+  const levels = Array.from({ length: Math.floor(top / unit / interval) + 1 }, (_, index) => index * interval);
+  return [
+    levels.map((level) => [
+      svg("line", { class: "grid", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(level * unit), y2: y(level * unit) }),
+      svg("text", { class: "end", x: MARGIN.left - 8, y: y(level * unit) + 4 }, level ? `${+level.toFixed(2)} ${unitName}` : "0"),
+    ]),
+    stepTicks(from, to, width).map((step) => svg("text", { class: "middle", x: x(step + 0.5), y: height - 7 }, number(step))),
+    svg("text", { class: "end", x: MARGIN.left - 24, y: height - 7 }, "step"),
+  ];
+}
+
+/**
+ * `bands` and `lines` are {name, label}, where a name is a column of `stage`. `view` keeps the zoom
+ * and the hidden series between drawings. `limit` is {bytes, label}, and `mark` {step, bytes, label}.
+ */
+function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, label }) {
+  const holder = el("div", { class: "chart" });
+  const measured = (series) => series.filter(({ name }) => stage.columns[name]?.some((bytes) => bytes > 0));
+  const visible = (series) => measured(series).filter(({ name }) => !view.hidden.has(name));
+  const zoomTo = (range) => {
+    view.zoom = range;
+    hideTip();
+    draw();
+  };
+
+  function draw() {
+    const width = contentWidth();
+    const pixels = width - MARGIN.left - MARGIN.right;
+    const shown = visible([...bands, ...lines]);
+    const zoom = view.zoom?.[0] <= stage.last ? view.zoom : [0, Infinity];
+    const columns = chartColumns(stage, shown.map(({ name }) => name), [zoom[0], Math.min(zoom[1], stage.last + 1)], pixels);
+    const [from, to] = [columns[0].from, columns.at(-1).to];
+    const most = highest(columns.flatMap(({ values }) => Object.values(values))) || 1024;
+    // A limit far above would flatten all else.
+    const limited = limit?.bytes < 1.6 * most;
+    const top = 1.03 * Math.max(most, limited ? limit.bytes : 0);
+    const x = (step) => +(MARGIN.left + (pixels * (step - from)) / (to - from)).toFixed(1);
+    const y = (bytes) => +(MARGIN.top + (height - MARGIN.top - MARGIN.bottom) * (1 - bytes / top)).toFixed(1);
+    const cursor = svg("rect", { class: "cursor", y: MARGIN.top, height: y(0) - MARGIN.top, width: 0 });
+    const plot = svg("svg", { width, height, role: "img", "aria-label": label },
+      chartAxes(top, [from, to], x, y, width, height),
+      bandPaths(columns, visible(bands), x, y),
+      visible(lines).map((line) => linePath(columns, line, x, y)),
+      limited && [
+        svg("line", { class: "limit", x1: x(from), x2: x(to), y1: y(limit.bytes), y2: y(limit.bytes) }),
+        svg("text", { x: x(from) + 4, y: y(limit.bytes) - 6 }, `${limit.label}: ${size(limit.bytes)}`),
+      ],
+      mark?.step >= from && mark.step < to && mark.bytes <= top && chartMark(mark, x(mark.step + 0.5), y(mark.bytes), width),
+      cursor,
+    );
+    followPointer(plot, cursor, columns, shown, x, zoomTo);
+    const reset = view.zoom && el("button", { class: "link", onclick: () => zoomTo(null) }, "Show all steps");
+    put(holder, el("div", { class: "legend" }, measured([...bands, ...lines]).map(legendEntry), reset), plot);
+  }
+
+  function legendEntry({ name, label }) {
+    const toggle = () => {
+      if (!view.hidden.delete(name)) view.hidden.add(name);
+      draw();
+    };
+    const kind = lines.some((line) => line.name === name) && "stroke";
+    return el("button", { class: kind, "aria-pressed": String(!view.hidden.has(name)), onclick: toggle }, swatch(name), label);
+  }
+
+  draw();
+  return holder;
+}
+
+function chartMark({ label }, x, y, width) {
+  const onLeft = x > width / 2;
+  return [
+    svg("path", { class: "mark", d: `M${x} ${y - 2}l-5 -9h10Z` }),
+    svg("text", { class: onLeft ? "strong end" : "strong", x: x + (onLeft ? -10 : 10), y: y - 6 }, label),
+  ];
+}
+
+/** Hovering reads a column, and dragging zooms. */
+function followPointer(plot, cursor, columns, shown, x, zoomTo) {
+  let anchor = null;
+  const under = (event) => {
+    const pixel = event.clientX - plot.getBoundingClientRect().left;
+    return columns.find(({ to }) => pixel < x(to)) ?? columns.at(-1);
+  };
+  const span = (column) => [Math.min((anchor ?? column).from, column.from), Math.max((anchor ?? column).to, column.to)];
+  const leave = () => {
+    anchor = null;
+    cursor.setAttribute("width", 0);
+    hideTip();
+  };
+  fill(plot, {
+    onpointerdown: (event) => {
+      anchor = under(event);
+      plot.setPointerCapture(event.pointerId);
+    },
+    onpointermove: (event) => {
+      const column = under(event);
+      const [left, right] = span(column).map(x);
+      fill(cursor, { x: left, width: right - left }, []);
+      const rows = shown.filter(({ name }) => column.values[name] != null);
+      const cells = rows.map(({ name, label }) => [[swatch(name), label], size(column.values[name])]);
+      showTip(event, el("b", {}, stepRange(column.from, column.to)), table("<>", null, cells));
+    },
+    onpointerup: (event) => {
+      if (anchor && anchor !== under(event)) zoomTo(span(under(event)));
+      anchor = null;
+    },
+    onpointerleave: leave,
+    onpointercancel: leave,
+    ondblclick: () => zoomTo(null),
+  }, []);
+}

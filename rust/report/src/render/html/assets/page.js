@@ -1,0 +1,93 @@
+// Puts the page together, and draws again what a choice changes.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const { summary, job } = data;
+const ranks = new Map(job.ranks.map((each) => [each.rank, each]));
+/** In place of a part's number, where the part did not fit in the file. */
+const OMITTED = "omitted";
+
+const state = {
+  rank: job.first, device: 0, segment: null,
+  heat: "peak", tree: "module", calls: false, traffic: "line", allBlocks: false,
+  memory: { zoom: null, hidden: new Set() },
+  host: { zoom: null, hidden: new Set(["shm", "cgroup"]) },
+};
+
+const rank = () => ranks.get(state.rank);
+const device = () => rank().devices[state.device];
+const part = (index) => (typeof index === "number" ? data.parts[index] : null);
+const contentWidth = () => Math.max(280, document.getElementById("headline").clientWidth);
+const ofRank = () => `rank ${state.rank}`;
+const ofDevice = () => [ofRank(), device()?.device].filter(Boolean).join(", ");
+const leftOut = () =>
+  el("p", { class: "left-out" }, "Detail of this rank was left out to keep the file small. For a page that has it, add ",
+    code(`--rank ${state.rank}`), " to ", code("merge --format html"), ".");
+
+/** `uses` names what a section depends on besides the rank and the device. */
+const SECTIONS = [
+  { id: "findings", short: "Findings", title: "Findings", draw: findingsSection },
+  { id: "timeline", short: "Timeline", title: "Memory over time", draw: timelineSection, of: ofDevice, uses: ["segment"] },
+  { id: "ranks", short: "Ranks", title: "Ranks by step", draw: heatSection, uses: ["segment", "heat"] },
+  { id: "ledger", short: "Ledger", title: "From tensors to nvidia-smi", draw: ledgerSection, of: ofDevice, uses: [] },
+  { id: "peak", short: "Peak", title: "What holds the peak", draw: peakSection, of: ofDevice, uses: ["tree", "allBlocks"] },
+  { id: "source", short: "Source", title: "Source", draw: sourceSection, of: ofDevice, uses: ["calls"] },
+  { id: "traffic", short: "Traffic", title: "Copies and traffic", draw: movementSection, of: ofDevice, uses: ["traffic"] },
+  { id: "host", short: "Host", title: "Host memory", draw: hostSection, of: () => [ofRank(), rank().host].filter(Boolean).join(", "), uses: ["segment"] },
+  { id: "notes", title: "Notes", draw: notesSection },
+];
+
+function drawSection({ id, title, draw, of }) {
+  const [section, content] = [document.getElementById(id), draw()];
+  const buttons = () => [...section.querySelectorAll("button")];
+  const focused = buttons().indexOf(document.activeElement);
+  put(section, el("h2", {}, title, of && el("span", {}, of())), content);
+  buttons()[focused]?.focus({ preventScroll: true });
+  for (const node of document.querySelectorAll(`#${id}, [data-goes-to=${id}]`)) node.hidden = !content;
+}
+
+function update(changes) {
+  Object.assign(state, changes);
+  hideTip();
+  const all = "rank" in changes || "device" in changes;
+  SECTIONS.filter(({ uses }) => uses && (all || uses.some((key) => key in changes))).forEach(drawSection);
+  document.getElementById("rank").value = state.rank;
+  const devices = document.getElementById("device");
+  put(devices, rank().devices.map((each, index) => el("option", { value: index }, each.device)));
+  devices.value = state.device;
+  devices.hidden = rank().devices.length < 2;
+}
+
+function chooseRank(chosen) {
+  const same = ranks.get(chosen).devices.findIndex((each) => state.device > 0 && each.device === device().device);
+  update({ rank: chosen, device: Math.max(0, same) });
+}
+
+function toolbar() {
+  const option = (each) => {
+    const facts = [trainingPeak(each) && peakSize(trainingPeak(each)), each.status !== "finished" && each.status];
+    return el("option", { value: each.rank }, [`rank ${each.rank}`, ...facts].filter(Boolean).join(" · "));
+  };
+  // Buttons, since a link to an anchor would leave the frame that a notebook shows the page in.
+  const jump = ({ id, short }) =>
+    short && el("button", { "data-goes-to": id, onclick: () => document.getElementById(id).scrollIntoView() }, short);
+  return el("header", { id: "toolbar" }, el("div", {},
+    el("b", {}, "lightning-memprof"),
+    el("nav", {}, SECTIONS.map(jump)),
+    el("select", { id: "rank", "aria-label": "Rank", onchange: ({ target }) => chooseRank(+target.value) }, job.ranks.map(option)),
+    el("select", { id: "device", "aria-label": "Device", onchange: ({ target }) => update({ device: +target.value }) }),
+  ));
+}
+
+document.body.append(
+  toolbar(),
+  el("main", {}, el("div", { id: "headline" }, headline()), SECTIONS.map(({ id }) => el("section", { id }))),
+  el("div", { id: "tip", role: "tooltip", hidden: "" }),
+);
+SECTIONS.filter(({ uses }) => !uses).forEach(drawSection);
+chooseRank(state.rank);
+
+let drawnWidth = contentWidth();
+addEventListener("resize", () => {
+  if (drawnWidth !== contentWidth()) update({ rank: state.rank });
+  drawnWidth = contentWidth();
+});

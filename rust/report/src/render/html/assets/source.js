@@ -1,0 +1,54 @@
+// The source, with what each line allocated and released.
+
+const OPEN_FILES = 2;
+
+function sourceSection() {
+  if (device()?.lines === OMITTED) return leftOut();
+  const lines = part(device()?.lines);
+  if (!lines?.files.length) return note(`There are no lines${device()?.reason ? `: ${device().reason}` : ""}.`);
+  const most = highest(lines.files.flatMap(([, rows]) => rows.map(([, held]) => held)));
+  const files = [...lines.files].sort(([a], [b]) => (a == null) - (b == null));
+  const listing = ([file, rows], index) => {
+    const title = file?.split(/[\\/]/).slice(-2).join("/") ?? "Work with no line of yours";
+    const held = highest(rows.map(([, bytes]) => bytes));
+    const open = index < OPEN_FILES || file == null;
+    const draw = () => details.children.length === 1 && details.append(sourceTable(file, rows, most));
+    const details = el("details", { class: "file", open: open && "", ontoggle: draw },
+      el("summary", { title: file }, el("b", {}, title), held > 0 && el("span", {}, `one line holds ${size(held)}`)));
+    if (open) draw();
+    return details;
+  };
+  return [
+    note(
+      "“Held” is the most that a line's own blocks held at once. The other figures are for the whole run, booked to the " +
+        "line that allocated or released them, and “peak” is the highest total that the line took the device to.",
+    ),
+    tabs([[false, "each line alone"], [true, "with the lines that it calls"]], state.calls, (calls) => update({ calls })),
+    files.map(listing),
+    lines.more > 0 && note(`${count(lines.more, "lesser line")} are in `, code("lightning-memprof lines"), "."),
+  ];
+}
+
+function sourceTable(file, rows, most) {
+  const blank = (bytes) => (bytes ? size(bytes) : "");
+  const figures = ([, held, own, calls]) => {
+    const [allocated, released, peak] = (state.calls && calls) || own;
+    const net = allocated + released > 0 ? signed(allocated - released) : "";
+    return [held > 0 && metered(size(held), held / most), blank(allocated), blank(released), net, blank(peak)];
+  };
+  const header = ["held", "allocated", "released", "net", "peak", file == null ? "" : "line", ""];
+  if (file == null) {
+    return table(">>>>>>~", header, rows.map((row) => [...figures(row), "", placeAndText({ place: row[4][0], text: row[4][1] })]));
+  }
+  const text = data.source.find(([name]) => name === file)?.[1] ?? {};
+  const measured = new Map(rows.map((row) => [row[0], row]));
+  const numbers = [...new Set([...Object.keys(text).map(Number), ...measured.keys()])].sort((a, b) => a - b);
+  const empty = ["", "", "", "", ""];
+  const cells = numbers.flatMap((line, index) => {
+    const row = measured.get(line);
+    const shown = el("pre", { class: !row && "context" }, text[line] ?? "(its source is not in this report)");
+    const cell = [...(row ? figures(row) : empty), el("span", { class: "context" }, String(line)), shown];
+    return index > 0 && numbers[index - 1] !== line - 1 ? [[...empty, "⋮", ""], cell] : [cell];
+  });
+  return table(">>>>>>~", header, cells);
+}

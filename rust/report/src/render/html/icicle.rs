@@ -1,0 +1,115 @@
+//! A peak as two trees, by module and by stack. Their leaves are categories, and every node's
+//! children sum to it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use memprof_format::tables::PeakRow;
+use memprof_format::{Bytes, Category, RankReader};
+use serde_json::{Value, json};
+
+use crate::model::{DeviceReport, Place, SourceText};
+use crate::rank::code::Code;
+use crate::words;
+
+/// Of a deeper path, the middle is left out.
+const MAX_DEPTH: usize = 24;
+/// In one tree. The smallest nodes are taken together until the rest fit.
+const MAX_NODES: usize = 3000;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Name<'a> {
+    Module(&'a str),
+    Line(&'a Place, Option<&'a str>),
+    Skipped,
+    Category(Category),
+}
+
+#[derive(Default)]
+struct Node<'a> {
+    bytes: Bytes,
+    children: BTreeMap<Name<'a>, Node<'a>>,
+}
+
+/// `None` without the tap, or if a running job has replaced the report's peak since.
+pub fn of_peak(reader: &RankReader, device: &DeviceReport, source: &SourceText) -> Option<Value> {
+    let peak = device.peak.as_ref().filter(|peak| peak.held.by_line.is_some())?;
+    let segment = reader.segments.iter().find(|segment| segment.number == peak.segment)?;
+    let mut found = None;
+    segment.scan(|row: PeakRow| {
+        if (row.device, row.phase, row.step, Some(row.bytes))
+            == (device.device, peak.phase, peak.step, peak.bytes)
+        {
+            found = Some(row);
+        }
+    });
+    let (found, code) = (found?, Code::read(segment));
+    let (mut modules, mut stacks) = (Node::default(), Node::default());
+    for group in &found.blocks {
+        let site = code.site(group.site);
+        let module = group.module.as_deref().unwrap_or(&site.module);
+        let path = module.split('.').filter(|name| !name.is_empty()).map(Name::Module);
+        modules.add(path.collect(), group.category, group.bytes());
+        let mut path: Vec<_> =
+            code.lines(site).map(|frame| Name::Line(&frame.place, Some(&frame.function))).collect();
+        path.reverse();
+        if !matches!(path.last(), Some(Name::Line(place, _)) if **place == site.place) {
+            path.push(Name::Line(&site.place, None));
+        }
+        stacks.add(path, group.category, group.bytes());
+    }
+    Some(json!({"module": modules.tree(source), "stack": stacks.tree(source)}))
+}
+
+impl<'a> Node<'a> {
+    fn add(&mut self, mut path: Vec<Name<'a>>, category: Category, bytes: Bytes) {
+        if path.len() > MAX_DEPTH {
+            path.splice(MAX_DEPTH / 2..path.len() - MAX_DEPTH / 2, [Name::Skipped]);
+        }
+        self.bytes += bytes;
+        let mut node = self;
+        for name in path.into_iter().chain([Name::Category(category)]) {
+            node = node.children.entry(name).or_default();
+            node.bytes += bytes;
+        }
+    }
+
+    fn sizes(&self, sizes: &mut Vec<Bytes>) {
+        sizes.push(self.bytes);
+        self.children.values().for_each(|child| child.sizes(sizes));
+    }
+
+    fn tree(&self, source: &SourceText) -> Value {
+        let mut sizes = Vec::new();
+        self.sizes(&mut sizes);
+        sizes.sort_unstable_by_key(|bytes| Reverse(*bytes));
+        let too_small = sizes.get(MAX_NODES).copied().unwrap_or(Bytes::ZERO);
+        json!({"name": "the peak", "bytes": self.bytes, "children": self.children(too_small, source)})
+    }
+
+    fn children(&self, too_small: Bytes, source: &SourceText) -> Vec<Value> {
+        let (mut shown, rest): (Vec<_>, Vec<_>) =
+            self.children.iter().partition(|(_, node)| node.bytes > too_small);
+        // Layers of one size keep their order, with 2 before 10.
+        let layer = |name: &Name| if let Name::Module(name) = name { name.parse::<u32>().ok() } else { None };
+        shown.sort_by_key(|(name, node)| (Reverse(node.bytes), layer(name)));
+        let shown = shown.into_iter().map(|(name, node)| {
+            let mut value = match name {
+                Name::Category(category) => return json!({"category": category, "bytes": node.bytes}),
+                Name::Module(name) => json!({"name": name}),
+                Name::Skipped => json!({"name": "..."}),
+                Name::Line(place, function) => json!({
+                    "name": words::place(place), "function": function,
+                    "text": words::shorten(&words::source(place, source), 120),
+                }),
+            };
+            value["bytes"] = json!(node.bytes);
+            value["children"] = node.children(too_small, source).into();
+            value
+        });
+        let bytes: Bytes = rest.iter().map(|(_, node)| node.bytes).sum();
+        let rest = (bytes != Bytes::ZERO)
+            .then(|| json!({"name": format!("({} smaller)", rest.len()), "bytes": bytes}));
+        shown.chain(rest).collect()
+    }
+}

@@ -1,0 +1,159 @@
+//! Reads the ranks again, a few at a time, for what the page shows and the report does not hold.
+//!
+//! Every rank gets its figures and a row of the heat map. The bulky parts go to the ranks that a
+//! reader is the most likely to open, for as long as there is room.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use memprof_format::{Rank, Status};
+use rayon::prelude::*;
+use serde_json::{Value, json};
+
+use super::parts::Parts;
+use super::timeline::{self, MAX_STAGES, Stage};
+use super::{detail, encode, icicle};
+use crate::model::RankReport;
+use crate::series::Series;
+use crate::{Progress, Recording, Report, recording, words};
+
+const RANKS_AT_ONCE: usize = 64;
+const MAX_HEAT_CELLS: usize = 128 * 1024;
+const MAX_HEAT_COLUMNS: usize = 256;
+
+pub struct Read {
+    pub first: Rank,
+    pub ranks: Vec<Value>,
+    pub heat: Vec<Value>,
+    pub parts: Parts,
+    pub warnings: Vec<String>,
+}
+
+struct OfRank {
+    figures: Value,
+    /// Where in `figures` each part's number goes, as a JSON pointer, and the part.
+    parts: Vec<(String, String)>,
+    heat: Vec<(Stage, Series)>,
+    warnings: Vec<String>,
+}
+
+pub fn read(recording: &Recording, first: Option<Rank>, progress: &Progress) -> Read {
+    let report = &recording.report;
+    let order = by_interest(report, first);
+    progress.begin("Drawing ranks", order.len());
+    let (mut parts, mut ranks, mut warnings) = (Parts::default(), BTreeMap::new(), BTreeSet::new());
+    let mut heat = BTreeMap::<Stage, BTreeMap<Rank, Series>>::new();
+    for some in order.chunks(RANKS_AT_ONCE) {
+        let read = some.par_iter().map(|rank| (rank.rank, of_rank(recording, rank)));
+        for (rank, mut read) in read.inspect(|_| progress.advance()).collect::<Vec<_>>() {
+            for (pointer, part) in read.parts {
+                if let Some(slot) = read.figures.pointer_mut(&pointer) {
+                    *slot = parts.add(part).map_or(json!("omitted"), |number| json!(number));
+                }
+            }
+            ranks.insert(rank, read.figures);
+            for (stage, row) in read.heat {
+                heat.entry(stage).or_default().insert(rank, row);
+            }
+            warnings.extend(read.warnings);
+        }
+    }
+    for known in &report.warnings {
+        warnings.remove(known);
+    }
+    Read {
+        first: order[0].rank,
+        ranks: ranks.into_values().collect(),
+        heat: heat_maps(heat, order.len()),
+        parts,
+        warnings: warnings.into_iter().collect(),
+    }
+}
+
+/// The chosen rank, the two ends and the middle, one rank of each finding, the ranks that broke, and
+/// then all by weight.
+fn by_interest(report: &Report, first: Option<Rank>) -> Vec<&RankReport> {
+    let weighed: Vec<_> = report.by_weight().iter().map(|(rank, _)| rank.rank).collect();
+    let typical = [weighed.first(), weighed.last(), weighed.get(weighed.len() / 2), Some(&Rank(0))];
+    let found = report.findings.iter().filter_map(|finding| finding.ranks.first());
+    let broken = report.ranks.iter().filter(|rank| rank.status > Status::Unfinished).map(|rank| &rank.rank);
+    let wanted = first.iter().chain(typical.into_iter().flatten()).chain(found).chain(broken).chain(&weighed);
+    let mut left: BTreeMap<_, _> = report.ranks.iter().map(|rank| (rank.rank, rank)).collect();
+    let mut order: Vec<_> = wanted.filter_map(|rank| left.remove(rank)).collect();
+    order.extend(left.into_values());
+    order
+}
+
+fn of_rank(recording: &Recording, rank: &RankReport) -> OfRank {
+    let source = &recording.report.source;
+    let reader = recording.reader(rank.rank);
+    let stages = timeline::read(rank, &reader);
+    let mut parts = vec![("/host_timeline".to_owned(), timeline::of_host(&stages))];
+    parts.push(("/host_memory".to_owned(), detail::host_memory(rank)));
+    for (index, device) in rank.devices.iter().enumerate() {
+        let own = [
+            ("timeline", timeline::of_device(&stages, index)),
+            ("icicles", icicle::of_peak(&reader, device, source).unwrap_or_default()),
+            ("blocks", detail::blocks(device)),
+            ("lines", detail::lines(device, source)),
+            ("movement", detail::movement(device, source)),
+        ];
+        parts.extend(own.map(|(name, part)| (format!("/devices/{index}/{name}"), part)));
+    }
+    let heat = stages.iter().filter(|_| rank.training().is_some()).map(|stage| {
+        let mut row = stage.peaks();
+        row.reach(row.last_step(), MAX_HEAT_COLUMNS);
+        (stage.stage.clone(), row)
+    });
+    let mut warnings: Vec<_> =
+        reader.segments.is_empty().then(|| recording::gone(rank.rank)).into_iter().collect();
+    warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
+    let parts = parts.into_iter().filter(|(_, part)| !part.is_null());
+    OfRank {
+        figures: figures(rank),
+        parts: parts.map(|(pointer, part)| (pointer, encode(part))).collect(),
+        heat: heat.collect(),
+        warnings,
+    }
+}
+
+/// Each part's slot is null until it has a number, and stays so if it was not measured.
+fn figures(rank: &RankReport) -> Value {
+    let devices = rank.devices.iter().map(|device| {
+        let peak = device.peak.as_ref().map(|peak| {
+            json!({
+                "bytes": peak.at_least_bytes, "exact": peak.bytes.is_some(), "moment": words::moment_of(peak),
+                "segment": peak.segment, "step": peak.step, "phase": peak.phase,
+                "categories": peak.held.by_category, "untracked": peak.held.untracked_bytes,
+            })
+        });
+        json!({
+            "device": device.device, "uuid": device.uuid, "reason": device.reason, "peak": peak,
+            "ledger": device.ledger, "allocator": device.allocator,
+            "timeline": null, "icicles": null, "blocks": null, "lines": null, "movement": null,
+        })
+    });
+    json!({
+        "rank": rank.rank, "host": rank.host, "status": rank.status, "trains": rank.training().is_some(),
+        "devices": devices.collect::<Vec<_>>(), "host_timeline": null, "host_memory": null,
+    })
+}
+
+/// One map for each of the stages with the highest peaks. All rows of a map have the same columns.
+fn heat_maps(stages: BTreeMap<Stage, BTreeMap<Rank, Series>>, ranks: usize) -> Vec<Value> {
+    let mut stages: Vec<_> = stages.into_iter().collect();
+    stages.sort_by_cached_key(|(_, rows)| Reverse(rows.values().map(Series::peak).max()));
+    stages.truncate(MAX_STAGES);
+    stages.sort_by_key(|(stage, _)| stage.segment);
+    let columns = (MAX_HEAT_CELLS / (ranks * stages.len()).max(1)).min(MAX_HEAT_COLUMNS);
+    let maps = stages.into_iter().map(|(stage, mut rows)| {
+        let last = rows.values().map(Series::last_step).max().unwrap_or_default();
+        rows.values_mut().for_each(|row| row.reach(last, columns));
+        json!({
+            "segment": stage.segment, "stage": stage.name, "last": last,
+            "width": rows.values().next().map(Series::steps_per_bucket),
+            "rows": rows.iter().map(|(rank, row)| (rank.to_string(), row.column(0))).collect::<BTreeMap<_, _>>(),
+        })
+    });
+    maps.collect()
+}

@@ -1,0 +1,35 @@
+"""Opens pages in headless Chromium, and notes whatever they should never do."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+
+@contextmanager
+def chromium():
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "Chromium is needed: run .ci/install-chromium, or name the program in $CHROMIUM"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def visit(browser, file, **options):
+    """Fails on a message in the console, an exception, a dialog, or a request for anything but `file`."""
+    context = browser.new_context(**{"viewport": {"width": 1200, "height": 900}, "offline": True} | options)
+    page, faults = context.new_page(), []
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: request.url == file.as_uri() or faults.append(request.url))
+    try:
+        page.goto(file.as_uri())
+        assert not faults
+        yield page
+        assert not faults
+    finally:
+        context.close()

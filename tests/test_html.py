@@ -1,0 +1,221 @@
+"""The HTML report, in a real browser."""
+
+import json
+import runpy
+import shutil
+
+import browser as browsing
+import made_up
+import planted
+import pytest
+from made_up import PEAK, SPIKE
+from product import MIB, cli, device, merge
+
+MARKUP = "<img src=x onerror=alert(1)>"
+HOSTILE_SOURCE = f"""
+import planted, torch
+
+class Model(planted.Tiny):
+    def __init__(self):
+        super().__init__()
+        self.add_module({MARKUP!r}, torch.nn.Linear(512, 1024))
+        self.add_module("__proto__", torch.nn.Linear(512, 512))
+
+    def training_step(self, batch, batch_idx):
+        self.kept.append(torch.ones(1 << 18))  # </script><!--<script></noscript>{MARKUP}\x1b[2J\u202e&lt;
+        if batch_idx == 39:
+            raise RuntimeError("</script>{MARKUP}")
+        return super().training_step(batch, batch_idx)
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with browsing.chromium() as browser:
+        yield browser
+
+
+def page_of(folder, *arguments):
+    assert cli("merge", folder, "--format", "html", "--output", folder / "page", *arguments).stdout == ""
+    return (folder / "page").rename(folder / "report.html")
+
+
+@pytest.fixture(scope="module")
+def gpu_job(tmp_path_factory):
+    return page_of(made_up.job(tmp_path_factory.mktemp("gpu"), ranks=4, steps=3000))
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hostile")
+    script = folder / "<b onclick=\"'>.py"
+    script.write_text(HOSTILE_SOURCE)
+    with pytest.raises(RuntimeError, match="script"):
+        planted.trainer(folder).fit(runpy.run_path(str(script))["Model"](), planted.loader(40))
+    return page_of(folder)
+
+
+def hover(page, selector, across, down=0.5):
+    """Returns the tooltip at these shares of an element's width and height."""
+    page.locator(selector).scroll_into_view_if_needed()
+    box = page.locator(selector).bounding_box()
+    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
+    return page.inner_text("#tip")
+
+
+def embedded(file):
+    return json.loads(file.read_text().partition('id="data">')[2].partition("</script>")[0])
+
+
+def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
+    with browsing.visit(browser, gpu_job) as page:
+        assert page.inner_text("h1") == "Rank 3 needs 1.95 GiB (22%) more than rank 0"
+        sections = {
+            "findings": ["+1.95 GiB", "self.samples.append(logits.cpu())"],
+            "timeline": ["peak: 10.74 GiB", "backward", "reserved by torch", "nvidia-smi", "16.00 GiB"],
+            "ranks": ["rank 0", "rank 3"],
+            "ledger": ["11.72 GiB\treserved by torch", "600.0 MiB\tCUDA context", "12.32 GiB\tused"],
+            "peak": ["activations4.69 GiB", "net.layers.0.attention"],
+            "source": ["2.34 GiB", "x = x + self.attention(x)"],
+            "traffic": ["12,000 ms", "to host", "67%", "90%"],
+            "host": ["3.91 GiB", "worker 4", "Pinned: 256.0 MiB"],
+            "notes": ["lightning-memprof"],
+        }
+        assert page.locator("section").evaluate_all("all => all.map(one => one.id)") == list(sections)
+        for name, texts in sections.items():
+            shown = page.inner_text(f"#{name}")
+            assert [text for text in texts if text not in shown] == [], shown
+
+
+def test_choosing_a_rank_updates_the_page(browser, gpu_job):
+    with browsing.visit(browser, gpu_job) as page:
+        page.select_option("#rank", "1")
+        assert "peak: 8.79 GiB" in page.inner_text("#timeline")
+        assert "9.77 GiB\treserved by torch" in page.inner_text("#ledger")
+        assert "temporaries600.0 MiB" in page.inner_text("#peak")
+        assert all(title.startswith("rank 1,") for title in page.locator("h2 span").all_inner_texts())
+        assert hover(page, "canvas", 2004 / 3000, 7 / 8) == "rank 3, steps 2,000 to 2,015\n10.74 GiB"
+        page.mouse.down()
+        page.mouse.up()
+        assert page.input_value("#rank") == "3"
+        assert "peak: 10.74 GiB" in page.inner_text("#timeline")
+
+
+def test_downsampling_keeps_a_peak_of_one_step(browser, gpu_job):
+    data = embedded(gpu_job)
+    (stage,) = data["parts"][data["job"]["ranks"][3]["devices"][0]["timeline"]]
+    level = PEAK + 3 * 1024
+    assert stage["columns"]["backward"] == [level] * 500 + [level + SPIKE] + [level] * 249
+    with browsing.visit(browser, gpu_job, viewport={"width": 500, "height": 900}) as page:
+        top, mark = (
+            page.locator(f"#timeline {shape}").bounding_box() for shape in ("[data-series=backward]", ".mark")
+        )
+        assert top["y"] == pytest.approx(mark["y"] + mark["height"], abs=3)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 500
+
+
+def test_dragging_zooms_and_the_legend_hides(browser, gpu_job):
+    with browsing.visit(browser, gpu_job) as page:
+        hover(page, "#timeline svg", 0.1)
+        page.mouse.down()
+        hover(page, "#timeline svg", 0.2)
+        page.mouse.up()
+        assert "backward\t8.79 GiB" in hover(page, "#timeline svg", 0.68)
+        assert "peak:" not in page.inner_text("#timeline")
+        page.click("text=Show all steps")
+        assert "peak:" in page.inner_text("#timeline")
+        page.click("#timeline .legend >> text=backward")
+        assert page.locator("[data-series=backward]").count() == 0
+
+
+def test_the_icicle_zooms_by_module_and_by_stack(browser, gpu_job):
+    with browsing.visit(browser, gpu_job) as page:
+
+        def box(name):
+            return page.locator(f".icicle [aria-label='{name}']")
+
+        whole = box("the peak 10.74 GiB").bounding_box()["width"]
+        assert box("net 8.20 GiB").bounding_box()["width"] == pytest.approx(whole * 8400 / 11000, abs=1)
+        box("7 350.0 MiB").click()
+        assert box("attention 175.0 MiB").bounding_box()["width"] == pytest.approx(whole / 2, abs=1)
+        box("the peak 10.74 GiB").click()
+        assert box("attention 175.0 MiB").count() == 24
+        page.click("text=by stack")
+        caller, called = (box(f"project/model.py:{name}") for name in ("1 8.20 GiB", "2 4.10 GiB"))
+        assert caller.bounding_box()["y"] < called.bounding_box()["y"]
+
+
+def test_the_icicles_add_up_to_the_peak(hostile):
+    def total(node):
+        assert "children" not in node or sum(map(total, node["children"])) == node["bytes"]
+        return node["bytes"]
+
+    data, peak = embedded(hostile), device(merge(hostile.parent))["peak"]["bytes"]
+    trees = data["parts"][data["job"]["ranks"][0]["devices"][0]["icicles"]]
+    assert total(trees["module"]) == total(trees["stack"]) == peak > 40 * MIB
+
+
+def test_names_and_source_stay_text(browser, hostile):
+    with browsing.visit(browser, hostile) as page:
+        assert f"</script>{MARKUP}" in page.inner_text(".trouble")
+        assert f"</noscript>{MARKUP}\\u{{1b}}[2J\\u{{202e}}&lt;" in page.inner_text("#source")
+        assert "<b onclick=\"'>.py" in page.inner_text("#source")
+        for name in (MARKUP, "__proto__"):
+            assert name in hover(page, f".icicle [aria-label^='{name}']", 0.5)
+        for tab in page.locator(".tabs button").all():
+            tab.click()
+        assert page.locator("img, [onclick]").count() == 0
+        assert page.locator("script").count() == 2
+    with browsing.visit(browser, hostile, java_script_enabled=False) as page:
+        assert f"</script>{MARKUP}" in page.inner_text("pre")
+        assert page.locator("img").count() == 0
+
+
+def test_the_pages_policy_forbids_requests_and_markup(browser, hostile):
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.goto(hostile.as_uri())
+        assert page.evaluate("fetch('data:,text').then(() => 'fetched', () => 'refused')") == "refused"
+        with pytest.raises(Exception, match="TrustedHTML"):
+            page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_each_stage_can_be_chosen(browser, tmp_path):
+    class Model(planted.Tiny):
+        def test_step(self, batch, batch_idx):
+            planted.spike(7)
+
+    trainer = planted.trainer(tmp_path)
+    trainer.fit(Model(), planted.loader())
+    trainer.test(Model(), planted.loader(), verbose=False)
+    with browsing.visit(browser, page_of(tmp_path)) as page:
+        assert "test\t7.0 MiB" in hover(page, "#timeline svg", 0.5)
+        assert not page.is_visible("#ledger")
+        page.click("#timeline .tabs >> text=fit")
+        assert "backward" in hover(page, "#timeline svg", 0.5)
+
+
+@pytest.mark.parametrize("kept", ["segments", "phases", "peaks", "host_samples", "segments devices progress"])
+def test_what_is_left_of_a_damaged_run_is_shown(browser, hostile, tmp_path, kept):
+    logs = shutil.copytree(hostile.parent, tmp_path / "logs")
+    for file in logs.glob("**/*.parquet"):
+        if file.name.split("-")[0] not in {"segments", *kept.split()}:
+            file.unlink()
+    with browsing.visit(browser, page_of(logs)) as page:
+        assert "is missing" in page.inner_text("#notes")
+        assert page.inner_text("h1").startswith(
+            "Tensors peak" if kept in ("phases", "peaks") else "No memory"
+        )
+
+
+def test_a_rank_for_which_there_is_no_room_keeps_its_figures_and_says_so(browser, tmp_path):
+    file = page_of(made_up.job(tmp_path, ranks=64, steps=1000), "--rank", 5)
+    assert 4e6 < file.stat().st_size < 7e6
+    with browsing.visit(browser, file) as page:
+        assert page.input_value("#rank") == "5"
+        for rank, whole in [(5, True), (63, True), (0, True), (1, False)]:
+            page.select_option("#rank", str(rank))
+            assert ("--rank 1" not in page.inner_text("#timeline")) == whole
+        assert "peak of the step\t8.79 GiB" in hover(page, "#timeline svg", 0.5)
+        assert "10.37 GiB\tused" in page.inner_text("#ledger")
+        assert "is left out" in page.inner_text("#notes")
