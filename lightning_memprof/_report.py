@@ -46,7 +46,13 @@ class Finding:
     figures: Mapping[str, int] = field(hash=False)
     kind: str | None
     cause: str | None
-    """The code of the finding that this one is a symptom of."""
+    """The code of the finding that this one is a symptom of. A symptom's severity is `info`."""
+
+    def __str__(self) -> str:
+        symptom = f", a symptom of {self.cause}" if self.cause else ""
+        stack = [f"at {line.file}:{line.line} in {line.function}" for line in self.stack]
+        lines = [f"{self.severity}: {self.code}{symptom}", self.message, *stack, f"Fix: {self.fix}"]
+        return "\n  ".join(map(_printable, lines))
 
 
 class Table:
@@ -143,6 +149,11 @@ def _finding(row: dict[str, Any]) -> Finding:
     return Finding(**{known.name: row[known.name] for known in fields(Finding)})
 
 
+def _printable(text: str) -> str:
+    """Names come from the job, and must not restyle a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def _warn(problems: Iterable[str]) -> None:
-    if text := "\n".join(problems):
+    if text := "\n".join(map(_printable, problems)):
         warnings.warn(text, stacklevel=3)

@@ -17,6 +17,16 @@ def chromium():
         browser.close()
 
 
+def settle(page):
+    """Waits until the chosen rank is drawn."""
+    page.wait_for_selector("body[aria-busy=false]")
+
+
+def choose(page, rank):
+    page.select_option("#rank", str(rank))
+    settle(page)
+
+
 @contextmanager
 def visit(browser, file, **options):
     """Fails on a message in the console, an exception, a dialog, or a request for anything but `file`."""
@@ -29,6 +39,8 @@ def visit(browser, file, **options):
     try:
         page.goto(file.as_uri())
         assert not faults
+        if options.get("java_script_enabled", True):
+            settle(page.frames[-1])
         yield page
         assert not faults
     finally:

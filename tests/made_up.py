@@ -4,6 +4,8 @@ import functools
 import json
 import subprocess
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from product import MIB, ROOT
 
 PEAK = 9000 * MIB
@@ -18,6 +20,16 @@ def program():
     return path
 
 
-def job(folder, ranks, steps):
-    subprocess.run([program(), folder, str(ranks), str(steps)], check=True)
+def job(folder, ranks, steps, sealed=True):
+    subprocess.run([program(), folder, str(ranks), str(steps), *([] if sealed else ["journals"])], check=True)
     return folder
+
+
+def replace_column(file, name, values):
+    """`values` is a list, or one value for every row."""
+    rows = pq.ParquetFile(file).read()
+    field = rows.schema.field(name)
+    column = pa.array(values if isinstance(values, list) else [values] * len(rows), field.type)
+    with pq.ParquetWriter(file, rows.schema, compression="zstd") as writer:
+        writer.write_table(rows.set_column(rows.schema.get_field_index(name), field, column))
+        writer.add_key_value_metadata({"memprof.format_version": "1"})

@@ -4,9 +4,8 @@ import shutil
 
 import made_up
 import planted
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+import troubled
 from made_up import PEAK, SPIKE
 from product import cli
 
@@ -46,6 +45,11 @@ def check(*arguments):
         (["--max-imbalance", "22.2%"], 1, "self.samples.append"),
         (["--max-imbalance", "2GiB"], 0, "within"),
         (["--max-peak", "1TB", "--max-imbalance", "0"], 1, "pass Rank 1 peaks at"),
+        (["--fail-on", "leak, OOM"], 0, "No finding is leak, or oom."),
+        (["--fail-on", "error"], 0, "No finding is an error."),
+        (["--fail-on", "warning"], 1, "FAIL rank-imbalance (warning) on rank 1"),
+        (["--fail-on", "hidden_transfer"], 1, "at project/model.py:4 self.samples.append(logits.cpu()) Fix:"),
+        (["--fail-on", "dominant-peak"], 1, "FAIL dominant-peak (info) on ranks 0-1"),
         (["--max-peak", "12"], 2, "give a unit"),
         (["--max-peak", "1,500MB"], 2, "two readings"),
         (["--max-imbalance", "-5%"], 2, "negative"),
@@ -99,12 +103,33 @@ def test_a_lost_file_does_not_pass(cpu, tmp_path):
 
 def test_an_inexact_peak_does_not_pass(cpu, tmp_path):
     (file,) = shutil.copytree(cpu, tmp_path / "logs").glob("**/phases-*")
-    phases = pq.ParquetFile(file).read()
-    column = phases.schema.get_field_index("slack_bytes")
-    unbounded = phases.set_column(column, phases.field(column), pa.nulls(len(phases), pa.int64()))
-    with pq.ParquetWriter(file, phases.schema, compression="zstd") as writer:
-        writer.write_table(unbounded)
-        writer.add_key_value_metadata({"memprof.format_version": "1"})
+    made_up.replace_column(file, "slack_bytes", None)
     code, text = check(tmp_path, "--max-peak", "1TB")
     assert (code, "no exact peak" in text, "pass " in text) == (1, True, False)
-    assert "cannot be compared" in cli("diff", cpu, tmp_path, "--run-a", file.parents[1].name).stdout
+    assert "cannot be compared" in cli("diff", cpu, tmp_path).stdout
+
+
+def test_lost_rows_do_not_pass(cpu, tmp_path):
+    (file,) = shutil.copytree(cpu, tmp_path / "logs").glob("**/progress-*")
+    made_up.replace_column(file, "dropped_rows", 3)
+    code, text = check(tmp_path)
+    assert (code, "lost rows" in text) == (1, True)
+
+
+def test_a_symptom_fails_by_its_code_and_is_told_with_its_cause(tmp_path):
+    troubled.gathers(tmp_path)
+    code, text = check(tmp_path, "--fail-on", "leak")
+    assert code == 1
+    assert text.index("FAIL leak (info) on rank 0") < text.index("The cause is phase-spike (warning)")
+    code, text = check(tmp_path, "--fail-on", "leak", "--fail-on", "warning")
+    assert (code, text.count("FAIL"), text.count("Fix:")) == (1, 1, 1)
+    assert text.index("FAIL phase-spike (warning)") < text.index("It causes leak (info)")
+    assert check(tmp_path, "--fail-on", "error,oom")[0] == 0
+
+
+def test_a_finding_that_could_not_be_looked_for_does_not_pass(gpus, tmp_path):
+    (file,) = shutil.copytree(gpus, tmp_path / "logs").glob("rank=0/devices-*")
+    made_up.replace_column(file, "source", "counters")
+    code, text = check(tmp_path, "--fail-on", "leak")
+    assert (code, "FAIL Rank 0 had no tap, so leak could not be looked for." in text) == (1, True)
+    assert check(tmp_path, "--fail-on", "oom")[0] == 0

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import made_up
 import planted
 import pytest
-from product import TESTS, cli, device, merge
+from product import ROOT, TESTS, cli, device, merge
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +27,12 @@ def logs(recorded, tmp_path):
     return shutil.copytree(recorded, tmp_path / "mes résultats")
 
 
-def test_the_json_has_the_promised_keys(recorded):
+def test_the_json_has_the_promised_keys(recorded, tmp_path):
     report = merge(recorded)
     assert report["schema"] == 1
-    assert (report["imbalance"], report["findings"]) == (None, [])
+    assert report["imbalance"] is None
+    assert [finding["code"] for finding in report["findings"] if finding["code"] != "headroom"] == []
+    uneven = merge(made_up.job(tmp_path, ranks=2, steps=9))
     cpu = device(report)
     for value, keys in [
         (report["run"], "id world_size missing_ranks"),
@@ -41,6 +43,9 @@ def test_the_json_has_the_promised_keys(recorded):
         (cpu["peak"]["by_module"][0], "module bytes"),
         (cpu["phases"]["forward"], "peak_bytes net_bytes"),
         (cpu["lines"][0], "file line allocated_bytes freed_bytes net_bytes peak_bytes held_peak_bytes"),
+        (uneven["imbalance"], "max_rank min_rank spread_bytes by_line"),
+        (uneven["findings"][0], "code severity ranks bytes holder message fix stack"),
+        (uneven["findings"][0]["stack"][0], "file line function"),
     ]:
         assert value.keys() >= set(keys.split())
 
@@ -95,7 +100,9 @@ def test_output_goes_to_the_file(recorded, tmp_path):
     assert json.loads((tmp_path / "report.json").read_text()) == merge(recorded)
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.HTML", "<!doctype"), ("a.json", "{"), ("a.log", "Rank 0")])
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.HTML", "<!doctype"), ("a.htm", "<!doctype"), ("a.json", "{"), ("a.log", "Rank 0")]
+)
 def test_the_files_name_gives_the_format(recorded, tmp_path, name, start):
     cli("merge", recorded, "--output", tmp_path / name)
     assert (tmp_path / name).read_text().startswith(start)
@@ -103,10 +110,27 @@ def test_the_files_name_gives_the_format(recorded, tmp_path, name, start):
 
 def test_help_lists_every_command_and_each_has_its_own():
     listed = cli("--help").stdout.partition("Commands:\n")[2].partition("\n\n")[0]
-    commands = [line.split()[0] for line in listed.splitlines()]
+    commands = [line.split()[0] for line in listed.splitlines() if line[2] != " "]
     assert commands == ["merge", "list", "lines", "traffic", "diff", "check", "explain", "run", "help"]
     for command in commands[:-1]:
-        assert f"Usage: lightning-memprof {command}" in cli("help", command).stdout
+        text = cli("help", command).stdout
+        assert f"Usage: lightning-memprof {command}" in text
+        assert max(map(len, text.splitlines())) <= 100
+
+
+def test_explain_prints_the_page_of_every_code():
+    pages = {page.stem: page.read_text() for page in (ROOT / "docs" / "diagnoses").glob("*.md")}
+    listed = cli("explain").stdout.partition("\n\n")[0].splitlines()
+    codes = [line.split()[0] for line in listed if not line.startswith(" ")]
+    assert "leak" in codes
+    for code in codes:
+        assert cli("explain", code).stdout == pages[code]
+    assert set(codes) == pages.keys() - {"README"}
+    assert cli("explain", "Stray_Device").stdout == pages["stray-device"]
+    with on_terminal("explain", "leak") as (_, read):
+        assert read().startswith("\x1b[1m# ")
+    done = cli("explain", "lek", check=False)
+    assert (done.returncode, done.stdout, "leak, " in done.stderr) == (2, "", True)
 
 
 def test_each_damaged_or_missing_file_is_named_and_the_rest_is_reported(logs):
@@ -190,11 +214,12 @@ def test_a_page_is_not_poured_into_a_terminal(recorded):
 
 
 def test_a_long_merge_shows_progress_and_ends_quietly_on_ctrl_c(tmp_path):
-    (journal,) = made_up.job(tmp_path, ranks=1, steps=10_000).glob("rank=0/*")
+    (journal,) = made_up.job(tmp_path, ranks=1, steps=10_000, sealed=False).glob("rank=0/*")
     for rank in range(1, 400):
         (tmp_path / f"rank={rank}").mkdir()
         os.link(journal, tmp_path / f"rank={rank}" / journal.name)
-    with on_terminal("merge", tmp_path, "--output", tmp_path / "report.html") as (process, read):
+    arguments = ["merge", tmp_path, "--output", tmp_path / "report.html"]
+    with on_terminal(*arguments, RAYON_NUM_THREADS="1") as (process, read):
         assert "Merging ranks [" in read(until="/400")
         process.send_signal(signal.SIGINT)
         assert "\n" not in read()

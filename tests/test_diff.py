@@ -8,7 +8,6 @@ import planted
 import pytest
 from product import MIB, cli
 
-
 BEFORE = """
 import planted, torch
 from torch import nn

@@ -1,15 +1,19 @@
 """The HTML report, in a real browser."""
 
+import base64
 import json
+import random
 import runpy
 import shutil
+import zlib
 
 import browser as browsing
 import made_up
 import planted
 import pytest
+import troubled
 from made_up import PEAK, SPIKE
-from product import MIB, cli, device, merge
+from product import MIB, cli, device, merge, table
 
 MARKUP = "<img src=x onerror=alert(1)>"
 HOSTILE_SOURCE = f"""
@@ -42,7 +46,7 @@ def page_of(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def gpu_job(tmp_path_factory):
-    return page_of(made_up.job(tmp_path_factory.mktemp("gpu"), ranks=4, steps=3000))
+    return page_of(made_up.job(tmp_path_factory.mktemp("gpu"), ranks=4, steps=6000))
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +67,11 @@ def hover(page, selector, across, down=0.5):
     return page.inner_text("#tip")
 
 
-def embedded(file):
-    return json.loads(file.read_text().partition('id="data">')[2].partition("</script>")[0])
+def embedded(file, rank, name):
+    """A part of a rank's training device, as the page has it."""
+    data = json.loads(file.read_text().partition('id="data">')[2].partition("</script>")[0])
+    packed = data["parts"][data["job"]["ranks"][rank]["devices"][0][name]]
+    return json.loads(zlib.decompress(base64.b64decode(packed)))
 
 
 def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
@@ -77,7 +84,7 @@ def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
             "ledger": ["11.72 GiB\treserved by torch", "600.0 MiB\tCUDA context", "12.32 GiB\tused"],
             "peak": ["activations4.69 GiB", "net.layers.0.attention"],
             "source": ["2.34 GiB", "x = x + self.attention(x)"],
-            "traffic": ["12,000 ms", "to host", "67%", "90%"],
+            "traffic": ["24,000 ms", "to host", "67%", "90%"],
             "host": ["3.91 GiB", "worker 4", "Pinned: 256.0 MiB"],
             "notes": ["lightning-memprof"],
         }
@@ -87,25 +94,53 @@ def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
             assert [text for text in texts if text not in shown] == [], shown
 
 
+def test_warnings_are_in_full_and_the_rest_opens_on_a_click(browser, gpu_job):
+    with browsing.visit(browser, gpu_job) as page:
+        assert page.locator("article h3").all_inner_texts() == ["rank-imbalance", "hidden-transfer"]
+        assert page.locator("#source .badge").all_inner_texts() == ["rank-imbalance", "hidden-transfer"]
+        assert "Fix:" not in page.inner_text(".minor")
+        page.click(".minor >> text=dominant-peak")
+        assert "Fix: Use a smaller batch" in page.inner_text(".minor")
+        page.click("article >> text=ranks 0-3")
+        browsing.settle(page)
+        assert page.input_value("#rank") == "0"
+
+
+def test_a_symptom_is_shown_once_under_its_cause(browser, tmp_path):
+    with browsing.visit(browser, page_of(troubled.gathers(tmp_path))) as page:
+        assert page.locator("article h3").all_inner_texts() == ["phase-spike"]
+        assert page.inner_text("article .symptom").startswith("It causes leak\n\nmodel.kept[*] gains 2.0 MiB")
+        assert page.inner_text("#findings").count("gains 2.0 MiB") == 1
+
+
+def test_a_job_that_ran_out_of_memory_opens_with_what_was_live(browser, tmp_path):
+    with browsing.visit(browser, page_of(troubled.runs_out(tmp_path))) as page:
+        assert page.inner_text("h1") == "The job ran out of memory"
+        assert page.locator("article h3").all_inner_texts() == ["oom", "leak"]
+        largest = page.locator("article tr").first.inner_text().split()
+        assert (largest[:2], largest[-1]) == (["120.0", "MiB"], "leak")
+
+
 def test_choosing_a_rank_updates_the_page(browser, gpu_job):
     with browsing.visit(browser, gpu_job) as page:
-        page.select_option("#rank", "1")
+        browsing.choose(page, 1)
         assert "peak: 8.79 GiB" in page.inner_text("#timeline")
         assert "9.77 GiB\treserved by torch" in page.inner_text("#ledger")
         assert "temporaries600.0 MiB" in page.inner_text("#peak")
         assert all(title.startswith("rank 1,") for title in page.locator("h2 span").all_inner_texts())
-        assert hover(page, "canvas", 2004 / 3000, 7 / 8) == "rank 3, steps 2,000 to 2,015\n10.74 GiB"
+        assert hover(page, "canvas", 4016 / 6000, 7 / 8) == "rank 3, steps 4,000 to 4,031\n10.74 GiB"
         page.mouse.down()
         page.mouse.up()
+        browsing.settle(page)
         assert page.input_value("#rank") == "3"
         assert "peak: 10.74 GiB" in page.inner_text("#timeline")
 
 
 def test_downsampling_keeps_a_peak_of_one_step(browser, gpu_job):
-    data = embedded(gpu_job)
-    (stage,) = data["parts"][data["job"]["ranks"][3]["devices"][0]["timeline"]]
-    level = PEAK + 3 * 1024
-    assert stage["columns"]["backward"] == [level] * 500 + [level + SPIKE] + [level] * 249
+    (stage,) = embedded(gpu_job, 3, "timeline")
+    peaks = [row["peak_bytes"] for row in table(gpu_job.parent, "phases", 3) if row["phase"] == "backward"]
+    assert stage["columns"]["backward"] == [max(peaks[step : step + 2]) for step in range(0, 6000, 2)]
+    assert stage["columns"]["backward"][2000] == PEAK + 3 * 1024 + SPIKE
     with browsing.visit(browser, gpu_job, viewport={"width": 500, "height": 900}) as page:
         top, mark = (
             page.locator(f"#timeline {shape}").bounding_box() for shape in ("[data-series=backward]", ".mark")
@@ -120,7 +155,8 @@ def test_dragging_zooms_and_the_legend_hides(browser, gpu_job):
         page.mouse.down()
         hover(page, "#timeline svg", 0.2)
         page.mouse.up()
-        assert "backward\t8.79 GiB" in hover(page, "#timeline svg", 0.68)
+        first_step = int(hover(page, "#timeline svg", 0.68).split()[1].replace(",", ""))
+        assert 600 < first_step < 900
         assert "peak:" not in page.inner_text("#timeline")
         page.click("text=Show all steps")
         assert "peak:" in page.inner_text("#timeline")
@@ -150,8 +186,7 @@ def test_the_icicles_add_up_to_the_peak(hostile):
         assert "children" not in node or sum(map(total, node["children"])) == node["bytes"]
         return node["bytes"]
 
-    data, peak = embedded(hostile), device(merge(hostile.parent))["peak"]["bytes"]
-    trees = data["parts"][data["job"]["ranks"][0]["devices"][0]["icicles"]]
+    trees, peak = embedded(hostile, 0, "icicles"), device(merge(hostile.parent))["peak"]["bytes"]
     assert total(trees["module"]) == total(trees["stack"]) == peak > 40 * MIB
 
 
@@ -162,6 +197,7 @@ def test_names_and_source_stay_text(browser, hostile):
         assert "<b onclick=\"'>.py" in page.inner_text("#source")
         for name in (MARKUP, "__proto__"):
             assert name in hover(page, f".icicle [aria-label^='{name}']", 0.5)
+        assert "<b onclick=\"'>.py" in page.inner_text("article .stack")
         for tab in page.locator(".tabs button").all():
             tab.click()
         assert page.locator("img, [onclick]").count() == 0
@@ -209,13 +245,20 @@ def test_what_is_left_of_a_damaged_run_is_shown(browser, hostile, tmp_path, kept
 
 
 def test_a_rank_for_which_there_is_no_room_keeps_its_figures_and_says_so(browser, tmp_path):
-    file = page_of(made_up.job(tmp_path, ranks=64, steps=1000), "--rank", 5)
-    assert 4e6 < file.stat().st_size < 7e6
+    # Names that differ and do not compress fill the page with few ranks.
+    noise = random.Random(0)
+    for file in made_up.job(tmp_path, ranks=90, steps=30).glob("rank=*/sites-*"):
+        names = [base64.b64encode(noise.randbytes(1400)).decode() for _ in range(49)]
+        made_up.replace_column(file, "module", names)
+    file = page_of(tmp_path, "--rank", 5)
+    assert 5.9e6 < file.stat().st_size < 6.5e6
     with browsing.visit(browser, file) as page:
         assert page.input_value("#rank") == "5"
-        for rank, whole in [(5, True), (63, True), (0, True), (1, False)]:
-            page.select_option("#rank", str(rank))
-            assert ("--rank 1" not in page.inner_text("#timeline")) == whole
-        assert "peak of the step\t8.79 GiB" in hover(page, "#timeline svg", 0.5)
+        for rank, whole in [(5, True), (89, True), (0, True), (1, False)]:
+            browsing.choose(page, rank)
+            assert page.is_visible(".icicle") == whole
+        assert "--rank 1" in page.inner_text("#peak")
+        assert "activations4.69 GiB" in page.inner_text("#peak")
+        assert "8.79 GiB" in hover(page, "#timeline svg", 0.68)
         assert "10.37 GiB\tused" in page.inner_text("#ledger")
         assert "is left out" in page.inner_text("#notes")

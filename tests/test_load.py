@@ -1,42 +1,34 @@
 """`load()`: findings, tables, and the report in a notebook."""
 
+import dataclasses
 import shutil
 import subprocess
 import sys
-import time
 
 import browser as browsing
 import duckdb
 import made_up
 import pandas as pd
-import planted
 import polars as pl
 import pyarrow as pa
 import pytest
+import troubled
 from jupyter_client.manager import run_kernel
 from made_up import PEAK, SPIKE
-from product import MIB, TESTS, cli, merge, table
+from product import TESTS, cli, line_of, merge, table
 
 import lightning_memprof
 
 
-class Leaky(planted.Tiny):
-    def training_step(self, batch, batch_idx):
-        self.kept.append(self.layer.weight.new_ones(MIB))  # leak
-        return super().training_step(batch, batch_idx)
-
-
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("recorded")
-    planted.trainer(folder).fit(Leaky(), planted.loader(40))
-    return folder
+    return troubled.runs_out(tmp_path_factory.mktemp("recorded"))
 
 
 @pytest.fixture(scope="module")
 def gpus(tmp_path_factory):
     """Its files are journals, as those of a job that was killed are."""
-    return made_up.job(tmp_path_factory.mktemp("gpus"), ranks=3, steps=9)
+    return made_up.job(tmp_path_factory.mktemp("gpus"), ranks=3, steps=9, sealed=False)
 
 
 def test_the_report_is_the_commands(recorded):
@@ -45,6 +37,29 @@ def test_the_report_is_the_commands(recorded):
     assert report.run_id == next(recorded.glob("memprof/*")).name
     assert f"{report}\n" == cli("merge", recorded).stdout
     assert report.to_html() == cli("merge", recorded, "--format", "html").stdout
+
+
+def test_findings_are_typed(recorded):
+    oom, leak = findings = lightning_memprof.load(recorded).findings
+    assert (oom.code, oom.severity, oom.bytes, oom.figures["step"]) == ("oom", "error", 4 << 50, 29)
+    assert (leak.code, leak.ranks, leak.device, leak.holder) == ("leak", (0,), "cpu", "model.kept[*]")
+    line = line_of(troubled.__file__, "leak")
+    assert leak.stack == (lightning_memprof.StackLine(troubled.__file__, line, "training_step"),)
+    assert str(leak).splitlines() == [
+        "warning: leak",
+        f"  {leak.message}",
+        f"  at {troubled.__file__}:{line} in training_step",
+        f"  Fix: {leak.fix}",
+    ]
+    assert "\x1b" not in str(dataclasses.replace(leak, message="\x1b[2J"))
+    assert len({*findings, *lightning_memprof.load(recorded).findings}) == 2
+    assert list(pd.DataFrame(findings).code) == ["oom", "leak"]
+
+
+def test_a_symptom_names_its_cause(tmp_path):
+    found = {finding.code: finding for finding in lightning_memprof.load(troubled.gathers(tmp_path)).findings}
+    assert (found["phase-spike"].cause, found["leak"].cause) == (None, "phase-spike")
+    assert str(found["leak"]).startswith("info: leak, a symptom of phase-spike\n")
 
 
 def test_every_table_is_its_files_with_a_rank(recorded):
@@ -66,17 +81,9 @@ def test_pandas_polars_and_duckdb_take_the_tables(gpus):
     assert repr(phases).startswith("<Table phases: 162 rows of rank, segment, step, ")
 
 
-def test_a_running_job_has_one_row_for_each_key_of_a_table_whose_last_wins(tmp_path):
-    seen = []
-
-    class Model(planted.Tiny):
-        def on_train_epoch_end(self):
-            # Two flushes go by, each with a row of progress.
-            time.sleep(2.2)
-            seen.extend(pa.table(lightning_memprof.load(tmp_path).tables["progress"]).to_pylist())
-
-    planted.trainer(tmp_path).fit(Model(), planted.loader())
-    assert [(row["status"], row["finished_steps"]) for row in seen] == [("unfinished", 4)]
+def test_of_rows_that_replace_each_other_in_a_journal_only_the_last_is_given(gpus):
+    progress = pl.DataFrame(lightning_memprof.load(gpus).tables["progress"])
+    assert progress["rank", "status"].rows() == [(0, "finished"), (1, "finished"), (2, "finished")]
 
 
 def test_it_imports_no_heavy_package(recorded):
@@ -134,7 +141,7 @@ def test_a_notebook_shows_the_page_with_the_source_of_its_cells(tmp_path):
             reply = kernel.execute_interactive(cell, output_hook=messages.append, timeout=300)
             assert reply["content"]["status"] == "ok", reply
     (shown,) = [message["content"]["data"] for message in messages if message["msg_type"] == "execute_result"]
-    assert "Rank 0 peaks at 160.0 MiB" in shown["text/plain"]
+    assert "peaks at 160.0 MiB" in shown["text/plain"]
     notebook = tmp_path / "notebook.html"
     notebook.write_text(f"<!doctype html><meta charset=utf-8>{shown['text/html']}")
     with browsing.chromium() as browser, browsing.visit(browser, notebook) as page:

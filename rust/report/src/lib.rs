@@ -2,6 +2,7 @@
 //!
 //! This crate knows a job only through its files. What they do not hold is `None`, never zero.
 
+mod causes;
 mod check;
 pub mod cli;
 mod dating;

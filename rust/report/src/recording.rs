@@ -1,5 +1,6 @@
 //! A report together with its files, for the outputs that need more than the report holds.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use arrow_array::RecordBatch;
@@ -32,6 +33,14 @@ impl Recording {
 
     pub(crate) fn reader(&self, rank: Rank) -> RankReader {
         RankReader::open(&self.run.ranks[&rank])
+    }
+
+    /// Whether `run` has these files. A copy of them has the same id, and is another run.
+    pub(crate) fn is(&self, run: &Run) -> bool {
+        let folders = |run: &Run| -> BTreeSet<_> {
+            run.ranks.values().flatten().filter_map(|folder| folder.canonicalize().ok()).collect()
+        };
+        run.id == self.run.id && !folders(run).is_disjoint(&folders(&self.run))
     }
 
     pub(crate) fn started(&self) -> Option<jiff::Timestamp> {

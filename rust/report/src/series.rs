@@ -3,11 +3,10 @@
 
 use memprof_format::{Bytes, Step};
 
-const MAX_BUCKETS: usize = 1024;
-
 /// Several figures, each for the same buckets of steps. Bucket 0 starts at step 0.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Series {
+    max_buckets: usize,
     /// A bucket is `1 << shift` steps wide.
     shift: u32,
     last_step: i64,
@@ -15,11 +14,15 @@ pub struct Series {
 }
 
 impl Series {
+    pub fn new(max_buckets: usize) -> Self {
+        Self { max_buckets, shift: 0, last_step: 0, columns: Vec::new() }
+    }
+
     pub fn add(&mut self, column: usize, step: Step, value: Option<Bytes>) {
         if value.is_none() || step.0 < 0 {
             return;
         }
-        self.reach(step, MAX_BUCKETS);
+        self.reach(step, self.max_buckets);
         let bucket = bucket(step.0, self.shift);
         if self.columns.len() <= column {
             self.columns.resize(column + 1, Vec::new());
@@ -77,7 +80,7 @@ mod tests {
     #[test]
     fn each_bucket_is_the_highest_of_its_steps() {
         let value = |step: i64| Bytes(step * 7919 % 10_007);
-        let mut series = Series::default();
+        let mut series = Series::new(1024);
         (0..5000).for_each(|step| series.add(2, Step(step), Some(value(step))));
         assert_eq!(series.steps_per_bucket(), 8);
         let naive: Vec<_> =
@@ -89,11 +92,11 @@ mod tests {
 
     #[test]
     fn a_corrupt_step_costs_no_memory() {
-        let mut series = Series::default();
+        let mut series = Series::new(1024);
         for step in [0, -1, i64::MAX] {
             series.add(0, Step(step), Some(Bytes(1)));
         }
-        assert_eq!(series.column(0).len(), MAX_BUCKETS);
+        assert_eq!(series.column(0).len(), 1024);
         series.reach(Step(0), 0);
         assert_eq!(series.column(0), [Some(Bytes(1))]);
     }

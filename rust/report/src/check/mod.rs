@@ -1,15 +1,16 @@
 //! `check`: holds a report against limits. What was not measured never passes.
 
+mod findings;
 mod limit;
 pub mod trigger;
 
 use std::cmp::Reverse;
 
 pub use limit::Limit;
-use memprof_format::{Bytes, Device, Rank, Source, Status};
+use memprof_format::{Bytes, Device, Rank, Status};
 pub use trigger::Trigger;
 
-use crate::model::{DeviceReport, LineBytes, Peak, RankReport};
+use crate::model::{DeviceReport, Finding, LineBytes, Peak, RankReport};
 use crate::{Report, words};
 
 pub struct Limits {
@@ -21,8 +22,16 @@ pub struct Limits {
 pub struct Verdict<'a> {
     pub passed: bool,
     pub text: String,
-    /// The lines behind a failure.
-    pub lines: &'a [LineBytes],
+    pub grounds: Grounds<'a>,
+}
+
+/// What is behind a failure.
+pub enum Grounds<'a> {
+    None,
+    Peak(&'a [LineBytes]),
+    Gap(&'a [LineBytes]),
+    /// Further paragraphs on related findings, and the finding to fix.
+    Finding(Vec<String>, &'a Finding),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +43,7 @@ pub struct UnknownTotal(Limit, Rank, Device);
 
 impl Verdict<'_> {
     fn new(passed: bool, text: String) -> Self {
-        Self { passed, text, lines: &[] }
+        Self { passed, text, grounds: Grounds::None }
     }
 }
 
@@ -45,7 +54,7 @@ pub fn check<'a>(report: &'a Report, limits: &Limits) -> Result<Vec<Verdict<'a>>
     }
     verdicts.extend(limits.imbalance.as_ref().map(|limit| imbalance(report, limit)));
     if !limits.fail_on.is_empty() {
-        verdicts.extend(findings(report, &limits.fail_on));
+        verdicts.extend(findings::judge(report, &limits.fail_on));
     }
     Ok(verdicts)
 }
@@ -131,7 +140,12 @@ fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, Un
             words::bounded(peak.bytes, peak.at_least_bytes),
             others.unwrap_or_default(),
         ),
-        lines: peak.held.by_line.as_deref().filter(|_| !over.is_empty()).unwrap_or_default(),
+        grounds: peak
+            .held
+            .by_line
+            .as_deref()
+            .filter(|_| !over.is_empty())
+            .map_or(Grounds::None, Grounds::Peak),
     }))
 }
 
@@ -154,28 +168,6 @@ fn imbalance<'a>(report: &'a Report, limit: &Limit) -> Verdict<'a> {
             imbalance.min_rank,
             if passed { "within" } else { "over" },
         ),
-        lines: imbalance.by_line.as_deref().filter(|_| !passed).unwrap_or_default(),
+        grounds: imbalance.by_line.as_deref().filter(|_| !passed).map_or(Grounds::None, Grounds::Gap),
     }
-}
-
-fn findings(report: &Report, triggers: &[Trigger]) -> Vec<Verdict<'static>> {
-    let found = report.findings.iter().filter(|finding| triggers.iter().any(|on| on.matches(finding)));
-    let failures: Vec<_> = found
-        .map(|finding| {
-            let ranks = words::ranks(finding.ranks.iter().copied());
-            Verdict::new(
-                false,
-                format!("{} on {ranks}: {} Fix: {}", finding.code, finding.message, finding.fix),
-            )
-        })
-        .collect();
-    if !failures.is_empty() {
-        return failures;
-    }
-    let names: Vec<_> = triggers.iter().map(ToString::to_string).collect();
-    let untapped =
-        |rank: &RankReport| rank.training().is_some_and(|device| device.source == Source::Counters);
-    let blind = ranks_that(report, untapped)
-        .map(|ranks| format!(" {ranks} had no tap, so diagnoses that need lines could not run."));
-    vec![Verdict::new(true, format!("No finding is {}.{}", names.join(", or "), blind.unwrap_or_default()))]
 }

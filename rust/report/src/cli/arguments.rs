@@ -63,17 +63,17 @@ Examples:
   lightning-memprof check logs/ --max-peak 12GiB --max-imbalance 5%
   lightning-memprof check logs/ --max-peak 80% --fail-on warning
 
-GB is 1000^3 bytes. GiB and G are 1024^3. A run never passes if a rank is missing, did not finish
-or has no exact peak. The exit code is 0 for a pass, 1 for a failure and 2 if nothing was checked.")]
+GB is 1000^3 bytes. GiB and G are 1024^3. A run never passes if a rank is missing, did not finish \
+or has no exact peak. The exit code is 0 for a pass, 1 for a failure, and 2 for bad usage or nothing readable.")]
     Check(Check),
     /// Explain a finding's code, or list the codes
     Explain {
-        /// A code that `merge` printed
+        /// A code that `merge` printed, such as leak
         code: Option<String>,
     },
     /// Record an unmodified script from its first allocation, with or without Lightning
     Run {
-        /// Where the recording goes
+        /// The folder that the recording goes under
         #[arg(long)]
         dir: Option<PathBuf>,
         /// A Python file
@@ -118,7 +118,7 @@ pub struct Merge {
     /// Account for all of one rank's memory instead. A page opens on this rank
     #[arg(long, value_name = "N")]
     pub rank: Option<i32>,
-    /// [default: text, or what the name of --output ends in]
+    /// html is one page that opens offline [default: text, or what the name of --output ends in]
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
     /// Write the report to this file instead of stdout
@@ -140,6 +140,7 @@ pub struct Diff {
     pub run_b: Option<String>,
     #[command(flatten)]
     pub device: WhichDevice,
+    /// JSON has every row, and text only the largest
     #[arg(long, value_enum, default_value_t = DiffFormat::Text, ignore_case = true)]
     pub format: DiffFormat,
 }
@@ -154,7 +155,7 @@ pub struct Check {
     /// How far the heaviest rank may peak above the lightest: 5%, or a size
     #[arg(long, value_name = "PERCENT", value_parser = Limit::of_gap, allow_hyphen_values = true)]
     pub max_imbalance: Option<Limit>,
-    /// Codes that `explain` lists, or warning or error. Repeat it, or use commas
+    /// A code that `explain` lists, at any severity; or warning or error. Repeat it, or use commas
     #[arg(long, value_name = "CODE", value_parser = Trigger::list)]
     pub fail_on: Vec<Triggers>,
 }
@@ -166,6 +167,7 @@ type Triggers = Vec<Trigger>;
 pub enum Format {
     Text,
     Json,
+    #[value(alias = "htm")]
     Html,
 }
 

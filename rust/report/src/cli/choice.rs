@@ -25,7 +25,7 @@ pub fn two_runs(which: &Diff) -> Result<[Recording; 2], Failure> {
     // Merging says what is wrong with a folder that cannot be searched.
     let runs = find_runs(&which.dir_a).map(|(runs, _)| runs).unwrap_or_default();
     let id = &b.report.run.id;
-    let Some(index) = runs.iter().position(|run| run.id == *id) else {
+    let Some(index) = runs.iter().position(|run| b.is(run)) else {
         return Ok([run(&which.dir_a, None)?, b]);
     };
     let has_fit = |run: &&Run| run.stages.iter().any(|stage| stage == "fit");

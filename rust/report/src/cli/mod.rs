@@ -7,7 +7,7 @@ mod terminal;
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use arguments::{Check, Cli, Command, Diff, DiffFormat, Format, Merge, OneDevice};
 use clap::Parser;
@@ -75,8 +75,8 @@ fn run(command: Command) -> Result<u8, Failure> {
         Command::Check(arguments) => return gate(arguments),
         Command::Explain { code: None } => terminal::show(&render::codes())?,
         Command::Explain { code: Some(code) } => {
-            let page = check::trigger::code(&code).and_then(render::explain);
-            terminal::emit(&page.ok_or(Failure::UnknownCode(code))?)?;
+            let page = check::trigger::code(&code).and_then(diagnoses::page);
+            terminal::markdown(page.ok_or(Failure::UnknownCode(code))?)?;
         }
         Command::Run { .. } => {
             return Err(Failure::Usage("`run` needs Python: python -m lightning_memprof run"));
@@ -96,6 +96,11 @@ fn merge(arguments: &Merge) -> Result<(), Failure> {
         }
         _ => {}
     }
+    let unwritable = |path: &Path, error| Failure::Output(path.display().to_string(), error);
+    // A mistyped folder should not come to light only after a long merge.
+    if let Some(path) = &arguments.output {
+        fs::metadata(path.with_file_name(".")).map_err(|error| unwritable(path, error))?;
+    }
     let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
     let report = &recording.report;
     let rank = choice::rank(report, arguments.rank)?;
@@ -110,9 +115,7 @@ fn merge(arguments: &Merge) -> Result<(), Failure> {
         }
     };
     match (&arguments.output, format) {
-        (Some(path), _) => {
-            fs::write(path, text).map_err(|error| Failure::Output(path.display().to_string(), error))
-        }
+        (Some(path), _) => fs::write(path, text).map_err(|error| unwritable(path, error)),
         (None, Format::Text) => terminal::show(&text),
         (None, _) => terminal::emit(&text),
     }

@@ -15,10 +15,24 @@ const GOOD: Style = AnsiColor::Green.on_default().bold();
 
 /// For people. The text has been cleaned, so the only escapes in it are those added here.
 pub fn show(text: &str) -> Result<(), Failure> {
+    emit_painted(text, paint)
+}
+
+/// A page of the docs, as it is written, with its headings in bold.
+pub fn markdown(text: &str) -> Result<(), Failure> {
+    let mut in_code = false;
+    emit_painted(text, |line| {
+        in_code ^= line.starts_with("```");
+        let style = if line.starts_with('#') && !in_code { Style::new().bold() } else { Style::new() };
+        format!("{style}{line}{style:#}")
+    })
+}
+
+fn emit_painted(text: &str, mut paint: impl FnMut(&str) -> String) -> Result<(), Failure> {
     if anstream::AutoStream::choice(&io::stdout()) == anstream::ColorChoice::Never {
         return emit(text);
     }
-    emit(&text.split_inclusive('\n').map(paint).collect::<String>())
+    emit(&text.lines().map(|line| paint(line) + "\n").collect::<String>())
 }
 
 /// For programs. A reader that has gone, as `head` does, is no failure.

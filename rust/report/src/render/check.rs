@@ -2,7 +2,8 @@
 
 use super::text::holders;
 use super::text::page::{Page, WIDTH};
-use crate::check::Verdict;
+use crate::check::{Grounds, Verdict};
+use crate::model::Place;
 use crate::{Report, words};
 
 const MAX_LINES: usize = 3;
@@ -11,19 +12,43 @@ const INDENT: &str = "      ";
 pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
     let mut page = Page::default();
     for verdict in verdicts {
-        let options = textwrap::Options::new(WIDTH)
-            .initial_indent(if verdict.passed { "pass  " } else { "FAIL  " })
-            .subsequent_indent(INDENT)
-            .break_words(false)
-            .word_splitter(textwrap::WordSplitter::NoHyphenation);
-        textwrap::wrap(&words::clean(&verdict.text), options).iter().for_each(|line| page.verbatim(line));
-        if !verdict.lines.is_empty() {
-            let mut lines = Page::default();
-            holders::lines(&mut lines, verdict.lines, &report.source, MAX_LINES, false);
-            lines.finish().lines().for_each(|line| page.verbatim(&format!("{INDENT}{line}")));
+        paragraph(&mut page, if verdict.passed { "pass  " } else { "FAIL  " }, &verdict.text);
+        let lines = |rows, signed| {
+            move |table: &mut Page| holders::lines(table, rows, &report.source, MAX_LINES, signed)
+        };
+        match &verdict.grounds {
+            Grounds::None => {}
+            Grounds::Peak(rows) => indented(&mut page, lines(rows, false)),
+            Grounds::Gap(rows) => indented(&mut page, lines(rows, true)),
+            Grounds::Finding(related, finding) => {
+                for text in related {
+                    paragraph(&mut page, INDENT, text);
+                }
+                let frames = finding.stack.iter().take(MAX_LINES).map(|frame| {
+                    let place = Place { file: Some(frame.file.clone()), line: Some(frame.line), label: None };
+                    vec![format!("at {}", words::place(&place)), words::source(&place, &report.source)]
+                });
+                indented(&mut page, |table| table.table("<", frames));
+                paragraph(&mut page, INDENT, &format!("Fix: {}", finding.fix));
+            }
         }
     }
     let outcome = if verdicts.iter().all(|verdict| verdict.passed) { "passed" } else { "failed" };
     page.heading(&format!("Run {} {outcome}.", report.run.id));
     page.finish()
+}
+
+fn paragraph(page: &mut Page, label: &str, text: &str) {
+    let options = textwrap::Options::new(WIDTH)
+        .initial_indent(label)
+        .subsequent_indent(INDENT)
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(&words::clean(text), options).iter().for_each(|line| page.verbatim(line));
+}
+
+fn indented(page: &mut Page, write: impl FnOnce(&mut Page)) {
+    let mut table = Page::default();
+    write(&mut table);
+    table.finish().lines().for_each(|line| page.verbatim(&format!("{INDENT}{line}")));
 }

@@ -111,6 +111,10 @@ fn caveats(diff: &Diff, sides: [(&str, Side); 2]) -> Vec<String> {
             ));
         }
     }
+    if diff.a.phase != diff.b.phase && diff.by_line.is_some() {
+        caveats
+            .push("The peaks are in different phases, so a line that seems new may be in both runs.".into());
+    }
     if diff.a.steps != diff.b.steps {
         let (a, b) = (words::count(diff.a.steps, "step"), words::count(diff.b.steps, "step"));
         caveats.push(format!("A trained for {a}, and B for {b}."));

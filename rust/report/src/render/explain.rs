@@ -1,23 +1,32 @@
-//! `explain`: a diagnosis's page, or the list of them.
+//! `explain` with no code: each diagnosis, with the first sentence of its page.
 
-use super::text::page::Page;
+use super::text::page::{Page, WIDTH};
 use crate::diagnoses;
-
-pub fn explain(code: &str) -> Option<String> {
-    diagnoses::page(code).map(str::to_owned)
-}
 
 pub fn codes() -> String {
     let mut page = Page::default();
-    page.table("<", diagnoses::codes().map(|code| vec![code.to_owned(), gist(code)]));
+    let column = diagnoses::codes().map(str::len).max().unwrap_or(0) + 2;
+    for code in diagnoses::codes() {
+        let gist = gist(diagnoses::page(code).unwrap_or_default());
+        for (index, line) in textwrap::wrap(&gist, WIDTH - column).iter().enumerate() {
+            page.verbatim(&format!("{:column$}{line}", if index == 0 { code } else { "" }));
+        }
+    }
     page.heading("For one of them: lightning-memprof explain CODE");
     page.finish()
 }
 
-/// The first sentence of the page.
-fn gist(code: &str) -> String {
-    let paragraphs = diagnoses::page(code).unwrap_or_default().split("\n\n");
-    let first = paragraphs.map(str::trim).find(|text| !text.starts_with('#')).unwrap_or_default();
-    let text = first.replace('\n', " ");
-    text.split(". ").next().unwrap_or_default().trim_end_matches('.').to_owned()
+fn gist(markdown: &str) -> String {
+    let lines = markdown.lines().skip_while(|line| line.is_empty() || line.starts_with('#'));
+    let paragraph = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
+    paragraph.split_inclusive(". ").next().unwrap_or_default().trim_end().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_gist_is_the_first_sentence_under_the_title() {
+        let page = "# leak\n\n`self.kept` grows\nin every step. It ends badly.\n\n## Fix\n";
+        assert_eq!(super::gist(page), "`self.kept` grows in every step.");
+    }
 }

@@ -8,7 +8,7 @@ mod text;
 
 pub(crate) use check::check;
 pub(crate) use diff::diff;
-pub(crate) use explain::{codes, explain};
+pub(crate) use explain::codes;
 pub use html::{Html, html};
 use serde::Serialize;
 pub use text::{account, clean, lines, list, overview, ranks, summary, traffic};

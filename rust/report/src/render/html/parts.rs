@@ -1,31 +1,46 @@
-//! The bulky parts of ranks, each stored once, within a budget. Ranks mostly do the same, so most
-//! parts of most ranks cost nothing.
+//! The bulky parts of ranks: each compressed, stored once, and all within a budget. The page unpacks
+//! a rank's parts when it is chosen.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use rustc_hash::FxHashMap;
+use serde_json::Value;
 
 /// With the heat map, the source and a thousand ranks' summaries, this keeps a page under 10 MB.
-const BUDGET: usize = 4_500_000;
+const BUDGET: usize = 6_000_000;
+const COMPRESSION_LEVEL: u8 = 6;
+
+/// JSON, in zlib's format, in Base64.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Part(String);
+
+impl Part {
+    pub fn new(value: Value) -> Self {
+        let json = super::encode(value);
+        Self(STANDARD.encode(miniz_oxide::deflate::compress_to_vec_zlib(json.as_bytes(), COMPRESSION_LEVEL)))
+    }
+}
 
 #[derive(Default)]
 pub struct Parts {
-    numbers: FxHashMap<String, usize>,
+    numbers: FxHashMap<Part, usize>,
     size: usize,
 }
 
 impl Parts {
-    /// The number of the part with this JSON, or `None` if it is new and there is no room for it.
-    pub fn add(&mut self, json: String) -> Option<usize> {
-        if !self.numbers.contains_key(&json) {
-            self.size = Some(self.size + json.len()).filter(|size| *size <= BUDGET)?;
+    /// The part's number, or `None` if it is new and there is no room for it.
+    pub fn add(&mut self, part: Part) -> Option<usize> {
+        if !self.numbers.contains_key(&part) {
+            self.size = Some(self.size + part.0.len()).filter(|size| *size <= BUDGET)?;
         }
         let next = self.numbers.len();
-        Some(*self.numbers.entry(json).or_insert(next))
+        Some(*self.numbers.entry(part).or_insert(next))
     }
 
-    /// A JSON array.
+    /// A JSON array of strings.
     pub fn finish(self) -> String {
-        let mut parts: Vec<_> = self.numbers.into_iter().map(|(json, number)| (number, json)).collect();
+        let mut parts: Vec<_> = self.numbers.into_iter().map(|(part, number)| (number, part.0)).collect();
         parts.sort_unstable();
-        format!("[{}]", parts.into_iter().map(|(_, json)| json).collect::<Vec<_>>().join(","))
+        parts.into_iter().map(|(_, text)| text).collect::<Value>().to_string()
     }
 }

@@ -5,19 +5,25 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter;
 
 use memprof_format::{Rank, Status};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::parts::Parts;
+use super::parts::{Part, Parts};
 use super::timeline::{self, MAX_STAGES, Stage};
-use super::{detail, encode, icicle};
+use super::{detail, icicle};
 use crate::model::RankReport;
 use crate::series::Series;
 use crate::{Progress, Recording, Report, recording, words};
 
 const RANKS_AT_ONCE: usize = 64;
+/// The first few ranks get the finest timelines. The others share a number of buckets.
+const FINE_RANKS: usize = 4;
+const FINE_BUCKETS: usize = 4096;
+const SHARED_BUCKETS: usize = 48 * 1024;
+const LEAST_BUCKETS: usize = 32;
 const MAX_HEAT_CELLS: usize = 128 * 1024;
 const MAX_HEAT_COLUMNS: usize = 256;
 
@@ -32,7 +38,7 @@ pub struct Read {
 struct OfRank {
     figures: Value,
     /// Where in `figures` each part's number goes, as a JSON pointer, and the part.
-    parts: Vec<(String, String)>,
+    parts: Vec<(String, Part)>,
     heat: Vec<(Stage, Series)>,
     warnings: Vec<String>,
 }
@@ -43,8 +49,10 @@ pub fn read(recording: &Recording, first: Option<Rank>, progress: &Progress) -> 
     progress.begin("Drawing ranks", order.len());
     let (mut parts, mut ranks, mut warnings) = (Parts::default(), BTreeMap::new(), BTreeSet::new());
     let mut heat = BTreeMap::<Stage, BTreeMap<Rank, Series>>::new();
-    for some in order.chunks(RANKS_AT_ONCE) {
-        let read = some.par_iter().map(|rank| (rank.rank, of_rank(recording, rank)));
+    let coarse = (SHARED_BUCKETS / order.len()).clamp(LEAST_BUCKETS, FINE_BUCKETS);
+    let buckets = iter::repeat_n(FINE_BUCKETS, FINE_RANKS).chain(iter::repeat(coarse));
+    for some in order.iter().zip(buckets).collect::<Vec<_>>().chunks(RANKS_AT_ONCE) {
+        let read = some.par_iter().map(|(rank, buckets)| (rank.rank, of_rank(recording, rank, *buckets)));
         for (rank, mut read) in read.inspect(|_| progress.advance()).collect::<Vec<_>>() {
             for (pointer, part) in read.parts {
                 if let Some(slot) = read.figures.pointer_mut(&pointer) {
@@ -84,10 +92,19 @@ fn by_interest(report: &Report, first: Option<Rank>) -> Vec<&RankReport> {
     order
 }
 
-fn of_rank(recording: &Recording, rank: &RankReport) -> OfRank {
+fn of_rank(recording: &Recording, rank: &RankReport, buckets: usize) -> OfRank {
     let source = &recording.report.source;
     let reader = recording.reader(rank.rank);
-    let stages = timeline::read(rank, &reader);
+    let mut stages = timeline::read(rank, &reader, buckets.max(MAX_HEAT_COLUMNS));
+    let heat = stages.iter().filter(|_| rank.training().is_some()).filter_map(|stage| {
+        let mut row = stage.peaks()?;
+        row.reach(row.last_step(), MAX_HEAT_COLUMNS);
+        Some((stage.stage.clone(), row))
+    });
+    let heat = heat.collect();
+    for stage in &mut stages {
+        stage.coarsen(buckets);
+    }
     let mut parts = vec![("/host_timeline".to_owned(), timeline::of_host(&stages))];
     parts.push(("/host_memory".to_owned(), detail::host_memory(rank)));
     for (index, device) in rank.devices.iter().enumerate() {
@@ -100,19 +117,14 @@ fn of_rank(recording: &Recording, rank: &RankReport) -> OfRank {
         ];
         parts.extend(own.map(|(name, part)| (format!("/devices/{index}/{name}"), part)));
     }
-    let heat = stages.iter().filter(|_| rank.training().is_some()).map(|stage| {
-        let mut row = stage.peaks();
-        row.reach(row.last_step(), MAX_HEAT_COLUMNS);
-        (stage.stage.clone(), row)
-    });
     let mut warnings: Vec<_> =
         reader.segments.is_empty().then(|| recording::gone(rank.rank)).into_iter().collect();
     warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
     let parts = parts.into_iter().filter(|(_, part)| !part.is_null());
     OfRank {
         figures: figures(rank),
-        parts: parts.map(|(pointer, part)| (pointer, encode(part))).collect(),
-        heat: heat.collect(),
+        parts: parts.map(|(pointer, part)| (pointer, Part::new(part))).collect(),
+        heat,
         warnings,
     }
 }

@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Rank};
+use memprof_format::{Bytes, Rank, Status};
 use serde_json::{Value, json};
 
 use super::detail::placed;
 use super::timeline::MAX_STAGES;
 use crate::model::{Finding, Imbalance, LineBytes, Place, RankReport};
 use crate::render::text::overview::{gaps_in_measurement, trouble};
-use crate::{Recording, Report, words};
+use crate::{Recording, Report, causes, words};
 
 const MAX_FINDINGS: usize = 100;
 const MAX_STACK: usize = 12;
@@ -29,6 +29,8 @@ pub fn summary(recording: &Recording, more_warnings: &[String]) -> Value {
     let troubles = troubles.map(|(text, ranks)| format!("{} {text}", words::capitalized(&ranks)));
     let notes = by_sentence(report, |rank| gaps_in_measurement(rank).collect());
     let notes = notes.map(|(text, ranks)| format!("{text} ({ranks})."));
+    let ran_out = report.ranks.iter().filter(|rank| rank.status == Status::Oom);
+    let ran_out: Vec<_> = ran_out.map(|rank| rank.rank).collect();
     let gpus = report.gpus.iter().map(|gpu| {
         json!({
             "uuid": gpu.uuid, "name": gpu.name, "index": gpu.index, "total": gpu.total_bytes, "used": gpu.used_bytes,
@@ -43,6 +45,7 @@ pub fn summary(recording: &Recording, more_warnings: &[String]) -> Value {
         "steps": report.ranks.iter().map(|rank| rank.steps).max(),
         "stages_left_out": report.ranks.iter().any(|rank| rank.stages.len() > MAX_STAGES).then_some(MAX_STAGES),
         "heaviest": report.by_weight().first().map(|(rank, _)| rank.rank),
+        "out_of_memory": (!ran_out.is_empty()).then(|| words::capitalized(&words::ranks(ran_out))),
         "imbalance": report.imbalance.as_ref().map(|gap| imbalance(report, gap)),
         "findings": findings(report),
         "more_findings": report.findings.len().saturating_sub(MAX_FINDINGS),
@@ -77,18 +80,25 @@ fn bounded(mut sentences: impl Iterator<Item = String>) -> Vec<String> {
     shown
 }
 
-fn imbalance(report: &Report, gap: &Imbalance) -> Value {
-    let mut lines: Vec<&LineBytes> = gap.by_line.iter().flatten().collect();
-    lines.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
-    let rest = lines.split_off(lines.len().min(MAX_LINES));
+/// The largest, and one row for the rest.
+fn lines(report: &Report, rows: &[LineBytes]) -> Vec<Value> {
+    let mut rows: Vec<_> = rows.iter().collect();
+    rows.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
+    let whole: u64 = rows.iter().map(|row| row.bytes.0.unsigned_abs()).fold(0, u64::saturating_add);
+    let large = rows.iter().take_while(|row| row.bytes.0.unsigned_abs() >= whole / 100).count();
+    let shown = large.clamp(1, MAX_LINES);
+    let rest = rows.split_off(if rows.len() > shown + 1 { shown } else { rows.len() });
     let bytes: Bytes = rest.iter().map(|row| row.bytes).sum();
     let rest =
         (!rest.is_empty()).then(|| json!({"bytes": bytes, "place": words::count(rest.len(), "more line")}));
-    let lines = lines.iter().map(|row| placed(row, &row.place, &report.source)).chain(rest);
+    rows.iter().map(|row| placed(row, &row.place, &report.source)).chain(rest).collect()
+}
+
+fn imbalance(report: &Report, gap: &Imbalance) -> Value {
     json!({
         "heavy": gap.max_rank, "light": gap.min_rank, "spread": gap.spread_bytes,
         "since": gap.since_step.filter(|_| gap.until_step.is_none() && gap.openings == Some(1)),
-        "lines": lines.collect::<Vec<_>>(),
+        "lines": lines(report, gap.by_line.as_deref().unwrap_or_default()),
     })
 }
 
@@ -96,18 +106,16 @@ fn imbalance(report: &Report, gap: &Imbalance) -> Value {
 fn findings(report: &Report) -> Vec<Value> {
     let shown = &report.findings[..report.findings.len().min(MAX_FINDINGS)];
     let describe = |finding: &Finding| {
-        let causes = shown.iter().enumerate().filter(|(_, other)| Some(other.code) == finding.cause);
-        let shared = |other: &Finding| other.ranks.iter().any(|rank| finding.ranks.contains(rank));
-        let cause = causes.filter(|(_, other)| other.cause.is_none()).min_by_key(|(_, other)| !shared(other));
         let stack = finding.stack.iter().take(MAX_STACK).map(|frame| {
             let place = Place { file: Some(frame.file.clone()), line: Some(frame.line), label: None };
-            placed(frame, &place, &report.source)
+            placed(json!({"at": (&frame.file, frame.line)}), &place, &report.source)
         });
         json!({
             "code": finding.code, "severity": finding.severity, "bytes": finding.bytes, "device": finding.device,
             "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
             "holder": finding.holder, "message": finding.message, "fix": finding.fix,
-            "stack": stack.collect::<Vec<_>>(), "cause": cause.map(|(index, _)| index),
+            "stack": stack.collect::<Vec<_>>(), "cause": causes::cause(shown, finding),
+            "live": finding.by_line.as_ref().map(|rows| lines(report, rows)),
         })
     };
     shown.iter().map(describe).collect()

@@ -29,15 +29,15 @@ pub struct Timeline {
     host: Series,
 }
 
-pub fn read(rank: &RankReport, reader: &RankReader) -> Vec<Timeline> {
+pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timeline> {
     // As in the report, the Tuner's trials count only where there is nothing else.
     let only_tunes = rank.stages.iter().all(|stage| stage.stage.as_deref() == Some("tune"));
     let mut kept = Vec::new();
     for segment in &reader.segments {
         let name = segment.last::<SegmentRow>().map_or_else(|| "a stage".to_owned(), |row| row.stage);
         if name != "tune" || only_tunes {
-            kept.push(Timeline::read(rank, segment, name));
-            kept.sort_by_cached_key(|timeline| Reverse(timeline.peaks().peak()));
+            kept.push(Timeline::read(rank, segment, name, buckets));
+            kept.sort_by_cached_key(|timeline| Reverse(timeline.peaks().and_then(|peaks| peaks.peak())));
             kept.truncate(MAX_STAGES);
         }
     }
@@ -46,8 +46,8 @@ pub fn read(rank: &RankReport, reader: &RankReader) -> Vec<Timeline> {
 }
 
 impl Timeline {
-    fn read(rank: &RankReport, segment: &SegmentReader, name: String) -> Self {
-        let mut devices = vec![(Series::default(), false); rank.devices.len()];
+    fn read(rank: &RankReport, segment: &SegmentReader, name: String, buckets: usize) -> Self {
+        let mut devices = vec![(Series::new(buckets), false); rank.devices.len()];
         let index = |device: Device| rank.devices.iter().position(|known| known.device == device);
         segment.scan(|row: PhaseRow| {
             if let Some((series, bounded)) = index(row.device).map(|index| &mut devices[index]) {
@@ -73,7 +73,7 @@ impl Timeline {
                 devices[index].0.add(Phase::COUNT + 2, row.step, row.used_bytes);
             }
         });
-        let mut host = Series::default();
+        let mut host = Series::new(buckets);
         segment.scan(|row: HostSampleRow| {
             let workers: Option<Bytes> = row.workers.iter().map(|worker| worker.pss_bytes).sum();
             let workers = workers.filter(|_| !row.workers.is_empty());
@@ -85,8 +85,14 @@ impl Timeline {
     }
 
     /// The peak of each step on the first device.
-    pub fn peaks(&self) -> Series {
-        self.devices.first().map(|(series, _)| series.highest(0..Phase::COUNT)).unwrap_or_default()
+    pub fn peaks(&self) -> Option<Series> {
+        self.devices.first().map(|(series, _)| series.highest(0..Phase::COUNT))
+    }
+
+    pub fn coarsen(&mut self, buckets: usize) {
+        for series in self.devices.iter_mut().map(|(series, _)| series).chain([&mut self.host]) {
+            series.reach(series.last_step(), buckets);
+        }
     }
 
     fn json(&self, series: &Series, bounded: bool, names: impl Iterator<Item = String>) -> Option<Value> {

@@ -2,7 +2,7 @@
 
 const MARGIN = { left: 68, right: 12, top: 24, bottom: 26 };
 const LEAST_COLUMN_PIXELS = 3;
-const PIXELS_FOR_PHASES = 16;
+const PIXELS_FOR_PHASES = 36;
 
 function niceInterval(span, ticks) {
   const rough = span / ticks;
@@ -32,19 +32,28 @@ function chartColumns(stage, names, [from, to], pixels) {
   return columns;
 }
 
+/** In a step that has room for its bands side by side, the edges of each by name. */
+function sideBySide({ from, to, values }, bands, x) {
+  const [left, right] = [x(from) + 2, x(to) - 2];
+  if (to - from > 1 || right - left < PIXELS_FOR_PHASES) return null;
+  const present = bands.filter(({ name }) => values[name] != null);
+  const edge = (index) => left + (index * (right - left)) / present.length;
+  return Object.fromEntries(present.map(({ name }, index) => [name, [edge(index), edge(index + 1)]]));
+}
+
 /** A step with room shows its phases in their order. Otherwise the lower ones stand in front. */
 function bandPaths(columns, bands, x, y) {
   const paths = Object.fromEntries(bands.map(({ name }) => [name, ""]));
   const box = (name, left, right, low, high) => (paths[name] += `M${left} ${y(low)}V${y(high)}H${right}V${y(low)}Z`);
-  for (const { from, to, values } of columns) {
+  for (const column of columns) {
+    const { from, to, values } = column;
     const names = bands.map(({ name }) => name).filter((name) => values[name] != null);
-    const [left, right] = [x(from), x(to)];
-    if (to - from === 1 && right - left >= PIXELS_FOR_PHASES) {
-      const each = (right - left - 3) / names.length;
-      names.forEach((name, index) => box(name, left + 1.5 + index * each, left + 1.5 + (index + 1) * each, 0, values[name]));
+    const edges = sideBySide(column, bands, x);
+    if (edges) {
+      names.forEach((name) => box(name, ...edges[name], 0, values[name]));
     } else {
       names.sort((a, b) => values[a] - values[b]);
-      names.forEach((name, index) => box(name, left, right, index ? values[names[index - 1]] : 0, values[name]));
+      names.forEach((name, index) => box(name, x(from), x(to), index ? values[names[index - 1]] : 0, values[name]));
     }
   }
   const path = ([name, d]) => svg("path", { d, class: "band", "data-series": name, fill: colour(name) });
@@ -74,7 +83,7 @@ function chartAxes(top, [from, to], x, y, width, height) {
 
 /**
  * `bands` and `lines` are {name, label}, where a name is a column of `stage`. `view` keeps the zoom
- * and the hidden series between drawings. `limit` is {bytes, label}, and `mark` {step, bytes, label}.
+ * and the hidden series between drawings. `limit` is {bytes, label}, and `mark` {step, band, bytes, label}.
  */
 function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, label }) {
   const holder = el("div", { class: "chart" });
@@ -99,6 +108,8 @@ function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, l
     const top = 1.03 * Math.max(most, limited ? limit.bytes : 0);
     const x = (step) => +(MARGIN.left + (pixels * (step - from)) / (to - from)).toFixed(1);
     const y = (bytes) => +(MARGIN.top + (height - MARGIN.top - MARGIN.bottom) * (1 - bytes / top)).toFixed(1);
+    const marked = columns.find((column) => mark?.step >= column.from && mark.step < column.to);
+    const markEdges = marked && (sideBySide(marked, visible(bands), x)?.[mark.band] ?? [x(marked.from), x(marked.to)]);
     const cursor = svg("rect", { class: "cursor", y: MARGIN.top, height: y(0) - MARGIN.top, width: 0 });
     const plot = svg("svg", { width, height, role: "img", "aria-label": label },
       chartAxes(top, [from, to], x, y, width, height),
@@ -108,7 +119,7 @@ function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, l
         svg("line", { class: "limit", x1: x(from), x2: x(to), y1: y(limit.bytes), y2: y(limit.bytes) }),
         svg("text", { x: x(from) + 4, y: y(limit.bytes) - 6 }, `${limit.label}: ${size(limit.bytes)}`),
       ],
-      mark?.step >= from && mark.step < to && mark.bytes <= top && chartMark(mark, x(mark.step + 0.5), y(mark.bytes), width),
+      marked && mark.bytes <= top && chartMark(mark, sum(markEdges) / 2, y(mark.bytes), width),
       cursor,
     );
     followPointer(plot, cursor, columns, shown, x, zoomTo);

@@ -114,7 +114,7 @@ function hostSection() {
   const [stage, stageTabs] = stages ? chooseStage(stages) : [];
   const limit = { bytes: host?.cgroup_limit_bytes ?? Infinity, label: "the cgroup's limit" };
   return [
-    note("RSS counts shared pages in every process. PSS divides them, so it can be summed."),
+    note("RSS counts shared pages in every process. PSS divides them, so it can be summed. Lines join samples that are a second or more apart."),
     stageTabs,
     stage && stepChart({ stage, lines: HOST_LINES, limit, view: state.host, height: 190, label: "Host memory by step" }),
     host && hostTable(host),

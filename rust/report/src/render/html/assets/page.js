@@ -6,6 +6,11 @@ const ranks = new Map(job.ranks.map((each) => [each.rank, each]));
 /** In place of a part's number, where the part did not fit in the file. */
 const OMITTED = "omitted";
 
+const slots = (each) => [
+  each.host_timeline, each.host_memory,
+  ...each.devices.flatMap(({ timeline, icicles, blocks, lines, movement }) => [timeline, icicles, blocks, lines, movement]),
+];
+
 const state = {
   rank: job.first, device: 0, segment: null,
   heat: "peak", tree: "module", calls: false, traffic: "line", allBlocks: false,
@@ -15,8 +20,11 @@ const state = {
 
 const rank = () => ranks.get(state.rank);
 const device = () => rank().devices[state.device];
-const part = (index) => (typeof index === "number" ? data.parts[index] : null);
+/** The chosen rank's parts, by number. */
+let unpacked = new Map();
+const part = (index) => unpacked.get(index) ?? null;
 const contentWidth = () => Math.max(280, document.getElementById("headline").clientWidth);
+const goTo = (id) => document.getElementById(id).scrollIntoView();
 const ofRank = () => `rank ${state.rank}`;
 const ofDevice = () => [ofRank(), device()?.device].filter(Boolean).join(", ");
 const leftOut = () =>
@@ -57,7 +65,19 @@ function update(changes) {
   devices.hidden = rank().devices.length < 2;
 }
 
-function chooseRank(chosen) {
+async function unpack(index) {
+  const bytes = Uint8Array.from(atob(data.parts[index]), (character) => character.charCodeAt(0));
+  return [index, await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json()];
+}
+
+let latestChoice;
+async function chooseRank(chosen) {
+  latestChoice = chosen;
+  document.body.ariaBusy = "true";
+  const parts = await Promise.all(slots(ranks.get(chosen)).filter((slot) => typeof slot === "number").map(unpack));
+  if (latestChoice !== chosen) return;
+  unpacked = new Map(parts);
+  document.body.ariaBusy = "false";
   const same = ranks.get(chosen).devices.findIndex((each) => state.device > 0 && each.device === device().device);
   update({ rank: chosen, device: Math.max(0, same) });
 }
@@ -69,11 +89,11 @@ function toolbar() {
   };
   // Buttons, since a link to an anchor would leave the frame that a notebook shows the page in.
   const jump = ({ id, short }) =>
-    short && el("button", { "data-goes-to": id, onclick: () => document.getElementById(id).scrollIntoView() }, short);
+    short && el("button", { "data-goes-to": id, onclick: () => goTo(id) }, short);
   return el("header", { id: "toolbar" }, el("div", {},
     el("b", {}, "lightning-memprof"),
     el("nav", {}, SECTIONS.map(jump)),
-    el("select", { id: "rank", "aria-label": "Rank", onchange: ({ target }) => chooseRank(+target.value) }, job.ranks.map(option)),
+    el("select", { id: "rank", "aria-label": "Rank", hidden: summary.world_size === 1 && "", onchange: ({ target }) => chooseRank(+target.value) }, job.ranks.map(option)),
     el("select", { id: "device", "aria-label": "Device", onchange: ({ target }) => update({ device: +target.value }) }),
   ));
 }

@@ -43,10 +43,13 @@ function sourceTable(file, rows, most) {
   const text = data.source.find(([name]) => name === file)?.[1] ?? {};
   const measured = new Map(rows.map((row) => [row[0], row]));
   const numbers = [...new Set([...Object.keys(text).map(Number), ...measured.keys()])].sort((a, b) => a - b);
+  const indent = lowest(Object.values(text).filter((line) => line.trim()).map((line) => line.search(/\S/))) ?? 0;
+  const named = (line) => summary.findings.filter(({ cause, severity, stack: [frame] }) =>
+    cause == null && severity !== "info" && frame?.at[0] === file && frame.at[1] === line);
   const empty = ["", "", "", "", ""];
   const cells = numbers.flatMap((line, index) => {
     const row = measured.get(line);
-    const shown = el("pre", { class: !row && "context" }, text[line] ?? "(its source is not in this report)");
+    const shown = el("pre", { class: !row && "context" }, text[line]?.slice(indent) ?? "(its source is not in this report)", named(line).map(badge));
     const cell = [...(row ? figures(row) : empty), el("span", { class: "context" }, String(line)), shown];
     return index > 0 && numbers[index - 1] !== line - 1 ? [[...empty, "⋮", ""], cell] : [cell];
   });

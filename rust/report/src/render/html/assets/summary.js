@@ -4,7 +4,7 @@ const peakSize = (peak) => (peak.exact ? "" : "at least ") + size(peak.bytes);
 const trainingPeak = (rank) => (rank.trains ? rank.devices[0].peak : null);
 const gpuOf = (device) => summary.gpus.find((gpu) => gpu.uuid === device.uuid);
 const rankLink = (rank, label = `rank ${rank}`) =>
-  el("button", { class: "link", onclick: () => chooseRank(rank) }, label);
+  el("button", { class: "link", onclick: () => chooseRank(rank).then(() => goTo("timeline")) }, label);
 
 /** A gap under 1% and under 1 MiB is the loss and a few logged scalars. */
 function unevenness() {
@@ -27,6 +27,10 @@ function conclusion(heavy) {
   const [device, gap] = [heavy.devices[0], unevenness()];
   const { peak, ledger } = device;
   const where = `on ${device.device}, ${peak.moment}.`;
+  if (summary.out_of_memory) {
+    const who = summary.world_size > 1 ? summary.out_of_memory : "The job";
+    return [el("h1", {}, `${who} ran out of memory`), lead(`Rank ${heavy.rank} peaks at ${peakSize(peak)} ${where}`)];
+  }
   if (gap) {
     const more = `${size(gap.spread)} (${percent(gap.spread, peak.bytes - gap.spread)}) more than rank ${gap.light}`;
     const since = gap.since != null && ` The gap has been open since step ${number(gap.since)}.`;
@@ -35,7 +39,7 @@ function conclusion(heavy) {
   const compared = summary.imbalance
     ? " The ranks are level."
     : ranks.size > 1 && " The ranks cannot be compared, since not all have an exact peak.";
-  return [el("h1", {}, `Tensors peak at ${peakSize(peak)}`), lead(`That is rank ${heavy.rank} ${where}`, compared)];
+  return [el("h1", {}, `Tensors peak at ${peakSize(peak)}`), lead(`That is ${summary.world_size > 1 ? `rank ${heavy.rank} ` : ""}${where}`, compared)];
 
   function lead(...sentences) {
     const total = gpuOf(device)?.total;
@@ -44,44 +48,67 @@ function conclusion(heavy) {
   }
 }
 
-function findingCard(finding, index) {
-  const symptoms = summary.findings.map((other, at) => other.cause === index && findingCard(other, at)).filter(Boolean);
+function lineTable(lines, spell) {
+  const widest = highest(lines.map(({ bytes }) => Math.abs(bytes)));
+  return table(">~", null, lines.map((line) => [metered(spell(line.bytes), Math.abs(line.bytes) / widest), placeAndText(line)]));
+}
+
+const badge = (finding) => el("span", { class: `badge ${finding.severity}` }, finding.code);
+const findingRanks = (finding) => summary.world_size > 1 && ranks.has(finding.rank) && rankLink(finding.rank, finding.ranks);
+
+/** All but the message. A symptom adds only its own message, since its line and its fix are its cause's. */
+function findingBody(finding) {
   const frames = finding.stack.map((frame) => el("li", {}, placeAndText(frame)));
-  const callers = frames.length > 1 &&
-    el("details", {}, el("summary", {}, count(frames.length - 1, "caller")), el("ol", { class: "stack" }, frames.slice(1)));
-  return el("article", { class: `finding ${finding.severity}` },
+  const symptoms = (cause) => summary.findings.filter((other) => summary.findings[other.cause] === cause).map((other) =>
+    el("div", { class: "symptom" },
+      el("h4", {}, "It causes ", el("b", {}, other.code), findingRanks(other) && [" on ", findingRanks(other)]),
+      el("p", {}, prose(other.message)),
+      symptoms(other)));
+  return [
+    frames.length > 0 && el("ol", { class: "stack" }, frames[0]),
+    frames.length > 1 &&
+      el("details", { class: "callers" }, el("summary", {}, count(frames.length - 1, "caller")), el("ol", { class: "stack" }, frames.slice(1))),
+    finding.live?.length > 0 && [el("h4", {}, "Live at that instant"), lineTable(finding.live, size)],
+    finding.fix && el("p", {}, el("b", {}, "Fix: "), prose(finding.fix)),
+    symptoms(finding),
+  ];
+}
+
+function findingCard(finding) {
+  return el("article", { class: "finding" },
     el("header", {},
-      el("span", { class: "severity" }, finding.severity),
+      el("span", { class: `badge ${finding.severity}` }, finding.severity),
       el("h3", {}, finding.code),
-      ranks.has(finding.rank) && rankLink(finding.rank, finding.ranks),
+      findingRanks(finding),
       finding.bytes != null && el("b", {}, size(finding.bytes)),
     ),
     el("p", {}, prose(finding.message)),
-    frames.length > 0 && el("ol", { class: "stack" }, frames[0]),
-    callers,
-    finding.fix && el("p", {}, el("b", {}, "Fix: "), prose(finding.fix)),
-    symptoms.length > 0 && el("div", { class: "symptoms" }, el("h4", {}, "This also causes"), symptoms),
+    findingBody(finding),
   );
 }
 
+function minorFinding(finding) {
+  const where = summary.world_size > 1 && el("span", { class: "context" }, ` (${finding.ranks})`);
+  return el("details", { class: "finding minor" }, el("summary", {}, badge(finding), " ", prose(finding.message), where), findingBody(finding));
+}
+
 function findingsSection() {
-  const cards = summary.findings.map((finding, index) => finding.cause == null && findingCard(finding, index));
+  const causes = summary.findings.filter((finding) => finding.cause == null);
+  const [serious, minor] = [false, true].map((wanted) => causes.filter(({ severity }) => (severity === "info") === wanted));
   const gap = unevenness();
-  const widest = highest(gap?.lines.map((row) => Math.abs(row.bytes)) ?? []);
-  const row = (line) => [metered(signed(line.bytes), Math.abs(line.bytes) / widest), placeAndText(line)];
   return [
-    cards,
-    cards.length === 0 && note("No diagnosis found anything."),
-    summary.more_findings > 0 && note(`${count(summary.more_findings, "lesser finding")} are in `, code("merge --format json"), "."),
+    serious.length > 0 ? serious.map(findingCard) : el("p", {}, "No diagnosis raised a warning."),
     gap?.lines.length > 0 && [
       el("h3", {}, "Lines that make up the gap between ", rankLink(gap.heavy), " and ", rankLink(gap.light)),
-      table(">~", null, gap.lines.map(row)),
+      lineTable(gap.lines, signed),
     ],
+    minor.length > 0 && [el("h3", {}, "Worth knowing"), minor.map(minorFinding)],
+    summary.more_findings > 0 && note(`${count(summary.more_findings, "lesser finding")} are in `, code("merge --format json"), "."),
   ];
 }
 
 function notesSection() {
-  const thinned = job.ranks.filter((rank) => [rank, ...rank.devices].flatMap(Object.values).includes(OMITTED));
+  const thinned = job.ranks.filter((rank) => slots(rank).includes(OMITTED));
   const notes = [
     ...summary.warnings,
     ...summary.notes,

@@ -34,7 +34,7 @@ function timelineSection() {
   if (!stages?.length) return omitted ? leftOut() : note("No step was recorded.");
   const [stage, stageTabs] = chooseStage(stages);
   const { peak } = device();
-  const mark = peak?.segment === stage.segment && { step: peak.step, bytes: peak.bytes, label: `peak: ${peakSize(peak)}` };
+  const mark = peak?.segment === stage.segment && { step: peak.step, band: peak.phase, bytes: peak.bytes, label: `peak: ${peakSize(peak)}` };
   return [
     note(
       omitted ? "The most that tensors held in each step." : "The top of each colour is the most that tensors held in that phase.",

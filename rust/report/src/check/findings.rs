@@ -1,0 +1,58 @@
+//! `--fail-on`. A symptom fails as any finding does, and is told with its cause, which has the fix.
+
+use std::collections::BTreeMap;
+
+use memprof_format::Source;
+
+use super::{Grounds, Trigger, Verdict, ranks_that};
+use crate::model::{Finding, RankReport};
+use crate::{Report, causes, words};
+
+/// These go by single blocks, so that torch's counters can never show them.
+const NEED_THE_TAP: [&str; 6] =
+    ["leak", "retained-graph", "reference-cycle", "leftover", "dominant-peak", "ddp-buckets"];
+
+pub fn judge<'a>(report: &'a Report, triggers: &[Trigger]) -> Vec<Verdict<'a>> {
+    let all = &report.findings;
+    // What matched, by the index of its first cause.
+    let mut matched = BTreeMap::<usize, Vec<usize>>::new();
+    for (index, finding) in all.iter().enumerate() {
+        if triggers.iter().any(|trigger| trigger.matches(finding)) {
+            let chain = std::iter::successors(Some(index), |at| causes::cause(all, &all[*at]));
+            matched.entry(chain.take(all.len()).last().unwrap_or(index)).or_default().push(index);
+        }
+    }
+    if matched.is_empty() {
+        return vec![none_found(report, triggers)];
+    }
+    let failure = |(root, found): (usize, Vec<usize>)| {
+        let cause = &all[root];
+        let symptoms = found.iter().filter(|index| **index != root).map(|index| &all[*index]);
+        let mut told: Vec<_> = symptoms.map(tell).collect();
+        if found.contains(&root) {
+            told.iter_mut().for_each(|symptom| symptom.insert_str(0, "It causes "));
+            told.insert(0, tell(cause));
+        } else {
+            told.push(format!("The cause is {}", tell(cause)));
+        }
+        Verdict { passed: false, text: told.remove(0), grounds: Grounds::Finding(told, cause) }
+    };
+    matched.into_iter().map(failure).collect()
+}
+
+fn tell(finding: &Finding) -> String {
+    let ranks = words::ranks(finding.ranks.iter().copied());
+    format!("{} ({}) on {ranks}: {}", finding.code, finding.severity, finding.message)
+}
+
+fn none_found(report: &Report, triggers: &[Trigger]) -> Verdict<'static> {
+    let names: Vec<_> = triggers.iter().map(ToString::to_string).collect();
+    let clear = format!("No finding is {}.", names.join(", or "));
+    let untapped =
+        |rank: &RankReport| rank.training().is_some_and(|device| device.source == Source::Counters);
+    let Some(ranks) = ranks_that(report, untapped) else { return Verdict::new(true, clear) };
+    match NEED_THE_TAP.into_iter().find(|code| triggers.contains(&Trigger::Code(code))) {
+        Some(code) => Verdict::new(false, format!("{ranks} had no tap, so {code} could not be looked for.")),
+        None => Verdict::new(true, format!("{clear} {ranks} had no tap, so not all could be looked for.")),
+    }
+}
