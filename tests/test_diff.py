@@ -143,6 +143,56 @@ def test_a_wrapped_model_is_the_same_model(runs, tmp_path):
     assert {"body.0", "body.1"} <= {row["module"] for row in found["by_module"]}
 
 
+LAYERS = """
+import planted, torch
+
+class Model(planted.Tiny):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(torch.nn.Linear(512, size, bias=False) for size in {})
+"""
+ADAM = """
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+    def loss(self):
+        return self.blocks[0](torch.ones(512)).sum()
+
+    def training_step(self, batch, batch_idx):
+        return self.loss()
+"""
+MANUAL = """
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(self.loss())
+        optimizer.step()
+
+    automatic_optimization = False
+"""
+
+
+def test_layers_that_changed_alike_are_one_row_of_the_text(tmp_path):
+    for name, sizes in [("a", [512] * 13), ("b", [1024] * 12 + [2048])]:
+        train(tmp_path / name / "train.py", LAYERS.format(sizes), tmp_path / name)
+    rows = cli("diff", tmp_path).stdout.partition("By module\n")[2].splitlines()[1:3]
+    assert [" ".join(row.split()) for row in rows] == [
+        "+12.0 MiB 12.0 MiB 24.0 MiB blocks.* (12 modules)",
+        "+3.0 MiB 1.0 MiB 4.0 MiB blocks.12",
+    ]
+
+
+def test_a_line_is_paired_with_the_label_of_the_same_work(tmp_path):
+    for name, loop in [("manual", MANUAL), ("automatic", "")]:
+        train(tmp_path / name / "train.py", LAYERS.format([2048]) + ADAM + loop, tmp_path / name)
+    rows = [row for row in diff(tmp_path)["by_line"] if row["b_bytes"] >= MIB]
+    assert {row["b"]["label"]: (row["a"]["text"], row["change_bytes"]) for row in rows} == {
+        "optimizer.step": ("optimizer.step()", 0),
+        "backward": ("self.manual_backward(self.loss())", 0),
+        "before recording": (None, 0),
+    }
+
+
 def test_runs_in_one_folder_are_chosen_by_age_or_by_id(runs):
     expected, both = diff(*runs), runs[0].parent
     old, new = expected["a"]["run"], expected["b"]["run"]

@@ -136,9 +136,30 @@ def test_choosing_a_rank_updates_the_page(browser, gpu_job):
         assert "peak: 10.74 GiB" in page.inner_text("#timeline")
 
 
+def test_the_chosen_device_stays_chosen_on_another_rank(browser, gpu_job):
+    with browsing.visit(browser, gpu_job) as page:
+        page.select_option("#device", label="cpu")
+        browsing.choose(page, 2)
+        assert page.inner_text("#peak h2 span") == "rank 2, cpu"
+        assert "inputs100.0 MiB" in page.inner_text("#peak")
+        assert not page.is_visible("#ledger")
+
+
+def test_bounds_and_missing_ranks_are_called_so(browser, tmp_path):
+    shutil.rmtree(made_up.job(tmp_path, ranks=3, steps=9) / "rank=1")
+    for name, column, value in [("phases", "slack_bytes", None), ("devices", "source", "counters")]:
+        for file in tmp_path.glob(f"*/{name}-*"):
+            made_up.replace_column(file, column, value)
+    with browsing.visit(browser, page_of(tmp_path)) as page:
+        assert page.inner_text("h1") == "Tensors peak at 10.74 GiB or more"
+        assert "no recording of rank 1" in page.inner_text("#headline")
+        assert "only lower bounds" in page.inner_text("#timeline")
+
+
 def test_downsampling_keeps_a_peak_of_one_step(browser, gpu_job):
     (stage,) = embedded(gpu_job, 3, "timeline")
-    peaks = [row["peak_bytes"] for row in table(gpu_job.parent, "phases", 3) if row["phase"] == "backward"]
+    rows = table(gpu_job.parent, "phases", 3)
+    peaks = [row["peak_bytes"] for row in rows if (row["device"], row["phase"]) == ("cuda:0", "backward")]
     assert stage["columns"]["backward"] == [max(peaks[step : step + 2]) for step in range(0, 6000, 2)]
     assert stage["columns"]["backward"][2000] == PEAK + 3 * 1024 + SPIKE
     with browsing.visit(browser, gpu_job, viewport={"width": 500, "height": 900}) as page:
@@ -257,8 +278,11 @@ def test_a_rank_for_which_there_is_no_room_keeps_its_figures_and_says_so(browser
         for rank, whole in [(5, True), (89, True), (0, True), (1, False)]:
             browsing.choose(page, rank)
             assert page.is_visible(".icicle") == whole
+        assert page.locator(".heat .ring").count() == 1
         assert "--rank 1" in page.inner_text("#peak")
         assert "activations4.69 GiB" in page.inner_text("#peak")
-        assert "8.79 GiB" in hover(page, "#timeline svg", 0.68)
+        # With even less room, the heat map's row stands in for the timeline.
+        page.evaluate("device().timeline = OMITTED, chooseRank(1)")
+        assert "peak of the step\t8.79 GiB" in hover(page, "#timeline svg", 0.69)
         assert "10.37 GiB\tused" in page.inner_text("#ledger")
         assert "is left out" in page.inner_text("#notes")

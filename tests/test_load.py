@@ -78,7 +78,7 @@ def test_pandas_polars_and_duckdb_take_the_tables(gpus):
     assert pd.DataFrame.from_arrow(phases).groupby("rank").peak_bytes.max().to_dict() == expected
     assert dict(pl.DataFrame(phases).group_by("rank").agg(pl.max("peak_bytes")).rows()) == expected
     assert dict(duckdb.sql("select rank, max(peak_bytes) from phases group by rank").fetchall()) == expected
-    assert repr(phases).startswith("<Table phases: 162 rows of rank, segment, step, ")
+    assert repr(phases).startswith("<Table phases: 324 rows of rank, segment, step, ")
 
 
 def test_of_rows_that_replace_each_other_in_a_journal_only_the_last_is_given(gpus):
@@ -134,7 +134,7 @@ class Model(planted.Tiny):
 ]
 
 
-def test_a_notebook_shows_the_page_with_the_source_of_its_cells(tmp_path):
+def test_a_notebook_shows_the_page_with_the_lines_of_its_cells(tmp_path):
     messages = []
     with run_kernel(cwd=tmp_path) as kernel:
         for cell in [f"import sys; sys.path.append({str(TESTS)!r})", *CELLS]:
@@ -149,4 +149,5 @@ def test_a_notebook_shows_the_page_with_the_source_of_its_cells(tmp_path):
         assert frame.inner_text("h1") == "Tensors peak at 160.0 MiB"
         assert frame.evaluate("origin") == "null"
         frame.click("nav >> text=Source")
-        assert 'torch.ones(1 << 20))  # "typed" in a <cell> &amp;' in frame.inner_text("#source")
+        assert frame.inner_text("article .place").endswith(".py:5")
+        assert frame.inner_text("#source .badge") == "leak"

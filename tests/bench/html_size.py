@@ -42,6 +42,6 @@ def measure(browser, folder, ranks, steps):
 
 if __name__ == "__main__":
     with browsing.chromium() as browser:
-        for ranks, steps in [(1024, 1024), (1, 1_000_000)]:
+        for ranks, steps in [(1024, 1000), (1, 1_000_000)]:
             with tempfile.TemporaryDirectory() as folder:
                 measure(browser, Path(folder), ranks, steps)

@@ -21,6 +21,8 @@ type Written = Result<(), memprof_format::Error>;
 const GPU: Device = Device::Cuda(0);
 const STEPS_IN_A_FRAME: i64 = 10_000;
 const SPIKE: i64 = 2000;
+/// The longest batch on the CPU, in MiB.
+const HOST_BATCH: i64 = 100;
 
 const fn mib(size: i64) -> Bytes {
     Bytes(size << 20)
@@ -75,12 +77,13 @@ impl Job {
         model::code(&mut frame)?;
         self.totals(&mut frame)?;
         self.peak(&mut frame)?;
-        frame.push(&[DeviceRow {
-            device: GPU,
+        let devices = [(Device::Cpu, None), (GPU, Some(self.uuid()))];
+        frame.push(&devices.map(|(device, uuid)| DeviceRow {
+            device,
             source: Source::Tap,
             reason: None,
-            uuid: Some(self.uuid()),
-        }])?;
+            uuid,
+        }))?;
         frame.push(&[GpuRow {
             uuid: self.uuid(),
             index: Some(self.rank % 8),

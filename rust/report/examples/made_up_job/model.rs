@@ -3,9 +3,9 @@
 use memprof_format::tables::{
     BlockGroup, PeakRow, SiteRow, SiteTotalRow, SourceRow, StackRow, TrafficRow, TransferRow,
 };
-use memprof_format::{Bytes, Category, Direction, Frame, Phase, SiteId, StackId, Step};
+use memprof_format::{Bytes, Category, Device, Direction, Frame, Phase, SiteId, StackId, Step};
 
-use crate::{GPU, Job, Written, mib};
+use crate::{GPU, HOST_BATCH, Job, Written, mib};
 
 const FILE: &str = "project/model.py";
 const LAYERS: i32 = 24;
@@ -68,16 +68,18 @@ impl Job {
             .flat_map(|site| of_a_module.map(|(category, size)| group(site, category, mib(size))));
         let blocks: Vec<_> =
             modules.chain([group(0, Category::Temporaries, mib(600) + self.extra(step))]).collect();
-        frame.push(&[PeakRow {
-            device: GPU,
-            phase: Phase::Backward,
+        let batch = vec![group(0, Category::Inputs, mib(HOST_BATCH))];
+        let peaks = [(GPU, Phase::Backward, step, blocks), (Device::Cpu, Phase::Data, 0, batch)];
+        frame.push(&peaks.map(|(device, phase, step, blocks)| PeakRow {
+            device,
+            phase,
             first_step: step == 0,
             step: Step(step),
             event: 0,
             bytes: blocks.iter().map(BlockGroup::bytes).sum(),
             untracked_bytes: Bytes::ZERO,
             blocks,
-        }])
+        }))
     }
 }
 

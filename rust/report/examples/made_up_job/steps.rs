@@ -6,9 +6,9 @@ use fastrand::Rng;
 use memprof_format::tables::{
     AllocatorRow, GpuProcess, GpuSampleRow, HostSampleRow, PhaseRow, ProcessMemory,
 };
-use memprof_format::{Bytes, Frame, Micros, Phase, Step};
+use memprof_format::{Bytes, Device, Frame, Micros, Phase, Step};
 
-use crate::{GPU, Job, Written, mib};
+use crate::{GPU, HOST_BATCH, Job, Written, mib};
 
 const MAX_TOKENS: i64 = 2048;
 /// The samplers run once a second.
@@ -30,7 +30,7 @@ impl Job {
 
     /// Only the first step and the spike's have the longest batch.
     pub fn steps(self, frame: &mut Frame, steps: Range<i64>, rng: &mut Rng) -> Written {
-        let (mut phases, mut allocator, mut gpu, mut host) = (vec![], vec![], vec![], vec![]);
+        let (mut phases, mut allocator, mut gpu, mut host) = (Vec::<PhaseRow>::new(), vec![], vec![], vec![]);
         for step in steps {
             let longest = step == 0 || step == self.steps * 2 / 3;
             let tokens = if longest { MAX_TOKENS } else { rng.i64(MAX_TOKENS * 3 / 4..MAX_TOKENS) };
@@ -50,6 +50,13 @@ impl Job {
                     sampled: false,
                 }
             }));
+            let on_host = phases[phases.len() - PHASES.len()..].iter().map(|row| PhaseRow {
+                device: Device::Cpu,
+                peak_bytes: scaled(HOST_BATCH),
+                net_bytes: Bytes::ZERO,
+                ..*row
+            });
+            phases.append(&mut on_host.collect());
             let sampled = step % STEPS_IN_A_SECOND == 0;
             allocator.push(AllocatorRow {
                 step: Step(step),

@@ -30,8 +30,8 @@ pub fn judge<'a>(report: &'a Report, triggers: &[Trigger]) -> Vec<Verdict<'a>> {
         let symptoms = found.iter().filter(|index| **index != root).map(|index| &all[*index]);
         let mut told: Vec<_> = symptoms.map(tell).collect();
         if found.contains(&root) {
-            told.iter_mut().for_each(|symptom| symptom.insert_str(0, "It causes "));
-            told.insert(0, tell(cause));
+            let caused = told.iter().map(|symptom| format!("It causes {symptom}"));
+            told = [tell(cause)].into_iter().chain(caused).collect();
         } else {
             told.push(format!("The cause is {}", tell(cause)));
         }

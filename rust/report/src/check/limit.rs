@@ -25,7 +25,8 @@ impl Limit {
     pub fn of_peak(text: &str) -> Result<Self, String> {
         match split(text)? {
             (number, unit) if unit.is_empty() && number < LEAST_BARE_BYTES => {
-                Err(format!("give a unit, such as {number}GiB, {number}MiB or {number}%"))
+                let share = if number <= 1.0 { (number * 100.0).round() } else { number.min(100.0) };
+                Err(format!("give a unit, such as {number}GiB, {number}MiB or {share}%"))
             }
             (number, unit) => match Self::new(number, &unit)? {
                 Self::Percent(share) if share > 100.0 => {
@@ -159,7 +160,7 @@ mod tests {
     fn what_is_unclear_is_refused_with_its_cause() {
         for (text, cause) in [
             ("12", "12GiB"),
-            ("0.8", "give a unit"),
+            ("0.8", "or 80%"),
             ("1,500MB", "1500 or 1.500"),
             ("-1GiB", "negative"),
             ("120%", "over 100%"),

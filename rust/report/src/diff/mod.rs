@@ -86,12 +86,12 @@ pub struct ModuleChange {
 }
 
 impl Change {
-    fn new(a_bytes: Bytes, b_bytes: Bytes) -> Self {
+    pub fn new(a_bytes: Bytes, b_bytes: Bytes) -> Self {
         Self { a_bytes, b_bytes, change_bytes: b_bytes - a_bytes }
     }
 
     /// Sorts the largest change first, up or down.
-    fn order(self) -> Reverse<(u64, Bytes)> {
+    pub fn order(self) -> Reverse<(u64, Bytes)> {
         Reverse((self.change_bytes.0.unsigned_abs(), self.b_bytes))
     }
 }

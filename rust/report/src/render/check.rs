@@ -44,7 +44,9 @@ fn paragraph(page: &mut Page, label: &str, text: &str) {
         .subsequent_indent(INDENT)
         .break_words(false)
         .word_splitter(textwrap::WordSplitter::NoHyphenation);
-    textwrap::wrap(&words::clean(text), options).iter().for_each(|line| page.verbatim(line));
+    for line in textwrap::wrap(&words::clean(text), options) {
+        page.verbatim(&line);
+    }
 }
 
 fn indented(page: &mut Page, write: impl FnOnce(&mut Page)) {

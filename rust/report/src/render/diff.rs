@@ -1,9 +1,11 @@
 //! `diff`: the conclusion, and then the change by phase, category, module and line.
 
+use std::collections::BTreeMap;
+
 use memprof_format::{Bytes, Category, Phase, Status};
 
 use super::text::page::Page;
-use crate::diff::{Change, Diff, LineChange, Located, Side};
+use crate::diff::{Change, Diff, LineChange, Located, ModuleChange, Side};
 use crate::words;
 
 /// Wider than other pages, since there are figures and source side by side.
@@ -36,9 +38,7 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
         );
     }
     if let Some(rows) = &diff.by_module {
-        let name =
-            |module: &str| if module.is_empty() { "(outside any submodule)" } else { module }.to_owned();
-        table(&mut page, "module", rows.iter().map(|row| (row.change, vec![name(&row.module)])));
+        table(&mut page, "module", modules(rows).into_iter());
         for (name, subject) in [("A", &diff.a), ("B", &diff.b)] {
             if let Some(prefix) = &subject.module_prefix {
                 page.indented(&format!(
@@ -151,6 +151,28 @@ fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<St
         sizes.into_iter().chain(names).collect()
     });
     page.wide_table(">>><", WIDTH, [header(noun)].into_iter().chain(rows));
+}
+
+/// Numbered layers with the same figures are one row, or a deep model's would crowd out all else.
+fn modules(rows: &[ModuleChange]) -> Vec<(Change, Vec<String>)> {
+    let mut alike = BTreeMap::<_, Vec<&str>>::new();
+    for ModuleChange { module, change } in rows {
+        let names = module.split('.').map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
+        let pattern = names.collect::<Vec<_>>().join(".");
+        alike.entry((pattern, change.a_bytes, change.b_bytes)).or_default().push(module);
+    }
+    let rows = alike.into_iter().map(|((pattern, a, b), modules)| {
+        let name = match modules[..] {
+            [""] => "(outside any submodule)".to_owned(),
+            [module] => module.to_owned(),
+            _ => format!("{pattern} ({})", words::count(modules.len(), "module")),
+        };
+        let total = |each| modules.iter().map(|_| each).sum();
+        (Change::new(total(a), total(b)), vec![name])
+    });
+    let mut rows: Vec<_> = rows.collect();
+    rows.sort_by_key(|(change, _)| change.order());
+    rows
 }
 
 /// Where the line is in B, with where it was in A if that differs, and its text.

@@ -160,7 +160,7 @@ fn heat_maps(stages: BTreeMap<Stage, BTreeMap<Rank, Series>>, ranks: usize) -> V
     let columns = (MAX_HEAT_CELLS / (ranks * stages.len()).max(1)).min(MAX_HEAT_COLUMNS);
     let maps = stages.into_iter().map(|(stage, mut rows)| {
         let last = rows.values().map(Series::last_step).max().unwrap_or_default();
-        rows.values_mut().for_each(|row| row.reach(last, columns));
+        for row in rows.values_mut() { row.reach(last, columns); }
         json!({
             "segment": stage.segment, "stage": stage.name, "last": last,
             "width": rows.values().next().map(Series::steps_per_bucket),

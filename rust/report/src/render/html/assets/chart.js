@@ -3,6 +3,7 @@
 const MARGIN = { left: 68, right: 12, top: 24, bottom: 26 };
 const LEAST_COLUMN_PIXELS = 3;
 const PIXELS_FOR_PHASES = 36;
+const FLOOR = { name: "floor", label: "reached in every phase" };
 
 function niceInterval(span, ticks) {
   const rough = span / ticks;
@@ -41,9 +42,12 @@ function sideBySide({ from, to, values }, bands, x) {
   return Object.fromEntries(present.map(({ name }, index) => [name, [edge(index), edge(index + 1)]]));
 }
 
-/** A step with room shows its phases in their order. Otherwise the lower ones stand in front. */
+/**
+ * A step with room shows its phases in their order. Otherwise the lower ones stand in front, and the
+ * lowest has no colour of its own: it would look as if that phase took what all of them hold.
+ */
 function bandPaths(columns, bands, x, y) {
-  const paths = Object.fromEntries(bands.map(({ name }) => [name, ""]));
+  const paths = Object.fromEntries([FLOOR, ...bands].map(({ name }) => [name, ""]));
   const box = (name, left, right, low, high) => (paths[name] += `M${left} ${y(low)}V${y(high)}H${right}V${y(low)}Z`);
   for (const column of columns) {
     const { from, to, values } = column;
@@ -53,7 +57,8 @@ function bandPaths(columns, bands, x, y) {
       names.forEach((name) => box(name, ...edges[name], 0, values[name]));
     } else {
       names.sort((a, b) => values[a] - values[b]);
-      names.forEach((name, index) => box(name, x(from), x(to), index ? values[names[index - 1]] : 0, values[name]));
+      const painted = (index) => (index === 0 && names.length > 1 ? FLOOR.name : names[index]);
+      names.forEach((name, index) => box(painted(index), x(from), x(to), index ? values[names[index - 1]] : 0, values[name]));
     }
   }
   const path = ([name, d]) => svg("path", { d, class: "band", "data-series": name, fill: colour(name) });
@@ -124,7 +129,8 @@ function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, l
     );
     followPointer(plot, cursor, columns, shown, x, zoomTo);
     const reset = view.zoom && el("button", { class: "link", onclick: () => zoomTo(null) }, "Show all steps");
-    put(holder, el("div", { class: "legend" }, measured([...bands, ...lines]).map(legendEntry), reset), plot);
+    const floor = plot.querySelector("[data-series=floor]").getAttribute("d") && el("span", {}, swatch(FLOOR.name), FLOOR.label);
+    put(holder, el("div", { class: "legend" }, floor || null, measured([...bands, ...lines]).map(legendEntry), reset), plot);
   }
 
   function legendEntry({ name, label }) {

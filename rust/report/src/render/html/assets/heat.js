@@ -47,11 +47,12 @@ function heatSection() {
       tabs([["peak", "peak"], ["gap", "above the lightest rank"]], state.heat, (heat) => update({ heat })),
       el("span", { class: "scale" }, size(low), el("i", { style: { background: gradient } }), size(Math.round(low + range))),
     ),
-    heatMap(map, rows, (cell) => heatColour((cell.value - low) / range)),
+    heatMap(map, rows, (cell) => heatColour((cell.value - low) / range), low + range),
   ];
 }
 
-function heatMap(map, rows, colourOf) {
+/** Among many ranks one cell is too small to notice, so the first that reaches `hottest` gets a ring. */
+function heatMap(map, rows, colourOf, hottest) {
   const width = contentWidth();
   const [pixels, rowHeight] = [width - MARGIN.left - MARGIN.right, clamp(Math.floor(256 / rows.length), 2, 26)];
   const height = rowHeight * rows.length;
@@ -84,7 +85,11 @@ function heatMap(map, rows, colourOf) {
   const chosen = rows.findIndex(({ members }) => members.includes(state.rank));
   const label = (row, rank, kind) => svg("text", { class: kind, x: MARGIN.left - 8, y: middle(row) + 4 }, `rank ${rank}`);
   const clear = (row) => row % every === 0 && Math.abs(row - chosen) * rowHeight > 12;
+  const isHottest = (cell) => cell?.value >= hottest;
+  const hotRow = rowHeight < 8 ? rows.findIndex(({ cells }) => cells.some(isHottest)) : -1;
+  const hotStep = (rows[hotRow]?.cells.findIndex(isHottest) + 0.5) * map.width;
   const axes = svg("svg", { width, height: height + MARGIN.bottom },
+    hotRow >= 0 && svg("circle", { class: "ring", cx: MARGIN.left + x(hotStep), cy: middle(hotRow), r: 9 }),
     rows.map(({ members }, row) => clear(row) && label(row, members[0], "end")),
     label(chosen, state.rank, "end strong"),
     svg("path", { class: "mark", d: `M${MARGIN.left + pixels + 2} ${middle(chosen)}l9 -5v10Z` }),

@@ -1,6 +1,6 @@
 // What is said of the whole job: the conclusion, the findings, and what was not measured.
 
-const peakSize = (peak) => (peak.exact ? "" : "at least ") + size(peak.bytes);
+const peakSize = (peak) => size(peak.bytes) + (peak.exact ? "" : " or more");
 const trainingPeak = (rank) => (rank.trains ? rank.devices[0].peak : null);
 const gpuOf = (device) => summary.gpus.find((gpu) => gpu.uuid === device.uuid);
 const rankLink = (rank, label = `rank ${rank}`) =>
