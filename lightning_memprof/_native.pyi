@@ -60,6 +60,7 @@ class Recorder:
         markers: Sequence[tuple[str, str | None, str, str]],
         obstacles: Obstacles,
         nvml_library: str | None,
+        cells: Sequence[tuple[str, str]] = (),
     ) -> None: ...
     @property
     def segment(self) -> int: ...

@@ -75,7 +75,9 @@ class Recording:
     ) -> None:
         obstacles = _selfcheck.obstacles() if options.tap else _selfcheck.TURNED_OFF
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
-        self._recorder = _native.Recorder(identity, _rules.paths(), _rules.markers(), obstacles, nvml_library)
+        self._recorder = _native.Recorder(
+            identity, _rules.paths(), _rules.markers(), obstacles, nvml_library, _rules.cells()
+        )
         self.segment = self._recorder.segment
         self.phase = "setup"
         self._position: Position | None = None

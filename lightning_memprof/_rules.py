@@ -6,6 +6,7 @@ library. So model code from other packages, such as transformers, counts.
 
 from __future__ import annotations
 
+import linecache
 import os
 import site
 import sys
@@ -64,6 +65,16 @@ def markers() -> list[tuple[str, str | None, str, str]]:
             for folder in _folders(package)
             for path, function, label, kind in table
         ),
+    ]
+
+
+def cells() -> list[tuple[str, str]]:
+    """Source that is in no file, by name. IPython keeps its cells in `linecache`, with no time of change."""
+    entries = ((name, entry) for name, entry in linecache.cache.copy().items() if isinstance(name, str))
+    return [
+        (_valid(name), "".join(entry[2]).encode(errors="replace").decode())
+        for name, entry in entries
+        if len(entry) == 4 and entry[1] is None and not name.startswith("<eval_with_key>")
     ]
 
 

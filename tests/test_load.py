@@ -151,3 +151,4 @@ def test_a_notebook_shows_the_page_with_the_lines_of_its_cells(tmp_path):
         frame.click("nav >> text=Source")
         assert frame.inner_text("article .place").endswith(".py:5")
         assert frame.inner_text("#source .badge") == "leak"
+        assert 'torch.ones(1 << 20))  # "typed" in a <cell> &amp;' in frame.inner_text("#source")

@@ -73,12 +73,14 @@ impl Recorder {
 #[pymethods]
 impl Recorder {
     #[new]
+    #[pyo3(signature = (identity, paths, markers, obstacles, nvml_library, cells = Vec::new()))]
     fn new(
         identity: Identity,
         paths: Vec<(String, bool)>,
         markers: Vec<(String, Option<String>, String, String)>,
         obstacles: Obstacles,
         nvml_library: Option<PathBuf>,
+        cells: Vec<(String, String)>,
     ) -> PyResult<Self> {
         let markers = markers
             .into_iter()
@@ -89,6 +91,7 @@ impl Recorder {
             tap_cuda: obstacles.cuda.is_none(),
             tap_transfers: obstacles.transfers.is_none(),
             gpus: Gpus { whole_node: identity.local_rank == 0, library: nvml_library },
+            cells,
             run_folder: identity.run_folder,
             segment: SegmentRow {
                 run_id: identity.run_id,

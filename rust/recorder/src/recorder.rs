@@ -31,6 +31,8 @@ pub struct Config {
     pub tap_cuda: bool,
     pub tap_transfers: bool,
     pub gpus: Gpus,
+    /// Source that is in no file, as a notebook's is: each name and its text.
+    pub cells: Vec<(String, String)>,
 }
 
 /// Why a recording stopped. What had been written until then stays readable.
@@ -110,7 +112,7 @@ impl Recorder {
         let segment = journal.segment();
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
         let shared = Arc::new(Shared { engine: Mutex::new(engine), fault: OnceLock::new() });
-        let source = SourceReader::new();
+        let source = SourceReader::new(config.cells);
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
             writer::run(shared, journal, source, requests);
         })?;

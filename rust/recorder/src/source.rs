@@ -31,12 +31,13 @@ impl Excerpt {
 
 pub struct SourceReader {
     started: SystemTime,
+    cells: FxHashMap<String, String>,
     seen: FxHashMap<String, FxHashSet<i32>>,
 }
 
 impl SourceReader {
-    pub fn new() -> Self {
-        Self { started: SystemTime::now(), seen: FxHashMap::default() }
+    pub fn new(cells: Vec<(String, String)>) -> Self {
+        Self { started: SystemTime::now(), cells: cells.into_iter().collect(), seen: FxHashMap::default() }
     }
 
     /// The lines of `excerpts` that have not been read before.
@@ -48,7 +49,9 @@ impl SourceReader {
         }
         let mut rows = Vec::new();
         for (file, numbers) in wanted.into_iter().filter(|(_, numbers)| !numbers.is_empty()) {
-            let Some(text) = self.unchanged_text(file) else { continue };
+            let Some(text) = self.cells.get(file).cloned().or_else(|| self.unchanged_text(file)) else {
+                continue;
+            };
             let lines: Vec<_> = text.lines().collect();
             rows.extend(numbers.into_iter().filter_map(|line| {
                 let text = lines.get(usize::try_from(line - 1).ok()?)?.chars().take(MAX_LINE_CHARACTERS);
