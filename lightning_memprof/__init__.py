@@ -9,15 +9,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_memprof._callback import MemProfCallback
     from lightning_memprof._profiler import MemLabProfiler
+    from lightning_memprof._report import Finding, Report, StackLine, Table, load
     from lightning_memprof._script.record import Recording, record
 
-__all__ = ["MemLabProfiler", "MemProfCallback", "Recording", "record"]
+__all__ = [
+    "Finding",
+    "MemLabProfiler",
+    "MemProfCallback",
+    "Recording",
+    "Report",
+    "StackLine",
+    "Table",
+    "load",
+    "record",
+]
 
 _HOMES = {
     "MemLabProfiler": "_profiler",
     "MemProfCallback": "_callback",
-    "Recording": "_script.record",
-    "record": "_script.record",
+    **dict.fromkeys(["Finding", "Report", "StackLine", "Table", "load"], "_report"),
+    **dict.fromkeys(["Recording", "record"], "_script.record"),
 }
 
 

@@ -1,6 +1,7 @@
 """The Rust extension. Every failure of the recorder is a RuntimeError."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from lightning_memprof._inquiry import Settings
@@ -55,6 +56,25 @@ class Gauge:
     def end(self, run: int) -> None: ...
     def abandon(self, run: int) -> None: ...
 
+class Merged:
+    run_id: str
+    warnings: list[str]
+    def __init__(self, folder: Path, run: str | None) -> None: ...
+    @staticmethod
+    def table_names() -> list[str]: ...
+    def table(self, name: str) -> Batches: ...
+    def findings(self) -> str: ...
+    def json(self) -> str: ...
+    def text(self) -> str: ...
+    def html(self) -> tuple[str, list[str]]:
+        """Returns the page, and warnings."""
+
+class Batches:
+    columns: list[str]
+    rows: int
+    warnings: list[str]
+    def stream(self) -> object: ...
+
 class Owner:
     def __init__(
         self, category: str, name: str, module: str | None, shape: Sequence[int] | None, dtype: str | None
@@ -68,6 +88,7 @@ class Recorder:
         markers: Sequence[tuple[str, str | None, str, str]],
         obstacles: Obstacles,
         nvml_library: str | None,
+        cells: Sequence[tuple[str, str]] = (),
     ) -> None: ...
     @property
     def segment(self) -> int: ...

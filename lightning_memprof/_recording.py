@@ -75,7 +75,9 @@ class Recording:
         """`earlier` is the process's segment before this one, if that is still running."""
         obstacles = _selfcheck.obstacles() if options.tap else _selfcheck.TURNED_OFF
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
-        self._recorder = _native.Recorder(identity, _rules.paths(), _rules.markers(), obstacles, nvml_library)
+        self._recorder = _native.Recorder(
+            identity, _rules.paths(), _rules.markers(), obstacles, nvml_library, _rules.cells()
+        )
         self.segment = self._recorder.segment
         self.take_warnings = self._recorder.take_warnings
         self.take_series = self._recorder.take_series

@@ -7,6 +7,7 @@
 mod checksum;
 mod discover;
 mod error;
+mod export;
 mod journal;
 mod limits;
 mod names;
@@ -23,6 +24,7 @@ mod writer;
 
 pub use discover::{Run, find_runs};
 pub use error::Error;
+pub use export::Export;
 pub use journal::Frame;
 pub use names::rank_folder;
 pub use panics::catch_panic;

@@ -31,6 +31,8 @@ pub struct Config {
     pub tap_cuda: bool,
     pub tap_transfers: bool,
     pub gpus: Gpus,
+    /// Source that is in no file, as a notebook's is: each name and its text.
+    pub cells: Vec<(String, String)>,
 }
 
 /// Why a recording stopped. What had been written until then stays readable.
@@ -138,7 +140,7 @@ impl Recorder {
             disk: Stopwatch::default(),
             nvml: Stopwatch::default(),
         });
-        let (source, folder) = (SourceReader::new(), config.run_folder.clone());
+        let (source, folder) = (SourceReader::new(config.cells), config.run_folder.clone());
         // Even making the folder can hang, on a mount whose server has gone.
         let (created, creation) = mpsc::channel();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
