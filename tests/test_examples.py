@@ -1,6 +1,6 @@
 """The examples run, and show what their first lines say."""
 
-from product import ROOT, cli, device, merge, run
+from product import MIB, ROOT, cli, device, merge, python, run
 from verdicts import found, only_warning
 
 EXAMPLES = ROOT / "examples"
@@ -29,6 +29,16 @@ def test_oom(tmp_path):
     assert done.returncode == 1
     assert "The cause is a leak: the graph of model.activity holds" in " ".join(done.stderr.split())
     assert "hidden.tanh()" in source(found(merge(tmp_path), "retained-graph")["stack"][0], "oom.py")
+
+
+def test_a_port_to_lightning_costs_ddps_buckets(tmp_path):
+    for name in ("plain", "ported"):
+        python("-m", "lightning_memprof", "run", "--dir", tmp_path / name, EXAMPLES / "port" / f"{name}.py")
+    plain, ported = (device(merge(tmp_path / name))["peak"] for name in ("plain", "ported"))
+    assert (ported["bytes"] - plain["bytes"]) // MIB == ported["by_category"]["communication"] // MIB == 32
+    rows = [line.split() for line in cli("diff", tmp_path / "plain", tmp_path / "ported").stdout.splitlines()]
+    large = [row for row in rows if row[:2] == ["+32.0", "MiB"]]
+    assert all(any(word in row for row in large) for word in ("communication", "[ddp]")), rows
 
 
 def test_nvidia_smi(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from product import TESTS, run
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
 
 
 def bench(script, tmp_path, *arguments):
@@ -14,10 +14,11 @@ def bench(script, tmp_path, *arguments):
     return json.loads((tmp_path / "ratios.json").read_text())
 
 
-def test_the_step_takes_at_most_one_percent_longer(tmp_path):
-    ratios = bench("overhead.py", tmp_path, "resnet50", "gpt2")
-    assert ratios["resnet50"] <= 1.01
-    assert ratios["gpt2"] <= 1.01
+def test_the_step_takes_hardly_longer(tmp_path):
+    ratios = bench("overhead.py", tmp_path, "resnet50", "gpt2", "small-transformer")
+    assert ratios["resnet50"] <= 1.005
+    assert ratios["gpt2"] <= 1.005
+    assert ratios["small-transformer"] <= 1.05
 
 
 @pytest.mark.skipif(shutil.which("ncu") is None, reason="Nsight Compute is not installed")

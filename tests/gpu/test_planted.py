@@ -83,6 +83,7 @@ def test_autograds_thread_is_booked_to_what_began_backward(tmp_path):
     )
 
 
+@pytest.mark.hardware
 def test_a_cudnn_workspace_is_a_temporary_of_its_convolution(tmp_path):
     class Convolving(planted.Tiny):
         def __init__(self):
@@ -139,5 +140,6 @@ def test_running_out_of_memory_is_the_status_and_is_counted(tmp_path):
     assert device(report)["allocator"]["retries"] == stats["num_alloc_retries"]
 
 
+@pytest.mark.hardware
 def test_the_driver_gives_the_uuid_that_torch_does():
     assert _devices.uuid_from_driver(0) == str(torch.cuda.get_device_properties(0).uuid)

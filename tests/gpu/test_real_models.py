@@ -8,7 +8,7 @@ import sys
 import pytest
 from product import MIB, ROOT, assert_peak_adds_up, cli, device, merge, run, table
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
 
 MIXED = ["resnet50:bf16-mixed", "gpt2:bf16-mixed"]
 CASES = {
