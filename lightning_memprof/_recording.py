@@ -91,6 +91,10 @@ class Recording:
                 self._recorder.note("stacks", obstacles.stacks)
             self._recorder.declare("cpu", obstacles.cpu, None)
             if earlier is not None:
+                if identity.stage == "script":
+                    # What a stage leaves behind is no part of any set-up.
+                    self.phase = "between"
+                    self._recorder.enter(self.phase)
                 self._recorder.inherit(earlier._recorder)
             self._gpus = Gpus(self._recorder, obstacles.cuda)
             self.owners = Owners(self._recorder, model, optimizers, adopt_cpu=obstacles.cpu is None)

@@ -5,7 +5,8 @@
     lightning-memprof diff logs/plain logs/ported
 
 The diff shows 32 MiB more of `communication`, from `ddp`: its buckets are a second copy of the
-gradients. Lightning itself adds nothing. DDPStrategy(gradient_as_bucket_view=True) wins that back.
+gradients, and DDPStrategy(gradient_as_bucket_view=True) wins that back. Forward needs another 32 MiB,
+because Lightning releases the last step's gradients after forward, and the plain loop before it.
 """
 
 import lightning as L

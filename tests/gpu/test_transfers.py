@@ -67,6 +67,7 @@ def seen_by_torch(trace):
     return {key: (count, sizes[key]) for key, count in counts.items()}
 
 
+@pytest.mark.hardware
 def test_each_planted_line_has_the_counts_and_bytes_that_torch_profiler_sees(tmp_path):
     with torch.profiler.profile() as profile:
         gpu = fit(tmp_path, Leaky())
@@ -135,6 +136,7 @@ def test_lightnings_waits_have_named_causes(tmp_path):
     assert {row["file"] for row in gpu["waits"] + gpu["transfers"]} == {None, __file__}
 
 
+@pytest.mark.hardware
 def test_a_cuda_graph_can_be_captured_and_replayed(tmp_path):
     class Graphed(planted.Tiny):
         def on_train_start(self):
@@ -165,6 +167,7 @@ def test_pinned_memory_is_counted_at_its_rounded_size(tmp_path):
 
 @pytest.mark.parametrize("name", ["resnet50", "gpt2", "small-transformer"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.hardware
 def test_sampling_traffic_leaves_weights_and_peaks_as_they_were(tmp_path, name, precision):
     smaller = {"resnet50": {"batch_size": 32}, "gpt2": {"batch_size": 4, "length": 128}}.get(name, {})
 
@@ -211,6 +214,7 @@ def test_sampling_traffic_leaves_weights_and_peaks_as_they_were(tmp_path, name, 
 @pytest.mark.parametrize(
     ("example", "command"), [("traffic", ["traffic"]), ("nvidia_smi", ["merge", "--rank", 0])]
 )
+@pytest.mark.hardware
 def test_the_examples_have_something_to_show(tmp_path, example, command):
     print(run(ROOT / "examples" / f"{example}.py", tmp_path).stderr[-3000:])
     print(cli(*command, tmp_path).stdout)

@@ -127,8 +127,10 @@ pub fn moment_of(peak: &Peak) -> String {
     let moment = moment(peak.phase, peak.step);
     match peak.stage.as_deref() {
         Some("tune") => "in the Tuner's trials".to_owned(),
+        Some("script") if peak.stage_repeats => "in the script, outside any Trainer".to_owned(),
+        Some("script") => moment,
         Some(stage) if peak.stage_repeats => {
-            format!("{moment} of trainer.{stage}(), call {} of the run", peak.segment.saturating_add(1))
+            format!("{moment} of trainer.{stage}(), stage {} of the run", peak.segment.saturating_add(1))
         }
         Some(stage) if stage != "fit" => format!("{moment} of trainer.{stage}()"),
         _ => moment,
