@@ -30,7 +30,7 @@ def local_folder(location: str | os.PathLike[str]) -> str:
     copy = tempfile.mkdtemp(prefix="lightning-memprof-copy-")
     atexit.register(_remove, copy, os.getpid())
     try:
-        from fsspec.core import url_to_fs
+        from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
         store, root = url_to_fs(url, skip_instance_cache=True)
         found = _fetch(store, root.rstrip("/") or root, Path(copy))

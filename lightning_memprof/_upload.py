@@ -70,7 +70,7 @@ class _Mirror:
     """What has been uploaded. A call that fails can be repeated."""
 
     def __init__(self, spool: Spool) -> None:
-        from fsspec.core import url_to_fs
+        from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
         self._local = spool.folder
         # Some file systems hold one connection, which must not be the job's or a broken one.
@@ -152,7 +152,7 @@ class _Mirror:
 
 class Uploader:
     def __init__(self, spool: Spool) -> None:
-        import fsspec
+        import fsspec  # type: ignore[import-untyped]
 
         self._spool = spool
         self.url = _urls.shown(f"{spool.url.rstrip('/')}/memprof/{spool.run_id}")

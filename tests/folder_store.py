@@ -51,7 +51,7 @@ class FolderStore(AbstractFileSystem):
         ]
 
     def _open(self, path, mode="rb", **options):
-        return {"rb": lambda path: Path(path).open("rb"), "wb": _Upload}[mode](path)  # noqa: SIM115
+        return {"rb": lambda path: Path(path).open("rb"), "wb": _Upload}[mode](path)
 
     def _rm(self, path):
         if _switched("keep"):

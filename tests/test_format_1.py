@@ -127,7 +127,9 @@ def test_a_newer_format_is_refused_even_beside_a_run_that_can_be_read(copy, tmp_
 
 
 @pytest.mark.parametrize("name", [JOURNAL, "rank=0/peaks-000-00000.parquet"])
-@pytest.mark.parametrize("harm", ["emptied", "cut", "zeros", "hole", "as text", "foreign", "another's Parquet"])
+@pytest.mark.parametrize(
+    "harm", ["emptied", "cut", "zeros", "hole", "as text", "foreign", "another's Parquet"]
+)
 def test_a_bad_file_is_named_and_the_rest_is_read(copy, name, harm):
     file = copy / name
     if harm == "another's Parquet":

@@ -187,12 +187,15 @@ def test_the_interpreter_shuts_down_around_an_open_recording(tmp_path):
     assert row_at(device(report)["peak"]["by_line"], JOBS, "leak")["bytes"] == 40 * MIB
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needs a GPU in this torch")
-def test_fsdp2(tmp_path):
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP needs a GPU in this torch")
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp(tmp_path, version):
     pairs = [
-        nodes([tmp_path / f"{on}/0", tmp_path / f"{on}/1"], "crowded.sharded", on) for on in (True, False)
+        nodes([tmp_path / f"{on}/0", tmp_path / f"{on}/1"], "crowded.sharded", version, on)
+        for on in (True, False)
     ]
     profiled, plain = ([job.finish().said("weights") for job in pair] for pair in pairs)
     assert profiled == plain
+    assert [job.said("warning") for job in pairs[0]] == [[], []]
     assert profiled[0] != profiled[1]
     assert [rank["steps"] for rank in merge_here(tmp_path / "True")["ranks"]] == [6, 6]

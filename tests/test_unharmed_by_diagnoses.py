@@ -57,8 +57,8 @@ def spies(calls):
 
             return method
 
-        names = "getattribute getitem iter reversed len contains bool eq hash repr str dir call".split()
-        names = [*(f"__{name}__" for name in names), "items", "keys", "values", "get"]
+        names = "getattribute getitem iter reversed len contains bool eq hash repr str dir call"
+        names = [*(f"__{name}__" for name in names.split()), "items", "keys", "values", "get"]
         methods = {name: spy(name) for name in names if getattr(base, name, None) is not None}
         return type("Watched", (base,), methods | members)
 

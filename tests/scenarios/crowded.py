@@ -103,11 +103,17 @@ def shutdown_while_recording():
     stuck.wait()
 
 
-def sharded(profiled):
+def sharded(version, profiled):
     import sharded
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    class Wrapped(sharded.Model):
+        def configure_model(self):
+            layers = (FullyShardedDataParallel(layer, device_id=self.device) for layer in self.net)
+            self.net = FullyShardedDataParallel(torch.nn.Sequential(*layers), device_id=self.device)
 
     torch.manual_seed(0)
-    model, options = sharded.Model(), {"strategy": sharded.ProcessesOnly()}
+    model, options = {1: Wrapped, 2: sharded.Model}[version](), {"strategy": sharded.ProcessesOnly()}
     runner = jobs.trainer(profiled=False, profiler="memlab" if profiled else None, **options)
     runner.fit(model, torch.utils.data.DataLoader(torch.randn(6, 512)))
     jobs.say("weights", jobs.digest(model))
