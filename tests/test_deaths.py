@@ -12,6 +12,9 @@ from forked import Job, merge_here, nodes, until
 
 KILLS = int(os.environ.get("KILLS", 40))
 AT_ONCE = 4
+# A fit's steps and the pause in each, what the job says before the kill is timed, and the longest delay.
+# The second kind is killed around its start, and the third among many short stages.
+KINDS = [(30, 0.1, ("step", 1), 3.5), (3, 0, ("ready", 1), 0.5), (3, 0, ("began", 2), 0.8)]
 
 
 @pytest.mark.parametrize(
@@ -63,19 +66,19 @@ def test_kills_at_random_moments_leave_no_unreadable_run(tmp_path):
     running, left = {}, collections.Counter()
     while waiting or running:
         if waiting and len(running) < AT_ONCE:
-            # Half have a fit of 3 s. The others spend their time beginning and ending stages.
-            steps, pause, longest = (30, 0.1, 3.5) if len(waiting) % 2 else (3, 0, 0.8)
-            running[Job(waiting.pop(), "jobs.stages", steps, pause, 10_000)] = (None, longest)
-        for job, (due, longest) in list(running.items()):
-            if due is None and (job.said("ready") or job.has_ended()):
-                running[job] = (time.monotonic() + chance.uniform(0, longest), longest)
+            steps, pause, start, longest = KINDS[len(waiting) % len(KINDS)]
+            running[Job(waiting.pop(), "jobs.stages", steps, pause, 10_000)] = (None, start, longest)
+        for job, (due, (word, count), longest) in list(running.items()):
+            if due is None and (len(job.said(word)) >= count or job.has_ended()):
+                running[job] = (time.monotonic() + chance.uniform(0, longest), (word, count), longest)
             elif due is not None and time.monotonic() >= due:
                 del running[job]
                 left[check_killed(job, job.kill())] += 1
         time.sleep(0.002)
     print(dict(left))
     assert left.total() == KILLS
-    assert left["a journal"] > 0 < left["a journal and Parquet"]
+    assert left["a journal"] > 0
+    assert any("Parquet" in files for files in left)
 
 
 def check_killed(job, death):
@@ -92,7 +95,7 @@ def check_killed(job, death):
     assert {stage["status"] for stage in stages[:-1]} <= {"finished"}
     assert stages[-1]["status"] in ("finished", "unfinished")
     assert_recent(job, report, death)
-    if report["ranks"][0]["steps"] >= 16:
+    if report["ranks"][0]["steps"] >= 12:
         assert_names_the_leak(report)
     kinds = {".log": "a journal", ".parquet": "Parquet", ".tmp": "half a table"}
     return " and ".join(
