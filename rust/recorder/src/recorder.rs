@@ -220,7 +220,9 @@ impl Recorder {
     /// Writes all that is known now, because the process may be about to die.
     pub fn flush(&self) -> Result<(), Fault> {
         let running = self.running()?;
-        ask(&running.writer, writer::Request::Flush, FLUSH_TIMEOUT);
+        if let Err(panic) = catch_panic(|| ask(&running.writer, writer::Request::Flush, FLUSH_TIMEOUT)) {
+            running.shared.fail(Fault::Panicked(panic));
+        }
         running.shared.check()
     }
 
