@@ -113,8 +113,8 @@ class Inquiry:
             self._alarm_thread.join(_ALARM_WAIT_S)
 
     def _judge(self) -> None:
-        # The job hears of a fault at its own next call.
-        with suppress(RuntimeError):
+        # The job hears of a fault at its own next call. A Rust panic is no Exception.
+        with suppress(BaseException):
             self._recorder.flush()
             if self._alarm is not None and (warning := self._alarm()) is not None:
                 self._alarm = None

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from lightning_memprof import _native
+
 # Each level costs one pass over all of Python's objects.
 _MAX_LEVELS = 10
 _MAX_OBJECTS = 500
@@ -32,8 +34,8 @@ def garbage_behind(known: list[Any]) -> str | None:
     for _ in range(_MAX_LEVELS):
         level = tuple(known[start:])
         start = len(known)
-        ours = {id(known), id(level), id(sys._getframe()), *map(id, known)}
-        known += [found for found in gc.get_referrers(*level) if id(found) not in ours]
+        ours = {id(known), id(sys._getframe()), *map(id, known)}
+        known += [found for found in _native.referrers(level) if id(found) not in ours]
         del level
         if len(known) == start:
             return _describe(known) if start > 1 and _is_closed(known) else None

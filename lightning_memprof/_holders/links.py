@@ -59,6 +59,9 @@ def variables(frame: FrameType) -> dict[str, Any]:
     # Reading `f_locals` would add to the dictionary that the function got from `locals()`.
     if not code.co_flags & inspect.CO_OPTIMIZED or {"locals", "vars"} & set(code.co_names):
         return {}
+    # A debugger would fill the frame's copy again, and that would outlive the variables.
+    if sys.version_info < (3, 13) and frame.f_trace is not None:
+        return {}
     scope = frame.f_locals
     found = dict(scope)
     if sys.version_info < (3, 13):

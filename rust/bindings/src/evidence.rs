@@ -5,6 +5,7 @@ use memprof_format::Bytes;
 use memprof_format::tables::SettingsRow;
 use memprof_recorder::{Engine, Found, Holder, Place};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::recorder::{Recorder, parse};
 
@@ -17,6 +18,25 @@ type Block = (usize, i64, String, Option<String>, Option<i32>, Option<String>);
 #[pyfunction]
 pub fn note_collection(phase: &str, _info: &Bound<'_, PyAny>) {
     memprof_recorder::set_collecting(phase == "start");
+}
+
+/// `gc.get_referrers`, without the tuples that no object holds. Another thread may still be building
+/// such a one, and fails if it is referred to. From Python, that thread could run before it was let go.
+#[pyfunction]
+pub fn referrers<'py>(objects: &Bound<'py, PyTuple>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let (py, gc) = (objects.py(), objects.py().import("gc")?);
+    let ask = |name: &str, of: &Bound<'py, PyTuple>| -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let found: Vec<Bound<'py, PyAny>> = gc.call_method1(name, of)?.extract()?;
+        Ok(found.into_iter().filter(|each| !each.is(of)).collect())
+    };
+    let (tuples, mut kept): (Vec<_>, Vec<_>) =
+        ask("get_referrers", objects)?.into_iter().partition(PyAnyMethods::is_exact_instance_of::<PyTuple>);
+    if !tuples.is_empty() {
+        let holders = ask("get_referrers", &PyTuple::new(py, &tuples)?)?;
+        let held = ask("get_referents", &PyTuple::new(py, holders)?)?;
+        kept.extend(tuples.into_iter().filter(|tuple| held.iter().any(|each| each.is(tuple))));
+    }
+    Ok(kept)
 }
 
 /// `lightning_memprof._inquiry.Settings`.

@@ -67,7 +67,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::evidence::{Evidence, note_collection};
+    use super::evidence::{Evidence, note_collection, referrers};
     #[pymodule_export]
     use super::recorder::{Owner, Recorder};
     #[pymodule_export]
