@@ -5,6 +5,7 @@
 
 mod evidence;
 mod memlab;
+mod objects;
 mod recorder;
 mod report;
 
@@ -67,7 +68,9 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::evidence::{Evidence, instances_of, note_collection};
+    use super::evidence::{Evidence, note_collection};
+    #[pymodule_export]
+    use super::objects::{instances_of, referrers};
     #[pymodule_export]
     use super::recorder::{Owner, Recorder};
     #[pymodule_export]
