@@ -2,9 +2,12 @@
 PYTHON ?= python3
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+# The tests start many processes, and each would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: build demo test lint test-gpu
+.PHONY: build build-dev demo test lint test-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -17,7 +20,11 @@ $(BIN)/uv:
 build: .venv/installed
 	$(BIN)/maturin develop --release --uv
 
-demo: build
+# Builds in a fifth of the time, and is too slow to benchmark.
+build-dev: .venv/installed
+	$(BIN)/maturin develop --uv
+
+demo: build-dev
 	$(BIN)/python examples/imbalance.py logs/demo
 	$(BIN)/lightning-memprof merge logs/demo
 
@@ -28,9 +35,10 @@ lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-test: lint build
+test: lint build-dev
 	cargo test --workspace
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not gpu"
+	$(PYTEST) --numprocesses 2 --dist loadfile -m "not gpu"
+	$(BIN)/python tests/simulated_gpu env $(PYTEST) -m "gpu and not hardware"
 
 test-gpu: build
 	$(BIN)/pytest -m gpu

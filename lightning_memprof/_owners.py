@@ -68,7 +68,18 @@ class Owners:
 
     def tag_gradients(self) -> None:
         with _private.without_torch_function():
-            self._tag("gradients", self._gradients(), self._gradient_owners)
+            gradients = list(self._gradients())
+            if not self._tag_as_before(gradients):
+                self._tag("gradients", gradients, self._gradient_owners)
+
+    def _tag_as_before(self, gradients: list[Named]) -> bool:
+        """The quick way, for the usual step: each gradient has a block to itself, as it did before."""
+        known = self._gradient_owners
+        try:
+            owners = [(gradient.data_ptr(), known[name]) for gradient, name, _ in gradients]
+        except (KeyError, RuntimeError):
+            return False
+        return self._recorder.tag(owners) == len(owners)
 
     def refresh_if_needed(self) -> None:
         """Called just before a step ends."""

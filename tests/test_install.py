@@ -20,7 +20,7 @@ def call(*command, **options):
 
 
 def build_wheel(folder):
-    call(Path(sys.executable).parent / "maturin", "build", "--release", "--out", folder, cwd=ROOT)
+    call(Path(sys.executable).parent / "maturin", "build", "--out", folder, cwd=ROOT)
     (wheel,) = folder.glob("*-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {"lightning_memprof/py.typed", "lightning_memprof/_native.pyi"} <= set(archive.namelist())
@@ -36,15 +36,20 @@ def build_wheel(folder):
     return wheel
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+def build_sdist(folder):
+    call(Path(sys.executable).parent / "maturin", "sdist", "--out", folder, cwd=ROOT)
+    (sdist,) = folder.glob("*.tar.gz")
+    return sdist
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist"])
 def test_the_main_job_runs_from(tmp_path, source):
-    if source == "git" and not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env" / "bin" / "python"
     # The compiled crates and the gigabytes of torch are borrowed, and the package itself is not.
     environment = os.environ | {"CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))}
-    package = build_wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    environment["MATURIN_PEP517_ARGS"] = "--profile dev"
+    package = build_wheel(tmp_path) if source == "wheel" else build_sdist(tmp_path)
     call(python, "-m", "pip", "install", "--no-deps", package, env=environment)
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -57,4 +62,8 @@ def test_the_main_job_runs_from(tmp_path, source):
     report = json.loads(
         call(python.parent / "lightning-memprof", "merge", "logs", "--format", "json", **options)
     )
+    # This needs a file of the package that is no module.
+    (tmp_path / "script.py").write_text("import torch; torch.ones(1)")
+    call(python.parent / "lightning-memprof", "run", "--dir", "script", "script.py", **options)
+    assert any(tmp_path.glob("script/memprof/*/rank=0/peaks-*"))
     assert (report["imbalance"]["max_rank"], report["imbalance"]["spread_bytes"]) == (1, 48 * MIB)

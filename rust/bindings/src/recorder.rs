@@ -168,8 +168,10 @@ impl Recorder {
         self.with(|engine| engine.untagged(category, &addresses))
     }
 
-    fn tag(&self, owners: Vec<(usize, Bound<'_, Owner>)>) -> PyResult<()> {
-        self.with(|engine| owners.iter().for_each(|(address, owner)| engine.tag(*address, &owner.get().0)))
+    fn tag(&self, owners: Vec<(usize, Bound<'_, Owner>)>) -> PyResult<usize> {
+        self.with(|engine| {
+            owners.iter().filter(|(address, owner)| engine.tag(*address, &owner.get().0)).count()
+        })
     }
 
     fn has_new_peak(&self) -> PyResult<bool> {

@@ -34,7 +34,7 @@ impl Export {
     /// A bad file becomes a warning of the reader.
     pub fn read(&self, rank: Rank, segment: &SegmentReader) -> Result<Vec<RecordBatch>, Error> {
         let mut batches = Vec::new();
-        segment.scan_batches(self.entry.name, |path, batch| {
+        segment.scan_batches(self.entry.name, &[], |path, batch| {
             let labelled = self.labelled([rank.0, segment.number], batch);
             batches.push(labelled.map_err(|error| Error::damaged(path, error))?);
             Ok(())

@@ -5,6 +5,7 @@
 //! else needs a new [`VERSION`]. `docs/format.md` is the published description.
 
 mod checksum;
+mod columns;
 mod discover;
 mod error;
 mod export;

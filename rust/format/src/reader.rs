@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
 
+use crate::columns::Columns;
 use crate::journal::JournalReader;
 use crate::names::{FileName, PartId};
 use crate::pieces::Piece;
@@ -156,19 +157,22 @@ impl SegmentReader {
 
     /// Calls `visit` with each row of a table, in the order of writing.
     pub fn scan<T: Table>(&self, mut visit: impl FnMut(T)) {
-        self.scan_batches(T::NAME, |path, batch| visit_rows(path, batch, &mut visit));
+        self.scan_batches(T::NAME, T::DICTIONARIES, |path, batch| visit_rows(path, batch, &mut visit));
     }
 
     /// Calls `visit` with each batch of a table, and the file that it is from.
     pub(crate) fn scan_batches(
         &self,
         table: &str,
+        dictionaries: &[&str],
         mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
     ) {
         for part in self.parts.values() {
             let sealed = part.parquet.get(table).and_then(|file| file.open(&self.warnings));
             let scanned = match (sealed, &part.journal) {
-                (Some(file), _) => guarded(&file.path, || file.scan(|batch| visit(&file.path, batch))),
+                (Some(file), _) => {
+                    guarded(&file.path, || file.scan(dictionaries, |batch| visit(&file.path, batch)))
+                }
                 (None, Some(journal)) => guarded(&journal.path, || {
                     journal.batches(table).try_for_each(|batch| visit(&journal.path, &batch?))
                 }),
@@ -205,6 +209,9 @@ fn guarded<R>(path: &Path, read: impl FnOnce() -> Result<R, Error>) -> Result<R,
 }
 
 fn visit_rows<T: Table>(path: &Path, batch: &RecordBatch, visit: &mut impl FnMut(T)) -> Result<(), Error> {
+    if T::read_columns(Columns(&batch.clone().into()), &mut *visit).is_some() {
+        return Ok(());
+    }
     let rows =
         serde_arrow::Deserializer::from_record_batch(batch).map_err(|error| Error::damaged(path, error))?;
     for row in &rows {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
+use arrow_schema::{DataType, Schema};
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
@@ -56,9 +57,29 @@ impl Sealed {
         self.value(TABLES_KEY).unwrap_or_default().split_terminator(',')
     }
 
-    pub fn scan(&self, mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>) -> Result<(), Error> {
+    /// The footer, such that the text columns among `names` are read as dictionaries.
+    fn with_dictionaries(&self, names: &[&str]) -> Option<ArrowReaderMetadata> {
+        names.first()?;
+        let dictionary = DataType::Dictionary(DataType::Int32.into(), DataType::Utf8.into());
+        let fields = self.footer.schema().fields().iter().map(|field| {
+            let wanted = field.data_type() == &DataType::Utf8 && names.contains(&field.name().as_str());
+            field
+                .as_ref()
+                .clone()
+                .with_data_type(if wanted { &dictionary } else { field.data_type() }.clone())
+        });
+        let options = ArrowReaderOptions::new().with_schema(Schema::new(fields.collect::<Vec<_>>()).into());
+        ArrowReaderMetadata::try_new(self.footer.metadata().clone(), options).ok()
+    }
+
+    pub fn scan(
+        &self,
+        dictionaries: &[&str],
+        mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let footer = self.with_dictionaries(dictionaries).unwrap_or_else(|| self.footer.clone());
         let file = File::open(&self.path).map_err(Error::io(&self.path))?;
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.footer.clone());
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer);
         let batches = builder.with_batch_size(BATCH_ROWS).build();
         for batch in batches.map_err(|error| Error::damaged(&self.path, error))? {
             visit(&batch.map_err(|error| Error::damaged(&self.path, error))?)?;

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_arrow::schema::{SchemaLike, TracingOptions};
 
 use crate::Error;
+use crate::columns::Columns;
 
 /// A row type of the format.
 pub trait Table: Serialize + DeserializeOwned {
@@ -15,6 +16,14 @@ pub trait Table: Serialize + DeserializeOwned {
     const NAME: &'static str;
     /// Set for tables that repeat or update rows, so that their sealed size is bounded.
     const THINNING: Option<Thinning> = None;
+
+    /// Columns of a few names, which [`Self::read_columns`] takes as dictionaries.
+    const DICTIONARIES: &'static [&'static str] = &[];
+
+    /// A quicker way than serde's to each row of a batch. With `None`, no row has been visited.
+    fn read_columns(_batch: Columns<'_>, _visit: impl FnMut(Self)) -> Option<()> {
+        None
+    }
 
     /// The table's own columns. The files also have a leading `segment` column.
     fn fields() -> Result<Vec<FieldRef>, Error> {

@@ -114,7 +114,8 @@ impl fmt::Display for Bytes {
         let size = self.0.unsigned_abs();
         let text = [(40, "TiB", 2), (30, "GiB", 2), (20, "MiB", 1), (10, "KiB", 1)]
             .into_iter()
-            .find(|(shift, ..)| size >> shift > 0)
+            // What would round to 1,024 of one unit is shown in the next.
+            .find(|(shift, ..)| (size + size / 20_000) >> shift > 0)
             .map_or_else(
                 || format!("{sign}{size} B"),
                 |(shift, unit, decimals)| {
@@ -145,6 +146,7 @@ mod tests {
     fn sizes_read_as_people_write_them() {
         assert_eq!(Bytes(0).to_string(), "0 B");
         assert_eq!(Bytes(1023).to_string(), "1023 B");
+        assert_eq!(Bytes((1 << 20) - 8).to_string(), "1.0 MiB");
         assert_eq!(Bytes(1536).to_string(), "1.5 KiB");
         assert_eq!(Bytes(-(64 << 20)).to_string(), "-64.0 MiB");
         assert_eq!(format!("{:+}", Bytes(5 << 28)), "+1.25 GiB");

@@ -37,6 +37,81 @@ fn phase(step: i64) -> PhaseRow {
     }
 }
 
+/// Every field of the tables that are read by column, each with a value of its own, and then as a null.
+#[test]
+fn rows_that_are_read_by_column_come_back_whole() {
+    fn check<T: Table + PartialEq + std::fmt::Debug>(rows: &[T]) {
+        for sealed in [false, true] {
+            let folder = tempdir().unwrap();
+            let mut writer =
+                SegmentWriter::create(folder.path(), &identity("run", 0, 0), JOURNAL_LIMIT).unwrap();
+            append(&mut writer, rows);
+            if sealed {
+                writer.close().unwrap();
+            }
+            assert_eq!(RankReader::open(&[folder.path().join("rank=0")]).segments[0].rows::<T>(), rows);
+        }
+    }
+    let (size, time_us, step) = (|bytes| Some(Bytes(bytes)), Micros(1), Step(2));
+    check(&[
+        phase(2),
+        PhaseRow { device: Device::Cpu, phase: Phase::Data, slack_bytes: None, sampled: true, ..phase(3) },
+    ]);
+    let torch = tables::AllocatorRow {
+        step,
+        validation_batch: Some(3),
+        device: Device::Cuda(1),
+        time_us,
+        allocated_bytes: Bytes(4),
+        reserved_bytes: Bytes(5),
+        peak_reserved_bytes: Bytes(6),
+        inactive_split_bytes: Bytes(7),
+        retries: 8,
+        ooms: 9,
+        sample_time_us: Some(Micros(10)),
+    };
+    check(&[torch.clone(), tables::AllocatorRow { validation_batch: None, sample_time_us: None, ..torch }]);
+    let gpu = tables::GpuSampleRow {
+        time_us,
+        step,
+        uuid: "a".into(),
+        total_bytes: size(3),
+        used_bytes: size(4),
+        free_bytes: size(5),
+        driver_reserved_bytes: size(6),
+        gpu_utilization: Some(7),
+        memory_utilization: Some(8),
+        pcie_in_bytes_per_s: size(9),
+        pcie_out_bytes_per_s: size(10),
+        processes: Some(vec![
+            tables::GpuProcess { pid: 11, used_bytes: size(12) },
+            tables::GpuProcess { pid: 13, used_bytes: None },
+        ]),
+    };
+    check(&[gpu.clone(), tables::GpuSampleRow::default(), gpu]);
+    let process = |pid| tables::ProcessMemory {
+        pid,
+        rss_bytes: size(pid + 1),
+        pss_bytes: size(pid + 2),
+        private_bytes: size(pid + 3),
+        shared_bytes: size(pid + 4),
+        open_descriptors: Some(pid + 5),
+    };
+    let host = tables::HostSampleRow {
+        time_us,
+        step,
+        process: process(10),
+        workers: vec![process(20), process(30)],
+        pinned_bytes: size(3),
+        descriptor_limit: Some(4),
+        shm_used_bytes: size(5),
+        shm_limit_bytes: size(6),
+        cgroup_used_bytes: size(7),
+        cgroup_limit_bytes: size(8),
+    };
+    check(&[host.clone(), tables::HostSampleRow::default(), host]);
+}
+
 fn append<T: Table>(writer: &mut SegmentWriter, rows: &[T]) {
     let mut frame = Frame::default();
     frame.push(rows).unwrap();

@@ -1,7 +1,7 @@
 //! Compares the heaviest rank's peak with the lightest's.
 
 use memprof_format::tables::PhaseRow;
-use memprof_format::{Bytes, RankReader, Run};
+use memprof_format::{Bytes, Phase, RankReader, Run};
 
 use crate::dating::{self, Peaks};
 use crate::model::{Imbalance, RankReport, by_weight, sum_by_line};
@@ -16,8 +16,8 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
     let spread = high.at_least_bytes - low.at_least_bytes;
     let dated = (spread > Bytes::ZERO).then(|| {
         let (heavier, lighter) = rayon::join(
-            || peaks(run, heavy, high.segment),
-            || peaks(run, light, counterpart(heavy, high.segment, light)),
+            || peaks(run, heavy, high.segment, high.phase),
+            || peaks(run, light, counterpart(heavy, high.segment, light), high.phase),
         );
         dating::date(&heavier, &lighter, high.step, high.phase)
     });
@@ -60,13 +60,14 @@ fn counterpart(rank: &RankReport, segment: i32, other: &RankReport) -> i32 {
     alike().unwrap_or(segment)
 }
 
-/// A rank's exact peaks in one segment.
-fn peaks(run: &Run, rank: &RankReport, number: i32) -> Peaks {
+/// A rank's exact peaks in one segment: in `phase`, and between the steps.
+fn peaks(run: &Run, rank: &RankReport, number: i32, phase: Phase) -> Peaks {
     let mut peaks = Peaks::new();
     let reader = RankReader::open(&run.ranks[&rank.rank]);
     for segment in reader.segments.iter().filter(|segment| segment.number == number) {
         segment.scan(|row: PhaseRow| {
-            if Some(row.device) == rank.training_device && row.slack_bytes == Some(Bytes::ZERO) {
+            let followed = row.phase == phase || row.phase == Phase::Between;
+            if followed && Some(row.device) == rank.training_device && row.slack_bytes == Some(Bytes::ZERO) {
                 let peak = peaks.entry((row.step, row.phase)).or_default();
                 *peak = row.peak_bytes.max(*peak);
             }

@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
 use crate::sinks::dispatch;
-use crate::slot::Slot;
+use crate::slot::{Slot, imports_of};
 use crate::{Allocator, Event, Totals, Unavailable, runtime};
 
 /// What can be tapped: each allocator, and the CUDA runtime's copies and waits.
@@ -23,16 +23,18 @@ pub struct Hooks {
 pub fn install() -> &'static Hooks {
     static HOOKS: OnceLock<Hooks> = OnceLock::new();
     HOOKS.get_or_init(|| {
+        let slots = [&REPORT, &REPORT_FAILURE, &CPU_FAILED, &CPU_NEW, &CPU_DELETE];
+        let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED));
         // SAFETY: each hook is declared with the signature that its symbol's mangled name spells.
         unsafe {
             // Without these, a post-mortem only lacks the request.
-            let _ = CPU_FAILED.patch(cpu_failed as CpuFailed as usize);
-            let _ = REPORT_FAILURE.patch(report_failure as ReportFailure as usize);
+            let _ = CPU_FAILED.patch(imports, cpu_failed as CpuFailed as usize);
+            let _ = REPORT_FAILURE.patch(imports, report_failure as ReportFailure as usize);
             Hooks {
-                cpu: (CPU_DELETE.patch(cpu_delete as CpuDelete as usize))
-                    .and_then(|()| CPU_NEW.patch(cpu_new as CpuNew as usize)),
-                cuda: REPORT.patch(report as Report as usize),
-                transfers: runtime::install(),
+                cpu: (CPU_DELETE.patch(imports, cpu_delete as CpuDelete as usize))
+                    .and_then(|()| CPU_NEW.patch(imports, cpu_new as CpuNew as usize)),
+                cuda: REPORT.patch(imports, report as Report as usize),
+                transfers: runtime::install(imports),
             }
         }
     })

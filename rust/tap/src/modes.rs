@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::Unavailable;
-use crate::slot::Slot;
+use crate::slot::{Slot, imports_of};
 
 type Enabled = unsafe extern "C-unwind" fn() -> bool;
 type StackLength = unsafe extern "C-unwind" fn() -> i64;
@@ -33,7 +33,11 @@ pub fn hide_dispatch_mode(hide: bool) -> Result<(), Unavailable> {
     let patch = || {
         STACK_LENGTH.resolve()?;
         // SAFETY: the hook has the signature that the symbol's mangled name and its header give.
-        unsafe { ENABLED.patch_in(enabled as Enabled as usize, |library| library.ends_with(KERNELS)) }
+        unsafe {
+            ENABLED.patch_in(&mut imports_of([&ENABLED]), enabled as Enabled as usize, |library| {
+                library.ends_with(KERNELS)
+            })
+        }
     };
     PATCHED.get_or_init(patch).clone()?;
     HIDING.store(hide, Ordering::SeqCst);

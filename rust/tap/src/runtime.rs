@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use crate::sinks::dispatch;
 use crate::slot::Slot;
+use crate::system::Imports;
 use crate::{Direction, Event, Unavailable};
 
 type Pointer = *mut c_void;
@@ -30,18 +31,21 @@ static WAIT_FOR_DEVICE: Slot = Slot::new(C10_CUDA, c"cudaDeviceSynchronize", "cu
 static GET_DEVICE: Slot = Slot::new(C10_CUDA, c"cudaGetDevice", "cudaGetDevice");
 static GET_ATTRIBUTES: Slot = Slot::new(C10_CUDA, c"cudaPointerGetAttributes", "cudaPointerGetAttributes");
 
-pub fn install() -> Result<(), Unavailable> {
+pub static HOOKED: [&Slot; 6] =
+    [&COPY, &COPY_ASYNC, &COPY_PEER_ASYNC, &WAIT_FOR_STREAM, &WAIT_FOR_EVENT, &WAIT_FOR_DEVICE];
+
+pub fn install(imports: &mut Imports) -> Result<(), Unavailable> {
     GET_DEVICE.resolve()?;
     GET_ATTRIBUTES.resolve()?;
     // SAFETY: each hook has the signature that `cuda_runtime_api.h` gives its symbol.
     unsafe {
-        COPY_ASYNC.patch(copy_async as CopyAsync as usize)?;
-        WAIT_FOR_STREAM.patch(wait_for_stream as WaitFor as usize)?;
+        COPY_ASYNC.patch(imports, copy_async as CopyAsync as usize)?;
+        WAIT_FOR_STREAM.patch(imports, wait_for_stream as WaitFor as usize)?;
         // Not every build of torch imports these.
-        let _ = COPY.patch(copy as Copy as usize);
-        let _ = COPY_PEER_ASYNC.patch(copy_peer_async as CopyPeerAsync as usize);
-        let _ = WAIT_FOR_EVENT.patch(wait_for_event as WaitFor as usize);
-        let _ = WAIT_FOR_DEVICE.patch(wait_for_device as WaitForAll as usize);
+        let _ = COPY.patch(imports, copy as Copy as usize);
+        let _ = COPY_PEER_ASYNC.patch(imports, copy_peer_async as CopyPeerAsync as usize);
+        let _ = WAIT_FOR_EVENT.patch(imports, wait_for_event as WaitFor as usize);
+        let _ = WAIT_FOR_DEVICE.patch(imports, wait_for_device as WaitForAll as usize);
     }
     Ok(())
 }

@@ -3,7 +3,13 @@
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{Unavailable, system};
+use crate::Unavailable;
+use crate::system::{self, Imports};
+
+/// Finds the imports of `slots`, which can then be patched.
+pub fn imports_of<'a>(slots: impl IntoIterator<Item = &'a Slot>) -> Imports {
+    Imports::of(&slots.into_iter().map(|slot| slot.symbol).collect::<Vec<_>>())
+}
 
 pub struct Slot {
     /// The library of torch whose idea of the function counts.
@@ -27,21 +33,26 @@ impl Slot {
 
     /// # Safety
     /// `hook` must have the symbol's signature.
-    pub unsafe fn patch(&self, hook: usize) -> Result<(), Unavailable> {
+    pub unsafe fn patch(&self, imports: &mut Imports, hook: usize) -> Result<(), Unavailable> {
         // SAFETY: passed on to the caller.
-        unsafe { self.patch_in(hook, |_| true) }
+        unsafe { self.patch_in(imports, hook, |_| true) }
     }
 
     /// Patches only the libraries whose path is `wanted`.
     ///
     /// # Safety
     /// `hook` must have the symbol's signature.
-    pub unsafe fn patch_in(&self, hook: usize, wanted: fn(&str) -> bool) -> Result<(), Unavailable> {
+    pub unsafe fn patch_in(
+        &self,
+        imports: &mut Imports,
+        hook: usize,
+        wanted: fn(&str) -> bool,
+    ) -> Result<(), Unavailable> {
         // First, because another thread can enter the hook as soon as one import is patched.
         self.resolve()?;
         // SAFETY: the caller vouches for the signature, and the hook now has its original.
         let patched =
-            unsafe { system::redirect(self.symbol, self.original.load(Ordering::SeqCst), hook, wanted) };
+            unsafe { imports.redirect(self.symbol, self.original.load(Ordering::SeqCst), hook, wanted) };
         patched.then_some(()).ok_or(Unavailable::Symbol(self.shown))
     }
 

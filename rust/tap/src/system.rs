@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-pub(crate) use imp::{exported, find_definition, on_fork_in_child, redirect};
+pub(crate) use imp::{Imports, exported, find_definition, on_fork_in_child};
 
 /// What a thread is for, going by the name that torch gave it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,43 +75,66 @@ mod imp {
         }
     }
 
-    /// Each library that imports `symbol`, with the address of a slot that it calls it through.
-    fn imports(symbol: &CStr) -> Vec<(CString, usize)> {
-        let mut found = Vec::new();
-        libdd_gotter::iterate_libraries(|library, is_executable| {
-            // SAFETY: the loader keeps the library mapped, and its name valid, during this call.
-            let (info, name) = unsafe {
-                (
-                    DynamicInfo::from_phdr(library),
-                    (!library.dlpi_name.is_null()).then(|| CStr::from_ptr(library.dlpi_name)),
-                )
-            };
-            if let Some((info, name)) = info.zip(name).filter(|_| !is_executable) {
-                let direct = info.relas().iter().filter(|slot| GLOB_DAT.contains(&elf64_r_type(slot.r_info)));
-                let slots = info.jmprels().iter().chain(direct);
-                let slots = slots.filter(|slot| info.sym_name(elf64_r_sym(slot.r_info)) == Some(symbol));
-                let offsets = slots.filter_map(|slot| usize::try_from(slot.r_offset).ok());
-                found.extend(offsets.map(|offset| (name.to_owned(), info.base_address() + offset)));
-            }
-            false
-        });
-        found
+    /// The slots through which the loaded libraries call some symbols.
+    pub struct Imports {
+        /// A symbol, a library, and the slot's address.
+        slots: Vec<(&'static CStr, CString, usize)>,
+        pages: PageProtGuard,
     }
 
-    /// Points the imports of `symbol` at `hook`, for good. Returns whether there were some and all
-    /// were patched. A library with a copy of its own is left alone: torchvision, for one, ships a
-    /// second CUDA runtime.
-    ///
-    /// # Safety
-    /// `hook` must have the symbol's signature and be ready to be called from any thread.
-    pub unsafe fn redirect(symbol: &CStr, original: usize, hook: usize, wanted: fn(&str) -> bool) -> bool {
-        let mut imports = imports(symbol);
-        imports.retain(|(library, _)| {
-            wanted(&library.to_string_lossy()) && seen_from(library, symbol) == Some(original)
-        });
-        let mut pages = PageProtGuard::new();
-        // SAFETY: each address is a slot of a loaded library that holds a pointer to this function.
-        !imports.is_empty() && imports.iter().all(|(_, slot)| unsafe { pages.override_entry(*slot, hook) })
+    impl Imports {
+        /// One pass takes tens of milliseconds, however many symbols it looks for.
+        pub fn of(symbols: &[&'static CStr]) -> Self {
+            let mut slots = Vec::new();
+            libdd_gotter::iterate_libraries(|library, is_executable| {
+                // SAFETY: the loader keeps the library mapped, and its name valid, during this call.
+                let (info, name) = unsafe {
+                    (
+                        DynamicInfo::from_phdr(library),
+                        (!library.dlpi_name.is_null()).then(|| CStr::from_ptr(library.dlpi_name)),
+                    )
+                };
+                if let Some((info, name)) = info.zip(name).filter(|_| !is_executable) {
+                    let direct =
+                        info.relas().iter().filter(|slot| GLOB_DAT.contains(&elf64_r_type(slot.r_info)));
+                    slots.extend(info.jmprels().iter().chain(direct).filter_map(|slot| {
+                        let imported = info.sym_name(elf64_r_sym(slot.r_info))?;
+                        let symbol = symbols.iter().find(|symbol| **symbol == imported)?;
+                        Some((
+                            *symbol,
+                            name.to_owned(),
+                            info.base_address() + usize::try_from(slot.r_offset).ok()?,
+                        ))
+                    }));
+                }
+                false
+            });
+            Self { slots, pages: PageProtGuard::new() }
+        }
+
+        /// Points the imports of `symbol` at `hook`, for good. Returns whether there were some and all
+        /// were patched. A library with a copy of its own is left alone: torchvision, for one, ships a
+        /// second CUDA runtime.
+        ///
+        /// # Safety
+        /// `hook` must have the symbol's signature and be ready to be called from any thread.
+        pub unsafe fn redirect(
+            &mut self,
+            symbol: &CStr,
+            original: usize,
+            hook: usize,
+            wanted: fn(&str) -> bool,
+        ) -> bool {
+            let slots = self.slots.iter().filter(|(imported, library, _)| {
+                *imported == symbol
+                    && wanted(&library.to_string_lossy())
+                    && seen_from(library, symbol) == Some(original)
+            });
+            let slots: Vec<_> = slots.collect();
+            // SAFETY: each address is a slot of a loaded library that holds a pointer to this function.
+            !slots.is_empty()
+                && slots.iter().all(|(.., slot)| unsafe { self.pages.override_entry(*slot, hook) })
+        }
     }
 
     pub fn on_fork_in_child(handler: unsafe extern "C" fn()) {
@@ -141,8 +164,16 @@ mod imp {
         Err(Unavailable::System)
     }
 
-    pub unsafe fn redirect(_: &CStr, _: usize, _: usize, _: fn(&str) -> bool) -> bool {
-        false
+    pub struct Imports;
+
+    impl Imports {
+        pub fn of(_: &[&'static CStr]) -> Self {
+            Self
+        }
+
+        pub unsafe fn redirect(&mut self, _: &CStr, _: usize, _: usize, _: fn(&str) -> bool) -> bool {
+            false
+        }
     }
 
     pub fn on_fork_in_child(_: unsafe extern "C" fn()) {}

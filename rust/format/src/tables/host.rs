@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::columns::Columns;
 use crate::{Bytes, Micros, Step, Table};
 
 /// One reading of the rank and its data loader's workers.
@@ -24,6 +25,43 @@ pub struct HostSampleRow {
 
 impl Table for HostSampleRow {
     const NAME: &'static str = "host_samples";
+
+    fn read_columns(batch: Columns<'_>, visit: impl FnMut(Self)) -> Option<()> {
+        let (time, step) = (batch.numbers("time_us")?, batch.numbers("step")?);
+        let workers = batch.lists("workers").filter(|workers| !workers.has_nulls())?;
+        let (process, worker) = (processes(batch.members("process")?)?, processes(workers.items)?);
+        let (pinned, descriptors) = (batch.nullable("pinned_bytes")?, batch.nullable("descriptor_limit")?);
+        let shm = (batch.nullable("shm_used_bytes")?, batch.nullable("shm_limit_bytes")?);
+        let cgroup = (batch.nullable("cgroup_used_bytes")?, batch.nullable("cgroup_limit_bytes")?);
+        let rows = batch.rows().map(|row| Self {
+            time_us: Micros(time[row]),
+            step: Step(step[row]),
+            process: process(row),
+            workers: workers.get(row).unwrap_or_default().map(&worker).collect(),
+            pinned_bytes: pinned.bytes(row),
+            descriptor_limit: descriptors.get(row),
+            shm_used_bytes: shm.0.bytes(row),
+            shm_limit_bytes: shm.1.bytes(row),
+            cgroup_used_bytes: cgroup.0.bytes(row),
+            cgroup_limit_bytes: cgroup.1.bytes(row),
+        });
+        rows.for_each(visit);
+        Some(())
+    }
+}
+
+fn processes(columns: Columns<'_>) -> Option<impl Fn(usize) -> ProcessMemory> {
+    let (pid, descriptors) = (columns.numbers("pid")?, columns.nullable("open_descriptors")?);
+    let (rss, pss) = (columns.nullable("rss_bytes")?, columns.nullable("pss_bytes")?);
+    let (private, shared) = (columns.nullable("private_bytes")?, columns.nullable("shared_bytes")?);
+    Some(move |row| ProcessMemory {
+        pid: pid[row],
+        rss_bytes: rss.bytes(row),
+        pss_bytes: pss.bytes(row),
+        private_bytes: private.bytes(row),
+        shared_bytes: shared.bytes(row),
+        open_descriptors: descriptors.get(row),
+    })
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::columns::Columns;
 use crate::table::Thinning;
 use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step, Table};
 
@@ -25,6 +26,28 @@ pub struct PhaseRow {
 
 impl Table for PhaseRow {
     const NAME: &'static str = "phases";
+    const DICTIONARIES: &'static [&'static str] = &["device", "phase"];
+
+    fn read_columns(batch: Columns<'_>, visit: impl FnMut(Self)) -> Option<()> {
+        let (step, time) = (batch.numbers("step")?, batch.numbers("time_us")?);
+        let (peak, net) = (batch.numbers("peak_bytes")?, batch.numbers("net_bytes")?);
+        let (validation, slack) = (batch.nullable("validation_batch")?, batch.nullable("slack_bytes")?);
+        let (device, phase, sampled) =
+            (batch.names("device")?, batch.names("phase")?, batch.flags("sampled")?);
+        let rows = batch.rows().map(|row| Self {
+            step: Step(step[row]),
+            validation_batch: validation.get(row),
+            device: device[row],
+            phase: phase[row],
+            time_us: Micros(time[row]),
+            peak_bytes: Bytes(peak[row]),
+            slack_bytes: slack.bytes(row),
+            net_bytes: Bytes(net[row]),
+            sampled: sampled.value(row),
+        });
+        rows.for_each(visit);
+        Some(())
+    }
 }
 
 /// The statistics of torch's CUDA allocator at the end of a step.
@@ -46,6 +69,31 @@ pub struct AllocatorRow {
 
 impl Table for AllocatorRow {
     const NAME: &'static str = "allocator";
+    const DICTIONARIES: &'static [&'static str] = &["device"];
+
+    fn read_columns(batch: Columns<'_>, visit: impl FnMut(Self)) -> Option<()> {
+        let (step, time, device) =
+            (batch.numbers("step")?, batch.numbers("time_us")?, batch.names("device")?);
+        let (allocated, reserved) = (batch.numbers("allocated_bytes")?, batch.numbers("reserved_bytes")?);
+        let (peak, split) = (batch.numbers("peak_reserved_bytes")?, batch.numbers("inactive_split_bytes")?);
+        let (retries, ooms) = (batch.numbers("retries")?, batch.numbers("ooms")?);
+        let (validation, sample) = (batch.nullable("validation_batch")?, batch.nullable("sample_time_us")?);
+        let rows = batch.rows().map(|row| Self {
+            step: Step(step[row]),
+            validation_batch: validation.get(row),
+            device: device[row],
+            time_us: Micros(time[row]),
+            allocated_bytes: Bytes(allocated[row]),
+            reserved_bytes: Bytes(reserved[row]),
+            peak_reserved_bytes: Bytes(peak[row]),
+            inactive_split_bytes: Bytes(split[row]),
+            retries: retries[row],
+            ooms: ooms[row],
+            sample_time_us: sample.get(row).map(Micros),
+        });
+        rows.for_each(visit);
+        Some(())
+    }
 }
 
 /// Everything that was live at a phase's worst peak. A later row replaces an earlier one.

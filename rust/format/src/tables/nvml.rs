@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::columns::Columns;
 use crate::{Bytes, Micros, Step, Table};
 
 /// A GPU of the node.
@@ -43,6 +44,34 @@ pub struct GpuSampleRow {
 
 impl Table for GpuSampleRow {
     const NAME: &'static str = "gpu_samples";
+
+    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(Self)) -> Option<()> {
+        let (time, step, uuid) = (batch.numbers("time_us")?, batch.numbers("step")?, batch.text("uuid")?);
+        let (total, used) = (batch.nullable("total_bytes")?, batch.nullable("used_bytes")?);
+        let (free, reserved) = (batch.nullable("free_bytes")?, batch.nullable("driver_reserved_bytes")?);
+        let busy = batch.small("gpu_utilization")?.iter().zip(batch.small("memory_utilization")?);
+        let pcie = (batch.nullable("pcie_in_bytes_per_s")?, batch.nullable("pcie_out_bytes_per_s")?);
+        let processes = batch.lists("processes")?;
+        let (pid, held) = (processes.items.numbers("pid")?, processes.items.nullable("used_bytes")?);
+        let process = |item: usize| GpuProcess { pid: pid[item], used_bytes: held.bytes(item) };
+        for (row, (gpu_utilization, memory_utilization)) in busy.enumerate() {
+            visit(Self {
+                time_us: Micros(time[row]),
+                step: Step(step[row]),
+                uuid: uuid.value(row).to_owned(),
+                total_bytes: total.bytes(row),
+                used_bytes: used.bytes(row),
+                free_bytes: free.bytes(row),
+                driver_reserved_bytes: reserved.bytes(row),
+                gpu_utilization,
+                memory_utilization,
+                pcie_in_bytes_per_s: pcie.0.bytes(row),
+                pcie_out_bytes_per_s: pcie.1.bytes(row),
+                processes: processes.get(row).map(|items| items.map(process).collect()),
+            });
+        }
+        Some(())
+    }
 }
 
 /// A process with a context on the GPU. In a container, `pid` may be the host's number for it.

@@ -145,8 +145,9 @@ impl Engine {
         (untagged, unknown)
     }
 
-    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) {
-        self.tapped().for_each(|tapped| tapped.tag(address, owner));
+    /// Returns whether there is a block at `address`.
+    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) -> bool {
+        self.tapped().any(|tapped| tapped.tag(address, owner))
     }
 
     /// Whether the open step has a peak that will be listed when it ends.

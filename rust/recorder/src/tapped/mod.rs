@@ -165,10 +165,12 @@ impl Tapped {
         self.blocks.get(address).map(|block| block.kind.owner_category().is_none_or(|held| category < held))
     }
 
-    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) {
-        if self.wants_tag(address, owner.category) == Some(true) {
+    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) -> bool {
+        let wanted = self.wants_tag(address, owner.category);
+        if wanted == Some(true) {
             self.blocks.tag(address, Tag(Arc::clone(owner)));
         }
+        wanted.is_some()
     }
 
     fn agree(&mut self, torch: Option<Bytes>) {

@@ -151,7 +151,7 @@ fn play(actions: &[Action]) -> (Naive, Outbox) {
                 *naive.net.entry((step, phase)).or_default() += change;
             }
             Action::Adopt { address, size } => {
-                meter.adopt(phase, address, Bytes(size));
+                meter.adopt(phase, address, Bytes(size), Site::BEFORE_RECORDING);
                 if !naive.live.contains_key(&address) {
                     naive.add(address, size, Site::BEFORE_RECORDING, step, span);
                 }

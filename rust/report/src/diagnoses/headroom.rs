@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 
 use memprof_format::{Bytes, Category, Device, Phase, Status};
 
-use super::WARNS_FROM;
 use crate::evidence::Case;
 use crate::model::Finding;
 use crate::words;
@@ -27,7 +26,7 @@ fn find(case: &Case<'_>) -> Option<Finding> {
     // With a leak, no batch fits for long. A step that ran out of memory never showed all that it needs.
     if !case.trains_here
         || case.stage.status == Status::Oom
-        || case.piles.iter().any(|pile| !pile.is_cleared() && pile.bytes >= WARNS_FROM)
+        || case.piles.iter().any(|pile| !pile.is_cleared() && pile.bytes >= MEASURABLE)
     {
         return None;
     }

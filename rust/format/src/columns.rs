@@ -1,0 +1,103 @@
+//! Reads rows straight from Arrow's arrays, for the tables that grow with the length of a run.
+//!
+//! Going through serde takes twenty times as long. Each function gives `None` for a batch that is not
+//! laid out as our writer does it, and serde then reads that batch or says what is wrong with it.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Int32Type, Int64Type};
+use arrow_array::{
+    Array, ArrayRef, BooleanArray, Int32Array, Int64Array, ListArray, StringArray, StructArray,
+};
+
+use crate::Bytes;
+
+#[derive(Clone, Copy)]
+pub struct Columns<'a>(pub &'a StructArray);
+
+/// A column that may have nulls.
+#[derive(Clone, Copy)]
+pub struct Nullable<'a>(&'a Int64Array);
+
+/// A column of lists of structs.
+pub struct Lists<'a> {
+    lists: &'a ListArray,
+    pub items: Columns<'a>,
+}
+
+impl Nullable<'_> {
+    pub fn get(self, row: usize) -> Option<i64> {
+        self.0.is_valid(row).then(|| self.0.value(row))
+    }
+
+    pub fn bytes(self, row: usize) -> Option<Bytes> {
+        self.get(row).map(Bytes)
+    }
+}
+
+impl Lists<'_> {
+    /// Which of the items are this row's.
+    pub fn get(&self, row: usize) -> Option<Range<usize>> {
+        let offset = |row: usize| self.lists.value_offsets()[row].unsigned_abs() as usize;
+        self.lists.is_valid(row).then(|| offset(row)..offset(row + 1))
+    }
+
+    pub fn has_nulls(&self) -> bool {
+        self.lists.null_count() > 0
+    }
+}
+
+impl<'a> Columns<'a> {
+    pub fn rows(self) -> Range<usize> {
+        0..self.0.len()
+    }
+
+    fn full(self, name: &str) -> Option<&'a ArrayRef> {
+        self.0.column_by_name(name).filter(|column| column.null_count() == 0)
+    }
+
+    pub fn numbers(self, name: &str) -> Option<&'a [i64]> {
+        Some(self.full(name)?.as_primitive_opt::<Int64Type>()?.values())
+    }
+
+    pub fn nullable(self, name: &str) -> Option<Nullable<'a>> {
+        self.0.column_by_name(name)?.as_primitive_opt().map(Nullable)
+    }
+
+    pub fn small(self, name: &str) -> Option<&'a Int32Array> {
+        self.0.column_by_name(name)?.as_primitive_opt()
+    }
+
+    pub fn flags(self, name: &str) -> Option<&'a BooleanArray> {
+        self.full(name)?.as_boolean_opt()
+    }
+
+    pub fn text(self, name: &str) -> Option<&'a StringArray> {
+        self.full(name)?.as_string_opt()
+    }
+
+    /// A column of a few names. In a dictionary, each is parsed once.
+    pub fn names<T: FromStr + Copy>(self, name: &str) -> Option<Vec<T>> {
+        let parse =
+            |text: &StringArray| text.iter().map(|name| name?.parse().ok()).collect::<Option<Vec<T>>>();
+        let Some(dictionary) = self.full(name)?.as_dictionary_opt::<Int32Type>() else {
+            return parse(self.text(name)?);
+        };
+        let (names, keys) = (parse(dictionary.values().as_string_opt()?)?, dictionary.keys().values());
+        let index = |key: &i32| key.cast_unsigned() as usize;
+        let known = keys.iter().map(index).max().is_none_or(|highest| highest < names.len());
+        known.then(|| keys.iter().map(|key| names[index(key)]).collect())
+    }
+
+    pub fn members(self, name: &str) -> Option<Self> {
+        self.full(name)?.as_struct_opt().map(Columns)
+    }
+
+    pub fn lists(self, name: &str) -> Option<Lists<'a>> {
+        let lists = self.0.column_by_name(name)?.as_list_opt::<i32>()?;
+        let items = lists.values().as_struct_opt().filter(|items| items.null_count() == 0)?;
+        Some(Lists { lists, items: Columns(items) })
+    }
+}
