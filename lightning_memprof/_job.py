@@ -20,6 +20,7 @@ def roots(trainer: Any, model: Any) -> list[Root]:
         Root("datamodule", getattr(trainer, "datamodule", None), "dataset"),
         *(Root(f"trainer.callbacks[{type(each).__name__}]", each) for each in trainer.callbacks),
         Root("trainer.strategy", trainer.strategy, "model"),
+        *(Root(f"trainer.{name}", loop) for name, loop in _private.loops_of(trainer)),
         Root("trainer", trainer),
     ]
 

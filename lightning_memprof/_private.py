@@ -313,6 +313,9 @@ def allocator_settings() -> str:
     """What the CUDA allocator was last told. Older versions of torch cannot say."""
     import torch
 
+    # Asking earlier would make torch read its variables before the job has set them.
+    if not torch.cuda.is_initialized():
+        return ""
     return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
 
 
@@ -346,6 +349,13 @@ def loaders_of(trainer: Any) -> list[tuple[str, Any]]:
         *((name, getattr(trainer, name)) for name in names),
         *((f"{name}._data_fetcher", getattr(trainer, name)._data_fetcher) for name in loops),
     ]
+
+
+def loops_of(trainer: Any) -> list[tuple[str, Any]]:
+    epochs = trainer.fit_loop.epoch_loop
+    names = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+    inner = [("fit_loop.epoch_loop", epochs), ("fit_loop.epoch_loop.val_loop", epochs.val_loop)]
+    return [*((name, getattr(trainer, name)) for name in names), *inner]
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -80,6 +80,7 @@ class Recording:
         )
         self.segment = self._recorder.segment
         self.take_warnings = self._recorder.take_warnings
+        self.note = self._recorder.note
         self.take_series = self._recorder.take_series
         self.await_forward = self._recorder.await_forward
         self.phase = "setup"

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 
@@ -9,12 +10,19 @@ pytest.register_assert_rewrite("product", "verdicts")
 def pytest_collection_modifyitems(items):
     import torch
 
+    # Many tests collect garbage, and need not go through the libraries' objects each time.
+    gc.collect()
+    gc.freeze()
     if "SIMULATED_GPU_STATE" in os.environ:
         torch.backends.cudnn.enabled = False
     if torch.cuda.device_count() == 0:
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

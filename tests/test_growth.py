@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchmetrics
 from product import MIB, merge
-from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
+from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning, serious
 
 pytestmark = on_each_device
 CACHE = {}
@@ -84,6 +84,46 @@ def test_a_tensor_that_is_concatenated_ever_longer(fit):
 def test_a_small_view_that_keeps_a_large_storage(fit):
     leak = only_warning(fit(Stepping(lambda model, _: model.kept.append(model.block(2)[0]))), "leak")
     assert (leak["holder"], leak["bytes"]) == ("model.kept[*]", 48 * MIB)
+
+
+def test_a_leak_that_pauses_at_the_end(fit):
+    report = fit(Stepping(lambda model, step: step < 20 and model.kept.append(model.block(2))))
+    assert only_warning(report, "leak")["bytes"] == 40 * MIB
+
+
+def test_two_lists_that_one_line_feeds(fit):
+    def work(model, step):
+        vars(model).setdefault("other", [])
+        for kept, size in ((model.kept, 3), (model.other, 2)):
+            kept.append(model.block(size))
+
+    leaks = {leak["holder"]: leak["figures"]["bytes_per_step"] for leak in serious(fit(Stepping(work)))}
+    assert leaks == {"model.kept[*]": 3 * MIB, "model.other[*]": 2 * MIB}
+
+
+def test_a_bound_that_could_never_be_reached(fit):
+    model = Stepping(lambda model, _: model.kept.append(model.block(2)))
+    model.kept = collections.deque(maxlen=10**9)
+    assert only_warning(fit(model), "leak")["holder"] == "model.kept[*]"
+
+
+def test_the_predictions_that_lightning_keeps(tmp_path, accelerator):
+    class Predicting(Stepping):
+        def predict_step(self, batch, batch_idx):
+            return self.block(2)
+
+    planted.trainer(tmp_path, accelerator=accelerator).predict(Predicting(None), planted.loader(24))
+    leak = only_warning(merge(tmp_path), "leak")
+    assert leak["holder"] == "trainer.predict_loop._predictions[*][*]"
+    assert "return_predictions=False" in leak["fix"]
+
+
+def test_the_datamodule_holds_it(tmp_path, accelerator):
+    data = L.LightningDataModule()
+    data.seen, data.train_dataloader, data.val_dataloader = [], lambda: planted.loader(24), lambda: []
+    model = Stepping(lambda model, _: model.trainer.datamodule.seen.append(model.block(2)))
+    planted.trainer(tmp_path, accelerator=accelerator).fit(model, datamodule=data)
+    assert only_warning(merge(tmp_path), "leak")["holder"] == "datamodule.seen[*]"
 
 
 def test_a_global_holds_it(fit):
@@ -203,7 +243,15 @@ def cached():
     return lambda model, step: get(model, step % 12)
 
 
+def overwrite(model, step):
+    if step < 18:
+        model.kept.append(model.block(4))
+    else:
+        model.kept[step - 18] = model.block(4)
+
+
 HEALTHY = {
+    "a ring that is overwritten": lambda: overwrite,
     "warm-up": lambda: lambda model, step: step < 3 and model.kept.append(model.block(20)),
     "a deque that fills": lambda: queue(lambda: collections.deque(maxlen=12)),
     "a deque that has not filled yet": lambda: (

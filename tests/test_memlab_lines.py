@@ -27,6 +27,7 @@ PEAK, NET = "active_bytes.all.peak", "net_bytes"
 
 @pytest.fixture(autouse=True)
 def no_garbage_is_released_meanwhile():
+    gc.collect()
     gc.disable()
     yield
     gc.enable()

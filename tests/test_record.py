@@ -126,6 +126,66 @@ def test_two_optimizers_and_a_closure_make_one_step(tmp_path, by_hand):
     assert peaks(tmp_path)[2, "optimizer"] == 0
 
 
+def sgd_by_hand(model):
+    model(torch.ones(2, 8)).backward()
+
+
+def a_new_optimizer(model):
+    sgd_by_hand(model)
+    torch.optim.SGD(model.parameters()).step()
+
+
+def a_step_that_raises_first(model):
+    optimizer = vars(model).setdefault("optimizer", torch.optim.SGD(model.parameters()))
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    sgd_by_hand(model)
+    optimizer.step()
+
+
+def an_optimizer_inside_backward(model):
+    optimizer = torch.optim.SGD(model.parameters())
+    with model.layer.bias.register_post_accumulate_grad_hook(lambda _: optimizer.step()):
+        sgd_by_hand(model)
+
+
+@pytest.mark.parametrize(
+    "step", [sgd_by_hand, a_new_optimizer, a_step_that_raises_first, an_optimizer_inside_backward]
+)
+def test_steps_are_counted_with(tmp_path, step):
+    with lightning_memprof.record(tmp_path):
+        model = Net()
+        if step is a_new_optimizer:
+            model.first = torch.optim.SGD(model.parameters())
+        for _ in range(4):
+            step(model)
+    assert merge(tmp_path)["ranks"][0]["steps"] == 4
+    assert device(merge(tmp_path))["peak"]["phase"] == "backward"
+
+
+def test_a_loop_with_no_step_says_so_and_its_oom_names_the_holder(tmp_path):
+    kept = []
+    with pytest.raises(RuntimeError), lightning_memprof.record(tmp_path):  # noqa: PT012
+        kept += [torch.ones(MIB) for _ in range(8)]
+        planted.spike(1 << 30)
+    report = merge(tmp_path)
+    assert found(report, "oom")["holder"] == "kept[*]"
+    assert any("made no step" in note for note in report["ranks"][0]["notes"])
+
+
+@pytest.mark.gpu
+def test_a_plain_loops_upload_is_its_batch_and_its_item_is_hidden(tmp_path):
+    with lightning_memprof.record(tmp_path):
+        model = Net().cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(6):
+            batch = torch.ones(MIB, 8).cuda()
+            (loss := model(batch[:2])).backward()
+            optimizer.step()
+            loss.item()  # item
+    assert_at(only_warning(merge(tmp_path), "hidden-transfer"), __file__, "item")
+
+
 def test_an_exception_passes_through_and_is_the_status(tmp_path, capsys):
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"), lightning_memprof.record(tmp_path):
         planted.spike(1 << 30)

@@ -18,6 +18,17 @@ def test_the_script_is_run_as_python_would_and_its_helpers_are_no_ranks(tmp_path
     assert [stage["stage"] for stage in merge(tmp_path)["ranks"][0]["stages"]] == ["script"]
 
 
+@pytest.mark.gpu
+def test_the_allocator_can_be_configured_after_torch_is_imported(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import os, torch\n"
+        "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:64'\n"
+        "torch.empty(1, device='cuda')\n"
+        "print(torch.cuda.memory_stats()['max_split_size'])"
+    )
+    assert python(*RUN, tmp_path, tmp_path / "late.py").stdout == f"{64 * MIB}\n"
+
+
 def test_a_missing_script_is_bad_usage():
     done = cli("run", "nowhere.py", check=False)
     assert (done.returncode, "there is no script 'nowhere.py'" in done.stderr) == (2, True)

@@ -81,7 +81,9 @@ def _calls_locals(code: CodeType) -> bool:
 
 
 def _named(members: dict[str, Any]) -> Links:
-    return [(f".{name}", item) for name, item in members.items() if type(name) is str]
+    """Public names come first, since the first way to an object names it."""
+    found = [(f".{name}", item) for name, item in members.items() if type(name) is str]
+    return sorted(found, key=lambda link: link[0].startswith("._"))
 
 
 def _of_dict(value: Any) -> Links:

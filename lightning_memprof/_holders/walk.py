@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -204,8 +206,21 @@ def _is_ours(value: Any) -> bool:
 
 def _has_a_bound(value: Any) -> bool:
     if issubclass(type(value), deque):
-        return vars(deque)["maxlen"].__get__(value) is not None
+        most = vars(deque)["maxlen"].__get__(value)
+        return most is not None and all(_fit(most, item) for item in islice(deque.__reversed__(value), 1))
     return type(value) is links.CACHE and value.cache_info().maxsize is not None
+
+
+def _fit(count: int, item: Any) -> bool:
+    """Whether that many such items would fit on their device."""
+    tensors = [tensor for _, tensor in _storages.tensors_in(item, "", objects=True)]
+    if not tensors:
+        return True
+    if tensors[0].is_cuda:
+        room: int = torch.cuda.get_device_properties(tensors[0].device).total_memory
+    else:
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return count * sum(tensor.numel() * tensor.element_size() for tensor in tensors) <= room
 
 
 def _is_a_copy_on_purpose(module: torch.nn.Module) -> bool:

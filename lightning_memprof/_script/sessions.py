@@ -86,5 +86,7 @@ class Session:
             hooks.remove()
         if segment is not None and self.is_ours():
             trained = isinstance(segment.listener, Loop) and segment.listener.steps > 0
+            if not trained and not self._had_a_stage:
+                segment.tell("no_steps")
             # The Trainer's stages have printed their own summaries.
             segment.end(exception, quietly=self._had_a_stage and not trained and exception is None)

@@ -101,8 +101,9 @@ def main():
             # A file's footer is the same however long the run is.
             footers = sum(pq.ParquetFile(file).metadata.serialized_size for file in samples)
         print(
-            f"{steps:,} steps in {seconds:.0f} s: host +{resident / MIB:.1f} MiB, and +{highest / MIB:.1f} MiB while "
-            f"sealing; GPU +{on_the_gpu} B; disk {rest / steps:.0f} B a step, and for samples "
+            f"{steps:,} steps in {seconds:.0f} s: host +{resident / MIB:.1f} MiB, "
+            f"and +{highest / MIB:.1f} MiB while sealing; "
+            f"GPU +{on_the_gpu} B; disk {rest / steps:.0f} B a step, and for samples "
             f"{(sampled - footers) / seconds:.0f} B a second plus {footers} B",
             flush=True,
         )

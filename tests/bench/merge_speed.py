@@ -48,9 +48,8 @@ def measure(*arguments):
 def compare(folder, ranks, steps, rounds, spark):
     generate = ["cargo", "run", "--quiet", "--release", "--example", "made_up_job", folder, ranks, steps]
     subprocess.run(generate, cwd=ROOT, check=True)
-    print(
-        f"{ranks} ranks of {steps} steps: {sum(f.stat().st_size for f in Path(folder).glob('*/*')) / 1e6:.0f} MB"
-    )
+    size = sum(file.stat().st_size for file in Path(folder).glob("*/*"))
+    print(f"{ranks} ranks of {steps} steps: {size / 1e6:.0f} MB")
     heaviest, step = int(ranks) - 1, int(steps) * 2 // 3
     tools = {
         "merge": (["-m", "lightning_memprof", "merge", folder], f"Rank {heaviest} is the heaviest"),

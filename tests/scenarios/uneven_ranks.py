@@ -28,9 +28,8 @@ class Model(planted.Tiny):
             if self.case == "growing" and batch_idx >= 3:
                 self.kept.append(torch.empty(8 * MIB, dtype=torch.uint8))  # growing
             if self.case in ("constant", "small") and batch_idx == 2:
-                self.samples = torch.empty(
-                    (64 if self.case == "constant" else 1) * MIB, dtype=torch.uint8
-                )  # samples
+                size = 64 * MIB if self.case == "constant" else MIB
+                self.samples = torch.empty(size, dtype=torch.uint8)  # samples
         wide = self.layer(batch).repeat(1, 1 << 17).relu()  # wide
         if self.case == "buckets under activations":
             planted.spike(256)

@@ -82,6 +82,8 @@ struct Climb {
     epochs: (i64, i64),
     rises: i64,
     dips: i64,
+    /// Since the last rise, blocks have been replaced, as those of a full queue are.
+    turned_over: bool,
     /// Every `stride`th rise, and then the last.
     points: Vec<Point>,
     stride: i64,
@@ -92,7 +94,18 @@ impl Climb {
     fn new(base: Live, live: Live, step: Step, clock: Clock) -> Self {
         let last = Point { batch: clock.batches, bytes: live.0, longest_wait: 0 };
         let (steps, epochs) = ((step, step), (clock.epochs, clock.epochs));
-        Self { base, high: live, steps, epochs, rises: 1, dips: 0, points: Vec::new(), stride: 1, last }
+        Self {
+            base,
+            high: live,
+            steps,
+            epochs,
+            rises: 1,
+            dips: 0,
+            turned_over: false,
+            points: Vec::new(),
+            stride: 1,
+            last,
+        }
     }
 
     /// `counts` is false for a rise that the batch explains.
@@ -114,6 +127,7 @@ impl Climb {
         }
         self.rises += i64::from(counts && clock.batches > self.last.batch);
         self.last = Point { batch: clock.batches, bytes: live.0, longest_wait };
+        self.turned_over = false;
         self.high = (self.high.0.max(live.0), self.high.1.max(live.1));
         (self.steps.1, self.epochs.1) = (step, clock.epochs);
     }
@@ -131,7 +145,9 @@ impl Climb {
         let (first, middle) = (self.points.first()?, self.points[half]);
         let wait =
             self.points[half + 1..].iter().chain([&self.last]).map(|point| point.longest_wait).max()?;
-        let patience = if wait == 1 { 1 } else { wait * 2 };
+        // Growth that merely pauses, for another loader's batches say, is still there.
+        let pause = if self.turned_over { 0 } else { (self.last.batch - first.batch) / 3 };
+        let patience = pause.max(if wait == 1 { 1 } else { wait * 2 });
         let (bytes, batches) = (self.last.bytes - middle.bytes, self.last.batch - middle.batch);
         // A cache that is filling finds ever fewer things to add.
         let rises_before = i64::try_from(half).ok()? * self.stride;
@@ -176,6 +192,7 @@ impl Track {
             self.climb = restarts.then(|| Climb::new((Bytes::ZERO, 0), live, time.step, clock));
         } else if live.1 < before.1 || (live.1 == before.1 && live.0 < before.0) {
             climb.dips += 1;
+            climb.turned_over = true;
         }
     }
 
@@ -222,6 +239,7 @@ impl Growth {
         for (site, live) in changed.filter(|(site, _)| *site != Site::BEFORE_RECORDING) {
             let track = self.tracks.entry(site).or_default();
             if live == track.live {
+                track.climb.iter_mut().for_each(|climb| climb.turned_over = true);
                 continue;
             }
             track.look(device, site, live, time);

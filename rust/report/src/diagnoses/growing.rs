@@ -1,6 +1,6 @@
 //! What the findings on growth have in common: how fast it is, and where it is heading.
 
-use memprof_format::tables::{GrowthRow, HolderKind};
+use memprof_format::tables::GrowthRow;
 use memprof_format::{Bytes, Device, Status};
 
 use super::by_size;
@@ -72,7 +72,7 @@ pub fn finding(case: &Case<'_>, pile: &Pile<'_>, opening: &str, fix: String) -> 
     }
     finding.message = format!("{opening} It has grown by {held} since step {}.", growth.first_step);
     // A dataset's cache stops growing once an epoch has touched all of it.
-    if pile.holder.is_some_and(|holder| holder.kind == HolderKind::Dataset) && !growth.outlived_an_epoch {
+    if pile.is_in_a_dataset() && !growth.outlived_an_epoch {
         finding.severity = Severity::Info;
     }
     if case.stage.status != Status::Oom {

@@ -33,7 +33,9 @@ fn fix(case: &Case<'_>, pile: &Pile<'_>) -> String {
         return "Follow what becomes of that line's result. A hook, another thread or a C++ extension may keep it."
             .to_owned();
     };
-    let root = &holder.root;
+    // Of a hook's closure, it is the variable that can be cleared, and not the table of hooks.
+    let enclosed = holder.path.rsplit_once("<closure>.").and_then(|(_, path)| path.split(['[', '.']).next());
+    let root = enclosed.unwrap_or(&holder.root);
     let clear =
         if pile.is_cleared() { String::new() } else { format!(" Clear {root} once it has been used.") };
     match holder.kind {
@@ -46,12 +48,17 @@ fn fix(case: &Case<'_>, pile: &Pile<'_>) -> String {
             "Call {root}.reset() when each epoch ends, or give the metric itself to self.log, which resets it. \
              A curve such as AUROC needs constant memory with thresholds=200."
         ),
-        HolderKind::Dataset => format!("Give {root} a bound, unless all of the dataset is meant to fit."),
+        HolderKind::Dataset if pile.is_in_a_dataset() => {
+            format!("Give {root} a bound, unless all of the dataset is meant to fit.")
+        }
         _ if root.starts_with("trainer.predict_loop") => {
             "Pass return_predictions=False to trainer.predict, and save batches with a BasePredictionWriter."
                 .to_owned()
         }
-        _ if pile.blocks > 0 && pile.bytes.0 <= pile.blocks.saturating_mul(SCALAR_BYTES) => {
+        _ if pile.blocks <= 1 => format!(
+            "If {root} is appended to, reduce or reset it. If it only follows longer inputs, it stops when they do."
+        ),
+        _ if pile.bytes.0 <= pile.blocks.saturating_mul(SCALAR_BYTES) => {
             format!("Keep a running sum of detach()ed values, or use self.log(..., on_epoch=True).{clear}")
         }
         _ if case.device == Device::Cpu => {

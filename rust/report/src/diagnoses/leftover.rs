@@ -57,7 +57,9 @@ fn finding(case: &Case<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> 
                 "{root} holds {bytes} in {tensors} on {}, {origin}, which the model and its optimizers do not own.{at}",
                 case.device
             ),
-            format!("Delete it before training, or keep only the numbers that you need from it.{hint}"),
+            format!(
+                "If it is not needed, delete it before training. If it is, keep only what you need of it, off the GPU.{hint}"
+            ),
         )
     };
     Some(Finding {

@@ -94,18 +94,12 @@ pub fn check_run(report: &crate::Report) -> Vec<Finding> {
             .last_phase
             .zip(stage.last_step)
             .map(|(phase, step)| format!(" {}", words::moment(phase, step)));
-        let error = stage
-            .error
-            .as_deref()
-            .and_then(|error| error.lines().next())
-            .map(|error| words::shorten(error, 200));
         Some(Finding {
             severity: Severity::Error,
             ranks: vec![rank.rank],
             message: format!(
-                "Out of memory{}. The tap did not see the request. {}",
+                "Out of memory{}, on a request that the tap did not see.",
                 at.unwrap_or_default(),
-                error.unwrap_or_default()
             ),
             fix: "The peak in this report shows what was live before it.".to_owned(),
             subject: true.to_string(),
@@ -214,9 +208,11 @@ fn demand(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Caus
             "That one request is more than all there is.".to_owned(),
             "Check the shapes on that line: a broadcast can make a huge tensor.".to_owned(),
         )
-    } else if let Some((bytes, (_, path))) = held.filter(|_| kept > state.max(step)) {
+    } else if let Some((bytes, (_, path))) =
+        held.filter(|_| kept > state.max(step) || case.stage.is_idle_script())
+    {
         (
-            format!("Most of it is from before this step, and {path} holds {bytes}."),
+            format!("Much of it is being kept: {path} holds {bytes}."),
             format!("Release {path}, or move it to the CPU."),
         )
     } else if failure.phase == Phase::Optimizer && step + failure.requested_bytes >= Bytes(state.0 / 10) {

@@ -58,13 +58,18 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
     if let Some((site, bytes)) = line {
         message = format!("{message} {} makes {bytes} of it.", case.spell(site));
     }
+    let stack = line.map(|(site, _)| case.code.stack(site)).unwrap_or_default();
+    let at_the_end =
+        stack.iter().any(|frame| matches!(&*frame.function, "on_validation_epoch_end" | "on_validation_end"));
     let holder = gathered.and_then(Pile::path);
     let fix = match (&holder, peak.phase) {
         (Some(holder), _) => {
             message = format!("{message} It works on all that {holder} has gathered.");
             "Reduce each batch as it comes, or gather on the CPU. torchmetrics has thresholds= and compute_on_cpu=True."
         }
-        (None, Phase::Validation) => "Use a smaller validation batch. Training's batch can stay as it is.",
+        (None, Phase::Validation) if !at_the_end => {
+            "Use a smaller validation batch. Training's batch can stay as it is."
+        }
         (None, Phase::Checkpoint) => {
             "Move tensors to the CPU before copying them, or save a sharded checkpoint."
         }

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow};
 use memprof_format::{Bytes, SiteId};
 
+use crate::words;
+
 /// Why the blocks stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keeper {
@@ -31,6 +33,13 @@ impl Pile<'_> {
         self.growth.is_some_and(|growth| growth.state == GrowthState::Cleared)
     }
 
+    /// The datasets are reached by way of the loaders, so what the datamodule is left with is its own.
+    pub fn is_in_a_dataset(&self) -> bool {
+        self.holder.is_some_and(|holder| {
+            holder.kind == HolderKind::Dataset && !holder.path.starts_with("datamodule")
+        })
+    }
+
     pub fn path(&self) -> Option<String> {
         self.holder.map(|holder| holder.path.clone())
     }
@@ -45,6 +54,8 @@ struct Suspect<'a> {
 
 struct Member<'a> {
     site: SiteId,
+    /// How much of the site's growth is this holder's.
+    share: f64,
     bytes: Bytes,
     growth: Option<&'a GrowthRow>,
     holder: Option<&'a HolderRow>,
@@ -63,7 +74,7 @@ impl<'a> Suspect<'a> {
         let cycle = best(&|row| row.kind == HolderKind::Cycle);
         let variable =
             best(&|row| !matches!(row.kind, HolderKind::Model | HolderKind::Cycle) && explains(row));
-        let member = |holder| Member { site, bytes, growth: self.growth, holder };
+        let member = |holder| Member { site, share: 1.0, bytes, growth: self.growth, holder };
         if (cycle.is_some() || self.collected.is_some()) && variable.is_none_or(|row| row.blocks < 4) {
             return Some((None, member(cycle)));
         }
@@ -75,6 +86,48 @@ impl<'a> Suspect<'a> {
             None => best(&explains).is_none().then(|| (Some(""), member(None))),
         }
     }
+
+    /// As [`Self::judge`], but shares a site out among the variables that each keep many of its blocks.
+    fn members(&self, site: SiteId) -> Vec<(Option<&'a str>, Member<'a>)> {
+        let Some((root, member)) = self.judge(site) else { return Vec::new() };
+        let mut roots = BTreeMap::<&str, (Bytes, &HolderRow)>::new();
+        let alike =
+            |row: &&&HolderRow| member.holder.is_some_and(|own| (own.walk, own.kind) == (row.walk, row.kind));
+        for row in self.holders.iter().filter(alike).filter(|row| row.blocks > 2) {
+            roots.entry(&row.root).or_insert((Bytes::ZERO, row)).0 += row.bytes;
+        }
+        if root.is_none() || roots.len() < 2 {
+            return vec![(root, member)];
+        }
+        let total: Bytes = roots.values().map(|(bytes, _)| *bytes).sum();
+        let parts = roots.into_iter().map(|(root, (bytes, row))| {
+            let share = bytes.0 as f64 / total.0 as f64;
+            (
+                Some(root),
+                Member {
+                    share,
+                    bytes: words::bytes(member.bytes.0 as f64 * share),
+                    holder: Some(row),
+                    ..member
+                },
+            )
+        });
+        parts.collect()
+    }
+}
+
+/// Whether the holder's total stood still while the pile's sites grew. A full buffer does that when
+/// one line has filled it and another overwrites it.
+fn only_replaces(pile: &Pile<'_>, holders: &[&HolderRow]) -> bool {
+    let mut walks = BTreeMap::<i32, [Bytes; 2]>::new();
+    for row in holders.iter().filter(|row| pile.holder.is_some_and(|holder| holder.root == row.root)) {
+        let [own, total] = walks.entry(row.walk).or_default();
+        *own += row.bytes * i64::from(row.site.is_some_and(|site| pile.sites.contains(&site)));
+        *total += row.bytes;
+    }
+    let mut walks = walks.into_values().filter(|[own, _]| *own > Bytes::ZERO);
+    let (Some(first), Some(last)) = (walks.next(), walks.next_back()) else { return false };
+    last[0] > first[0] && (last[1] - first[1]) * 4 < last[0] - first[0]
 }
 
 /// Takes one device's rows. The largest pile comes first.
@@ -99,10 +152,11 @@ pub fn gather<'a>(
         }
     }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for (root, member) in suspects.iter().filter_map(|(site, suspect)| suspect.judge(*site)) {
+    for (root, member) in suspects.iter().flat_map(|(site, suspect)| suspect.members(*site)) {
         groups.entry(root).or_default().push(member);
     }
     let mut piles: Vec<_> = groups.into_iter().map(|(root, members)| pile(root.is_none(), members)).collect();
+    piles.retain(|pile| !only_replaces(pile, holders));
     piles.sort_by_key(|pile| Reverse(pile.bytes));
     piles
 }
@@ -117,16 +171,16 @@ fn pile(garbage: bool, mut members: Vec<Member<'_>>) -> Pile<'_> {
         false => Keeper::Variable,
     };
     members.sort_by_key(|member| Reverse(member.bytes));
-    let growth = || members.iter().filter_map(|member| member.growth);
+    let sum = |figure: fn(&GrowthRow) -> f64| -> f64 {
+        members.iter().filter_map(|member| Some(figure(member.growth?) * member.share)).sum()
+    };
     Pile {
         keeper,
         holder: members.iter().find_map(|member| member.holder),
         sites: members.iter().map(|member| member.site).collect(),
         bytes,
-        blocks: growth().fold(0, |sum, growth| sum.saturating_add(growth.grown_blocks)),
-        bytes_per_step: growth()
-            .map(|growth| growth.recent_bytes.0 as f64 / growth.recent_steps.max(1) as f64)
-            .sum(),
-        growth: growth().next(),
+        blocks: words::bytes(sum(|growth| growth.grown_blocks as f64)).0,
+        bytes_per_step: sum(|growth| growth.recent_bytes.0 as f64 / growth.recent_steps.max(1) as f64),
+        growth: members.iter().find_map(|member| member.growth),
     }
 }

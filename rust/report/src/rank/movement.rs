@@ -1,7 +1,7 @@
 //! Folds one device's copies, waits and traffic by line.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use memprof_format::tables::{GpuSampleRow, TrafficRow, TransferRow};
@@ -76,6 +76,7 @@ impl MovementFold {
         if movement.transfers_reason.is_none() {
             let mut rows: Vec<_> =
                 self.transfers.into_iter().map(|(key, sum)| transfer(key, sum, &steps)).collect();
+            mark_uploads_of_the_data_phase(&mut rows);
             rows.sort_by(|a, b| b.bytes.cmp(&a.bytes).then(b.blocked_seconds.total_cmp(&a.blocked_seconds)));
             let (copies, waits) = rows.into_iter().partition(|row| row.direction.is_some());
             (movement.transfers, movement.waits) = (Some(copies), Some(waits));
@@ -93,6 +94,19 @@ impl MovementFold {
         let operator = |operator, (calls, moved)| OperatorTraffic { operator, calls, moved };
         movement.traffic_by_operator = Some(ranked(traffic.operators, |(_, moved)| *moved, operator));
         movement
+    }
+}
+
+/// A line that only uploads while the batch is being got is moving the batch, as a plain loop does.
+fn mark_uploads_of_the_data_phase(rows: &mut [Transfer]) {
+    let places = |way| -> BTreeSet<_> {
+        let found = rows.iter().filter(|row| row.phase == Phase::Data && row.direction == Some(way));
+        found.map(|row| row.place.clone()).collect()
+    };
+    let uploading = &places(Direction::HostToDevice) - &places(Direction::DeviceToHost);
+    for row in rows.iter_mut().filter(|row| row.phase == Phase::Data && row.place.file.is_some()) {
+        row.batch_upload |=
+            row.direction != Some(Direction::DeviceToDevice) && uploading.contains(&row.place);
     }
 }
 

@@ -17,10 +17,17 @@ fn causes(report: &Report) -> impl Iterator<Item = &Finding> {
 /// The warnings and errors. Past the first few, each only gets its message.
 pub fn serious(page: &mut Page, report: &Report) {
     let serious: Vec<_> = causes(report).filter(|finding| finding.severity > Severity::Info).collect();
-    for finding in serious.iter().take(MAX_IN_FULL) {
-        in_full(page, report, finding);
+    let (mut full, mut short) = (0, Vec::new());
+    for finding in serious {
+        // The comparison of the ranks follows, with all that a gap's finding would add.
+        if full < MAX_IN_FULL && (full == 0 || finding.code != "rank-imbalance") {
+            in_full(page, report, finding);
+            full += 1;
+        } else {
+            short.push(finding);
+        }
     }
-    in_short(page, serious.get(MAX_IN_FULL..).unwrap_or_default());
+    in_short(page, &short);
 }
 
 /// The messages of the findings that are for information, if there is nothing worse.
