@@ -14,24 +14,25 @@ pub const KEY: &str = "memprof.checksum";
 pub const BLANK: &str = "crc32:00000000";
 
 /// Returns where `value` lies in the file, and what it should be.
-fn compute(path: &Path, value: &str) -> Result<Option<(usize, String)>, Failure> {
-    let mut bytes = fs::read(path)?;
-    let at = bytes.windows(BLANK.len()).rposition(|window| window == value.as_bytes());
-    Ok(at.map(|at| {
-        bytes[at..][..BLANK.len()].copy_from_slice(BLANK.as_bytes());
-        (at, format!("crc32:{:08x}", crc32fast::hash(&bytes)))
-    }))
+fn compute(file: &[u8], value: &str) -> Option<(usize, String)> {
+    let at = file.windows(BLANK.len()).rposition(|window| window == value.as_bytes())?;
+    let mut sum = crc32fast::Hasher::new();
+    for piece in [&file[..at], BLANK.as_bytes(), &file[at + BLANK.len()..]] {
+        sum.update(piece);
+    }
+    Some((at, format!("crc32:{:08x}", sum.finalize())))
 }
 
 pub fn fill_in(path: &Path) -> Result<(), Failure> {
-    let (at, value) = compute(path, BLANK)?.ok_or("the file changed while it was being written")?;
+    let (at, value) =
+        compute(&fs::read(path)?, BLANK).ok_or("the file changed while it was being written")?;
     let mut file = OpenOptions::new().write(true).open(path)?;
     file.seek(SeekFrom::Start(at as u64))?;
     Ok(file.write_all(value.as_bytes())?)
 }
 
-pub fn verify(path: &Path, value: &str) -> Result<(), Failure> {
-    match compute(path, value)? {
+pub fn verify(file: &[u8], value: &str) -> Result<(), Failure> {
+    match compute(file, value) {
         Some((_, right)) if right == value => Ok(()),
         _ => Err("its checksum is wrong".into()),
     }

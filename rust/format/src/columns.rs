@@ -8,9 +8,8 @@ use std::str::FromStr;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int32Type, Int64Type};
-use arrow_array::{
-    Array, ArrayRef, BooleanArray, Int32Array, Int64Array, ListArray, StringArray, StructArray,
-};
+use arrow_array::{Array, ArrayRef, Int32Array, ListArray, StringArray, StructArray};
+use arrow_buffer::{BooleanBuffer, NullBuffer};
 
 use crate::Bytes;
 
@@ -19,7 +18,10 @@ pub struct Columns<'a>(pub &'a StructArray);
 
 /// A column that may have nulls.
 #[derive(Clone, Copy)]
-pub struct Nullable<'a>(&'a Int64Array);
+pub struct Nullable<'a> {
+    values: &'a [i64],
+    valid: Option<&'a BooleanBuffer>,
+}
 
 /// A column of lists of structs.
 pub struct Lists<'a> {
@@ -28,10 +30,12 @@ pub struct Lists<'a> {
 }
 
 impl Nullable<'_> {
+    #[inline]
     pub fn get(self, row: usize) -> Option<i64> {
-        self.0.is_valid(row).then(|| self.0.value(row))
+        self.valid.is_none_or(|valid| valid.value(row)).then(|| self.values[row])
     }
 
+    #[inline]
     pub fn bytes(self, row: usize) -> Option<Bytes> {
         self.get(row).map(Bytes)
     }
@@ -39,6 +43,7 @@ impl Nullable<'_> {
 
 impl Lists<'_> {
     /// Which of the items are this row's.
+    #[inline]
     pub fn get(&self, row: usize) -> Option<Range<usize>> {
         let offset = |row: usize| self.lists.value_offsets()[row].unsigned_abs() as usize;
         self.lists.is_valid(row).then(|| offset(row)..offset(row + 1))
@@ -63,15 +68,17 @@ impl<'a> Columns<'a> {
     }
 
     pub fn nullable(self, name: &str) -> Option<Nullable<'a>> {
-        self.0.column_by_name(name)?.as_primitive_opt().map(Nullable)
+        let column = self.0.column_by_name(name)?.as_primitive_opt::<Int64Type>()?;
+        let nulls = column.nulls().filter(|nulls| nulls.null_count() > 0);
+        Some(Nullable { values: column.values(), valid: nulls.map(NullBuffer::inner) })
     }
 
     pub fn small(self, name: &str) -> Option<&'a Int32Array> {
         self.0.column_by_name(name)?.as_primitive_opt()
     }
 
-    pub fn flags(self, name: &str) -> Option<&'a BooleanArray> {
-        self.full(name)?.as_boolean_opt()
+    pub fn flags(self, name: &str) -> Option<&'a BooleanBuffer> {
+        Some(self.full(name)?.as_boolean_opt()?.values())
     }
 
     pub fn text(self, name: &str) -> Option<&'a StringArray> {

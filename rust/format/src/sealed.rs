@@ -1,10 +1,11 @@
 //! Reads one Parquet file, which is checked and has its footer parsed once however often it is scanned.
 
-use std::fs::File;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Schema};
+use bytes::Bytes;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
@@ -23,9 +24,7 @@ pub struct Sealed {
 
 impl Sealed {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let file = File::open(path).map_err(Error::io(path))?;
-        limits::check_file_size(file.metadata().map_err(Error::io(path))?.len())
-            .map_err(|error| Error::damaged(path, error))?;
+        let file = read(path)?;
         let options = ArrowReaderOptions::new()
             .with_skip_arrow_metadata(true)
             .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
@@ -34,17 +33,17 @@ impl Sealed {
         let sealed = Self { path: path.to_owned(), footer };
         let version = sealed.value(VERSION_KEY).and_then(|version| version.parse().ok());
         Error::check_version(path, version.unwrap_or(0))?;
-        sealed.check().map_err(|error| Error::damaged(path, error))?;
+        sealed.check(&file).map_err(|error| Error::damaged(path, error))?;
         Ok(sealed)
     }
 
-    fn check(&self) -> Result<(), Failure> {
+    fn check(&self, file: &[u8]) -> Result<(), Failure> {
         limits::check_columns(self.footer.schema().fields())?;
         limits::check_footer(self.footer.metadata())?;
         // A tool that rewrites a file copies its metadata, checksum and all.
         let writer = self.footer.metadata().file_metadata().created_by();
         let ours = writer.is_none_or(|writer| writer.starts_with("parquet-rs"));
-        self.value(checksum::KEY).filter(|_| ours).map_or(Ok(()), |value| checksum::verify(&self.path, value))
+        self.value(checksum::KEY).filter(|_| ours).map_or(Ok(()), |value| checksum::verify(file, value))
     }
 
     fn value(&self, key: &str) -> Option<&str> {
@@ -78,7 +77,7 @@ impl Sealed {
         mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let footer = self.with_dictionaries(dictionaries).unwrap_or_else(|| self.footer.clone());
-        let file = File::open(&self.path).map_err(Error::io(&self.path))?;
+        let file = read(&self.path)?;
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer);
         let batches = builder.with_batch_size(BATCH_ROWS).build();
         for batch in batches.map_err(|error| Error::damaged(&self.path, error))? {
@@ -86,4 +85,11 @@ impl Sealed {
         }
         Ok(())
     }
+}
+
+/// Whole, which is quicker than page by page. A file holds one part, so its size has a bound.
+fn read(path: &Path) -> Result<Bytes, Error> {
+    let size = fs::metadata(path).map_err(Error::io(path))?.len();
+    limits::check_file_size(size).map_err(|error| Error::damaged(path, error))?;
+    fs::read(path).map(Bytes::from).map_err(Error::io(path))
 }

@@ -28,24 +28,25 @@ impl Table for PhaseRow {
     const NAME: &'static str = "phases";
     const DICTIONARIES: &'static [&'static str] = &["device", "phase"];
 
-    fn read_columns(batch: Columns<'_>, visit: impl FnMut(Self)) -> Option<()> {
+    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(Self)) -> Option<()> {
         let (step, time) = (batch.numbers("step")?, batch.numbers("time_us")?);
         let (peak, net) = (batch.numbers("peak_bytes")?, batch.numbers("net_bytes")?);
         let (validation, slack) = (batch.nullable("validation_batch")?, batch.nullable("slack_bytes")?);
         let (device, phase, sampled) =
             (batch.names("device")?, batch.names("phase")?, batch.flags("sampled")?);
-        let rows = batch.rows().map(|row| Self {
-            step: Step(step[row]),
-            validation_batch: validation.get(row),
-            device: device[row],
-            phase: phase[row],
-            time_us: Micros(time[row]),
-            peak_bytes: Bytes(peak[row]),
-            slack_bytes: slack.bytes(row),
-            net_bytes: Bytes(net[row]),
-            sampled: sampled.value(row),
-        });
-        rows.for_each(visit);
+        for row in batch.rows() {
+            visit(Self {
+                step: Step(step[row]),
+                validation_batch: validation.get(row),
+                device: device[row],
+                phase: phase[row],
+                time_us: Micros(time[row]),
+                peak_bytes: Bytes(peak[row]),
+                slack_bytes: slack.bytes(row),
+                net_bytes: Bytes(net[row]),
+                sampled: sampled.value(row),
+            });
+        }
         Some(())
     }
 }

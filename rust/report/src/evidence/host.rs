@@ -67,7 +67,10 @@ impl HostTrends {
         if let Some(rss) = row.process.rss_bytes.filter(|_| settled && count > 0) {
             self.crew.parent.add(row.step, rss.0);
         }
-        self.last = Some(row.clone());
+        // The list of workers is reused.
+        let mut workers = self.last.take().map(|last| last.workers).unwrap_or_default();
+        workers.clone_from(&row.workers);
+        self.last = Some(HostSampleRow { process: row.process.clone(), workers, ..*row });
     }
 
     /// The set of workers that grew the most.

@@ -27,7 +27,7 @@ const MAX_ORIGINS: usize = 8;
 pub struct Evidence {
     pub peaks: Vec<PeakRow>,
     pub host: HostTrends,
-    /// For each GPU: its last sample, and what the process held outside torch's allocator.
+    /// For each GPU: its last sample's use and processes, and what the process held outside torch's allocator.
     pub gpus: BTreeMap<Device, (GpuSampleRow, Trend)>,
     settings: SettingsRow,
     growth: Vec<GrowthRow>,

@@ -7,19 +7,19 @@ mod held;
 mod host;
 mod lines;
 mod movement;
+mod nvml;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 
 pub use code::Code;
-use device::DeviceFold;
+use device::{DeviceFold, PhaseFold};
 use memprof_format::tables::{
-    AllocatorRow, DeviceRow, GpuRow, GpuSampleRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow,
-    SegmentRow, SiteTotalRow, SourceRow, TrafficRow, TransferRow,
+    DeviceRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow, SegmentRow, SiteTotalRow, SourceRow,
+    TrafficRow, TransferRow,
 };
-use memprof_format::{Bytes, Device, Rank, SegmentReader, Status, Step};
+use memprof_format::{Bytes, Device, Rank, SegmentReader, Status};
 use movement::Reasons;
-use rustc_hash::FxHashMap;
 
 use crate::diagnoses;
 use crate::evidence::Evidence;
@@ -31,8 +31,6 @@ use crate::model::{Finding, HostMemory, Origin, RankReport, SourceText, Stage};
 pub const GPU_NOTE: &str = "GPU figures are missing: ";
 
 const MAX_ORIGINS: usize = 32;
-/// Until then, a library is still loading its kernels.
-const SETTLED: Step = Step(2);
 
 /// A rank's report, and what can only be finished once all ranks are known.
 pub struct Loaded {
@@ -180,7 +178,17 @@ impl Fold {
         for row in segment.last_of_each(|row: &DeviceRow| row.device) {
             self.device(row.device).describe(row);
         }
-        segment.scan(|row: PhaseRow| self.device(row.device).add_phase(segment.number, &row));
+        let mut phases = Vec::<(Device, PhaseFold)>::new();
+        segment.scan(|row: PhaseRow| {
+            let index = phases.iter().position(|(device, _)| *device == row.device).unwrap_or_else(|| {
+                phases.push((row.device, PhaseFold::default()));
+                phases.len() - 1
+            });
+            phases[index].1.add(segment.number, &row);
+        });
+        for (device, phases) in phases {
+            self.device(device).add_phases(phases);
+        }
         let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
         for peaks in peaks.chunk_by(|a, b| a.device == b.device) {
             self.device(peaks[0].device).add_peaks(segment.number, peaks, code);
@@ -213,39 +221,6 @@ impl Fold {
         }
         self.findings = diagnoses::unite(std::mem::take(&mut self.findings));
         self.origins.truncate(MAX_ORIGINS);
-    }
-
-    fn add_gpus(&mut self, segment: &SegmentReader, pid: Option<i64>, evidence: &mut Evidence) {
-        let mut paired = FxHashMap::default();
-        segment.scan(|row: AllocatorRow| {
-            self.device(row.device).add_allocator(&row);
-            if let Some(time) = row.sample_time_us {
-                paired.insert((row.device, time), row);
-            }
-        });
-        segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
-        segment.scan(|sample: GpuSampleRow| {
-            for (&device, fold) in
-                self.devices.iter_mut().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid))
-            {
-                fold.movement.add_sample(segment.number, &sample);
-                let row = paired.remove(&(device, sample.time_us));
-                let reading = row.and_then(|row| Reading::new(row, &sample, pid));
-                let (last, outside) = evidence.gpus.entry(device).or_default();
-                last.clone_from(&sample);
-                if let Some(bytes) =
-                    reading.as_ref().filter(|_| sample.step >= SETTLED).and_then(Reading::outside_torch)
-                {
-                    outside.add(sample.step, bytes.0);
-                }
-                if let Some(reading) = reading
-                    && self.readings.get(&device).is_none_or(|best| reading.is_as_full_as(best))
-                {
-                    self.readings.insert(device, reading);
-                }
-            }
-            self.gpus.entry(sample.uuid.clone()).or_default().add(sample);
-        });
     }
 
     fn finish(mut self, rank: Rank) -> Loaded {
