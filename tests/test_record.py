@@ -31,7 +31,7 @@ class Net(nn.Module):
 
 
 def peaks(folder, where="cpu"):
-    rows = [row for row in table(folder, "phases") if row["device"].startswith(where)]
+    rows = [row for row in table(folder, "phases") if row["device"] == where]
     return {(row["step"], row["phase"]): row["peak_bytes"] // MIB for row in rows}
 
 
@@ -55,7 +55,7 @@ def test_steps_and_phases_come_from_the_loop(tmp_path, accelerator):
     assert_healthy(report)
     assert_peak_adds_up(device(report)["peak"])
     assert device(report)["peak"]["by_category"].keys() >= {"parameters", "gradients", "optimizer_state"}
-    seen = peaks(tmp_path, accelerator)
+    seen = peaks(tmp_path, device(report)["device"])
     assert [phase for step, phase in seen if step == 0] == ["setup", "forward", "backward", "optimizer"]
     assert [phase for step, phase in seen if step == 3] == ["data", "forward", "backward", "optimizer"]
     assert seen[0, "setup"] >= 200 <= seen[3, "data"]

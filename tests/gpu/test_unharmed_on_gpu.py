@@ -10,6 +10,7 @@ from product import MIB, assert_peak_adds_up, device, merge, row_at, run
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("case", ["eager", "graphed", "captured", "reduce-overhead", "fsdp"])
 def test_the_weights_and_torchs_peak_counters_are_those_of_an_unprofiled_process(tmp_path, case):
     def outcome(*folder):
