@@ -2,9 +2,9 @@
 
     python tests/bench/overhead.py [--rounds 3] [--peers] [--json FILE] [WORKLOAD...]
 
-`cpu-transformer` runs on one CPU thread, and the other workloads on a GPU. Each run is a process of its
-own, so an unprofiled one has unpatched libraries. Runs take turns, and a run's figure is its wall time
-after warm-up divided by its steps, so it includes every flush.
+`cpu-transformer` runs on one CPU thread, and the other workloads on a GPU. A round has two processes,
+of which the unprofiled one has unpatched libraries. They take turns of five steps, so that a machine's
+changes of speed affect both. Each one's figure is its wall time after warm-up, with every flush in it.
 """
 
 import argparse
@@ -19,7 +19,6 @@ import sys
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import lightning as L
@@ -35,7 +34,7 @@ from product import QUIET
 
 from lightning_memprof import MemProfCallback
 
-WARM_UP = 10
+WARM_UP, TURN = 10, 5
 STEPS = {"resnet50": 60, "gpt2": 30, "small-transformer": 250, "cpu-transformer": 100}
 OURS = "lightning-memprof"
 
@@ -69,27 +68,37 @@ PROFILERS = {
 
 
 class Stopwatch(L.Callback):
-    def __init__(self):
-        self.times = []
+    def __init__(self, own_turn, other_turn):
+        self.own_turn, self.other_turn, self.seconds = own_turn, other_turn, 0.0
+
+    def on_train_start(self, trainer, model):
+        assert self.own_turn.acquire(timeout=300)
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
-        if batch_idx + 1 in (WARM_UP, trainer.max_steps):
-            if model.on_gpu:
-                torch.cuda.synchronize()
-            self.times.append(time.perf_counter())
-        if len(self.times) == 2:
+        if (batch_idx + 1) % TURN:
+            return
+        if model.on_gpu:
+            torch.cuda.synchronize()
+        if batch_idx >= WARM_UP:
+            self.seconds += time.perf_counter() - self.began
+        self.other_turn.release()
+        assert self.own_turn.acquire(timeout=300)
+        if batch_idx + 1 == trainer.max_steps:
+            self.other_turn.release()
             # Some profilers take minutes over their summary.
             raise StopTraining
+        self.began = time.perf_counter()
 
 
 class StopTraining(Exception):
     pass
 
 
-def step_time(name, profiler):
+def train(name, profiler, watch, results):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     on_gpu, steps = name != "cpu-transformer", WARM_UP + STEPS[name]
-    model, watch = workloads.BY_NAME[name if on_gpu else "small-transformer"](), Stopwatch()
+    torch.manual_seed(0)
+    model = workloads.BY_NAME[name if on_gpu else "small-transformer"]()
     batch = {key: tensor.pin_memory() if on_gpu else tensor for key, tensor in model.make_batch().items()}
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -97,31 +106,37 @@ def step_time(name, profiler):
         options |= QUIET | PROFILERS[profiler](folder)
         options["callbacks"] = [watch, *options.get("callbacks", ())]
         with contextlib.suppress(StopTraining):
-            L.Trainer(max_steps=steps, devices=1, logger=CSVLogger(folder), **options).fit(
-                model, workloads.repeat(batch, steps)
-            )
+            trainer = L.Trainer(max_steps=steps, devices=1, logger=CSVLogger(folder), **options)
+            trainer.fit(model, workloads.repeat(batch, steps))
         assert (profiler == OURS) == any(Path(folder).glob("**/phases-*.parquet"))
-    return (watch.times[1] - watch.times[0]) / STEPS[name], torch.cuda.get_device_name() if on_gpu else "CPU"
+    results.send((watch.seconds / STEPS[name], torch.cuda.get_device_name() if on_gpu else "CPU"))
 
 
-def in_new_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(step_time, *arguments).result()
+def one_round(name, profiler):
+    """The step's time without the profiler and with it, and the hardware."""
+    fork = multiprocessing.get_context("fork")
+    turns, pipes = [fork.Semaphore(1), fork.Semaphore(0)], []
+    for each, order in (("none", turns), (profiler, turns[::-1])):
+        ours, theirs = fork.Pipe()
+        fork.Process(target=train, args=(name, each, Stopwatch(*order), theirs)).start()
+        theirs.close()
+        pipes.append(ours)
+    (off, hardware), (on, _) = (pipe.recv() for pipe in pipes)
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+    return off, on, hardware
 
 
-def compare(name, profilers, rounds):
-    times = {profiler: [] for profiler in profilers}
-    for round_ in range(rounds):
-        for profiler in profilers if round_ % 2 == 0 else reversed(profilers):
-            seconds, hardware = in_new_process(name, profiler)
-            times[profiler].append(seconds)
-    print(f"{name} on {hardware}: {statistics.median(times['none']) * 1e3:.1f} ms a step unprofiled")
-    medians = {}
-    for profiler in profilers[1:]:
-        ratios = [on / off for on, off in zip(times[profiler], times["none"], strict=True)]
-        medians[profiler] = statistics.median(ratios)
-        print(f"  {profiler}: {medians[profiler]:.3f} ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)
-    return medians[OURS]
+def compare(name, profiler, rounds):
+    offs, ons, hardware = zip(*(one_round(name, profiler) for _ in range(rounds)), strict=True)
+    ratios = [on / off for on, off in zip(ons, offs, strict=True)]
+    print(
+        f"{name} on {hardware[0]}, {statistics.median(offs) * 1e3:.1f} ms a step, with {profiler}: "
+        f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
+        flush=True,
+    )
+    return statistics.median(ratios)
 
 
 def main():
@@ -139,9 +154,12 @@ def main():
 
     results = {}
     for name in arguments.workloads:
-        on_gpu = 5 if importlib.util.find_spec("pytorch_memlab") is None else 6
-        count = 2 if not arguments.peers else 4 if name == "cpu-transformer" else on_gpu
-        results[name] = compare(name, list(PROFILERS)[:count], arguments.rounds)
+        results[name] = compare(name, OURS, arguments.rounds)
+        peers = ["none", "DeviceStatsMonitor", "PyTorchProfiler"]
+        if name != "cpu-transformer":
+            peers += ["_record_memory_history", *filter(importlib.util.find_spec, ["pytorch_memlab"])]
+        for peer in peers if arguments.peers else ():
+            compare(name, peer, arguments.rounds)
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
 
