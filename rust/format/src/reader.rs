@@ -14,9 +14,10 @@ use arrow_array::RecordBatch;
 use crate::columns::Columns;
 use crate::journal::JournalReader;
 use crate::names::{FileName, PartId};
+use crate::phase_totals::{self, PhaseTotal, PhaseTotals};
 use crate::pieces::Piece;
 use crate::sealed::Sealed;
-use crate::tables::SegmentRow;
+use crate::tables::{PhaseRow, SegmentRow};
 use crate::{Error, Table, catch_panic};
 
 /// The segments that one rank wrote.
@@ -168,18 +169,45 @@ impl SegmentReader {
         mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
     ) {
         for part in self.parts.values() {
-            let sealed = part.parquet.get(table).and_then(|file| file.open(&self.warnings));
-            let scanned = match (sealed, &part.journal) {
-                (Some(file), _) => {
-                    guarded(&file.path, || file.scan(dictionaries, |batch| visit(&file.path, batch)))
-                }
-                (None, Some(journal)) => guarded(&journal.path, || {
-                    journal.batches(table).try_for_each(|batch| visit(&journal.path, &batch?))
-                }),
-                (None, None) => Ok(()),
-            };
-            self.warnings.borrow_mut().extend(scanned.err());
+            self.scan_part(part, table, dictionaries, &mut visit);
         }
+    }
+
+    fn scan_part(
+        &self,
+        part: &Part,
+        table: &str,
+        dictionaries: &[&str],
+        mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
+    ) {
+        let scanned = match (self.sealed(part, table), &part.journal) {
+            (Some(file), _) => {
+                guarded(&file.path, || file.scan(dictionaries, |batch| visit(&file.path, batch)))
+            }
+            (None, Some(journal)) => guarded(&journal.path, || {
+                journal.batches(table).try_for_each(|batch| visit(&journal.path, &batch?))
+            }),
+            (None, None) => Ok(()),
+        };
+        self.warnings.borrow_mut().extend(scanned.err());
+    }
+
+    fn sealed<'a>(&self, part: &'a Part, table: &str) -> Option<&'a Sealed> {
+        part.parquet.get(table)?.open(&self.warnings)
+    }
+
+    /// The totals of each part, one part after another.
+    pub fn phase_totals(&self) -> impl Iterator<Item = PhaseTotal> {
+        self.parts.values().flat_map(|part| {
+            let kept = self.sealed(part, PhaseRow::NAME).and_then(|file| file.own_value(phase_totals::KEY));
+            kept.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| {
+                let mut totals = PhaseTotals::default();
+                let add =
+                    |path: &Path, batch: &RecordBatch| visit_rows(path, batch, &mut |row| totals.add(&row));
+                self.scan_part(part, PhaseRow::NAME, PhaseRow::DICTIONARIES, add);
+                totals.finish()
+            })
+        })
     }
 
     /// All rows of a table that does not grow with the number of steps.
@@ -208,7 +236,11 @@ fn guarded<R>(path: &Path, read: impl FnOnce() -> Result<R, Error>) -> Result<R,
     catch_panic(read).unwrap_or_else(|_| Err(Error::damaged(path, "it cannot be decoded")))
 }
 
-fn visit_rows<T: Table>(path: &Path, batch: &RecordBatch, visit: &mut impl FnMut(T)) -> Result<(), Error> {
+pub fn visit_rows<T: Table>(
+    path: &Path,
+    batch: &RecordBatch,
+    visit: &mut impl FnMut(T),
+) -> Result<(), Error> {
     if T::read_columns(Columns(&batch.clone().into()), &mut *visit).is_some() {
         return Ok(());
     }

@@ -20,9 +20,12 @@ use parquet::file::properties::WriterProperties;
 use crate::error::Failure;
 use crate::journal::JournalReader;
 use crate::names::PartId;
+use crate::phase_totals::{self, PhaseTotals};
 use crate::pieces::Piece;
+use crate::reader::visit_rows;
 use crate::table::Thinning;
-use crate::{Error, VERSION, checksum, tables};
+use crate::tables::PhaseRow;
+use crate::{Error, Table, VERSION, checksum, tables};
 
 pub const VERSION_KEY: &str = "memprof.format_version";
 /// Lists the tables of the part, so that a reader can tell a lost file from an empty table.
@@ -59,11 +62,20 @@ fn write_table(journal: &JournalReader, table: &str, path: &Path) -> Result<(), 
     };
     let properties = properties(&schema, &journal.tables());
     let mut writer = ArrowWriter::try_new(File::create(path)?, schema, Some(properties))?;
+    let mut totals = (table == PhaseRow::NAME).then(PhaseTotals::default);
     for batch in batches {
-        match &mut thinner {
-            Some(thinner) => writer.write(&thinner.thin(&batch?)?)?,
-            None => writer.write(&batch?)?,
+        let batch = batch?;
+        if let Some(totals) = &mut totals {
+            visit_rows(path, &batch, &mut |row| totals.add(&row))?;
         }
+        match &mut thinner {
+            Some(thinner) => writer.write(&thinner.thin(&batch)?)?,
+            None => writer.write(&batch)?,
+        }
+    }
+    if let Some(totals) = totals {
+        let totals = serde_json::to_string(&totals.finish())?;
+        writer.append_key_value_metadata(KeyValue::new(phase_totals::KEY.to_owned(), totals));
     }
     let file = writer.into_inner()?;
     checksum::fill_in(path)?;

@@ -40,10 +40,13 @@ impl Sealed {
     fn check(&self, file: &[u8]) -> Result<(), Failure> {
         limits::check_columns(self.footer.schema().fields())?;
         limits::check_footer(self.footer.metadata())?;
-        // A tool that rewrites a file copies its metadata, checksum and all.
+        self.own_value(checksum::KEY).map_or(Ok(()), |value| checksum::verify(file, value))
+    }
+
+    /// A value that describes the rows. A tool that rewrites a file copies it, whatever it does to them.
+    pub fn own_value(&self, key: &str) -> Option<&str> {
         let writer = self.footer.metadata().file_metadata().created_by();
-        let ours = writer.is_none_or(|writer| writer.starts_with("parquet-rs"));
-        self.value(checksum::KEY).filter(|_| ours).map_or(Ok(()), |value| checksum::verify(file, value))
+        self.value(key).filter(|_| writer.is_none_or(|writer| writer.starts_with("parquet-rs")))
     }
 
     fn value(&self, key: &str) -> Option<&str> {

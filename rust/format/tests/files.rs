@@ -112,6 +112,24 @@ fn rows_that_are_read_by_column_come_back_whole() {
     check(&[host.clone(), tables::HostSampleRow::default(), host]);
 }
 
+#[test]
+fn the_totals_that_sealing_keeps_are_those_of_the_rows() {
+    let folder = tempdir().unwrap();
+    let mut writer = SegmentWriter::create(folder.path(), &identity("run", 0, 0), JOURNAL_LIMIT).unwrap();
+    append(&mut writer, &[phase(1), phase(7)]);
+    append(
+        &mut writer,
+        &[PhaseRow { peak_bytes: phase(7).peak_bytes, slack_bytes: Some(Bytes(5)), ..phase(9) }],
+    );
+    let totals =
+        || RankReader::open(&[folder.path().join("rank=0")]).segments[0].phase_totals().collect::<Vec<_>>();
+    let [total] = totals()[..] else { panic!("there is one device and phase") };
+    assert_eq!((total.least, total.most, total.step), (Bytes(7 << 33), Some(Bytes((7 << 33) + 5)), Step(7)));
+    assert_eq!((total.net, total.count), (Bytes(-17), 3));
+    writer.close().unwrap();
+    assert_eq!(totals(), [total]);
+}
+
 fn append<T: Table>(writer: &mut SegmentWriter, rows: &[T]) {
     let mut frame = Frame::default();
     frame.push(rows).unwrap();

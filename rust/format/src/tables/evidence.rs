@@ -158,6 +158,8 @@ pub struct ScalingRow {
     pub fixed_bytes: Bytes,
     /// The part that grows in proportion to the batch.
     pub scaling_bytes: Bytes,
+    /// The step's largest block that does.
+    pub largest_bytes: Bytes,
 }
 
 impl Table for ScalingRow {

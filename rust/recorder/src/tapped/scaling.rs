@@ -132,11 +132,12 @@ impl Trace {
         for (kind, count) in blocks.old() {
             level[usize::from(weights.scales(kind, false))] += kind.size * count;
         }
-        let mut changes = Vec::new();
+        let (mut changes, mut largest_bytes) = (Vec::new(), Bytes::ZERO);
         for (block, freed) in lives {
             let scales = !constants.is_workspace(block, freed, device)
                 && weights.scales(&block.kind, block.step == now);
             let (size, part) = (block.kind.size, usize::from(scales));
+            largest_bytes = largest_bytes.max(size * i64::from(scales));
             changes.push((block.born, part, size, (block.step == now).then_some(block.kind.site.phase)));
             changes.extend(freed.map(|event| (event, part, Bytes::ZERO - size, None)));
         }
@@ -162,6 +163,7 @@ impl Trace {
             phase,
             fixed_bytes,
             scaling_bytes,
+            largest_bytes,
         };
         moments.into_iter().map(row).collect()
     }

@@ -13,10 +13,7 @@ const MAX_MODULES: usize = 3;
 /// If less than this grows with the batch, the allocator's rounding would decide the answer.
 const MEASURABLE: Bytes = Bytes(1 << 20);
 
-/// The share of the limit that is left for fragmentation, in percent.
-fn margin(case: &Case<'_>) -> i64 {
-    if case.device == Device::Cpu || case.settings.expandable_segments { 3 } else { 6 }
-}
+const SPARE_PERCENT: i64 = 3;
 
 pub fn check(case: &Case<'_>) -> Vec<Finding> {
     find(case).into_iter().collect()
@@ -32,7 +29,9 @@ fn find(case: &Case<'_>) -> Option<Finding> {
     }
     let (batch, (limit, _), peak) = (case.settings.batch_size?, case.limit?, case.training_peak()?);
     case.scaling.iter().find(|row| row.scaling_bytes >= MEASURABLE)?;
-    let usable = limit - Bytes(limit.0 / 100 * margin(case));
+    let usable = limit - Bytes(limit.0 / 100 * SPARE_PERCENT);
+    // Near its limit, CUDA's allocator has about one of the largest blocks stranded in split segments.
+    let strands = case.device != Device::Cpu && !case.settings.expandable_segments;
     // A later step that needed more, with longer inputs say, is taken to scale in all that it added.
     let traced = case.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;
     let added = (peak.bytes - traced).max(Bytes::ZERO);
@@ -43,7 +42,8 @@ fn find(case: &Case<'_>) -> Option<Finding> {
             }
             _ => (row.fixed_bytes, row.scaling_bytes + added * i64::from(peak.phase != Phase::Optimizer)),
         };
-        let fits = (i128::from((usable - fixed).0) * i128::from(batch)).checked_div(scaling.0.into())?;
+        let cost = scaling + row.largest_bytes * i64::from(strands && row.phase != Phase::Optimizer);
+        let fits = (i128::from((usable - fixed).0) * i128::from(batch)).checked_div(cost.0.into())?;
         Some((i64::try_from(fits.max(0)).unwrap_or(i64::MAX), fixed, scaling, row.phase))
     });
     let (largest, fixed, scaling, phase) = moments.min()?;

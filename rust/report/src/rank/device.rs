@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow, PhaseRow};
-use memprof_format::{Bytes, Device, Micros, Phase, Source, Step};
-use strum::EnumCount;
+use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow};
+use memprof_format::{Bytes, Device, Micros, Phase, PhaseTotal, Source, Step};
 
 use super::code::Code;
 use super::held::held;
@@ -50,30 +49,6 @@ struct Listed {
     held: Held,
 }
 
-/// A segment's rows of one device. There can be many millions, so this is kept small and flat.
-#[derive(Default)]
-pub struct PhaseFold([Option<OfPhase>; Phase::COUNT]);
-
-impl PhaseFold {
-    #[inline]
-    pub fn add(&mut self, segment: i32, row: &PhaseRow) {
-        // Whether a sampled step's peak counts is the recorder's decision: it lists those that do.
-        let least = if row.sampled { Bytes::ZERO } else { row.peak_bytes };
-        let most = row.slack_bytes.map(|slack| least + slack);
-        let high = || High { least, most, segment, time: row.time_us, step: row.step, phase: row.phase };
-        let phase = self.0[row.phase as usize].get_or_insert_with(|| OfPhase {
-            high: high(),
-            net: Bytes::ZERO,
-            count: 0,
-        });
-        if most.is_none_or(|most| most >= phase.high.least) {
-            phase.high.raise(high());
-        }
-        phase.net += row.net_bytes;
-        phase.count += 1;
-    }
-}
-
 #[derive(Default)]
 pub struct DeviceFold {
     row: Option<DeviceRow>,
@@ -103,12 +78,11 @@ impl DeviceFold {
         }
     }
 
-    pub fn add_phases(&mut self, phases: PhaseFold) {
-        for OfPhase { high, net, count } in phases.0.into_iter().flatten() {
-            let phase = self.raise(high);
-            phase.net += net;
-            phase.count += count;
-        }
+    pub fn add_phase(&mut self, segment: i32, total: PhaseTotal) {
+        let PhaseTotal { least, most, time, step, phase, net, count, .. } = total;
+        let phase = self.raise(High { least, most, segment, time, step, phase });
+        phase.net += net;
+        phase.count = phase.count.saturating_add(count);
     }
 
     /// Takes a segment's peaks. A job that was killed can have one whose step has no rows.

@@ -13,10 +13,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 
 pub use code::Code;
-use device::{DeviceFold, PhaseFold};
+use device::DeviceFold;
 use memprof_format::tables::{
-    DeviceRow, HostSampleRow, NoteRow, PeakRow, PhaseRow, ProgressRow, SegmentRow, SiteTotalRow, SourceRow,
-    TrafficRow, TransferRow,
+    DeviceRow, HostSampleRow, NoteRow, PeakRow, ProgressRow, SegmentRow, SiteTotalRow, SourceRow, TrafficRow,
+    TransferRow,
 };
 use memprof_format::{Bytes, Device, Rank, SegmentReader, Status};
 use movement::Reasons;
@@ -178,16 +178,8 @@ impl Fold {
         for row in segment.last_of_each(|row: &DeviceRow| row.device) {
             self.device(row.device).describe(row);
         }
-        let mut phases = Vec::<(Device, PhaseFold)>::new();
-        segment.scan(|row: PhaseRow| {
-            let index = phases.iter().position(|(device, _)| *device == row.device).unwrap_or_else(|| {
-                phases.push((row.device, PhaseFold::default()));
-                phases.len() - 1
-            });
-            phases[index].1.add(segment.number, &row);
-        });
-        for (device, phases) in phases {
-            self.device(device).add_phases(phases);
+        for total in segment.phase_totals() {
+            self.device(total.device).add_phase(segment.number, total);
         }
         let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
         for peaks in peaks.chunk_by(|a, b| a.device == b.device) {
