@@ -70,10 +70,10 @@ def train(folder, steps):
     return model.warm - started, model.resident, status("VmHWM"), -model.on_the_gpu
 
 
-def added(folder, steps):
+def added(folder, steps, start_method):
     figures = []
     for argument in (folder, None):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as pool:
             figures.append(pool.submit(train, argument, steps).result())
     return [on - off for on, off in zip(*figures, strict=True)]
 
@@ -84,14 +84,15 @@ def main():
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
-        starts = sorted(added(folder, 10)[0] for _ in range(7))
+        starts = sorted(added(folder, 10, "fork")[0] for _ in range(7))
     print(
         f"start-up, to the end of step 9: +{starts[3]:.3f} s ({starts[0]:.3f} to {starts[-1]:.3f})",
         flush=True,
     )
     for steps in parser.parse_args().steps:
         with tempfile.TemporaryDirectory() as folder:
-            _, resident, highest, on_the_gpu = added(folder, steps)
+            # A forked process would not have the pages of torch's libraries in its RSS to begin with.
+            _, resident, highest, on_the_gpu = added(folder, steps, "spawn")
             files = list(Path(folder).glob("**/*.parquet"))
             samples = [file for file in files if "_samples" in file.name]
             times = pq.ParquetFile(min(Path(folder).glob("**/phases-*"))).read()["time_us"].to_pylist()

@@ -80,6 +80,10 @@ impl WeightSized {
             *half.0.entry(Bytes(elements.map_or(size / 2, |elements| elements * 2))).or_default() +=
                 count * i64::from(autocast);
         }
+        // An embedding that is tied to the output layer gets a gradient from each, and then their sum.
+        if let Some(left) = whole.0.values_mut().next_back().filter(|left| **left == 1) {
+            *left += 2;
+        }
         Self { device, gradients: whole, casts: [half.clone(), half] }
     }
 
