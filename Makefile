@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: build build-dev demo test lint test-gpu
+.PHONY: build build-dev demo test test-simulated test-oldest lint test-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -38,7 +38,13 @@ lint: .venv/installed
 test: lint build-dev
 	cargo test --workspace
 	$(PYTEST) --numprocesses 2 --dist loadfile -m "not gpu"
+	$(MAKE) --jobs 2 --output-sync test-simulated test-oldest
+
+test-simulated:
 	$(BIN)/python tests/simulated_gpu env $(PYTEST) -m "gpu and not hardware"
+
+test-oldest:
+	.ci/oldest
 
 test-gpu: build
 	$(BIN)/pytest -m gpu
