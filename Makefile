@@ -5,6 +5,8 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 # The tests start many processes, and each would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
+# `make test THOROUGH=1` adds the slow repeats.
+CHOICE := $(if $(THOROUGH),(thorough or not thorough),not thorough)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 .PHONY: build build-dev demo test test-simulated test-oldest lint test-gpu
@@ -37,11 +39,11 @@ lint: .venv/installed
 
 test: lint build-dev
 	cargo test --workspace
-	$(PYTEST) --numprocesses 2 --dist loadfile -m "not gpu"
+	$(PYTEST) --numprocesses 2 --dist loadfile -m "not gpu and $(CHOICE)"
 	$(MAKE) --jobs 2 --output-sync test-simulated test-oldest
 
 test-simulated:
-	$(BIN)/python tests/simulated_gpu env $(PYTEST) -m "gpu and not hardware"
+	$(BIN)/python tests/simulated_gpu env $(PYTEST) -m "gpu and not hardware and $(CHOICE)"
 
 test-oldest:
 	.ci/oldest

@@ -12,9 +12,12 @@ import pytest
 import torch
 import torchmetrics
 from product import MIB, merge
-from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning, serious
+from verdicts import assert_at, assert_healthy, found, only_warning, serious
 
-pytestmark = on_each_device
+# Growth is judged alike on both devices, and test_oom.py has leaks on CUDA.
+pytestmark = pytest.mark.parametrize(
+    "accelerator", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.thorough])]
+)
 CACHE = {}
 
 

@@ -42,7 +42,7 @@ def build_sdist(folder):
     return sdist
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("sdist", marks=pytest.mark.thorough)])
 def test_the_main_job_runs_from(tmp_path, source):
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env" / "bin" / "python"

@@ -12,9 +12,9 @@ EVERY_STAGE = ["fit", "test", "validate", "predict"]
     ("namespace", "strategy", "how", "stages"),
     [
         ("lightning.pytorch", "ddp", "callback", EVERY_STAGE),
-        ("lightning.pytorch", "ddp_spawn", "memlab", ["fit", "test"]),
-        ("lightning.pytorch", "ddp_fork", "callback", EVERY_STAGE),
-        ("pytorch_lightning", "ddp", "memlab", EVERY_STAGE),
+        pytest.param("lightning.pytorch", "ddp_spawn", "memlab", ["fit", "test"], marks=pytest.mark.thorough),
+        pytest.param("lightning.pytorch", "ddp_fork", "callback", EVERY_STAGE, marks=pytest.mark.thorough),
+        pytest.param("pytorch_lightning", "ddp", "memlab", EVERY_STAGE, marks=pytest.mark.thorough),
         ("pytorch_lightning", "ddp_spawn", "callback", ["fit"]),
         ("pytorch_lightning", "ddp_fork", "memlab", EVERY_STAGE),
     ],
@@ -65,7 +65,7 @@ def test_merge_names_the_rank_the_bytes_and_the_line(tmp_path, namespace, strate
 @pytest.mark.parametrize(
     ("strategy", "crash", "steps", "where"),
     [
-        ("ddp", "step", 5, "in the forward phase of step 5"),
+        pytest.param("ddp", "step", 5, "in the forward phase of step 5", marks=pytest.mark.thorough),
         ("ddp_fork", "step", 5, "in the forward phase of step 5"),
         ("ddp_fork", "hook", 8, "after step 7"),
     ],

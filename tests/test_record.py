@@ -16,7 +16,9 @@ import lightning_memprof
 
 @pytest.fixture(autouse=True)
 def no_other_models():
+    """A script's models and optimizers are found among the objects that are not frozen."""
     gc.collect()
+    gc.freeze()
 
 
 class Net(nn.Module):

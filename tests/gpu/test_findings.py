@@ -174,7 +174,7 @@ def test_a_context_made_before_the_device_is_set(tmp_path):
 
 
 @two_gpus
-@pytest.mark.parametrize("how", ["never", "parallel"])
+@pytest.mark.parametrize("how", [pytest.param("never", marks=pytest.mark.thorough), "parallel"])
 def test_no_stray(tmp_path, how):
     run("two_gpus.py", tmp_path, how)
     assert_healthy(merge(tmp_path), "stray-device")
