@@ -80,6 +80,8 @@ _BARE_ACTIONS = {
     "save_checkpoint": "checkpoint",
 }
 
+_LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+
 # What Lightning sets on every callback. They are bound methods of the model.
 INJECTED_INTO_CALLBACKS = ("log", "log_dict")
 
@@ -130,7 +132,7 @@ def only_accumulates(trainer: Any) -> bool:
 
 def step_to_log(trainer: Any) -> int | None:
     """The loggers' step, if Lightning is about to log the training batch that has just ended."""
-    due = trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
+    due = trainer._logger_connector.should_update_logs and not only_accumulates(trainer)
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped) if due else None
 
 
@@ -219,7 +221,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return bool(dynamo) or isinstance(module, torch.jit.ScriptModule)
 
 
-def never_compile(code: CodeType) -> None:
+def skip_in_compiler(code: CodeType) -> None:
     """Makes torch.compile run this code as it is. Unlike `torch.compiler.disable`, it adds no frame."""
     import torch
 
@@ -344,18 +346,16 @@ def is_part_of_the_trainer(kind: type) -> bool:
 def loaders_of(trainer: Any) -> list[tuple[str, Any]]:
     """The data loaders that are set up, and the iterators over them, which hold prefetched batches."""
     names = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
-    loops = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
     return [
         *((name, getattr(trainer, name)) for name in names),
-        *((f"{name}._data_fetcher", getattr(trainer, name)._data_fetcher) for name in loops),
+        *((f"{name}._data_fetcher", getattr(trainer, name)._data_fetcher) for name in _LOOPS),
     ]
 
 
 def loops_of(trainer: Any) -> list[tuple[str, Any]]:
     epochs = trainer.fit_loop.epoch_loop
-    names = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
     inner = [("fit_loop.epoch_loop", epochs), ("fit_loop.epoch_loop.val_loop", epochs.val_loop)]
-    return [*((name, getattr(trainer, name)) for name in names), *inner]
+    return [*((name, getattr(trainer, name)) for name in _LOOPS), *inner]
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

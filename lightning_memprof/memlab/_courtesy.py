@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_memprof import _faults, _private
+from lightning_memprof import _faults, _native, _private
 from lightning_memprof.memlab import _scan
 
 _HOST = torch.device("cpu")
@@ -36,7 +36,7 @@ class Courtesy:
 
     def yield_memory(self) -> None:
         """Tensors that shared a storage still do. They are kept alive until `restore`."""
-        if _scan.instances(torch.cuda.CUDAGraph):
+        if _native.instances_of(torch.cuda.CUDAGraph):
             raise RuntimeError(
                 "Courtesy cannot move tensors while a CUDA graph exists: its next replay would use their old "
                 'addresses. Delete the graph, or call torch.compiler.reset() for mode="reduce-overhead".'
@@ -98,7 +98,7 @@ def _movable() -> list[_Moved]:
 
 def _of_ddp() -> set[tuple[torch.device, int]]:
     """A parameter that changes device loses its gradient accumulator, on which DDP has its hook."""
-    wrappers = _scan.instances(DistributedDataParallel)
+    wrappers = _native.instances_of(DistributedDataParallel)
     parameters = [each for wrapper in wrappers if hasattr(wrapper, "module") for each in wrapper.parameters()]
     tensors = [*parameters, *(grad for grad in map(_scan.gradient, parameters) if grad is not None)]
     staying = {

@@ -196,7 +196,7 @@ def _codes_in(*owners: object) -> Iterator[CodeType]:
 
 # Between a compiled function's graphs, torch.compile takes every new frame for the job's, even a tracer's.
 for _code in _codes_in(Meter, *_tracing.CALLED_BY_PYTHON):
-    _private.never_compile(_code)
+    _private.skip_in_compiler(_code)
 
 METER = Meter()
 # A tracer that is still on while Python shuts down finds its modules gone.

@@ -7,16 +7,12 @@ under `_private.without_torch_function`, and let go of what they return.
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable
-from itertools import compress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from lightning_memprof import _faults, _storages
-
-T = TypeVar("T")
+from lightning_memprof import _faults, _native, _storages
 
 _SPARSE_PARTS = {
     torch.sparse_coo: (".indices", ".values"),
@@ -40,12 +36,6 @@ def attribute(tensor: torch.Tensor, name: str) -> Any:
     return getattr(torch.Tensor, name).__get__(tensor)
 
 
-def instances(kind: type[T]) -> list[T]:
-    """There can be millions of objects, so the loop stays in C. `issubclass` would ask a metaclass."""
-    objects, is_subclass = gc.get_objects(), vars(type)["__subclasscheck__"].__get__(kind)
-    return list(compress(objects, map(is_subclass, map(type, objects))))
-
-
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     """Asking any other tensor for its gradient gives a warning."""
     keeps_one = attribute(tensor, "is_leaf") or attribute(tensor, "retains_grad")
@@ -55,7 +45,7 @@ def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def live_tensors(known: Iterable[torch.Tensor] = ()) -> list[torch.Tensor]:
     """Each tensor once, the `known` first. A gradient has no Python object until it is asked for."""
-    found = {id(tensor): tensor for tensor in (*known, *instances(torch.Tensor))}
+    found = {id(tensor): tensor for tensor in (*known, *_native.instances_of(torch.Tensor))}
     gradients = (gradient(tensor) for tensor in list(found.values()))
     found.update((id(each), each) for each in gradients if each is not None)
     return list(found.values())
