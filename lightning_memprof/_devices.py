@@ -30,7 +30,7 @@ class Gpus:
         self._recorder = recorder
         self.tap_obstacle = tap_obstacle
         self._gpus: dict[int, _Gpu] = {}
-        self._counted: list[int] = []
+        self.counted: list[int] = []
         self._device_count: int | None = None
         self._discover()
         if any(gpu.tapped for gpu in self._gpus.values()):
@@ -38,7 +38,7 @@ class Gpus:
 
     def read_counters(self) -> None:
         """Called at each phase boundary, for the GPUs that have no tap."""
-        for index in self._counted:
+        for index in self.counted:
             allocated = _private.cuda_stats(index)["allocated_bytes"]["all"]
             self._recorder.read_counters(self._gpus[index].name, allocated["current"], allocated["peak"])
 
@@ -80,7 +80,7 @@ class Gpus:
         gpu = self._gpus[index]
         gpu.tapped = False
         self._recorder.declare(gpu.name, reason, gpu.uuid)
-        self._counted.append(index)
+        self.counted.append(index)
         self.read_counters()
 
     def _adopt(self) -> None:

@@ -81,6 +81,9 @@ class Owner:
         self, category: str, name: str, module: str | None, shape: Sequence[int] | None, dtype: str | None
     ) -> None: ...
 
+class Owners:
+    def __init__(self, owners: Sequence[Owner | None]) -> None: ...
+
 class Recorder:
     def __init__(
         self,
@@ -108,8 +111,9 @@ class Recorder:
     def untagged(self, category: str, addresses: Sequence[int]) -> tuple[list[int], list[int]]:
         """The indices of the addresses whose block lacks such a tag, and of those with no block."""
 
-    def tag(self, owners: Sequence[tuple[int, Owner]]) -> int:
-        """Returns how many of the addresses have a block."""
+    def tag(self, owners: Sequence[tuple[int, Owner]]) -> None: ...
+    def tag_each(self, addresses: Sequence[int | None], owners: Owners) -> bool:
+        """Tags nothing, and returns False, unless each address has an owner and a block to itself."""
 
     def has_new_peak(self) -> bool: ...
     def take_lost_owner(self) -> bool: ...

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from lightning_memprof import _native, _private, _storages
+from lightning_memprof._flat_batches import FlatBatches
 
 # While every step sets a new peak, as in a leak, walking the model takes at most 1/this of the time.
 _WALK_BUDGET = 200
@@ -49,6 +50,8 @@ class Owners:
         # makes `torch.utils.swap_tensors` fail.
         self._parameters: list[tuple[weakref.ref[torch.nn.Module], str, str, str]] = []
         self._gradient_owners: dict[str, _native.Owner] = {}
+        self._gradients_in_order = _native.Owners([])
+        self._flat_batches = FlatBatches(recorder)
         self._untracked: dict[str, int] = {}
         self.batch_bytes = 0
         self._steps = 0
@@ -60,6 +63,9 @@ class Owners:
 
     def tag_batch(self, batch: Any) -> None:
         with _private.without_torch_function():
+            if not self._untracked.get("inputs") and (size := self._flat_batches.tag(batch)) is not None:
+                self.batch_bytes = size
+                return
             found = [
                 (tensor, name, None) for name, tensor in _storages.tensors_in(batch, "batch", objects=True)
             ]
@@ -68,18 +74,27 @@ class Owners:
 
     def tag_gradients(self) -> None:
         with _private.without_torch_function():
-            gradients = list(self._gradients())
-            if not self._tag_as_before(gradients):
-                self._tag("gradients", gradients, self._gradient_owners)
+            if not self._tag_gradients_as_before():
+                self._tag_gradients_afresh()
 
-    def _tag_as_before(self, gradients: list[Named]) -> bool:
+    def _tag_gradients_as_before(self) -> bool:
         """The quick way, for the usual step: each gradient has a block to itself, as it did before."""
-        known = self._gradient_owners
+        own = _private.own_parameters
         try:
-            owners = [(gradient.data_ptr(), known[name]) for gradient, name, _ in gradients]
-        except (KeyError, RuntimeError):
+            addresses = [
+                gradient.data_ptr()
+                if (parameter := own(module())[key]).is_leaf and (gradient := parameter.grad) is not None
+                else None
+                for module, key, _, _ in self._parameters
+            ]
+        except (AttributeError, KeyError, RuntimeError):
             return False
-        return self._recorder.tag(owners) == len(owners)
+        return self._recorder.tag_each(addresses, self._gradients_in_order)
+
+    def _tag_gradients_afresh(self) -> None:
+        known = self._gradient_owners
+        self._tag("gradients", self._gradients(), known)
+        self._gradients_in_order = _native.Owners([known.get(name) for _, _, name, _ in self._parameters])
 
     def refresh_if_needed(self) -> None:
         """Called just before a step ends."""
@@ -107,7 +122,7 @@ class Owners:
         with _private.without_torch_function():
             self._tag("parameters", (named for *_, named in parameters.values()))
             self._tag("buffers", (named for *_, named in _members(modules, _private.own_buffers).values()))
-            self._tag("gradients", self._gradients(), self._gradient_owners)
+            self._tag_gradients_afresh()
             self._tag("optimizer_state", self._state({key: named for key, (*_, named) in parameters.items()}))
         now = time.monotonic()
         self._next_walk = now + (now - started) * _WALK_BUDGET

@@ -7,6 +7,7 @@ the top, because every Trainer loads it.
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -74,7 +75,6 @@ _ACTIONS = {
     "predict_step": "step",
 }
 _BARE_ACTIONS = {
-    "run_training_epoch": "epoch",
     "run_training_batch": "training_batch",
     "optimizer_step": "manual_optimizer_step",
     "save_checkpoint": "checkpoint",
@@ -90,6 +90,14 @@ def action_kind(action: str) -> str | None:
     if action.startswith("["):
         return _ACTIONS.get(action.rpartition(".")[2])
     return _BARE_ACTIONS.get(action)
+
+
+def is_idle_action(profiler: object, action: str) -> bool:
+    """Whether Lightning itself began this action, on the profiler that stands for having none."""
+    kind = type(profiler)
+    idle = kind.__name__ == "PassThroughProfiler" and is_part_of_the_trainer(kind)
+    patched = not vars(profiler).keys().isdisjoint(("profile", "start", "stop")) if idle else False
+    return idle and not patched and (action.startswith("[") or action in _BARE_ACTIONS)
 
 
 def intercept_profiler_argument(namespace: str, prepare: Callable[[Any, Any], Any]) -> None:
@@ -137,10 +145,14 @@ def step_to_log(trainer: Any) -> int | None:
 
 
 def never_compiled(function: Function) -> Function:
-    """As `torch.compiler.disable`, which would import the compiler before the job has configured it."""
-    import torch
+    """Keeps torch.compile out of a function, which must use `compiler_switch` for what it calls.
 
-    return cast("Function", vars(torch)["_disable_dynamo"](function))
+    `torch.compiler.disable` would import the compiler before the job has configured it, and costs more
+    than most hooks do.
+    """
+    skip_in_compiler(function.__code__)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
@@ -183,8 +195,8 @@ def module_call_code() -> CodeType:
     return torch.nn.Module._wrapped_call_impl.__code__
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters
+# Not a function, which would take longer than the rest of the search for a step's gradients.
+own_parameters: Callable[[Any], dict[str, Any]] = operator.attrgetter("_parameters")
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

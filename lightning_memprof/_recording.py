@@ -111,9 +111,9 @@ class Recording:
             raise
 
     def enter(self, phase: str) -> None:
-        if phase != self.phase:
+        if phase != self.phase and self._gpus.counted:
             self._gpus.read_counters()
-            self.phase = phase
+        self.phase = phase
         self._recorder.enter(phase)
 
     def move(self, position: Position | None, phase: str) -> None:

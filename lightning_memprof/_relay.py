@@ -6,25 +6,30 @@ a spawned worker. The user's profiler gets every call as before, and `isinstance
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from lightning_memprof import _private
 
 if TYPE_CHECKING:
     from lightning_memprof._stage import Stage
 
+_MAX_REMEMBERED = 4096
+
 
 class Relay:
     _memprof_profiler: Any
     _memprof_stage: Stage
+    # With no profiler, an action has no state. Reusing it makes a step's thirty cost less than before.
+    _memprof_actions: dict[str, AbstractContextManager[Any]]
 
     def __init__(self, profiler: Any, stage: Stage) -> None:
         object.__setattr__(self, "_memprof_profiler", profiler)
         object.__setattr__(self, "_memprof_stage", stage)
+        object.__setattr__(self, "_memprof_actions", {})
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -34,6 +39,7 @@ class Relay:
         return getattr(self._memprof_profiler, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self._memprof_actions.clear()
         setattr(self._memprof_profiler, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -50,24 +56,42 @@ class Relay:
             self._memprof_stage.tell("action_stop", kind)
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
-        theirs: AbstractContextManager[Any] = self._memprof_profiler.profile(action_name)
+        theirs: AbstractContextManager[Any]
         # Inside a compiled step, hearing an action would break the graph. None there is a boundary.
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
+            theirs = self._memprof_profiler.profile(action_name)
             return theirs
+        if (known := self._memprof_actions.get(action_name)) is not None:
+            return known
         stage, kind = self._memprof_stage, _private.action_kind(action_name)
-        return _watch(stage, kind, theirs) if kind or stage.watches_every_action else theirs
+        reusable = (
+            _private.is_idle_action(self._memprof_profiler, action_name)
+            and len(self._memprof_actions) < _MAX_REMEMBERED
+        )
+        theirs = nullcontext(action_name) if reusable else self._memprof_profiler.profile(action_name)
+        action = _Watched(stage, kind, theirs) if kind or stage.watches_every_action else theirs
+        if reusable:
+            self._memprof_actions[action_name] = action
+        return action
 
 
-@contextmanager
-def _watch(stage: Stage, kind: str | None, theirs: AbstractContextManager[Any]) -> Iterator[Any]:
+class _Watched(ContextDecorator):
     """An action of no kind is no boundary, and only matters if an exception leaves it."""
-    if kind:
-        stage.tell("action_start", kind)
-    try:
-        with theirs as value:
-            yield value
-    except BaseException as exception:
-        stage.saw(exception, kind)
-        raise
-    if kind:
-        stage.tell("action_stop", kind)
+
+    def __init__(self, stage: Stage, kind: str | None, theirs: AbstractContextManager[Any]) -> None:
+        self._stage, self._kind, self._theirs = stage, kind, theirs
+
+    def __enter__(self) -> Any:
+        if self._kind:
+            self._stage.tell("action_start", self._kind)
+        return self._theirs.__enter__()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool | None:
+        swallowed = self._theirs.__exit__(kind, error, trace)
+        if error is not None and not swallowed:
+            self._stage.saw(error, self._kind)
+        elif self._kind:
+            self._stage.tell("action_stop", self._kind)
+        return swallowed

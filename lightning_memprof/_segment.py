@@ -21,6 +21,7 @@ from lightning_memprof._upload import Spool, Uploader
 _MAX_ERROR_CHARACTERS = 1000
 # How a summary ends, before the folder.
 _COMMAND = "lightning-memprof merge "
+_set_compiler = _private.compiler_switch()
 
 
 class Listener(Protocol):
@@ -47,6 +48,7 @@ class Segment:
     def tell(self, event: str, *args: object) -> None:
         if self.listener is None:
             return
+        compiler = _set_compiler(None)
         try:
             getattr(self.listener, event)(*args)
             if event == "batch_end":
@@ -57,6 +59,8 @@ class Segment:
         except BaseException as error:
             _faults.raise_if_the_jobs_own(error)
             self._stop("unfinished", f"the recording stopped: {error}", fault=error)
+        finally:
+            _set_compiler(compiler)
 
     def end(self, exception: BaseException | None, *, quietly: bool = False) -> None:
         status, error = ("finished", None) if exception is None else outcome(exception)

@@ -38,14 +38,14 @@ def _children(value: Any, objects: bool) -> Iterator[tuple[str, Any]]:
     if issubclass(kind, UserDict):
         value, kind = attributes(value).get("data", {}), dict
     if issubclass(kind, dict):
-        return ((_subscript(key), child) for key, child in dict.items(value))
+        return ((subscript(key), child) for key, child in dict.items(value))
     for sequence in (list, tuple, deque):
         if issubclass(kind, sequence):
             return ((f"[{index}]", child) for index, child in enumerate(sequence.__iter__(value)))
     return ((f".{key}", child) for key, child in (attributes(value) if objects else {}).items())
 
 
-def _subscript(key: Any) -> str:
+def subscript(key: Any) -> str:
     if type(key) is str:
         return f'["{key}"]'
     return f"[{key}]" if type(key) is int else "[...]"

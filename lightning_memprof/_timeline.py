@@ -40,6 +40,7 @@ class Timeline:
         self._validating_in_fit = False
         self._in_step = False
         self._batches = 0
+        self._position = Position(0)
         self._validation_batches = 0
         # The phases to return to after a checkpoint, or after a fetch inside the step.
         self._interrupted: list[str] = []
@@ -99,6 +100,7 @@ class Timeline:
             self._recording.finish_batch(counted=False)
         else:
             self._batches += 1
+            self._position = Position(self._batches)
             self._recording.finish_batch()
             self.rest()
             if self._series is not None:
@@ -188,6 +190,6 @@ class Timeline:
     def _reach_batch(self, phase: str) -> None:
         if self._validating_in_fit:
             position = Position(max(self._batches - 1, 0), self._validation_batches)
+            self._recording.move(position, "validation")
         else:
-            position = Position(self._batches)
-        self._recording.move(position, self._batch_phase(phase))
+            self._recording.move(self._position, phase)

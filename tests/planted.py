@@ -16,6 +16,8 @@ def spike(mebibytes, device="cpu"):
 def empty_gpu():
     gc.collect()
     torch.cuda.init()
+    # Some versions of torch keep these for good, and with them whatever segment they lie in.
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
 

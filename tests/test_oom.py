@@ -11,7 +11,9 @@ SCRIPT = SCENARIOS / "out_of_memory.py"
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("oom")
     # Each thread's own heap would take 64 MiB of the address space that is capped.
-    done = run(SCRIPT, request.param, folder, env={"MALLOC_ARENA_MAX": "1"})
+    env = {"MALLOC_ARENA_MAX": "1"}
+    # And cuBLAS would take 32 MiB of the cap in each thread, beside the sizes that are planted.
+    done = run(SCRIPT, request.param, folder, env=env | {"CUBLAS_WORKSPACE_CONFIG": ":16:8"})
     survivors = [line.split()[0] for line in done.stdout.splitlines() if line.endswith(" 0")]
     assert survivors == ["caught", "tuner"], done.stdout
     return folder

@@ -30,4 +30,4 @@ def find(version):
 def test_the_tap_reads_what_python_does(version):
     command = [find(version), SCENARIOS / "stack_reader.py", _native.__file__]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (done.stderr, done.stdout) == ("", f"{300 * 7 + 2 + 4 * 2}\n")
+    assert (done.stderr, done.stdout) == ("", f"{300 * 7 + 2 + 4 * 2 + 200}\n")

@@ -66,4 +66,9 @@ asyncio.run(coroutine())
 far = "def 関数():\n" + "\n" * 70_000 + "    for _ in range(2):\n        check(\n" + "\n" * 300 + "1)\n関数()"
 for name in ("ascii.py", "é.py", "日本.py", "🙂.py"):
     exec(compile(far, name, "exec"))
+# Each function dies before the next is made, which then takes its address.
+for number in range(200):
+    scope = {"check": check}
+    exec(compile("\n" * (number % 7) + "def made(): check()", f"file{number % 5}.py", "exec"), scope)
+    scope.pop("made")()
 print(checked)

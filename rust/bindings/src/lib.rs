@@ -9,6 +9,7 @@ mod objects;
 mod recorder;
 mod report;
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 
 use memprof_tap::{Event, Interpreter, Stacks};
@@ -45,10 +46,18 @@ fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> 
 
 #[pyfunction]
 fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
-    let mut stacks = Stacks::new(Some(Interpreter::find().map_err(runtime_error)?));
-    stacks.capture(None);
-    let frames = stacks.nodes().iter().rev().map(|node| (stacks.code(node.code), node.line));
-    Ok(frames.map(|(code, line)| (code.file.clone(), code.function.clone(), line)).collect())
+    // Kept between calls, so that checks go through the shortcuts that a recording takes.
+    thread_local! {
+        static STACKS: RefCell<Option<Stacks>> = const { RefCell::new(None) };
+    }
+    let interpreter = Interpreter::find().map_err(runtime_error)?;
+    STACKS.with_borrow_mut(|stacks| {
+        let stacks = stacks.get_or_insert_with(|| Stacks::new(Some(interpreter)));
+        let innermost = stacks.capture(None).map(|id| stacks.node(id));
+        let nodes = std::iter::successors(innermost, |node| node.parent.map(|id| stacks.node(id)));
+        let frames = nodes.map(|node| (stacks.code(node.code), node.line));
+        Ok(frames.map(|(code, line)| (code.file.clone(), code.function.clone(), line)).collect())
+    })
 }
 
 #[pyfunction]
@@ -72,7 +81,7 @@ mod _native {
     #[pymodule_export]
     use super::objects::{instances_of, referrers};
     #[pymodule_export]
-    use super::recorder::{Owner, Recorder};
+    use super::recorder::{Owner, Owners, Recorder};
     #[pymodule_export]
     use super::{alarm, hide_dispatch_mode, install_tap, observe, read_stack, summary};
     #[pymodule_export]

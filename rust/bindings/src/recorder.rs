@@ -35,6 +35,17 @@ impl Owner {
     }
 }
 
+#[pyclass(frozen)]
+pub struct Owners(Vec<Option<Arc<memprof_recorder::Owner>>>);
+
+#[pymethods]
+impl Owners {
+    #[new]
+    fn new(owners: Vec<Option<Bound<'_, Owner>>>) -> Self {
+        Self(owners.iter().map(|owner| Some(Arc::clone(&owner.as_ref()?.get().0))).collect())
+    }
+}
+
 /// `lightning_memprof._recording.Identity`.
 #[derive(FromPyObject)]
 struct Identity {
@@ -86,7 +97,7 @@ impl Recorder {
             .into_iter()
             .map(|(path, function, label, kind)| Ok(Marker { path, function, label, kind: parse(&kind)? }));
         let config = Config {
-            interpreter: Interpreter::find().ok().filter(|_| obstacles.stacks.is_none()),
+            interpreter: obstacles.stacks.is_none().then(Interpreter::find).and_then(Result::ok),
             rules: Rules { paths, markers: markers.collect::<PyResult<_>>()? },
             tap_cuda: obstacles.cuda.is_none(),
             tap_transfers: obstacles.transfers.is_none(),
@@ -168,10 +179,20 @@ impl Recorder {
         self.with(|engine| engine.untagged(category, &addresses))
     }
 
-    fn tag(&self, owners: Vec<(usize, Bound<'_, Owner>)>) -> PyResult<usize> {
+    fn tag(&self, owners: Vec<(usize, Bound<'_, Owner>)>) -> PyResult<()> {
         self.with(|engine| {
-            owners.iter().filter(|(address, owner)| engine.tag(*address, &owner.get().0)).count()
+            for (address, owner) in &owners {
+                engine.tag(*address, &owner.get().0);
+            }
         })
+    }
+
+    fn tag_each(&self, addresses: Vec<Option<usize>>, owners: &Owners) -> PyResult<bool> {
+        let pair = |(index, address): (usize, Option<usize>)| {
+            address.map(|address| Some((address, owners.0.get(index)?.as_ref()?)))
+        };
+        let pairs: Option<Vec<_>> = addresses.into_iter().enumerate().filter_map(pair).collect();
+        pairs.map_or(Ok(false), |pairs| self.with(|engine| engine.tag_each(&pairs)))
     }
 
     fn has_new_peak(&self) -> PyResult<bool> {

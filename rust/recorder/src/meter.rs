@@ -10,7 +10,7 @@ use crate::outbox::Outbox;
 use crate::shortages::{Request, Shortages};
 use crate::sites::Site;
 use crate::tally::Tally;
-use crate::tapped::{Tapped, Time};
+use crate::tapped::{Collection, Tapped, Time};
 
 /// One reading of the statistics of torch's CUDA allocator.
 #[derive(Clone, Copy, Debug, Default)]
@@ -168,8 +168,17 @@ impl Meter {
         }
     }
 
-    pub fn free(&mut self, phase: Phase, address: usize, site: impl FnOnce() -> Site, torch: Option<Totals>) {
-        self.change(phase, torch, |tapped, total| Bytes::ZERO - tapped.free(phase, address, site, total));
+    pub fn free(
+        &mut self,
+        phase: Phase,
+        address: usize,
+        site: impl FnOnce() -> Site,
+        collection: Option<Collection>,
+        torch: Option<Totals>,
+    ) {
+        self.change(phase, torch, |tapped, total| {
+            Bytes::ZERO - tapped.free(phase, address, site, collection, total)
+        });
     }
 
     /// An adopted block raises the total, but is not growth.

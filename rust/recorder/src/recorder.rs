@@ -80,6 +80,13 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
+        self.locked(|engine| {
+            engine.catch_up();
+            action(engine)
+        })
+    }
+
+    fn locked<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
         self.check()?;
         let mut engine = self.engine.lock()?;
         // The fault is set before the lock is released, so nobody sees a half-changed engine.
@@ -106,7 +113,7 @@ impl Shared {
 impl Sink for Shared {
     fn event(&self, event: Event) {
         // The job hears of a fault at its next call.
-        let _ = self.with(|engine| engine.event(event));
+        let _ = self.locked(|engine| engine.event(event));
     }
 }
 

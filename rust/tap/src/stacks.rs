@@ -1,15 +1,15 @@
 //! Interns Python stacks as a tree, so that one integer names a whole stack.
 //!
-//! Consecutive events share most of their frames, and only the rest is looked up. No reference to
-//! a code object can be taken without the GIL, so its names are copied at first sight and compared
-//! again at each lookup, in case its address has been reused.
+//! Steps repeat, so nearly every stack is known by its fingerprint. A new one shares most of its frames
+//! with the last, and only the rest is looked up. Both shortcuts go by the addresses of code objects,
+//! and are forgotten when one dies. A function's names are copied at first sight, and outlive it.
 
 use std::collections::HashMap;
 
 use rustc_hash::FxHashMap;
 
 use crate::Interpreter;
-use crate::python::{CodeView, LineTable, RawFrame, Text};
+use crate::python::{CodeView, LineTable, RawFrame, Text, deaths};
 
 /// Bounds memory in programs that never stop making new stacks.
 const MAX_NODES: usize = 500_000;
@@ -41,8 +41,6 @@ pub struct Code {
     pub last_line: i32,
     lines: LineTable,
     identity: Identity,
-    /// Top-level and generated code is discarded all the time, so its address proves nothing.
-    short_lived: bool,
 }
 
 /// An owned [`CodeView`].
@@ -87,9 +85,11 @@ pub struct Stacks {
     watched: usize,
     receivers: FxHashMap<usize, u32>,
     frames: Vec<RawFrame>,
-    /// The last stack, outermost first, each frame with its node and whether it is short-lived.
-    last: Vec<(RawFrame, NodeId, bool)>,
+    /// The last stack that was walked, outermost first.
+    last: Vec<(RawFrame, NodeId)>,
     last_root: Option<NodeId>,
+    by_fingerprint: FxHashMap<(u64, Option<NodeId>), Option<NodeId>>,
+    deaths: u64,
 }
 
 impl Stacks {
@@ -105,52 +105,60 @@ impl Stacks {
     pub fn watch(&mut self, code: usize, receivers: impl IntoIterator<Item = (usize, u32)>) {
         self.watched = code;
         self.receivers = receivers.into_iter().collect();
-        self.last.clear();
+        self.forget_addresses();
     }
 
     /// The calling thread's stack, hung under `root`. That is `root` itself if it has no frames.
     pub fn capture(&mut self, root: Option<NodeId>) -> Option<NodeId> {
-        let Some(interpreter) = self.interpreter else { return root };
+        let fingerprint = self.interpreter.as_ref().and_then(|python| python.fingerprint(self.watched));
+        let Some(fingerprint) = fingerprint else { return root };
+        if self.deaths != deaths::count() || self.by_fingerprint.len() >= MAX_NODES {
+            self.forget_addresses();
+        }
+        if let Some(stack) = self.by_fingerprint.get(&(fingerprint, root)) {
+            return *stack;
+        }
+        let stack = self.walk(root);
+        self.by_fingerprint.insert((fingerprint, root), stack);
+        stack
+    }
+
+    #[cold]
+    fn forget_addresses(&mut self) {
+        self.deaths = deaths::count();
+        self.by_fingerprint = FxHashMap::default();
+        self.last.clear();
+    }
+
+    #[cold]
+    fn walk(&mut self, root: Option<NodeId>) -> Option<NodeId> {
+        let interpreter = self.interpreter?;
         let mut frames = std::mem::take(&mut self.frames);
         interpreter.walk(self.watched, &mut frames);
-        if frames.is_empty() {
-            self.frames = frames;
-            return root;
-        }
-        if root != self.last_root {
+        if root != std::mem::replace(&mut self.last_root, root) {
             self.last.clear();
-            self.last_root = root;
         }
-        let mut stack = root;
-        for (depth, frame) in frames.iter().rev().enumerate() {
-            let known = self.last.get(depth).filter(|(last, ..)| last == frame).copied();
-            if let Some((_, node, false)) = known {
-                stack = Some(node);
-                continue;
-            }
+        let shared =
+            self.last.iter().zip(frames.iter().rev()).take_while(|((last, _), new)| last == *new).count();
+        self.last.truncate(shared);
+        let mut stack = self.last.last().map(|(_, node)| *node).or(root);
+        for frame in frames.iter().rev().skip(shared) {
             // SAFETY: the frame is from the walk above, and no Python code runs in this function.
             let view = unsafe { interpreter.view(frame) };
-            if let Some((_, node, _)) = known
-                && self.code(self.node(node).code).identity.view() == view
-            {
-                stack = Some(node);
-                continue;
-            }
-            self.last.truncate(depth);
             let Some(node) = self.intern_frame(&interpreter, stack, frame, &view) else {
                 stack = Some(self.made_up(None, Self::TOO_MANY));
                 break;
             };
-            self.last.push((*frame, node, self.code(self.node(node).code).short_lived));
+            self.last.push((*frame, node));
             stack = Some(node);
         }
         self.frames = frames;
         stack
     }
 
-    /// Whether the stack that was captured last has a frame of the watched code.
+    /// Whether the calling thread has a frame of the watched code.
     pub fn is_in_watched_code(&self) -> bool {
-        self.frames.iter().any(|frame| frame.receiver != 0)
+        self.interpreter.as_ref().is_some_and(|python| python.is_in(self.watched))
     }
 
     /// Interns a stack of `other`, without its receivers.
@@ -216,7 +224,6 @@ impl Stacks {
             let (file, function, lines) =
                 (view.file.decode(), view.function.decode(), interpreter.lines(view));
             self.codes.push(Code {
-                short_lived: file.starts_with('<') || function == "<module>",
                 file,
                 function,
                 first_line: view.first_line,

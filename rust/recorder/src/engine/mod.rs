@@ -1,15 +1,17 @@
 //! All that a recording knows, and the calls that move it on. It does no I/O.
 
+mod events;
 mod inquiry;
 mod script;
 
 use std::sync::Arc;
 
+use events::Waiting;
 use inquiry::Inquiry;
 pub use inquiry::{Found, Holder, LiveBlock};
 use memprof_format::tables::{DeviceRow, NoteRow, ProgressRow, TrafficRow};
 use memprof_format::{Bytes, Category, Device, Micros, Phase, SiteId, Source, Status, Step};
-use memprof_tap::{Allocator, Event, Interpreter};
+use memprof_tap::Interpreter;
 
 use crate::host::HostFacts;
 use crate::meter::{AllocatorStats, Meter};
@@ -34,6 +36,7 @@ pub struct Engine {
     /// Set once the segment has ended, with the error that ended it.
     outcome: Option<(Status, Option<String>)>,
     sites: Sites,
+    waiting: Vec<Waiting>,
     tap_cuda: bool,
     /// `None` where copies and waits are not recorded.
     transfers: Option<Transfers>,
@@ -60,6 +63,7 @@ impl Engine {
             finished_steps: 0,
             outcome: None,
             sites: Sites::new(interpreter, rules, &mut outbox),
+            waiting: Vec::new(),
             tap_cuda,
             transfers: tap_transfers.then(Transfers::default),
             host: HostFacts::default(),
@@ -150,6 +154,16 @@ impl Engine {
         self.tapped().any(|tapped| tapped.tag(address, owner))
     }
 
+    /// Tags all of the blocks, or else none: if an address has no block, or two are the same.
+    pub fn tag_each(&mut self, owners: &[(usize, &Arc<Owner>)]) -> bool {
+        let mut addresses: Vec<_> = owners.iter().map(|(address, _)| *address).collect();
+        addresses.sort_unstable();
+        let mut is_block = |address| self.tapped().any(|tapped| tapped.block(address).is_some());
+        addresses.is_sorted_by(|a, b| a < b)
+            && addresses.into_iter().all(&mut is_block)
+            && owners.iter().all(|(address, owner)| self.tag(*address, owner))
+    }
+
     /// Whether the open step has a peak that will be listed when it ends.
     pub fn has_new_peak(&mut self) -> bool {
         self.tapped().any(|tapped| tapped.peaks.has_pending())
@@ -194,7 +208,8 @@ impl Engine {
 
     /// The site of the calling thread.
     pub fn site(&mut self) -> SiteId {
-        self.sites.current(self.phase, &mut self.outbox).id
+        let stack = self.sites.stack(self.phase);
+        self.sites.of(stack, self.phase, &mut self.outbox).id
     }
 
     /// Brackets the part of a step whose traffic is being estimated.
@@ -213,44 +228,6 @@ impl Engine {
 
     pub(crate) fn step(&self) -> Step {
         self.position.step
-    }
-
-    pub(crate) fn event(&mut self, event: Event) {
-        if self.awaits_forward && !matches!(event, Event::Free { .. }) {
-            self.notice_forward();
-        }
-        let phase = self.phase;
-        match event {
-            Event::Allocate { allocator, address, size, totals } => {
-                let Some(index) = self.tapped_index(allocator) else { return };
-                let site = self.sites.current(phase, &mut self.outbox);
-                self.meters[index].allocate(self.position.step, address, size.into(), site, totals);
-            }
-            Event::OutOfMemory { allocator, size, totals } => {
-                self.inquiry.failures += 1;
-                let Some(index) = self.tapped_index(allocator) else { return };
-                let site = self.sites.current(phase, &mut self.outbox);
-                self.meters[index].fail(self.position.step, size.into(), site, totals);
-            }
-            Event::Free { allocator, address, totals } => {
-                let Some(index) = self.tapped_index(allocator) else { return };
-                self.meters[index].free(
-                    phase,
-                    address,
-                    || self.sites.current(phase, &mut self.outbox),
-                    totals,
-                );
-            }
-            Event::Transfer { device, copy, blocked } => {
-                let Some(transfers) = &mut self.transfers else { return };
-                transfers.add(
-                    Device::Cuda(device),
-                    self.sites.current(phase, &mut self.outbox).id,
-                    copy,
-                    blocked,
-                );
-            }
-        }
     }
 
     pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
@@ -303,17 +280,5 @@ impl Engine {
 
     fn index_of(&self, device: Device) -> Option<usize> {
         self.meters.iter().position(|meter| meter.device == device)
-    }
-
-    /// A GPU can be used before anyone has declared it, and its first block must not be missed.
-    fn tapped_index(&mut self, allocator: Allocator) -> Option<usize> {
-        let device = match allocator {
-            Allocator::Cpu => Device::Cpu,
-            Allocator::Cuda(index) => Device::Cuda(index),
-        };
-        if self.tap_cuda && device != Device::Cpu && self.index_of(device).is_none() {
-            self.declare(DeviceRow { device, source: Source::Tap, reason: None, uuid: None });
-        }
-        self.index_of(device).filter(|index| self.meters[*index].blocks().is_some())
     }
 }

@@ -16,6 +16,7 @@ impl Engine {
     pub(super) fn notice_forward(&mut self) {
         if self.sites.is_in_a_model(&mut self.outbox) {
             self.awaits_forward = false;
+            self.catch_up();
             self.enter(Phase::Forward);
         }
     }

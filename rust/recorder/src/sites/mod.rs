@@ -79,6 +79,8 @@ pub struct Sites {
     by_stack: FxHashMap<(Option<NodeId>, Phase), Site>,
     /// Each site's stack, by the site's number.
     site_stacks: Vec<Option<NodeId>>,
+    /// The root of autograd's threads in the backward phase, once one has asked for it.
+    backward_root: Option<NodeId>,
     backward_line: Option<NodeId>,
 }
 
@@ -93,6 +95,7 @@ impl Sites {
             places: FxHashMap::default(),
             by_stack: FxHashMap::default(),
             site_stacks: Vec::new(),
+            backward_root: None,
             backward_line: None,
         };
         // These take the ids of `Site::BEFORE_RECORDING` and `Site::UNEXPLAINED`.
@@ -124,7 +127,7 @@ impl Sites {
     /// Notes the line that is about to begin backward, which on a GPU runs on another thread.
     pub fn begin_backward(&mut self, outbox: &mut Outbox) {
         let stack = self.stacks.capture(None);
-        self.backward_line = self.booking(stack, outbox).line;
+        (self.backward_line, self.backward_root) = (self.booking(stack, outbox).line, None);
     }
 
     /// Whether any stack so far has run through a marker with this label.
@@ -154,17 +157,21 @@ impl Sites {
         Site { origin: Origin::BeforeRecording, ..self.add(stack, Phase::Setup, &booking, outbox) }
     }
 
-    /// The site of the calling thread.
-    pub fn current(&mut self, phase: Phase, outbox: &mut Outbox) -> Site {
+    /// The stack of the calling thread.
+    pub fn stack(&mut self, phase: Phase) -> Option<NodeId> {
         let root = match thread_kind() {
-            ThreadKind::Autograd => {
-                let caller = self.backward_line.filter(|_| phase == Phase::Backward);
-                Some(self.stacks.made_up(caller, AUTOGRAD_THREAD.0))
+            ThreadKind::Autograd if phase == Phase::Backward => {
+                let new = || self.stacks.made_up(self.backward_line, AUTOGRAD_THREAD.0);
+                Some(*self.backward_root.get_or_insert_with(new))
             }
+            ThreadKind::Autograd => Some(self.stacks.made_up(None, AUTOGRAD_THREAD.0)),
             ThreadKind::Collective => Some(self.stacks.made_up(None, COLLECTIVE_THREAD.0)),
             ThreadKind::Other => None,
         };
-        let stack = self.stacks.capture(root);
+        self.stacks.capture(root)
+    }
+
+    pub fn of(&mut self, stack: Option<NodeId>, phase: Phase, outbox: &mut Outbox) -> Site {
         if let Some(site) = self.by_stack.get(&(stack, phase)) {
             return *site;
         }

@@ -1,7 +1,7 @@
 //! Counts the blocks that were released by Python's collector, and not when their last user was done.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use memprof_format::tables::CollectedRow;
 use memprof_format::{Bytes, Device};
@@ -12,21 +12,31 @@ use super::totals::Totals;
 use crate::sites::Site;
 
 thread_local! {
-    /// The number of the collection that this thread is running, or 0.
-    static COLLECTION: Cell<u64> = const { Cell::new(0) };
+    static RUNNING: Cell<Option<Collection>> = const { Cell::new(None) };
+}
+
+/// One run of the collector.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Collection(u32);
+
+impl Collection {
+    /// The one that this thread is in.
+    pub fn running() -> Option<Self> {
+        RUNNING.get()
+    }
 }
 
 /// Says that a collection starts or stops on this thread. It takes no lock.
 pub fn set_collecting(collecting: bool) {
-    static COLLECTIONS: AtomicU64 = AtomicU64::new(1);
-    COLLECTION.set(if collecting { COLLECTIONS.fetch_add(1, Ordering::Relaxed) } else { 0 });
+    static COLLECTIONS: AtomicU32 = AtomicU32::new(1);
+    RUNNING.set(collecting.then(|| Collection(COLLECTIONS.fetch_add(1, Ordering::Relaxed))));
 }
 
 #[derive(Default)]
 struct OfSite {
     bytes: Bytes,
     /// The latest collection, and what it released of earlier steps' blocks.
-    pile: (u64, Bytes),
+    pile: (Collection, Bytes),
     highest_pile: Bytes,
     /// The first and the last step that made a collected block.
     made_in: Option<(u32, u32)>,
@@ -43,12 +53,8 @@ impl OfSite {
 pub struct Collected(FxHashMap<Site, OfSite>);
 
 impl Collected {
-    /// Called for each block that is released, in the step that has the number `now`.
-    pub fn free(&mut self, block: &Block, now: u32) {
-        let collection = COLLECTION.get();
-        if collection == 0 {
-            return;
-        }
+    /// The collector has released a block, in the step that has the number `now`.
+    pub fn free(&mut self, block: &Block, collection: Collection, now: u32) {
         let site = self.0.entry(block.kind.site).or_default();
         site.bytes += block.kind.size;
         let (first, last) = site.made_in.unwrap_or((block.step, block.step));

@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub use blocks::Owner;
 use blocks::{Block, Blocks, Kind, Tag};
 use collected::Collected;
-pub use collected::set_collecting;
+pub use collected::{Collection, set_collecting};
 use growth::Growth;
 pub use growth::Time;
 use memprof_format::tables::ScalingRow;
@@ -122,7 +122,7 @@ impl Tapped {
 
     pub fn allocate(&mut self, phase: Phase, address: usize, size: Bytes, site: Site, torch: Option<Bytes>) {
         // Only an adopted block whose release is never reported can still be at this address.
-        self.forget(address);
+        self.forget(address, None);
         self.tracked += size;
         self.agree(torch);
         self.insert(phase, address, size, site);
@@ -135,10 +135,11 @@ impl Tapped {
         phase: Phase,
         address: usize,
         site: impl FnOnce() -> Site,
+        collection: Option<Collection>,
         torch: Option<Bytes>,
     ) -> Bytes {
         let before = self.total();
-        let known = self.forget(address);
+        let known = self.forget(address, collection);
         self.agree(torch);
         let size = known.unwrap_or((before - self.total()).max(Bytes::ZERO));
         if size > Bytes::ZERO {
@@ -189,7 +190,7 @@ impl Tapped {
         self.peaks.reach(phase, level);
     }
 
-    fn forget(&mut self, address: usize) -> Option<Bytes> {
+    fn forget(&mut self, address: usize, collection: Option<Collection>) -> Option<Bytes> {
         let block = self.blocks.remove(address)?;
         let size = block.kind.size;
         self.event += 1;
@@ -199,7 +200,9 @@ impl Tapped {
             block.kind.owner_category(),
             Some(Category::Parameters | Category::Buffers | Category::OptimizerState)
         );
-        self.collected.free(&block, self.steps);
+        if let Some(collection) = collection {
+            self.collected.free(&block, collection, self.steps);
+        }
         if let Some(trace) = &mut self.trace {
             trace.free(&block, self.event);
         }

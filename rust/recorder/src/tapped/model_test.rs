@@ -139,7 +139,7 @@ fn play(actions: &[Action]) -> (Naive, Outbox) {
             Action::Toggle { address, size, line } => {
                 let site = site(line, phase);
                 let change = if let Some(block) = naive.live.remove(&address) {
-                    meter.free(phase, address, || site, None);
+                    meter.free(phase, address, || site, None, None);
                     naive.blocks[block].spans.1 = Some(span);
                     *naive.freed.entry(site.id).or_default() += naive.blocks[block].size;
                     -naive.blocks[block].size
@@ -243,7 +243,7 @@ fn a_phase_that_climbs_for_ever_keeps_a_short_log() {
     let site = site(1, Phase::Predict);
     for length in 1..10_000_usize {
         tapped.allocate(Phase::Predict, length, Bytes::from(length), site, None);
-        tapped.free(Phase::Predict, length - 1, || site, None);
+        tapped.free(Phase::Predict, length - 1, || site, None, None);
     }
     assert!(tapped.peaks.log_length() < 10);
 }

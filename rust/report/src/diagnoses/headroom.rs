@@ -90,8 +90,10 @@ fn checkpointing(case: &Case<'_>) -> Option<String> {
     for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
         *layers.entry(layer(&case.code.site(group.site).module)).or_default() += group.bytes();
     }
+    // At a larger batch they will be a larger share of the peak than they are now.
+    let all: Bytes = layers.values().copied().sum();
     let mut layers: Vec<_> =
-        layers.into_iter().filter(|(name, bytes)| !name.is_empty() && *bytes * 100 >= peak.bytes).collect();
+        layers.into_iter().filter(|(name, bytes)| !name.is_empty() && *bytes * 100 >= all).collect();
     layers.sort_by_key(|(_, bytes)| Reverse(*bytes));
     let named: Vec<_> =
         layers.iter().take(MAX_MODULES).map(|(name, bytes)| format!("{name} ({bytes})")).collect();

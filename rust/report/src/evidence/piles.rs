@@ -54,8 +54,8 @@ struct Suspect<'a> {
 
 struct Member<'a> {
     site: SiteId,
-    /// How much of the site's growth is this holder's.
-    share: f64,
+    /// How much of the site's growth is this holder's: of its bytes, and of its blocks.
+    share: [f64; 2],
     bytes: Bytes,
     growth: Option<&'a GrowthRow>,
     holder: Option<&'a HolderRow>,
@@ -74,7 +74,7 @@ impl<'a> Suspect<'a> {
         let cycle = best(&|row| row.kind == HolderKind::Cycle);
         let variable =
             best(&|row| !matches!(row.kind, HolderKind::Model | HolderKind::Cycle) && explains(row));
-        let member = |holder| Member { site, share: 1.0, bytes, growth: self.growth, holder };
+        let member = |holder| Member { site, share: [1.0; 2], bytes, growth: self.growth, holder };
         if (cycle.is_some() || self.collected.is_some()) && variable.is_none_or(|row| row.blocks < 4) {
             return Some((None, member(cycle)));
         }
@@ -90,23 +90,25 @@ impl<'a> Suspect<'a> {
     /// As [`Self::judge`], but shares a site out among the variables that each keep many of its blocks.
     fn members(&self, site: SiteId) -> Vec<(Option<&'a str>, Member<'a>)> {
         let Some((root, member)) = self.judge(site) else { return Vec::new() };
-        let mut roots = BTreeMap::<&str, (Bytes, &HolderRow)>::new();
+        let mut roots = BTreeMap::<&str, (Bytes, i64, &HolderRow)>::new();
         let alike =
             |row: &&&HolderRow| member.holder.is_some_and(|own| (own.walk, own.kind) == (row.walk, row.kind));
         for row in self.holders.iter().filter(alike).filter(|row| row.blocks > 2) {
-            roots.entry(&row.root).or_insert((Bytes::ZERO, row)).0 += row.bytes;
+            let (bytes, blocks, _) = roots.entry(&row.root).or_insert((Bytes::ZERO, 0, row));
+            (*bytes, *blocks) = (*bytes + row.bytes, blocks.saturating_add(row.blocks));
         }
         if root.is_none() || roots.len() < 2 {
             return vec![(root, member)];
         }
-        let total: Bytes = roots.values().map(|(bytes, _)| *bytes).sum();
-        let parts = roots.into_iter().map(|(root, (bytes, row))| {
-            let share = bytes.0 as f64 / total.0 as f64;
+        let total: Bytes = roots.values().map(|(bytes, ..)| *bytes).sum();
+        let count: f64 = roots.values().map(|(_, blocks, _)| *blocks as f64).sum();
+        let parts = roots.into_iter().map(|(root, (bytes, blocks, row))| {
+            let share = [bytes.0 as f64 / total.0 as f64, blocks as f64 / count];
             (
                 Some(root),
                 Member {
                     share,
-                    bytes: words::bytes(member.bytes.0 as f64 * share),
+                    bytes: words::bytes(member.bytes.0 as f64 * share[0]),
                     holder: Some(row),
                     ..member
                 },
@@ -171,16 +173,16 @@ fn pile(garbage: bool, mut members: Vec<Member<'_>>) -> Pile<'_> {
         false => Keeper::Variable,
     };
     members.sort_by_key(|member| Reverse(member.bytes));
-    let sum = |figure: fn(&GrowthRow) -> f64| -> f64 {
-        members.iter().filter_map(|member| Some(figure(member.growth?) * member.share)).sum()
+    let sum = |share: usize, figure: fn(&GrowthRow) -> f64| -> f64 {
+        members.iter().filter_map(|member| Some(figure(member.growth?) * member.share[share])).sum()
     };
     Pile {
         keeper,
         holder: members.iter().find_map(|member| member.holder),
         sites: members.iter().map(|member| member.site).collect(),
         bytes,
-        blocks: words::bytes(sum(|growth| growth.grown_blocks as f64)).0,
-        bytes_per_step: sum(|growth| growth.recent_bytes.0 as f64 / growth.recent_steps.max(1) as f64),
+        blocks: words::bytes(sum(1, |growth| growth.grown_blocks as f64)).0,
+        bytes_per_step: sum(0, |growth| growth.recent_bytes.0 as f64 / growth.recent_steps.max(1) as f64),
         growth: members.iter().find_map(|member| member.growth),
     }
 }

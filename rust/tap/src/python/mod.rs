@@ -4,6 +4,7 @@
 //! allocator. There is no need to: a thread's own frames cannot change while it is in here, each
 //! frame keeps its code object alive, and the parts of a code object that are read never change.
 
+pub(crate) mod deaths;
 mod layout;
 mod line_table;
 
@@ -31,12 +32,10 @@ pub struct Interpreter {
     this_thread_state: ThisThreadState,
 }
 
-/// A frame as it lies in memory. Equal ones very likely, but not surely, run the same code: a
-/// code object can die and another take its address.
+/// A frame as it lies in memory. Equal ones run the same code while [`deaths::count`] stands still.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RawFrame {
     pub code: usize,
-    line_table: usize,
     pub instruction: u32,
     /// The address of the first argument, in frames of the watched function. It is never followed.
     pub receiver: usize,
@@ -76,7 +75,15 @@ unsafe fn read<T>(base: usize, offset: usize) -> T {
     unsafe { ((base + offset) as *const T).read() }
 }
 
+/// Takes two words into a hash, by folding the halves of their product. The constants are digits of pi.
+#[allow(clippy::cast_possible_truncation, reason = "each half is taken by itself")]
+fn mix(hash: u64, a: u64, b: u64) -> u64 {
+    let product = u128::from(hash ^ a ^ 0x243f_6a88_85a3_08d3) * u128::from(b ^ 0xa409_3822_299f_31d1);
+    (product >> 64) as u64 ^ product as u64
+}
+
 impl Interpreter {
+    /// Call it with the GIL held, and only if stacks are wanted: it patches the interpreter.
     pub fn find() -> Result<Self, Unavailable> {
         let (Some(version), Some(this_thread_state)) =
             (system::exported(c"Py_GetVersion"), system::exported(c"PyGILState_GetThisThreadState"))
@@ -93,49 +100,79 @@ impl Interpreter {
             )
         };
         let unknown = || Unavailable::Python(version.split(" (").next().unwrap_or_default().to_owned());
-        Ok(Self { layout: layout::of_version(&version).ok_or_else(unknown)?, this_thread_state })
+        let layout = layout::of_version(&version).filter(|_| deaths::install()).ok_or_else(unknown)?;
+        Ok(Self { layout, this_thread_state })
     }
 
-    /// Fills `frames` with this thread's frames, innermost first. `watched` is the address of the
-    /// code object whose receiver is wanted; its function must have an argument.
-    pub(crate) fn walk(&self, watched: usize, frames: &mut Vec<RawFrame>) {
+    /// Calls `visit` with each of this thread's Python frames, innermost first: its address, its code
+    /// and its receiver. `watched` is the address of the code object whose receiver is wanted; its
+    /// function must have an argument.
+    #[inline]
+    fn each_frame(&self, watched: usize, mut visit: impl FnMut(usize, usize, usize)) {
         let layout = &self.layout;
-        frames.clear();
         // SAFETY: the thread state is this thread's own or null, the offsets are this version's,
         // and the module's comment says why what they lead to holds still.
         unsafe {
             let follow = |from, offset: &usize| if from == 0 { 0 } else { read::<usize>(from, *offset) };
             let mut frame = layout.to_frame.iter().fold((self.this_thread_state)(), follow);
             while frame != 0 {
-                let code = read::<usize>(frame, layout.frame_code) & !REFERENCE_FLAGS;
-                if let Some(instruction) = self.instruction(frame, code) {
+                if layout.inline.is_none_or(|inline| read::<u8>(frame, inline.frame_owner) < OWNED_BY_C) {
+                    let code = read::<usize>(frame, layout.frame_code) & !REFERENCE_FLAGS;
                     let receiver = if code == watched { read(frame, layout.frame_locals) } else { 0 };
-                    frames.push(RawFrame {
-                        code,
-                        line_table: read(code, layout.code_line_table),
-                        instruction,
-                        receiver: receiver & !REFERENCE_FLAGS,
-                    });
+                    visit(frame, code, receiver & !REFERENCE_FLAGS);
                 }
                 frame = read(frame, layout.frame_previous);
             }
         }
     }
 
+    /// A hash of where each of this thread's frames is, or `None` if it has none. Unlike [`Self::walk`]
+    /// it reads no code object, which is seldom in the processor's cache.
+    pub(crate) fn fingerprint(&self, watched: usize) -> Option<u64> {
+        let (mut hash, offset) = (None, self.layout.frame_instruction);
+        self.each_frame(watched, |frame, code, receiver| {
+            // SAFETY: the frame is live, and the field has this type in this version.
+            let instruction = unsafe {
+                if self.layout.inline.is_some() {
+                    read(frame, offset)
+                } else {
+                    read::<u32>(frame, offset).into()
+                }
+            };
+            let inner = mix(hash.unwrap_or(0), instruction, code as u64);
+            hash = Some(if receiver == 0 { inner } else { mix(inner, receiver as u64, 0) });
+        });
+        hash
+    }
+
+    pub(crate) fn is_in(&self, watched: usize) -> bool {
+        let mut found = false;
+        self.each_frame(watched, |_, code, _| found |= code == watched);
+        found
+    }
+
+    /// Fills `frames` with this thread's frames, innermost first, and follows their code's deaths.
+    pub(crate) fn walk(&self, watched: usize, frames: &mut Vec<RawFrame>) {
+        frames.clear();
+        self.each_frame(watched, |frame, code, receiver| {
+            deaths::follow(code);
+            // SAFETY: the frame is live, and this is its code.
+            let instruction = unsafe { self.instruction(frame, code) };
+            frames.extend(instruction.map(|instruction| RawFrame { code, instruction, receiver }));
+        });
+    }
+
     /// The index of the running instruction, or `None` for a frame that Python itself would hide.
     ///
     /// # Safety
-    /// `frame` must be one of this thread's frames, and `code` what its code field holds.
+    /// `frame` must be one of this thread's Python frames, and `code` its code object.
     unsafe fn instruction(&self, frame: usize, code: usize) -> Option<u32> {
-        // SAFETY: the frame is live, and `code` is only followed once the owner shows it to be code.
+        // SAFETY: the frame is live, and keeps its code alive.
         unsafe {
             let Some(inline) = self.layout.inline else {
                 return u32::try_from(read::<i32>(frame, self.layout.frame_instruction)).ok();
             };
             let owner = read::<u8>(frame, inline.frame_owner);
-            if owner >= OWNED_BY_C {
-                return None;
-            }
             let pointer = read::<usize>(frame, self.layout.frame_instruction);
             let index = u32::try_from(pointer.checked_sub(code + inline.code_instructions)? / 2).ok()?;
             (owner == OWNED_BY_GENERATOR || index >= read(code, inline.code_first_traceable)).then_some(index)
@@ -148,15 +185,13 @@ impl Interpreter {
     pub(crate) unsafe fn view<'a>(&self, frame: &RawFrame) -> CodeView<'a> {
         // SAFETY: the frame is still live, so its code object, and that object's strings, are too.
         unsafe {
-            let length = read(frame.line_table, layout::LENGTH);
+            let table = read::<usize>(frame.code, self.layout.code_line_table);
+            let length = read(table, layout::LENGTH);
             CodeView {
                 file: self.text(read(frame.code, self.layout.code_filename)),
                 function: self.text(read(frame.code, self.layout.code_name)),
                 first_line: read(frame.code, self.layout.code_first_line),
-                line_table: slice::from_raw_parts(
-                    (frame.line_table + layout::BYTES_DATA) as *const u8,
-                    length,
-                ),
+                line_table: slice::from_raw_parts((table + layout::BYTES_DATA) as *const u8, length),
             }
         }
     }
