@@ -15,8 +15,7 @@ from typing import Any, Protocol
 
 import torch
 
-from lightning_memprof import _native, _private, _storages
-from lightning_memprof._flat_batches import FlatBatches
+from lightning_memprof import _native, _private, _quick_tags, _storages
 
 # While every step sets a new peak, as in a leak, walking the model takes at most 1/this of the time.
 _WALK_BUDGET = 200
@@ -46,12 +45,10 @@ class Owners:
         self._optimizers = optimizers
         self._adopt_cpu = adopt_cpu
         self._modules: list[tuple[int, str]] | None = None
-        # Modules are referred to weakly, and tensors not at all: a weak reference to a tensor
-        # makes `torch.utils.swap_tensors` fail.
-        self._parameters: list[tuple[weakref.ref[torch.nn.Module], str, str, str]] = []
+        self._slots: list[_quick_tags.Slot] = []
         self._gradient_owners: dict[str, _native.Owner] = {}
-        self._gradients_in_order = _native.Owners([])
-        self._flat_batches = FlatBatches(recorder)
+        self._quick_gradients = _quick_tags.Gradients(recorder, optimizers)
+        self._quick_batches = _quick_tags.Batches(recorder)
         self._untracked: dict[str, int] = {}
         self.batch_bytes = 0
         self._steps = 0
@@ -63,7 +60,7 @@ class Owners:
 
     def tag_batch(self, batch: Any) -> None:
         with _private.without_torch_function():
-            if not self._untracked.get("inputs") and (size := self._flat_batches.tag(batch)) is not None:
+            if not self._untracked.get("inputs") and (size := self._quick_batches.tag(batch)) is not None:
                 self.batch_bytes = size
                 return
             found = [
@@ -74,27 +71,17 @@ class Owners:
 
     def tag_gradients(self) -> None:
         with _private.without_torch_function():
-            if not self._tag_gradients_as_before():
+            if not self._quick_gradients.tag():
                 self._tag_gradients_afresh()
 
-    def _tag_gradients_as_before(self) -> bool:
-        """The quick way, for the usual step: each gradient has a block to itself, as it did before."""
-        own = _private.own_parameters
-        try:
-            addresses = [
-                gradient.data_ptr()
-                if (parameter := own(module())[key]).is_leaf and (gradient := parameter.grad) is not None
-                else None
-                for module, key, _, _ in self._parameters
-            ]
-        except (AttributeError, KeyError, RuntimeError):
-            return False
-        return self._recorder.tag_each(addresses, self._gradients_in_order)
-
     def _tag_gradients_afresh(self) -> None:
-        known = self._gradient_owners
-        self._tag("gradients", self._gradients(), known)
-        self._gradients_in_order = _native.Owners([known.get(name) for _, _, name, _ in self._parameters])
+        found = ((_quick_tags.gradient_of(slot.parameter()), slot) for slot in self._slots)
+        gradients = ((each, slot.gradient_name, slot.path) for each, slot in found if each is not None)
+        known = len(self._gradient_owners)
+        self._tag("gradients", gradients, self._gradient_owners)
+        # Where the quick way never applies, as with sharded gradients, nothing new is learned either.
+        if known == 0 or len(self._gradient_owners) > known:
+            self._quick_gradients.learn(self._slots, self._gradient_owners)
 
     def refresh_if_needed(self) -> None:
         """Called just before a step ends."""
@@ -113,8 +100,8 @@ class Owners:
             self._modules = addresses
             self._recorder.name_modules(id(_private.module_call_code()), addresses)
         parameters = _members(modules, _private.own_parameters)
-        self._parameters = [
-            (weakref.ref(module), key, f"{name}.grad", path)
+        self._slots = [
+            _quick_tags.Slot(weakref.ref(module), key, f"{name}.grad", path)
             for module, key, (_, name, path) in parameters.values()
         ]
         self._gradient_owners.clear()
@@ -126,13 +113,6 @@ class Owners:
             self._tag("optimizer_state", self._state({key: named for key, (*_, named) in parameters.items()}))
         now = time.monotonic()
         self._next_walk = now + (now - started) * _WALK_BUDGET
-
-    def _gradients(self) -> Iterator[Named]:
-        for reference, key, name, path in self._parameters:
-            module = reference()
-            parameter = None if module is None else _private.own_parameters(module).get(key)
-            if parameter is not None and parameter.is_leaf and (gradient := parameter.grad) is not None:
-                yield gradient, name, path
 
     def _stateful(self) -> Iterator[tuple[str, dict[Any, Any]]]:
         for optimizer in self._optimizers():

@@ -7,7 +7,6 @@ the top, because every Trainer loads it.
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -140,8 +139,11 @@ def only_accumulates(trainer: Any) -> bool:
 
 def step_to_log(trainer: Any) -> int | None:
     """The loggers' step, if Lightning is about to log the training batch that has just ended."""
-    due = trainer._logger_connector.should_update_logs and not only_accumulates(trainer)
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped) if due else None
+    step: int = trainer.fit_loop.epoch_loop._batches_that_stepped
+    # Asking Lightning takes several times as long as ruling most steps out.
+    if (step + 1) % (trainer.log_every_n_steps or 1) and not trainer.should_stop:
+        return None
+    return step if trainer._logger_connector.should_update_logs and not only_accumulates(trainer) else None
 
 
 def never_compiled(function: Function) -> Function:
@@ -195,8 +197,8 @@ def module_call_code() -> CodeType:
     return torch.nn.Module._wrapped_call_impl.__code__
 
 
-# Not a function, which would take longer than the rest of the search for a step's gradients.
-own_parameters: Callable[[Any], dict[str, Any]] = operator.attrgetter("_parameters")
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

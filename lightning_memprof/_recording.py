@@ -111,6 +111,9 @@ class Recording:
             raise
 
     def enter(self, phase: str) -> None:
+        # Each backward notes the line that begins it.
+        if phase == self.phase and phase != "backward":
+            return
         if phase != self.phase and self._gpus.counted:
             self._gpus.read_counters()
         self.phase = phase

@@ -23,7 +23,7 @@ _MAX_REMEMBERED = 4096
 class Relay:
     _memprof_profiler: Any
     _memprof_stage: Stage
-    # With no profiler, an action has no state. Reusing it makes a step's thirty cost less than before.
+    # With no profiler, an action has no state. Reusing it is cheaper than what Lightning does for none.
     _memprof_actions: dict[str, AbstractContextManager[Any]]
 
     def __init__(self, profiler: Any, stage: Stage) -> None:
@@ -55,20 +55,18 @@ class Relay:
         if kind := _private.action_kind(action_name):
             self._memprof_stage.tell("action_stop", kind)
 
-    def profile(self, action_name: str) -> AbstractContextManager[Any]:
-        theirs: AbstractContextManager[Any]
+    def profile(self, action_name: str) -> Any:
+        profiler = self._memprof_profiler
         # Inside a compiled step, hearing an action would break the graph. None there is a boundary.
         if is_dynamo_compiling():
-            theirs = self._memprof_profiler.profile(action_name)
-            return theirs
+            return profiler.profile(action_name)
         if (known := self._memprof_actions.get(action_name)) is not None:
             return known
         stage, kind = self._memprof_stage, _private.action_kind(action_name)
         reusable = (
-            _private.is_idle_action(self._memprof_profiler, action_name)
-            and len(self._memprof_actions) < _MAX_REMEMBERED
+            _private.is_idle_action(profiler, action_name) and len(self._memprof_actions) < _MAX_REMEMBERED
         )
-        theirs = nullcontext(action_name) if reusable else self._memprof_profiler.profile(action_name)
+        theirs = nullcontext(action_name) if reusable else profiler.profile(action_name)
         action = _Watched(stage, kind, theirs) if kind or stage.watches_every_action else theirs
         if reusable:
             self._memprof_actions[action_name] = action

@@ -12,6 +12,7 @@ thread_local! {
 }
 
 /// Runs `action`. If it panics, returns where and why. Panics anywhere else are printed as ever.
+#[inline]
 pub fn catch_panic<R>(action: impl FnOnce() -> R) -> Result<R, String> {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {

@@ -68,6 +68,7 @@ pub fn observe<R>(action: impl FnOnce() -> R) -> (R, Vec<Event>) {
     (result, std::mem::take(&mut log.0.lock().unwrap_or_else(PoisonError::into_inner)))
 }
 
+#[inline]
 pub(crate) fn dispatch(event: Event) {
     let Some(sinks) = sinks() else { return };
     for sink in sinks.read().unwrap_or_else(PoisonError::into_inner).iter() {

@@ -109,6 +109,7 @@ impl Stacks {
     }
 
     /// The calling thread's stack, hung under `root`. That is `root` itself if it has no frames.
+    #[inline]
     pub fn capture(&mut self, root: Option<NodeId>) -> Option<NodeId> {
         let fingerprint = self.interpreter.as_ref().and_then(|python| python.fingerprint(self.watched));
         let Some(fingerprint) = fingerprint else { return root };

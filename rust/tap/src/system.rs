@@ -15,6 +15,7 @@ pub enum ThreadKind {
     Other,
 }
 
+#[inline]
 pub fn thread_kind() -> ThreadKind {
     thread_local! {
         static KIND: Cell<Option<ThreadKind>> = const { Cell::new(None) };

@@ -21,12 +21,15 @@ pub(super) struct Waiting {
 }
 
 impl Engine {
+    #[inline]
     pub(crate) fn event(&mut self, event: Event) {
         if self.awaits_forward && !matches!(event, Event::Free { .. }) {
             self.notice_forward();
         }
-        let stack = self.sites.stack(self.phase);
-        self.waiting.push(Waiting { event, stack, collection: Collection::running() });
+        // Written first, so that the cache fetches its place while the stack is being read.
+        let index = self.waiting.len();
+        self.waiting.push(Waiting { event, stack: None, collection: Collection::running() });
+        self.waiting[index].stack = self.sites.stack(self.phase);
         // The time of a failure says which rank failed first.
         if self.waiting.len() >= MAX_WAITING || matches!(event, Event::OutOfMemory { .. }) {
             self.catch_up();

@@ -158,6 +158,7 @@ impl Sites {
     }
 
     /// The stack of the calling thread.
+    #[inline]
     pub fn stack(&mut self, phase: Phase) -> Option<NodeId> {
         let root = match thread_kind() {
             ThreadKind::Autograd if phase == Phase::Backward => {

@@ -38,6 +38,7 @@ pub fn follow(code: usize) {
 }
 
 /// While this stands still, each address that is followed holds the same code.
+#[inline]
 pub fn count() -> u64 {
     DEATHS.load(Relaxed)
 }

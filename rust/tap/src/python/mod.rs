@@ -77,6 +77,7 @@ unsafe fn read<T>(base: usize, offset: usize) -> T {
 
 /// Takes two words into a hash, by folding the halves of their product. The constants are digits of pi.
 #[allow(clippy::cast_possible_truncation, reason = "each half is taken by itself")]
+#[inline]
 fn mix(hash: u64, a: u64, b: u64) -> u64 {
     let product = u128::from(hash ^ a ^ 0x243f_6a88_85a3_08d3) * u128::from(b ^ 0xa409_3822_299f_31d1);
     (product >> 64) as u64 ^ product as u64
@@ -128,6 +129,7 @@ impl Interpreter {
 
     /// A hash of where each of this thread's frames is, or `None` if it has none. Unlike [`Self::walk`]
     /// it reads no code object, which is seldom in the processor's cache.
+    #[inline]
     pub(crate) fn fingerprint(&self, watched: usize) -> Option<u64> {
         let (mut hash, offset) = (None, self.layout.frame_instruction);
         self.each_frame(watched, |frame, code, receiver| {
