@@ -100,8 +100,9 @@ def test_two_lists_that_one_line_feeds(fit):
         for kept, size in ((model.kept, 3), (model.other, 2)):
             kept.append(model.block(size))
 
-    leaks = {leak["holder"]: leak["figures"]["bytes_per_step"] for leak in serious(fit(Stepping(work)))}
-    assert leaks == {"model.kept[*]": 3 * MIB, "model.other[*]": 2 * MIB}
+    leaks = {leak["holder"]: leak["figures"] for leak in serious(fit(Stepping(work)))}
+    leaks = {holder: (figures["bytes_per_step"], figures["blocks"]) for holder, figures in leaks.items()}
+    assert leaks == {"model.kept[*]": (3 * MIB, 24), "model.other[*]": (2 * MIB, 24)}
 
 
 def test_a_bound_that_could_never_be_reached(fit):
@@ -383,9 +384,11 @@ def test_a_leak_that_will_fill_the_device_is_warned_of_once_in_time(
     tmp_path, accelerator, caplog, steps, warnings
 ):
     heard = []
+    # The job is told once the leak is a fiftieth of the device, which 40 steps must reach.
+    size = max(64, torch.cuda.mem_get_info()[1] // MIB // 1024 * 2) if accelerator == "cuda" else 64
 
     def work(model, step):
-        model.kept.append(model.block(64))
+        model.kept.append(model.block(size))
         heard.append(len(caplog.records))
         model.trainer.should_stop = step == 39
 
@@ -395,5 +398,5 @@ def test_a_leak_that_will_fill_the_device_is_warned_of_once_in_time(
         planted.trainer(tmp_path, accelerator=accelerator, min_epochs=0).fit(Stepping(work), loader)
     assert heard[-1] == len(caplog.records) == warnings
     for record in caplog.records:
-        assert "model.kept[*] gains 64.0 MiB a step" in record.getMessage()
-    assert found(merge(tmp_path), "leak")["bytes"] == 40 * 64 * MIB
+        assert f"model.kept[*] gains {size}.0 MiB a step" in record.getMessage()
+    assert found(merge(tmp_path), "leak")["bytes"] == 40 * size * MIB

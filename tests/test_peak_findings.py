@@ -7,7 +7,7 @@ import planted
 import pytest
 import torch
 import torchmetrics
-from product import MIB, device, merge
+from product import MIB, device, line_of, merge
 from torch import nn
 from torch.utils.data import DataLoader
 from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
@@ -44,6 +44,20 @@ def test_logits_over_a_large_vocabulary(fit):
     assert (peak["kind"], peak["severity"]) == ("line", "info")
     assert peak["bytes"] >= 3 * 128 * 200_000 * 4
     assert "chunks" in peak["fix"]
+
+
+def test_a_workspace_that_step_zero_makes_is_not_to_be_computed_in_chunks(fit):
+    class Lazy(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 0:
+                self.workspace = torch.empty(128 * MIB, dtype=torch.uint8, device=self.device)
+                self.first = torch.empty(MIB, dtype=torch.uint8, device=self.device)
+            else:
+                self.first = None
+            return super().training_step(batch, batch_idx)
+
+    report = fit(Lazy())
+    assert [finding["message"] for finding in report["findings"] if "chunks" in finding["fix"]] == []
 
 
 def test_scratch_in_the_first_step(fit):
@@ -134,7 +148,10 @@ def test_a_metric_that_gathers_all_predictions(fit):
     spike = only_warning(report, "phase-spike")
     assert spike["holder"] == "model.predictions.value[*]"
     # The predictions, their concatenation, and in some versions of torchmetrics a copy of that.
-    assert spike["figures"]["peak_bytes"] // MIB in (128, 192)
+    # Some versions of torch keep cuBLAS's workspaces, which training has made in forward and in backward.
+    lines, forward = device(report)["peak"]["by_line"], line_of(__file__, "wide")
+    kept = sum(row["bytes"] for row in lines if row["label"] == "backward" or row["line"] == forward)
+    assert (spike["figures"]["peak_bytes"] - kept) // MIB in (128, 192)
     assert found(report, "leak")["cause"] == "phase-spike"
 
 

@@ -158,7 +158,7 @@ pub struct ScalingRow {
     pub fixed_bytes: Bytes,
     /// The part that grows in proportion to the batch.
     pub scaling_bytes: Bytes,
-    /// The step's largest block that does.
+    /// The largest block that does, of those that can find the allocator crowded.
     pub largest_bytes: Bytes,
 }
 

@@ -15,6 +15,8 @@ use crate::sites::Origin;
 
 /// A step that releases more blocks than this is not split.
 const MAX_FREED: usize = 200_000;
+/// Above this share of the peak, a large request may find no free segment to itself.
+const CROWDED: f64 = 0.8;
 
 /// What is known to be the same for any batch.
 #[derive(Default)]
@@ -27,11 +29,15 @@ pub struct Constants {
 
 impl Constants {
     fn is_workspace(&self, block: &Block, freed: Option<i64>, device: Device) -> bool {
-        const EVENTS_OF_ONE_CALL: i64 = 3;
         let sizes = requests(block.kind.size, device);
-        freed.is_some_and(|freed| freed - block.born <= EVENTS_OF_ONE_CALL)
+        lasts_one_call(block, freed)
             && self.workspaces.iter().any(|size| device != Device::Cpu && sizes.contains(size))
     }
+}
+
+fn lasts_one_call(block: &Block, freed: Option<i64>) -> bool {
+    const EVENTS_OF_ONE_CALL: i64 = 3;
+    freed.is_some_and(|freed| freed - block.born <= EVENTS_OF_ONE_CALL)
 }
 
 /// The requests that can give a block of this size.
@@ -136,39 +142,62 @@ impl Trace {
         for (kind, count) in blocks.old() {
             level[usize::from(weights.scales(kind, false))] += kind.size * count;
         }
-        let (mut changes, mut largest_bytes) = (Vec::new(), Bytes::ZERO);
+        let mut changes = Vec::new();
         for (block, freed) in lives {
             let scales = !constants.is_workspace(block, freed, device)
                 && weights.scales(&block.kind, block.step == now);
-            let (size, part) = (block.kind.size, usize::from(scales));
-            largest_bytes = largest_bytes.max(size * i64::from(scales));
-            changes.push((block.born, part, size, (block.step == now).then_some(block.kind.site.phase)));
-            changes.extend(freed.map(|event| (event, part, Bytes::ZERO - size, None)));
+            let phase =
+                Some(block.kind.site.phase).filter(|phase| block.step == now && *phase < Phase::Validation);
+            // cuDNN makes do with less when a workspace is refused.
+            let strands = scales && !lasts_one_call(block, freed);
+            let made = Change { event: block.born, size: block.kind.size, scales, strands, phase };
+            changes.push(made);
+            changes.extend(freed.map(|event| Change {
+                event,
+                size: Bytes::ZERO - made.size,
+                phase: None,
+                ..made
+            }));
         }
-        changes.sort_by_key(|(event, ..)| *event);
-        let factors: Vec<_> =
-            (-12..=24).map(|half_octaves| 2_f64.powf(f64::from(half_octaves) / 2.0)).collect();
-        let mut highest = vec![(0.0, None); factors.len()];
-        for (_, part, size, phase) in changes {
-            level[part] += size;
-            let Some(phase) = phase.filter(|phase| *phase < Phase::Validation) else { continue };
-            for (factor, highest) in factors.iter().zip(&mut highest) {
-                let total = level[0].0 as f64 + level[1].0 as f64 * factor;
-                if total > highest.0 {
-                    *highest = (total, Some((phase, level)));
-                }
-            }
-        }
-        let mut moments: Vec<_> = highest.into_iter().filter_map(|(_, moment)| moment).collect();
-        moments.dedup();
-        let row = |(phase, [fixed_bytes, scaling_bytes]): (_, [_; 2])| ScalingRow {
-            device,
-            step,
-            phase,
-            fixed_bytes,
-            scaling_bytes,
-            largest_bytes,
-        };
-        moments.into_iter().map(row).collect()
+        changes.sort_by_key(|change| change.event);
+        let moments: Vec<_> = changes
+            .into_iter()
+            .filter_map(|change| {
+                level[usize::from(change.scales)] += change.size;
+                let [fixed_bytes, scaling_bytes] = level;
+                let largest_bytes = change.size * i64::from(change.strands);
+                Some(ScalingRow {
+                    device,
+                    step,
+                    phase: change.phase?,
+                    fixed_bytes,
+                    scaling_bytes,
+                    largest_bytes,
+                })
+            })
+            .collect();
+        let factors = (-12..=24).map(|half_octaves| 2_f64.powf(f64::from(half_octaves) / 2.0));
+        let mut peaks: Vec<_> = factors.filter_map(|factor| peak_at(&moments, factor)).collect();
+        peaks.dedup();
+        peaks
     }
+}
+
+/// A block is made, or with a negative size released.
+#[derive(Clone, Copy)]
+struct Change {
+    event: i64,
+    size: Bytes,
+    scales: bool,
+    strands: bool,
+    /// Set where the step's own work makes it.
+    phase: Option<Phase>,
+}
+
+/// The highest moment with `factor` times the batch, and the largest block that is made near that height.
+fn peak_at(moments: &[ScalingRow], factor: f64) -> Option<ScalingRow> {
+    let total = |moment: &ScalingRow| moment.fixed_bytes.0 as f64 + moment.scaling_bytes.0 as f64 * factor;
+    let peak = moments.iter().rev().max_by(|a, b| total(a).total_cmp(&total(b)))?;
+    let crowded = moments.iter().filter(|moment| total(moment) >= total(peak) * CROWDED);
+    Some(ScalingRow { largest_bytes: crowded.map(|moment| moment.largest_bytes).max()?, ..peak.clone() })
 }

@@ -120,11 +120,15 @@ fn optimizer(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
 
 /// Logits, say, with their softmax, their casts and their gradients.
 fn large_tensors(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let unowned = || {
-        peak.blocks
-            .iter()
-            .filter(|group| matches!(group.category, Category::Activations | Category::Temporaries))
+    let is_unowned =
+        |group: &&BlockGroup| matches!(group.category, Category::Activations | Category::Temporaries);
+    // What step 0 makes and later steps only keep, such as cuBLAS's workspace, is no tensor of the step.
+    let later = case.highest(|peak| !peak.first_step).filter(|_| peak.first_step);
+    let is_kept = |group: &&BlockGroup| {
+        let mut kept = later.iter().flat_map(|later| &later.blocks);
+        kept.any(|kept| (kept.site, kept.category) == (group.site, Category::Retained))
     };
+    let unowned = || peak.blocks.iter().filter(is_unowned).filter(|group| !is_kept(group));
     let size = unowned().map(|group| group.block_bytes).max().filter(|size| *size * 10 >= peak.bytes)?;
     let large: Vec<_> = unowned().filter(|group| group.block_bytes * 21 >= size * 10).collect();
     let (bytes, count) = large
