@@ -1,4 +1,4 @@
-"""Makes steps and phases of a plain loop's module calls, its backward and its optimizers' steps."""
+"""Makes phases of a plain loop's module calls, backward and optimizers, and ends steps when `Clock` says."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from lightning_memprof import _native
 from lightning_memprof._holders import Root
 from lightning_memprof._inquiry import Settings
 from lightning_memprof._recording import Position, Recording
+from lightning_memprof._script.clock import Clock
 from lightning_memprof._script.models import Models
 
 # A loop that makes a new optimizer in each step must not search all objects each time.
@@ -36,13 +34,7 @@ class Loop:
         self._tell = tell
         self._searches = 0
         self._saw_backward = False
-        # With several optimizers, the steps go by the first, for as long as it is used.
-        self._clock: Callable[[], Any] = lambda: None
-        self._backward_ends_steps = False
-        self._has_just_ended = False
-        self._since_the_clock: set[int] = set()
-        self.steps = 0
-        self._by_hand = False
+        self.clock = Clock()
         self._calls_modules = False
         self._awaiting = False
         # The phases that `with` statements will return to, while no other boundary has passed.
@@ -54,7 +46,7 @@ class Loop:
     def close(self) -> None:
         if self._searches == 0:
             self._search()
-        if self.steps > 0:
+        if self.clock.steps > 0:
             # What follows the last step's end is the rest of its turn of the loop.
             self._recording.finish_batch(counted=False)
         self._recording.inquiry.loop_end()
@@ -64,23 +56,24 @@ class Loop:
         self._recording.note("script", _NO_STEPS)
 
     def backward_start(self) -> None:
+        self.clock.work_began()
         self._enter("backward")
         if not self._saw_backward:
             self._saw_backward = True
-            self._backward_ends_steps = not _native.instances_of(torch.optim.Optimizer)
+            self.clock.first_backward()
             self._recording.inquiry.describe(Settings())
             self._search()
 
     def backward_end(self) -> None:
         self._recording.owners.tag_gradients()
-        if self._backward_ends_steps and not self._by_hand:
+        if self.clock.ends_at_backward():
             self._tell("batch_end")
         else:
             self._await_forward(True)
 
     def optimizer_in_backward(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
-        self._backward_ends_steps = True
+        self.clock.optimizer_used(in_backward=True)
 
     def optimizer_start(self) -> None:
         self._enter("optimizer")
@@ -90,28 +83,22 @@ class Loop:
         self._enter("forward")
 
     def optimizer_used(self, optimizer: Any) -> None:
-        self._backward_ends_steps = False
+        self.clock.optimizer_used(in_backward=False)
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             self._search()
 
     def optimizer_stepped(self, optimizer: Any) -> None:
-        if self._by_hand:
+        if self.clock.ends_at_optimizer(optimizer):
+            self._tell("batch_end")
+        elif self.clock.by_hand:
             self._enter("between")
             self._await_forward(True)
-        elif self._clock() in (None, optimizer) or id(optimizer) in self._since_the_clock:
-            self._clock = weakref.ref(optimizer)
-            self._since_the_clock.clear()
-            self._tell("batch_end")
         else:
-            self._since_the_clock.add(id(optimizer))
             self._enter("forward")
 
     def step_by_hand(self) -> None:
-        # The first call is for the step that the optimizer has just ended, if it has.
-        ended = not self._by_hand and (self._has_just_ended or self.steps == 1)
-        self._by_hand = True
-        if not ended:
+        if self.clock.ends_by_hand():
             if self._searches == 0:
                 self._search()
             self._tell("batch_end")
@@ -119,15 +106,14 @@ class Loop:
     def batch_end(self) -> None:
         self._await_forward(False)
         self._interrupted.clear()
-        self.steps += 1
-        self._has_just_ended = True
+        self.clock.step_ended()
         self._recording.finish_batch()
-        self._recording.move(Position(self.steps), "data" if self._calls_modules else "forward")
+        self._recording.move(Position(self.clock.steps), "data" if self._calls_modules else "forward")
         self._await_forward(self._calls_modules)
 
     def phase_start(self, name: str, ticket: object) -> None:
         self._await_forward(False)
-        self._has_just_ended = False
+        self.clock.work_began()
         self._interrupted[ticket] = self._recording.phase
         self._recording.enter(name)
 
@@ -139,7 +125,6 @@ class Loop:
     def _enter(self, phase: str) -> None:
         self._await_forward(False)
         self._interrupted.clear()
-        self._has_just_ended &= phase != "backward"
         self._recording.enter(phase)
 
     def _await_forward(self, awaits: bool) -> None:

@@ -85,7 +85,7 @@ class Session:
         if hooks is not None:
             hooks.remove()
         if segment is not None and self.is_ours():
-            trained = isinstance(segment.listener, Loop) and segment.listener.steps > 0
+            trained = isinstance(segment.listener, Loop) and segment.listener.clock.steps > 0
             if not trained and not self._had_a_stage:
                 segment.tell("no_steps")
             # The Trainer's stages have printed their own summaries.
