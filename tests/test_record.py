@@ -2,12 +2,13 @@
 
 import gc
 import os
+import re
 import weakref
 
 import planted
 import pytest
 import torch
-from product import MIB, assert_peak_adds_up, device, merge, row_at, table
+from product import MIB, ROOT, assert_peak_adds_up, device, merge, row_at, table
 from torch import nn
 from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
 
@@ -106,6 +107,19 @@ def test_steps_and_phases_by_hand(tmp_path):
     assert merge(tmp_path)["ranks"][0]["steps"] == 3
     seen = peaks(tmp_path)
     assert [(seen[step, "data"], seen[step, "predict"]) for step in range(3)] == [(20, 30)] * 3
+
+
+def test_the_phases_that_can_be_named_are_the_formats(tmp_path):
+    vocabulary = (ROOT / "rust/format/src/vocabulary.rs").read_text()
+    variants = re.search(r"pub enum Phase \{(.*?)\}", vocabulary, re.DOTALL)[1]
+    names = [name.lower() for name in re.findall(r"^ +(\w+),", variants, re.MULTILINE)]
+    with lightning_memprof.record(tmp_path) as recording:
+        for name in names:
+            recording.phase(name)
+            planted.spike(1)
+        with pytest.raises(ValueError, match=rf"The phases are {', '.join(names)}\.$"):
+            recording.phase("")
+    assert {phase for _, phase in peaks(tmp_path)} == set(names)
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
