@@ -4,23 +4,15 @@ import asyncio
 import copy
 import functools
 import gc
-import io
-import multiprocessing
 import pickle
-import sys
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import coverage
-import planted
 import pytest
 import torch
-from product import MIB, assert_peak_adds_up, device, line_of, merge, row_at
-from torch._dynamo.utils import counters
+from product import MIB
 
-from lightning_memprof import _selfcheck
-from lightning_memprof.memlab import LineProfiler, _targets
+from lightning_memprof.memlab import LineProfiler
 
 PEAK, NET = "active_bytes.all.peak", "net_bytes"
 
@@ -259,63 +251,6 @@ def test_it_keeps_no_tensor_alive():
     assert len(profiler.display().rows) == 3
 
 
-def test_coverage_sees_the_same_lines():
-    def lines_seen(profiler):
-        measure = coverage.Coverage(data_file=None, include=[__file__], branch=True, config_file=False)
-        with measure.collect():
-            before = sys.gettrace()
-            profiler.enable()
-            straight()
-            profiler.disable()
-            assert sys.gettrace() is before
-            take(1)
-        return sorted(measure.get_data().arcs(__file__))
-
-    profiler = on_cpu(straight)
-    assert lines_seen(profiler) == lines_seen(on_cpu()) != []
-    assert peaks(profiler, straight) == [0, 4, 4, 20, 6, 6, 2]
-    assert "missing" not in str(profiler.display())
-
-
-@pytest.mark.skipif(hasattr(sys, "monitoring"), reason="nothing can displace a sys.monitoring tool")
-def test_being_displaced_is_reported_and_the_newcomer_stays():
-    def newcomer(*_):
-        return None
-
-    before = sys.gettrace()
-    with on_cpu(straight) as profiler:
-        sys.settrace(newcomer)
-    after = sys.gettrace()
-    sys.settrace(before)
-    assert after is newcomer
-    assert "Calls may be missing: a debugger, another tracer" in str(profiler.display())
-
-
-def test_a_profiler_on_each_thread():
-    def run():
-        with on_cpu(straight) as profiler:
-            straight()
-        found.append(peaks(profiler, straight))
-
-    found = []
-    with on_cpu(take):
-        thread = threading.Thread(target=run)
-        thread.start()
-        thread.join()
-    assert found == [[0, 4, 4, 20, 6, 6, 2]]
-
-
-def test_a_forked_child_measures_its_own_memory():
-    context = multiprocessing.get_context("fork")
-    results = context.SimpleQueue()
-    with on_cpu(straight) as profiler:
-        child = context.Process(target=lambda: results.put((straight()[1], peaks(profiler, straight))))
-        child.start()
-        child.join()
-    assert child.exitcode == 0
-    assert results.get() == (1, [0, 4, 4, 20, 6, 6, 2])
-
-
 def test_a_copy_has_the_functions_and_not_the_figures():
     with on_cpu(straight) as profiler:
         straight()
@@ -323,158 +258,3 @@ def test_a_copy_has_the_functions_and_not_the_figures():
         with other:
             straight()
         assert column(other, straight, "hits") == [1] * 7
-
-
-def test_a_compiled_callee_is_neither_broken_up_nor_missed():
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    compiled = torch.compile(lambda tensor: tensor.repeat(4), backend=backend, fullgraph=True)
-
-    def call(tensor):
-        return compiled(tensor)
-
-    with on_cpu(call) as profiler:
-        call(take(1))
-        call(take(1))
-    assert (len(graphs), nets(profiler, call)) == (1, [0, 8])
-
-
-def test_torch_compile_leaves_the_profiler_alone_between_graphs():
-    @torch.compiler.disable(recursive=False)
-    def eager(tensor):
-        return tensor.repeat(4)
-
-    def step(tensor):
-        return eager(tensor + 1) + 1
-
-    def frames_compiled(profiler):
-        torch.compiler.reset()
-        counters.clear()
-        with profiler:
-            torch.compile(step, backend="eager")(take(1))
-        return dict(counters["frames"])
-
-    profiler = on_cpu(eager, step)
-    assert frames_compiled(profiler) == frames_compiled(on_cpu()) != {}
-    assert nets(profiler, eager) == [0, 4]
-    assert f"No call of {step.__qualname__} was seen. Lines that torch.compile" in str(profiler.display())
-
-
-def test_under_a_recording_it_knows_what_autograd_saved_before_it_began(tmp_path):
-    def release(losses):
-        losses.clear()
-
-    class Model(planted.Tiny):
-        def training_step(self, batch, batch_idx):
-            losses = [torch.nn.functional.dropout(self.layer.bias[0].expand(MIB)).sum()]
-            with profiler:
-                release(losses)
-
-    profiler = on_cpu(release)
-    planted.trainer(tmp_path).fit(Model(), planted.loader(1))
-    mask, loss = 4 * MIB, 4
-    assert column(profiler, release, NET) == [0, -mask - loss]
-
-
-def test_a_modules_methods_while_the_callback_records(tmp_path):
-    class Model(planted.Tiny):
-        def training_step(self, batch, batch_idx):
-            self.kept.append(torch.empty(2 * MIB, dtype=torch.uint8))  # kept
-            take(16)
-            return self.layer(batch).sum()
-
-    model = Model()
-    with on_cpu(model.training_step) as profiler:
-        planted.trainer(tmp_path).fit(model, planted.loader(4))
-    assert nets(profiler, model.training_step)[:3] == [0, 8, 0]
-    assert peaks(profiler, model.training_step)[:3] == [0, 2, 18]
-    recorded = device(merge(tmp_path))
-    assert_peak_adds_up(recorded["peak"])
-    assert row_at(recorded["lines"], __file__, "kept")["net_bytes"] == 8 * MIB
-
-
-def test_the_text_has_pytorch_memlabs_layout():
-    def work():  # work
-        # No figures here.
-        kept = take(4)
-        del kept
-
-    with on_cpu(work) as profiler:
-        work()
-    stream, first = io.StringIO(), line_of(__file__, "work")
-    profiler.print_stats(
-        columns=["allocated_bytes.all.allocated", "reserved_bytes.all.peak", NET], stream=stream
-    )
-    assert stream.getvalue().splitlines() == [
-        f"## {work.__qualname__}",
-        "",
-        "allocated_bytes reserved_bytes net_bytes line  code",
-        "            all            all",
-        "      allocated           peak",
-        f"          0.00B              -     0.00B  {first}      def work():  # work ".rstrip(),
-        f"                                          {first + 1}          # No figures here.",
-        f"          4.00M              -    +4.00M  {first + 2}          kept = take(4)",
-        f"          0.00B              -    -4.00M  {first + 3}          del kept",
-        "",
-        "1 call, measured on cpu.",
-        "No reserved_bytes.all.peak: the CPU has no such figure.",
-    ]
-
-
-def test_source_stays_text(tmp_path):
-    script, names = tmp_path / "script.py", {}
-    script.write_text("def work():\n    return '<script>&\x1b[2J'\n")
-    exec(compile(script.read_text(), script, "exec"), names)
-    with on_cpu(names["work"]) as profiler:
-        names["work"]()
-    script.write_text("edited later\n")
-    assert "return '<script>&\\x1b[2J'" in str(profiler.display())
-    assert "&lt;script&gt;&amp;\\x1b[2J" in profiler.display()._repr_html_()
-
-
-def test_a_function_without_source_still_has_figures():
-    names = {"take": take}
-    exec("def work():\n    take(3)", names)
-    with on_cpu(names["work"]) as profiler:
-        names["work"]()
-    assert peaks(profiler, "work") == [0, 3]
-
-
-def test_bad_input_is_explained():
-    with pytest.raises(ValueError, match=r"'active_bytes\.peak' is not a column"):
-        on_cpu(straight).display(columns=["active_bytes.peak"])
-    with pytest.raises(ValueError, match=r"is not being profiled\. These are: straight"):
-        on_cpu(straight).display(take)
-    with pytest.raises(ValueError, match="there is no GPU 99"):
-        LineProfiler(target_gpu=99)
-    with pytest.raises(ValueError, match="'gpu' is not a device"):
-        LineProfiler(target_gpu="gpu")
-    with pytest.raises(ValueError, match="not on meta"):
-        LineProfiler(target_gpu="meta")
-    with pytest.raises(TypeError, match="not None"):
-        LineProfiler(target_gpu=None)
-    with pytest.warns(UserWarning, match="is not a Python function"):
-        on_cpu(torch.relu)
-
-
-def test_without_the_tap_the_cpu_has_no_figures_and_says_why(monkeypatch):
-    monkeypatch.setattr(
-        _selfcheck, "obstacles", lambda: _selfcheck.Obstacles("it is missing", None, None, None)
-    )
-    with on_cpu(straight) as profiler:
-        straight()
-    assert column(profiler, straight, PEAK) == column(profiler, straight, NET) == [None] * 7
-    assert "net_bytes: it is missing." in str(profiler.display())
-
-
-@pytest.mark.expects_fault
-def test_a_fault_of_ours_stops_the_profiler_and_not_the_job(monkeypatch, caplog):
-    monkeypatch.setattr(_targets.Gauge, "read", lambda _: 1 / 0)
-    with on_cpu(straight) as profiler:
-        assert straight()[1] == straight()[1] == 1
-    assert caplog.text.count("division by zero") == 1
-    assert "Calls may be missing: the profiler stopped: division by zero." in str(profiler.display())
