@@ -15,7 +15,25 @@ def test_the_script_is_run_as_python_would_and_its_helpers_are_no_ranks(tmp_path
     assert (done.returncode, done.stdout) == (7, "['exit', '--dir', '--', '-h'] __main__ True\n")
     # The command, the script and its helper.
     assert done.stderr.count("the site is customized") == 3
-    assert [stage["stage"] for stage in merge(tmp_path)["ranks"][0]["stages"]] == ["script"]
+    (rank,) = merge(tmp_path)["ranks"]
+    assert [stage["stage"] for stage in rank["stages"]] == ["script"]
+    assert (rank["status"], rank["stages"][0]["error"]) == ("unfinished", "SystemExit: 7")
+
+
+@pytest.mark.parametrize("ending", ["", "try: sys.exit(3)\nexcept SystemExit: sys.exit(0)"])
+def test_an_exit_that_does_not_fail_the_script_leaves_it_finished(tmp_path, ending):
+    (tmp_path / "exits.py").write_text(
+        "import atexit, contextlib, pickle, sys, threading, torch, weakref\n"
+        "assert pickle.loads(pickle.dumps(sys.exit)) is type('A', (), {'exit': sys.exit})().exit\n"
+        "def leave(tensor):\n"
+        "    global gone; gone = weakref.ref(tensor); sys.exit(3)\n"
+        "with contextlib.suppress(SystemExit): leave(torch.ones(1))\n"
+        "assert gone() is None\n"
+        "threading.Thread(target=sys.exit, args=[3]).start()\n"
+        f"atexit.register(sys.exit, 3)\n{ending}"
+    )
+    python(*RUN, tmp_path, tmp_path / "exits.py")
+    assert merge(tmp_path)["ranks"][0]["status"] == "finished"
 
 
 @pytest.mark.gpu

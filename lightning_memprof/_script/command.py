@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from lightning_memprof import _script, _urls
+from lightning_memprof._script.exits import ExitWatch
 
 # The rank that the nearest recorded ancestor has. Its helper processes inherit that, and are not ranks.
 _CLAIM_VARIABLE = "LIGHTNING_MEMPROF_CLAIM"
@@ -44,12 +45,13 @@ def start() -> None:
     from lightning_memprof._script.sessions import Session
 
     session = Session(os.environ[_script.ROOT_VARIABLE])
+    exits = ExitWatch()
 
     @atexit.register
     def close() -> None:
         # Where Python leaves the exception that ended the script. Raising it shows us its frames.
         if (exception := getattr(sys, "last_value", None)) is None:
-            return session.close(None)
+            return session.close(exits.uncaught)
         try:
             raise exception
         except BaseException:
