@@ -47,6 +47,22 @@ def test_the_allocator_can_be_configured_after_torch_is_imported(tmp_path):
     assert python(*RUN, tmp_path, tmp_path / "late.py").stdout == f"{64 * MIB}\n"
 
 
+def test_a_script_may_be_its_own_log_folder(tmp_path):
+    (tmp_path / "__main__.py").write_text("import sys; print(sys.argv[1:])")
+    assert python(*RUN, tmp_path, tmp_path, "a").stdout == "['a']\n"
+    assert python(*RUN, tmp_path, tmp_path, "--", "a").stdout == "['--', 'a']\n"
+
+
+def test_an_import_hook_of_the_old_kind_does_not_break_torchs_import(tmp_path):
+    (tmp_path / "old.py").write_text(
+        "import sys, types\n"
+        "sys.meta_path.insert(1, types.SimpleNamespace(find_module=lambda *_: None))\n"
+        "import torch"
+    )
+    python(*RUN, tmp_path, tmp_path / "old.py")
+    assert merge(tmp_path)["ranks"][0]["status"] == "finished"
+
+
 def test_a_missing_script_is_bad_usage():
     done = cli("run", "nowhere.py", check=False)
     assert (done.returncode, "there is no script 'nowhere.py'" in done.stderr) == (2, True)

@@ -30,7 +30,8 @@ def run(arguments: list[str]) -> NoReturn:
     if not Path(options.script).exists():
         parser.error(f"there is no script {options.script!r}")
     # From the script's name on, as typed: argparse would drop a `--` after it.
-    command = arguments[arguments.index(options.script, max(len(arguments) - len(options.args) - 2, 0)) :]
+    first = len(arguments) - len(options.args) - 1
+    command = arguments[first if arguments[first] == options.script else first - 1 :]
     path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {_script.ROOT_VARIABLE: _urls.absolute(options.dir), "PYTHONPATH": os.pathsep.join(path)}
     os.execve(sys.executable, [sys.executable, *command], os.environ | added | {_CLAIM_VARIABLE: ""})

@@ -20,7 +20,7 @@ class _AfterTorch:
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name != "torch":
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in others)), None)
         if spec is None or spec.loader is None:
             return spec
