@@ -59,6 +59,13 @@ def test_a_function_without_source_still_has_figures():
     assert peaks(profiler, "work") == [0, 3]
 
 
+def test_any_iterable_chooses_the_functions_to_show():
+    with on_cpu(straight, take) as profiler:
+        straight()
+    for chosen in (iter([take]), {"take": None}.keys()):
+        assert {row["function"] for row in profiler.display(chosen).rows} == {"take"}
+
+
 def test_bad_input_is_explained():
     with pytest.raises(ValueError, match=r"'active_bytes\.peak' is not a column"):
         on_cpu(straight).display(columns=["active_bytes.peak"])

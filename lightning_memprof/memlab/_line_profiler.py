@@ -129,7 +129,8 @@ class LineProfiler:
         if selection is None:
             return functions
         chosen = []
-        for wanted in selection if isinstance(selection, list | tuple | set) else [selection]:
+        is_one = isinstance(selection, str) or callable(selection)
+        for wanted in selection if isinstance(selection, Iterable) and not is_one else [selection]:
             inner = _innermost(wanted)
             code = getattr(inner, "__code__", inner)
             matches = [each for each in functions if each.code is code or each.name == wanted]
