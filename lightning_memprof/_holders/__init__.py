@@ -59,7 +59,7 @@ def _search_garbage(evidence: _native.Evidence, walk: Walk) -> None:
     ]
     if not wanted:
         return
-    # One tensor stands for the rest. The oldest is the least likely to be in use.
+    # The largest stands for the rest. Of equals it is the oldest, which is the least likely to be in use.
     others = sorted((tensors[index] for index in wanted), key=lambda tensor: -tensor.numel())
     tensors.clear()
     sample = [others.pop(0)]
