@@ -2,17 +2,20 @@
 
     python tests/bench/overhead.py [--rounds 3] [--peers] [--json FILE] [WORKLOAD...]
 
-`cpu-transformer` runs on one CPU thread, and the other workloads on a GPU. A round has two processes,
-of which the unprofiled one has unpatched libraries. They take turns of five steps, so that a machine's
-changes of speed affect both. Each one's figure is its wall time after warm-up, with every flush in it.
+`cpu-transformer` runs on one CPU thread, and the other workloads on a GPU. In a round, each profiler has
+a process, and so does the unprofiled job, whose libraries are unpatched. They take turns of about a
+third of a second, so that a machine's changes of speed affect all alike, and each round has another
+order. A process's figure is its wall time after warm-up, with every flush in it.
 """
 
 import argparse
+import collections
 import contextlib
 import importlib.util
 import json
 import logging
 import multiprocessing
+import multiprocessing.connection
 import os
 import statistics
 import sys
@@ -34,9 +37,15 @@ from product import QUIET
 
 from lightning_memprof import MemProfCallback
 
-WARM_UP, TURN = 10, 5
-STEPS = {"resnet50": 60, "gpt2": 30, "small-transformer": 250, "cpu-transformer": 100}
-OURS = "lightning-memprof"
+WARM_UP = 10
+# The steps of a turn, the turns, and how many processes fit on an 80 GB card.
+PLANS = {
+    "resnet50": (5, 8, 7),
+    "gpt2": (5, 4, 3),
+    "small-transformer": (20, 10, 7),
+    "cpu-transformer": (5, 20, 7),
+}
+BASELINE, OURS = "baseline", "lightning-memprof"
 
 
 def history(folder):
@@ -58,7 +67,8 @@ def line_profiler(folder):
 
 # Each gives the Trainer's arguments.
 PROFILERS = {
-    "none": lambda folder: {},
+    BASELINE: lambda folder: {},
+    "no profiler": lambda folder: {},
     OURS: lambda folder: {"callbacks": [MemProfCallback(folder)]},
     "DeviceStatsMonitor": lambda folder: {"callbacks": [DeviceStatsMonitor()], "log_every_n_steps": 1},
     "PyTorchProfiler": torch_profiler,
@@ -68,23 +78,24 @@ PROFILERS = {
 
 
 class Stopwatch(L.Callback):
-    def __init__(self, own_turn, other_turn):
-        self.own_turn, self.other_turn, self.seconds = own_turn, other_turn, 0.0
+    def __init__(self, steps, own_turn, next_turn):
+        self.steps, self.own_turn, self.next_turn, self.seconds = steps, own_turn, next_turn, 0.0
 
     def on_train_start(self, trainer, model):
         assert self.own_turn.acquire(timeout=300)
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
-        if (batch_idx + 1) % TURN:
+        timed = batch_idx + 1 - WARM_UP
+        if timed < 0 or timed % self.steps:
             return
         if model.on_gpu:
             torch.cuda.synchronize()
-        if batch_idx >= WARM_UP:
+        if timed > 0:
             self.seconds += time.perf_counter() - self.began
-        self.other_turn.release()
+        self.next_turn.release()
         assert self.own_turn.acquire(timeout=300)
         if batch_idx + 1 == trainer.max_steps:
-            self.other_turn.release()
+            self.next_turn.release()
             # Some profilers take minutes over their summary.
             raise StopTraining
         self.began = time.perf_counter()
@@ -94,9 +105,9 @@ class StopTraining(Exception):
     pass
 
 
-def train(name, profiler, watch, results):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    on_gpu, steps = name != "cpu-transformer", WARM_UP + STEPS[name]
+def train(name, profiler, watch, results, log):
+    os.dup2(log.fileno(), 2)
+    on_gpu, steps = name != "cpu-transformer", WARM_UP + PLANS[name][0] * PLANS[name][1]
     torch.manual_seed(0)
     model = workloads.BY_NAME[name if on_gpu else "small-transformer"]()
     batch = {key: tensor.pin_memory() if on_gpu else tensor for key, tensor in model.make_batch().items()}
@@ -109,39 +120,55 @@ def train(name, profiler, watch, results):
             trainer = L.Trainer(max_steps=steps, devices=1, logger=CSVLogger(folder), **options)
             trainer.fit(model, workloads.repeat(batch, steps))
         assert (profiler == OURS) == any(Path(folder).glob("**/phases-*.parquet"))
-    results.send((watch.seconds / STEPS[name], torch.cuda.get_device_name() if on_gpu else "CPU"))
+    results.send((watch.seconds / (steps - WARM_UP), torch.cuda.get_device_name() if on_gpu else "CPU"))
 
 
-def one_round(name, profiler):
-    """The step's time without the profiler and with it, and the hardware."""
+def one_round(name, profilers):
+    """Each one's step time, and the hardware."""
     fork = multiprocessing.get_context("fork")
-    turns, pipes = [fork.Semaphore(1), fork.Semaphore(0)], []
-    for each, order in (("none", turns), (profiler, turns[::-1])):
-        ours, theirs = fork.Pipe()
-        fork.Process(target=train, args=(name, each, Stopwatch(*order), theirs)).start()
-        theirs.close()
-        pipes.append(ours)
-    (off, hardware), (on, _) = (pipe.recv() for pipe in pipes)
-    for child in multiprocessing.active_children():
-        child.kill()
-        child.join()
-    return off, on, hardware
+    turns, running, times = [fork.Semaphore(index == 0) for index in range(len(profilers))], {}, {}
+    with contextlib.ExitStack() as cleanup:
+        for profiler, own_turn, next_turn in zip(profilers, turns, [*turns[1:], turns[0]], strict=True):
+            (ours, theirs), log = fork.Pipe(), cleanup.enter_context(tempfile.TemporaryFile("w+"))
+            watch = Stopwatch(PLANS[name][0], own_turn, next_turn)
+            process = fork.Process(target=train, args=(name, profiler, watch, theirs, log))
+            process.start()
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+            theirs.close()
+            running[ours] = profiler, log
+        while running:
+            for pipe in multiprocessing.connection.wait(running):
+                profiler, log = running.pop(pipe)
+                try:
+                    times[profiler], hardware = pipe.recv()
+                except EOFError:
+                    log.seek(0)
+                    sys.exit(f"The job with {profiler} died:\n{log.read()}")
+    return times, hardware
 
 
-def compare(name, profiler, rounds):
-    offs, ons, hardware = zip(*(one_round(name, profiler) for _ in range(rounds)), strict=True)
-    ratios = [on / off for on, off in zip(ons, offs, strict=True)]
+def compare(name, profilers, rounds):
+    """The median ratio of each."""
+    order, results = collections.deque([BASELINE, *profilers]), []
+    for _ in range(rounds):
+        times, hardware = one_round(name, list(order))
+        results.append(times)
+        order.rotate()
     print(
-        f"{name} on {hardware[0]}, {statistics.median(offs) * 1e3:.1f} ms a step, with {profiler}: "
-        f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
-        flush=True,
+        f"{name} on {hardware}, {statistics.median(times[BASELINE] for times in results) * 1e3:.1f} ms a step"
     )
-    return statistics.median(ratios)
+    medians = {}
+    for profiler in profilers:
+        ratios = [times[profiler] / times[BASELINE] for times in results]
+        medians[profiler] = statistics.median(ratios)
+        print(f"  {profiler:24}{medians[profiler]:.3f} ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)
+    return medians
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(STEPS))
+    parser.add_argument("workloads", nargs="*", default=list(PLANS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", action="store_true", help="time other profilers too")
     parser.add_argument("--json", type=Path)
@@ -154,12 +181,14 @@ def main():
 
     results = {}
     for name in arguments.workloads:
-        results[name] = compare(name, OURS, arguments.rounds)
-        peers = ["none", "DeviceStatsMonitor", "PyTorchProfiler"]
+        peers = ["no profiler", "DeviceStatsMonitor", "PyTorchProfiler"]
         if name != "cpu-transformer":
             peers += ["_record_memory_history", *filter(importlib.util.find_spec, ["pytorch_memlab"])]
-        for peer in peers if arguments.peers else ():
-            compare(name, peer, arguments.rounds)
+        profilers, at_once = [OURS, *(peers if arguments.peers else ())], PLANS[name][2] - 1
+        medians = {}
+        for first in range(0, len(profilers), at_once):
+            medians |= compare(name, profilers[first : first + at_once], arguments.rounds)
+        results[name] = medians[OURS]
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
 

@@ -14,11 +14,13 @@ def bench(script, tmp_path, *arguments):
     return json.loads((tmp_path / "ratios.json").read_text())
 
 
-def test_the_step_takes_hardly_longer(tmp_path):
-    ratios = bench("overhead.py", tmp_path, "resnet50", "gpt2", "small-transformer")
-    assert ratios["resnet50"] <= 1.005
-    assert ratios["gpt2"] <= 1.005
-    assert ratios["small-transformer"] <= 1.05
+# A step that is bound by Python varies by a few percent from one process to the next.
+@pytest.mark.parametrize(
+    ("workload", "rounds", "limit"),
+    [("resnet50", 3, 1.005), ("gpt2", 3, 1.005), ("small-transformer", 9, 1.05)],
+)
+def test_the_step_takes_hardly_longer(tmp_path, workload, rounds, limit):
+    assert bench("overhead.py", tmp_path, workload, "--rounds", rounds)[workload] <= limit
 
 
 @pytest.mark.skipif(shutil.which("ncu") is None, reason="Nsight Compute is not installed")
