@@ -33,7 +33,7 @@ def _with_local_folders(arguments: list[str]) -> list[str]:
 
     local = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        is_folder = before not in ("", "--output") and not argument.startswith("-")
+        is_folder = before not in ("", "--output", "-o") and not argument.startswith("-")
         local.append(local_folder(argument) if is_folder else argument)
     return local
 

@@ -57,6 +57,8 @@ TORCH_MARKERS = (
     ("nn/parallel/distributed.py", None, "ddp", "communicates"),
     ("distributed/fsdp/", None, "fsdp", "communicates"),
     ("distributed/_composable/fsdp/", None, "fsdp", "communicates"),
+    ("_compile.py", None, "", "wraps"),
+    ("_dynamo/eval_frame.py", None, "", "wraps"),
 )
 
 # The last word of the names of Lightning's profiler actions, and what each action is.

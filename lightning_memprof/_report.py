@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from lightning_memprof import _native
 from lightning_memprof._download import local_folder
+from lightning_memprof._text import printable
 
 # The frame has no origin, so the page can reach neither the notebook nor its server.
 _FRAME = (
@@ -53,7 +54,7 @@ class Finding:
         symptom = f", a symptom of {self.cause}" if self.cause else ""
         stack = [f"at {line.file}:{line.line} in {line.function}" for line in self.stack]
         lines = [f"{self.severity}: {self.code}{symptom}", self.message, *stack, f"Fix: {self.fix}"]
-        return "\n  ".join(map(_printable, lines))
+        return "\n  ".join(map(printable, lines))
 
 
 class Table:
@@ -150,11 +151,6 @@ def _finding(row: dict[str, Any]) -> Finding:
     return Finding(**{known.name: row[known.name] for known in fields(Finding)})
 
 
-def _printable(text: str) -> str:
-    """Names come from the job, and must not restyle a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
 def _warn(problems: Iterable[str]) -> None:
-    if text := "\n".join(map(_printable, problems)):
+    if text := "\n".join(map(printable, problems)):
         warnings.warn(text, stacklevel=3)

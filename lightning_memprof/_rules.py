@@ -59,6 +59,7 @@ def markers() -> list[tuple[str, str | None, str, str]]:
     dataclass_constructors = ("<string>", "__init__", "", "generated")
     return [
         dataclass_constructors,
+        (_valid(str(Path(__file__).with_name("_traffic.py"))), "__torch_dispatch__", "", "watches"),
         ("<eval_with_key>", None, _private.COMPILED, "names"),
         *(
             (_valid(folder + path.replace("/", os.sep)), function, label, kind)

@@ -46,6 +46,7 @@ def check(*arguments):
         (["--max-imbalance", "2GiB"], 0, "within"),
         (["--max-peak", "1TB", "--max-imbalance", "0"], 1, "pass Rank 1 peaks at"),
         (["--fail-on", "leak, OOM"], 0, "No finding is leak, or oom."),
+        ([], 0, "It has warnings, which fail it only with --fail-on: hidden-transfer, rank-imbalance."),
         (["--fail-on", "error"], 0, "No finding is an error."),
         (["--fail-on", "warning"], 1, "FAIL rank-imbalance (warning) on rank 1"),
         (["--fail-on", "hidden_transfer"], 1, "at project/model.py:4 self.samples.append(logits.cpu()) Fix:"),

@@ -80,7 +80,7 @@ def test_a_wrong_folder_says_what_was_looked_for(tmp_path, command, kind):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["merge", "--run", "1999"], "1999"),
+        (["merge", "--run", "1999"], 'no run\'s id starts with "1999"'),
         (["merge", "--rank", "3"], "no rank 3"),
         (["merge", "--format", "xml"], "json"),
         (["merge", "--output", "/nowhere/report.txt"], "/nowhere/report.txt"),

@@ -11,8 +11,10 @@ import planted
 import pytest
 import torch
 import torchmetrics
-from product import MIB, merge
+from product import MIB, QUIET, device, merge
 from verdicts import assert_at, assert_healthy, found, only_warning, serious
+
+from lightning_memprof import MemProfCallback
 
 # Growth is judged alike on both devices, and test_oom.py has leaks on CUDA.
 pytestmark = pytest.mark.parametrize(
@@ -59,6 +61,16 @@ def test_step_outputs_appended_to_a_list(fit):
     assert (leak["holder"], leak["bytes"], leak["ranks"]) == ('model.kept[*]["logits"]', 48 * MIB, [0])
     assert leak["figures"]["bytes_per_step"] == 2 * MIB
     assert leak["message"].startswith('model.kept[*]["logits"] gains 2.0 MiB a step from ')
+
+
+def test_the_steps_whose_traffic_is_estimated_count_towards_a_leak(tmp_path, accelerator):
+    options = {"accelerator": accelerator, "devices": 1, "max_epochs": 1, "logger": False, **QUIET}
+    trainer = L.Trainer(callbacks=[MemProfCallback(tmp_path, traffic=True)], **options)
+    trainer.fit(Stepping(lambda model, _: model.kept.append(model.block(2))), planted.loader(24))
+    report = merge(tmp_path)
+    leak = only_warning(report, "leak")
+    assert device(report)["traffic"]
+    assert (leak["bytes"], leak["figures"]["blocks"]) == (48 * MIB, 24)
 
 
 def test_one_list_that_keeps_the_blocks_of_several_lines_is_one_leak(fit):

@@ -1,6 +1,7 @@
 """`dominant-peak`, `phase-spike`, `leftover` and `headroom`."""
 
 import copy
+import gc
 
 import lightning as L
 import planted
@@ -58,6 +59,41 @@ def test_a_workspace_that_step_zero_makes_is_not_to_be_computed_in_chunks(fit):
 
     report = fit(Lazy())
     assert [finding["message"] for finding in report["findings"] if "chunks" in finding["fix"]] == []
+
+
+class Caching(planted.Tiny):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == self.step:
+            self.cache = torch.empty(256 * MIB, dtype=torch.uint8, device=self.device)  # cache
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("step", [0, 1, 5])
+def test_a_cache_is_named_by_its_holder(fit, step):
+    peak = found(fit(Caching(step), planted.loader(8)), "dominant-peak")
+    assert_at(peak, __file__, "cache")
+    assert (peak["kind"], peak["bytes"], peak["holder"]) == ("kept", 256 * MIB, "model.cache")
+
+
+def test_what_fills_one_stage_is_not_told_when_another_peaks_higher(tmp_path, accelerator):
+    class Testing(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            planted.spike(128, self.device)
+            return self.layer(batch).sum()
+
+        def test_step(self, batch, batch_idx):
+            self.kept.append(torch.empty(32 * MIB, dtype=torch.uint8, device=self.device))
+
+    trainer, model = planted.trainer(tmp_path, accelerator=accelerator), Testing()
+    trainer.fit(model, planted.loader())
+    assert found(merge(tmp_path), "dominant-peak")["bytes"] >= 128 * MIB
+    trainer.test(model, planted.loader(8), verbose=False)
+    codes = [finding["code"] for finding in merge(tmp_path)["findings"]]
+    assert ("leak" in codes, "dominant-peak" in codes) == (True, False)
 
 
 def test_scratch_in_the_first_step(fit):
@@ -216,6 +252,27 @@ def test_the_dataset_is_no_leftover(fit, accelerator):
         torch.utils.data.TensorDataset(data), batch_size=2, collate_fn=lambda rows: rows[0][0]
     )
     assert_healthy(fit(planted.Tiny(), loader, max_steps=6), "leftover")
+
+
+@pytest.mark.parametrize("batch_size", [2, 32], ids=["peak in the optimizer", "peak in backward"])
+def test_headroom_counts_what_is_made_late_and_kept_as_fixed(fit, batch_size):
+    class Late(Heavy):
+        size = 0
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 12:
+                self.cache = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+            wide = self.layer(batch).repeat(1, 1 << 17).relu().sum()
+            return wide + super().training_step(batch, batch_idx)
+
+    def figures(size):
+        Late.size = size
+        gc.collect()
+        return found(fit(Late(), samples(batch_size, 16), folder=str(size)), "headroom")["figures"]
+
+    plain, cached = figures(0), figures(256 * MIB)
+    assert cached["bytes_per_sample"] == pytest.approx(plain["bytes_per_sample"], rel=0.01)
+    assert round((cached["fixed_bytes"] - plain["fixed_bytes"]) / MIB) == 256
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])

@@ -1,7 +1,7 @@
 """`rank-imbalance` and `ddp-buckets`, on real two-process jobs."""
 
 import pytest
-from product import MIB, SCENARIOS, device, merge, run, table
+from product import MIB, SCENARIOS, cli, device, merge, row_at, run, table
 from verdicts import assert_at, assert_healthy, found, only_warning
 
 SCRIPT = SCENARIOS / "uneven_ranks.py"
@@ -15,14 +15,13 @@ def folder(tmp_path_factory):
 
 
 def test_a_constant_gap(folder):
-    gap = only_warning(merge(folder / "constant"), "rank-imbalance")
+    report = merge(folder / "constant")
+    gap = only_warning(report, "rank-imbalance")
     assert_at(gap, SCRIPT, "samples")
-    assert (gap["kind"], gap["ranks"], gap["bytes"], gap["holder"]) == (
-        "constant",
-        [0],
-        64 * MIB,
-        "model.samples",
-    )
+    assert (gap["kind"], gap["ranks"], gap["holder"]) == ("constant", [0], "model.samples")
+    assert row_at(report["imbalance"]["by_line"], SCRIPT, "samples")["bytes"] == 64 * MIB
+    # On a busy machine, gloo's thread can still hold the 8 bytes of Lightning's check for SIGTERM.
+    assert gap["bytes"] in (64 * MIB, 64 * MIB - 8)
     assert gap["figures"]["since_step"] == 2
 
 
@@ -44,6 +43,18 @@ def test_one_very_long_sequence_on_one_rank(folder):
     assert_at(gap, SCRIPT, "wide")
     assert (gap["kind"], gap["ranks"], gap["holder"]) == ("batch_shape", [1], None)
     assert "its batch in step 7 is larger" in gap["message"]
+
+
+def test_ranks_whose_peaks_have_different_causes_get_a_finding_each(folder):
+    peaks = [found for found in merge(folder / "constant")["findings"] if found["code"] == "dominant-peak"]
+    assert [(peak["ranks"], peak["kind"]) for peak in peaks] == [([0], "kept"), ([1], "line")]
+    assert_at(peaks[1], SCRIPT, "wide")
+
+
+def test_a_ranks_account_says_when_a_finding_has_anothers_figures(folder):
+    accounts = [cli("merge", folder / "long", "--rank", rank).stdout for rank in (0, 1)]
+    assert "dominant-peak on ranks 0-1, with the figures of rank 1\n" in accounts[0]
+    assert "dominant-peak on ranks 0-1\n" in accounts[1]
 
 
 def test_a_small_spread(folder):

@@ -66,6 +66,7 @@ def test_an_import_hook_of_the_old_kind_does_not_break_torchs_import(tmp_path):
 def test_a_missing_script_is_bad_usage():
     done = cli("run", "nowhere.py", check=False)
     assert (done.returncode, "there is no script 'nowhere.py'" in done.stderr) == (2, True)
+    assert "Leave that word out" in cli("run", "python", "train.py", check=False).stderr
 
 
 def test_the_post_mortem_follows_the_traceback(tmp_path):

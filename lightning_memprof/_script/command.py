@@ -28,7 +28,9 @@ def run(arguments: list[str]) -> NoReturn:
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
     options = parser.parse_args(arguments)
     if not Path(options.script).exists():
-        parser.error(f"there is no script {options.script!r}")
+        is_python = Path(options.script).name.startswith("python")
+        hint = ". Leave that word out, as in `lightning-memprof run train.py`" if is_python else ""
+        parser.error(f"there is no script {options.script!r}{hint}")
     # From the script's name on, as typed: argparse would drop a `--` after it.
     first = len(arguments) - len(options.args) - 1
     command = arguments[first if arguments[first] == options.script else first - 1 :]

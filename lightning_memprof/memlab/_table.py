@@ -13,7 +13,7 @@ import torch
 from lightning_memprof.memlab import _targets
 from lightning_memprof.memlab._columns import ALLOCATED_PEAK, DEFAULT_COLUMNS, HITS, NET, Column
 from lightning_memprof.memlab._meter import Function
-from lightning_memprof.memlab._text import printable
+from lightning_memprof._text import printable
 from lightning_memprof.memlab.utils import readable_size
 
 _NOTHING = "No data collected"

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rayon::prelude::*;
 use walkdir::WalkDir;
 
 use crate::names::{FileName, parse_rank_folder};
@@ -37,6 +38,7 @@ impl Run {
 }
 
 /// The runs at or under `root`, newest first, and the folders and newer files that could not be read.
+/// The ranks are read in the caller's pool of threads.
 pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
     // A path that was pasted, or read from a file, may bring a space or a carriage return along.
     let trimmed =
@@ -67,13 +69,17 @@ pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
         } else if let Some(rank) = parse_rank_folder(&real).filter(|rank| rank.0 < MAX_WORLD_SIZE)
             && holds_our_files(&folder)
         {
-            let (segments, problems) = RankReader::identities(&folder);
-            // Such a run has no date, so an older one would be taken for the newest without a word.
-            warnings.extend(problems.into_iter().find(|problem| matches!(problem, Error::Newer { .. })));
-            found.push(Found { rank, folder, real, segments });
+            found.push(Found { rank, folder, real, segments: Vec::new() });
             walk.skip_current_dir();
         }
     }
+    let newer = found.par_iter_mut().filter_map(|rank| {
+        let problems;
+        (rank.segments, problems) = RankReader::identities(&rank.folder);
+        // Such a run has no date, so an older one would be taken for the newest without a word.
+        problems.into_iter().find(|problem| matches!(problem, Error::Newer { .. }))
+    });
+    warnings.par_extend(newer);
     let mut named = HashMap::<_, BTreeSet<_>>::new();
     for Found { real, segments, .. } in &found {
         named.entry(real.parent()).or_default().extend(segments.first().map(|segment| &segment.run_id));

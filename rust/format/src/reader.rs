@@ -85,10 +85,9 @@ impl RankReader {
         let mut warnings = Vec::new();
         for folder in folders {
             let files = fs::read_dir(folder).map_err(|error| warnings.push(Error::io(folder)(error)));
-            for path in files.into_iter().flatten().flatten().map(|file| file.path()) {
-                // Opening anything but a regular file could block forever.
-                let special = path.metadata().is_ok_and(|metadata| !metadata.is_file());
-                if let Some(name) = FileName::parse(&path).filter(|_| !special) {
+            for file in files.into_iter().flatten().flatten().filter(|file| !is_special(file)) {
+                let path = file.path();
+                if let Some(name) = FileName::parse(&path) {
                     let number = name.id.segment;
                     let new =
                         || SegmentReader { number, parts: BTreeMap::new(), warnings: RefCell::default() };
@@ -229,6 +228,12 @@ impl SegmentReader {
         self.scan(|row| last = Some(row));
         last
     }
+}
+
+/// Opening anything but a regular file could block forever.
+fn is_special(file: &fs::DirEntry) -> bool {
+    !file.file_type().is_ok_and(|kind| kind.is_file())
+        && file.path().metadata().is_ok_and(|target| !target.is_file())
 }
 
 /// The Arrow and Parquet decoders panic on some corrupt input.

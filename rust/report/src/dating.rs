@@ -1,13 +1,14 @@
 //! Finds when the gap between two ranks opened, and whether it closed or came back.
 
-use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use memprof_format::{Bytes, Phase, Step};
 
 /// The gap counts as open while it is above this fraction of what it is at the peak.
 const OPEN_ABOVE: i64 = 20;
 
-pub type Peaks = BTreeMap<(Step, Phase), Bytes>;
+/// A figure for each step, in order.
+pub type ByStep = Vec<(Step, Bytes)>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dated {
@@ -19,22 +20,20 @@ pub struct Dated {
 }
 
 /// Follows the gap in the phase of the heavier rank's peak. A gap in another phase may have another
-/// cause, and does not set the peak.
-pub fn date(heavier: &Peaks, lighter: &Peaks, step: Step, phase: Phase) -> Option<Dated> {
-    let gap = |key: &(Step, Phase)| Some(*heavier.get(key)? - *lighter.get(key)?);
+/// cause, and does not set the peak. `read` gives the gaps of a phase in a range of steps.
+pub fn date(read: impl Fn(Phase, RangeInclusive<Step>) -> ByStep, step: Step, phase: Phase) -> Option<Dated> {
+    let mut gaps = read(phase, Step(i64::MIN)..=Step(i64::MAX));
     // Setup happens once, so what it left behind is followed between the steps.
-    let followed = |key: &&(Step, Phase)| {
-        key.1 == phase || (phase == Phase::Setup && key.1 == Phase::Between && key.0 > step)
-    };
-    let gaps: Vec<_> = heavier.keys().filter(followed).filter_map(|key| Some((key.0, gap(key)?))).collect();
+    if phase == Phase::Setup {
+        gaps.extend(read(Phase::Between, Step(step.0.saturating_add(1))..=Step(i64::MAX)));
+    }
     let mut dated = around(&gaps, step)?;
-    let first_gap = dated.gaps.0;
     // Memory taken late in one step first shows in this phase of the next.
     let before = Step(dated.since.0.saturating_sub(1));
-    let (left, found) = (gap(&(before, Phase::Between)), gap(&(before, phase)));
-    if left
-        .zip(found)
-        .is_some_and(|(left, found)| (left - found) * 4 >= (first_gap - found) * 3 && left > found)
+    if let Some(&(_, found)) = gaps.iter().find(|(step, _)| *step == before && phase != Phase::Setup)
+        && let [(_, left)] = read(Phase::Between, before..=before)[..]
+        && left > found
+        && (left - found) * 4 >= (dated.gaps.0 - found) * 3
     {
         dated.since = before;
     }
@@ -78,14 +77,13 @@ fn start_of_growth(gaps: &[(Step, Bytes)], mut first: usize, peak: usize) -> usi
 mod tests {
     use super::*;
 
-    const PHASES: [Phase; 3] = [Phase::Forward, Phase::Backward, Phase::Between];
-
     /// The heavier rank peaks in forward of step `peak`.
     fn by_phase(count: i64, peak: i64, gap: impl Fn(i64, Phase) -> i64) -> (i64, Option<i64>, usize) {
-        let keys = (0..count).flat_map(|step| PHASES.map(|phase| (Step(step), phase)));
-        let lighter: Peaks = keys.map(|key| (key, Bytes(5000))).collect();
-        let heavier = lighter.keys().map(|key| (*key, Bytes(5000 + gap(key.0.0, key.1)))).collect();
-        let dated = date(&heavier, &lighter, Step(peak), Phase::Forward).unwrap();
+        let read = |phase, steps: RangeInclusive<Step>| {
+            let gaps = (0..count).map(|step| (Step(step), Bytes(gap(step, phase))));
+            gaps.filter(|(step, _)| steps.contains(step)).collect()
+        };
+        let dated = date(read, Step(peak), Phase::Forward).unwrap();
         (dated.since.0, dated.until.map(|until| until.0), dated.openings)
     }
 

@@ -1,9 +1,12 @@
 //! Compares the heaviest rank's peak with the lightest's.
 
-use memprof_format::tables::PhaseRow;
-use memprof_format::{Bytes, Phase, RankReader, Run};
+use std::cmp::Reverse;
+use std::ops::RangeInclusive;
 
-use crate::dating::{self, Peaks};
+use memprof_format::tables::PhaseRow;
+use memprof_format::{Bytes, Phase, RankReader, Run, Step};
+
+use crate::dating::{self, ByStep};
 use crate::model::{Imbalance, RankReport, by_weight, sum_by_line};
 
 pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
@@ -14,14 +17,14 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
         return None;
     }
     let spread = high.at_least_bytes - low.at_least_bytes;
-    let dated = (spread > Bytes::ZERO).then(|| {
+    let gaps = |phase, steps: RangeInclusive<Step>| {
         let (heavier, lighter) = rayon::join(
-            || peaks(run, heavy, high.segment, high.phase),
-            || peaks(run, light, counterpart(heavy, high.segment, light), high.phase),
+            || peaks(run, heavy, high.segment, phase, &steps),
+            || peaks(run, light, counterpart(heavy, high.segment, light), phase, &steps),
         );
-        dating::date(&heavier, &lighter, high.step, high.phase)
-    });
-    let dated = dated.flatten();
+        subtract(heavier, &lighter)
+    };
+    let dated = (spread > Bytes::ZERO).then(|| dating::date(gaps, high.step, high.phase)).flatten();
     let by_line = high.held.by_line.as_ref().zip(low.held.by_line.as_ref()).map(|(high, low)| {
         let gains = high.iter().map(|row| (row.place.clone(), row.bytes));
         sum_by_line(gains.chain(low.iter().map(|row| (row.place.clone(), Bytes::ZERO - row.bytes))))
@@ -60,18 +63,29 @@ fn counterpart(rank: &RankReport, segment: i32, other: &RankReport) -> i32 {
     alike().unwrap_or(segment)
 }
 
-/// A rank's exact peaks in one segment: in `phase`, and between the steps.
-fn peaks(run: &Run, rank: &RankReport, number: i32, phase: Phase) -> Peaks {
-    let mut peaks = Peaks::new();
+/// A rank's exact peaks in one phase of one segment.
+fn peaks(run: &Run, rank: &RankReport, number: i32, phase: Phase, steps: &RangeInclusive<Step>) -> ByStep {
+    let mut peaks = ByStep::new();
     let reader = RankReader::open(&run.ranks[&rank.rank]);
     for segment in reader.segments.iter().filter(|segment| segment.number == number) {
         segment.scan(|row: PhaseRow| {
-            let followed = row.phase == phase || row.phase == Phase::Between;
-            if followed && Some(row.device) == rank.training_device && row.slack_bytes == Some(Bytes::ZERO) {
-                let peak = peaks.entry((row.step, row.phase)).or_default();
-                *peak = row.peak_bytes.max(*peak);
+            let wanted = row.phase == phase && steps.contains(&row.step);
+            if wanted && Some(row.device) == rank.training_device && row.slack_bytes == Some(Bytes::ZERO) {
+                peaks.push((row.step, row.peak_bytes));
             }
         });
     }
+    // The validation batches inside a fit share a step.
+    peaks.sort_unstable_by_key(|&(step, peak)| (step, Reverse(peak)));
+    peaks.dedup_by_key(|(step, _)| *step);
     peaks
+}
+
+/// Keeps the steps that both have.
+fn subtract(mut heavier: ByStep, lighter: &ByStep) -> ByStep {
+    heavier.retain_mut(|(step, peak)| {
+        let found = lighter.binary_search_by_key(step, |(step, _)| *step);
+        found.map(|index| *peak -= lighter[index].1).is_ok()
+    });
+    heavier
 }

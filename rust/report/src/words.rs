@@ -112,7 +112,7 @@ pub fn category(category: Category) -> String {
     category.to_string().replace('_', " ")
 }
 
-/// "in backward of step 3".
+/// "in the backward phase of step 3".
 pub fn moment(phase: Phase, step: Step) -> String {
     match phase {
         Phase::Setup => "in setup".to_owned(),

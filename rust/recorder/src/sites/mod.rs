@@ -59,6 +59,8 @@ struct Booking {
     labelled_under_line: bool,
     module: Option<u32>,
     communicates: bool,
+    /// The caller of the operator that the profiler is watching, while no line runs under it.
+    watched_from: Option<NodeId>,
 }
 
 /// A line, or the label of work that has none.
@@ -177,7 +179,10 @@ impl Sites {
             return *site;
         }
         let booking = self.booking(stack, outbox);
-        let site = self.add(stack, phase, &booking, outbox);
+        let site = match booking.watched_from {
+            Some(caller) => self.of(Some(caller), phase, outbox),
+            None => self.add(stack, phase, &booking, outbox),
+        };
         self.by_stack.insert((stack, phase), site);
         self.request_source(booking.line, outbox);
         site
@@ -257,8 +262,15 @@ impl Sites {
         match *self.roles.entry(node.code).or_insert_with(|| self.rules.role(&code.file, &code.function)) {
             Role::Line => {
                 (booking.line, booking.labelled_under_line, booking.communicates) = (Some(id), false, false);
+                booking.watched_from = None;
             }
-            Role::Library => {}
+            Role::Library | Role::Wrapper => {}
+            Role::Watcher => {
+                let mut callers =
+                    std::iter::successors(node.parent, |caller| self.stacks.node(*caller).parent);
+                let wraps = |caller| matches!(self.roles[&self.stacks.node(caller).code], Role::Wrapper);
+                booking.watched_from = callers.find(|caller| !wraps(*caller));
+            }
             Role::Marker(index) => {
                 let marker = &self.rules.markers[index];
                 booking.label = Some(marker.label.as_str().into());

@@ -32,12 +32,18 @@ pub enum MarkerKind {
     Communicates,
     /// A library wrote this code, though its file does not show that. The label is not used.
     Generated,
+    /// The profiler's own frame around an operator. A stack counts as it would be without it.
+    Watches,
+    /// What torch puts between an operator's caller and such a frame.
+    Wraps,
 }
 
 #[derive(Clone, Copy)]
 pub enum Role {
     Line,
     Library,
+    Watcher,
+    Wrapper,
     /// The index of a marker.
     Marker(usize),
 }
@@ -48,8 +54,12 @@ impl Rules {
             file.starts_with(&marker.path) && marker.function.as_ref().is_none_or(|name| name == function)
         };
         if let Some(marker) = self.markers.iter().position(marks) {
-            let generated = self.markers[marker].kind == MarkerKind::Generated;
-            return if generated { Role::Library } else { Role::Marker(marker) };
+            return match self.markers[marker].kind {
+                MarkerKind::Generated => Role::Library,
+                MarkerKind::Watches => Role::Watcher,
+                MarkerKind::Wraps => Role::Wrapper,
+                MarkerKind::Starts | MarkerKind::Names | MarkerKind::Communicates => Role::Marker(marker),
+            };
         }
         let paths = self.paths.iter().filter(|(prefix, _)| file.starts_with(prefix));
         match paths.max_by_key(|(prefix, _)| prefix.len()) {

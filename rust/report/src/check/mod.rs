@@ -11,6 +11,7 @@ use memprof_format::{Bytes, Device, Rank, Status};
 pub use trigger::Trigger;
 
 use crate::model::{DeviceReport, Finding, LineBytes, Peak, RankReport};
+use crate::rank::DROPPED_NOTE;
 use crate::{Report, words};
 
 pub struct Limits {
@@ -91,7 +92,7 @@ fn completeness(report: &Report) -> Vec<Verdict<'static>> {
             "recorded no exact peak: torch's counters only bound it",
         ),
         of_ranks(
-            |rank| rank.notes.iter().any(|note| note.contains("rows were dropped")),
+            |rank| rank.notes.iter().any(|note| note.ends_with(DROPPED_NOTE)),
             "lost rows to a slow disk",
         ),
         (!report.warnings.is_empty())

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use memprof_format::{Rank, Run, find_runs};
+use memprof_format::Rank;
 
 use super::arguments::{Diff, WhichDevice};
 use super::{Failure, terminal};
 use crate::diff::Side;
 use crate::model::{DeviceReport, RankReport};
-use crate::{Progress, Recording, Report, render};
+use crate::{Progress, Recording, Report, render, runs};
 
 pub fn run(folder: &Path, id: Option<&str>) -> Result<Recording, Failure> {
     let recording = Recording::open(folder, id, &Progress::on_terminal())?;
@@ -22,17 +22,13 @@ pub fn two_runs(which: &Diff) -> Result<[Recording; 2], Failure> {
     if which.run_a.is_some() {
         return Ok([run(&which.dir_a, which.run_a.as_deref())?, b]);
     }
-    // Merging says what is wrong with a folder that cannot be searched.
-    let runs = find_runs(&which.dir_a).map(|(runs, _)| runs).unwrap_or_default();
+    let (runs, _) = runs::under(&which.dir_a)?;
     let id = &b.report.run.id;
     let Some(index) = runs.iter().position(|run| b.is(run)) else {
         return Ok([run(&which.dir_a, None)?, b]);
     };
-    let has_fit = |run: &&Run| run.stages.iter().any(|stage| stage == "fit");
-    let older = &runs[index + 1..];
-    let before = older.iter().find(has_fit).or(older.first());
-    let before =
-        before.ok_or_else(|| Failure::NoEarlierRun { run: id.clone(), folder: which.dir_a.clone() })?;
+    let before = runs::preferred(&runs[index + 1..])
+        .ok_or_else(|| Failure::NoEarlierRun { run: id.clone(), folder: which.dir_a.clone() })?;
     Ok([run(&which.dir_a, Some(&before.id))?, b])
 }
 

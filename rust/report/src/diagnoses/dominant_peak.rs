@@ -7,7 +7,7 @@ use memprof_format::{Bytes, Category, Phase, SiteId};
 
 use super::advice::{self, MODEL_STATE, OF_THE_STEP, total};
 use super::phase_spike;
-use crate::evidence::Case;
+use crate::evidence::{Case, is_the_jobs_doing};
 use crate::model::Finding;
 use crate::words;
 
@@ -32,7 +32,7 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
     if case.piled(&peak.blocks) * 4 >= peak.bytes || phase_spike::find(case).is_some() {
         return Vec::new();
     }
-    let kinds = [first_step, recast, optimizer, large_tensors, one_module, one_category];
+    let kinds = [kept, first_step, recast, optimizer, large_tensors, one_module, one_category];
     let finding = kinds.iter().find_map(|kind| kind(case, peak)).map(|dominant| Finding {
         bytes: Some(dominant.bytes),
         holder: dominant.holder,
@@ -46,26 +46,53 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         fix: dominant.fix,
         figures: [("peak_bytes", peak.bytes.0)].into(),
         kind: Some(dominant.kind),
+        subject: format!(
+            "{} {}",
+            dominant.kind,
+            dominant.site.map(|site| case.spell(site)).unwrap_or_default()
+        ),
         weight: Some(peak.bytes.0),
         ..case.finding(dominant.site)
     });
     finding.into_iter().collect()
 }
 
-fn sizes<'a>(peak: &'a PeakRow, categories: &'a [Category]) -> impl Iterator<Item = (SiteId, Bytes)> {
-    peak.blocks
-        .iter()
-        .filter(|group| categories.contains(&group.category))
-        .map(|group| (group.site, group.bytes()))
+/// The peak's blocks of those categories, without the ones that stay for later steps.
+fn passing<'a>(
+    case: &'a Case<'_>,
+    peak: &'a PeakRow,
+    categories: &'a [Category],
+) -> impl Iterator<Item = &'a BlockGroup> {
+    peak.blocks.iter().filter(|group| categories.contains(&group.category) && !case.keeps(group))
+}
+
+fn largest_line(case: &Case<'_>, peak: &PeakRow, categories: &[Category]) -> Option<(SiteId, Bytes)> {
+    case.largest_line(passing(case, peak, categories).map(|group| (group.site, group.bytes())))
+}
+
+/// A cache or a table. Without a variable that holds it, it may be a library's workspace.
+fn kept(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+    let kept = peak.blocks.iter().filter(|group| case.keeps(group));
+    let (site, bytes) = case.largest_line(kept.map(|group| (group.site, group.bytes())))?;
+    let holders = case.holders.iter().filter(|row| row.site == Some(site) && is_the_jobs_doing(row.kind));
+    let holder = &holders.max_by_key(|row| row.bytes)?.path;
+    (bytes * 3 >= peak.bytes && case.code.site(site).phase != Phase::Setup).then(|| Dominant {
+        kind: "kept",
+        bytes,
+        site: Some(site),
+        holder: Some(holder.clone()),
+        what: format!("what {} made once, and {holder} keeps", case.spell(site)),
+        fix: "Release it when it is not needed, or keep less of it.".to_owned(),
+    })
 }
 
 fn first_step(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
     let excess = peak.bytes - case.highest(|peak| !peak.first_step)?.bytes;
-    let (site, bytes) = case.largest_line(sizes(peak, &[Category::Temporaries]))?;
+    let (site, bytes) = largest_line(case, peak, &[Category::Temporaries])?;
     let fix = if case.settings.cudnn_benchmark && peak.phase != Phase::Setup {
         "That is how cuDNN tries its algorithms. Trainer(benchmark=False) avoids it, and a smaller batch is not needed."
     } else {
-        "Later steps do not need it. Do that work in pieces or on the CPU, and leave the batch as it is."
+        "Later steps do not need it. Do that work in pieces, and leave the batch as it is."
     };
     (excess * 5 >= peak.bytes && bytes * 2 >= excess).then(|| Dominant {
         kind: "first_step",
@@ -107,7 +134,7 @@ fn recast(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
 }
 
 fn optimizer(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let (site, bytes) = case.largest_line(sizes(peak, &[Category::Temporaries]))?;
+    let (site, bytes) = largest_line(case, peak, &[Category::Temporaries])?;
     (peak.phase == Phase::Optimizer && bytes * 10 >= peak.bytes).then(|| Dominant {
         kind: "optimizer",
         bytes,
@@ -120,15 +147,7 @@ fn optimizer(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
 
 /// Logits, say, with their softmax, their casts and their gradients.
 fn large_tensors(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let is_unowned =
-        |group: &&BlockGroup| matches!(group.category, Category::Activations | Category::Temporaries);
-    // What step 0 makes and later steps only keep, such as cuBLAS's workspace, is no tensor of the step.
-    let later = case.highest(|peak| !peak.first_step).filter(|_| peak.first_step);
-    let is_kept = |group: &&BlockGroup| {
-        let mut kept = later.iter().flat_map(|later| &later.blocks);
-        kept.any(|kept| (kept.site, kept.category) == (group.site, Category::Retained))
-    };
-    let unowned = || peak.blocks.iter().filter(is_unowned).filter(|group| !is_kept(group));
+    let unowned = || passing(case, peak, &[Category::Activations, Category::Temporaries]);
     let size = unowned().map(|group| group.block_bytes).max().filter(|size| *size * 10 >= peak.bytes)?;
     let large: Vec<_> = unowned().filter(|group| group.block_bytes * 21 >= size * 10).collect();
     let (bytes, count) = large
@@ -169,9 +188,10 @@ fn one_module(_: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
 }
 
 fn one_category(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let (state, step) = (total(&peak.blocks, MODEL_STATE), total(&peak.blocks, OF_THE_STEP));
+    let state = total(&peak.blocks, MODEL_STATE);
+    let step = passing(case, peak, OF_THE_STEP).map(BlockGroup::bytes).sum();
     let dominant = if step >= state {
-        let (site, bytes) = case.largest_line(sizes(peak, OF_THE_STEP))?;
+        let (site, bytes) = largest_line(case, peak, OF_THE_STEP)?;
         let what = format!("the step's activations and scratch, with {bytes} from {}", case.spell(site));
         Dominant {
             kind: "activations",

@@ -29,12 +29,13 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
     let shortages = case.shortages.iter().filter_map(|row| Some((row, stranded(case, row)?)));
     let findings = shortages.map(|(row, free)| {
         let outcome = if row.failed { "failed" } else { "made torch empty its cache and try again" };
+        let enough = if free < row.requested_bytes { " With that, it would have fitted." } else { "" };
         Finding {
             severity: by_size(free),
             bytes: Some(free),
             message: format!(
                 "A request for {} by {} {outcome} {}, though {free} was free in segments that other tensors \
-                 were partly using.",
+                 were partly using.{enough}",
                 row.requested_bytes,
                 case.spell(row.site),
                 words::moment(row.phase, row.step),

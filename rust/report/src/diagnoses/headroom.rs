@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use memprof_format::{Bytes, Category, Device, Phase, Status};
 
+use super::advice::{OF_THE_STEP, total};
 use crate::evidence::Case;
 use crate::model::Finding;
 use crate::words;
@@ -32,16 +33,13 @@ fn find(case: &Case<'_>) -> Option<Finding> {
     let usable = limit - Bytes(limit.0 / 100 * SPARE_PERCENT);
     // Near its limit, CUDA's allocator has about one of the largest blocks stranded in split segments.
     let strands = case.device != Device::Cpu && !case.settings.expandable_segments;
-    // A later step that needed more, with longer inputs say, is taken to scale in all that it added.
+    let late = late_state(case);
+    // What else a later step needed, with longer inputs say, is taken to scale.
     let traced = case.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;
-    let added = (peak.bytes - traced).max(Bytes::ZERO);
+    let added = (peak.bytes - traced - late).max(Bytes::ZERO) * i64::from(peak.phase != Phase::Optimizer);
     let moments = case.scaling.iter().filter_map(|row| {
-        let (fixed, scaling) = match row.phase {
-            Phase::Optimizer => {
-                (row.fixed_bytes + added * i64::from(peak.phase == Phase::Optimizer), row.scaling_bytes)
-            }
-            _ => (row.fixed_bytes, row.scaling_bytes + added * i64::from(peak.phase != Phase::Optimizer)),
-        };
+        let fixed = row.fixed_bytes + late;
+        let scaling = row.scaling_bytes + added * i64::from(row.phase != Phase::Optimizer);
         let cost = scaling + row.largest_bytes * i64::from(strands && row.phase != Phase::Optimizer);
         let fits = (i128::from((usable - fixed).0) * i128::from(batch)).checked_div(cost.0.into())?;
         Some((i64::try_from(fits.max(0)).unwrap_or(i64::MAX), fixed, scaling, row.phase))
@@ -70,6 +68,23 @@ fn find(case: &Case<'_>) -> Option<Finding> {
         weight: Some(-largest),
         ..case.finding(None)
     })
+}
+
+/// What the job has taken since the steps that were split, and holds whatever the batch is: a cache, or
+/// the state of an optimizer that first stepped later. The optimizer's phase has no activations to hide it.
+fn late_state(case: &Case<'_>) -> Bytes {
+    let Some(peak) = case.highest(|peak| peak.phase == Phase::Optimizer && !peak.first_step) else {
+        return Bytes::ZERO;
+    };
+    let traced = case.scaling.iter().filter(|row| row.phase == Phase::Optimizer);
+    let late = match traced.map(|row| row.fixed_bytes + row.scaling_bytes).max() {
+        Some(traced) => peak.bytes - traced,
+        None => {
+            let fixed = case.scaling.iter().map(|row| row.fixed_bytes).max().unwrap_or_default();
+            peak.bytes - total(&peak.blocks, OF_THE_STEP) - fixed
+        }
+    };
+    late.max(Bytes::ZERO)
 }
 
 /// The numbered layer that a module is in, or else the module itself.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{HolderKind, HolderRow};
-use memprof_format::{Bytes, Phase};
+use memprof_format::{Bytes, Device, Phase};
 
 use super::by_size;
 use crate::evidence::Case;
@@ -46,10 +46,14 @@ fn finding(case: &Case<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> 
     };
     let on_purpose = largest.kind == HolderKind::Deliberate;
     let at = if largest.path == root { String::new() } else { format!(" The most is at {}.", largest.path) };
+    let on_cpu = case.device == Device::Cpu;
     let (message, fix) = if on_purpose {
         (
             format!("{root} keeps {bytes} on {}, {origin}. That looks intended.{at}", case.device),
-            "If it is seldom used, it could be kept on the CPU or in half precision.".to_owned(),
+            format!(
+                "If it is seldom used, it could be kept {}in half precision.",
+                if on_cpu { "" } else { "on the CPU or " }
+            ),
         )
     } else {
         (
@@ -58,7 +62,13 @@ fn finding(case: &Case<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> 
                 case.device
             ),
             format!(
-                "If it is not needed, delete it before training. If it is, keep only what you need of it, off the GPU.{hint}"
+                "{} delete it before training, or keep only what you need of it{}.{hint}",
+                if case.is(Stage::SCRIPT) {
+                    "Unless the loop takes its batches from it,"
+                } else {
+                    "If you can,"
+                },
+                if on_cpu { "" } else { ", off the GPU" },
             ),
         )
     };

@@ -20,13 +20,13 @@ mod stray_device;
 mod worker_growth;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use memprof_format::Bytes;
 
 use crate::Report;
 use crate::evidence::Case;
-use crate::model::{Finding, Severity};
+use crate::model::{Finding, RankReport, Severity};
 
 /// A memory finding warns from this size, however large the device is.
 const WARNS_FROM: Bytes = Bytes(32 << 20);
@@ -70,9 +70,9 @@ const ALL: &[Diagnosis] = &[
     diagnosis!("headroom", Some(headroom::check), None),
 ];
 
-/// Every diagnosis's code.
+/// Every diagnosis's code, in alphabetical order.
 pub fn codes() -> impl Iterator<Item = &'static str> {
-    ALL.iter().map(|diagnosis| diagnosis.code)
+    ALL.iter().map(|diagnosis| diagnosis.code).collect::<BTreeSet<_>>().into_iter()
 }
 
 /// A diagnosis's page of the docs, as Markdown.
@@ -93,6 +93,16 @@ pub(crate) fn examine(case: &Case<'_>) -> Vec<Finding> {
         findings.into_iter().map(|finding| Finding { code: diagnosis.code, ..finding })
     });
     found.collect()
+}
+
+/// Makes findings the rank's, once all its stages are known.
+pub(crate) fn settle(findings: &mut Vec<Finding>, rank: &RankReport) {
+    // What fills one stage's peak is beside the point if another stage peaks higher.
+    let peak = rank.peak().map(|peak| peak.at_least_bytes.0);
+    findings.retain(|finding| finding.code != "dominant-peak" || finding.weight >= peak);
+    for finding in findings {
+        (finding.ranks, finding.figures_of) = (vec![rank.rank], Some(rank.rank));
+    }
 }
 
 /// Adds the findings that need every rank, makes one of those that are alike, and puts the worst first.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{BlockGroup, ShortageRow};
-use memprof_format::{Bytes, Phase, Status};
+use memprof_format::{Bytes, Device, Phase, Status};
 
 use super::advice::{self, MODEL_STATE, OF_THE_STEP, total};
 use super::{fragmentation, growing};
@@ -213,7 +213,10 @@ fn demand(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Caus
     {
         (
             format!("Much of it is being kept: {path} holds {bytes}."),
-            format!("Release {path}, or move it to the CPU."),
+            format!(
+                "Release {path}{}.",
+                if case.device == Device::Cpu { "" } else { ", or move it to the CPU" }
+            ),
         )
     } else if failure.phase == Phase::Optimizer && step + failure.requested_bytes >= Bytes(state.0 / 10) {
         (

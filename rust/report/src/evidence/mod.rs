@@ -12,8 +12,9 @@ use memprof_format::tables::{
     BlockGroup, CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderKind, HolderRow, PeakRow,
     ScalingRow, SettingsRow, ShortageRow,
 };
-use memprof_format::{Bytes, Device, Phase, SegmentReader, SiteId};
+use memprof_format::{Bytes, Category, Device, Phase, SegmentReader, SiteId};
 pub use piles::{Keeper, Pile};
+use rustc_hash::{FxHashMap, FxHashSet};
 pub use trend::{Rise, Trend};
 
 use crate::model::{Finding, Origin, Place, Stage};
@@ -26,6 +27,8 @@ const MAX_ORIGINS: usize = 8;
 #[derive(Default)]
 pub struct Evidence {
     pub peaks: Vec<PeakRow>,
+    /// How many blocks each site has made.
+    pub allocations: FxHashMap<(Device, SiteId), i64>,
     pub host: HostTrends,
     /// For each GPU: its last sample's use and processes, and what the process held outside torch's allocator.
     pub gpus: BTreeMap<Device, (GpuSampleRow, Trend)>,
@@ -52,6 +55,7 @@ pub struct Case<'a> {
     pub scaling: Vec<&'a ScalingRow>,
     /// The most that tensors could total, and whether a cap on the process sets that.
     pub limit: Option<(Bytes, bool)>,
+    kept: FxHashSet<(SiteId, Bytes)>,
     pub host: &'a HostTrends,
     pub gpu: Option<&'a (GpuSampleRow, Trend)>,
 }
@@ -99,9 +103,20 @@ impl Evidence {
             shortages: of(&self.shortages, |row| row.device == device),
             scaling: of(&self.scaling, |row| row.device == device),
             limit,
+            kept: self.kept(device),
             host: &self.host,
             gpu: self.gpus.get(&device),
         }
+    }
+
+    /// The sites and sizes of blocks that some peak had from an earlier step, where no step made them anew.
+    fn kept(&self, device: Device) -> FxHashSet<(SiteId, Bytes)> {
+        let groups = self.peaks.iter().filter(|peak| peak.device == device).flat_map(|peak| &peak.blocks);
+        let made_once = |group: &&BlockGroup| {
+            let made = self.allocations.get(&(device, group.site));
+            group.category == Category::Retained && made.is_some_and(|made| *made <= group.count)
+        };
+        groups.filter(made_once).map(|group| (group.site, group.block_bytes)).collect()
     }
 }
 
@@ -123,6 +138,12 @@ impl<'a> Case<'a> {
     pub fn training_peak(&self) -> Option<&'a PeakRow> {
         let trains = |peak: &PeakRow| (Phase::Forward..=Phase::Optimizer).contains(&peak.phase);
         self.highest(|peak| trains(peak) && !peak.first_step).or_else(|| self.highest(trains))
+    }
+
+    /// Whether these blocks were made once and outlived their step, though in it they look like its own.
+    pub fn keeps(&self, group: &BlockGroup) -> bool {
+        self.kept.contains(&(group.site, group.block_bytes))
+            && matches!(group.category, Category::Activations | Category::Temporaries | Category::Retained)
     }
 
     /// The bytes among `blocks` that belong to a pile.
@@ -174,7 +195,7 @@ impl<'a> Case<'a> {
 
 /// The bytes among `blocks` that belong to `pile`.
 pub fn piled(pile: &Pile<'_>, blocks: &[BlockGroup]) -> Bytes {
-    let sites: rustc_hash::FxHashSet<_> = pile.sites.iter().collect();
+    let sites: FxHashSet<_> = pile.sites.iter().collect();
     // A site can also make blocks that do not stay, so this is at most about what it has gained.
     let live: Bytes = blocks.iter().filter(|group| sites.contains(&group.site)).map(BlockGroup::bytes).sum();
     live.min(pile.bytes + words::bytes(pile.bytes_per_step))

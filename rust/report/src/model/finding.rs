@@ -49,6 +49,9 @@ pub struct Finding {
     /// Which of those speaks for the rest: the highest. `bytes` counts where this is `None`.
     #[serde(skip)]
     pub weight: Option<i64>,
+    /// The rank that does, where it is known.
+    #[serde(skip)]
+    pub figures_of: Option<Rank>,
     /// The job should be told while it runs.
     #[serde(skip)]
     pub urgent: bool,

@@ -30,6 +30,9 @@ use crate::model::{Finding, HostMemory, Origin, RankReport, SourceText, Stage};
 /// How every note on NVML begins.
 pub const GPU_NOTE: &str = "GPU figures are missing: ";
 
+/// What follows their number.
+pub const DROPPED_NOTE: &str = "rows were dropped because the disk was too slow, so some steps are missing";
+
 const MAX_ORIGINS: usize = 32;
 
 /// A rank's report, and what can only be finished once all ranks are known.
@@ -87,7 +90,7 @@ pub fn load<'a>(
             if std::mem::replace(&mut last_pid, pid) != pid {
                 fold.devices.values_mut().for_each(DeviceFold::new_process);
             }
-            evidence.peaks = fold.add_memory(segment, &code);
+            fold.add_memory(segment, &code, &mut evidence);
             fold.add_movement(segment, &code);
             segment.scan(|row: HostSampleRow| {
                 evidence.host.add(&row);
@@ -152,9 +155,7 @@ impl Fold {
         let known = self.identity.take();
         self.identity = known.into_iter().chain(identity).min_by_key(|row| row.training_device.is_empty());
         if let Some(dropped) = progress.map(|progress| progress.dropped_rows).filter(|dropped| *dropped > 0) {
-            self.note(format!(
-                "{dropped} rows were dropped because the disk was too slow, so some steps are missing"
-            ));
+            self.note(format!("{dropped} {DROPPED_NOTE}"));
         }
         segment.scan(|row: NoteRow| match row.topic.as_str() {
             NoteRow::NVML => self.note(format!("{GPU_NOTE}{}", row.message)),
@@ -173,22 +174,21 @@ impl Fold {
             .scan(|row: TrafficRow| self.device(row.device).movement.add_traffic(segment.number, row, code));
     }
 
-    /// Returns the segment's peaks.
-    fn add_memory(&mut self, segment: &SegmentReader, code: &Code) -> Vec<PeakRow> {
+    fn add_memory(&mut self, segment: &SegmentReader, code: &Code, evidence: &mut Evidence) {
         for row in segment.last_of_each(|row: &DeviceRow| row.device) {
             self.device(row.device).describe(row);
         }
         for total in segment.phase_totals() {
             self.device(total.device).add_phase(segment.number, total);
         }
-        let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
-        for peaks in peaks.chunk_by(|a, b| a.device == b.device) {
+        evidence.peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
+        for peaks in evidence.peaks.chunk_by(|a, b| a.device == b.device) {
             self.device(peaks[0].device).add_peaks(segment.number, peaks, code);
         }
         for row in segment.last_of_each(|row: &SiteTotalRow| (row.device, row.site)) {
             self.device(row.device).lines.add(&row, code);
+            evidence.allocations.insert((row.device, row.site), row.allocations);
         }
-        peaks
     }
 
     /// A rank that does not say most likely trained on its fullest GPU, if it used one.
@@ -250,7 +250,7 @@ impl Fold {
             training_device,
             origins: self.origins,
         };
-        self.findings.iter_mut().for_each(|finding| finding.ranks = vec![rank]);
+        diagnoses::settle(&mut self.findings, &report);
         Loaded { report, findings: self.findings, gpus: self.gpus, readings: self.readings }
     }
 }

@@ -1,9 +1,11 @@
 //! `check`: a line for each verdict, and the conclusion.
 
+use std::collections::BTreeSet;
+
 use super::text::holders;
 use super::text::page::{Page, WIDTH};
 use crate::check::{Grounds, Verdict};
-use crate::model::Place;
+use crate::model::{Place, Severity};
 use crate::{Report, words};
 
 const MAX_LINES: usize = 3;
@@ -35,6 +37,12 @@ pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
     }
     let outcome = if verdicts.iter().all(|verdict| verdict.passed) { "passed" } else { "failed" };
     page.heading(&format!("Run {} {outcome}.", report.run.id));
+    let serious = report.findings.iter().filter(|finding| finding.severity > Severity::Info);
+    let codes: BTreeSet<_> = serious.map(|finding| finding.code).collect();
+    if outcome == "passed" && !codes.is_empty() {
+        let codes = Vec::from_iter(codes).join(", ");
+        page.paragraph(&format!("It has warnings, which fail it only with --fail-on: {codes}."));
+    }
     page.finish()
 }
 

@@ -17,7 +17,7 @@ const MAX_SIBLINGS: usize = 3;
 
 pub fn account(report: &Report, rank: &RankReport) -> String {
     let mut page = Page::default();
-    findings::all(&mut page, report, |finding| finding.ranks.contains(&rank.rank));
+    findings::all(&mut page, report, rank.rank);
     for device in &rank.devices {
         let Some(peak) = &device.peak else { continue };
         let size = words::bounded(peak.bytes, peak.at_least_bytes);
@@ -140,8 +140,7 @@ fn add_children(
     let Some((shown, hidden)) = children.get(&parent).filter(|(shown, _)| !shown.is_empty()) else { return };
     let indent = "  ".repeat(depth);
     for row in shown {
-        let name =
-            row.module.rsplit('.').next().filter(|name| !name.is_empty()).unwrap_or("(the LightningModule)");
+        let name = row.module.rsplit('.').next().filter(|name| !name.is_empty()).unwrap_or("(the model)");
         rows.push(vec![row.inclusive_bytes.to_string(), row.bytes.to_string(), format!("{indent}{name}")]);
         add_children(rows, children, Some(&row.module), depth + 1);
     }

@@ -1,5 +1,7 @@
 //! The verdicts that open a report.
 
+use memprof_format::Rank;
+
 use super::page::Page;
 use super::{holders, words};
 use crate::Report;
@@ -21,7 +23,7 @@ pub fn serious(page: &mut Page, report: &Report) {
     for finding in serious {
         // The comparison of the ranks follows, with all that a gap's finding would add.
         if full < MAX_IN_FULL && (full == 0 || finding.code != "rank-imbalance") {
-            in_full(page, report, finding);
+            in_full(page, report, finding, None);
             full += 1;
         } else {
             short.push(finding);
@@ -41,17 +43,22 @@ pub fn minor(page: &mut Page, report: &Report) {
     }
 }
 
-/// Every finding that `wanted` picks, with its stack and its fix.
-pub fn all(page: &mut Page, report: &Report, wanted: impl Fn(&Finding) -> bool) {
-    for finding in causes(report).filter(|finding| wanted(finding)) {
-        in_full(page, report, finding);
+/// Every finding on a rank, with its stack and its fix.
+pub fn all(page: &mut Page, report: &Report, rank: Rank) {
+    for finding in causes(report).filter(|finding| finding.ranks.contains(&rank)) {
+        in_full(page, report, finding, finding.figures_of.filter(|worst| *worst != rank));
     }
 }
 
-fn in_full(page: &mut Page, report: &Report, finding: &Finding) {
-    let ranks =
-        (report.run.world_size > 1).then(|| format!(" on {}", words::ranks(finding.ranks.iter().copied())));
-    page.heading(&format!("{}: {}{}", finding.severity, finding.code, ranks.unwrap_or_default()));
+fn in_full(page: &mut Page, report: &Report, finding: &Finding, figures_of: Option<Rank>) {
+    let mut heading = format!("{}: {}", finding.severity, finding.code);
+    if report.run.world_size > 1 {
+        heading = format!("{heading} on {}", words::ranks(finding.ranks.iter().copied()));
+    }
+    if let Some(rank) = figures_of {
+        heading = format!("{heading}, with the figures of rank {rank}");
+    }
+    page.heading(&heading);
     page.indented(&finding.message);
     for symptom in report.findings.iter().filter(|other| other.cause == Some(finding.code)) {
         if symptom.ranks.iter().any(|rank| finding.ranks.contains(rank)) && symptom.holder == finding.holder {

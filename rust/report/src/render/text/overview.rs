@@ -20,6 +20,7 @@ pub fn overview(report: &Report) -> String {
     if !gap_leads {
         findings::serious(&mut page, report);
     }
+    troubles(&mut page, report);
     match (&weighed[..], &report.imbalance) {
         ([], _) => page.paragraph("No memory was measured on the training device."),
         (_, Some(imbalance)) => compare(&mut page, imbalance, &weighed),
@@ -31,7 +32,6 @@ pub fn overview(report: &Report) -> String {
             page.paragraph(&peak_sentence(rank, peak));
         }
     }
-    troubles(&mut page, report);
     if gap_leads {
         findings::serious(&mut page, report);
     }

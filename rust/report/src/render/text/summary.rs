@@ -49,6 +49,10 @@ pub fn summary(report: &Report, run_folder: &Path, detailed: bool) -> String {
             }
         }
     }
-    page.verbatim(&format!("  Full report: lightning-memprof merge {}", words::quoted(run_folder)));
+    let label = match report.run.world_size {
+        ..=1 => "Full report".to_owned(),
+        ranks => format!("That is one rank of {ranks}. For all"),
+    };
+    page.verbatim(&format!("  {label}: lightning-memprof merge {}", words::quoted(run_folder)));
     page.finish()
 }
