@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from lightning_memprof import _private
+from lightning_memprof._text import printable
 from lightning_memprof.memlab import _inventory, _names, _targets
 from lightning_memprof.memlab._inventory import Inventory
-from lightning_memprof._text import printable
 from lightning_memprof.memlab.utils import readable_size
 
 _RULE = "-" * 79

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_memprof._text import printable
 from lightning_memprof.memlab import _targets
 from lightning_memprof.memlab._columns import ALLOCATED_PEAK, DEFAULT_COLUMNS, HITS, NET, Column
 from lightning_memprof.memlab._meter import Function
-from lightning_memprof._text import printable
 from lightning_memprof.memlab.utils import readable_size
 
 _NOTHING = "No data collected"

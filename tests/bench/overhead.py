@@ -33,11 +33,13 @@ from lightning.pytorch.profilers import PyTorchProfiler
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import workloads
-from product import QUIET
+from product import QUIET, device, merge
 
 from lightning_memprof import MemProfCallback
 
 WARM_UP = 10
+LONGEST_TURN_S = 0.8
+PATIENCE_S = 60
 # The steps of a turn, the turns, and how many processes fit on an 80 GB card.
 PLANS = {
     "resnet50": (5, 8, 7),
@@ -78,73 +80,79 @@ PROFILERS = {
 
 
 class Stopwatch(L.Callback):
-    def __init__(self, steps, own_turn, next_turn):
-        self.steps, self.own_turn, self.next_turn, self.seconds = steps, own_turn, next_turn, 0.0
+    """Times the turns, and then ends the process: some profilers take minutes over their summary."""
 
-    def on_train_start(self, trainer, model):
-        assert self.own_turn.acquire(timeout=300)
+    def __init__(self, plan, warm, own_turn, next_turn, results):
+        (self.steps, self.turns, _), self.warm, self.results = plan, warm, results
+        self.own_turn, self.next_turn = own_turn, next_turn
+        self.seconds, self.timed, self.began = 0.0, 0, None
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
-        timed = batch_idx + 1 - WARM_UP
-        if timed < 0 or timed % self.steps:
+        done = batch_idx + 1 - WARM_UP
+        if done < 0 or (
+            done > 0 and done - self.timed < self.steps and time.perf_counter() < self.began + LONGEST_TURN_S
+        ):
             return
         if model.on_gpu:
             torch.cuda.synchronize()
-        if timed > 0:
+        if done == 0:
+            self.warm.wait()
+        else:
             self.seconds += time.perf_counter() - self.began
-        self.next_turn.release()
-        assert self.own_turn.acquire(timeout=300)
-        if batch_idx + 1 == trainer.max_steps:
+            self.timed, self.turns = done, self.turns - 1
             self.next_turn.release()
-            # Some profilers take minutes over their summary.
-            raise StopTraining
+        self.own_turn.acquire()
+        if self.turns == 0:
+            self.next_turn.release()
+            self.results.send((self.seconds / done, torch.cuda.get_device_name() if model.on_gpu else "CPU"))
+            os._exit(0)
         self.began = time.perf_counter()
 
 
-class StopTraining(Exception):
-    pass
-
-
-def train(name, profiler, watch, results, log):
-    os.dup2(log.fileno(), 2)
+def train(name, profiler, watch, folder):
+    folder.mkdir()
+    os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT), 2)
     on_gpu, steps = name != "cpu-transformer", WARM_UP + PLANS[name][0] * PLANS[name][1]
     torch.manual_seed(0)
     model = workloads.BY_NAME[name if on_gpu else "small-transformer"]()
     batch = {key: tensor.pin_memory() if on_gpu else tensor for key, tensor in model.make_batch().items()}
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"accelerator": "cuda", "precision": "bf16-mixed"} if on_gpu else {"accelerator": "cpu"}
-        options |= QUIET | PROFILERS[profiler](folder)
-        options["callbacks"] = [watch, *options.get("callbacks", ())]
-        with contextlib.suppress(StopTraining):
-            trainer = L.Trainer(max_steps=steps, devices=1, logger=CSVLogger(folder), **options)
-            trainer.fit(model, workloads.repeat(batch, steps))
-        assert (profiler == OURS) == any(Path(folder).glob("**/phases-*.parquet"))
-    results.send((watch.seconds / (steps - WARM_UP), torch.cuda.get_device_name() if on_gpu else "CPU"))
+    options = {"accelerator": "cuda", "precision": "bf16-mixed"} if on_gpu else {"accelerator": "cpu"}
+    options |= QUIET | PROFILERS[profiler](folder)
+    options["callbacks"] = [watch, *options.get("callbacks", ())]
+    trainer = L.Trainer(max_steps=steps, devices=1, logger=CSVLogger(folder), **options)
+    trainer.fit(model, workloads.repeat(batch, steps))
 
 
 def one_round(name, profilers):
     """Each one's step time, and the hardware."""
     fork = multiprocessing.get_context("fork")
     turns, running, times = [fork.Semaphore(index == 0) for index in range(len(profilers))], {}, {}
+    warm = fork.Barrier(len(profilers))
     with contextlib.ExitStack() as cleanup:
+        root = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         for profiler, own_turn, next_turn in zip(profilers, turns, [*turns[1:], turns[0]], strict=True):
-            (ours, theirs), log = fork.Pipe(), cleanup.enter_context(tempfile.TemporaryFile("w+"))
-            watch = Stopwatch(PLANS[name][0], own_turn, next_turn)
-            process = fork.Process(target=train, args=(name, profiler, watch, theirs, log))
+            ours, theirs = fork.Pipe()
+            watch = Stopwatch(PLANS[name], warm, own_turn, next_turn, theirs)
+            process = fork.Process(target=train, args=(name, profiler, watch, root / profiler))
             process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
             theirs.close()
-            running[ours] = profiler, log
+            running[ours] = profiler
         while running:
-            for pipe in multiprocessing.connection.wait(running):
-                profiler, log = running.pop(pipe)
+            ready = multiprocessing.connection.wait(running, PLANS[name][1] * len(profilers) + PATIENCE_S)
+            if not ready:
+                sys.exit(f"These jobs hang: {', '.join(running.values())}")
+            for pipe in ready:
+                profiler = running.pop(pipe)
                 try:
                     times[profiler], hardware = pipe.recv()
                 except EOFError:
-                    log.seek(0)
-                    sys.exit(f"The job with {profiler} died:\n{log.read()}")
+                    sys.exit(f"The job with {profiler} died:\n{(root / profiler / 'stderr').read_text()}")
+        if OURS in profilers:
+            assert "lightning-memprof stopped" not in (root / OURS / "stderr").read_text()
+            assert device(merge(root / OURS))["source"] == "tap"
     return times, hardware
 
 
@@ -155,6 +163,7 @@ def compare(name, profilers, rounds):
         times, hardware = one_round(name, list(order))
         results.append(times)
         order.rotate()
+        print({name: round(seconds * 1e3, 2) for name, seconds in times.items()}, file=sys.stderr, flush=True)
     print(
         f"{name} on {hardware}, {statistics.median(times[BASELINE] for times in results) * 1e3:.1f} ms a step"
     )
@@ -171,6 +180,7 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(PLANS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", action="store_true", help="time other profilers too")
+    parser.add_argument("--without", action="append", default=[], choices=PROFILERS, help="leave a peer out")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
@@ -184,6 +194,7 @@ def main():
         peers = ["no profiler", "DeviceStatsMonitor", "PyTorchProfiler"]
         if name != "cpu-transformer":
             peers += ["_record_memory_history", *filter(importlib.util.find_spec, ["pytorch_memlab"])]
+        peers = [peer for peer in peers if peer not in arguments.without]
         profilers, at_once = [OURS, *(peers if arguments.peers else ())], PLANS[name][2] - 1
         medians = {}
         for first in range(0, len(profilers), at_once):
