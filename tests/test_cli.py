@@ -146,6 +146,16 @@ def test_each_damaged_or_missing_file_is_named_and_the_rest_is_reported(logs):
         file.write_bytes(whole)
 
 
+def test_a_flipped_bit_anywhere_in_a_large_file_is_noticed(tmp_path):
+    (file,) = made_up.job(tmp_path, ranks=1, steps=15_000).glob("rank=0/phases-*")
+    whole = file.read_bytes()
+    assert len(whole) > 512 << 10
+    assert cli("merge", tmp_path).stderr == ""
+    for at in (100, (256 << 10) - 1, 256 << 10, len(whole) * 9 // 10):
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert "its checksum is wrong" in cli("merge", tmp_path).stderr
+
+
 def test_a_run_with_nothing_readable_exits_with_two(logs):
     for file in logs.glob("memprof/*/rank=0/*"):
         file.write_bytes(bytes(100))

@@ -198,6 +198,7 @@ def test_runs_in_one_folder_are_chosen_by_age_or_by_id(runs):
     old, new = expected["a"]["run"], expected["b"]["run"]
     assert diff(both) == diff(both, both) == diff(both, "--run-a", old) == expected
     assert diff(both, "--run-a", new, "--run-b", old)["change_bytes"] == -20 * MIB
+    assert "the start of several runs' ids" in cli("diff", both, "--run-a", old[:2], check=False).stderr
     assert "the same peak" in cli("diff", both, "--run-a", new).stdout
     done = cli("diff", runs[0], check=False)
     assert (done.returncode, done.stdout) == (2, "")

@@ -3,6 +3,7 @@
 //! A bad file never stops a read: it becomes a warning, and the other files are read. Rows are
 //! streamed, so memory does not grow with the length of the run.
 
+use std::borrow::Cow;
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::fs;
@@ -157,7 +158,16 @@ impl SegmentReader {
 
     /// Calls `visit` with each row of a table, in the order of writing.
     pub fn scan<T: Table>(&self, mut visit: impl FnMut(T)) {
-        self.scan_batches(T::NAME, T::DICTIONARIES, |path, batch| visit_rows(path, batch, &mut visit));
+        self.scan_batches(T::NAME, T::DICTIONARIES, |path, batch| {
+            visit_rows(path, batch, |row: Cow<'_, T>| visit(row.into_owned()))
+        });
+    }
+
+    /// As [`Self::scan`]. For the tables of samples, it spares each row the making of its lists.
+    pub fn scan_borrowed<T: Table>(&self, mut visit: impl FnMut(&T)) {
+        self.scan_batches(T::NAME, T::DICTIONARIES, |path, batch| {
+            visit_rows(path, batch, |row: Cow<'_, T>| visit(&row))
+        });
     }
 
     /// Calls `visit` with each batch of a table, and the file that it is from.
@@ -201,8 +211,9 @@ impl SegmentReader {
             let kept = self.sealed(part, PhaseRow::NAME).and_then(|file| file.own_value(phase_totals::KEY));
             kept.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| {
                 let mut totals = PhaseTotals::default();
-                let add =
-                    |path: &Path, batch: &RecordBatch| visit_rows(path, batch, &mut |row| totals.add(&row));
+                let add = |path: &Path, batch: &RecordBatch| {
+                    visit_rows(path, batch, |row: Cow<'_, PhaseRow>| totals.add(&row))
+                };
                 self.scan_part(part, PhaseRow::NAME, PhaseRow::DICTIONARIES, add);
                 totals.finish()
             })
@@ -244,15 +255,15 @@ fn guarded<R>(path: &Path, read: impl FnOnce() -> Result<R, Error>) -> Result<R,
 pub fn visit_rows<T: Table>(
     path: &Path,
     batch: &RecordBatch,
-    visit: &mut impl FnMut(T),
+    mut visit: impl FnMut(Cow<'_, T>),
 ) -> Result<(), Error> {
-    if T::read_columns(Columns(&batch.clone().into()), &mut *visit).is_some() {
+    if T::read_columns(Columns(&batch.clone().into()), |row| visit(Cow::Borrowed(row))).is_some() {
         return Ok(());
     }
     let rows =
         serde_arrow::Deserializer::from_record_batch(batch).map_err(|error| Error::damaged(path, error))?;
     for row in &rows {
-        visit(T::deserialize(row).map_err(|error| Error::damaged(path, error))?);
+        visit(Cow::Owned(T::deserialize(row).map_err(|error| Error::damaged(path, error))?));
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! Each file appears whole, by a rename, and the journal goes last. So at every instant each row
 //! is in a file that a reader accepts.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::Path;
@@ -66,7 +67,7 @@ fn write_table(journal: &JournalReader, table: &str, path: &Path) -> Result<(), 
     for batch in batches {
         let batch = batch?;
         if let Some(totals) = &mut totals {
-            visit_rows(path, &batch, &mut |row| totals.add(&row))?;
+            visit_rows(path, &batch, |row: Cow<'_, PhaseRow>| totals.add(&row))?;
         }
         match &mut thinner {
             Some(thinner) => writer.write(&thinner.thin(&batch)?)?,

@@ -1,21 +1,25 @@
 //! Reads one Parquet file, which is checked and has its footer parsed once however often it is scanned.
 
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Schema};
 use bytes::Bytes;
 use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
 use parquet::file::metadata::ParquetStatisticsPolicy;
+use parquet::file::reader::ChunkReader;
 
 use crate::error::Failure;
 use crate::seal::{TABLES_KEY, VERSION_KEY};
 use crate::{Error, checksum, limits};
 
-const BATCH_ROWS: usize = 8192;
+const BATCH_ROWS: usize = 2048;
+/// Up to this size a file is read whole, which is quicker than page by page.
+const SMALL_BYTES: u64 = 128 << 10;
 
 pub struct Sealed {
     pub path: PathBuf,
@@ -24,20 +28,25 @@ pub struct Sealed {
 
 impl Sealed {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let file = read(path)?;
+        match contents(path)? {
+            Contents::Small(file) => Self::load(path, &file),
+            Contents::Large(file) => Self::load(path, &file),
+        }
+    }
+
+    fn load(path: &Path, file: &impl ChunkReader) -> Result<Self, Error> {
         let options = ArrowReaderOptions::new()
             .with_skip_arrow_metadata(true)
             .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
-        let footer =
-            ArrowReaderMetadata::load(&file, options).map_err(|error| Error::damaged(path, error))?;
+        let footer = ArrowReaderMetadata::load(file, options).map_err(|error| Error::damaged(path, error))?;
         let sealed = Self { path: path.to_owned(), footer };
         let version = sealed.value(VERSION_KEY).and_then(|version| version.parse().ok());
         Error::check_version(path, version.unwrap_or(0))?;
-        sealed.check(&file).map_err(|error| Error::damaged(path, error))?;
+        sealed.check(file).map_err(|error| Error::damaged(path, error))?;
         Ok(sealed)
     }
 
-    fn check(&self, file: &[u8]) -> Result<(), Failure> {
+    fn check(&self, file: &impl ChunkReader) -> Result<(), Failure> {
         limits::check_columns(self.footer.schema().fields())?;
         limits::check_footer(self.footer.metadata())?;
         self.own_value(checksum::KEY).map_or(Ok(()), |value| checksum::verify(file, value))
@@ -80,9 +89,10 @@ impl Sealed {
         mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let footer = self.with_dictionaries(dictionaries).unwrap_or_else(|| self.footer.clone());
-        let file = read(&self.path)?;
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer);
-        let batches = builder.with_batch_size(BATCH_ROWS).build();
+        let batches = match contents(&self.path)? {
+            Contents::Small(file) => batches(file, footer),
+            Contents::Large(file) => batches(file, footer),
+        };
         for batch in batches.map_err(|error| Error::damaged(&self.path, error))? {
             visit(&batch.map_err(|error| Error::damaged(&self.path, error))?)?;
         }
@@ -90,9 +100,26 @@ impl Sealed {
     }
 }
 
-/// Whole, which is quicker than page by page. A file holds one part, so its size has a bound.
-fn read(path: &Path) -> Result<Bytes, Error> {
-    let size = fs::metadata(path).map_err(Error::io(path))?.len();
+fn batches(
+    file: impl ChunkReader + 'static,
+    footer: ArrowReaderMetadata,
+) -> parquet::errors::Result<ParquetRecordBatchReader> {
+    ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer).with_batch_size(BATCH_ROWS).build()
+}
+
+enum Contents {
+    Small(Bytes),
+    Large(File),
+}
+
+fn contents(path: &Path) -> Result<Contents, Error> {
+    let file = File::open(path).map_err(Error::io(path))?;
+    let size = file.metadata().map_err(Error::io(path))?.len();
     limits::check_file_size(size).map_err(|error| Error::damaged(path, error))?;
-    fs::read(path).map(Bytes::from).map_err(Error::io(path))
+    if size > SMALL_BYTES {
+        return Ok(Contents::Large(file));
+    }
+    let mut bytes = Vec::with_capacity(usize::try_from(size).unwrap_or_default());
+    file.take(size).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    Ok(Contents::Small(bytes.into()))
 }

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::columns::Columns;
 
 /// A row type of the format.
-pub trait Table: Serialize + DeserializeOwned {
+pub trait Table: Clone + Serialize + DeserializeOwned {
     /// The first word of the table's file names.
     const NAME: &'static str;
     /// Set for tables that repeat or update rows, so that their sealed size is bounded.
@@ -21,7 +21,7 @@ pub trait Table: Serialize + DeserializeOwned {
     const DICTIONARIES: &'static [&'static str] = &[];
 
     /// A quicker way than serde's to each row of a batch. With `None`, no row has been visited.
-    fn read_columns(_batch: Columns<'_>, _visit: impl FnMut(Self)) -> Option<()> {
+    fn read_columns(_batch: Columns<'_>, _visit: impl FnMut(&Self)) -> Option<()> {
         None
     }
 

@@ -40,15 +40,18 @@ impl GpuFold {
         self.row = Some(row);
     }
 
-    pub fn add(&mut self, sample: GpuSampleRow) {
+    pub fn add(&mut self, sample: &GpuSampleRow) {
         self.busy.add(sample.gpu_utilization);
         self.memory_busy.add(sample.memory_utilization);
         self.keep_if_fuller(sample);
     }
 
-    fn keep_if_fuller(&mut self, sample: GpuSampleRow) {
+    fn keep_if_fuller(&mut self, sample: &GpuSampleRow) {
         if self.fullest.as_ref().is_none_or(|fullest| sample.used_bytes >= fullest.used_bytes) {
-            self.fullest = Some(sample);
+            // Most samples of a steady job tie, so the list is reused. The fold's key is the UUID.
+            let mut processes = self.fullest.take().and_then(|fullest| fullest.processes);
+            processes.clone_from(&sample.processes);
+            self.fullest = Some(GpuSampleRow { uuid: String::new(), processes, ..*sample });
         }
     }
 
@@ -56,7 +59,7 @@ impl GpuFold {
         self.row = self.row.take().or(other.row);
         self.busy.merge(other.busy);
         self.memory_busy.merge(other.memory_busy);
-        if let Some(sample) = other.fullest {
+        if let Some(sample) = &other.fullest {
             self.keep_if_fuller(sample);
         }
     }

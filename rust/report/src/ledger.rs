@@ -1,40 +1,63 @@
 //! Accounts for nvidia-smi's figure, from one instant at which torch and NVML were both read.
 
-use memprof_format::Bytes;
 use memprof_format::tables::{AllocatorRow, GpuProcess, GpuSampleRow};
+use memprof_format::{Bytes, Step};
 
 use crate::model::Ledger;
 
+/// What a ledger needs of torch's statistics.
+#[derive(Clone, Copy, Default)]
+pub struct Torch {
+    step: Step,
+    allocated: Bytes,
+    reserved: Bytes,
+    fragmented: Bytes,
+}
+
+impl From<&AllocatorRow> for Torch {
+    fn from(row: &AllocatorRow) -> Self {
+        Self {
+            step: row.step,
+            allocated: row.allocated_bytes,
+            reserved: row.reserved_bytes,
+            fragmented: row.inactive_split_bytes,
+        }
+    }
+}
+
 /// torch's statistics, with an NVML sample taken while the same bytes were reserved.
+#[derive(Default)]
 pub struct Reading {
-    torch: AllocatorRow,
+    torch: Torch,
     used: Bytes,
     processes: Option<Vec<GpuProcess>>,
     pid: Option<i64>,
 }
 
 impl Reading {
-    pub fn new(torch: AllocatorRow, sample: &GpuSampleRow, pid: Option<i64>) -> Option<Self> {
-        Some(Self { torch, used: sample.used_bytes?, processes: sample.processes.clone(), pid })
+    /// Becomes another reading, in the same buffers. `None` if the sample has no total.
+    pub fn set(&mut self, torch: Torch, sample: &GpuSampleRow, pid: Option<i64>) -> Option<()> {
+        (self.torch, self.used, self.pid) = (torch, sample.used_bytes?, pid);
+        self.processes.clone_from(&sample.processes);
+        Some(())
     }
 
     /// This rank's own use comes first: a neighbour's early peak must not pick a moment before it.
     pub fn is_as_full_as(&self, other: &Self) -> bool {
-        (self.torch.reserved_bytes, self.used) >= (other.torch.reserved_bytes, other.used)
+        (self.torch.reserved, self.used) >= (other.torch.reserved, other.used)
     }
 
     /// What this process holds beyond torch's reserve, if NVML says.
     pub fn outside_torch(&self) -> Option<Bytes> {
-        self.shares(|_| false).ok().map(|[own, ..]| own - self.torch.reserved_bytes)
+        self.shares(|_| false).ok().map(|[own, ..]| own - self.torch.reserved)
     }
 
     pub fn ledger(&self, is_rank: impl Fn(i64) -> bool) -> Ledger {
-        let AllocatorRow { allocated_bytes: allocated, reserved_bytes: reserved, .. } = self.torch;
-        let fragmented = self.torch.inactive_split_bytes;
+        let Torch { step, allocated, reserved, fragmented } = self.torch;
         let shares = self.shares(is_rank);
         let [process, other_ranks, other_processes] = shares.map_or([None; 3], |shares| shares.map(Some));
         Ledger {
-            step: self.torch.step,
+            step,
             allocated,
             cached_free: reserved - allocated - fragmented,
             fragmented,
@@ -55,7 +78,7 @@ impl Reading {
         let processes = self.processes.as_ref().ok_or("NVML would not list this GPU's processes")?;
         let own = processes.iter().find(|process| Some(process.pid) == self.pid).ok_or(HIDDEN)?;
         let own = own.used_bytes.ok_or("NVML gives no size for this process")?;
-        if own < self.torch.reserved_bytes {
+        if own < self.torch.reserved {
             // Another process has, on the host, the id that this rank has in its container.
             return Err(HIDDEN);
         }

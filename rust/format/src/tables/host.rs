@@ -26,26 +26,32 @@ pub struct HostSampleRow {
 impl Table for HostSampleRow {
     const NAME: &'static str = "host_samples";
 
-    fn read_columns(batch: Columns<'_>, visit: impl FnMut(Self)) -> Option<()> {
+    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
         let (time, step) = (batch.numbers("time_us")?, batch.numbers("step")?);
         let workers = batch.lists("workers").filter(|workers| !workers.has_nulls())?;
         let (process, worker) = (processes(batch.members("process")?)?, processes(workers.items)?);
         let (pinned, descriptors) = (batch.nullable("pinned_bytes")?, batch.nullable("descriptor_limit")?);
         let shm = (batch.nullable("shm_used_bytes")?, batch.nullable("shm_limit_bytes")?);
         let cgroup = (batch.nullable("cgroup_used_bytes")?, batch.nullable("cgroup_limit_bytes")?);
-        let rows = batch.rows().map(|row| Self {
-            time_us: Micros(time[row]),
-            step: Step(step[row]),
-            process: process(row),
-            workers: workers.get(row).unwrap_or_default().map(&worker).collect(),
-            pinned_bytes: pinned.bytes(row),
-            descriptor_limit: descriptors.get(row),
-            shm_used_bytes: shm.0.bytes(row),
-            shm_limit_bytes: shm.1.bytes(row),
-            cgroup_used_bytes: cgroup.0.bytes(row),
-            cgroup_limit_bytes: cgroup.1.bytes(row),
-        });
-        rows.for_each(visit);
+        let mut list = Vec::new();
+        for row in batch.rows() {
+            list.clear();
+            list.extend(workers.get(row).unwrap_or_default().map(&worker));
+            let sample = Self {
+                time_us: Micros(time[row]),
+                step: Step(step[row]),
+                process: process(row),
+                workers: list,
+                pinned_bytes: pinned.bytes(row),
+                descriptor_limit: descriptors.get(row),
+                shm_used_bytes: shm.0.bytes(row),
+                shm_limit_bytes: shm.1.bytes(row),
+                cgroup_used_bytes: cgroup.0.bytes(row),
+                cgroup_limit_bytes: cgroup.1.bytes(row),
+            };
+            visit(&sample);
+            list = sample.workers;
+        }
         Some(())
     }
 }

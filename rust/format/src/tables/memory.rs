@@ -28,14 +28,14 @@ impl Table for PhaseRow {
     const NAME: &'static str = "phases";
     const DICTIONARIES: &'static [&'static str] = &["device", "phase"];
 
-    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(Self)) -> Option<()> {
+    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
         let (step, time) = (batch.numbers("step")?, batch.numbers("time_us")?);
         let (peak, net) = (batch.numbers("peak_bytes")?, batch.numbers("net_bytes")?);
         let (validation, slack) = (batch.nullable("validation_batch")?, batch.nullable("slack_bytes")?);
         let (device, phase, sampled) =
             (batch.names("device")?, batch.names("phase")?, batch.flags("sampled")?);
         for row in batch.rows() {
-            visit(Self {
+            visit(&Self {
                 step: Step(step[row]),
                 validation_batch: validation.get(row),
                 device: device[row],
@@ -72,7 +72,7 @@ impl Table for AllocatorRow {
     const NAME: &'static str = "allocator";
     const DICTIONARIES: &'static [&'static str] = &["device"];
 
-    fn read_columns(batch: Columns<'_>, visit: impl FnMut(Self)) -> Option<()> {
+    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
         let (step, time, device) =
             (batch.numbers("step")?, batch.numbers("time_us")?, batch.names("device")?);
         let (allocated, reserved) = (batch.numbers("allocated_bytes")?, batch.numbers("reserved_bytes")?);
@@ -92,7 +92,7 @@ impl Table for AllocatorRow {
             ooms: ooms[row],
             sample_time_us: sample.get(row).map(Micros),
         });
-        rows.for_each(visit);
+        rows.for_each(|row| visit(&row));
         Some(())
     }
 }

@@ -45,7 +45,7 @@ pub struct GpuSampleRow {
 impl Table for GpuSampleRow {
     const NAME: &'static str = "gpu_samples";
 
-    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(Self)) -> Option<()> {
+    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
         let (time, step, uuid) = (batch.numbers("time_us")?, batch.numbers("step")?, batch.text("uuid")?);
         let (total, used) = (batch.nullable("total_bytes")?, batch.nullable("used_bytes")?);
         let (free, reserved) = (batch.nullable("free_bytes")?, batch.nullable("driver_reserved_bytes")?);
@@ -54,11 +54,16 @@ impl Table for GpuSampleRow {
         let processes = batch.lists("processes")?;
         let (pid, held) = (processes.items.numbers("pid")?, processes.items.nullable("used_bytes")?);
         let process = |item: usize| GpuProcess { pid: pid[item], used_bytes: held.bytes(item) };
+        // Each row takes over the buffers of the one before.
+        let mut sample = Self::default();
         for (row, (gpu_utilization, memory_utilization)) in busy.enumerate() {
-            visit(Self {
+            let mut list = sample.processes.unwrap_or_default();
+            list.clear();
+            uuid.value(row).clone_into(&mut sample.uuid);
+            sample = Self {
                 time_us: Micros(time[row]),
                 step: Step(step[row]),
-                uuid: uuid.value(row).to_owned(),
+                uuid: sample.uuid,
                 total_bytes: total.bytes(row),
                 used_bytes: used.bytes(row),
                 free_bytes: free.bytes(row),
@@ -67,8 +72,12 @@ impl Table for GpuSampleRow {
                 memory_utilization,
                 pcie_in_bytes_per_s: pcie.0.bytes(row),
                 pcie_out_bytes_per_s: pcie.1.bytes(row),
-                processes: processes.get(row).map(|items| items.map(process).collect()),
-            });
+                processes: processes.get(row).map(|items| {
+                    list.extend(items.map(process));
+                    list
+                }),
+            };
+            visit(&sample);
         }
         Some(())
     }

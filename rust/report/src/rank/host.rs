@@ -5,8 +5,8 @@ use memprof_format::tables::{HostSampleRow, ProcessMemory};
 
 use crate::model::HostMemory;
 
-pub fn add(most: &mut HostMemory, row: HostSampleRow) {
-    let (high, now) = (&mut most.process, row.process);
+pub fn add(most: &mut HostMemory, row: &HostSampleRow) {
+    let (high, now) = (&mut most.process, &row.process);
     high.pid = now.pid;
     for (high, now) in [
         (&mut high.rss_bytes, now.rss_bytes),
@@ -27,6 +27,6 @@ pub fn add(most: &mut HostMemory, row: HostSampleRow) {
         workers.iter().filter_map(|worker| worker.pss_bytes.or(worker.rss_bytes)).sum()
     };
     if weight(&row.workers) > weight(&most.workers) {
-        most.workers = row.workers;
+        most.workers.clone_from(&row.workers);
     }
 }

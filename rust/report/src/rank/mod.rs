@@ -92,8 +92,8 @@ pub fn load<'a>(
             }
             fold.add_memory(segment, &code, &mut evidence);
             fold.add_movement(segment, &code);
-            segment.scan(|row: HostSampleRow| {
-                evidence.host.add(&row);
+            segment.scan_borrowed(|row: &HostSampleRow| {
+                evidence.host.add(row);
                 host::add(fold.host.get_or_insert_default(), row);
             });
             evidence.host.end_crew();
