@@ -80,7 +80,8 @@ class Owners:
         known = len(self._gradient_owners)
         self._tag("gradients", gradients, self._gradient_owners)
         # Where the quick way never applies, as with sharded gradients, nothing new is learned either.
-        if known == 0 or len(self._gradient_owners) > known:
+        if self._slots_are_new or len(self._gradient_owners) > known:
+            self._slots_are_new = False
             self._quick_gradients.learn(self._slots, self._gradient_owners)
 
     def refresh_if_needed(self) -> None:
@@ -104,6 +105,7 @@ class Owners:
             _quick_tags.Slot(weakref.ref(module), key, f"{name}.grad", path)
             for module, key, (_, name, path) in parameters.values()
         ]
+        self._slots_are_new = True
         self._gradient_owners.clear()
         self._state_count = self._count_state()
         with _private.without_torch_function():

@@ -82,12 +82,20 @@ class _Watched(ContextDecorator):
     def __enter__(self) -> Any:
         if self._kind:
             self._stage.tell("action_start", self._kind)
-        return self._theirs.__enter__()
+        try:
+            return self._theirs.__enter__()
+        except BaseException as their_error:
+            self._stage.saw(their_error, self._kind)
+            raise
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool | None:
-        swallowed = self._theirs.__exit__(kind, error, trace)
+        try:
+            swallowed = self._theirs.__exit__(kind, error, trace)
+        except BaseException as their_error:
+            self._stage.saw(their_error, self._kind)
+            raise
         if error is not None and not swallowed:
             self._stage.saw(error, self._kind)
         elif self._kind:

@@ -103,3 +103,21 @@ def test_ddps_parameters_stay(tmp_path, caplog, monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     assert "leaves the parameters and gradients of DistributedDataParallel" in caplog.text
+
+
+def test_the_search_for_objects_runs_no_metaclass():
+    asked = []
+
+    class Asking(type):
+        def __subclasscheck__(cls, other):
+            asked.append(other)
+            return False
+
+    class Base(metaclass=Asking):
+        pass
+
+    class Derived(Base):
+        pass
+
+    instance = Derived()
+    assert (_native.instances_of(Base), asked) == ([instance], [])

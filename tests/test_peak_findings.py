@@ -275,6 +275,20 @@ def test_headroom_counts_what_is_made_late_and_kept_as_fixed(fit, batch_size):
     assert round((cached["fixed_bytes"] - plain["fixed_bytes"]) / MIB) == 256
 
 
+def test_headroom_takes_inputs_that_grow_longer_to_scale(fit):
+    class Long(Heavy):
+        def training_step(self, batch, batch_idx):
+            return (batch * self.layer.bias[0]).relu().sum() + super().training_step(batch, batch_idx)
+
+    def figures(first, then):
+        lengths = [first] * 8 + [then] * 4
+        loader = DataLoader(lengths, batch_size=None, collate_fn=lambda length: torch.ones(8, length * MIB))
+        return found(fit(Long(), loader, folder=str(first)), "headroom")["figures"]
+
+    always, later = figures(2, 2), figures(1, 2)
+    assert later["bytes_per_sample"] == pytest.approx(always["bytes_per_sample"], rel=0.02)
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_headroom_predicts_the_peak_of_a_batch_sixteen_times_the_size(fit, precision):
     class Deep(planted.Tiny):

@@ -6,8 +6,16 @@ use pyo3::types::{PyList, PyTuple, PyType};
 /// In Python, another thread could run meanwhile, and fail to finish a tuple that the list holds.
 #[pyfunction]
 pub fn instances_of<'py>(class: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    // `issubclass` would run the Python code of a metaclass such as `ABCMeta`.
+    let is_subclass = class.py().get_type::<PyType>().getattr("__subclasscheck__")?;
     let objects = class.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
-    Ok(objects.iter().filter(|object| object.get_type().is_subclass(class).unwrap_or(false)).collect())
+    let mut found = Vec::new();
+    for object in objects {
+        if is_subclass.call1((class, object.get_type()))?.is_truthy()? {
+            found.push(object);
+        }
+    }
+    Ok(found)
 }
 
 /// `gc.get_referrers`, without the tuples that no object holds. Another thread may still be building

@@ -4,8 +4,8 @@ use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread;
 use std::time::Duration;
-use std::{process, thread};
 
 use memprof_format::tables::{NoteRow, SegmentRow};
 use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
@@ -132,7 +132,7 @@ type Sampler = Mutex<Option<Sender<sampling::Request>>>;
 /// The recording of one segment. In a forked child every call fails and nothing is dropped: the
 /// threads are gone there, and may have held any lock.
 pub struct Recorder {
-    pid: u32,
+    forks: u32,
     segment: i32,
     running: Option<Running>,
 }
@@ -176,7 +176,7 @@ impl Recorder {
             shared,
             writer,
         };
-        Ok(Self { pid: process::id(), segment, running: Some(running) })
+        Ok(Self { forks: memprof_tap::forks(), segment, running: Some(running) })
     }
 
     pub fn segment(&self) -> i32 {
@@ -253,13 +253,13 @@ impl Recorder {
     }
 
     fn running(&self) -> Result<&Running, Fault> {
-        self.running.as_ref().filter(|_| self.pid == process::id()).ok_or(Fault::Forked)
+        self.running.as_ref().filter(|_| self.forks == memprof_tap::forks()).ok_or(Fault::Forked)
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        if self.pid != process::id() {
+        if self.forks != memprof_tap::forks() {
             let _ = ManuallyDrop::new(self.running.take());
         }
     }

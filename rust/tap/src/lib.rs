@@ -19,7 +19,7 @@ pub use event::{Allocator, Direction, Event, Totals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
 pub use python::Interpreter;
-pub use sinks::{Sink, Subscription, observe, subscribe};
+pub use sinks::{Sink, Subscription, forks, observe, subscribe};
 pub use stacks::{Code, CodeId, Node, NodeId, Stacks};
 pub use system::{ThreadKind, thread_kind};
 

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
 
 use crate::{Event, system};
@@ -23,8 +23,17 @@ fn sinks() -> Option<&'static Sinks> {
     unsafe { SINKS.load(Ordering::Acquire).as_ref() }
 }
 
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
 extern "C" fn forget_sinks() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
     SINKS.store(ptr::null_mut(), Ordering::Release);
+}
+
+/// Differs in a forked child from what its parent saw once it had subscribed. Unlike the process's id,
+/// it takes no system call.
+pub fn forks() -> u32 {
+    if system::SEES_FORKS { FORKS.load(Ordering::Relaxed) } else { std::process::id() }
 }
 
 /// Stops the events when dropped. After that, no hook is inside the sink.

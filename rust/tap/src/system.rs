@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-pub(crate) use imp::{Imports, exported, find_definition, on_fork_in_child};
+pub(crate) use imp::{Imports, SEES_FORKS, exported, find_definition, on_fork_in_child};
 
 /// What a thread is for, going by the name that torch gave it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +138,8 @@ mod imp {
         }
     }
 
+    pub const SEES_FORKS: bool = true;
+
     pub fn on_fork_in_child(handler: unsafe extern "C" fn()) {
         // SAFETY: Python never unloads an extension module, so the handler outlives the process.
         unsafe { libc::pthread_atfork(None, None, Some(handler)) };
@@ -176,6 +178,8 @@ mod imp {
             false
         }
     }
+
+    pub const SEES_FORKS: bool = false;
 
     pub fn on_fork_in_child(_: unsafe extern "C" fn()) {}
 

@@ -57,17 +57,8 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
     finding.into_iter().collect()
 }
 
-/// The peak's blocks of those categories, without the ones that stay for later steps.
-fn passing<'a>(
-    case: &'a Case<'_>,
-    peak: &'a PeakRow,
-    categories: &'a [Category],
-) -> impl Iterator<Item = &'a BlockGroup> {
-    peak.blocks.iter().filter(|group| categories.contains(&group.category) && !case.keeps(group))
-}
-
 fn largest_line(case: &Case<'_>, peak: &PeakRow, categories: &[Category]) -> Option<(SiteId, Bytes)> {
-    case.largest_line(passing(case, peak, categories).map(|group| (group.site, group.bytes())))
+    case.largest_line(case.passing(peak, categories).map(|group| (group.site, group.bytes())))
 }
 
 /// A cache or a table. Without a variable that holds it, it may be a library's workspace.
@@ -147,7 +138,7 @@ fn optimizer(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
 
 /// Logits, say, with their softmax, their casts and their gradients.
 fn large_tensors(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let unowned = || passing(case, peak, &[Category::Activations, Category::Temporaries]);
+    let unowned = || case.passing(peak, &[Category::Activations, Category::Temporaries]);
     let size = unowned().map(|group| group.block_bytes).max().filter(|size| *size * 10 >= peak.bytes)?;
     let large: Vec<_> = unowned().filter(|group| group.block_bytes * 21 >= size * 10).collect();
     let (bytes, count) = large
@@ -189,7 +180,7 @@ fn one_module(_: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
 
 fn one_category(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
     let state = total(&peak.blocks, MODEL_STATE);
-    let step = passing(case, peak, OF_THE_STEP).map(BlockGroup::bytes).sum();
+    let step = case.passing(peak, OF_THE_STEP).map(BlockGroup::bytes).sum();
     let dominant = if step >= state {
         let (site, bytes) = largest_line(case, peak, OF_THE_STEP)?;
         let what = format!("the step's activations and scratch, with {bytes} from {}", case.spell(site));

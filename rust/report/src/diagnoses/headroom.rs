@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use memprof_format::tables::BlockGroup;
 use memprof_format::{Bytes, Category, Device, Phase, Status};
 
-use super::advice::{OF_THE_STEP, total};
+use super::advice::OF_THE_STEP;
 use crate::evidence::Case;
 use crate::model::Finding;
 use crate::words;
@@ -71,20 +72,21 @@ fn find(case: &Case<'_>) -> Option<Finding> {
 }
 
 /// What the job has taken since the steps that were split, and holds whatever the batch is: a cache, or
-/// the state of an optimizer that first stepped later. The optimizer's phase has no activations to hide it.
+/// the state of an optimizer that first stepped later. In the optimizer's phase, little else can hide it.
 fn late_state(case: &Case<'_>) -> Bytes {
     let Some(peak) = case.highest(|peak| peak.phase == Phase::Optimizer && !peak.first_step) else {
         return Bytes::ZERO;
     };
-    let traced = case.scaling.iter().filter(|row| row.phase == Phase::Optimizer);
-    let late = match traced.map(|row| row.fixed_bytes + row.scaling_bytes).max() {
-        Some(traced) => peak.bytes - traced,
-        None => {
-            let fixed = case.scaling.iter().map(|row| row.fixed_bytes).max().unwrap_or_default();
-            peak.bytes - total(&peak.blocks, OF_THE_STEP) - fixed
-        }
+    let fixed_in = |wanted: fn(Phase) -> bool| {
+        case.scaling.iter().filter(|row| wanted(row.phase)).map(|row| row.fixed_bytes).max()
     };
-    late.max(Bytes::ZERO)
+    let (traced, passing) = match fixed_in(|phase| phase == Phase::Optimizer) {
+        // That has the optimizer's scratch in it too.
+        Some(fixed) => (fixed, &[Category::Inputs, Category::Activations][..]),
+        None => (fixed_in(|_| true).unwrap_or_default(), OF_THE_STEP),
+    };
+    let passing: Bytes = case.passing(peak, passing).map(BlockGroup::bytes).sum();
+    (peak.bytes - passing - traced).max(Bytes::ZERO)
 }
 
 /// The numbered layer that a module is in, or else the module itself.

@@ -12,7 +12,7 @@ use memprof_format::tables::{
     BlockGroup, CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderKind, HolderRow, PeakRow,
     ScalingRow, SettingsRow, ShortageRow,
 };
-use memprof_format::{Bytes, Category, Device, Phase, SegmentReader, SiteId};
+use memprof_format::{Bytes, Category, Device, Phase, SegmentReader, SiteId, Status};
 pub use piles::{Keeper, Pile};
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use trend::{Rise, Trend};
@@ -103,7 +103,8 @@ impl Evidence {
             shortages: of(&self.shortages, |row| row.device == device),
             scaling: of(&self.scaling, |row| row.device == device),
             limit,
-            kept: self.kept(device),
+            // A killed job's totals can be older than its peaks.
+            kept: if stage.status == Status::Unfinished { FxHashSet::default() } else { self.kept(device) },
             host: &self.host,
             gpu: self.gpus.get(&device),
         }
@@ -144,6 +145,15 @@ impl<'a> Case<'a> {
     pub fn keeps(&self, group: &BlockGroup) -> bool {
         self.kept.contains(&(group.site, group.block_bytes))
             && matches!(group.category, Category::Activations | Category::Temporaries | Category::Retained)
+    }
+
+    /// The peak's blocks of those categories, without the ones that it [keeps](Self::keeps).
+    pub fn passing<'b>(
+        &self,
+        peak: &'b PeakRow,
+        categories: &[Category],
+    ) -> impl Iterator<Item = &'b BlockGroup> {
+        peak.blocks.iter().filter(move |group| categories.contains(&group.category) && !self.keeps(group))
     }
 
     /// The bytes among `blocks` that belong to a pile.
