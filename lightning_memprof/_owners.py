@@ -46,6 +46,7 @@ class Owners:
         self._adopt_cpu = adopt_cpu
         self._modules: list[tuple[int, str]] | None = None
         self._slots: list[_quick_tags.Slot] = []
+        self._slots_are_new = True
         self._gradient_owners: dict[str, _native.Owner] = {}
         self._quick_gradients = _quick_tags.Gradients(recorder, optimizers)
         self._quick_batches = _quick_tags.Batches(recorder)
