@@ -175,7 +175,7 @@ def test_a_small_file_that_unpacks_to_a_huge_one_is_refused_in_little_memory(cop
     )
     command = [sys.executable, "-c", measured, "merge", copy]
     done = subprocess.run(command, capture_output=True, text=True, cwd=TESTS, check=True, timeout=20)
-    assert done.stdout.startswith("Rank 1 is the heaviest")
+    assert done.stdout.splitlines()[1].startswith("Rank 1 is the heaviest")
     assert int(done.stdout.split()[-2]) < 100_000
     for part in (file.name, words, "the limit is"):
         assert part in done.stderr

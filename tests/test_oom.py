@@ -65,7 +65,9 @@ def test_true_demand(folder):
 def test_what_an_earlier_step_left_is_named(folder):
     _, oom = post_mortem(folder, "leftover")
     assert (oom["kind"], oom["holder"]) == ("demand", "model.loaded")
-    assert oom["fix"] == "Release model.loaded, or move it to the CPU."
+    assert oom["fix"] == "Release model.loaded" + (
+        "." if oom["device"] == "cpu" else ", or move it to the CPU."
+    )
 
 
 def test_one_request_for_more_than_there_is(folder):
