@@ -88,6 +88,8 @@ def test_what_fills_one_stage_is_not_told_when_another_peaks_higher(tmp_path, ac
         def test_step(self, batch, batch_idx):
             self.kept.append(torch.empty(32 * MIB, dtype=torch.uint8, device=self.device))
 
+    if accelerator == "cuda":
+        planted.empty_gpu()
     trainer, model = planted.trainer(tmp_path, accelerator=accelerator), Testing()
     trainer.fit(model, planted.loader())
     assert found(merge(tmp_path), "dominant-peak")["bytes"] >= 128 * MIB

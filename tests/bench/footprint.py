@@ -11,6 +11,8 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -46,7 +48,17 @@ class Perceptron(workloads.Workload):
 
     def on_train_end(self):
         self.resident = status("VmRSS")
-        self.on_the_gpu = torch.cuda.mem_get_info()[0] if self.on_gpu else 0
+        self.on_the_gpu = held_on_the_gpu() if self.on_gpu else 0
+
+
+def held_on_the_gpu():
+    """By this process. Where nvidia-smi does not list it, by all on the card."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = subprocess.check_output(query, text=True) if shutil.which(query[0]) else ""
+    if own := re.search(rf"^{os.getpid()}, (\d+)$", listed, re.MULTILINE):
+        return int(own[1]) * MIB
+    free, total = torch.cuda.mem_get_info()
+    return total - free
 
 
 def status(name):
@@ -67,7 +79,7 @@ def train(folder, steps):
 
         callbacks.append(MemProfCallback(folder))
     L.Trainer(max_epochs=1, devices=1, logger=False, callbacks=callbacks, **QUIET).fit(model, loader)
-    return model.warm - started, model.resident, status("VmHWM"), -model.on_the_gpu
+    return model.warm - started, model.resident, status("VmHWM"), model.on_the_gpu
 
 
 def added(folder, steps, start_method):
