@@ -84,6 +84,7 @@ def test_a_wrong_folder_says_what_was_looked_for(tmp_path, command, kind):
         (["merge", "--rank", "3"], "no rank 3"),
         (["merge", "--format", "xml"], "json"),
         (["merge", "--output", "/nowhere/report.txt"], "/nowhere/report.txt"),
+        (["merge", "-o", "memory://nowhere/report.txt"], "cannot write memory://nowhere/report.txt"),
         (["merge", "--format", "json", "--rank", "0"], "every rank"),
         (["lines", "--device", "cuda:1"], "It has: cpu"),
         (["lines", "--device", "gpu"], "cuda:N"),

@@ -22,7 +22,9 @@ EVERY_STAGE = ["fit", "test", "validate", "predict"]
 def test_merge_names_the_rank_the_bytes_and_the_line(tmp_path, namespace, strategy, how, stages):
     done = run(SCRIPT, namespace, strategy, how, tmp_path)
     (folder,) = tmp_path.glob("**/memprof/*")
-    assert done.stderr.count(f"lightning-memprof merge {folder}\n") == len(stages)
+    assert done.stderr.count(f"That is one rank of 2. For all: lightning-memprof merge {folder}\n") == len(
+        stages
+    )
 
     report = merge(tmp_path)
     assert (report["run"]["world_size"], report["run"]["missing_ranks"], report["warnings"]) == (2, [], [])

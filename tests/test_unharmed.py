@@ -111,6 +111,25 @@ def test_a_checkpoint_has_no_trace_of_the_profiler_and_resumes_with_or_without_i
     assert_recorded(tmp_path / "resumed", steps=6)
 
 
+def test_an_error_of_the_users_profiler_ends_the_watching_of_operators(tmp_path):
+    class Failing(L.pytorch.profilers.SimpleProfiler):
+        def stop(self, action_name):
+            super().stop(action_name)
+            if action_name == "run_training_batch" and trainer.global_step == 3:
+                raise ValueError("theirs")
+
+    class Looking(L.Callback):
+        def on_exception(self, *_):
+            modes.append(torch.utils._python_dispatch._get_current_dispatch_mode())
+
+    modes, callbacks = [], [Looking(), MemProfCallback(tmp_path, traffic=True)]
+    options = {"accelerator": "cpu", "max_epochs": 1, "logger": False, **QUIET}
+    trainer = L.Trainer(profiler=Failing(), callbacks=callbacks, **options)
+    with pytest.raises(ValueError, match="theirs"):
+        trainer.fit(planted.Tiny(), planted.loader(8))
+    assert modes == [None]
+
+
 def test_a_debugger_stops_at_its_breakpoint_in_every_step(tmp_path):
     class Debugger(bdb.Bdb):
         def user_line(self, frame):
