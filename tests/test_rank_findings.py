@@ -20,8 +20,8 @@ def test_a_constant_gap(folder):
     assert_at(gap, SCRIPT, "samples")
     assert (gap["kind"], gap["ranks"], gap["holder"]) == ("constant", [0], "model.samples")
     assert row_at(report["imbalance"]["by_line"], SCRIPT, "samples")["bytes"] == 64 * MIB
-    # On a busy machine, gloo's thread can still hold the 8 bytes of Lightning's check for SIGTERM.
-    assert gap["bytes"] in (64 * MIB, 64 * MIB - 8)
+    # On a busy machine, a rank's gloo thread can still hold the 8 bytes of Lightning's check for SIGTERM.
+    assert gap["bytes"] - 64 * MIB in (-8, 0, 8)
     assert gap["figures"]["since_step"] == 2
 
 
