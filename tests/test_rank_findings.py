@@ -19,9 +19,7 @@ def test_a_constant_gap(folder):
     gap = only_warning(report, "rank-imbalance")
     assert_at(gap, SCRIPT, "samples")
     assert (gap["kind"], gap["ranks"], gap["holder"]) == ("constant", [0], "model.samples")
-    assert row_at(report["imbalance"]["by_line"], SCRIPT, "samples")["bytes"] == 64 * MIB
-    # On a busy machine, a rank's gloo thread can still hold the 8 bytes of Lightning's check for SIGTERM.
-    assert gap["bytes"] - 64 * MIB in (-8, 0, 8)
+    assert gap["bytes"] == row_at(report["imbalance"]["by_line"], SCRIPT, "samples")["bytes"] == 64 * MIB
     assert gap["figures"]["since_step"] == 2
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import planted
 import torch
 import torch._dynamo  # Once, and not in each child.
+from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
 from product import MIB
 from torch.utils.data import DataLoader
@@ -43,6 +44,8 @@ class Model(planted.Tiny):
 CASES = ["constant", "growing", "long", "small", "buckets", "buckets as views", "buckets under activations"]
 
 if __name__ == "__main__":
+    # gloo's thread releases this check's 8 bytes in its own time, so they might or might not be in a peak.
+    _TrainingEpochLoop._broadcast_sigterm_tensor = lambda self: None
     for case in CASES:
         strategy = DDPStrategy(start_method="fork", gradient_as_bucket_view=case == "buckets as views")
         trainer = planted.trainer(Path(sys.argv[1], case), devices=2, strategy=strategy)
