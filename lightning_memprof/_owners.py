@@ -46,7 +46,6 @@ class Owners:
         self._adopt_cpu = adopt_cpu
         self._modules: list[tuple[int, str]] | None = None
         self._slots: list[_quick_tags.Slot] = []
-        self._slots_are_new = True
         self._gradient_owners: dict[str, _native.Owner] = {}
         self._quick_gradients = _quick_tags.Gradients(recorder, optimizers)
         self._quick_batches = _quick_tags.Batches(recorder)
@@ -75,14 +74,13 @@ class Owners:
             if not self._quick_gradients.tag():
                 self._tag_gradients_afresh()
 
-    def _tag_gradients_afresh(self) -> None:
+    def _tag_gradients_afresh(self, *, new_slots: bool = False) -> None:
         found = ((_quick_tags.gradient_of(slot.parameter()), slot) for slot in self._slots)
         gradients = ((each, slot.gradient_name, slot.path) for each, slot in found if each is not None)
         known = len(self._gradient_owners)
         self._tag("gradients", gradients, self._gradient_owners)
         # Where the quick way never applies, as with sharded gradients, nothing new is learned either.
-        if self._slots_are_new or len(self._gradient_owners) > known:
-            self._slots_are_new = False
+        if new_slots or len(self._gradient_owners) > known:
             self._quick_gradients.learn(self._slots, self._gradient_owners)
 
     def refresh_if_needed(self) -> None:
@@ -106,13 +104,12 @@ class Owners:
             _quick_tags.Slot(weakref.ref(module), key, f"{name}.grad", path)
             for module, key, (_, name, path) in parameters.values()
         ]
-        self._slots_are_new = True
         self._gradient_owners.clear()
         self._state_count = self._count_state()
         with _private.without_torch_function():
             self._tag("parameters", (named for *_, named in parameters.values()))
             self._tag("buffers", (named for *_, named in _members(modules, _private.own_buffers).values()))
-            self._tag_gradients_afresh()
+            self._tag_gradients_afresh(new_slots=True)
             self._tag("optimizer_state", self._state({key: named for key, (*_, named) in parameters.items()}))
         now = time.monotonic()
         self._next_walk = now + (now - started) * _WALK_BUDGET

@@ -1,6 +1,6 @@
 """Step time with a profiler over step time without one.
 
-    python tests/bench/overhead.py [--rounds 3] [--peers] [--json FILE] [WORKLOAD...]
+    python tests/bench/overhead.py [--rounds 3] [--peers] [--without PEER] [--json FILE] [WORKLOAD...]
 
 `cpu-transformer` runs on one CPU thread, and the other workloads on a GPU. In a round, each profiler has
 a process, and so does the unprofiled job, whose libraries are unpatched. They take turns of about a
@@ -40,12 +40,13 @@ from lightning_memprof import MemProfCallback
 WARM_UP = 10
 LONGEST_TURN_S = 0.8
 PATIENCE_S = 60
-# The steps of a turn, the turns, and how many processes fit on an 80 GB card.
+# `at_once` is how many processes fit on an 80 GB card.
+Plan = collections.namedtuple("Plan", "steps_a_turn turns at_once")
 PLANS = {
-    "resnet50": (5, 8, 7),
-    "gpt2": (5, 4, 3),
-    "small-transformer": (20, 10, 7),
-    "cpu-transformer": (5, 20, 7),
+    "resnet50": Plan(5, 8, 7),
+    "gpt2": Plan(5, 4, 3),
+    "small-transformer": Plan(20, 10, 7),
+    "cpu-transformer": Plan(5, 20, 7),
 }
 BASELINE, OURS = "baseline", "lightning-memprof"
 
@@ -112,7 +113,7 @@ class Stopwatch(L.Callback):
 def train(name, profiler, watch, folder):
     folder.mkdir()
     os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT), 2)
-    on_gpu, steps = name != "cpu-transformer", WARM_UP + PLANS[name][0] * PLANS[name][1]
+    on_gpu, steps = name != "cpu-transformer", WARM_UP + PLANS[name].steps_a_turn * PLANS[name].turns
     torch.manual_seed(0)
     model = workloads.BY_NAME[name if on_gpu else "small-transformer"]()
     batch = {key: tensor.pin_memory() if on_gpu else tensor for key, tensor in model.make_batch().items()}
@@ -141,7 +142,7 @@ def one_round(name, profilers):
             theirs.close()
             running[ours] = profiler
         while running:
-            ready = multiprocessing.connection.wait(running, PLANS[name][1] * len(profilers) + PATIENCE_S)
+            ready = multiprocessing.connection.wait(running, PLANS[name].turns * len(profilers) + PATIENCE_S)
             if not ready:
                 sys.exit(f"These jobs hang: {', '.join(running.values())}")
             for pipe in ready:
@@ -195,7 +196,7 @@ def main():
         if name != "cpu-transformer":
             peers += ["_record_memory_history", *filter(importlib.util.find_spec, ["pytorch_memlab"])]
         peers = [peer for peer in peers if peer not in arguments.without]
-        profilers, at_once = [OURS, *(peers if arguments.peers else ())], PLANS[name][2] - 1
+        profilers, at_once = [OURS, *(peers if arguments.peers else ())], PLANS[name].at_once - 1
         medians = {}
         for first in range(0, len(profilers), at_once):
             medians |= compare(name, profilers[first : first + at_once], arguments.rounds)

@@ -35,11 +35,11 @@ pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
             }
         }
     }
-    let outcome = if verdicts.iter().all(|verdict| verdict.passed) { "passed" } else { "failed" };
-    page.heading(&format!("Run {} {outcome}.", report.run.id));
+    let passed = verdicts.iter().all(|verdict| verdict.passed);
+    page.heading(&format!("Run {} {}.", report.run.id, if passed { "passed" } else { "failed" }));
     let serious = report.findings.iter().filter(|finding| finding.severity > Severity::Info);
     let codes: BTreeSet<_> = serious.map(|finding| finding.code).collect();
-    if outcome == "passed" && !codes.is_empty() {
+    if passed && !codes.is_empty() {
         let codes = Vec::from_iter(codes).join(", ");
         page.paragraph(&format!("It has warnings, which fail it only with --fail-on: {codes}."));
     }
