@@ -92,13 +92,17 @@ class Owners:
         if self._recorder.take_lost_owner() or due:
             self.refresh()
 
-    def refresh(self) -> None:
-        started = time.monotonic()
+    def name_modules(self) -> list[tuple[str, torch.nn.Module]]:
         modules = list(self._model.named_modules())
         addresses = [(id(module), path) for path, module in modules]
         if addresses != self._modules:
             self._modules = addresses
             self._recorder.name_modules(id(_private.module_call_code()), addresses)
+        return modules
+
+    def refresh(self) -> None:
+        started = time.monotonic()
+        modules = self.name_modules()
         parameters = _members(modules, _private.own_parameters)
         self._slots = [
             _quick_tags.Slot(weakref.ref(module), key, f"{name}.grad", path)

@@ -173,6 +173,26 @@ def takes_step_hooks(optimizer: object) -> bool:
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
+def hear_of_new_optimizers(hear: Callable[[], None]) -> Callable[[], None]:
+    """Returns how to stop. torch has no hook for this, but each optimizer calls one method as it is made."""
+    import torch
+
+    base, name = torch.optim.Optimizer, "_patch_step_function"
+    if (original := getattr(base, name, None)) is None:
+        return lambda: None
+
+    def wrapper(optimizer: torch.optim.Optimizer) -> None:
+        original(optimizer)
+        hear()
+
+    def undo() -> None:
+        if getattr(base, name) is wrapper:
+            setattr(base, name, original)
+
+    setattr(base, name, wrapper)
+    return undo
+
+
 def daemon_children() -> list[int]:
     """`multiprocessing.active_children` would also reap them, behind the data loader's back."""
     children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))

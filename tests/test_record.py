@@ -40,7 +40,7 @@ def peaks(folder, where="cpu"):
 
 @on_each_device
 def test_steps_and_phases_come_from_the_loop(tmp_path, accelerator):
-    backward = torch.autograd.backward
+    backward, methods = torch.autograd.backward, dict(vars(torch.optim.Optimizer))
     with lightning_memprof.record(tmp_path):
         model = Net().to(accelerator)
         optimizer = torch.optim.Adam(model.parameters())
@@ -49,7 +49,7 @@ def test_steps_and_phases_come_from_the_loop(tmp_path, accelerator):
             optimizer.zero_grad()
             model(batch.to(accelerator)).backward()
             optimizer.step()
-    assert torch.autograd.backward is backward
+    assert (torch.autograd.backward, vars(torch.optim.Optimizer)) == (backward, methods)
     assert "LIGHTNING_MEMPROF_RUN_ID" not in os.environ
 
     report = merge(tmp_path)
@@ -91,6 +91,31 @@ def test_a_leak_has_its_line_and_its_variable(tmp_path):
     assert_at(leak, __file__, "wide")
     assert (leak["holder"], leak["figures"]["bytes_per_step"] // MIB) == ("losses[*]", 8)
     assert "leftover" not in [finding["code"] for finding in report["findings"]]
+
+
+@on_each_device
+def test_a_leak_of_a_models_output_counts_step_0(tmp_path, accelerator):
+    with lightning_memprof.record(tmp_path):
+        model, outputs = nn.Linear(8, 1024).to(accelerator), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(20):
+            outputs.append(model(torch.ones(256, 8, device=accelerator)).detach())
+            model(torch.ones(8, device=accelerator)).sum().backward()
+            optimizer.step()
+    leak = found(merge(tmp_path), "leak")
+    assert (leak["bytes"], leak["figures"]["blocks"], leak["figures"]["since_step"]) == (20 * MIB, 20, 0)
+
+
+def test_a_first_forward_that_fails_has_its_modules(tmp_path):
+    def train():
+        model = nn.Sequential(nn.Identity(), Net())
+        torch.optim.SGD(model.parameters())
+        return model(torch.ones(2, 8)), 1 / 0
+
+    with pytest.raises(ZeroDivisionError), lightning_memprof.record(tmp_path):
+        train()
+    largest = device(merge(tmp_path))["peak"]["by_module"][0]
+    assert (largest["module"], largest["bytes"] // MIB) == ("1", 8)
 
 
 def test_steps_and_phases_by_hand(tmp_path):

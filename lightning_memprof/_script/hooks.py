@@ -1,4 +1,4 @@
-"""Hears every `backward` and every optimizer's step in the process."""
+"""Hears every `backward`, every new optimizer and every optimizer's step in the process."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_memprof import _private
 from lightning_memprof._manual import StepHooks
 
 
@@ -28,9 +29,11 @@ class GlobalHooks(StepHooks):
         self._original = torch.autograd.backward
         self._wrapper = functools.wraps(self._original)(functools.partial(self._backward))
         torch.autograd.backward = self._wrapper
+        self._stop_hearing = _private.hear_of_new_optimizers(lambda: self._tell("optimizer_made"))
 
     def remove(self) -> None:
         super().remove()
+        self._stop_hearing()
         self._hear = lambda *_: None
         if torch.autograd.backward is self._wrapper:
             torch.autograd.backward = self._original

@@ -14,6 +14,7 @@ from lightning_memprof._script.models import Models
 
 # A loop that makes a new optimizer in each step must not search all objects each time.
 _MAX_SEARCHES = 32
+_MAX_EARLY_SEARCHES = 4
 _NO_STEPS = (
     "The script made no step, so growth was not followed. In a loop with no backward, call step() on what "
     "record() gives. If it trains in spawned workers, call record() inside them"
@@ -33,6 +34,7 @@ class Loop:
         self._optimizers = optimizers
         self._tell = tell
         self._searches = 0
+        self._early_searches = 0
         self._saw_backward = False
         self.clock = Clock()
         self._calls_modules = False
@@ -70,6 +72,14 @@ class Loop:
             self._tell("batch_end")
         else:
             self._await_forward(True)
+
+    def optimizer_made(self) -> None:
+        """Its model exists by now. Once named, a layer has the same site in step 0 as in the others."""
+        if not self._saw_backward and self._early_searches < _MAX_EARLY_SEARCHES:
+            self._early_searches += 1
+            self._models.find()
+            # Not their tensors yet: a tag stays, and a later model would change their paths.
+            self._recording.owners.name_modules()
 
     def optimizer_in_backward(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
