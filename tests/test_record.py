@@ -94,16 +94,44 @@ def test_a_leak_has_its_line_and_its_variable(tmp_path):
 
 
 @on_each_device
-def test_a_leak_of_a_models_output_counts_step_0(tmp_path, accelerator):
+@pytest.mark.parametrize("kept", ["batch", "output", "late model's output"])
+def test_a_leak_counts_the_loops_first_turn(tmp_path, accelerator, kept):
     with lightning_memprof.record(tmp_path):
-        model, outputs = nn.Linear(8, 1024).to(accelerator), []
+        model, outputs = nn.Linear(8, 8).to(accelerator), [torch.ones(MIB // 4, device=accelerator)]
         optimizer = torch.optim.SGD(model.parameters())
-        for _ in range(20):
-            outputs.append(model(torch.ones(256, 8, device=accelerator)).detach())
-            model(torch.ones(8, device=accelerator)).sum().backward()
+        late = nn.Linear(8, 8).to(accelerator) if kept.startswith("late") else model
+        for _ in range(8):
+            batch = torch.ones(MIB // 2, 8, device=accelerator)
+            outputs.append(batch if kept == "batch" else late(batch).detach())
+            model(batch[0]).sum().backward()
             optimizer.step()
+    report = merge(tmp_path)
+    leak = only_warning(report, "leak")
+    assert (leak["bytes"], leak["figures"]["blocks"], leak["figures"]["since_step"]) == (8 * 16 * MIB, 8, 0)
+    assert "leftover" not in [finding["code"] for finding in report["findings"]]
+
+
+def test_a_leak_leaves_out_the_one_output_that_is_kept_of_another_layer(tmp_path):
+    model, kept = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), [None]
+    model[0].register_forward_hook(lambda *call: kept.__setitem__(0, call[2]))
+    with lightning_memprof.record(tmp_path) as recording, torch.no_grad():
+        for _ in range(8):
+            kept.append(model(torch.ones(MIB // 8, 8)))
+            recording.step()
+    assert found(merge(tmp_path), "leak")["bytes"] == 8 * 4 * MIB
+
+
+def test_a_leak_from_two_lines_is_dated_by_the_earlier(tmp_path):
+    with lightning_memprof.record(tmp_path) as recording:
+        kept = []
+        for step in range(16):
+            if step >= 3:
+                kept.append(torch.ones(MIB // 4))
+            if step >= 8:
+                kept.append(torch.ones(MIB))
+            recording.step()
     leak = found(merge(tmp_path), "leak")
-    assert (leak["bytes"], leak["figures"]["blocks"], leak["figures"]["since_step"]) == (20 * MIB, 20, 0)
+    assert (leak["bytes"], leak["figures"]["since_step"]) == ((13 + 8 * 4) * MIB, 3)
 
 
 def test_a_first_forward_that_fails_has_its_modules(tmp_path):

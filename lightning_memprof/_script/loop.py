@@ -74,7 +74,7 @@ class Loop:
             self._await_forward(True)
 
     def optimizer_made(self) -> None:
-        """Its model exists by now. Once named, a layer has the same site in step 0 as in the others."""
+        """Its model exists by now, and step 0's forward only has the modules that are named before it."""
         if not self._saw_backward and self._early_searches < _MAX_EARLY_SEARCHES:
             self._early_searches += 1
             self._models.find()

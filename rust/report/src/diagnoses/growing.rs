@@ -63,14 +63,14 @@ pub fn finding(case: &Case<'_>, pile: &Pile<'_>, opening: &str, fix: String) -> 
     finding.figures.extend([
         ("bytes_per_step", per_step),
         ("blocks", pile.blocks),
-        ("since_step", growth.first_step.0),
+        ("since_step", pile.since.0),
     ]);
     let held = format!("{} in {}", pile.bytes, words::count(pile.blocks.max(1), "tensor"));
     if pile.is_cleared() {
         finding.message = format!("{opening} It reaches {held} before the epoch's end clears it.");
         return finding;
     }
-    finding.message = format!("{opening} It has grown by {held} since step {}.", growth.first_step);
+    finding.message = format!("{opening} It has grown by {held} since step {}.", pile.since);
     // A dataset's cache stops growing once an epoch has touched all of it.
     if pile.is_in_a_dataset() && !growth.outlived_an_epoch {
         finding.severity = Severity::Info;

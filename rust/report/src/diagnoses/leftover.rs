@@ -20,7 +20,10 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
                 .any(|label| matches!(label.as_deref(), Some("ddp" | "fsdp")));
             site.phase == Phase::Setup && !communicates
         });
-        from_setup && matches!(row.kind, HolderKind::Other | HolderKind::Graph | HolderKind::Deliberate)
+        let piled = row.site.is_some_and(|site| case.piles.iter().any(|pile| pile.sites.contains(&site)));
+        from_setup
+            && !piled
+            && matches!(row.kind, HolderKind::Other | HolderKind::Graph | HolderKind::Deliberate)
     };
     let rows: Vec<_> = case.holders.iter().filter(is_left).collect();
     let first_walk = rows.iter().map(|row| row.walk).min().filter(|_| case.trains_here);

@@ -1,5 +1,6 @@
 //! What one segment knows, arranged for the diagnoses. It is dropped once they have run.
 
+mod first_turn;
 mod host;
 mod piles;
 mod trend;
@@ -49,6 +50,7 @@ pub struct Case<'a> {
     pub code: &'a Code,
     pub settings: &'a SettingsRow,
     pub peaks: Vec<&'a PeakRow>,
+    /// Largest first.
     pub piles: Vec<Pile<'a>>,
     pub holders: Vec<&'a HolderRow>,
     pub shortages: Vec<&'a ShortageRow>,
@@ -86,6 +88,12 @@ impl Evidence {
         }
         let holders = of(&self.holders, |row| row.device == device);
         let growth = of(&self.growth, |row| row.device == device);
+        let mut piles = piles::gather(&growth, &of(&self.collected, |row| row.device == device), &holders);
+        let made = |site| self.allocations.get(&(device, site)).copied().unwrap_or(0);
+        for pile in &mut piles {
+            first_turn::add(pile, &growth, &holders, code, made);
+        }
+        piles.sort_by_key(|pile| Reverse(pile.bytes));
         let limit = self.capacity.iter().find(|row| row.device == device).map(|row| {
             let cgroup =
                 self.host.cgroup_room().filter(|room| device == Device::Cpu && *room < row.room_bytes);
@@ -98,7 +106,7 @@ impl Evidence {
             code,
             settings: &self.settings,
             peaks: of(&self.peaks, |row| row.device == device),
-            piles: piles::gather(&growth, &of(&self.collected, |row| row.device == device), &holders),
+            piles,
             holders,
             shortages: of(&self.shortages, |row| row.device == device),
             scaling: of(&self.scaling, |row| row.device == device),

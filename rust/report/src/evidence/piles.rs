@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow};
-use memprof_format::{Bytes, SiteId};
+use memprof_format::{Bytes, SiteId, Step};
 
 use crate::words;
 
@@ -24,6 +24,7 @@ pub struct Pile<'a> {
     pub bytes: Bytes,
     pub blocks: i64,
     pub bytes_per_step: f64,
+    pub since: Step,
     /// Of the largest site that is growing.
     pub growth: Option<&'a GrowthRow>,
 }
@@ -132,7 +133,7 @@ fn only_replaces(pile: &Pile<'_>, holders: &[&HolderRow]) -> bool {
     last[0] > first[0] && (last[1] - first[1]) * 4 < last[0] - first[0]
 }
 
-/// Takes one device's rows. The largest pile comes first.
+/// Takes one device's rows.
 pub fn gather<'a>(
     growth: &[&'a GrowthRow],
     collected: &[&'a CollectedRow],
@@ -159,7 +160,6 @@ pub fn gather<'a>(
     }
     let mut piles: Vec<_> = groups.into_iter().map(|(root, members)| pile(root.is_none(), members)).collect();
     piles.retain(|pile| !only_replaces(pile, holders));
-    piles.sort_by_key(|pile| Reverse(pile.bytes));
     piles
 }
 
@@ -183,6 +183,7 @@ fn pile(garbage: bool, mut members: Vec<Member<'_>>) -> Pile<'_> {
         bytes,
         blocks: words::bytes(sum(1, |growth| growth.grown_blocks as f64)).0,
         bytes_per_step: sum(0, |growth| growth.recent_bytes.0 as f64 / growth.recent_steps.max(1) as f64),
+        since: members.iter().filter_map(|member| Some(member.growth?.first_step)).min().unwrap_or_default(),
         growth: members.iter().find_map(|member| member.growth),
     }
 }

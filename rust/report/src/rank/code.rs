@@ -88,6 +88,17 @@ impl Code {
         self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
     }
 
+    /// Whether both have a stack, and the same one but for the modules in it.
+    pub fn have_one_stack(&self, sites: [SiteId; 2]) -> bool {
+        let [first, second] = sites.map(|site| {
+            let frame = |stack: Option<StackId>| self.frames.get(&stack?);
+            let frames =
+                std::iter::successors(frame(self.site(site).stack), move |inner| frame(inner.parent));
+            frames.map(|frame| &frame.place)
+        });
+        self.site(sites[0]).stack.is_some() && first.eq(second)
+    }
+
     /// The site's line, and then each line that called it.
     pub fn lines(&self, site: &Site) -> impl Iterator<Item = &Frame> {
         let line_of = |stack: Option<StackId>| self.frames.get(&self.frames.get(&stack?)?.nearest_line?);
