@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
 
+import lightning_memprof
+
 pytestmark = on_each_device
 
 
@@ -313,3 +315,33 @@ def test_headroom_predicts_the_peak_of_a_batch_sixteen_times_the_size(fit, preci
     needed = figures["fixed_bytes"] + figures["largest_batch"] * figures["bytes_per_sample"]
     assert 0.9 * figures["limit_bytes"] < needed < figures["limit_bytes"]
     assert "checkpoint the modules that save the most activations: blocks." in room["fix"]
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_plain_loop_that_validates_with_gradients_on(tmp_path, accelerator, validates):
+    with lightning_memprof.record(tmp_path):
+        layers = [layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.Tanh())]
+        model = nn.Sequential(*layers).to(accelerator)
+        optimizer = torch.optim.SGD(model.parameters())
+        batch = torch.ones(8192, 256, device=accelerator)
+        for _ in range(4):
+            model(batch).sum().backward()
+            optimizer.step()
+            if validates:
+                sum(model(batch).mean() for _ in range(3)).item()
+    fix = found(merge(tmp_path), "dominant-peak")["fix"]
+    assert ("torch.no_grad()" in fix, "activation checkpointing" in fix) == (validates, not validates)
+
+
+def test_a_plain_loop_that_keeps_each_folds_model(tmp_path, accelerator):
+    with lightning_memprof.record(tmp_path):
+        models = []
+        for _ in range(8):
+            models.append(nn.Linear(2048, 2048).to(accelerator))
+            optimizer = torch.optim.SGD(models[-1].parameters(), foreach=False)
+            for _ in range(4):
+                models[-1](torch.ones(2048, device=accelerator)).sum().backward()
+                optimizer.step()
+    fix = found(merge(tmp_path), "dominant-peak")["fix"]
+    assert "Release any model that you have finished with" in fix
+    assert "strategy=" not in fix

@@ -1,7 +1,7 @@
 //! What would lower a live set, going by what most of it is.
 
 use memprof_format::tables::BlockGroup;
-use memprof_format::{Bytes, Category};
+use memprof_format::{Bytes, Category, Phase};
 
 use crate::evidence::Case;
 use crate::model::Stage;
@@ -16,17 +16,35 @@ pub const MODEL_STATE: &[Category] = &[
 pub const OF_THE_STEP: &[Category] = &[Category::Activations, Category::Temporaries, Category::Inputs];
 
 pub const FOR_THE_OPTIMIZER: &str = "A smaller batch will not help. Give the optimizer fused=True, which needs no scratch, or else foreach=False.";
-pub const FOR_MODEL_STATE: &str = "A smaller batch will not help. Shard with strategy=\"fsdp\", freeze some layers, \
-                                   or use an optimizer with less state.";
 
 pub fn total(blocks: &[BlockGroup], categories: &[Category]) -> Bytes {
     blocks.iter().filter(|group| categories.contains(&group.category)).map(BlockGroup::bytes).sum()
 }
 
-pub fn for_the_step(case: &Case<'_>) -> String {
+pub fn for_model_state(case: &Case<'_>) -> String {
+    let first = if case.is(Stage::SCRIPT) {
+        "Release any model that you have finished with, shard with FSDP"
+    } else {
+        "Shard with strategy=\"fsdp\""
+    };
+    format!(
+        "A smaller batch will not help. {first}, freeze some layers, or use an optimizer with less state."
+    )
+}
+
+/// For a step that needs `bytes` in `phase`.
+pub fn for_the_step(case: &Case<'_>, phase: Phase, bytes: Bytes) -> String {
     if case.is(Stage::SCRIPT) && case.stage.trains() {
-        return "Use a smaller batch and accumulate gradients, torch.autocast, or activation checkpointing."
-            .to_owned();
+        // Backward begins with all that its forward has saved, and a plain loop does not say when it validates.
+        return match case.highest(|peak| peak.phase == Phase::Backward) {
+            Some(backward) if phase == Phase::Forward && bytes * 4 > backward.bytes * 5 => format!(
+                "No backward pass has needed more than {}. If this is evaluation, run it under torch.no_grad(). \
+                 Otherwise give it a smaller batch.",
+                backward.bytes
+            ),
+            _ => "Use a smaller batch and accumulate gradients, torch.autocast, or activation checkpointing."
+                .to_owned(),
+        };
     }
     if !case.is("fit") {
         return "Use a smaller batch.".to_owned();

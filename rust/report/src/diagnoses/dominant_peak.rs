@@ -161,7 +161,7 @@ fn large_tensors(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
     })
 }
 
-fn one_module(_: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn one_module(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
     let mut modules = BTreeMap::<&str, Bytes>::new();
     for group in peak.blocks.iter().filter(|group| MODEL_STATE.contains(&group.category)) {
         *modules.entry(group.module.as_deref().unwrap_or_default()).or_default() += group.bytes();
@@ -174,7 +174,7 @@ fn one_module(_: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
         site: None,
         holder: Some(format!("model.{module}")),
         what: format!("the parameters, gradients and optimizer state of {module}"),
-        fix: advice::FOR_MODEL_STATE.to_owned(),
+        fix: advice::for_model_state(case),
     })
 }
 
@@ -190,12 +190,12 @@ fn one_category(case: &Case<'_>, peak: &PeakRow) -> Option<Dominant> {
             site: Some(site),
             holder: None,
             what,
-            fix: advice::for_the_step(case),
+            fix: advice::for_the_step(case, peak.phase, peak.bytes),
         }
     } else {
         let (what, fix) = (
             "the model's parameters, gradients and optimizer state".to_owned(),
-            advice::FOR_MODEL_STATE.to_owned(),
+            advice::for_model_state(case),
         );
         Dominant { kind: "model_state", bytes: state, site: None, holder: None, what, fix }
     };

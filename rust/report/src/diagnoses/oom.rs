@@ -226,13 +226,13 @@ fn demand(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Caus
     } else if state > step + failure.requested_bytes {
         (
             format!("The cause is true demand: the model's own state is {state}."),
-            advice::FOR_MODEL_STATE.to_owned(),
+            advice::for_model_state(case),
         )
     } else {
         let fix = if failure.phase == Phase::Validation {
             "Use a smaller validation batch.".to_owned()
         } else {
-            advice::for_the_step(case)
+            advice::for_the_step(case, failure.phase, failure.allocated_bytes + failure.requested_bytes)
         };
         (format!("The cause is true demand: this step's tensors are {step}."), fix)
     };
