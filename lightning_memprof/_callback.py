@@ -95,8 +95,10 @@ class MemProfCallback(_bases.Callback):
     ) -> None:
         self._tell("batch_start", batch)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        self._tell("batch_end")
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any = None, batch: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        self._tell("batch_end", batch)
 
     on_test_start = on_predict_start = on_train_start
     on_test_end = on_predict_end = on_train_end

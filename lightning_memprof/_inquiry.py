@@ -66,7 +66,7 @@ class Inquiry:
         benchmark = bool(torch.backends.cudnn.benchmark)
         self.evidence.set_settings(settings, benchmark, _has_expandable_segments(), _workspace_sizes())
 
-    def batch_end(self, batch_bytes: int) -> None:
+    def batch_end(self, batch: object, batch_bytes: int) -> None:
         self._batches += 1
         self._walk_is_due |= self.evidence.look(batch_bytes) or self._batches == _FIRST_WALK_BATCH
         if self._batches & (self._batches - 1) == 0:
@@ -76,12 +76,12 @@ class Inquiry:
         grown = self.evidence.suspect_bytes()
         if self._walks < _FREE_WALKS or grown >= self._urgent_bytes or time.monotonic() >= self._next_walk:
             self._urgent_bytes = max(self._urgent_bytes, grown * 3 // 2)
-            self.walk()
+            self.walk(batch)
             if grown >= _WORTH_AN_ALARM:
                 self._raise_alarm()
 
     def loop_end(self) -> None:
-        wanted = self.evidence.look(None)
+        wanted = self.evidence.look(None) or self.evidence.suspect_bytes() > 0
         if wanted or self._walk_is_due or self._received_grew or (self._batches > 0 and self._walks == 0):
             self.walk()
         else:
@@ -96,10 +96,10 @@ class Inquiry:
             self.walk()
         return wanted
 
-    def walk(self) -> None:
+    def walk(self, batch: object = None) -> None:
         started = time.monotonic()
         _room.record(self.evidence)
-        _holders.record(self.evidence, self._model, self.roots())
+        _holders.record(self.evidence, self._model, self.roots(), batch)
         now = time.monotonic()
         self._walks += 1
         self._walk_is_due, self._next_walk = False, now + (now - started) * _WALK_BUDGET

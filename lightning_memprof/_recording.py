@@ -131,11 +131,11 @@ class Recording:
         self._position, self.phase = position, phase
         self._recorder.next_step(*(position or Position(0)), phase)
 
-    def finish_batch(self, counted: bool = True) -> None:
+    def finish_batch(self, batch: object = None, *, counted: bool = True) -> None:
         """A validation batch inside a fit is not counted."""
         if counted:
             self._recorder.finish_batch()
-        self.inquiry.batch_end(self.owners.batch_bytes)
+        self.inquiry.batch_end(batch, self.owners.batch_bytes)
 
     def take_last_sample(self) -> None:
         """With this thread waiting, NVML and torch describe the same instant, however short the run."""

@@ -94,14 +94,14 @@ class Timeline:
         if self._fitting and not self._model.automatic_optimization:
             self._step_hooks.watch(self._trainer.optimizers)
 
-    def batch_end(self) -> None:
+    def batch_end(self, batch: Any) -> None:
         if self._validating_in_fit:
             self._validation_batches += 1
-            self._recording.finish_batch(counted=False)
+            self._recording.finish_batch(batch, counted=False)
         else:
             self._batches += 1
             self._position = Position(self._batches)
-            self._recording.finish_batch()
+            self._recording.finish_batch(batch)
             self.rest()
             if self._series is not None:
                 self._series.log_if_due()

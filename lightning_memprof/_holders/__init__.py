@@ -21,20 +21,20 @@ __all__ = ["Root", "record"]
 _WORTH_A_SEARCH = 1 << 20
 
 
-def record(evidence: _native.Evidence, model: Model, roots: Sequence[Root]) -> None:
+def record(evidence: _native.Evidence, model: Model, roots: Sequence[Root], batch: object) -> None:
     """Walks from `roots` in their order, and then from the job's variables."""
     # The walk's own objects would set off a collection, which hides a cycle.
     collecting = gc.isenabled()
     gc.disable()
     try:
         with _private.without_torch_function():
-            _record(evidence, model, roots)
+            _record(evidence, model, roots, batch)
     finally:
         if collecting:
             gc.enable()
 
 
-def _record(evidence: _native.Evidence, model: Model, roots: Sequence[Root]) -> None:
+def _record(evidence: _native.Evidence, model: Model, roots: Sequence[Root], batch: object) -> None:
     walk = Walk(roots)
     walk.visit_parameters(model)
     for root in roots:
@@ -44,6 +44,9 @@ def _record(evidence: _native.Evidence, model: Model, roots: Sequence[Root]) -> 
     walk.follow_graphs()
     if evidence.unheld(list(walk.storages), [])[1] >= _WORTH_A_SEARCH:
         _search_garbage(evidence, walk)
+    # Only Lightning's own frames hold it, and it must not count as growth.
+    for _, tensor in _storages.tensors_in(batch, "", objects=True):
+        walk.add(tensor, Trail("model", "batch", "batch"))
     graph = walk.largest_opaque_graph()
     found = [(address, size, trail) for address, (size, trail) in walk.storages.items()]
     evidence.add_walk(walk.described(), found, graph, walk.objects)

@@ -1,4 +1,4 @@
-"""Walks out from the job's variables, breadth first, and notes the first way to each storage."""
+"""Walks out from the job's variables, breadth first, and notes one way to each storage."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ class Walk:
         # The objects stay referred to while the walk lasts, so that no id is reused.
         self._seen = {id(root.value): root.value for root in roots}
         self._own_modules: set[int] = set()
-        self._kinds: list[str] = []
+        self._numbered: list[Trail] = []
+        self._counts: Counter[int] = Counter()
+        # The objects that were first reached outside any series. One may be a series' latest item too.
+        self._singles: set[int] = set()
         self._graphs: list[tuple[Any, Trail]] = []
         self._hidden_nodes: Counter[Trail] = Counter()
 
@@ -77,12 +80,24 @@ class Walk:
             value, trail, depth = queue.popleft()
             if issubclass(type(value), torch.Tensor):
                 self.add_with_graph(value, trail)
-            elif (depth == 0 and not variables) or id(value) not in self._seen:
-                self._seen[id(value)] = value
-                if room > 0 and depth < _MAX_DEPTH and not _is_ours(value):
-                    children = self._children(value, self._enter(value, trail, depth))
-                    room -= len(children)
-                    queue.extend((child, onward, depth + 1) for child, onward in children)
+                continue
+            wanted = (depth == 0 and not variables) or self._is_new(value, trail)
+            if wanted and room > 0 and depth < _MAX_DEPTH and not _is_ours(value):
+                children = self._children(value, self._enter(value, trail, depth))
+                room -= len(children)
+                queue.extend((child, onward, depth + 1) for child, onward in children)
+
+    def _is_new(self, value: Any, trail: Trail) -> bool:
+        key, in_series = id(value), links.ANY in trail.path
+        if key not in self._seen:
+            self._seen[key] = value
+            if not in_series and trail.kind == "other" and not issubclass(type(value), torch.nn.Module):
+                self._singles.add(key)
+            return True
+        if in_series and key in self._singles:
+            self._singles.remove(key)
+            return True
+        return False
 
     def follow_graphs(self) -> None:
         """Last, so that a tensor that a variable holds is not put down to a graph that also does."""
@@ -117,18 +132,29 @@ class Walk:
             for part in _storages.dense_parts(tensor):
                 address = _storages.address(part)
                 known = self.storages.get(address)
-                if address and (known is None or (trail.kind == "dataset" and self._is_stray(known[1]))):
+                if address and (known is None or self._takes_over(trail, known[1])):
                     size, shared = _storages.on_the_cpu(part)
                     kind = "shared" if shared and trail.kind in ("other", "metric") else trail.kind
-                    self.storages[address] = size, self._number(trail._replace(kind=kind))
+                    number = self._number(trail._replace(kind=kind))
+                    self.storages[address] = size, number
+                    self._counts[number] += 1
 
-    def _is_stray(self, number: int) -> bool:
-        return self._kinds[number] in ("other", "shared")
+    def _takes_over(self, trail: Trail, number: int) -> bool:
+        """A dataset does from a variable, and a list from the variable or gradient that is its last item."""
+        known = self._numbered[number]
+        if trail.kind == "dataset":
+            return known.kind in ("other", "shared")
+        count = self._counts[self.trails.get(trail, -1)]
+        if trail.kind not in ("other", "metric") or count < 2:
+            return False
+        if known.kind == "model":
+            return known.path.endswith(".grad")
+        return known.kind not in ("dataset", "buffer") and count > self._counts[number]
 
     def _number(self, trail: Trail) -> int:
         if trail not in self.trails:
             self.trails[trail] = len(self.trails)
-            self._kinds.append(trail.kind)
+            self._numbered.append(trail)
         return self.trails[trail]
 
     def add_with_graph(self, tensor: torch.Tensor, trail: Trail) -> None:

@@ -66,7 +66,7 @@ impl Table for CollectedRow {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum HolderKind {
-    /// As parameters, gradients or optimizer state of the model being trained.
+    /// As parameters, gradients or optimizer state of the model being trained, or as its batch.
     Model,
     Buffer,
     Dataset,

@@ -3,7 +3,7 @@
 use memprof_format::tables::GrowthRow;
 use memprof_format::{Bytes, Device, Status};
 
-use super::by_size;
+use super::{by_size, held_by};
 use crate::evidence::{Case, Pile};
 use crate::model::{Finding, Severity};
 use crate::words;
@@ -55,7 +55,7 @@ pub fn finding(case: &Case<'_>, pile: &Pile<'_>, opening: &str, fix: String) -> 
         holder: pile.path(),
         message: opening.to_owned(),
         fix,
-        subject: format!("{}{}", case.device == Device::Cpu, pile.holder.map_or("", |holder| &holder.root)),
+        subject: held_by(case, pile.holder.map_or("", |holder| &holder.root)),
         ..case.finding(Some(pile.sites[0]))
     };
     let Some(growth) = pile.growth else { return finding };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{HolderKind, HolderRow};
 use memprof_format::{Bytes, Device, Phase};
 
-use super::by_size;
+use super::{by_size, held_by};
 use crate::evidence::Case;
 use crate::model::{Finding, Severity, Stage};
 use crate::words;
@@ -82,7 +82,7 @@ fn finding(case: &Case<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> 
         holder: Some(largest.path.clone()),
         message,
         fix,
-        subject: root.to_owned(),
+        subject: held_by(case, root),
         ..case.finding(made_here)
     })
 }

@@ -22,7 +22,7 @@ mod worker_growth;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use memprof_format::Bytes;
+use memprof_format::{Bytes, Device};
 
 use crate::Report;
 use crate::evidence::Case;
@@ -84,6 +84,11 @@ fn by_size(bytes: Bytes) -> Severity {
     if bytes >= WARNS_FROM { Severity::Warning } else { Severity::Info }
 }
 
+/// The subject of a finding on what a variable holds. It is the same for each rank's own GPU.
+fn held_by(case: &Case<'_>, root: &str) -> String {
+    format!("{}{root}", case.device == Device::Cpu)
+}
+
 /// The findings of one device in one segment. Their `ranks` are left to the caller.
 pub(crate) fn examine(case: &Case<'_>) -> Vec<Finding> {
     // The Tuner's trials fill the device on purpose.
@@ -100,6 +105,10 @@ pub(crate) fn settle(findings: &mut Vec<Finding>, rank: &RankReport) {
     // What fills one stage's peak is beside the point if another stage peaks higher.
     let peak = rank.peak().map(|peak| peak.at_least_bytes.0);
     findings.retain(|finding| finding.code != "dominant-peak" || finding.weight >= peak);
+    // What one stage has leaked is there before the next one's first batch.
+    let leaked = findings.iter().filter(|finding| matches!(finding.code, "leak" | "retained-graph"));
+    let leaked: BTreeSet<_> = leaked.map(|finding| finding.subject.clone()).collect();
+    findings.retain(|finding| finding.code != "leftover" || !leaked.contains(&finding.subject));
     for finding in findings {
         (finding.ranks, finding.figures_of) = (vec![rank.rank], Some(rank.rank));
     }

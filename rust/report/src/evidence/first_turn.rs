@@ -1,7 +1,8 @@
-//! Gives a pile what its holder has kept from the first turn of a plain loop.
+//! Gives a pile what its holder has kept from the first turn of a loop.
 //!
-//! That turn is in `setup` until its forward, and its modules may have no names yet. So it can have sites
-//! of its own, with the stacks of the later turns' sites, and those never grow.
+//! A plain loop is in `setup` until its first forward, and its modules may have no names yet. Lightning
+//! may fetch its first batch in `setup`. So that turn can have sites of its own, with the lines of the later
+//! turns' sites, and those never grow.
 
 use memprof_format::tables::{GrowthRow, HolderRow};
 use memprof_format::{SiteId, Step};

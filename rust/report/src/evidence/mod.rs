@@ -4,6 +4,7 @@ mod first_turn;
 mod host;
 mod piles;
 mod trend;
+mod working_set;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -37,6 +38,8 @@ pub struct Evidence {
     growth: Vec<GrowthRow>,
     collected: Vec<CollectedRow>,
     holders: Vec<HolderRow>,
+    /// Those of them that may hold what a site has gained.
+    keepers: Vec<HolderRow>,
     shortages: Vec<ShortageRow>,
     capacity: Vec<CapacityRow>,
     scaling: Vec<ScalingRow>,
@@ -64,11 +67,14 @@ pub struct Case<'a> {
 
 impl Evidence {
     pub fn read(segment: &SegmentReader) -> Self {
+        let mut growth = segment.last_of_each(|row: &GrowthRow| (row.device, row.site));
+        let holders = segment.rows();
         Self {
             settings: segment.last().unwrap_or_default(),
-            growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
+            keepers: working_set::leave_out(&mut growth, &holders),
+            growth,
             collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
-            holders: segment.rows(),
+            holders,
             shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),
             capacity: segment.last_of_each(|row: &CapacityRow| row.device),
             scaling: segment.rows(),
@@ -88,7 +94,9 @@ impl Evidence {
         }
         let holders = of(&self.holders, |row| row.device == device);
         let growth = of(&self.growth, |row| row.device == device);
-        let mut piles = piles::gather(&growth, &of(&self.collected, |row| row.device == device), &holders);
+        let collected = of(&self.collected, |row| row.device == device);
+        let keepers = of(&self.keepers, |row| row.device == device);
+        let mut piles = piles::gather(&growth, &collected, &keepers, code);
         let made = |site| self.allocations.get(&(device, site)).copied().unwrap_or(0);
         for pile in &mut piles {
             first_turn::add(pile, &growth, &holders, code, made);

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow};
 use memprof_format::{Bytes, SiteId, Step};
 
+use crate::rank::Code;
 use crate::words;
 
 /// Why the blocks stay.
@@ -19,13 +20,13 @@ pub enum Keeper {
 pub struct Pile<'a> {
     pub keeper: Keeper,
     pub holder: Option<&'a HolderRow>,
-    /// Largest first.
+    /// Those of the largest line come first, and its largest before them.
     pub sites: Vec<SiteId>,
     pub bytes: Bytes,
     pub blocks: i64,
     pub bytes_per_step: f64,
     pub since: Step,
-    /// Of the largest site that is growing.
+    /// Of the first site that is growing.
     pub growth: Option<&'a GrowthRow>,
 }
 
@@ -138,6 +139,7 @@ pub fn gather<'a>(
     growth: &[&'a GrowthRow],
     collected: &[&'a CollectedRow],
     holders: &[&'a HolderRow],
+    code: &Code,
 ) -> Vec<Pile<'a>> {
     let mut suspects = BTreeMap::<SiteId, Suspect<'a>>::new();
     for row in growth.iter().filter(|row| row.state != GrowthState::Ended) {
@@ -158,12 +160,13 @@ pub fn gather<'a>(
     for (root, member) in suspects.iter().flat_map(|(site, suspect)| suspect.members(*site)) {
         groups.entry(root).or_default().push(member);
     }
-    let mut piles: Vec<_> = groups.into_iter().map(|(root, members)| pile(root.is_none(), members)).collect();
+    let mut piles: Vec<_> =
+        groups.into_iter().map(|(root, members)| pile(root.is_none(), members, code)).collect();
     piles.retain(|pile| !only_replaces(pile, holders));
     piles
 }
 
-fn pile(garbage: bool, mut members: Vec<Member<'_>>) -> Pile<'_> {
+fn pile<'a>(garbage: bool, mut members: Vec<Member<'a>>, code: &Code) -> Pile<'a> {
     let in_graph = |member: &Member<'_>| member.holder.is_some_and(|holder| holder.kind == HolderKind::Graph);
     let bytes: Bytes = members.iter().map(|member| member.bytes).sum();
     let graph: Bytes = members.iter().filter(|member| in_graph(member)).map(|member| member.bytes).sum();
@@ -172,7 +175,11 @@ fn pile(garbage: bool, mut members: Vec<Member<'_>>) -> Pile<'_> {
         false if graph * 4 >= bytes => Keeper::Graph,
         false => Keeper::Variable,
     };
-    members.sort_by_key(|member| Reverse(member.bytes));
+    let mut lines = BTreeMap::<_, Bytes>::new();
+    for member in &members {
+        *lines.entry(&code.site(member.site).place).or_default() += member.bytes;
+    }
+    members.sort_by_key(|member| Reverse((lines[&code.site(member.site).place], member.bytes)));
     let sum = |share: usize, figure: fn(&GrowthRow) -> f64| -> f64 {
         members.iter().filter_map(|member| Some(figure(member.growth?) * member.share[share])).sum()
     };

@@ -88,15 +88,11 @@ impl Code {
         self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
     }
 
-    /// Whether both have a stack, and the same one but for the modules in it.
+    /// Whether both have a line, and the same lines of the job's own code lead to it.
     pub fn have_one_stack(&self, sites: [SiteId; 2]) -> bool {
-        let [first, second] = sites.map(|site| {
-            let frame = |stack: Option<StackId>| self.frames.get(&stack?);
-            let frames =
-                std::iter::successors(frame(self.site(site).stack), move |inner| frame(inner.parent));
-            frames.map(|frame| &frame.place)
-        });
-        self.site(sites[0]).stack.is_some() && first.eq(second)
+        let [first, second] = sites.map(|site| self.lines(self.site(site)).map(|frame| &frame.place));
+        let mut first = first.peekable();
+        first.peek().is_some() && first.eq(second)
     }
 
     /// The site's line, and then each line that called it.
