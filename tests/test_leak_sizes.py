@@ -208,3 +208,17 @@ def test_labels_in_a_job_that_fails_between_two_walks(tmp_path, failing):
     with pytest.raises(KeyError):
         planted.trainer(tmp_path).fit(Keeping(), Sized())
     assert figures(found(merge(tmp_path), "leak")) == ("model.kept[*]", failing * LABELS, failing, LABELS)
+
+
+def test_a_small_leak_does_not_hide_what_its_list_began_with(tmp_path):
+    class Keeping(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            self.kept.append(torch.ones(LABELS // 4))
+            return super().training_step(batch, batch_idx)
+
+    model = Keeping()
+    model.kept.append(torch.ones(10 * MIB))
+    planted.trainer(tmp_path).fit(model, planted.loader(STEPS))
+    report = merge(tmp_path)
+    assert only_warning(report, "leftover")["bytes"] == 40 * MIB
+    assert found(report, "leak")["bytes"] == STEPS * LABELS

@@ -106,9 +106,12 @@ pub(crate) fn settle(findings: &mut Vec<Finding>, rank: &RankReport) {
     let peak = rank.peak().map(|peak| peak.at_least_bytes.0);
     findings.retain(|finding| finding.code != "dominant-peak" || finding.weight >= peak);
     // What one stage has leaked is there before the next one's first batch.
-    let leaked = findings.iter().filter(|finding| matches!(finding.code, "leak" | "retained-graph"));
-    let leaked: BTreeSet<_> = leaked.map(|finding| finding.subject.clone()).collect();
-    findings.retain(|finding| finding.code != "leftover" || !leaked.contains(&finding.subject));
+    let leaks = findings.iter().filter(|finding| matches!(finding.code, "leak" | "retained-graph"));
+    let leaked: BTreeMap<_, _> = leaks.map(|leak| (leak.subject.clone(), leak.bytes)).collect();
+    findings.retain(|finding| {
+        let explained = leaked.get(&finding.subject).copied().flatten().map(|bytes| bytes * 2);
+        finding.code != "leftover" || explained < finding.bytes
+    });
     for finding in findings {
         (finding.ranks, finding.figures_of) = (vec![rank.rank], Some(rank.rank));
     }
