@@ -380,7 +380,9 @@ def collecting(work):
     ids=["self-reference", "exception"],
 )
 def test_a_reference_cycle(fit, wrap, work, holder):
-    cycle = only_warning(fit(Stepping(wrap(work)), 30), "reference-cycle")
+    report = fit(Stepping(wrap(work)), 30)
+    cycle = only_warning(report, "reference-cycle")
+    assert "leak" not in [finding["code"] for finding in report["findings"]]
     assert_at(cycle, __file__, "block")
     assert holder in cycle["holder"]
     assert cycle["bytes"] // MIB == (48 if wrap is collecting else 120)

@@ -19,7 +19,9 @@ LABELS = 512
 
 
 @pytest.fixture(autouse=True)
-def no_other_models():
+def no_other_models_or_workspaces():
+    if torch.cuda.is_initialized():
+        planted.empty_gpu()
     gc.collect()
     gc.freeze()
 
@@ -222,3 +224,31 @@ def test_a_small_leak_does_not_hide_what_its_list_began_with(tmp_path):
     report = merge(tmp_path)
     assert only_warning(report, "leftover")["bytes"] == 40 * MIB
     assert found(report, "leak")["bytes"] == STEPS * LABELS
+
+
+@pytest.mark.parametrize("holder", ["model.kept[*]", None])
+def test_a_workspace_that_the_line_made_once(tmp_path, holder):
+    workspaces, hidden = torch._C.ScriptList([torch.ones(1)]), torch._C.ScriptList([torch.ones(1)])
+
+    class Keeping(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            made = [torch.ones(size // 4) for size in (LABELS, 40 * MIB)[: 1 if batch_idx else 2]]
+            (self.kept if holder else hidden).append(made[0])
+            workspaces.extend(made[1:])
+            return super().training_step(batch, batch_idx)
+
+    planted.trainer(tmp_path).fit(Keeping(), planted.loader(STEPS))
+    assert figures(found(merge(tmp_path), "leak"))[:2] == (holder, STEPS * LABELS)
+
+
+@on_each_device
+def test_the_output_of_the_first_line_that_multiplies(tmp_path, accelerator):
+    class Keeping(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            output = self.layer(torch.ones(1024, 8, device=self.device))
+            self.kept.append(output.detach())
+            return output.sum()
+
+    planted.trainer(tmp_path, accelerator=accelerator).fit(Keeping(), planted.loader(STEPS))
+    size = 1024 * 8 * 4
+    assert figures(found(merge(tmp_path), "leak")) == ("model.kept[*]", STEPS * size, STEPS, size)

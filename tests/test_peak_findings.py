@@ -320,15 +320,15 @@ def test_headroom_predicts_the_peak_of_a_batch_sixteen_times_the_size(fit, preci
 @pytest.mark.parametrize("validates", [True, False])
 def test_a_plain_loop_that_validates_with_gradients_on(tmp_path, accelerator, validates):
     with lightning_memprof.record(tmp_path):
-        layers = [layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.Tanh())]
-        model = nn.Sequential(*layers).to(accelerator)
+        # Deep enough to outweigh cuBLAS's workspaces.
+        model = nn.Sequential(nn.Linear(8, 256), *(nn.Tanh() for _ in range(32))).to(accelerator)
         optimizer = torch.optim.SGD(model.parameters())
-        batch = torch.ones(8192, 256, device=accelerator)
+        batch = torch.ones(8192, 8, device=accelerator)
         for _ in range(4):
             model(batch).sum().backward()
             optimizer.step()
             if validates:
-                sum(model(batch).mean() for _ in range(3)).item()
+                sum(model(batch).mean() for _ in range(2)).item()
     fix = found(merge(tmp_path), "dominant-peak")["fix"]
     assert ("torch.no_grad()" in fix, "activation checkpointing" in fix) == (validates, not validates)
 

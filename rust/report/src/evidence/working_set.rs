@@ -1,7 +1,8 @@
-//! Takes out of a site's growth what the site makes anew in every step.
+//! Takes out of a site's growth what the site makes anew in every step, or made once.
 //!
 //! A loader makes the inputs and the labels on one line. If the labels are kept, that line's live blocks
-//! are all of those and one batch of inputs, which may well be the larger part.
+//! are all of those and one batch of inputs, which may well be the larger part. Likewise cuBLAS's
+//! workspace belongs to the first line that multiplies.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,9 +15,12 @@ use crate::words;
 const FEW: i64 = 2;
 /// A walk takes only the ends of a longer container, so its count stands still while it grows.
 const ENDS: i64 = 1024;
+/// The root under which the callback notes the step's batch.
+const BATCH: &str = "batch";
 
 /// Blocks and their bytes.
 type Held = (i64, Bytes);
+type Roots<'a> = BTreeMap<&'a str, Vec<&'a HolderRow>>;
 
 fn by_walk<'a>(rows: impl IntoIterator<Item = &'a &'a HolderRow>) -> Vec<Held> {
     let mut walks = BTreeMap::<i32, Held>::new();
@@ -25,6 +29,10 @@ fn by_walk<'a>(rows: impl IntoIterator<Item = &'a &'a HolderRow>) -> Vec<Held> {
         (*blocks, *bytes) = (blocks.saturating_add(row.blocks), *bytes + row.bytes);
     }
     walks.into_values().collect()
+}
+
+fn most(roots: &Roots<'_>) -> Held {
+    by_walk(roots.values().flatten()).into_iter().max().unwrap_or_default()
 }
 
 /// Whether one root's rows are, or may be, those of something that grows.
@@ -45,46 +53,60 @@ pub fn leave_out(growth: &mut [GrowthRow], holders: &[HolderRow]) -> Vec<HolderR
     let mut steady = BTreeSet::new();
     for row in growth {
         let site = (row.device, Some(row.site));
-        let roots = sites.get(&site).map(|holders| correct(row, holders));
-        steady.extend(roots.into_iter().flatten().map(|root| (site, root)));
+        let roots = correct(row, sites.get(&site).map_or(&[], Vec::as_slice));
+        steady.extend(roots.into_iter().map(|root| (site, root)));
     }
     holders.iter().filter(|row| !steady.contains(&((row.device, row.site), &*row.root))).cloned().collect()
 }
 
 /// Takes the site's holders, and returns the roots that hold only its working set.
-fn correct<'a>(growth: &mut GrowthRow, holders: &[&'a HolderRow]) -> BTreeSet<&'a str> {
-    let mut roots = BTreeMap::<&str, Vec<&HolderRow>>::new();
+fn correct<'a>(growth: &mut GrowthRow, holders: &[&'a HolderRow]) -> Vec<&'a str> {
+    let mut roots = Roots::new();
     for row in holders {
         roots.entry(&row.root).or_default().push(row);
     }
-    let (growing, steady): (BTreeMap<_, _>, BTreeMap<_, _>) =
-        roots.into_iter().partition(|(_, rows)| grows(rows));
-    let most = |roots: &BTreeMap<_, Vec<_>>| by_walk(roots.values().flatten()).into_iter().max();
-    let (own_blocks, own_bytes) = most(&growing).unwrap_or_default();
-    let Some((steady_blocks, steady_bytes)) = most(&steady) else { return BTreeSet::new() };
+    let (growing, mut steady): (Roots<'_>, Roots<'_>) = roots.into_iter().partition(|(_, rows)| grows(rows));
+    let (own, passing) = (most(&growing), most(&steady));
     // One block that gets larger is in a steady variable, and so is what waits for the collector.
-    if growth.grown_blocks.saturating_sub(steady_blocks) <= FEW
+    if growth.grown_blocks.saturating_sub(passing.0) <= FEW
         || holders.iter().any(|row| row.kind == HolderKind::Cycle)
     {
-        return BTreeSet::new();
+        return Vec::new();
     }
-    // A kept graph includes the latest step's, which the walk puts down to that step's variable.
-    let is_graph = growing.values().flatten().any(|row| row.kind == HolderKind::Graph);
-    if !is_graph || steady_bytes * 2 > own_bytes {
+    if growing.values().flatten().any(|row| row.kind == HolderKind::Graph) && passing.1 * 2 <= own.1 {
+        // A kept graph includes the latest step's, which the walk puts down to that step's variable.
+        resize(growth, (own.0.saturating_add(passing.0), own.1 + passing.1), Held::default(), false);
+    } else {
         let varies = steady.values().any(|rows| by_walk(rows).windows(2).any(|pair| pair[0] != pair[1]));
-        let blocks = growth.grown_blocks.saturating_sub(steady_blocks).max(own_blocks);
-        let bytes = if own_blocks > 0 && (varies || blocks == own_blocks) {
-            words::bytes(own_bytes.0 as f64 / own_blocks as f64 * blocks as f64)
-        } else {
-            (growth.grown_bytes - steady_bytes).max(own_bytes)
-        };
-        growth.grown_blocks = blocks.min(growth.grown_blocks);
-        growth.grown_bytes = bytes.min(growth.grown_bytes);
-        if varies && steady_bytes * 4 > own_bytes {
-            // The measured pace is mostly that of the working set.
-            let recent = (growth.rises / 2) as f64 / growth.rises.max(1) as f64;
-            growth.recent_bytes = words::bytes(growth.grown_bytes.0 as f64 * recent);
-        }
+        resize(growth, own, passing, varies);
     }
+    // No garbage is looked for where gradients are, so with no other holder nothing is known of that site.
+    steady.retain(|root, rows| !growing.is_empty() || rows[0].kind != HolderKind::Model || *root == BATCH);
     steady.into_keys().collect()
+}
+
+/// `own` is the most that the holders were seen with, and `passing` the working set, whose size `varies` or not.
+fn resize(growth: &mut GrowthRow, own: Held, passing: Held, varies: bool) {
+    let recent_share = (growth.rises / 2).max(1) as f64 / growth.rises.max(1) as f64;
+    let mut blocks = growth.grown_blocks.saturating_sub(passing.0).max(own.0);
+    let mut bytes = (growth.grown_bytes - passing.1).max(own.1);
+    if own.0 > 0 {
+        let size_of = |blocks: i64| words::bytes(own.1.0 as f64 / own.0 as f64 * blocks as f64);
+        // No walk comes to a library's workspace, which shows by being unlike the holder's blocks.
+        let unlike = bytes - own.1 > size_of(blocks - own.0) * 2 && growth.recent_bytes <= size_of(blocks);
+        if unlike && blocks - own.0 <= FEW {
+            blocks = own.0;
+        }
+        if unlike || varies || blocks == own.0 {
+            bytes = size_of(blocks);
+        }
+    } else if !varies && bytes > growth.recent_bytes * 8 {
+        bytes = words::bytes(growth.recent_bytes.0 as f64 / recent_share);
+    }
+    (growth.grown_blocks, growth.grown_bytes) =
+        (blocks.min(growth.grown_blocks), bytes.min(growth.grown_bytes));
+    if varies && passing.1 * 4 > own.1 {
+        // The measured pace is mostly that of the working set.
+        growth.recent_bytes = words::bytes(growth.grown_bytes.0 as f64 * recent_share);
+    }
 }
