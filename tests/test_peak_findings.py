@@ -8,12 +8,10 @@ import planted
 import pytest
 import torch
 import torchmetrics
-from product import MIB, device, line_of, merge
+from product import MIB, device, line_of, merge, run
 from torch import nn
 from torch.utils.data import DataLoader
 from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
-
-import lightning_memprof
 
 pytestmark = on_each_device
 
@@ -319,29 +317,13 @@ def test_headroom_predicts_the_peak_of_a_batch_sixteen_times_the_size(fit, preci
 
 @pytest.mark.parametrize("validates", [True, False])
 def test_a_plain_loop_that_validates_with_gradients_on(tmp_path, accelerator, validates):
-    with lightning_memprof.record(tmp_path):
-        # Deep enough to outweigh cuBLAS's workspaces.
-        model = nn.Sequential(nn.Linear(8, 256), *(nn.Tanh() for _ in range(32))).to(accelerator)
-        optimizer = torch.optim.SGD(model.parameters())
-        batch = torch.ones(8192, 8, device=accelerator)
-        for _ in range(4):
-            model(batch).sum().backward()
-            optimizer.step()
-            if validates:
-                sum(model(batch).mean() for _ in range(2)).item()
+    run("plain_loops.py", tmp_path, accelerator, "validates" if validates else "trains")
     fix = found(merge(tmp_path), "dominant-peak")["fix"]
     assert ("torch.no_grad()" in fix, "activation checkpointing" in fix) == (validates, not validates)
 
 
 def test_a_plain_loop_that_keeps_each_folds_model(tmp_path, accelerator):
-    with lightning_memprof.record(tmp_path):
-        models = []
-        for _ in range(8):
-            models.append(nn.Linear(2048, 2048).to(accelerator))
-            optimizer = torch.optim.SGD(models[-1].parameters(), foreach=False)
-            for _ in range(4):
-                models[-1](torch.ones(2048, device=accelerator)).sum().backward()
-                optimizer.step()
+    run("plain_loops.py", tmp_path, accelerator, "folds")
     fix = found(merge(tmp_path), "dominant-peak")["fix"]
     assert "Release any model that you have finished with" in fix
     assert "strategy=" not in fix
