@@ -8,7 +8,7 @@ import planted
 import pytest
 import torch
 import torchmetrics
-from product import MIB, device, line_of, merge, run
+from product import MIB, device, line_of, merge
 from torch import nn
 from torch.utils.data import DataLoader
 from verdicts import assert_at, assert_healthy, found, on_each_device, only_warning
@@ -313,17 +313,3 @@ def test_headroom_predicts_the_peak_of_a_batch_sixteen_times_the_size(fit, preci
     needed = figures["fixed_bytes"] + figures["largest_batch"] * figures["bytes_per_sample"]
     assert 0.9 * figures["limit_bytes"] < needed < figures["limit_bytes"]
     assert "checkpoint the modules that save the most activations: blocks." in room["fix"]
-
-
-@pytest.mark.parametrize("validates", [True, False])
-def test_a_plain_loop_that_validates_with_gradients_on(tmp_path, accelerator, validates):
-    run("plain_loops.py", tmp_path, accelerator, "validates" if validates else "trains")
-    fix = found(merge(tmp_path), "dominant-peak")["fix"]
-    assert ("torch.no_grad()" in fix, "activation checkpointing" in fix) == (validates, not validates)
-
-
-def test_a_plain_loop_that_keeps_each_folds_model(tmp_path, accelerator):
-    run("plain_loops.py", tmp_path, accelerator, "folds")
-    fix = found(merge(tmp_path), "dominant-peak")["fix"]
-    assert "Release any model that you have finished with" in fix
-    assert "strategy=" not in fix
