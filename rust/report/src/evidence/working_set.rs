@@ -18,15 +18,26 @@ const ENDS: i64 = 1024;
 /// The root under which the callback notes the step's batch.
 const BATCH: &str = "batch";
 
-/// Blocks and their bytes.
-type Held = (i64, Bytes);
+/// Ordered by its blocks first.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Held {
+    blocks: i64,
+    bytes: Bytes,
+}
+
+impl Held {
+    fn plus(self, other: Self) -> Self {
+        Self { blocks: self.blocks.saturating_add(other.blocks), bytes: self.bytes + other.bytes }
+    }
+}
+
 type Roots<'a> = BTreeMap<&'a str, Vec<&'a HolderRow>>;
 
 fn by_walk<'a>(rows: impl IntoIterator<Item = &'a &'a HolderRow>) -> Vec<Held> {
     let mut walks = BTreeMap::<i32, Held>::new();
     for row in rows {
-        let (blocks, bytes) = walks.entry(row.walk).or_default();
-        (*blocks, *bytes) = (blocks.saturating_add(row.blocks), *bytes + row.bytes);
+        let held = walks.entry(row.walk).or_default();
+        *held = held.plus(Held { blocks: row.blocks, bytes: row.bytes });
     }
     walks.into_values().collect()
 }
@@ -37,7 +48,7 @@ fn most(roots: &Roots<'_>) -> Held {
 
 /// Whether one root's rows are, or may be, those of something that grows.
 fn grows(rows: &[&HolderRow]) -> bool {
-    let counts: Vec<_> = by_walk(rows).into_iter().map(|(blocks, _)| blocks).collect();
+    let counts: Vec<_> = by_walk(rows).into_iter().map(|held| held.blocks).collect();
     match counts[..] {
         [_] => rows.iter().any(|row| row.blocks > FEW),
         _ => counts.windows(2).any(|pair| pair[1] > pair[0].max(FEW) || pair[1] >= ENDS),
@@ -68,14 +79,14 @@ fn correct<'a>(growth: &mut GrowthRow, holders: &[&'a HolderRow]) -> Vec<&'a str
     let (growing, mut steady): (Roots<'_>, Roots<'_>) = roots.into_iter().partition(|(_, rows)| grows(rows));
     let (own, passing) = (most(&growing), most(&steady));
     // One block that gets larger is in a steady variable, and so is what waits for the collector.
-    if growth.grown_blocks.saturating_sub(passing.0) <= FEW
+    if growth.grown_blocks.saturating_sub(passing.blocks) <= FEW
         || holders.iter().any(|row| row.kind == HolderKind::Cycle)
     {
         return Vec::new();
     }
-    if growing.values().flatten().any(|row| row.kind == HolderKind::Graph) && passing.1 * 2 <= own.1 {
+    if growing.values().flatten().any(|row| row.kind == HolderKind::Graph) && passing.bytes * 2 <= own.bytes {
         // A kept graph includes the latest step's, which the walk puts down to that step's variable.
-        resize(growth, (own.0.saturating_add(passing.0), own.1 + passing.1), Held::default(), false);
+        resize(growth, own.plus(passing), Held::default(), false);
     } else {
         let varies = steady.values().any(|rows| by_walk(rows).windows(2).any(|pair| pair[0] != pair[1]));
         resize(growth, own, passing, varies);
@@ -88,16 +99,17 @@ fn correct<'a>(growth: &mut GrowthRow, holders: &[&'a HolderRow]) -> Vec<&'a str
 /// `own` is the most that the holders were seen with, and `passing` the working set, whose size `varies` or not.
 fn resize(growth: &mut GrowthRow, own: Held, passing: Held, varies: bool) {
     let recent_share = (growth.rises / 2).max(1) as f64 / growth.rises.max(1) as f64;
-    let mut blocks = growth.grown_blocks.saturating_sub(passing.0).max(own.0);
-    let mut bytes = (growth.grown_bytes - passing.1).max(own.1);
-    if own.0 > 0 {
-        let size_of = |blocks: i64| words::bytes(own.1.0 as f64 / own.0 as f64 * blocks as f64);
+    let mut blocks = growth.grown_blocks.saturating_sub(passing.blocks).max(own.blocks);
+    let mut bytes = (growth.grown_bytes - passing.bytes).max(own.bytes);
+    if own.blocks > 0 {
+        let size_of = |blocks: i64| words::bytes(own.bytes.0 as f64 / own.blocks as f64 * blocks as f64);
         // No walk comes to a library's workspace, which shows by being unlike the holder's blocks.
-        let unlike = bytes - own.1 > size_of(blocks - own.0) * 2 && growth.recent_bytes <= size_of(blocks);
-        if unlike && blocks - own.0 <= FEW {
-            blocks = own.0;
+        let unlike =
+            bytes - own.bytes > size_of(blocks - own.blocks) * 2 && growth.recent_bytes <= size_of(blocks);
+        if unlike && blocks - own.blocks <= FEW {
+            blocks = own.blocks;
         }
-        if unlike || varies || blocks == own.0 {
+        if unlike || varies || blocks == own.blocks {
             bytes = size_of(blocks);
         }
     } else if !varies && bytes > growth.recent_bytes * 8 {
@@ -105,7 +117,7 @@ fn resize(growth: &mut GrowthRow, own: Held, passing: Held, varies: bool) {
     }
     (growth.grown_blocks, growth.grown_bytes) =
         (blocks.min(growth.grown_blocks), bytes.min(growth.grown_bytes));
-    if varies && passing.1 * 4 > own.1 {
+    if varies && passing.bytes * 4 > own.bytes {
         // The measured pace is mostly that of the working set.
         growth.recent_bytes = words::bytes(growth.grown_bytes.0 as f64 * recent_share);
     }
