@@ -38,6 +38,13 @@ def recording_never_stops(request, caplog):
 
 
 @pytest.fixture
+def no_other_models():
+    """A script's models and optimizers are found among the objects that are not frozen."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
 def empty_gpu():
     import planted
 

@@ -12,14 +12,12 @@ import pytest
 import torch
 import torchmetrics
 from product import MIB, QUIET, device, merge
-from verdicts import assert_at, assert_healthy, found, only_warning, serious
+from verdicts import assert_at, assert_healthy, found, on_each_device_if_thorough, only_warning, serious
 
 from lightning_memprof import MemProfCallback
 
 # Growth is judged alike on both devices, and test_oom.py has leaks on CUDA.
-pytestmark = pytest.mark.parametrize(
-    "accelerator", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.thorough])]
-)
+pytestmark = on_each_device_if_thorough
 CACHE = {}
 
 

@@ -1,7 +1,6 @@
 """A leak's size and holder leave out what the same line makes anew in every step."""
 
 import contextlib
-import gc
 import random
 
 import planted
@@ -13,17 +12,16 @@ from verdicts import assert_at, found, on_each_device, only_warning
 
 import lightning_memprof
 
+pytestmark = pytest.mark.usefixtures("no_other_models")
 STEPS = 20
 # CUDA's smallest block, so that both devices agree.
 LABELS = 512
 
 
 @pytest.fixture(autouse=True)
-def no_other_models_or_workspaces():
+def no_workspaces():
     if torch.cuda.is_initialized():
         planted.empty_gpu()
-    gc.collect()
-    gc.freeze()
 
 
 def batches(where, mebibytes=lambda: 40, steps=STEPS):

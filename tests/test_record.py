@@ -1,6 +1,5 @@
 """`record()` around plain loops, and around Trainers."""
 
-import gc
 import os
 import re
 import weakref
@@ -14,12 +13,7 @@ from verdicts import assert_at, assert_healthy, found, on_each_device, only_warn
 
 import lightning_memprof
 
-
-@pytest.fixture(autouse=True)
-def no_other_models():
-    """A script's models and optimizers are found among the objects that are not frozen."""
-    gc.collect()
-    gc.freeze()
+pytestmark = pytest.mark.usefixtures("no_other_models")
 
 
 class Net(nn.Module):

@@ -2,11 +2,9 @@
 
 import pytest
 from product import merge, run
-from verdicts import found
+from verdicts import found, on_each_device_if_thorough
 
-pytestmark = pytest.mark.parametrize(
-    "accelerator", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.thorough])]
-)
+pytestmark = on_each_device_if_thorough
 
 
 @pytest.mark.parametrize("validates", [True, False])

@@ -5,6 +5,9 @@ from product import line_of
 
 # The same training on the CPU's allocator and on CUDA's.
 on_each_device = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_device_if_thorough = pytest.mark.parametrize(
+    "accelerator", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.thorough])]
+)
 
 
 def serious(report):
