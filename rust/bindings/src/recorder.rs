@@ -109,13 +109,14 @@ impl Recorder {
                 global_rank: Rank(identity.global_rank),
                 local_rank: identity.local_rank,
                 world_size: identity.world_size,
-                stage: identity.stage,
+                stage: parse(&identity.stage)?,
                 host: identity.host,
                 pid: std::process::id().into(),
                 time_us: Micros::now(),
                 training_device: identity.training_device,
                 strategy: identity.strategy,
                 versions: identity.versions,
+                framework: None,
             },
         };
         memprof_recorder::Recorder::start(config).map(Self).map_err(runtime_error)

@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 
 use crate::names::{FileName, parse_rank_folder};
 use crate::tables::SegmentRow;
-use crate::{Error, Micros, Rank, RankReader};
+use crate::{Error, Micros, Rank, RankReader, StageKind};
 
 /// Ranks above this are refused, which bounds what a corrupt world size can cost.
 const MAX_WORLD_SIZE: i32 = 1 << 20;
@@ -26,7 +26,7 @@ pub struct Run {
     pub started: Option<Micros>,
     pub world_size: i32,
     /// In the order in which they first ran.
-    pub stages: Vec<String>,
+    pub stages: Vec<StageKind>,
     pub ranks: BTreeMap<Rank, Vec<PathBuf>>,
 }
 
@@ -134,7 +134,7 @@ fn add_rank(runs: &mut BTreeMap<String, Run>, id: String, Found { rank, folder, 
         run.started = Some(run.started.map_or(segment.time_us, |started| started.min(segment.time_us)));
         run.world_size = run.world_size.max(segment.world_size.min(MAX_WORLD_SIZE));
         if !run.stages.contains(&segment.stage) {
-            run.stages.push(segment.stage.clone());
+            run.stages.push(segment.stage);
         }
     }
     run.ranks.entry(*rank).or_default().push(folder.clone());

@@ -34,7 +34,7 @@ pub use phase_totals::PhaseTotal;
 pub use reader::{RankReader, SegmentReader};
 pub use table::Table;
 pub use units::{Bytes, Micros, Rank, SiteId, StackId, Step};
-pub use vocabulary::{Category, Device, Direction, Phase, Source, Status};
+pub use vocabulary::{Category, Device, Direction, Framework, Phase, Source, StageKind, Status};
 pub use writer::{JOURNAL_LIMIT, SegmentWriter};
 
 /// The format version, stored in every journal's header and every Parquet file's metadata.

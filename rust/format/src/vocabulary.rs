@@ -39,6 +39,34 @@ pub enum Phase {
     Between,
 }
 
+/// What a segment records: one call of a Trainer's method, or a stretch of a script.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum StageKind {
+    #[default]
+    Fit,
+    Validate,
+    Test,
+    Predict,
+    /// The trials of Lightning's Tuner, which fill the device on purpose.
+    Tune,
+    /// Code that runs outside any Trainer.
+    Script,
+}
+
+/// What ran a stage's loop. Advice is spelled for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Framework {
+    Lightning,
+    /// The user's own loop.
+    Script,
+}
+
 /// What a block is for. A block has the first category that fits, so the order matters.
 #[derive(
     Clone,

@@ -17,7 +17,7 @@ fn identity(run_id: &str, rank: i32, time: i64) -> SegmentRow {
         run_id: run_id.into(),
         global_rank: Rank(rank),
         world_size: 3,
-        stage: "fit".into(),
+        stage: memprof_format::StageKind::Fit,
         time_us: Micros(time),
         ..SegmentRow::default()
     }

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use memprof_format::{RankReader, Run, Status, find_runs};
+use memprof_format::{RankReader, Run, StageKind, Status, find_runs};
 use rayon::prelude::*;
 
 use crate::merge::in_own_pool;
-use crate::model::{RunListing, Stage};
+use crate::model::RunListing;
 use crate::{Error, rank};
 
 /// The runs, newest first, and warnings. There is at least one run.
@@ -23,7 +23,7 @@ pub fn under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), Error> {
 
 /// The first run that trains, or else the first.
 pub fn preferred(runs: &[Run]) -> Option<&Run> {
-    let trains = |run: &&Run| run.stages.iter().any(|stage| stage == "fit") || run.stages == [Stage::SCRIPT];
+    let trains = |run: &&Run| run.stages.contains(&StageKind::Fit) || run.stages == [StageKind::Script];
     runs.iter().find(trains).or(runs.first())
 }
 
@@ -62,7 +62,7 @@ pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), Error> {
                 id: run.id,
                 path: run.path,
                 started: run.started,
-                stages: run.stages,
+                stages: run.stages.iter().map(ToString::to_string).collect(),
                 world_size: run.world_size,
             });
         }

@@ -72,6 +72,7 @@ fn memory(frame: &mut Frame, job: Job) -> Result<(), Error> {
             line: Some(line),
             label: None,
             via: None,
+            growth_site: None,
         }])?;
         frame.push(&[SourceRow { file: file.clone(), line, text: text.into() }])?;
         let group = BlockGroup {
@@ -104,7 +105,7 @@ fn write_rank(folder: &Path, rank: i32, world_size: i32, job: Job) -> Result<(),
         run_id: "run".into(),
         global_rank: Rank(rank),
         world_size,
-        stage: "fit".into(),
+        stage: memprof_format::StageKind::Fit,
         host: format!("node{:03}", rank / 8),
         pid,
         training_device: GPU.to_string(),

@@ -87,6 +87,31 @@ pub enum HolderKind {
     Other,
 }
 
+/// What the path of a holder starts from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum RootKind {
+    Optimizer,
+    /// A data loader, or an iterator over one.
+    Loader,
+    Model,
+    DataModule,
+    Callback,
+    /// Where the framework gathers what it will return from a prediction stage.
+    Predictions,
+    /// Any other part of the framework's trainer.
+    Trainer,
+    /// The running step's batch.
+    Batch,
+    /// A local or global variable of the job's own code.
+    Variable,
+    /// A reference cycle that nothing leads to.
+    Garbage,
+    /// Such a cycle that runs through a function's frame, as that of a kept exception does.
+    ExceptionFrame,
+}
+
 /// What one walk over Python's objects found of a site's blocks, at one path.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HolderRow {
@@ -104,6 +129,10 @@ pub struct HolderRow {
     /// Of a long container, only the ends are walked.
     pub bytes: Bytes,
     pub blocks: i64,
+    /// Null in recordings that predate the column.
+    pub root_kind: Option<RootKind>,
+    /// If `path` runs through closures, the innermost variable that one of them captured.
+    pub closure_variable: Option<String>,
 }
 
 impl Table for HolderRow {

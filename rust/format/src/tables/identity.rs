@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::table::Thinning;
-use crate::{Device, Micros, Phase, Rank, Source, Status, Step, Table};
+use crate::{Device, Framework, Micros, Phase, Rank, Source, StageKind, Status, Step, Table};
 
 /// One stage on one rank. It is the first thing written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -12,7 +12,7 @@ pub struct SegmentRow {
     pub global_rank: Rank,
     pub local_rank: i32,
     pub world_size: i32,
-    pub stage: String,
+    pub stage: StageKind,
     pub host: String,
     pub pid: i64,
     pub time_us: Micros,
@@ -21,6 +21,8 @@ pub struct SegmentRow {
     pub strategy: String,
     /// Of this package, Python, torch and Lightning, for people to read.
     pub versions: String,
+    /// Null in recordings that predate the column.
+    pub framework: Option<Framework>,
 }
 
 impl Table for SegmentRow {

@@ -10,8 +10,8 @@ mod nvml;
 
 pub use code::{SiteRow, SourceRow, StackRow};
 pub use evidence::{
-    CapacityRow, CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow, ScalingRow, SettingsRow,
-    ShortageRow,
+    CapacityRow, CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow, RootKind, ScalingRow,
+    SettingsRow, ShortageRow,
 };
 pub use host::{HostSampleRow, ProcessMemory};
 pub use identity::{DeviceRow, NoteRow, ProgressRow, SegmentRow};

@@ -210,6 +210,8 @@ impl Engine {
             path: holder.path.clone(),
             bytes,
             blocks,
+            root_kind: None,
+            closure_variable: None,
         });
     }
 

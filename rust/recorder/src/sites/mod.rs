@@ -211,6 +211,7 @@ impl Sites {
             line,
             label,
             via,
+            growth_site: None,
         });
         let origin = match phase {
             _ if booking.communicates => Origin::Communication,

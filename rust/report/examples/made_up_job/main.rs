@@ -57,7 +57,7 @@ impl Job {
             run_id: "made-up".into(),
             global_rank: Rank(self.rank),
             world_size: self.ranks,
-            stage: "fit".into(),
+            stage: memprof_format::StageKind::Fit,
             host: format!("node{:03}", self.rank / 8),
             pid: self.pid(),
             time_us: Self::time(0),

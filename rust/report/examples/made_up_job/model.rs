@@ -112,6 +112,7 @@ pub fn code(frame: &mut Frame) -> Written {
             line: Some(line),
             label: None,
             via: None,
+            growth_site: None,
         }
     });
     frame.push(&sites.collect::<Vec<_>>())

@@ -114,7 +114,7 @@ pub fn stage(segment: &SegmentReader) -> (Stage, Option<SegmentRow>, Option<Prog
     let (identity, progress) = (segment.last::<SegmentRow>(), segment.last::<ProgressRow>());
     let stopped = progress.as_ref().filter(|progress| progress.status != Status::Finished);
     let stage = Stage {
-        stage: identity.as_ref().map(|identity| identity.stage.clone()),
+        stage: identity.as_ref().map(|identity| identity.stage.to_string()),
         status: progress.as_ref().map_or(Status::Unfinished, |progress| progress.status),
         steps: progress.as_ref().map_or(0, |progress| progress.finished_steps),
         error: stopped.and_then(|progress| progress.error.clone()),

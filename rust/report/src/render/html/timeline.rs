@@ -34,7 +34,8 @@ pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timel
     let only_tunes = rank.stages.iter().all(|stage| stage.stage.as_deref() == Some("tune"));
     let mut kept = Vec::new();
     for segment in &reader.segments {
-        let name = segment.last::<SegmentRow>().map_or_else(|| "a stage".to_owned(), |row| row.stage);
+        let name =
+            segment.last::<SegmentRow>().map_or_else(|| "a stage".to_owned(), |row| row.stage.to_string());
         if name != "tune" || only_tunes {
             kept.push(Timeline::read(rank, segment, name, buckets));
             kept.sort_by_cached_key(|timeline| Reverse(timeline.peaks().and_then(|peaks| peaks.peak())));
