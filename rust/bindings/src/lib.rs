@@ -3,7 +3,7 @@
 //! Arguments are converted before the recorder's lock is taken, since converting can run Python,
 //! which can free a tensor, whose hook takes that lock.
 
-mod evidence;
+mod leak_search;
 mod memlab;
 mod objects;
 mod recorder;
@@ -77,11 +77,11 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::evidence::{Evidence, note_collection};
+    use super::leak_search::{Growth, note_collection};
     #[pymodule_export]
     use super::objects::{instances_of, referrers};
     #[pymodule_export]
-    use super::recorder::{Owner, Owners, Recorder};
+    use super::recorder::{Owner, OwnerList, Recorder};
     #[pymodule_export]
     use super::{alarm, hide_dispatch_mode, install_tap, observe, read_stack, summary};
     #[pymodule_export]

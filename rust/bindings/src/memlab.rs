@@ -4,7 +4,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use memprof_recorder::watch::{self, Bounds, RunId, Stat};
+use memprof_recorder::line_meter::{self, Bounds, RunId, Stat};
 use memprof_tap::Allocator;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -12,13 +12,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
 #[pyclass(frozen)]
-struct Line(watch::Line);
+struct Line(line_meter::Line);
 
 #[pymethods]
 impl Line {
     #[new]
     fn new() -> Self {
-        Self(watch::Line::default())
+        Self(line_meter::Line::default())
     }
 
     #[getter]
@@ -45,10 +45,10 @@ impl Line {
 }
 
 #[pyclass(frozen)]
-struct Gauge(Mutex<watch::Gauge>);
+struct Gauge(Mutex<line_meter::Gauge>);
 
 impl Gauge {
-    fn lock(&self) -> MutexGuard<'_, watch::Gauge> {
+    fn lock(&self) -> MutexGuard<'_, line_meter::Gauge> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -57,7 +57,9 @@ impl Gauge {
 impl Gauge {
     #[new]
     fn new(gpu: Option<u8>, tapped: bool) -> Self {
-        Self(Mutex::new(watch::Gauge::new(tapped.then_some(gpu.map_or(Allocator::Cpu, Allocator::Cuda)))))
+        Self(Mutex::new(line_meter::Gauge::new(
+            tapped.then_some(gpu.map_or(Allocator::Cpu, Allocator::Cuda)),
+        )))
     }
 
     fn adopt(&self, blocks: Vec<(usize, usize)>) {

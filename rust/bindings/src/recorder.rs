@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use memprof_format::tables::{DeviceRow, SegmentRow, TrafficRow};
+use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
-use memprof_recorder::{AllocatorStats, Config, Engine, Gpus, HostFacts, Marker, Position, Rules};
+use memprof_recorder::{
+    AllocatorStats, Config, Engine, HostFacts, Location, Marker, NvmlConfig, Position, Rules,
+};
 use memprof_tap::Interpreter;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -36,17 +38,17 @@ impl Owner {
 }
 
 #[pyclass(frozen)]
-pub struct Owners(Vec<Option<Arc<memprof_recorder::Owner>>>);
+pub struct OwnerList(Vec<Option<Arc<memprof_recorder::Owner>>>);
 
 #[pymethods]
-impl Owners {
+impl OwnerList {
     #[new]
     fn new(owners: Vec<Option<Bound<'_, Owner>>>) -> Self {
         Self(owners.iter().map(|owner| Some(Arc::clone(&owner.as_ref()?.get().0))).collect())
     }
 }
 
-/// `lightning_memprof._recording.Identity`.
+/// `Identity` in `lightning_memprof/_core/identity.py`.
 #[derive(FromPyObject)]
 struct Identity {
     run_folder: PathBuf,
@@ -59,9 +61,10 @@ struct Identity {
     training_device: String,
     strategy: String,
     versions: String,
+    framework: String,
 }
 
-/// `lightning_memprof._selfcheck.Obstacles`.
+/// `Obstacles` in `lightning_memprof/_probes/selfcheck.py`.
 #[derive(FromPyObject)]
 struct Obstacles {
     cuda: Option<String>,
@@ -69,8 +72,22 @@ struct Obstacles {
     stacks: Option<String>,
 }
 
+/// `Settings` in `lightning_memprof/_probes/settings.py`.
+#[derive(FromPyObject)]
+struct Settings {
+    batch_size: Option<i64>,
+    epoch_steps: Option<i64>,
+    validation_steps: Option<i64>,
+    total_steps: Option<i64>,
+    mixed_precision: bool,
+}
+
+/// An address, a size, a category, and a file and a line or else a label.
+type DescribedBlock = (usize, i64, String, Option<String>, Option<i32>, Option<String>);
+/// The peak, allocated, reserved and the card's use; then each phase's peak.
+type Recent = ([Option<i64>; 4], Vec<(&'static str, i64)>);
 /// A device, a site, whether in backward and an operator; then calls, bytes read and bytes written.
-type Traffic = ((String, i32, bool, String), [i64; 3]);
+type OperatorTotals = ((String, i32, bool, String), [i64; 3]);
 
 #[pyclass(frozen)]
 pub struct Recorder(memprof_recorder::Recorder);
@@ -101,7 +118,7 @@ impl Recorder {
             rules: Rules { paths, markers: markers.collect::<PyResult<_>>()? },
             tap_cuda: obstacles.cuda.is_none(),
             tap_transfers: obstacles.transfers.is_none(),
-            gpus: Gpus { whole_node: identity.local_rank == 0, library: nvml_library },
+            nvml: NvmlConfig { whole_node: identity.local_rank == 0, library: nvml_library },
             cells,
             run_folder: identity.run_folder,
             segment: SegmentRow {
@@ -116,7 +133,7 @@ impl Recorder {
                 training_device: identity.training_device,
                 strategy: identity.strategy,
                 versions: identity.versions,
-                framework: None,
+                framework: Some(parse(&identity.framework)?),
             },
         };
         memprof_recorder::Recorder::start(config).map(Self).map_err(runtime_error)
@@ -137,8 +154,16 @@ impl Recorder {
         self.with(|engine| engine.next_step(Position { step: Step(step), validation_batch }, phase))
     }
 
-    fn await_forward(&self, awaits: bool) -> PyResult<bool> {
-        self.with(|engine| engine.await_forward(awaits))
+    fn phase(&self) -> PyResult<&'static str> {
+        self.with(|engine| engine.timeline().phase().into())
+    }
+
+    fn await_forward(&self) -> PyResult<()> {
+        self.with(|engine| engine.timeline().await_forward())
+    }
+
+    fn has_found_forward(&self) -> PyResult<bool> {
+        self.with(|engine| engine.timeline().has_found_forward())
     }
 
     /// An earlier recording that has failed has nothing to hand on.
@@ -146,20 +171,61 @@ impl Recorder {
         earlier.with(|earlier| self.with(|engine| engine.inherit(earlier))).unwrap_or(Ok(()))
     }
 
-    fn take_series(&self, device: &str) -> PyResult<Vec<(String, i64)>> {
-        let Ok(device) = device.parse() else { return Ok(Vec::new()) };
-        let series = self.with(|engine| engine.take_series(device))?;
-        Ok(series.into_iter().map(|(name, bytes)| (name, bytes.0)).collect())
+    fn take_recent(&self, device: &str) -> PyResult<Recent> {
+        // A device that is neither the CPU nor CUDA has no figures.
+        let Ok(device) = device.parse() else { return Ok(Recent::default()) };
+        let recent = self.with(|engine| engine.devices().take_recent(device))?;
+        let totals = [recent.peak, recent.allocated, recent.reserved, recent.device_used];
+        let phases = recent.phase_peaks.into_iter().map(|(phase, bytes)| (phase.into(), bytes.0));
+        Ok((totals.map(|total| total.map(|bytes| bytes.0)), phases.collect()))
     }
 
     fn finish_batch(&self) -> PyResult<()> {
-        self.with(Engine::finish_batch)
+        self.with(|engine| engine.timeline().finish_batch())
+    }
+
+    fn set_settings(
+        &self,
+        settings: Settings,
+        cudnn_benchmark: bool,
+        expandable_segments: bool,
+        workspaces: Vec<i64>,
+    ) -> PyResult<()> {
+        let Settings { batch_size, epoch_steps, validation_steps, total_steps, mixed_precision } = settings;
+        let row = SettingsRow {
+            batch_size,
+            epoch_steps,
+            validation_steps,
+            total_steps,
+            mixed_precision,
+            cudnn_benchmark,
+            expandable_segments,
+        };
+        self.with(|engine| engine.set_settings(row, workspaces.into_iter().map(Bytes).collect()))
+    }
+
+    fn set_capacity(&self, device: &str, room: i64, capped: bool, allocated: Option<i64>) -> PyResult<()> {
+        let device = parse(device)?;
+        self.with(|engine| engine.devices().set_capacity(device, Bytes(room), capped, allocated.map(Bytes)))
+    }
+
+    fn live_blocks(&self, device: &str) -> PyResult<Option<Vec<DescribedBlock>>> {
+        let device = parse(device)?;
+        let Some(blocks) = self.with(|engine| engine.live_blocks(device))? else { return Ok(None) };
+        let blocks = blocks.into_iter().map(|block| {
+            let (file, line, label) = match block.location {
+                Location::Line(file, line) => (Some(file), Some(line), None),
+                Location::Label(label) => (None, None, Some(label.to_string())),
+            };
+            (block.address, block.size.0, block.category.to_string(), file, line, label)
+        });
+        Ok(Some(blocks.collect()))
     }
 
     fn declare(&self, device: &str, no_tap_reason: Option<String>, uuid: Option<String>) -> PyResult<()> {
         let source = if no_tap_reason.is_some() { Source::Counters } else { Source::Tap };
         let row = DeviceRow { device: parse(device)?, source, reason: no_tap_reason, uuid };
-        self.with(|engine| engine.declare(row))
+        self.with(|engine| engine.devices().declare(row))
     }
 
     fn note(&self, topic: &str, message: String) -> PyResult<()> {
@@ -167,77 +233,79 @@ impl Recorder {
     }
 
     fn name_modules(&self, call: usize, modules: Vec<(usize, String)>) -> PyResult<()> {
-        self.with(|engine| engine.name_modules(call, modules))
+        self.with(|engine| engine.sites().name_modules(call, modules))
     }
 
     fn adopt(&self, device: &str, blocks: Vec<(usize, usize)>) -> PyResult<()> {
         let device = parse(device)?;
-        self.with(|engine| engine.adopt(device, &blocks))
+        self.with(|engine| engine.devices().adopt(device, &blocks))
     }
 
     fn untagged(&self, category: &str, addresses: Vec<usize>) -> PyResult<(Vec<usize>, Vec<usize>)> {
         let category = parse(category)?;
-        self.with(|engine| engine.untagged(category, &addresses))
+        self.with(|engine| engine.devices().untagged(category, &addresses))
     }
 
     fn tag(&self, owners: Vec<(usize, Bound<'_, Owner>)>) -> PyResult<()> {
         self.with(|engine| {
             for (address, owner) in &owners {
-                engine.tag(*address, &owner.get().0);
+                engine.devices().tag(*address, &owner.get().0);
             }
         })
     }
 
-    fn tag_each(&self, addresses: Vec<Option<usize>>, owners: &Owners) -> PyResult<bool> {
+    fn tag_each(&self, addresses: Vec<Option<usize>>, owners: &OwnerList) -> PyResult<bool> {
         let pair = |(index, address): (usize, Option<usize>)| {
             address.map(|address| Some((address, owners.0.get(index)?.as_ref()?)))
         };
         let pairs: Option<Vec<_>> = addresses.into_iter().enumerate().filter_map(pair).collect();
-        pairs.map_or(Ok(false), |pairs| self.with(|engine| engine.tag_each(&pairs)))
+        pairs.map_or(Ok(false), |pairs| self.with(|engine| engine.devices().tag_each(&pairs)))
     }
 
     fn has_new_peak(&self) -> PyResult<bool> {
-        self.with(Engine::has_new_peak)
+        self.with(|engine| engine.devices().has_new_peak())
     }
 
     fn take_lost_owner(&self) -> PyResult<bool> {
-        self.with(Engine::take_lost_owner)
+        self.with(|engine| engine.devices().take_lost_owner())
     }
 
     fn set_untracked(&self, device: &str, size: i64) -> PyResult<()> {
         let device = parse(device)?;
-        self.with(|engine| engine.set_untracked(device, Bytes(size)))
+        self.with(|engine| engine.devices().set_untracked(device, Bytes(size)))
     }
 
     fn read_counters(&self, device: &str, current: i64, peak: i64) -> PyResult<()> {
         let device = parse(device)?;
-        self.with(|engine| engine.read_counters(device, Bytes(current), Bytes(peak)))
+        self.with(|engine| engine.devices().read_counters(device, Bytes(current), Bytes(peak)))
     }
 
     fn read_allocator(&self, device: &str, sizes: [i64; 4], retries: i64, ooms: i64) -> PyResult<u64> {
         let (device, [allocated, reserved, peak_reserved, inactive_split]) =
             (parse(device)?, sizes.map(Bytes));
         let stats = AllocatorStats { allocated, reserved, peak_reserved, inactive_split, retries, ooms };
-        self.with(|engine| engine.read_allocator(device, stats))
+        self.with(|engine| engine.devices().read_allocator(device, stats))
     }
 
     fn set_host(&self, workers: Vec<i32>, worker_name: Option<String>, pinned: Option<i64>) -> PyResult<()> {
-        self.with(|engine| engine.host = HostFacts { workers, worker_name, pinned: pinned.map(Bytes) })
+        self.0
+            .set_host_facts(HostFacts { workers, worker_name, pinned: pinned.map(Bytes) })
+            .map_err(runtime_error)
     }
 
     fn has_seen(&self, label: &str) -> PyResult<bool> {
-        self.with(|engine| engine.has_seen(label))
+        self.with(|engine| engine.sites().has_seen(label))
     }
 
     fn site(&self) -> PyResult<i32> {
-        self.with(|engine| engine.site().0)
+        self.with(|engine| engine.current_site().0)
     }
 
     fn set_sampled(&self, sampled: bool) -> PyResult<()> {
-        self.with(|engine| engine.set_sampled(sampled))
+        self.with(|engine| engine.devices().set_sampled(sampled))
     }
 
-    fn add_traffic(&self, traffic: Vec<Traffic>) -> PyResult<()> {
+    fn add_traffic(&self, traffic: Vec<OperatorTotals>) -> PyResult<()> {
         let rows = traffic.into_iter().map(|((device, site, backward, operator), [calls, read, written])| {
             let (device, site, read_bytes, written_bytes) =
                 (parse(&device)?, SiteId(site), Bytes(read), Bytes(written));

@@ -16,6 +16,9 @@ pub trait Table: Clone + Serialize + DeserializeOwned {
     const NAME: &'static str;
     /// Set for tables that repeat or update rows, so that their sealed size is bounded.
     const THINNING: Option<Thinning> = None;
+    /// Set for tables that gain rows with every step or sample, and that no other row refers to. Their
+    /// rows may be dropped while the disk is stalled.
+    const DROPPABLE: bool = false;
 
     /// Columns of a few names, which [`Self::read_columns`] takes as dictionaries.
     const DICTIONARIES: &'static [&'static str] = &[];

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use strum::{Display, EnumCount, EnumString, VariantArray};
+use strum::{Display, EnumCount, EnumString, IntoStaticStr, VariantArray};
 
 /// What a rank is doing. Exactly one phase is open at any time.
 #[derive(
@@ -21,6 +21,7 @@ use strum::{Display, EnumCount, EnumString, VariantArray};
     Display,
     EnumCount,
     EnumString,
+    IntoStaticStr,
     VariantArray,
 )]
 #[serde(rename_all = "snake_case")]

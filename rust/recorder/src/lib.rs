@@ -4,28 +4,28 @@
 //! not call torch, wait for the GIL, or do I/O. The disk, NVML and `/proc` each have a thread, which may
 //! stall for ever without holding up training.
 
-mod counters;
+mod devices;
 mod engine;
-mod host;
-mod meter;
-mod nvml;
-mod outbox;
+mod events;
+mod growth;
+mod leak_search;
+pub mod line_meter;
 mod recorder;
-mod sampling;
-mod shortages;
+mod samplers;
 mod sites;
 mod source;
-mod tally;
 mod tapped;
+mod timeline;
 mod transfers;
-mod trouble;
-pub mod watch;
+mod warnings;
 mod writer;
 
-pub use engine::{Engine, Found, Holder, LiveBlock, Position};
-pub use host::HostFacts;
-pub use meter::AllocatorStats;
-pub use nvml::Gpus;
+pub use devices::{AllocatorStats, Devices, LiveBlock, RecentFigures};
+pub use engine::Engine;
+pub use growth::set_collecting;
+pub use leak_search::{FoundStorage, Holder, LeakSearch};
 pub use recorder::{Config, Fault, Recorder};
-pub use sites::{Marker, MarkerKind, Place, Rules};
-pub use tapped::{Owner, set_collecting};
+pub use samplers::{HostFacts, NvmlConfig};
+pub use sites::{Location, Marker, MarkerKind, Rules};
+pub use tapped::Owner;
+pub use timeline::Position;

@@ -11,9 +11,10 @@ use memprof_format::tables::{NoteRow, SegmentRow};
 use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
 use memprof_tap::{Event, Interpreter, Sink, Subscription};
 
+use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, host, nvml};
 use crate::source::SourceReader;
-use crate::trouble::{PATIENCE, Stopwatch, Warnings};
-use crate::{Engine, Gpus, Rules, host, nvml, sampling, writer};
+use crate::warnings::{PATIENCE, Stopwatch, Warnings};
+use crate::{Engine, Rules, writer};
 
 /// How long the job is made to wait for a sample, for a flush, and for the final seal.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,7 +31,7 @@ pub struct Config {
     /// Whether a GPU that nobody has declared is tapped as soon as it is used.
     pub tap_cuda: bool,
     pub tap_transfers: bool,
-    pub gpus: Gpus,
+    pub nvml: NvmlConfig,
     /// Source that is in no file, as a notebook's is: each name and its text.
     pub cells: Vec<(String, String)>,
 }
@@ -73,6 +74,7 @@ impl From<memprof_format::Error> for Fault {
 pub(crate) struct Shared {
     engine: Mutex<Engine>,
     fault: OnceLock<Fault>,
+    pub host_facts: Mutex<HostFacts>,
     pub warnings: Warnings,
     pub disk: Stopwatch,
     pub nvml: Stopwatch,
@@ -81,7 +83,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
         self.locked(|engine| {
-            engine.catch_up();
+            engine.book_queued();
             action(engine)
         })
     }
@@ -121,13 +123,13 @@ struct Running {
     folder: PathBuf,
     shared: Arc<Shared>,
     subscription: Mutex<Option<Subscription>>,
-    writer: Sender<writer::Request>,
+    writer: Sender<writer::WriteRequest>,
     gpu_sampler: Sampler,
     host_sampler: Sampler,
 }
 
 /// `None` once the thread has been told to stop, or has failed to answer.
-type Sampler = Mutex<Option<Sender<sampling::Request>>>;
+type Sampler = Mutex<Option<Sender<SampleRequest>>>;
 
 /// The recording of one segment. In a forked child every call fails and nothing is dropped: the
 /// threads are gone there, and may have held any lock.
@@ -143,6 +145,7 @@ impl Recorder {
         let shared = Arc::new(Shared {
             engine: Mutex::new(engine),
             fault: OnceLock::new(),
+            host_facts: Mutex::default(),
             warnings: Warnings::default(),
             disk: Stopwatch::default(),
             nvml: Stopwatch::default(),
@@ -163,7 +166,7 @@ impl Recorder {
         let segment = creation.recv_timeout(PATIENCE).map_err(|_| Fault::Silent(folder.clone()))??;
         // A sampler only fails if the recording already has.
         let gpu_sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
-            let _ = nvml::run(shared, &config.gpus, requests);
+            let _ = nvml::run(shared, &config.nvml, requests);
         })?;
         let host_sampler = spawn("memprof-host", &shared, |shared, requests| {
             let _ = host::run(shared, requests);
@@ -192,7 +195,7 @@ impl Recorder {
     pub fn sample(&self) -> Result<(), Fault> {
         let running = self.running()?;
         for (sampler, topic, name) in
-            [(&running.gpu_sampler, NoteRow::NVML, "NVML"), (&running.host_sampler, "host", "/proc")]
+            [(&running.gpu_sampler, NoteRow::NVML, "NVML"), (&running.host_sampler, NoteRow::HOST, "/proc")]
         {
             let mut sampler = sampler.lock()?;
             if sampler.as_ref().is_some_and(|sampler| !ask(sampler, |done| done, SAMPLE_TIMEOUT)) {
@@ -218,6 +221,11 @@ impl Recorder {
         Ok(shared.warnings.take())
     }
 
+    pub fn set_host_facts(&self, facts: HostFacts) -> Result<(), Fault> {
+        *self.running()?.shared.host_facts.lock()? = facts;
+        Ok(())
+    }
+
     /// Has the host sampled soon, without waiting.
     pub fn sample_host_soon(&self) -> Result<(), Fault> {
         if let Some(sampler) = self.running()?.host_sampler.lock()?.as_ref() {
@@ -229,7 +237,7 @@ impl Recorder {
     /// Writes all that is known now, because the process may be about to die.
     pub fn flush(&self) -> Result<(), Fault> {
         let running = self.running()?;
-        if let Err(panic) = catch_panic(|| ask(&running.writer, writer::Request::Flush, FLUSH_TIMEOUT)) {
+        if let Err(panic) = catch_panic(|| ask(&running.writer, writer::WriteRequest::Flush, FLUSH_TIMEOUT)) {
             running.shared.fail(Fault::Panicked(panic));
         }
         running.shared.check()
@@ -246,7 +254,7 @@ impl Recorder {
         }
         running.shared.with(|engine| engine.end(status, error))?;
         let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };
-        if !ask(&running.writer, writer::Request::Close, timeout) {
+        if !ask(&running.writer, writer::WriteRequest::Close, timeout) {
             return Err(Fault::Stalled(running.folder.clone()));
         }
         running.shared.check()

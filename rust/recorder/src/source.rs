@@ -7,7 +7,7 @@ use std::fs;
 use std::time::SystemTime;
 
 use memprof_format::tables::SourceRow;
-use memprof_tap::Code;
+use memprof_tap::Function;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Of a longer function, only the lines that allocate are kept.
@@ -22,7 +22,7 @@ pub struct Excerpt {
 }
 
 impl Excerpt {
-    pub fn around(code: &Code, line: i32) -> Self {
+    pub fn around(code: &Function, line: i32) -> Self {
         let whole = code.function != "<module>" && code.last_line - code.first_line < MAX_FUNCTION_LINES;
         let lines = if whole { (code.first_line, code.last_line) } else { (line, line) };
         Self { file: code.file.clone(), lines }

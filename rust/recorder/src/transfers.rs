@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use memprof_format::tables::TransferRow;
 use memprof_format::{Bytes, Device, Direction, SiteId};
+use memprof_tap::CopyDirection;
 use rustc_hash::FxHashMap;
 
 /// Each row, and whether it changed since it was last taken.
@@ -16,13 +17,13 @@ impl Transfers {
         &mut self,
         device: Device,
         site: SiteId,
-        copy: Option<(memprof_tap::Direction, usize)>,
+        copy: Option<(CopyDirection, usize)>,
         blocked: Duration,
     ) {
         let direction = copy.map(|(direction, _)| match direction {
-            memprof_tap::Direction::HostToDevice => Direction::HostToDevice,
-            memprof_tap::Direction::DeviceToHost => Direction::DeviceToHost,
-            memprof_tap::Direction::DeviceToDevice => Direction::DeviceToDevice,
+            CopyDirection::HostToDevice => Direction::HostToDevice,
+            CopyDirection::DeviceToHost => Direction::DeviceToHost,
+            CopyDirection::DeviceToDevice => Direction::DeviceToDevice,
         });
         let new = TransferRow { device, site, direction, count: 0, bytes: Bytes::ZERO, blocked_ns: 0 };
         let (row, changed) = self.0.entry((device, site, direction)).or_insert((new, true));

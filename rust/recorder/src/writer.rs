@@ -14,7 +14,7 @@ const FULL_FLUSH_AT_MOST_EVERY: Duration = Duration::from_secs(60);
 const SYNC_EVERY: Duration = Duration::from_secs(30);
 
 /// Each is answered by dropping its sender.
-pub enum Request {
+pub enum WriteRequest {
     Flush(Sender<()>),
     Close(Sender<()>),
 }
@@ -23,7 +23,7 @@ pub fn run(
     shared: &Shared,
     mut writer: SegmentWriter,
     mut source: SourceReader,
-    requests: &Receiver<Request>,
+    requests: &Receiver<WriteRequest>,
 ) {
     let started = Instant::now();
     let (mut next_flush, mut next_full) = (started + FLUSH_EVERY, started);
@@ -45,9 +45,9 @@ pub fn run(
         let _done = match (written, request) {
             (Err(fault), _done) => return shared.fail(fault),
             (Ok(()), Err(RecvTimeoutError::Timeout)) => None,
-            (Ok(()), Ok(Request::Flush(done))) => Some(done),
+            (Ok(()), Ok(WriteRequest::Flush(done))) => Some(done),
             (Ok(()), Err(RecvTimeoutError::Disconnected)) => return,
-            (Ok(()), Ok(Request::Close(_done))) => {
+            (Ok(()), Ok(WriteRequest::Close(_done))) => {
                 return writer.close().unwrap_or_else(|error| shared.fail(error.into()));
             }
         };
@@ -60,8 +60,7 @@ fn flush(
     source: &mut SourceReader,
     all: bool,
 ) -> Result<(), Fault> {
-    let outbox = shared.with(|engine| engine.take_rows(all))?;
-    let mut frame = outbox.frame()?;
-    frame.push(&source.read(&outbox.excerpts))?;
-    Ok(writer.append(&frame)?)
+    let (mut rows, excerpts) = shared.with(|engine| engine.take_rows(all))?;
+    rows.source = source.read(&excerpts);
+    Ok(writer.append(&rows.frame()?)?)
 }

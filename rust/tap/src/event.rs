@@ -11,13 +11,13 @@ pub enum Allocator {
 
 /// The CUDA allocator's own totals for the device, with the event counted in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Totals {
+pub struct TorchTotals {
     pub allocated: usize,
     pub reserved: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
+pub enum CopyDirection {
     HostToDevice,
     DeviceToHost,
     DeviceToDevice,
@@ -30,24 +30,24 @@ pub enum Event {
         allocator: Allocator,
         address: usize,
         size: usize,
-        totals: Option<Totals>,
+        totals: Option<TorchTotals>,
     },
     /// The address may be older than the recording.
     Free {
         allocator: Allocator,
         address: usize,
-        totals: Option<Totals>,
+        totals: Option<TorchTotals>,
     },
     /// A request that the allocator could not meet. Its exception has not unwound anything yet.
     OutOfMemory {
         allocator: Allocator,
         size: usize,
-        totals: Option<Totals>,
+        totals: Option<TorchTotals>,
     },
     /// A copy with its size, or else a wait for the GPU, and how long the call took.
     Transfer {
         device: u8,
-        copy: Option<(Direction, usize)>,
+        copy: Option<(CopyDirection, usize)>,
         blocked: Duration,
     },
 }

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use crate::sinks::dispatch;
 use crate::slot::{Slot, imports_of};
-use crate::{Allocator, Event, Totals, Unavailable, runtime};
+use crate::{Allocator, Event, TorchTotals, Unavailable, runtime};
 
 /// What can be tapped: each allocator, and the CUDA runtime's copies and waits.
 #[derive(Clone, Debug)]
@@ -91,7 +91,7 @@ unsafe extern "C-unwind" fn report(
     device: TorchDevice,
 ) {
     if let Some(allocator) = device.cuda() {
-        let (address, totals) = (block as usize, Some(Totals { allocated, reserved }));
+        let (address, totals) = (block as usize, Some(TorchTotals { allocated, reserved }));
         dispatch(match usize::try_from(change) {
             Ok(size) => Event::Allocate { allocator, address, size, totals },
             Err(_) => Event::Free { allocator, address, totals },
@@ -122,7 +122,7 @@ unsafe extern "C-unwind" fn report_failure(
     device: TorchDevice,
 ) {
     if let Some((allocator, size)) = device.cuda().zip(usize::try_from(request).ok()) {
-        dispatch(Event::OutOfMemory { allocator, size, totals: Some(Totals { allocated, reserved }) });
+        dispatch(Event::OutOfMemory { allocator, size, totals: Some(TorchTotals { allocated, reserved }) });
     }
     // SAFETY: `patch` stored the address of the function that has this signature.
     unsafe { REPORT_FAILURE.original::<ReportFailure>()(request, allocated, reserved, device) }

@@ -15,12 +15,12 @@ mod slot;
 mod stacks;
 mod system;
 
-pub use event::{Allocator, Direction, Event, Totals};
+pub use event::{Allocator, CopyDirection, Event, TorchTotals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
 pub use python::Interpreter;
 pub use sinks::{Sink, Subscription, forks, observe, subscribe};
-pub use stacks::{Code, CodeId, Node, NodeId, Stacks};
+pub use stacks::{CodeId, Function, Node, NodeId, Receiver, Stacks};
 pub use system::{ThreadKind, thread_kind};
 
 /// Why the tap, or its stack reader, cannot work in this process.

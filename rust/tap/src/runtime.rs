@@ -9,7 +9,7 @@ use std::time::Instant;
 use crate::sinks::dispatch;
 use crate::slot::Slot;
 use crate::system::Imports;
-use crate::{Direction, Event, Unavailable};
+use crate::{CopyDirection, Event, Unavailable};
 
 type Pointer = *mut c_void;
 type Copy = unsafe extern "C-unwind" fn(Pointer, Pointer, usize, c_int) -> c_int;
@@ -62,20 +62,20 @@ fn is_on_device(pointer: Pointer) -> bool {
 }
 
 /// `kind` is a `cudaMemcpyKind`. `None` is a copy within the host.
-fn direction(to: Pointer, from: Pointer, kind: c_int) -> Option<Direction> {
+fn direction(to: Pointer, from: Pointer, kind: c_int) -> Option<CopyDirection> {
     let inferred = || (is_on_device(from), is_on_device(to));
     match if kind == 4 { inferred() } else { (kind & 2 != 0, kind & 1 != 0) } {
         (false, false) => None,
-        (false, true) => Some(Direction::HostToDevice),
-        (true, false) => Some(Direction::DeviceToHost),
-        (true, true) => Some(Direction::DeviceToDevice),
+        (false, true) => Some(CopyDirection::HostToDevice),
+        (true, false) => Some(CopyDirection::DeviceToHost),
+        (true, true) => Some(CopyDirection::DeviceToDevice),
     }
 }
 
 /// Runs `call`, and reports it as what `describe` says: a copy, a wait (`Some(None)`), or nothing.
 fn timed(
     call: impl FnOnce() -> c_int,
-    describe: impl FnOnce() -> Option<Option<(Direction, usize)>>,
+    describe: impl FnOnce() -> Option<Option<(CopyDirection, usize)>>,
 ) -> c_int {
     let started = Instant::now();
     let status = call();
@@ -96,7 +96,7 @@ fn timed(
 fn timed_copy(
     call: impl FnOnce() -> c_int,
     size: usize,
-    direction: impl FnOnce() -> Option<Direction>,
+    direction: impl FnOnce() -> Option<CopyDirection>,
 ) -> c_int {
     timed(call, || direction().filter(|_| size > 0).map(|direction| Some((direction, size))))
 }
@@ -135,7 +135,7 @@ unsafe extern "C-unwind" fn copy_peer_async(
     let call = || unsafe {
         COPY_PEER_ASYNC.original::<CopyPeerAsync>()(to, to_device, from, from_device, size, stream)
     };
-    timed_copy(call, size, || Some(Direction::DeviceToDevice))
+    timed_copy(call, size, || Some(CopyDirection::DeviceToDevice))
 }
 
 unsafe extern "C-unwind" fn wait_for_stream(stream: Pointer) -> c_int {

@@ -28,13 +28,21 @@ pub struct Node {
     pub parent: Option<NodeId>,
     pub code: CodeId,
     pub line: i32,
-    /// What [`Stacks::watch`] maps the frame's first argument to.
-    pub receiver: Option<u32>,
+    /// Set in frames of the code that [`Stacks::watch`] was given.
+    pub receiver: Option<Receiver>,
+}
+
+/// The first argument of a watched frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Receiver {
+    /// With the number that its address was given.
+    Known(u32),
+    Unknown,
 }
 
 /// A function, or a made-up frame, which has an empty `file`.
 #[derive(Clone, Default)]
-pub struct Code {
+pub struct Function {
     pub file: String,
     pub function: String,
     pub first_line: i32,
@@ -76,7 +84,7 @@ impl Identity {
 #[derive(Default)]
 pub struct Stacks {
     interpreter: Option<Interpreter>,
-    codes: Vec<Code>,
+    codes: Vec<Function>,
     code_at: FxHashMap<usize, CodeId>,
     code_like: HashMap<Identity, CodeId>,
     made_up: FxHashMap<&'static str, CodeId>,
@@ -181,7 +189,7 @@ impl Stacks {
     /// A frame that stands for something other than Python code.
     pub fn made_up(&mut self, parent: Option<NodeId>, name: &'static str) -> NodeId {
         let code = *self.made_up.entry(name).or_insert_with(|| {
-            self.codes.push(Code { function: name.to_owned(), ..Code::default() });
+            self.codes.push(Function { function: name.to_owned(), ..Function::default() });
             CodeId(last_index(&self.codes))
         });
         self.intern(Node { parent, code, line: 0, receiver: None })
@@ -195,7 +203,7 @@ impl Stacks {
         self.nodes[id.0 as usize]
     }
 
-    pub fn code(&self, id: CodeId) -> &Code {
+    pub fn code(&self, id: CodeId) -> &Function {
         &self.codes[id.0 as usize]
     }
 
@@ -215,7 +223,9 @@ impl Stacks {
             None => self.intern_code(interpreter, frame.code, view),
         };
         let line = self.code(code).lines.line(frame.instruction).unwrap_or(view.first_line);
-        let receiver = if frame.receiver == 0 { None } else { self.receivers.get(&frame.receiver).copied() };
+        let receiver = (frame.receiver != 0).then(|| {
+            self.receivers.get(&frame.receiver).map_or(Receiver::Unknown, |id| Receiver::Known(*id))
+        });
         let node = Node { parent, code, line, receiver };
         if full { self.node_ids.get(&node).copied() } else { Some(self.intern(node)) }
     }
@@ -224,7 +234,7 @@ impl Stacks {
         let id = *self.code_like.entry(Identity::copy(view)).or_insert_with_key(|identity| {
             let (file, function, lines) =
                 (view.file.decode(), view.function.decode(), interpreter.lines(view));
-            self.codes.push(Code {
+            self.codes.push(Function {
                 file,
                 function,
                 first_line: view.first_line,

@@ -25,6 +25,7 @@ pub struct HostSampleRow {
 
 impl Table for HostSampleRow {
     const NAME: &'static str = "host_samples";
+    const DROPPABLE: bool = true;
 
     fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
         let (time, step) = (batch.numbers("time_us")?, batch.numbers("step")?);

@@ -26,6 +26,7 @@ pub struct PhaseRow {
 
 impl Table for PhaseRow {
     const NAME: &'static str = "phases";
+    const DROPPABLE: bool = true;
     const DICTIONARIES: &'static [&'static str] = &["device", "phase"];
 
     fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
@@ -70,6 +71,7 @@ pub struct AllocatorRow {
 
 impl Table for AllocatorRow {
     const NAME: &'static str = "allocator";
+    const DROPPABLE: bool = true;
     const DICTIONARIES: &'static [&'static str] = &["device"];
 
     fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
@@ -172,5 +174,6 @@ pub struct SiteLiveRow {
 
 impl Table for SiteLiveRow {
     const NAME: &'static str = "site_live";
+    const DROPPABLE: bool = true;
     const THINNING: Option<Thinning> = Some(Thinning { key: &["device", "site"], keep: 128 });
 }

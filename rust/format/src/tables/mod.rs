@@ -1,4 +1,6 @@
 //! The row types. A field is a column; `docs/format.md` explains each one.
+//!
+//! To add a table, define its row type in one of these modules and add it to the list at the end.
 
 mod code;
 mod evidence;
@@ -8,21 +10,17 @@ mod memory;
 mod movement;
 mod nvml;
 
-pub use code::{SiteRow, SourceRow, StackRow};
-pub use evidence::{
-    CapacityRow, CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow, RootKind, ScalingRow,
-    SettingsRow, ShortageRow,
-};
-pub use host::{HostSampleRow, ProcessMemory};
-pub use identity::{DeviceRow, NoteRow, ProgressRow, SegmentRow};
-pub use memory::{AllocatorRow, BlockGroup, PeakRow, PhaseRow, SiteLiveRow, SiteTotalRow};
-pub use movement::{TrafficRow, TransferRow};
-pub use nvml::{GpuProcess, GpuRow, GpuSampleRow};
-
 use arrow_schema::FieldRef;
+pub use code::*;
+pub use evidence::*;
+pub use host::*;
+pub use identity::*;
+pub use memory::*;
+pub use movement::*;
+pub use nvml::*;
 
 use crate::table::Thinning;
-use crate::{Error, Table};
+use crate::{Error, Frame, Table};
 
 /// One table of the format, for code that handles them all alike.
 pub struct Entry {
@@ -31,34 +29,61 @@ pub struct Entry {
     pub(crate) thinning: Option<Thinning>,
 }
 
-const fn entry<T: Table>() -> Entry {
-    Entry { name: T::NAME, fields: T::fields, thinning: T::THINNING }
+fn drop_excess<T: Table>(rows: &mut Vec<T>, most: usize) -> usize {
+    if T::DROPPABLE { rows.drain(rows.len().min(most)..).count() } else { 0 }
 }
 
-/// Every table.
-pub const ALL: &[Entry] = &[
-    entry::<SegmentRow>(),
-    entry::<ProgressRow>(),
-    entry::<DeviceRow>(),
-    entry::<NoteRow>(),
-    entry::<PhaseRow>(),
-    entry::<AllocatorRow>(),
-    entry::<PeakRow>(),
-    entry::<SiteTotalRow>(),
-    entry::<SiteLiveRow>(),
-    entry::<SiteRow>(),
-    entry::<StackRow>(),
-    entry::<SourceRow>(),
-    entry::<GpuRow>(),
-    entry::<GpuSampleRow>(),
-    entry::<HostSampleRow>(),
-    entry::<TransferRow>(),
-    entry::<TrafficRow>(),
-    entry::<GrowthRow>(),
-    entry::<CollectedRow>(),
-    entry::<HolderRow>(),
-    entry::<ShortageRow>(),
-    entry::<CapacityRow>(),
-    entry::<ScalingRow>(),
-    entry::<SettingsRow>(),
-];
+macro_rules! tables {
+    ($($field:ident: $row:ty,)*) => {
+        /// Every table.
+        pub const ALL: &[Entry] =
+            &[$(Entry { name: <$row>::NAME, fields: <$row>::fields, thinning: <$row>::THINNING }),*];
+
+        /// Rows of every table that are yet to be written.
+        #[derive(Default)]
+        pub struct Rows {
+            $(pub $field: Vec<$row>,)*
+        }
+
+        impl Rows {
+            pub fn frame(&self) -> Result<Frame, Error> {
+                let mut frame = Frame::default();
+                $(frame.push(&self.$field)?;)*
+                Ok(frame)
+            }
+
+            /// Cuts each [droppable](Table::DROPPABLE) table to its oldest `most` rows, and returns how
+            /// many rows that dropped.
+            pub fn drop_excess(&mut self, most: usize) -> usize {
+                0 $(+ drop_excess(&mut self.$field, most))*
+            }
+        }
+    };
+}
+
+tables! {
+    segments: SegmentRow,
+    progress: ProgressRow,
+    devices: DeviceRow,
+    notes: NoteRow,
+    phases: PhaseRow,
+    allocator: AllocatorRow,
+    peaks: PeakRow,
+    site_totals: SiteTotalRow,
+    site_live: SiteLiveRow,
+    sites: SiteRow,
+    stacks: StackRow,
+    source: SourceRow,
+    gpus: GpuRow,
+    gpu_samples: GpuSampleRow,
+    host_samples: HostSampleRow,
+    transfers: TransferRow,
+    traffic: TrafficRow,
+    growth: GrowthRow,
+    collected: CollectedRow,
+    holders: HolderRow,
+    shortages: ShortageRow,
+    capacity: CapacityRow,
+    scaling: ScalingRow,
+    settings: SettingsRow,
+}

@@ -44,6 +44,7 @@ pub struct GpuSampleRow {
 
 impl Table for GpuSampleRow {
     const NAME: &'static str = "gpu_samples";
+    const DROPPABLE: bool = true;
 
     fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
         let (time, step, uuid) = (batch.numbers("time_us")?, batch.numbers("step")?, batch.text("uuid")?);

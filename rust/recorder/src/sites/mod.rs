@@ -2,18 +2,23 @@
 //!
 //! What a stack is booked to is worked out once, from its parent's booking and its own frame.
 
+mod growth_sites;
+mod modules;
 mod rules;
+mod site;
 
 use std::sync::Arc;
 
-use memprof_format::tables::{SiteRow, StackRow};
+use growth_sites::{CallChain, GrowthSites, Scope, Work};
+use memprof_format::tables::{Rows, SiteRow, StackRow};
 use memprof_format::{Phase, SiteId, StackId};
-use memprof_tap::{CodeId, Interpreter, Node, NodeId, Stacks, ThreadKind, thread_kind};
+use memprof_tap::{CodeId, Interpreter, Node, NodeId, Receiver, Stacks, ThreadKind, thread_kind};
+use modules::Modules;
 use rules::Role;
 pub use rules::{Marker, MarkerKind, Rules};
 use rustc_hash::FxHashMap;
+pub use site::{GrowthSite, Location, Purpose, Site, slot};
 
-use crate::outbox::Outbox;
 use crate::source::Excerpt;
 
 /// Made-up frames at the root of threads that torch runs, and their labels.
@@ -22,52 +27,30 @@ const COLLECTIVE_THREAD: (&str, &str) = ("<collective thread>", "ddp");
 /// The label of work that no line and no marker answers for.
 const NO_LINE: &str = "no Python line";
 
-/// What a block's category depends on, apart from its owner and its age.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Origin {
-    Communication,
-    BeforeRecording,
-    Forward,
-    Other,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Site {
-    pub id: SiteId,
-    /// Numbers the line or label, which many sites share.
-    pub place: usize,
-    pub origin: Origin,
-    pub phase: Phase,
-}
-
-impl Site {
-    pub const BEFORE_RECORDING: Self =
-        Self { id: SiteId(0), place: 0, origin: Origin::BeforeRecording, phase: Phase::Setup };
-    pub const UNEXPLAINED: Self =
-        Self { id: SiteId(1), place: 1, origin: Origin::Other, phase: Phase::Setup };
-
-    pub fn index(self) -> usize {
-        self.id.0.unsigned_abs() as usize
-    }
-}
-
+/// What the frames from a stack's root down to one of them add up to.
 #[derive(Clone, Default)]
 struct Booking {
-    line: Option<NodeId>,
+    /// The innermost frame that is a line.
+    line: Option<(NodeId, CallChain)>,
     label: Option<Arc<str>>,
     /// The label was given after the line, by library code that the line called.
     labelled_under_line: bool,
+    /// The number of the innermost module that has a name.
     module: Option<u32>,
+    in_a_module: bool,
     communicates: bool,
     /// The caller of the operator that the profiler is watching, while no line runs under it.
     watched_from: Option<NodeId>,
 }
 
-/// A line, or the label of work that has none.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Place {
-    Line(String, i32),
-    Label(Arc<str>),
+impl Booking {
+    fn line_frame(&self) -> Option<NodeId> {
+        self.line.map(|(frame, _)| frame)
+    }
+
+    fn label(&self) -> Arc<str> {
+        self.label.clone().unwrap_or_else(|| NO_LINE.into())
+    }
 }
 
 pub struct Sites {
@@ -76,37 +59,47 @@ pub struct Sites {
     roles: FxHashMap<CodeId, Role>,
     /// One for each of the stacks that has been looked at.
     bookings: Vec<Booking>,
-    modules: Vec<String>,
-    places: FxHashMap<Place, usize>,
+    modules: Modules,
+    locations: FxHashMap<Location, u32>,
+    growth: GrowthSites,
     by_stack: FxHashMap<(Option<NodeId>, Phase), Site>,
-    /// Each site's stack, by the site's number.
-    site_stacks: Vec<Option<NodeId>>,
+    /// Each site with its stack, by the site's number.
+    all: Vec<(Site, Option<NodeId>)>,
     /// The root of autograd's threads in the backward phase, once one has asked for it.
     backward_root: Option<NodeId>,
     backward_line: Option<NodeId>,
+    site_rows: Vec<SiteRow>,
+    stack_rows: Vec<StackRow>,
+    excerpts: Vec<Excerpt>,
 }
 
 impl Sites {
-    pub fn new(interpreter: Option<Interpreter>, rules: Rules, outbox: &mut Outbox) -> Self {
+    pub(crate) fn new(interpreter: Option<Interpreter>, rules: Rules) -> Self {
         let mut sites = Self {
             stacks: Stacks::new(interpreter),
             rules,
             roles: FxHashMap::default(),
             bookings: Vec::new(),
-            modules: Vec::new(),
-            places: FxHashMap::default(),
+            modules: Modules::default(),
+            locations: FxHashMap::default(),
+            growth: GrowthSites::default(),
             by_stack: FxHashMap::default(),
-            site_stacks: Vec::new(),
+            all: Vec::new(),
             backward_root: None,
             backward_line: None,
+            site_rows: Vec::new(),
+            stack_rows: Vec::new(),
+            excerpts: Vec::new(),
         };
         // These take the ids of `Site::BEFORE_RECORDING` and `Site::UNEXPLAINED`.
-        for label in ["before recording", "unexplained"] {
+        for (label, purpose) in
+            [("before recording", Purpose::BeforeRecording), ("unexplained", Purpose::Other)]
+        {
             sites.add(
                 None,
                 Phase::Setup,
+                purpose,
                 &Booking { label: Some(label.into()), ..Booking::default() },
-                outbox,
             );
         }
         sites
@@ -114,22 +107,13 @@ impl Sites {
 
     /// Names modules by address. `call` is the address of the code that every module call runs.
     pub fn name_modules(&mut self, call: usize, modules: Vec<(usize, String)>) {
-        let mut ids: FxHashMap<String, u32> = self.modules.iter().cloned().zip(0..).collect();
-        let receivers = modules.into_iter().map(|(address, name)| {
-            let next = u32::try_from(ids.len()).unwrap_or(u32::MAX);
-            let id = ids.entry(name).or_insert_with_key(|name| {
-                self.modules.push(name.clone());
-                next
-            });
-            (address, *id)
-        });
-        self.stacks.watch(call, receivers);
+        self.stacks.watch(call, self.modules.name(modules));
     }
 
     /// Notes the line that is about to begin backward, which on a GPU runs on another thread.
-    pub fn begin_backward(&mut self, outbox: &mut Outbox) {
+    pub(crate) fn begin_backward(&mut self) {
         let stack = self.stacks.capture(None);
-        (self.backward_line, self.backward_root) = (self.booking(stack, outbox).line, None);
+        (self.backward_line, self.backward_root) = (self.booking(stack).line_frame(), None);
     }
 
     /// Whether any stack so far has run through a marker with this label.
@@ -139,29 +123,42 @@ impl Sites {
             .any(|role| matches!(role, Role::Marker(index) if self.rules.markers[*index].label == label))
     }
 
-    /// The places, by the numbers that sites have for them.
-    pub fn places(&self) -> FxHashMap<usize, Place> {
-        self.places.iter().map(|(place, number)| (*number, place.clone())).collect()
+    /// The locations, by the numbers that sites have for them.
+    pub(crate) fn locations(&self) -> FxHashMap<u32, Location> {
+        self.locations.iter().map(|(location, number)| (*number, location.clone())).collect()
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = Site> {
+        self.all.iter().map(|(site, _)| *site)
+    }
+
+    /// Hands over the new sites and stacks, and returns the source that they need.
+    pub(crate) fn take_rows(&mut self, rows: &mut Rows) -> Vec<Excerpt> {
+        rows.sites = std::mem::take(&mut self.site_rows);
+        rows.stacks = std::mem::take(&mut self.stack_rows);
+        std::mem::take(&mut self.excerpts)
     }
 
     /// Whether the calling thread is inside a module's call, and not for a data loader.
-    pub fn is_in_a_model(&mut self, outbox: &mut Outbox) -> bool {
+    pub(crate) fn is_in_a_model(&mut self) -> bool {
         let stack = self.stacks.capture(None);
-        self.stacks.is_in_watched_code() && self.booking(stack, outbox).label.as_deref() != Some("dataloader")
+        self.stacks.is_in_watched_code() && self.booking(stack).label.as_deref() != Some("dataloader")
     }
 
     /// A site for blocks that an earlier segment of this process saw being made.
-    pub fn inherit(&mut self, earlier: &Self, site: Site, outbox: &mut Outbox) -> Site {
-        let Some(stack) = earlier.site_stacks[site.index()] else { return Site::BEFORE_RECORDING };
+    pub(crate) fn inherit(&mut self, earlier: &Self, site: Site) -> Site {
+        let Some(stack) = earlier.all[site.id.0.unsigned_abs() as usize].1 else {
+            return Site::BEFORE_RECORDING;
+        };
         let stack = self.stacks.graft(&earlier.stacks, stack);
-        let booking = self.booking(stack, outbox);
-        self.request_source(booking.line, outbox);
-        Site { origin: Origin::BeforeRecording, ..self.add(stack, Phase::Setup, &booking, outbox) }
+        let booking = self.booking(stack);
+        self.request_source(booking.line_frame());
+        self.add(stack, Phase::Setup, Purpose::BeforeRecording, &booking)
     }
 
     /// The stack of the calling thread.
     #[inline]
-    pub fn stack(&mut self, phase: Phase) -> Option<NodeId> {
+    pub(crate) fn capture(&mut self, phase: Phase) -> Option<NodeId> {
         let root = match thread_kind() {
             ThreadKind::Autograd if phase == Phase::Backward => {
                 let new = || self.stacks.made_up(self.backward_line, AUTOGRAD_THREAD.0);
@@ -174,67 +171,80 @@ impl Sites {
         self.stacks.capture(root)
     }
 
-    pub fn of(&mut self, stack: Option<NodeId>, phase: Phase, outbox: &mut Outbox) -> Site {
+    pub(crate) fn of(&mut self, stack: Option<NodeId>, phase: Phase) -> Site {
         if let Some(site) = self.by_stack.get(&(stack, phase)) {
             return *site;
         }
-        let booking = self.booking(stack, outbox);
+        let booking = self.booking(stack);
+        let purpose = match phase {
+            _ if booking.communicates => Purpose::Communication,
+            Phase::Forward => Purpose::Forward,
+            _ => Purpose::Other,
+        };
         let site = match booking.watched_from {
-            Some(caller) => self.of(Some(caller), phase, outbox),
-            None => self.add(stack, phase, &booking, outbox),
+            Some(caller) => self.of(Some(caller), phase),
+            None => self.add(stack, phase, purpose, &booking),
         };
         self.by_stack.insert((stack, phase), site);
-        self.request_source(booking.line, outbox);
+        self.request_source(booking.line_frame());
         site
     }
 
-    fn add(&mut self, stack: Option<NodeId>, phase: Phase, booking: &Booking, outbox: &mut Outbox) -> Site {
-        let place = match booking.line.map(|line| self.stacks.node(line)) {
-            Some(frame) => Place::Line(self.stacks.code(frame.code).file.clone(), frame.line),
-            None => Place::Label(booking.label.clone().unwrap_or_else(|| NO_LINE.into())),
+    fn add(&mut self, stack: Option<NodeId>, phase: Phase, purpose: Purpose, booking: &Booking) -> Site {
+        let id = SiteId(i32::try_from(self.all.len()).unwrap_or(i32::MAX));
+        // An inherited block is no part of what the same lines go on to make in this segment.
+        let growth =
+            if purpose == Purpose::BeforeRecording { id } else { self.growth_site(id, phase, booking) };
+        let location = match booking.line_frame().map(|line| self.stacks.node(line)) {
+            Some(frame) => Location::Line(self.stacks.code(frame.code).file.clone(), frame.line),
+            None => Location::Label(booking.label()),
         };
-        let (file, line, label) = match &place {
-            Place::Line(file, line) => (Some(file.clone()), Some(*line), None),
-            Place::Label(label) => (None, None, Some(label.to_string())),
+        let (file, line, label) = match &location {
+            Location::Line(file, line) => (Some(file.clone()), Some(*line), None),
+            Location::Label(label) => (None, None, Some(label.to_string())),
         };
-        let id = SiteId(i32::try_from(self.site_stacks.len()).unwrap_or(i32::MAX));
-        self.site_stacks.push(stack);
-        let module = booking.module.map(|module| self.modules[module as usize].clone()).unwrap_or_default();
         let via = booking.label.as_deref().filter(|_| file.is_some() && booking.labelled_under_line);
-        let via = via.map(str::to_owned);
-        outbox.sites.push(SiteRow {
+        self.site_rows.push(SiteRow {
             site: id,
             stack: stack.map(stack_id),
             phase,
-            module,
+            module: booking.module.map(|module| self.modules.path(module).to_owned()).unwrap_or_default(),
             file,
             line,
             label,
-            via,
-            growth_site: None,
+            via: via.map(str::to_owned),
+            growth_site: Some(growth),
         });
-        let origin = match phase {
-            _ if booking.communicates => Origin::Communication,
-            Phase::Forward => Origin::Forward,
-            _ => Origin::Other,
+        let next = u32::try_from(self.locations.len()).unwrap_or(u32::MAX);
+        let site =
+            Site { id, growth, location: *self.locations.entry(location).or_insert(next), purpose, phase };
+        self.all.push((site, stack));
+        site
+    }
+
+    fn growth_site(&mut self, id: SiteId, phase: Phase, booking: &Booking) -> SiteId {
+        let work = booking.line.map_or_else(|| Work::Label(booking.label()), |(_, chain)| Work::Lines(chain));
+        let scope = match booking.module {
+            Some(module) => Scope::Module(self.modules.identity(module)),
+            None if booking.in_a_module => Scope::Unnamed,
+            None => Scope::NoModule,
         };
-        let next = self.places.len();
-        Site { id, place: *self.places.entry(place).or_insert(next), origin, phase }
+        self.growth.assign(id, work, scope, phase == Phase::Validation)
     }
 
     /// Books and queues the stacks that are new, and returns this one's booking.
-    fn booking(&mut self, stack: Option<NodeId>, outbox: &mut Outbox) -> Booking {
+    fn booking(&mut self, stack: Option<NodeId>) -> Booking {
         while let Some(&node) = self.stacks.nodes().get(self.bookings.len()) {
             let id = NodeId(u32::try_from(self.bookings.len()).unwrap_or(u32::MAX));
             let booking = self.book(id, node);
             let code = self.stacks.code(node.code);
-            outbox.stacks.push(StackRow {
+            self.stack_rows.push(StackRow {
                 stack: stack_id(id),
                 parent: node.parent.map(stack_id),
                 file: code.file.clone(),
                 line: node.line,
                 function: code.function.clone(),
-                line_frame: booking.line.map(stack_id),
+                line_frame: booking.line_frame().map(stack_id),
             });
             self.bookings.push(booking);
         }
@@ -248,10 +258,11 @@ impl Sites {
     fn book(&mut self, id: NodeId, node: Node) -> Booking {
         let mut booking = self.booked(node.parent);
         let code = self.stacks.code(node.code);
-        if node.receiver.is_some() {
+        booking.in_a_module |= node.receiver.is_some();
+        if let Some(Receiver::Known(module)) = node.receiver {
             // A wrapper such as DDP has handed over to the model.
             booking.label = booking.label.filter(|_| !booking.communicates);
-            (booking.module, booking.communicates) = (node.receiver, false);
+            (booking.module, booking.communicates) = (Some(module), false);
         }
         if code.file.is_empty() {
             let thread =
@@ -262,7 +273,9 @@ impl Sites {
         }
         match *self.roles.entry(node.code).or_insert_with(|| self.rules.role(&code.file, &code.function)) {
             Role::Line => {
-                (booking.line, booking.labelled_under_line, booking.communicates) = (Some(id), false, false);
+                let chain = self.growth.chain(booking.line.map(|(_, callers)| callers), node.code, node.line);
+                booking.line = Some((id, chain));
+                (booking.labelled_under_line, booking.communicates) = (false, false);
                 booking.watched_from = None;
             }
             Role::Library | Role::Wrapper => {}
@@ -284,13 +297,13 @@ impl Sites {
     }
 
     /// Asks for the text of a line's function and of its callers'.
-    fn request_source(&self, mut line: Option<NodeId>, outbox: &mut Outbox) {
+    fn request_source(&mut self, mut line: Option<NodeId>) {
         while let Some(frame) = line.map(|line| self.stacks.node(line)) {
             let excerpt = Excerpt::around(self.stacks.code(frame.code), frame.line);
-            if !outbox.excerpts.iter().rev().take(64).any(|queued| *queued == excerpt) {
-                outbox.excerpts.push(excerpt);
+            if !self.excerpts.iter().rev().take(64).any(|queued| *queued == excerpt) {
+                self.excerpts.push(excerpt);
             }
-            line = frame.parent.and_then(|parent| self.bookings[parent.0 as usize].line);
+            line = frame.parent.and_then(|parent| self.bookings[parent.0 as usize].line_frame());
         }
     }
 }

@@ -44,13 +44,13 @@ impl Hash for Tag {
 
 /// All that a report says of a block. Blocks of one kind are counted together.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Kind {
+pub struct BlockKind {
     pub size: Bytes,
     pub site: Site,
     pub tag: Option<Tag>,
 }
 
-impl Kind {
+impl BlockKind {
     pub fn owner_category(&self) -> Option<Category> {
         self.tag.as_ref().map(|tag| tag.0.category)
     }
@@ -58,7 +58,7 @@ impl Kind {
 
 #[derive(Clone)]
 pub struct Block {
-    pub kind: Kind,
+    pub kind: BlockKind,
     /// The number of the event that made it.
     pub born: i64,
     /// The number of the step that made it, in which validation's batches count too.
@@ -72,7 +72,7 @@ type ByAddress = FxHashMap<usize, Block>;
 pub struct Blocks {
     young: ByAddress,
     old: ByAddress,
-    old_counts: FxHashMap<Kind, i64>,
+    old_counts: FxHashMap<BlockKind, i64>,
 }
 
 impl Blocks {
@@ -117,12 +117,12 @@ impl Blocks {
         self.young.values()
     }
 
-    pub fn old(&self) -> impl Iterator<Item = (&Kind, i64)> {
+    pub fn old(&self) -> impl Iterator<Item = (&BlockKind, i64)> {
         self.old_counts.iter().map(|(kind, count)| (kind, *count))
     }
 }
 
-fn uncount(counts: &mut FxHashMap<Kind, i64>, kind: Kind) {
+fn uncount(counts: &mut FxHashMap<BlockKind, i64>, kind: BlockKind) {
     if let Entry::Occupied(mut count) = counts.entry(kind) {
         *count.get_mut() -= 1;
         if *count.get() == 0 {

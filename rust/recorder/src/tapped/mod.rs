@@ -4,8 +4,6 @@
 //! to equal it, and any difference is reported as unexplained rather than hidden in a line.
 
 mod blocks;
-mod collected;
-mod growth;
 #[cfg(test)]
 mod model_test;
 mod peaks;
@@ -15,33 +13,32 @@ mod totals;
 use std::sync::Arc;
 
 pub use blocks::Owner;
-use blocks::{Block, Blocks, Kind, Tag};
-use collected::Collected;
-pub use collected::{Collection, set_collecting};
-use growth::Growth;
-pub use growth::Time;
+use blocks::{Block, BlockKind, Blocks, Tag};
 use memprof_format::tables::ScalingRow;
 use memprof_format::{Bytes, Category, Device, Phase, Step};
 use peaks::{Level, Peaks};
-pub use scaling::Constants;
 use scaling::Trace;
-use totals::Totals;
+pub use scaling::{BatchIndependent, is_split_by_batch};
+use totals::SiteTotals;
 
+use crate::growth::{Collection, Growth};
 use crate::sites::Site;
 
 #[derive(Default)]
 pub struct Tapped {
     blocks: Blocks,
     pub peaks: Peaks,
-    pub totals: Totals,
+    pub totals: SiteTotals,
     pub growth: Growth,
-    pub collected: Collected,
     trace: Option<Trace>,
+    /// The number of the latest event.
     event: i64,
     /// Counts the steps, validation's batches included.
     steps: u32,
     tracked: Bytes,
+    /// torch's total minus the sum of the known blocks.
     unexplained: Bytes,
+    /// How much of the total may be the doing of the traffic estimate.
     doubt: Bytes,
     pub untracked: Bytes,
     /// A parameter, buffer or optimizer state was freed, so another has probably replaced it.
@@ -85,8 +82,13 @@ impl Tapped {
         self.trace = Some(Trace::default());
     }
 
-    pub fn split_step(&mut self, device: Device, step: Step, constants: &Constants) -> Vec<ScalingRow> {
-        let split = |trace: Trace| trace.split(device, (step, self.steps), &self.blocks, constants);
+    pub fn split_step(
+        &mut self,
+        device: Device,
+        step: Step,
+        independent: &BatchIndependent,
+    ) -> Vec<ScalingRow> {
+        let split = |trace: Trace| trace.split(device, (step, self.steps), &self.blocks, independent);
         self.trace.take().map(split).unwrap_or_default()
     }
 
@@ -110,14 +112,14 @@ impl Tapped {
     }
 
     pub fn end_step(&mut self) {
-        self.peaks.settle(&self.blocks, self.untracked);
+        self.peaks.list_pending(&self.blocks, self.untracked);
         self.peaks.close_step();
         self.blocks.end_step();
     }
 
     /// Lists the open step's peaks early, in case the process does not live to its end.
-    pub fn settle_early(&mut self) {
-        self.peaks.settle_if_risen(&self.blocks, self.untracked);
+    pub fn list_peaks_early(&mut self) {
+        self.peaks.list_if_risen(&self.blocks, self.untracked);
     }
 
     pub fn allocate(&mut self, phase: Phase, address: usize, size: Bytes, site: Site, torch: Option<Bytes>) {
@@ -174,6 +176,7 @@ impl Tapped {
         wanted.is_some()
     }
 
+    /// Makes our total equal torch's, where the event carried that.
     fn agree(&mut self, torch: Option<Bytes>) {
         if let Some(total) = torch {
             self.unexplained = total - self.tracked;
@@ -184,9 +187,10 @@ impl Tapped {
         let level = self.next_level();
         self.blocks.insert(
             address,
-            Block { kind: Kind { size, site, tag: None }, born: level.event, step: self.steps },
+            Block { kind: BlockKind { size, site, tag: None }, born: level.event, step: self.steps },
         );
         self.totals.hold(site, size, 1);
+        self.growth.hold(site.growth_site(), size, 1);
         self.peaks.reach(phase, level);
     }
 
@@ -196,12 +200,18 @@ impl Tapped {
         self.event += 1;
         self.tracked -= size;
         self.totals.hold(block.kind.site, size, -1);
+        self.growth.hold(block.kind.site.growth_site(), size, -1);
         self.lost_an_owner |= matches!(
             block.kind.owner_category(),
             Some(Category::Parameters | Category::Buffers | Category::OptimizerState)
         );
         if let Some(collection) = collection {
-            self.collected.free(&block, collection, self.steps);
+            self.growth.collected.free(
+                block.kind.site.growth_site(),
+                size,
+                (block.step, self.steps),
+                collection,
+            );
         }
         if let Some(trace) = &mut self.trace {
             trace.free(&block, self.event);

@@ -8,9 +8,10 @@ use proptest::prelude::*;
 
 use super::{Owner, Tapped};
 use crate::Position;
-use crate::meter::Meter;
-use crate::outbox::Outbox;
-use crate::sites::{Origin, Site};
+use crate::devices::Meter;
+use crate::growth::GrowthClock;
+use crate::sites::{Purpose, Site};
+use memprof_format::tables::Rows;
 
 #[derive(Clone, Debug)]
 enum Action {
@@ -47,12 +48,13 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 fn site(line: usize, phase: Phase) -> Site {
-    let origin = match (line, phase) {
-        (0, _) => Origin::Communication,
-        (_, Phase::Forward) => Origin::Forward,
-        _ => Origin::Other,
+    let purpose = match (line, phase) {
+        (0, _) => Purpose::Communication,
+        (_, Phase::Forward) => Purpose::Forward,
+        _ => Purpose::Other,
     };
-    Site { id: SiteId((2 + line * 11 + phase as usize).try_into().unwrap()), place: 2 + line, origin, phase }
+    let id = (2 + line * 11 + phase as usize).try_into().unwrap();
+    Site { location: (2 + line).try_into().unwrap(), ..Site::by_itself(id, purpose, phase) }
 }
 
 struct NaiveBlock {
@@ -99,13 +101,13 @@ impl Naive {
         let mut set = LiveSet::new();
         for block in moment.live.iter().map(|block| &self.blocks[*block]) {
             let tag = block.tags.iter().filter(|(step, _)| *step <= moment.step).map(|(_, tag)| *tag).min();
-            let category = tag.unwrap_or(if block.site.origin == Origin::Communication {
+            let category = tag.unwrap_or(if block.site.purpose == Purpose::Communication {
                 Category::Communication
             } else if block.site == Site::BEFORE_RECORDING {
                 Category::BeforeRecording
             } else if block.step < moment.step {
                 Category::Retained
-            } else if block.site.origin == Origin::Forward && block.spans.1 != Some(block.spans.0) {
+            } else if block.site.purpose == Purpose::Forward && block.spans.1 != Some(block.spans.0) {
                 Category::Activations
             } else {
                 Category::Temporaries
@@ -128,8 +130,8 @@ impl Naive {
     }
 }
 
-fn play(actions: &[Action]) -> (Naive, Outbox) {
-    let (mut naive, mut outbox) = (Naive::default(), Outbox::default());
+fn play(actions: &[Action]) -> (Naive, Rows) {
+    let (mut naive, mut written) = (Naive::default(), Rows::default());
     let (mut step, mut phase, mut span) = (0, Phase::Forward, 0);
     let at = |step| Position { step: Step(step), validation_batch: None };
     let mut meter = Meter::tapped(Device::Cpu, at(0), phase);
@@ -168,20 +170,20 @@ fn play(actions: &[Action]) -> (Naive, Outbox) {
                 meter.open_phase(phase, Micros(0));
             }
             Action::NextStep => {
-                meter.end_step(at(step), &mut outbox);
+                meter.end_step(at(step), &mut written);
                 (step, span) = (step + 1, span + 1);
                 meter.open_step(at(step), phase, Micros(0));
             }
             Action::Flush => {
-                meter.blocks().unwrap().settle_early();
-                meter.take_rows(false, &super::Time::default(), &mut outbox);
+                meter.blocks().unwrap().list_peaks_early();
+                meter.take_rows(false, &GrowthClock::default(), &mut written);
             }
         }
         naive.note(step, phase);
     }
-    meter.end_step(at(step), &mut outbox);
-    meter.take_rows(true, &super::Time::default(), &mut outbox);
-    (naive, outbox)
+    meter.end_step(at(step), &mut written);
+    meter.take_rows(true, &GrowthClock::default(), &mut written);
+    (naive, written)
 }
 
 proptest! {
@@ -189,22 +191,22 @@ proptest! {
 
     #[test]
     fn every_phase_of_every_step_has_the_naive_peak_and_net(actions in prop::collection::vec(action(), 0..200)) {
-        let (naive, outbox) = play(&actions);
+        let (naive, written) = play(&actions);
         let expected: BTreeMap<_, _> = (naive.highest(|moment| (moment.step, moment.phase)).into_iter())
             .map(|(key, moment)| (key, (moment.total, naive.net.get(&key).copied().unwrap_or(0))))
             .collect();
-        let recorded = outbox.phases.iter().map(|row| ((row.step.0, row.phase), (row.peak_bytes.0, row.net_bytes.0)));
-        prop_assert_eq!(outbox.phases.len(), expected.len());
+        let recorded = written.phases.iter().map(|row| ((row.step.0, row.phase), (row.peak_bytes.0, row.net_bytes.0)));
+        prop_assert_eq!(written.phases.len(), expected.len());
         prop_assert_eq!(recorded.collect::<BTreeMap<_, _>>(), expected);
     }
 
     #[test]
     fn each_worst_peak_holds_the_naive_live_set(actions in prop::collection::vec(action(), 0..200)) {
-        let (naive, outbox) = play(&actions);
+        let (naive, written) = play(&actions);
         let expected: BTreeMap<_, _> = (naive.highest(|moment| (moment.phase, moment.step == 0)).into_iter())
             .map(|(key, moment)| (key, (moment.step, moment.total, naive.live_set(moment))))
             .collect();
-        let recorded = outbox.peaks.iter().map(|row| {
+        let recorded = written.peaks.iter().map(|row| {
             let mut set = LiveSet::new();
             for group in &row.blocks {
                 *set.entry((group.site, group.category, group.block_bytes.0)).or_default() += group.count;
@@ -216,9 +218,9 @@ proptest! {
 
     #[test]
     fn each_sites_totals_are_the_naive_ones(actions in prop::collection::vec(action(), 0..200)) {
-        let (naive, outbox) = play(&actions);
-        let totals: BTreeMap<_, _> = outbox.site_totals.iter().map(|row| (row.site, row)).collect();
-        let live: BTreeMap<_, _> = outbox.site_live.iter().map(|row| (row.site, row.live_bytes.0)).collect();
+        let (naive, written) = play(&actions);
+        let totals: BTreeMap<_, _> = written.site_totals.iter().map(|row| (row.site, row)).collect();
+        let live: BTreeMap<_, _> = written.site_live.iter().map(|row| (row.site, row.live_bytes.0)).collect();
         let bytes = |blocks: &[usize], keep: &dyn Fn(Site) -> bool| -> i64 {
             blocks.iter().map(|block| &naive.blocks[*block]).filter(|block| keep(block.site)).map(|block| block.size).sum()
         };

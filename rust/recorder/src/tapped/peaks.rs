@@ -10,8 +10,8 @@ use memprof_format::{Bytes, Category, Device, Phase, Step};
 use rustc_hash::FxHashMap;
 use strum::{EnumCount, VariantArray};
 
-use super::blocks::{Block, Blocks, Kind};
-use crate::sites::{Origin, Site};
+use super::blocks::{Block, BlockKind, Blocks};
+use crate::sites::{Purpose, Site};
 
 /// The log is not worth pruning below this length.
 const SHORT_LOG: usize = if cfg!(test) { 4 } else { 4096 };
@@ -28,7 +28,7 @@ pub struct Level {
 }
 
 /// Kinds of blocks, each with its count.
-type Groups = Vec<((Kind, Category), i64)>;
+type Groups = Vec<((BlockKind, Category), i64)>;
 
 struct Freed {
     block: Block,
@@ -36,7 +36,7 @@ struct Freed {
     outlived_its_phase: bool,
 }
 
-struct Peak {
+struct ListedPeak {
     level: Level,
     step: Step,
     untracked: Bytes,
@@ -57,7 +57,7 @@ pub struct Peaks {
     freed: Vec<Freed>,
     prune_at: usize,
     /// By phase, then the later steps' and the first step's.
-    worst: [[Option<Peak>; 2]; Phase::COUNT],
+    worst: [[Option<ListedPeak>; 2]; Phase::COUNT],
 }
 
 impl Peaks {
@@ -125,7 +125,7 @@ impl Peaks {
     }
 
     /// Lists the pending peaks. It may be called again in the same step, once more is known.
-    pub fn settle(&mut self, blocks: &Blocks, untracked: Bytes) {
+    pub fn list_pending(&mut self, blocks: &Blocks, untracked: Bytes) {
         if let Some(level) = self.failure {
             self.at_failure = Some(self.live_at(level, blocks));
         }
@@ -133,22 +133,22 @@ impl Peaks {
             if let Some(level) = level {
                 let groups = self.live_at(level, blocks);
                 self.worst[phase][self.slot()] =
-                    Some(Peak { level, step: self.step, untracked, groups, written: false });
+                    Some(ListedPeak { level, step: self.step, untracked, groups, written: false });
             }
         }
     }
 
     /// Lists the pending peaks if one has risen since they were last listed.
-    pub fn settle_if_risen(&mut self, blocks: &Blocks, untracked: Bytes) {
+    pub fn list_if_risen(&mut self, blocks: &Blocks, untracked: Bytes) {
         let listed = self.worst.iter().flatten().flatten().map(|peak| peak.level.event).max();
         if self.latest_pending > listed {
-            self.settle(blocks, untracked);
+            self.list_pending(blocks, untracked);
         }
     }
 
     /// The peaks that changed since they were last taken: all of them, or only the highest.
     pub fn take_rows(&mut self, device: Device, all: bool) -> Vec<PeakRow> {
-        let rank = |peak: &Peak| (peak.level.bytes, -peak.level.event);
+        let rank = |peak: &ListedPeak| (peak.level.bytes, -peak.level.event);
         let highest = self.worst.iter().flatten().flatten().map(rank).max();
         let mut rows = Vec::new();
         for (&phase, slots) in Phase::VARIANTS.iter().zip(&mut self.worst) {
@@ -168,13 +168,13 @@ impl Peaks {
 
     fn live_at(&self, level: Level, blocks: &Blocks) -> Groups {
         let unexplained =
-            |size| ((Kind { size, site: Site::UNEXPLAINED, tag: None }, Category::Unexplained), 1);
+            |size| ((BlockKind { size, site: Site::UNEXPLAINED, tag: None }, Category::Unexplained), 1);
         if level.unexplained < Bytes::ZERO {
             // We hold blocks that torch has released, and cannot tell which.
             return vec![unexplained(level.bytes)];
         }
         let mut groups = FxHashMap::<_, i64>::default();
-        let mut count = |kind: &Kind, old, outlived_its_phase, blocks| {
+        let mut count = |kind: &BlockKind, old, outlived_its_phase, blocks| {
             *groups.entry((kind.clone(), category(kind, old, outlived_its_phase))).or_default() += blocks;
         };
         for (kind, blocks) in blocks.old() {
@@ -196,12 +196,12 @@ impl Peaks {
     }
 }
 
-pub fn category(kind: &Kind, older_than_step: bool, outlived_its_phase: bool) -> Category {
-    kind.owner_category().unwrap_or(match kind.site.origin {
-        Origin::Communication => Category::Communication,
-        Origin::BeforeRecording => Category::BeforeRecording,
+pub fn category(kind: &BlockKind, older_than_step: bool, outlived_its_phase: bool) -> Category {
+    kind.owner_category().unwrap_or(match kind.site.purpose {
+        Purpose::Communication => Category::Communication,
+        Purpose::BeforeRecording => Category::BeforeRecording,
         _ if older_than_step => Category::Retained,
-        Origin::Forward if outlived_its_phase => Category::Activations,
+        Purpose::Forward if outlived_its_phase => Category::Activations,
         _ => Category::Temporaries,
     })
 }
@@ -229,7 +229,7 @@ fn describe(groups: &Groups) -> Vec<BlockGroup> {
     blocks.collect()
 }
 
-impl Peak {
+impl ListedPeak {
     fn row(&self, device: Device, phase: Phase) -> PeakRow {
         PeakRow {
             device,

@@ -10,24 +10,36 @@ use std::ops::RangeInclusive;
 use memprof_format::tables::ScalingRow;
 use memprof_format::{Bytes, Category, Device, Phase, Step};
 
-use super::blocks::{Block, Blocks, Kind};
-use crate::sites::Origin;
+use super::blocks::{Block, BlockKind, Blocks};
+use crate::sites::Purpose;
+use crate::timeline::Timeline;
 
+/// Steps are split until the optimizer has stepped this often, so that its state is complete.
+const SPLIT_UPDATES: u32 = 3;
+/// Step 0 is left out, since it benchmarks and has no optimizer state yet. The end bounds the cost in a
+/// job that accumulates gradients for long, or never steps an optimizer.
+const SPLIT_STEPS: RangeInclusive<Step> = Step(1)..=Step(128);
 /// A step that releases more blocks than this is not split.
 const MAX_FREED: usize = 200_000;
 /// Above this share of the peak, a large request may find no free segment to itself.
 const CROWDED: f64 = 0.8;
 
+/// Whether the step that has just opened is one of those that are split.
+pub fn is_split_by_batch(timeline: &Timeline) -> bool {
+    let at = timeline.position();
+    timeline.updates() < SPLIT_UPDATES && SPLIT_STEPS.contains(&at.step) && at.validation_batch.is_none()
+}
+
 /// What is known to be the same for any batch.
 #[derive(Default)]
-pub struct Constants {
+pub struct BatchIndependent {
     /// Whether each parameter is cast to half precision.
     pub autocast: bool,
     /// The sizes of cuBLAS's workspaces, which newer versions of torch take anew for each call.
     pub workspaces: Vec<Bytes>,
 }
 
-impl Constants {
+impl BatchIndependent {
     fn is_workspace(&self, block: &Block, freed: Option<i64>, device: Device) -> bool {
         let sizes = requests(block.kind.size, device);
         lasts_one_call(block, freed)
@@ -93,13 +105,13 @@ impl WeightSized {
         Self { device, gradients: whole, casts: [half.clone(), half] }
     }
 
-    fn scales(&mut self, kind: &Kind, made_in_this_step: bool) -> bool {
+    fn scales(&mut self, kind: &BlockKind, made_in_this_step: bool) -> bool {
         if let Some(category) = kind.owner_category() {
             return category == Category::Inputs;
         }
         let (size, device) = (kind.size, self.device);
         made_in_this_step
-            && matches!(kind.site.origin, Origin::Forward | Origin::Other)
+            && matches!(kind.site.purpose, Purpose::Forward | Purpose::Other)
             && match kind.site.phase {
                 Phase::Data | Phase::Transfer => true,
                 Phase::Forward => !self.casts[0].take(size, device),
@@ -122,7 +134,7 @@ impl Trace {
         device: Device,
         (step, now): (Step, u32),
         blocks: &Blocks,
-        constants: &Constants,
+        independent: &BatchIndependent,
     ) -> Vec<ScalingRow> {
         let freed = self.0.iter().map(|(block, event)| (block, Some(*event)));
         let mut lives: Vec<_> = freed.chain(blocks.young().map(|block| (block, None))).collect();
@@ -131,7 +143,7 @@ impl Trace {
         if self.0.len() > MAX_FREED || !lives.iter().any(trained) {
             return Vec::new();
         }
-        let mut weights = WeightSized::new(device, blocks, constants.autocast);
+        let mut weights = WeightSized::new(device, blocks, independent.autocast);
         for (block, _) in &lives {
             if block.step == now && block.kind.owner_category() == Some(Category::Gradients) {
                 weights.gradients.take(block.kind.size, device);
@@ -144,7 +156,7 @@ impl Trace {
         }
         let mut changes = Vec::new();
         for (block, freed) in lives {
-            let scales = !constants.is_workspace(block, freed, device)
+            let scales = !independent.is_workspace(block, freed, device)
                 && weights.scales(&block.kind, block.step == now);
             let phase =
                 Some(block.kind.site.phase).filter(|phase| block.step == now && *phase < Phase::Validation);

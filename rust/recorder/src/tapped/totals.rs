@@ -3,9 +3,9 @@
 use memprof_format::tables::{SiteLiveRow, SiteTotalRow};
 use memprof_format::{Bytes, Device};
 
-use super::growth::Live;
 use crate::Position;
-use crate::sites::Site;
+use crate::growth::Live;
+use crate::sites::{Site, slot};
 
 #[derive(Clone, Default)]
 struct OfSite {
@@ -16,9 +16,6 @@ struct OfSite {
     /// Bytes and blocks, now and as last written.
     live: Live,
     live_written: Live,
-    /// Of the blocks that were made here, wherever they were released.
-    released: Bytes,
-    in_batch_list: bool,
     in_live_list: bool,
     in_total_list: bool,
 }
@@ -30,22 +27,14 @@ struct OfLine {
 }
 
 #[derive(Default)]
-pub struct Totals {
+pub struct SiteTotals {
     sites: Vec<OfSite>,
     lines: Vec<OfLine>,
-    changed_in_batch: Vec<Site>,
     live_changed: Vec<Site>,
     total_changed: Vec<Site>,
 }
 
-fn slot<T: Clone + Default>(items: &mut Vec<T>, index: usize) -> &mut T {
-    if index >= items.len() {
-        items.resize(index + 1, T::default());
-    }
-    &mut items[index]
-}
-
-impl Totals {
+impl SiteTotals {
     /// An allocation at `site` took the device to `total`.
     pub fn allocated(&mut self, site: Site, size: Bytes, total: Bytes) {
         let totals = self.changing(site);
@@ -60,18 +49,12 @@ impl Totals {
 
     /// The blocks that were made at `site` gained or lost one: `blocks` is 1 or -1.
     pub fn hold(&mut self, site: Site, size: Bytes, blocks: i64) {
-        let totals = slot(&mut self.sites, site.index());
-        totals.live = (totals.live.0 + size * blocks, totals.live.1 + blocks);
-        if blocks < 0 {
-            totals.released += size;
-        }
-        if !std::mem::replace(&mut totals.in_batch_list, true) {
-            self.changed_in_batch.push(site);
-        }
+        let totals = slot(&mut self.sites, site.id.0.unsigned_abs());
+        totals.live.add(size, blocks);
         if !std::mem::replace(&mut totals.in_live_list, true) {
             self.live_changed.push(site);
         }
-        let line = slot(&mut self.lines, site.place);
+        let line = slot(&mut self.lines, site.location);
         line.held += size * blocks;
         if line.held > line.held_peak {
             line.held_peak = line.held;
@@ -80,35 +63,21 @@ impl Totals {
     }
 
     fn changing(&mut self, site: Site) -> &mut OfSite {
-        let totals = slot(&mut self.sites, site.index());
+        let totals = slot(&mut self.sites, site.id.0.unsigned_abs());
         if !std::mem::replace(&mut totals.in_total_list, true) {
             self.total_changed.push(site);
         }
         totals
     }
 
-    pub fn released(&self, site: Site) -> Bytes {
-        self.sites.get(site.index()).map_or(Bytes::ZERO, |totals| totals.released)
-    }
-
     pub fn live(&self, site: Site) -> Live {
-        self.sites.get(site.index()).map(|totals| totals.live).unwrap_or_default()
-    }
-
-    /// The sites whose live blocks have changed since the last call.
-    pub fn take_changed(&mut self) -> impl Iterator<Item = (Site, Live)> {
-        let sites = &mut self.sites;
-        self.changed_in_batch.drain(..).map(move |site| {
-            let totals = &mut sites[site.index()];
-            totals.in_batch_list = false;
-            (site, totals.live)
-        })
+        self.sites.get(site.id.0.unsigned_abs() as usize).map(|totals| totals.live).unwrap_or_default()
     }
 
     pub fn take_live_rows(&mut self, device: Device, at: Position) -> impl Iterator<Item = SiteLiveRow> {
         let sites = &mut self.sites;
         self.live_changed.drain(..).filter_map(move |site| {
-            let totals = &mut sites[site.index()];
+            let totals = &mut sites[site.id.0.unsigned_abs() as usize];
             totals.in_live_list = false;
             let changed = std::mem::replace(&mut totals.live_written, totals.live) != totals.live;
             changed.then_some(SiteLiveRow {
@@ -116,8 +85,8 @@ impl Totals {
                 validation_batch: at.validation_batch,
                 device,
                 site: site.id,
-                live_bytes: totals.live.0,
-                live_blocks: totals.live.1,
+                live_bytes: totals.live.bytes,
+                live_blocks: totals.live.blocks,
             })
         })
     }
@@ -125,7 +94,7 @@ impl Totals {
     pub fn take_total_rows(&mut self, device: Device) -> impl Iterator<Item = SiteTotalRow> {
         let (sites, lines) = (&mut self.sites, &self.lines);
         self.total_changed.drain(..).map(move |site| {
-            let totals = &mut sites[site.index()];
+            let totals = &mut sites[site.id.0.unsigned_abs() as usize];
             totals.in_total_list = false;
             SiteTotalRow {
                 device,
@@ -134,7 +103,9 @@ impl Totals {
                 allocated_bytes: totals.allocated,
                 freed_bytes: totals.freed,
                 peak_bytes: totals.peak,
-                line_held_peak_bytes: lines.get(site.place).map_or(Bytes::ZERO, |line| line.held_peak),
+                line_held_peak_bytes: lines
+                    .get(site.location as usize)
+                    .map_or(Bytes::ZERO, |line| line.held_peak),
             }
         })
     }

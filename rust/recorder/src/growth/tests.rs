@@ -1,26 +1,31 @@
 //! Series whose verdict is known beforehand.
 
-use memprof_format::SiteId;
+use memprof_format::{SiteId, Step};
 
 use super::*;
-use crate::sites::Origin;
 
-const SITE: Site = Site { id: SiteId(2), place: 2, origin: Origin::Forward, phase: Phase::Forward };
+const SITE: GrowthSite = GrowthSite { id: SiteId(2), in_validation: false };
 
 /// `at` gives a step's live bytes, its live blocks and its batch's size.
 fn verdict(steps: i64, epoch: i64, mut at: impl FnMut(i64) -> (i64, i64, i64)) -> Option<GrowthRow> {
-    let (mut growth, mut time, mut rows) = (Growth::default(), Time::default(), Vec::new());
+    let (mut growth, mut clock, mut rows) = (Growth::default(), GrowthClock::default(), Rows::default());
+    let mut before = (0, 0);
     for step in 0..steps {
         let (bytes, blocks, batch) = at(step);
-        time.end_batch(Step(step), false, Bytes(batch));
-        growth.look(Device::Cpu, &time, [(SITE, (Bytes(bytes), blocks))].into_iter());
-        time.looked();
-        growth.take_rows(Device::Cpu, &time, true, &mut rows);
+        clock.end_batch(Step(step), false, Bytes(batch));
+        // The site replaces all its blocks: one takes the bytes, and the others are empty.
+        for (size, count) in [(before.0, -1), (0, 1 - before.1), (bytes, 1), (0, blocks - 1)] {
+            growth.hold(SITE, Bytes(size), count);
+        }
+        before = (bytes, blocks);
+        growth.look(Device::Cpu, &clock);
+        clock.looked();
+        growth.take_rows(Device::Cpu, &clock, true, &mut rows);
         if (step + 1) % epoch == 0 {
-            time.end_epoch(false);
+            clock.end_epoch(false);
         }
     }
-    rows.pop().filter(|row| row.state != GrowthState::Ended)
+    rows.growth.pop().filter(|row| row.state != GrowthState::Ended)
 }
 
 /// A site that holds `count` blocks of 100 bytes.

@@ -1,16 +1,16 @@
 //! One device, measured by the tap or by torch's counters.
 
-use memprof_format::tables::AllocatorRow;
-use memprof_format::{Bytes, Device, Micros, Phase, Step};
-use memprof_tap::Totals;
+use memprof_format::tables::{AllocatorRow, GpuSampleRow, Rows};
+use memprof_format::{Bytes, Device, Micros, Phase, Source, Step};
+use memprof_tap::TorchTotals;
 
-use crate::Position;
-use crate::counters::Counters;
-use crate::outbox::Outbox;
-use crate::shortages::{Request, Shortages};
+use super::counters::Counters;
+use super::shortages::{AllocationRequest, Shortages};
+use super::tally::Tally;
+use crate::growth::{Collection, GrowthClock};
 use crate::sites::Site;
-use crate::tally::Tally;
-use crate::tapped::{Collection, Tapped, Time};
+use crate::tapped::Tapped;
+use crate::timeline::Position;
 
 /// One reading of the statistics of torch's CUDA allocator.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,7 +23,22 @@ pub struct AllocatorStats {
     pub ooms: i64,
 }
 
-enum Gauge {
+/// A device's latest figures. The peaks are those since the figures were last taken, where they are exact.
+#[derive(Default)]
+pub struct RecentFigures {
+    pub peak: Option<Bytes>,
+    pub allocated: Option<Bytes>,
+    pub reserved: Option<Bytes>,
+    /// What NVML last said is in use on the card.
+    pub device_used: Option<Bytes>,
+    pub phase_peaks: Vec<(Phase, Bytes)>,
+}
+
+/// Counts the changes of torch's reserve. If two marks are equal, the reserve held still between them.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct ReserveMark(u64);
+
+enum Method {
     Tap(Box<Tapped>),
     Counters(Counters),
 }
@@ -31,22 +46,21 @@ enum Gauge {
 pub struct Meter {
     pub device: Device,
     pub uuid: Option<String>,
-    pub events: u64,
-    gauge: Gauge,
+    /// How many the tap has had that carried torch's own totals.
+    events: u64,
+    method: Method,
     tally: Tally,
     shortages: Shortages,
     reserved: Bytes,
-    /// Counts the changes of `reserved`, so that a reader can tell that it held still.
-    pub reserved_changes: u64,
+    reserve_mark: ReserveMark,
     /// The latest NVML sample since which `reserved` has not been seen to change.
-    pub paired_sample: Option<Micros>,
-    /// What NVML last said is in use on the card.
-    pub device_used: Option<Bytes>,
+    paired_sample: Option<Micros>,
+    device_used: Option<Bytes>,
 }
 
 impl Meter {
     pub fn tapped(device: Device, position: Position, phase: Phase) -> Self {
-        let mut meter = Self { gauge: Gauge::Tap(Box::default()), ..Self::counted(device) };
+        let mut meter = Self { method: Method::Tap(Box::default()), ..Self::counted(device) };
         meter.open_step(position, phase, Micros::now());
         meter
     }
@@ -56,20 +70,43 @@ impl Meter {
             device,
             uuid: None,
             events: 0,
-            gauge: Gauge::Counters(Counters::default()),
+            method: Method::Counters(Counters::default()),
             tally: Tally::default(),
             shortages: Shortages::default(),
             reserved: Bytes::ZERO,
-            reserved_changes: 0,
+            reserve_mark: ReserveMark::default(),
             paired_sample: None,
             device_used: None,
         }
     }
 
+    pub fn source(&self) -> Source {
+        match self.method {
+            Method::Tap(_) => Source::Tap,
+            Method::Counters(_) => Source::Counters,
+        }
+    }
+
+    pub fn events(&self) -> u64 {
+        self.events
+    }
+
+    pub fn reserve_mark(&self) -> ReserveMark {
+        self.reserve_mark
+    }
+
+    /// Takes an NVML sample that was begun when the reserve was at `before`.
+    pub fn see_sample(&mut self, sample: &GpuSampleRow, before: ReserveMark) {
+        self.device_used = sample.used_bytes;
+        if self.reserve_mark == before {
+            self.paired_sample = Some(sample.time_us);
+        }
+    }
+
     pub fn blocks(&mut self) -> Option<&mut Tapped> {
-        match &mut self.gauge {
-            Gauge::Tap(tapped) => Some(tapped),
-            Gauge::Counters(_) => None,
+        match &mut self.method {
+            Method::Tap(tapped) => Some(tapped),
+            Method::Counters(_) => None,
         }
     }
 
@@ -81,12 +118,12 @@ impl Meter {
     }
 
     pub fn open_phase(&mut self, phase: Phase, now: Micros) {
-        let total = match &mut self.gauge {
-            Gauge::Tap(tapped) => {
+        let total = match &mut self.method {
+            Method::Tap(tapped) => {
                 tapped.open_phase(phase);
                 Some(tapped.total())
             }
-            Gauge::Counters(counters) => counters.total(),
+            Method::Counters(counters) => counters.total(),
         };
         if let Some(total) = total {
             self.tally.open(phase, now, total);
@@ -103,51 +140,54 @@ impl Meter {
         }
     }
 
-    /// The figures for a logger, by name. The peaks are those since the last call, where they are exact.
-    pub fn take_series(&mut self) -> Vec<(String, Bytes)> {
-        let allocated = match &self.gauge {
-            Gauge::Tap(tapped) => Some(tapped.total()),
-            Gauge::Counters(counters) => counters.total(),
+    pub fn take_recent(&mut self) -> RecentFigures {
+        let allocated = match &self.method {
+            Method::Tap(tapped) => Some(tapped.total()),
+            Method::Counters(counters) => counters.total(),
         };
-        let reserved = (self.reserved_changes > 0).then_some(self.reserved);
-        let (peak, phases) = self.tally.take_recent();
-        let figures = [
-            ("peak", peak),
-            ("allocated", allocated),
-            ("reserved", reserved),
-            ("device_used", self.device_used),
-        ];
-        let figures = figures.into_iter().filter_map(|(name, bytes)| Some((name.to_owned(), bytes?)));
-        figures.chain(phases.into_iter().map(|(phase, bytes)| (format!("peak_{phase}"), bytes))).collect()
+        let reserved = (self.reserve_mark != ReserveMark::default()).then_some(self.reserved);
+        let (peak, phase_peaks) = self.tally.take_recent();
+        RecentFigures { peak, allocated, reserved, device_used: self.device_used, phase_peaks }
     }
 
-    pub fn end_step(&mut self, position: Position, outbox: &mut Outbox) {
-        outbox.phases.extend(self.tally.take_rows(self.device, position));
-        if let Gauge::Tap(tapped) = &mut self.gauge {
+    pub fn end_step(&mut self, position: Position, rows: &mut Rows) {
+        rows.phases.extend(self.tally.take_rows(self.device, position));
+        if let Method::Tap(tapped) = &mut self.method {
             tapped.end_step();
-            outbox.site_live.extend(tapped.totals.take_live_rows(self.device, position));
+            rows.site_live.extend(tapped.totals.take_live_rows(self.device, position));
         }
     }
 
     /// Hands over the highest peak if it changed, and with `all` every peak and total that did.
-    pub fn take_rows(&mut self, all: bool, time: &Time, outbox: &mut Outbox) {
-        if let Gauge::Tap(tapped) = &mut self.gauge {
-            outbox.peaks.extend(tapped.peaks.take_rows(self.device, all));
-            self.shortages.take_rows(self.device, tapped.peaks.take_failure(), &mut outbox.shortages);
-            tapped.growth.take_rows(self.device, time, all, &mut outbox.growth);
-            tapped.collected.take_rows(self.device, &tapped.totals, all, &mut outbox.collected);
+    pub fn take_rows(&mut self, all: bool, clock: &GrowthClock, rows: &mut Rows) {
+        if let Method::Tap(tapped) = &mut self.method {
+            rows.peaks.extend(tapped.peaks.take_rows(self.device, all));
+            self.shortages.take_rows(self.device, tapped.peaks.take_failure(), &mut rows.shortages);
+            tapped.growth.take_rows(self.device, clock, all, rows);
             if all {
-                outbox.site_totals.extend(tapped.totals.take_total_rows(self.device));
+                rows.site_totals.extend(tapped.totals.take_total_rows(self.device));
             }
         }
     }
 
-    pub fn allocate(&mut self, step: Step, address: usize, size: Bytes, site: Site, torch: Option<Totals>) {
-        if let Some(Totals { allocated, reserved }) =
+    pub fn allocate(
+        &mut self,
+        step: Step,
+        address: usize,
+        size: Bytes,
+        site: Site,
+        torch: Option<TorchTotals>,
+    ) {
+        if let Some(TorchTotals { allocated, reserved }) =
             torch.filter(|torch| self.reserved != torch.reserved.into())
         {
-            let request =
-                Request { step, site, size, allocated: allocated.into(), reserved: Some(reserved.into()) };
+            let request = AllocationRequest {
+                step,
+                site,
+                size,
+                allocated: allocated.into(),
+                reserved: Some(reserved.into()),
+            };
             self.shortages.reserve_moved(request, self.reserved);
         }
         self.change(site.phase, torch, |tapped, total| {
@@ -156,15 +196,17 @@ impl Meter {
         });
     }
 
-    pub fn fail(&mut self, step: Step, size: Bytes, site: Site, torch: Option<Totals>) {
+    pub fn fail(&mut self, step: Step, size: Bytes, site: Site, torch: Option<TorchTotals>) {
         let reserved = torch.map(|torch| torch.reserved.into());
         if let Some(reserved) = reserved {
             self.see_reserved(reserved);
         }
-        if let Gauge::Tap(tapped) = &mut self.gauge {
+        if let Method::Tap(tapped) = &mut self.method {
             tapped.fail(torch.map(|torch| torch.allocated.into()));
-            self.shortages
-                .fail(self.device, Request { step, site, size, allocated: tapped.total(), reserved });
+            self.shortages.fail(
+                self.device,
+                AllocationRequest { step, site, size, allocated: tapped.total(), reserved },
+            );
         }
     }
 
@@ -174,7 +216,7 @@ impl Meter {
         address: usize,
         site: impl FnOnce() -> Site,
         collection: Option<Collection>,
-        torch: Option<Totals>,
+        torch: Option<TorchTotals>,
     ) {
         self.change(phase, torch, |tapped, total| {
             Bytes::ZERO - tapped.free(phase, address, site, collection, total)
@@ -192,21 +234,21 @@ impl Meter {
     fn change(
         &mut self,
         phase: Phase,
-        torch: Option<Totals>,
+        torch: Option<TorchTotals>,
         apply: impl FnOnce(&mut Tapped, Option<Bytes>) -> Bytes,
     ) {
         if let Some(torch) = torch {
             self.events += 1;
             self.see_reserved(torch.reserved.into());
         }
-        if let Gauge::Tap(tapped) = &mut self.gauge {
+        if let Method::Tap(tapped) = &mut self.method {
             let net = apply(tapped, torch.map(|torch| torch.allocated.into()));
             self.tally.count(phase, net, tapped.total(), Some(tapped.total()));
         }
     }
 
     pub fn read_counters(&mut self, phase: Phase, current: Bytes, peak: Bytes) {
-        if let Gauge::Counters(counters) = &mut self.gauge {
+        if let Method::Counters(counters) = &mut self.method {
             if counters.total().is_none() {
                 self.tally.open(phase, Micros::now(), current);
             }
@@ -237,7 +279,7 @@ impl Meter {
     fn see_reserved(&mut self, reserved: Bytes) {
         if reserved != self.reserved {
             self.reserved = reserved;
-            self.reserved_changes += 1;
+            self.reserve_mark.0 += 1;
             self.paired_sample = None;
         }
     }

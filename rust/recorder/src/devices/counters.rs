@@ -5,7 +5,7 @@
 
 use memprof_format::{Bytes, Phase};
 
-use crate::tally::Tally;
+use super::tally::Tally;
 
 #[derive(Clone, Copy, Default)]
 pub struct Counters {

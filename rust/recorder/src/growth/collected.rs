@@ -7,9 +7,10 @@ use memprof_format::tables::CollectedRow;
 use memprof_format::{Bytes, Device};
 use rustc_hash::FxHashMap;
 
-use super::blocks::Block;
-use super::totals::Totals;
-use crate::sites::Site;
+use crate::sites::GrowthSite;
+
+/// The first steps leave garbage once, when they import or compile. A cycle leaves it in more steps than this.
+const WARM_UP_STEPS: i64 = 2;
 
 thread_local! {
     static RUNNING: Cell<Option<Collection>> = const { Cell::new(None) };
@@ -33,7 +34,7 @@ pub fn set_collecting(collecting: bool) {
 }
 
 #[derive(Default)]
-struct OfSite {
+struct Garbage {
     bytes: Bytes,
     /// The latest collection, and what it released of earlier steps' blocks.
     pile: (Collection, Bytes),
@@ -43,43 +44,50 @@ struct OfSite {
     written: Option<CollectedRow>,
 }
 
-impl OfSite {
+impl Garbage {
     fn steps(&self) -> i64 {
         self.made_in.map_or(0, |(first, last)| i64::from(last - first) + 1)
     }
 }
 
 #[derive(Default)]
-pub struct Collected(FxHashMap<Site, OfSite>);
+pub struct Collected(FxHashMap<GrowthSite, Garbage>);
 
 impl Collected {
-    /// The collector has released a block, in the step that has the number `now`.
-    pub fn free(&mut self, block: &Block, collection: Collection, now: u32) {
-        let site = self.0.entry(block.kind.site).or_default();
-        site.bytes += block.kind.size;
-        let (first, last) = site.made_in.unwrap_or((block.step, block.step));
-        site.made_in = Some((first.min(block.step), last.max(block.step)));
-        if block.step < now {
+    /// The collector has released a block. `made` and `now` number the step that made it and the open one.
+    pub fn free(&mut self, site: GrowthSite, size: Bytes, (made, now): (u32, u32), collection: Collection) {
+        let site = self.0.entry(site).or_default();
+        site.bytes += size;
+        let (first, last) = site.made_in.unwrap_or((made, made));
+        site.made_in = Some((first.min(made), last.max(made)));
+        if made < now {
             let so_far = if site.pile.0 == collection { site.pile.1 } else { Bytes::ZERO };
-            site.pile = (collection, so_far + block.kind.size);
+            site.pile = (collection, so_far + size);
             site.highest_pile = site.highest_pile.max(site.pile.1);
         }
     }
 
     /// The sites whose blocks have waited for the collector in several steps, with the most that did.
-    pub fn piling(&self) -> impl Iterator<Item = (Site, Bytes)> {
-        let piling = self.0.iter().filter(|(_, of)| of.steps() > 2 && of.highest_pile > Bytes::ZERO);
+    pub fn piling(&self) -> impl Iterator<Item = (GrowthSite, Bytes)> {
+        let piling =
+            self.0.iter().filter(|(_, of)| of.steps() > WARM_UP_STEPS && of.highest_pile > Bytes::ZERO);
         piling.map(|(site, of)| (*site, of.highest_pile))
     }
 
-    /// Without `all`, only those whose pile has grown.
-    pub fn take_rows(&mut self, device: Device, totals: &Totals, all: bool, rows: &mut Vec<CollectedRow>) {
+    /// Hands over the rows that changed. Without `all`, only those of sites whose `pile_bytes` rose.
+    pub fn take_rows(
+        &mut self,
+        device: Device,
+        released: impl Fn(GrowthSite) -> Bytes,
+        all: bool,
+        rows: &mut Vec<CollectedRow>,
+    ) {
         for (&site, of) in self.0.iter_mut().filter(|(_, of)| of.highest_pile > Bytes::ZERO) {
             let row = CollectedRow {
                 device,
                 site: site.id,
                 collected_bytes: of.bytes,
-                released_bytes: totals.released(site),
+                released_bytes: released(site),
                 pile_bytes: of.highest_pile,
                 steps: of.steps(),
             };

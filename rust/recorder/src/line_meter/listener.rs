@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use memprof_tap::{Allocator, Event, Sink, Totals};
+use memprof_tap::{Allocator, Event, Sink, TorchTotals};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::names::{ACTIVE, ALLOCATED, BLOCKS};
@@ -19,7 +19,7 @@ pub struct Highs {
 
 /// The statistics that torch keeps for a GPU and not for the CPU.
 #[derive(Default)]
-struct Ledger {
+struct CpuStats {
     sizes: FxHashMap<usize, i64>,
     bytes: Stat,
     blocks: Stat,
@@ -27,7 +27,7 @@ struct Ledger {
     freed_early: Option<FxHashSet<usize>>,
 }
 
-impl Ledger {
+impl CpuStats {
     fn insert(&mut self, address: usize, size: usize) {
         self.remove(address);
         self.sizes.insert(address, signed(size));
@@ -49,13 +49,13 @@ fn signed(size: usize) -> i64 {
 
 pub struct Listener {
     allocator: Allocator,
-    state: Mutex<(Highs, Ledger)>,
+    state: Mutex<(Highs, CpuStats)>,
     events: AtomicU64,
 }
 
 impl Listener {
     pub fn new(allocator: Allocator) -> Self {
-        let ledger = Ledger { freed_early: Some(FxHashSet::default()), ..Ledger::default() };
+        let ledger = CpuStats { freed_early: Some(FxHashSet::default()), ..CpuStats::default() };
         Self { allocator, state: Mutex::new((Highs::default(), ledger)), events: AtomicU64::new(0) }
     }
 
@@ -93,7 +93,7 @@ impl Sink for Listener {
         match event {
             Event::Allocate { allocator, address, size, totals } if allocator == self.allocator => {
                 let (highs, ledger) = &mut *lock(&self.state);
-                let (allocated, reserved) = if let Some(Totals { allocated, reserved }) = totals {
+                let (allocated, reserved) = if let Some(TorchTotals { allocated, reserved }) = totals {
                     (signed(allocated), signed(reserved))
                 } else {
                     ledger.insert(address, size);

@@ -11,8 +11,8 @@ use std::time::Instant;
 use memprof_format::Bytes;
 use memprof_format::tables::HostSampleRow;
 
+use super::SampleRequest;
 use crate::recorder::{Fault, Shared};
-use crate::sampling::{self, Request};
 
 /// For PSS the kernel walks a process's page tables, under a lock that its allocations need. So a
 /// reading is followed by a pause of this many times its length.
@@ -35,9 +35,10 @@ fn read(_: &HostFacts) -> HostSampleRow {
     HostSampleRow::default()
 }
 
-pub fn run(shared: &Shared, requests: &Receiver<Request>) -> Result<(), Fault> {
-    sampling::repeat(requests, || {
-        let (facts, step) = shared.with(|engine| (engine.host.clone(), engine.step()))?;
+pub fn run(shared: &Shared, requests: &Receiver<SampleRequest>) -> Result<(), Fault> {
+    super::repeat(requests, || {
+        let facts = shared.host_facts.lock()?.clone();
+        let step = shared.with(|engine| engine.timeline().position().step)?;
         let started = Instant::now();
         let row = HostSampleRow {
             step,
@@ -46,10 +47,7 @@ pub fn run(shared: &Shared, requests: &Receiver<Request>) -> Result<(), Fault> {
             ..read(&facts)
         };
         let pause = started.elapsed() * PAUSE_FACTOR;
-        shared.with(|engine| {
-            engine.outbox.host_samples.push(row);
-            engine.enforce_limit();
-        })?;
+        shared.with(|engine| engine.add_samples(|rows| rows.host_samples.push(row)))?;
         Ok(pause)
     })
 }

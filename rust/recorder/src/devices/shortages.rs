@@ -7,7 +7,7 @@ use crate::sites::Site;
 
 /// A request, and the allocator's totals just after it.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct AllocationRequest {
     pub step: Step,
     pub site: Site,
     pub size: Bytes,
@@ -15,7 +15,7 @@ pub struct Request {
     pub reserved: Option<Bytes>,
 }
 
-impl Request {
+impl AllocationRequest {
     fn free(&self) -> Bytes {
         self.reserved.unwrap_or(self.allocated) - self.allocated
     }
@@ -41,22 +41,23 @@ impl Request {
 pub struct Shortages {
     failure: Option<ShortageRow>,
     /// A request of this step across which the cache was emptied. That is a retry if torch counted one.
-    suspect: Option<Request>,
+    suspect: Option<AllocationRequest>,
     /// torch's count of retries at the last step's end.
     counted: Option<i64>,
     retries: i64,
-    worst_retry: Option<Request>,
+    worst_retry: Option<AllocationRequest>,
     retry_is_written: bool,
 }
 
 impl Shortages {
-    pub fn fail(&mut self, device: Device, request: Request) {
+    pub fn fail(&mut self, device: Device, request: AllocationRequest) {
         let count = self.failure.as_ref().map_or(0, |failure| failure.count) + 1;
         self.failure = Some(request.row(device, true, count));
     }
 
-    /// Takes a request that changed the reserve. A new segment alone adds at least the request's size.
-    pub fn reserve_moved(&mut self, request: Request, before: Bytes) {
+    /// Takes a request that changed the reserve from `before`. A new segment adds at least the request's
+    /// size, so a smaller rise means that the allocator also released some of its cache.
+    pub fn reserve_moved(&mut self, request: AllocationRequest, before: Bytes) {
         let released_some = request.reserved.is_some_and(|reserved| reserved - before < request.size);
         if released_some && self.suspect.is_none_or(|suspect| request.free() > suspect.free()) {
             self.suspect = Some(request);
@@ -98,7 +99,7 @@ mod tests {
         let (mut shortages, mut rows) = (Shortages::default(), Vec::new());
         shortages.count_retries(5);
         let (size, allocated, reserved) = (Bytes(100), Bytes(400), Some(Bytes(reserved)));
-        let request = Request { step: Step(1), site: Site::UNEXPLAINED, size, allocated, reserved };
+        let request = AllocationRequest { step: Step(1), site: Site::UNEXPLAINED, size, allocated, reserved };
         shortages.reserve_moved(request, Bytes(1000));
         shortages.count_retries(5 + counted);
         shortages.take_rows(Device::Cuda(0), None, &mut rows);

@@ -7,13 +7,13 @@ use strum::{EnumCount, VariantArray};
 use crate::Position;
 
 #[derive(Clone, Copy)]
-struct High {
+struct BoundedPeak {
     peak: Bytes,
     /// The most that the true peak can be, if that is known.
     ceiling: Option<Bytes>,
 }
 
-impl High {
+impl BoundedPeak {
     fn max(self, other: Self) -> Self {
         Self {
             peak: self.peak.max(other.peak),
@@ -27,26 +27,26 @@ impl High {
 }
 
 #[derive(Clone, Copy)]
-struct Entry {
+struct PhaseTally {
     opened: Micros,
-    high: High,
+    high: BoundedPeak,
     net: Bytes,
     sampled: bool,
 }
 
 #[derive(Default)]
 pub struct Tally {
-    entries: [Option<Entry>; Phase::COUNT],
+    entries: [Option<PhaseTally>; Phase::COUNT],
     /// Over all the steps since the loggers were last told.
-    recent: [Option<High>; Phase::COUNT],
+    recent: [Option<BoundedPeak>; Phase::COUNT],
 }
 
 impl Tally {
     /// A phase's high starts from what is live when it opens.
     pub fn open(&mut self, phase: Phase, now: Micros, total: Bytes) {
-        let new = Entry {
+        let new = PhaseTally {
             opened: now,
-            high: High { peak: total, ceiling: Some(total) },
+            high: BoundedPeak { peak: total, ceiling: Some(total) },
             net: Bytes::ZERO,
             sampled: false,
         };
@@ -58,7 +58,7 @@ impl Tally {
     pub fn count(&mut self, phase: Phase, change: Bytes, peak: Bytes, ceiling: Option<Bytes>) {
         if let Some(entry) = &mut self.entries[phase as usize] {
             entry.net += change;
-            let (high, recent) = (High { peak, ceiling }, &mut self.recent[phase as usize]);
+            let (high, recent) = (BoundedPeak { peak, ceiling }, &mut self.recent[phase as usize]);
             entry.high = entry.high.max(high);
             *recent = Some(recent.map_or(high, |recent| recent.max(high)));
         }
@@ -69,7 +69,7 @@ impl Tally {
         let recent = std::mem::take(&mut self.recent);
         let phases =
             Phase::VARIANTS.iter().zip(recent).filter_map(|(phase, high)| Some((*phase, high?.exact()?)));
-        (recent.into_iter().flatten().reduce(High::max).and_then(High::exact), phases.collect())
+        (recent.into_iter().flatten().reduce(BoundedPeak::max).and_then(BoundedPeak::exact), phases.collect())
     }
 
     pub fn mark_sampled(&mut self, phase: Phase) {

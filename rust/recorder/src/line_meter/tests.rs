@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use memprof_tap::{Allocator, Event, Sink, Totals};
+use memprof_tap::{Allocator, Event, Sink, TorchTotals};
 use proptest::prelude::*;
 
 use super::{Bounds, Figures, Gauge, Line, RunId, Stat};
@@ -113,10 +113,10 @@ fn level(current: i64) -> Stat {
 
 fn tell(gauge: &Gauge, allocated: i64, reserved: i64) {
     let [allocated, reserved] = [allocated, reserved].map(|size| usize::try_from(size).unwrap());
-    let totals = Some(Totals { allocated, reserved });
+    let totals = Some(TorchTotals { allocated, reserved });
     let listener = &gauge.tap.as_ref().unwrap().0;
     listener.event(Event::Allocate { allocator: GPU, address: 1, size: 1, totals });
-    let elsewhere = Some(Totals { allocated: 1 << 40, reserved: 1 << 40 });
+    let elsewhere = Some(TorchTotals { allocated: 1 << 40, reserved: 1 << 40 });
     listener.event(Event::Allocate { allocator: Allocator::Cuda(1), address: 2, size: 1, totals: elsewhere });
 }
 
@@ -188,7 +188,7 @@ fn a_reading_is_spared_only_after_a_brief_silence_of_a_tap_that_works() {
         }
         gauge.needs_reading(gauge.confirmed.unwrap() + Duration::from_micros(microseconds))
     };
-    let totals = Some(Totals { allocated: 0, reserved: 0 });
+    let totals = Some(TorchTotals { allocated: 0, reserved: 0 });
     assert!(needs_after(None, 1));
     assert!(needs_after(Some(Event::Allocate { allocator: GPU, address: 1, size: 1, totals }), 1));
     assert!(!needs_after(None, 1));

@@ -47,12 +47,12 @@ impl Refusals {
     }
 }
 
-pub struct Gpu<'a> {
+pub struct NvmlGpu<'a> {
     device: Device<'a>,
     pub row: GpuRow,
 }
 
-impl<'a> Gpu<'a> {
+impl<'a> NvmlGpu<'a> {
     /// Every GPU of the node, whatever `CUDA_VISIBLE_DEVICES` says.
     pub fn all(nvml: &'a Nvml, refusals: &mut Refusals) -> Vec<Self> {
         let count = refusals.or_note("count of GPUs", nvml.device_count()).unwrap_or(0);

@@ -1,0 +1,94 @@
+//! The recorder's half of the search for leaks, as a Python class.
+#![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+
+use memprof_format::Bytes;
+use memprof_recorder::{FoundStorage, Holder, LeakSearch};
+use pyo3::prelude::*;
+
+use crate::recorder::{Recorder, parse};
+
+/// For `gc.callbacks`. Python code there could swallow a signal handler's exception.
+#[pyfunction]
+pub fn note_collection(phase: &str, _info: &Bound<'_, PyAny>) {
+    memprof_recorder::set_collecting(phase == "start");
+}
+
+/// `Trail` in `lightning_memprof/_tensors/holders/trail.py`.
+#[derive(FromPyObject)]
+struct Trail {
+    kind: String,
+    root_kind: String,
+    root: String,
+    path: String,
+    closure_variable: Option<String>,
+}
+
+fn holder(Trail { kind, root_kind, root, path, closure_variable }: Trail) -> PyResult<Holder> {
+    Ok(Holder { kind: parse(&kind)?, root_kind: parse(&root_kind)?, root, path, closure_variable })
+}
+
+#[pyclass(frozen)]
+pub struct Growth(Py<Recorder>);
+
+impl Growth {
+    fn with<R>(&self, action: impl FnOnce(&mut LeakSearch<'_>) -> R) -> PyResult<R> {
+        self.0.get().with(|engine| action(&mut engine.leak_search()))
+    }
+}
+
+#[pymethods]
+impl Growth {
+    #[new]
+    fn new(recorder: Py<Recorder>) -> Self {
+        Self(recorder)
+    }
+
+    fn look(&self, batch_bytes: Option<i64>) -> PyResult<bool> {
+        self.0.get().with(|engine| {
+            let at = engine.timeline().position();
+            let mut search = engine.leak_search();
+            if let Some(size) = batch_bytes {
+                search.end_batch(at, Bytes(size));
+            }
+            search.look()
+        })
+    }
+
+    fn end_epoch(&self, validation: bool) -> PyResult<()> {
+        self.with(|search| search.end_epoch(validation))
+    }
+
+    fn failures(&self) -> PyResult<u64> {
+        self.with(|search| search.failures())
+    }
+
+    fn suspect_bytes(&self) -> PyResult<i64> {
+        self.with(|search| search.suspect_bytes().0)
+    }
+
+    fn unheld(&self, held: Vec<usize>, candidates: Vec<usize>) -> PyResult<(Vec<usize>, i64)> {
+        self.with(|search| search.unheld(&held, &candidates)).map(|(indices, bytes)| (indices, bytes.0))
+    }
+
+    fn add_walk(
+        &self,
+        trails: Vec<Trail>,
+        found: Vec<(usize, Option<i64>, usize)>,
+        graph: Option<usize>,
+        objects: Vec<(usize, i64)>,
+    ) -> PyResult<()> {
+        let holders = trails.into_iter().map(holder).collect::<PyResult<Vec<_>>>()?;
+        let storage = |(address, size, holder): (_, Option<i64>, _)| FoundStorage {
+            address,
+            cpu_bytes: size.map(Bytes),
+            holder,
+        };
+        let found: Vec<_> = found.into_iter().map(storage).collect();
+        self.with(|search| {
+            for (holder, count) in objects {
+                search.add_objects(&holders[holder], count);
+            }
+            search.add_walk(&holders, &found, graph);
+        })
+    }
+}

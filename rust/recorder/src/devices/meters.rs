@@ -1,0 +1,86 @@
+//! The meters of all the devices that a process uses.
+
+use memprof_format::tables::{DeviceRow, Rows};
+use memprof_format::{Device, Micros, Phase, Source};
+
+use super::meter::Meter;
+use crate::growth::GrowthClock;
+use crate::tapped::{BatchIndependent, Tapped};
+use crate::timeline::{Position, Timeline};
+
+pub struct Meters {
+    all: Vec<Meter>,
+    /// Whether a GPU that nobody has declared is tapped as soon as it is used.
+    tap_cuda: bool,
+}
+
+impl Meters {
+    pub fn new(tap_cuda: bool) -> Self {
+        Self { all: Vec::new(), tap_cuda }
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Meter> {
+        self.all.iter_mut()
+    }
+
+    pub fn get(&mut self, device: Device) -> Option<&mut Meter> {
+        self.all.iter_mut().find(|meter| meter.device == device)
+    }
+
+    pub fn tapped(&mut self, device: Device) -> Option<&mut Tapped> {
+        self.get(device)?.blocks()
+    }
+
+    pub fn all_tapped(&mut self) -> impl Iterator<Item = (Device, &mut Tapped)> {
+        self.all.iter_mut().filter_map(|meter| Some((meter.device, meter.blocks()?)))
+    }
+
+    /// Says how a device is measured. Changing its source starts its figures afresh.
+    pub fn declare(&mut self, row: DeviceRow, timeline: &Timeline, rows: &mut Rows) {
+        self.all.retain(|meter| meter.device != row.device || meter.source() == row.source);
+        if self.get(row.device).is_none() {
+            self.all.push(match row.source {
+                Source::Tap => Meter::tapped(row.device, timeline.position(), timeline.phase()),
+                Source::Counters => Meter::counted(row.device),
+            });
+        }
+        if let Some(meter) = self.get(row.device) {
+            meter.uuid.clone_from(&row.uuid);
+        }
+        rows.devices.push(row);
+    }
+
+    /// The meter that takes the device's events, if it is tapped. A GPU can be used before anyone has
+    /// declared it, and its first block must not be missed.
+    pub fn for_event(&mut self, device: Device, timeline: &Timeline, rows: &mut Rows) -> Option<&mut Meter> {
+        if self.tap_cuda && device != Device::Cpu && self.get(device).is_none() {
+            self.declare(DeviceRow { device, source: Source::Tap, reason: None, uuid: None }, timeline, rows);
+        }
+        self.get(device).filter(|meter| meter.source() == Source::Tap)
+    }
+
+    pub fn open_phase(&mut self, phase: Phase) {
+        let now = Micros::now();
+        self.all.iter_mut().for_each(|meter| meter.open_phase(phase, now));
+    }
+
+    /// With `split`, the step's memory will be split into what grows with the batch and what does not.
+    pub fn open_step(&mut self, position: Position, phase: Phase, split: bool) {
+        let now = Micros::now();
+        self.all.iter_mut().for_each(|meter| meter.open_step(position, phase, now));
+        if split {
+            self.all_tapped().for_each(|(_, tapped)| tapped.trace_step());
+        }
+    }
+
+    pub fn end_step(&mut self, position: Position, independent: &BatchIndependent, rows: &mut Rows) {
+        for (device, tapped) in self.all_tapped() {
+            rows.scaling.extend(tapped.split_step(device, position.step, independent));
+        }
+        self.all.iter_mut().for_each(|meter| meter.end_step(position, rows));
+    }
+
+    pub fn take_rows(&mut self, all: bool, clock: &GrowthClock, rows: &mut Rows) {
+        self.all.iter_mut().for_each(|meter| meter.take_rows(all, clock, rows));
+    }
+}

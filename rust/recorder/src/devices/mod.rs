@@ -1,0 +1,155 @@
+//! What the job's thread and the NVML sampler tell the devices' meters, and ask of them.
+
+mod counters;
+mod meter;
+mod meters;
+mod shortages;
+mod tally;
+
+use std::sync::Arc;
+
+use memprof_format::tables::{CapacityRow, DeviceRow, GpuSampleRow, Rows};
+use memprof_format::{Bytes, Category, Device};
+#[cfg(test)]
+pub use meter::Meter;
+pub use meter::{AllocatorStats, RecentFigures, ReserveMark};
+pub use meters::Meters;
+
+use crate::sites::{Location, Site};
+use crate::tapped::{Owner, Tapped};
+use crate::timeline::Timeline;
+
+pub struct LiveBlock {
+    pub address: usize,
+    pub size: Bytes,
+    pub category: Category,
+    pub location: Location,
+}
+
+/// The meters, with the step and the phase that their figures are booked to.
+pub struct Devices<'a> {
+    meters: &'a mut Meters,
+    timeline: &'a Timeline,
+    rows: &'a mut Rows,
+}
+
+impl<'a> Devices<'a> {
+    pub(crate) fn new(meters: &'a mut Meters, timeline: &'a Timeline, rows: &'a mut Rows) -> Self {
+        Self { meters, timeline, rows }
+    }
+
+    /// Says how a device is measured. Changing its source starts its figures afresh.
+    pub fn declare(&mut self, row: DeviceRow) {
+        self.meters.declare(row, self.timeline, self.rows);
+    }
+
+    /// Takes in blocks, as addresses and sizes, that are older than the recording.
+    pub fn adopt(&mut self, device: Device, blocks: &[(usize, usize)]) {
+        if let Some(meter) = self.meters.get(device) {
+            for &(address, size) in blocks {
+                meter.adopt(self.timeline.phase(), address, size.into(), Site::BEFORE_RECORDING);
+            }
+        }
+    }
+
+    /// Sorts `addresses`, by index, into those whose block would take a tag of `category` and
+    /// those with no block. Addresses are unique across a process's devices.
+    pub fn untagged(&mut self, category: Category, addresses: &[usize]) -> (Vec<usize>, Vec<usize>) {
+        let (mut untagged, mut unknown) = (Vec::new(), Vec::new());
+        for (index, &address) in addresses.iter().enumerate() {
+            match self.tapped().find_map(|tapped| tapped.wants_tag(address, category)) {
+                Some(true) => untagged.push(index),
+                Some(false) => {}
+                None => unknown.push(index),
+            }
+        }
+        (untagged, unknown)
+    }
+
+    /// Returns whether there is a block at `address`.
+    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) -> bool {
+        self.tapped().any(|tapped| tapped.tag(address, owner))
+    }
+
+    /// Tags all of the blocks, or else none: if an address has no block, or two are the same.
+    pub fn tag_each(&mut self, owners: &[(usize, &Arc<Owner>)]) -> bool {
+        let mut addresses: Vec<_> = owners.iter().map(|(address, _)| *address).collect();
+        addresses.sort_unstable();
+        let mut is_block = |address| self.tapped().any(|tapped| tapped.block(address).is_some());
+        addresses.is_sorted_by(|a, b| a < b)
+            && addresses.into_iter().all(&mut is_block)
+            && owners.iter().all(|(address, owner)| self.tag(*address, owner))
+    }
+
+    /// Whether the open step has a peak that will be listed when it ends.
+    pub fn has_new_peak(&mut self) -> bool {
+        self.tapped().any(|tapped| tapped.peaks.has_pending())
+    }
+
+    /// Whether a parameter, buffer or optimizer state has been freed since the last call.
+    pub fn take_lost_owner(&mut self) -> bool {
+        self.tapped().fold(false, |lost, tapped| std::mem::take(&mut tapped.lost_an_owner) | lost)
+    }
+
+    /// Sets the bytes of the model's and the batch's tensors on `device` that no allocator reports.
+    pub fn set_untracked(&mut self, device: Device, bytes: Bytes) {
+        if let Some(tapped) = self.meters.tapped(device) {
+            tapped.untracked = bytes;
+        }
+    }
+
+    /// Records that the device could give `room_bytes` more to tensors. `allocated` is only needed for
+    /// a device that has no tap.
+    pub fn set_capacity(
+        &mut self,
+        device: Device,
+        room_bytes: Bytes,
+        capped: bool,
+        allocated: Option<Bytes>,
+    ) {
+        if let Some(allocated_bytes) = allocated.or(self.meters.tapped(device).map(|tapped| tapped.total())) {
+            self.rows.capacity.push(CapacityRow { device, allocated_bytes, room_bytes, capped });
+        }
+    }
+
+    /// Books torch's current and peak figures to the open phase of a device that has no tap.
+    pub fn read_counters(&mut self, device: Device, current: Bytes, peak: Bytes) {
+        if let Some(meter) = self.meters.get(device) {
+            meter.read_counters(self.timeline.phase(), current, peak);
+        }
+    }
+
+    /// Records the statistics, and returns how many events the tap has had from the device.
+    pub fn read_allocator(&mut self, device: Device, stats: AllocatorStats) -> u64 {
+        let Some(meter) = self.meters.get(device) else { return 0 };
+        self.rows.allocator.push(meter.read_allocator(self.timeline.position(), stats));
+        meter.events()
+    }
+
+    pub fn take_recent(&mut self, device: Device) -> RecentFigures {
+        self.meters.get(device).map(meter::Meter::take_recent).unwrap_or_default()
+    }
+
+    /// Brackets the part of a step whose traffic is being estimated.
+    pub fn set_sampled(&mut self, sampled: bool) {
+        if let Some(meter) = self.meters.get(Device::Cpu) {
+            meter.set_sampled(self.timeline.phase(), sampled);
+        }
+    }
+
+    /// The UUIDs of the GPUs in use, each with the state of its reserve. To be called before a sample.
+    pub(crate) fn gpus_in_use(&mut self) -> Vec<(String, ReserveMark)> {
+        self.meters.iter_mut().filter_map(|meter| Some((meter.uuid.clone()?, meter.reserve_mark()))).collect()
+    }
+
+    /// `before` is from [`Self::gpus_in_use`].
+    pub(crate) fn see_sample(&mut self, sample: &GpuSampleRow, before: ReserveMark) {
+        for meter in self.meters.iter_mut().filter(|meter| meter.uuid.as_ref() == Some(&sample.uuid)) {
+            meter.see_sample(sample, before);
+        }
+    }
+
+    fn tapped(&mut self) -> impl Iterator<Item = &mut Tapped> {
+        self.meters.all_tapped().map(|(_, tapped)| tapped)
+    }
+}

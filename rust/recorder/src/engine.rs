@@ -1,0 +1,227 @@
+//! The state of one segment: it takes in events and boundaries, and hands out rows. It does no I/O.
+//!
+//! Each part has one job and knows nothing of the engine. The engine passes each event and boundary to
+//! the parts that need it, and lends callers a view of the part that they ask about.
+
+use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
+use memprof_format::{Bytes, Device, Phase, SiteId, Status};
+use memprof_tap::{Event, Interpreter};
+use rustc_hash::FxHashMap;
+
+use crate::devices::{Devices, LiveBlock, Meters};
+use crate::events::{EventQueue, QueuedEvent};
+use crate::leak_search::{LeakSearch, SearchState};
+use crate::sites::{Rules, Sites};
+use crate::source::Excerpt;
+use crate::tapped::{BatchIndependent, is_split_by_batch};
+use crate::timeline::{Position, Timeline};
+use crate::transfers::Transfers;
+
+/// The most rows that one of the growing tables may queue while the disk is stalled.
+const MAX_QUEUED_ROWS: usize = 100_000;
+
+pub struct Engine {
+    timeline: Timeline,
+    sites: Sites,
+    queue: EventQueue,
+    meters: Meters,
+    /// `None` where copies and waits are not recorded.
+    transfers: Option<Transfers>,
+    search: SearchState,
+    batch_independent: BatchIndependent,
+    rows: Rows,
+    dropped_rows: usize,
+    steps_since_flush: u32,
+}
+
+impl Engine {
+    pub(crate) fn new(
+        interpreter: Option<Interpreter>,
+        rules: Rules,
+        tap_cuda: bool,
+        tap_transfers: bool,
+    ) -> Self {
+        Self {
+            timeline: Timeline::new(),
+            sites: Sites::new(interpreter, rules),
+            queue: EventQueue::default(),
+            meters: Meters::new(tap_cuda),
+            transfers: tap_transfers.then(Transfers::default),
+            search: SearchState::default(),
+            batch_independent: BatchIndependent::default(),
+            rows: Rows::default(),
+            dropped_rows: 0,
+            steps_since_flush: 0,
+        }
+    }
+
+    pub fn timeline(&mut self) -> &mut Timeline {
+        &mut self.timeline
+    }
+
+    pub fn sites(&mut self) -> &mut Sites {
+        &mut self.sites
+    }
+
+    pub fn devices(&mut self) -> Devices<'_> {
+        Devices::new(&mut self.meters, &self.timeline, &mut self.rows)
+    }
+
+    pub fn leak_search(&mut self) -> LeakSearch<'_> {
+        LeakSearch::new(&mut self.search, &mut self.meters, &self.sites, &mut self.rows)
+    }
+
+    /// Closes the open phase and opens `phase`.
+    pub fn enter(&mut self, phase: Phase) {
+        if phase == Phase::Backward {
+            self.sites.begin_backward();
+        }
+        if self.timeline.enter(phase) {
+            self.meters.open_phase(phase);
+        }
+    }
+
+    /// Closes the open step, and opens the one at `position` in `phase`.
+    pub fn next_step(&mut self, position: Position, phase: Phase) {
+        self.end_step();
+        self.timeline.next_step(position, phase);
+        self.meters.open_step(position, phase, is_split_by_batch(&self.timeline));
+    }
+
+    pub fn note(&mut self, topic: &str, message: String) {
+        self.rows.notes.push(NoteRow { topic: topic.to_owned(), message });
+    }
+
+    /// `workspaces` are the sizes of cuBLAS's workspaces.
+    pub fn set_settings(&mut self, settings: SettingsRow, workspaces: Vec<Bytes>) {
+        self.batch_independent = BatchIndependent { autocast: settings.mixed_precision, workspaces };
+        self.rows.settings.push(settings);
+    }
+
+    /// The site of the calling thread.
+    pub fn current_site(&mut self) -> SiteId {
+        let phase = self.timeline.phase();
+        let stack = self.sites.capture(phase);
+        self.sites.of(stack, phase).id
+    }
+
+    /// Books the rows to the open step.
+    pub fn add_traffic(&mut self, rows: Vec<TrafficRow>) {
+        let step = self.timeline.position().step;
+        self.rows.traffic.extend(rows.into_iter().map(|row| TrafficRow { step, ..row }));
+    }
+
+    /// `None` if the device has no tap.
+    pub fn live_blocks(&mut self, device: Device) -> Option<Vec<LiveBlock>> {
+        let locations = self.sites.locations();
+        let blocks = self.meters.tapped(device)?.live().map(|(address, size, site, category)| {
+            Some(LiveBlock { address, size, category, location: locations.get(&site.location)?.clone() })
+        });
+        blocks.collect()
+    }
+
+    /// Takes in the live blocks of the segment before, with their stacks. Both must still be tapping.
+    pub fn inherit(&mut self, earlier: &mut Self) {
+        let (phase, mut sites) = (self.timeline.phase(), FxHashMap::default());
+        for (device, tapped) in earlier.meters.all_tapped() {
+            let Some(meter) = self.meters.for_event(device, &self.timeline, &mut self.rows) else { continue };
+            for (address, size, site, _) in tapped.live() {
+                let site = *sites.entry(site).or_insert_with(|| self.sites.inherit(&earlier.sites, site));
+                meter.adopt(phase, address, size, site);
+            }
+        }
+    }
+
+    /// Called inside torch's allocator, on the thread that caused the event.
+    #[inline]
+    pub(crate) fn event(&mut self, event: Event) {
+        if self.timeline.awaits_forward()
+            && !matches!(event, Event::Free { .. })
+            && self.sites.is_in_a_model()
+        {
+            self.book_queued();
+            self.timeline.found_forward();
+            self.enter(Phase::Forward);
+        }
+        if self.queue.push(event, || self.sites.capture(self.timeline.phase())) {
+            self.book_queued();
+        }
+    }
+
+    /// Must be called before anything else reads or changes the engine.
+    pub(crate) fn book_queued(&mut self) {
+        let mut queue = std::mem::take(&mut self.queue);
+        queue.drain().for_each(|event| self.book(event));
+        self.queue = queue;
+    }
+
+    fn book(&mut self, QueuedEvent { event, stack, collection }: QueuedEvent) {
+        let (step, phase) = (self.timeline.position().step, self.timeline.phase());
+        let mut site = || self.sites.of(stack, phase);
+        let (meters, timeline, rows) = (&mut self.meters, &self.timeline, &mut self.rows);
+        match event {
+            Event::Allocate { allocator, address, size, totals } => {
+                if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
+                    meter.allocate(step, address, size.into(), site(), totals);
+                }
+            }
+            Event::Free { allocator, address, totals } => {
+                if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
+                    meter.free(phase, address, site, collection, totals);
+                }
+            }
+            Event::OutOfMemory { allocator, size, totals } => {
+                self.search.count_failure();
+                if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
+                    meter.fail(step, size.into(), site(), totals);
+                }
+            }
+            Event::Transfer { device, copy, blocked } => {
+                if let Some(transfers) = &mut self.transfers {
+                    transfers.add(Device::Cuda(device), site().id, copy, blocked);
+                }
+            }
+        }
+    }
+
+    /// Queues the rows of a sampler's thread.
+    pub(crate) fn add_samples(&mut self, add: impl FnOnce(&mut Rows)) {
+        add(&mut self.rows);
+        self.dropped_rows += self.rows.drop_excess(MAX_QUEUED_ROWS);
+    }
+
+    pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
+        self.end_step();
+        self.timeline.end(status, error);
+    }
+
+    /// Takes the rows for one flush, and the source that the writer should read for them. Without
+    /// `all`, the bulky rows that a post-mortem can do without wait for a later flush.
+    pub(crate) fn take_rows(&mut self, all: bool) -> (Rows, Vec<Excerpt>) {
+        // A step that ends within a flush of its start lists its own peaks soon enough.
+        if std::mem::take(&mut self.steps_since_flush) < 2 || all {
+            self.meters.all_tapped().for_each(|(_, tapped)| tapped.list_peaks_early());
+        }
+        let mut rows = std::mem::take(&mut self.rows);
+        self.meters.take_rows(all, self.search.clock(), &mut rows);
+        if let Some(transfers) = self.transfers.as_mut().filter(|_| all) {
+            rows.transfers.extend(transfers.take_rows());
+        }
+        rows.progress.push(self.timeline.row(self.dropped_rows));
+        let excerpts = self.sites.take_rows(&mut rows);
+        (rows, excerpts)
+    }
+
+    fn end_step(&mut self) {
+        self.meters.end_step(self.timeline.position(), &self.batch_independent, &mut self.rows);
+        self.steps_since_flush = self.steps_since_flush.saturating_add(1);
+        self.dropped_rows += self.rows.drop_excess(MAX_QUEUED_ROWS);
+    }
+}
+
+fn device_of(allocator: memprof_tap::Allocator) -> Device {
+    match allocator {
+        memprof_tap::Allocator::Cpu => Device::Cpu,
+        memprof_tap::Allocator::Cuda(index) => Device::Cuda(index),
+    }
+}

@@ -1,0 +1,88 @@
+//! One growth site's history, and the verdict on it.
+
+use memprof_format::tables::{GrowthRow, GrowthState};
+use memprof_format::{Bytes, Device};
+
+use super::Live;
+use super::climb::Climb;
+use super::clock::GrowthClock;
+use crate::sites::GrowthSite;
+
+#[derive(Default)]
+pub struct Track {
+    live: Live,
+    climb: Option<Climb>,
+    /// The highest level from which the site has come down inside an epoch.
+    released_from: Bytes,
+    /// The largest growth that an epoch's end has cleared.
+    cleared: Option<GrowthRow>,
+}
+
+/// Whether a climb has gone half as high again as an earlier one that came down. Until then it may be
+/// the same cycle with somewhat larger inputs.
+fn outgrows(now: Bytes, earlier: Bytes) -> bool {
+    now * 2 > earlier * 3
+}
+
+impl Track {
+    pub fn rises(&self) -> i64 {
+        self.climb.as_ref().map_or(0, |climb| climb.rises)
+    }
+
+    /// Takes the level of a site that has made or released blocks. Returns whether the level changed.
+    pub fn look(&mut self, device: Device, site: GrowthSite, live: Live, clock: &GrowthClock) -> bool {
+        let (before, count) = (std::mem::replace(&mut self.live, live), clock.of(site));
+        let Some(climb) = &mut self.climb else {
+            self.climb = (live > before).then(|| Climb::new(before, live, clock.step, count));
+            return live != before;
+        };
+        if live == before {
+            climb.turn_over();
+        } else if live.blocks > climb.high.blocks || live.bytes > climb.high.bytes {
+            climb.rise(live, clock.step, count, live.blocks > climb.high.blocks || !clock.batch_grew);
+        } else if climb.has_fallen_to(live) {
+            let high = climb.high.bytes;
+            if !clock.epoch_ended {
+                (self.released_from, self.cleared) = (self.released_from.max(high), None);
+            } else if let Some(row) = self.growing(device, site, clock)
+                && self.cleared.as_ref().is_none_or(|cleared| row.grown_bytes > cleared.grown_bytes)
+            {
+                self.cleared = Some(GrowthRow { state: GrowthState::Cleared, ..row });
+            }
+            // What is left after an epoch's end is the start of the next epoch's climb.
+            let restarts = clock.epoch_ended && live.blocks > 0;
+            self.climb = restarts.then(|| Climb::new(Live::default(), live, clock.step, count));
+        } else if (live.blocks, live.bytes) < (before.blocks, before.bytes) {
+            climb.dip();
+        }
+        live != before
+    }
+
+    /// The climb that is under way, if it counts as growth.
+    pub fn growing(&self, device: Device, site: GrowthSite, clock: &GrowthClock) -> Option<GrowthRow> {
+        let climb = self.climb.as_ref().filter(|climb| outgrows(climb.high.bytes, self.released_from))?;
+        let (recent_bytes, recent_steps) = climb.pace(clock.of(site).batches)?;
+        Some(GrowthRow {
+            device,
+            site: site.id,
+            state: GrowthState::Growing,
+            first_step: climb.steps.0,
+            last_step: climb.steps.1,
+            in_validation: clock.counts_validation(site),
+            outlived_an_epoch: climb.epochs.1 > climb.epochs.0,
+            rises: climb.rises,
+            grown_bytes: climb.high.bytes - climb.base.bytes,
+            grown_blocks: climb.high.blocks - climb.base.blocks,
+            recent_bytes,
+            recent_steps,
+        })
+    }
+
+    /// The growth that is under way, unless an earlier epoch's end cleared about as much.
+    pub fn verdict(&self, device: Device, site: GrowthSite, clock: &GrowthClock) -> Option<GrowthRow> {
+        let is_new = |row: &GrowthRow| {
+            self.cleared.as_ref().is_none_or(|cleared| outgrows(row.grown_bytes, cleared.grown_bytes))
+        };
+        self.growing(device, site, clock).filter(is_new).or_else(|| self.cleared.clone())
+    }
+}

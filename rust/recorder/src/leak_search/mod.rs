@@ -1,0 +1,213 @@
+//! The recorder's half of the search for leaks. It says which sites are suspect and when to look for
+//! their holders. Python then walks its objects, and this matches the storages that it found to sites.
+
+mod schedule;
+
+use std::cmp::Reverse;
+
+use memprof_format::tables::{HolderKind, HolderRow, RootKind, Rows};
+use memprof_format::{Bytes, Device};
+use rustc_hash::FxHashMap;
+use schedule::{Symptoms, WalkSchedule};
+
+use crate::devices::Meters;
+use crate::growth::{GrowthClock, Live};
+use crate::sites::{GrowthSite, Purpose, Site, Sites};
+use crate::timeline::Position;
+
+/// Of a walk's rows, those of suspect sites are all kept, and this many of the others.
+const MAX_OTHER_HOLDERS: usize = 256;
+
+/// A way to a tensor from one of the job's variables.
+pub struct Holder {
+    pub kind: HolderKind,
+    pub root_kind: RootKind,
+    pub root: String,
+    pub path: String,
+    pub closure_variable: Option<String>,
+}
+
+/// A storage that a walk came to.
+pub struct FoundStorage {
+    pub address: usize,
+    /// Its size if it is on the CPU, where the tap does not know the older storages.
+    pub cpu_bytes: Option<Bytes>,
+    /// The index of its holder.
+    pub holder: usize,
+}
+
+/// What each suspect site has gained.
+type Suspects = FxHashMap<(Device, GrowthSite), Bytes>;
+
+#[derive(Default)]
+pub struct SearchState {
+    clock: GrowthClock,
+    schedule: WalkSchedule,
+    failures: u64,
+    walks: i32,
+}
+
+impl SearchState {
+    pub fn clock(&self) -> &GrowthClock {
+        &self.clock
+    }
+
+    pub fn count_failure(&mut self) {
+        self.failures += 1;
+    }
+}
+
+/// The search's state, with the blocks that it is about.
+pub struct LeakSearch<'a> {
+    state: &'a mut SearchState,
+    meters: &'a mut Meters,
+    sites: &'a Sites,
+    rows: &'a mut Rows,
+}
+
+impl<'a> LeakSearch<'a> {
+    pub(crate) fn new(
+        state: &'a mut SearchState,
+        meters: &'a mut Meters,
+        sites: &'a Sites,
+        rows: &'a mut Rows,
+    ) -> Self {
+        Self { state, meters, sites, rows }
+    }
+
+    /// A batch of `size` bytes has ended.
+    pub fn end_batch(&mut self, at: Position, size: Bytes) {
+        self.state.clock.end_batch(at.step, at.validation_batch.is_some(), size);
+    }
+
+    /// An epoch has ended, or a validation inside a fit.
+    pub fn end_epoch(&mut self, validation: bool) {
+        self.state.clock.end_epoch(validation);
+    }
+
+    /// Looks for growth, and returns whether it is time to look for holders.
+    pub fn look(&mut self) -> bool {
+        let mut symptoms = Symptoms::default();
+        for (device, tapped) in self.meters.all_tapped() {
+            symptoms.growth_doubled |= tapped.growth.look(device, &self.state.clock);
+            symptoms.sites_with_garbage += tapped.growth.collected.piling().count();
+            symptoms.total += tapped.total();
+        }
+        self.state.clock.looked();
+        self.state.schedule.wants_walk(symptoms)
+    }
+
+    /// How many requests for memory have failed.
+    pub fn failures(&self) -> u64 {
+        self.state.failures
+    }
+
+    /// What the sites that grow, or wait for the collector, have gained.
+    pub fn suspect_bytes(&mut self) -> Bytes {
+        self.suspects().into_values().sum()
+    }
+
+    /// Takes the addresses that a walk found `held`. Returns the indices of the `candidates` that belong
+    /// to suspect sites for which it found no holder, and what all such sites have gained.
+    pub fn unheld(&mut self, held: &[usize], candidates: &[usize]) -> (Vec<usize>, Bytes) {
+        let unheld = self.unheld_sites(held.iter().copied());
+        let wanted = |(_, address): &(usize, &usize)| {
+            self.find(**address)
+                .is_some_and(|(device, site, _)| unheld.contains_key(&(device, site.growth_site())))
+        };
+        let indices = candidates.iter().enumerate().filter(wanted).map(|(index, _)| index).collect();
+        (indices, unheld.into_values().sum())
+    }
+
+    /// Adds a dataset's container of `count` Python objects to the walk that is about to be recorded.
+    pub fn add_objects(&mut self, holder: &Holder, count: i64) {
+        self.add_row(Device::Cpu, None, holder, Live { bytes: Bytes::ZERO, blocks: count });
+    }
+
+    /// Records a walk. Some versions of torch do not show what an autograd graph has saved. There `graph`
+    /// is the index of the holder that gets the suspect blocks of forward which the walk did not come to.
+    pub fn add_walk(&mut self, holders: &[Holder], found: &[FoundStorage], graph: Option<usize>) {
+        let mut sums = FxHashMap::<_, Live>::default();
+        for storage in found {
+            let known = self.find(storage.address).map(|(device, site, size)| (device, Some(site), size));
+            if let Some((device, site, size)) =
+                known.or(storage.cpu_bytes.map(|size| (Device::Cpu, None, size)))
+            {
+                sums.entry((device, site, storage.holder)).or_default().add(size, 1);
+            }
+        }
+        if let Some(graph) = graph {
+            let unheld = self.unheld_sites(found.iter().map(|storage| storage.address));
+            for (device, tapped) in self.meters.all_tapped() {
+                let saved = |site: &Site| {
+                    site.purpose == Purpose::Forward && unheld.contains_key(&(device, site.growth_site()))
+                };
+                let live = self
+                    .sites
+                    .all()
+                    .filter(saved)
+                    .map(|site| ((device, Some(site), graph), tapped.totals.live(site)));
+                sums.extend(live.filter(|(_, live)| live.blocks > 0));
+            }
+        }
+        let mut sums: Vec<_> = sums.into_iter().collect();
+        sums.sort_by_key(|((.., holder), live)| (Reverse(live.bytes), *holder));
+        let (suspects, mut others) = (self.suspects(), 0);
+        for ((device, site, holder), live) in sums {
+            let holder = &holders[holder];
+            let expected =
+                matches!(holder.kind, HolderKind::Model | HolderKind::Buffer | HolderKind::Dataset);
+            let suspect = site.is_some_and(|site| suspects.contains_key(&(device, site.growth_site())));
+            others += usize::from(!suspect && !expected);
+            if suspect || holder.kind == HolderKind::Shared || (!expected && others <= MAX_OTHER_HOLDERS) {
+                self.add_row(device, site, holder, live);
+            }
+        }
+        self.meters.all_tapped().for_each(|(_, tapped)| tapped.growth.walked());
+        self.state.schedule.walked(self.meters.all_tapped().map(|(_, tapped)| tapped.total()).sum());
+        self.state.walks += 1;
+    }
+
+    fn add_row(&mut self, device: Device, site: Option<Site>, holder: &Holder, held: Live) {
+        self.rows.holders.push(HolderRow {
+            walk: self.state.walks,
+            batches: self.state.clock.batches(),
+            device,
+            site: site.map(|site| site.id),
+            kind: holder.kind,
+            root: holder.root.clone(),
+            path: holder.path.clone(),
+            bytes: held.bytes,
+            blocks: held.blocks,
+            root_kind: Some(holder.root_kind),
+            closure_variable: holder.closure_variable.clone(),
+        });
+    }
+
+    fn find(&mut self, address: usize) -> Option<(Device, Site, Bytes)> {
+        let mut devices = self.meters.all_tapped();
+        devices.find_map(|(device, tapped)| tapped.block(address).map(|(site, size)| (device, site, size)))
+    }
+
+    fn suspects(&mut self) -> Suspects {
+        let mut suspects = Suspects::default();
+        for (device, tapped) in self.meters.all_tapped() {
+            let sites = tapped.growth.suspects(device, &self.state.clock);
+            suspects.extend(sites.map(|(site, bytes)| ((device, site), bytes)));
+        }
+        suspects
+    }
+
+    /// The suspects that the `held` addresses do not explain. One small block explains nothing: the
+    /// latest step's own variables hold that much of any site.
+    fn unheld_sites(&mut self, held: impl Iterator<Item = usize>) -> Suspects {
+        let mut seen = FxHashMap::<_, Live>::default();
+        for (device, site, size) in held.filter_map(|address| self.find(address)) {
+            seen.entry((device, site.growth_site())).or_default().add(size, 1);
+        }
+        let mut suspects = self.suspects();
+        suspects
+            .retain(|site, gained| seen.get(site).is_none_or(|held| held.blocks < 2 && held.bytes < *gained));
+        suspects
+    }
+}

@@ -1,0 +1,62 @@
+//! What a block keeps of the site that made it.
+
+use std::sync::Arc;
+
+use memprof_format::{Phase, SiteId};
+
+/// What a block's category depends on, apart from its owner and its age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Communication,
+    BeforeRecording,
+    Forward,
+    Other,
+}
+
+/// A line, or the label of work that has none.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Location {
+    Line(String, i32),
+    Label(Arc<str>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Site {
+    pub id: SiteId,
+    /// The id of its [`GrowthSite`].
+    pub growth: SiteId,
+    /// Numbers its [`Location`], which many sites share.
+    pub location: u32,
+    pub purpose: Purpose,
+    pub phase: Phase,
+}
+
+/// The sites whose growth is followed together, by the id of the first of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GrowthSite {
+    pub id: SiteId,
+    pub in_validation: bool,
+}
+
+impl Site {
+    pub const BEFORE_RECORDING: Self = Self::by_itself(0, Purpose::BeforeRecording, Phase::Setup);
+    pub const UNEXPLAINED: Self = Self::by_itself(1, Purpose::Other, Phase::Setup);
+
+    /// A site that shares neither its location nor its growth.
+    pub const fn by_itself(id: i32, purpose: Purpose, phase: Phase) -> Self {
+        Self { id: SiteId(id), growth: SiteId(id), location: id.unsigned_abs(), purpose, phase }
+    }
+
+    pub fn growth_site(self) -> GrowthSite {
+        GrowthSite { id: self.growth, in_validation: self.phase == Phase::Validation }
+    }
+}
+
+/// The item of a list that is kept by site or location. The list grows to hold it.
+pub fn slot<T: Clone + Default>(items: &mut Vec<T>, index: u32) -> &mut T {
+    let index = index as usize;
+    if index >= items.len() {
+        items.resize(index + 1, T::default());
+    }
+    &mut items[index]
+}

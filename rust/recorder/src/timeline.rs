@@ -1,0 +1,106 @@
+//! Where the job is: its step and its phase. No other copy of the phase exists, in Rust or in Python.
+
+use memprof_format::tables::ProgressRow;
+use memprof_format::{Micros, Phase, Status, Step};
+
+/// The step that rows are booked to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub step: Step,
+    /// Inside a fit, each validation batch is measured like a step of its own.
+    pub validation_batch: Option<i64>,
+}
+
+/// A segment begins in the `setup` phase of step 0.
+pub struct Timeline {
+    position: Position,
+    phase: Phase,
+    finished_steps: i64,
+    /// The steps that have had an optimizer phase, not counting the open one.
+    updates: u32,
+    step_updates: bool,
+    awaits_forward: bool,
+    has_found_forward: bool,
+    /// Set once the segment has ended, with the error that ended it.
+    outcome: Option<(Status, Option<String>)>,
+}
+
+impl Timeline {
+    pub(crate) fn new() -> Self {
+        Self {
+            position: Position::default(),
+            phase: Phase::Setup,
+            finished_steps: 0,
+            updates: 0,
+            step_updates: false,
+            awaits_forward: false,
+            has_found_forward: false,
+            outcome: None,
+        }
+    }
+
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// How many steps before the open one had an optimizer phase.
+    pub fn updates(&self) -> u32 {
+        self.updates
+    }
+
+    /// Returns whether another phase was open.
+    pub(crate) fn enter(&mut self, phase: Phase) -> bool {
+        self.awaits_forward = false;
+        self.step_updates |= phase == Phase::Optimizer;
+        std::mem::replace(&mut self.phase, phase) != phase
+    }
+
+    pub(crate) fn next_step(&mut self, position: Position, phase: Phase) {
+        self.updates = self.updates.saturating_add(std::mem::take(&mut self.step_updates).into());
+        (self.position, self.phase, self.awaits_forward) = (position, phase, false);
+    }
+
+    pub fn finish_batch(&mut self) {
+        self.finished_steps += 1;
+    }
+
+    /// Until the next boundary, the first work inside a module's call opens `forward`. A plain loop has
+    /// no hook for that, and torch.compile would see a forward hook.
+    pub fn await_forward(&mut self) {
+        self.awaits_forward = true;
+    }
+
+    pub(crate) fn awaits_forward(&self) -> bool {
+        self.awaits_forward
+    }
+
+    pub(crate) fn found_forward(&mut self) {
+        self.has_found_forward = true;
+    }
+
+    /// Whether a module's call has ever ended a wait for `forward`.
+    pub fn has_found_forward(&self) -> bool {
+        self.has_found_forward
+    }
+
+    pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
+        self.outcome = Some((status, error));
+    }
+
+    pub(crate) fn row(&self, dropped_rows: usize) -> ProgressRow {
+        let (status, error) = self.outcome.clone().unwrap_or((Status::Unfinished, None));
+        ProgressRow {
+            time_us: Micros::now(),
+            status,
+            finished_steps: self.finished_steps,
+            step: self.position.step,
+            phase: self.phase,
+            error,
+            dropped_rows: i64::try_from(dropped_rows).unwrap_or(i64::MAX),
+        }
+    }
+}
