@@ -4,13 +4,17 @@
 # guard that import. So nothing is loaded here: not torch, not Lightning, not the extension.
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_memprof._callback import MemProfCallback
-    from lightning_memprof._profiler import MemLabProfiler
-    from lightning_memprof._report import Finding, Report, StackLine, Table, load
-    from lightning_memprof._script.record import Recording, record
+    from lightning_memprof._drivers.lightning.callback import MemProfCallback
+    from lightning_memprof._drivers.lightning.profiler import MemLabProfiler
+    from lightning_memprof._drivers.script.record import Recording, record
+    from lightning_memprof._reports.load import Finding, Report, StackLine, Table, load
+
+# Pickles from the first release name modules that have moved since. That folder stands in for them.
+__path__.append(str(Path(__file__).with_name("_old_pickles")))
 
 __all__ = [
     "Finding",
@@ -25,10 +29,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "MemLabProfiler": "_profiler",
-    "MemProfCallback": "_callback",
-    **dict.fromkeys(["Finding", "Report", "StackLine", "Table", "load"], "_report"),
-    **dict.fromkeys(["Recording", "record"], "_script.record"),
+    "MemLabProfiler": "_drivers.lightning.profiler",
+    "MemProfCallback": "_drivers.lightning.callback",
+    **dict.fromkeys(["Finding", "Report", "StackLine", "Table", "load"], "_reports.load"),
+    **dict.fromkeys(["Recording", "record"], "_drivers.script.record"),
 }
 
 

@@ -10,7 +10,7 @@ _NOTHING_READABLE = 2
 
 def main() -> int:
     if sys.argv[1:2] == ["run"]:
-        from lightning_memprof._script import command
+        from lightning_memprof._drivers.script import command
 
         command.run(sys.argv[2:])
     try:
@@ -29,7 +29,7 @@ def _with_local_folders(arguments: list[str]) -> list[str]:
     """Puts a local copy in the place of each URL."""
     if not any("://" in argument for argument in arguments):
         return arguments
-    from lightning_memprof._download import local_folder
+    from lightning_memprof._storage.download import local_folder
 
     local = []
     for before, argument in zip(["", *arguments], arguments, strict=False):

@@ -1,14 +1,16 @@
 """Teaches Lightning `Trainer(profiler="memlab")`, through its callback-factory entry points.
 
 Lightning calls these at the start of every `Trainer()` in the environment, whether or not it is
-profiled. They must be quick, must never raise, and add no callback themselves.
+profiled. They must be quick, must never raise, and add no callback themselves. An installation's
+metadata names this module, and Lightning does not guard its import, so it must not move.
 """
 
 import contextlib
-import sys
 from typing import Any
 
-from lightning_memprof import _private, _script
+from lightning_memprof._core import script_run
+from lightning_memprof._drivers.lightning import bases
+from lightning_memprof._internals import lightning as lightning_internals
 
 
 def unified() -> list[Any]:
@@ -21,25 +23,26 @@ def standalone() -> list[Any]:
 
 def _install(namespace: str) -> list[Any]:
     with contextlib.suppress(Exception):
-        _private.intercept_profiler_argument(namespace, _prepare)
+        lightning_internals.intercept_profiler_argument(namespace, _prepare)
     return []
 
 
 def _prepare(trainer: Any, profiler: Any) -> Any:
     """Sees each new Trainer's `profiler` argument, and returns the one to use."""
-    if isinstance(profiler, str) and profiler.lower() == "memlab":
-        from lightning_memprof._profiler import MemLabProfiler
+    by_name = isinstance(profiler, str) and profiler.lower() == "memlab"
+    in_a_recording = script_run.destination() is not None
+    callback_is_loaded = bool(bases.Callback.__subclasses__())
+    if not (by_name or in_a_recording or callback_is_loaded):
+        return profiler
+    from lightning_memprof._drivers.lightning import run
+    from lightning_memprof._drivers.lightning.profiler import MemLabProfiler
 
+    bases.bind()
+    run.of(trainer)
+    if by_name:
         profiler = MemLabProfiler()
-    in_a_recording = _script.run() is not None
-    if in_a_recording or "lightning_memprof._callback" in sys.modules:
-        from lightning_memprof import _bases, _run
-        from lightning_memprof._profiler import MemLabProfiler
-
-        _bases.bind()
-        _run.of(trainer)
-        if isinstance(profiler, MemLabProfiler):
-            profiler._attach(trainer)
-        elif in_a_recording:
-            MemLabProfiler(traffic=False)._attach(trainer)
+    if isinstance(profiler, MemLabProfiler):
+        profiler._attach(trainer)
+    elif in_a_recording:
+        MemLabProfiler(traffic=False)._attach(trainer)
     return profiler

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from lightning_memprof._inquiry import Settings
-from lightning_memprof._recording import Identity
-from lightning_memprof._selfcheck import Obstacles
+from lightning_memprof._core.identity import Identity
+from lightning_memprof._internals.library import Marker
+from lightning_memprof._probes.selfcheck import Obstacles
+from lightning_memprof._probes.settings import Settings
+from lightning_memprof._tensors.holders.trail import Trail
+from lightning_memprof._vocabulary import Category, Phase, Status
 
 _T = TypeVar("_T")
 
@@ -78,10 +81,15 @@ class Batches:
 
 class Owner:
     def __init__(
-        self, category: str, name: str, module: str | None, shape: Sequence[int] | None, dtype: str | None
+        self,
+        category: Category,
+        name: str,
+        module: str | None,
+        shape: Sequence[int] | None,
+        dtype: str | None,
     ) -> None: ...
 
-class Owners:
+class OwnerList:
     def __init__(self, owners: Sequence[Owner | None]) -> None: ...
 
 class Recorder:
@@ -89,30 +97,41 @@ class Recorder:
         self,
         identity: Identity,
         paths: Sequence[tuple[str, bool]],
-        markers: Sequence[tuple[str, str | None, str, str]],
+        markers: Sequence[Marker],
         obstacles: Obstacles,
         nvml_library: str | None,
         cells: Sequence[tuple[str, str]] = (),
     ) -> None: ...
     @property
     def segment(self) -> int: ...
-    def enter(self, phase: str) -> None: ...
-    def next_step(self, step: int, validation_batch: int | None, phase: str) -> None: ...
-    def await_forward(self, awaits: bool) -> bool:
-        """Has the next work inside a module's call open `forward`. Returns whether that was awaited."""
+    def enter(self, phase: Phase) -> None: ...
+    def next_step(self, step: int, validation_batch: int | None, phase: Phase) -> None: ...
+    def phase(self) -> Phase: ...
+    def await_forward(self) -> None:
+        """Until the next boundary, the first work inside a module's call opens `forward`."""
 
+    def has_found_forward(self) -> bool: ...
     def inherit(self, earlier: Recorder) -> None: ...
-    def take_series(self, device: str) -> list[tuple[str, int]]: ...
+    def take_recent(self, device: str) -> tuple[list[int | None], list[tuple[Phase, int]]]:
+        """The peak since the last call, allocated, reserved and the card's use; then each phase's peak."""
+
+    def set_settings(
+        self, settings: Settings, cudnn_benchmark: bool, expandable_segments: bool, workspaces: Sequence[int]
+    ) -> None: ...
+    def set_capacity(self, device: str, room: int, capped: bool, allocated: int | None) -> None: ...
+    def live_blocks(
+        self, device: str
+    ) -> list[tuple[int, int, str, str | None, int | None, str | None]] | None: ...
     def finish_batch(self) -> None: ...
     def declare(self, device: str, no_tap_reason: str | None, uuid: str | None) -> None: ...
-    def note(self, topic: str, message: str) -> None: ...
+    def note(self, topic: Literal["stacks", "transfers", "traffic", "script"], message: str) -> None: ...
     def name_modules(self, call: int, modules: Sequence[tuple[int, str]]) -> None: ...
     def adopt(self, device: str, blocks: Sequence[tuple[int, int]]) -> None: ...
-    def untagged(self, category: str, addresses: Sequence[int]) -> tuple[list[int], list[int]]:
+    def untagged(self, category: Category, addresses: Sequence[int]) -> tuple[list[int], list[int]]:
         """The indices of the addresses whose block lacks such a tag, and of those with no block."""
 
     def tag(self, owners: Sequence[tuple[int, Owner]]) -> None: ...
-    def tag_each(self, addresses: Sequence[int | None], owners: Owners) -> bool:
+    def tag_each(self, addresses: Sequence[int | None], owners: OwnerList) -> bool:
         """Tags nothing, and returns False, unless each address has an owner and a block to itself."""
 
     def has_new_peak(self) -> bool: ...
@@ -133,14 +152,12 @@ class Recorder:
     def sample_host_soon(self) -> None: ...
     def take_warnings(self) -> list[str]: ...
     def flush(self) -> None: ...
-    def close(self, status: str, error: str | None) -> None: ...
+    def close(self, status: Status, error: str | None) -> None: ...
 
-class Evidence:
+class Growth:
+    """The recorder's half of the search for leaks."""
+
     def __init__(self, recorder: Recorder) -> None: ...
-    def set_settings(
-        self, settings: Settings, cudnn_benchmark: bool, expandable_segments: bool, workspaces: Sequence[int]
-    ) -> None: ...
-    def set_room(self, device: str, room: int, capped: bool, allocated: int | None) -> None: ...
     def look(self, batch_bytes: int | None) -> bool:
         """Looks for growth after a batch, or with None after the loop. Returns whether to walk."""
 
@@ -152,13 +169,9 @@ class Evidence:
 
     def add_walk(
         self,
-        trails: Sequence[tuple[str, str, str]],
+        trails: Sequence[Trail],
         found: Sequence[tuple[int, int | None, int]],
         graph: int | None,
         objects: Sequence[tuple[int, int]],
     ) -> None:
-        """Takes kinds, roots and paths; then addresses with CPU sizes, and counts, by index of those."""
-
-    def live_blocks(
-        self, device: str
-    ) -> list[tuple[int, int, str, str | None, int | None, str | None]] | None: ...
+        """Takes the trails; then addresses with CPU sizes, and counts of objects, by index of those."""

@@ -45,6 +45,14 @@ def no_other_models():
 
 
 @pytest.fixture
+def no_garbage_is_released_meanwhile():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
 def empty_gpu():
     import planted
 
@@ -53,10 +61,10 @@ def empty_gpu():
 
 @pytest.fixture(scope="session")
 def fake_nvml_library(tmp_path_factory):
-    from product import TESTS
+    from product import SUPPORT
 
     library = tmp_path_factory.mktemp("nvml") / "libfake-nvml.so"
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, TESTS / "fake_nvml.c"], check=True
+        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, SUPPORT / "fake_nvml.c"], check=True
     )
     return library

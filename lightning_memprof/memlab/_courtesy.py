@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_memprof import _faults, _native, _private
+from lightning_memprof import _faults, _native
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof.memlab import _scan
 
 _HOST = torch.device("cpu")
@@ -41,7 +42,7 @@ class Courtesy:
                 "Courtesy cannot move tensors while a CUDA graph exists: its next replay would use their old "
                 'addresses. Delete the graph, or call torch.compiler.reset() for mode="reduce-overhead".'
             )
-        with _private.without_torch_function():
+        with torch_internals.without_torch_function():
             for moved in _movable():
                 _wait_for(moved.home)
                 self._moved.append(moved)
@@ -50,7 +51,7 @@ class Courtesy:
 
     def restore(self) -> None:
         """If a GPU runs out of memory, call it again later: it goes on where it stopped."""
-        with _private.without_torch_function():
+        with torch_internals.without_torch_function():
             known = {id(tensor) for moved in self._moved for tensor in moved.tensors}
             while self._moved:
                 _return(self._moved[-1], known)
@@ -81,7 +82,7 @@ def _wait_for(device: torch.device) -> None:
 def _movable() -> list[_Moved]:
     tensors = _scan.live_tensors()
     # A view keeps its base, and so the storage, even when nothing else names the base.
-    bases = (_private.view_base(tensor) for tensor in tensors)
+    bases = (torch_internals.view_base(tensor) for tensor in tensors)
     tensors = list({id(each): each for each in (*tensors, *bases) if each is not None}.values())
     staying = _of_ddp()
     sparse, sharers = [], defaultdict(list)
@@ -134,7 +135,7 @@ def _leave(moved: _Moved) -> None:
     moved.copy, moved.original = copy, original
     for tensor in moved.tensors:
         _point(tensor, copy)
-    if not _private.storage_has_other_users(original):
+    if not torch_internals.storage_has_other_users(original):
         moved.original = None
 
 

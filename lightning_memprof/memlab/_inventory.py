@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_memprof import _private, _recording
+from lightning_memprof._core import recorder
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof.memlab import _scan, _targets
 
 
@@ -100,7 +101,7 @@ def _gpu_blocks() -> dict[torch.device, dict[int, int]] | None:
 
 def _of_device(device: torch.device, named: list[Named], gpu_blocks: dict[int, int] | None) -> Inventory:
     inventory = Inventory(device)
-    recorded = _recording.live_blocks(str(device)) if device.type in ("cpu", "cuda") else None
+    recorded = recorder.live_blocks(str(device)) if device.type in ("cpu", "cuda") else None
     # torch lists a GPU's blocks. Only a recording knows the CPU's.
     blocks = gpu_blocks if device.type == "cuda" else None
     if blocks is None and recorded is not None:
@@ -108,7 +109,7 @@ def _of_device(device: torch.device, named: list[Named], gpu_blocks: dict[int, i
     if blocks is not None:
         inventory.allocated = sum(blocks.values())
     elif device.type == "cuda" and _targets.has_statistics():
-        inventory.allocated = _private.cuda_stats(device.index)["allocated_bytes"]["all"]["current"]
+        inventory.allocated = torch_internals.cuda_stats(device.index)["allocated_bytes"]["all"]["current"]
 
     region_of = _regions([*((each.part.address, each.part.size) for each in named), *(blocks or {}).items()])
     holders: dict[_Region, str] = {}
@@ -148,7 +149,7 @@ def _regions(extents: list[tuple[int, int]]) -> dict[int, _Region]:
     return regions
 
 
-def _origins(blocks: list[tuple[_recording.LiveBlock, bool]]) -> list[Origin]:
+def _origins(blocks: list[tuple[recorder.LiveBlock, bool]]) -> list[Origin]:
     """Takes blocks, each with whether an entry has its bytes."""
     sizes: Counter[tuple[str | None, int | None, str | None, str]] = Counter()
     listed = sizes.copy()

@@ -17,7 +17,8 @@ from types import CodeType, FrameType, FunctionType
 
 import torch
 
-from lightning_memprof import _faults, _native, _private
+from lightning_memprof import _faults, _native
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof.memlab import _targets, _tracing
 
 
@@ -57,7 +58,7 @@ def source_of(code: CodeType) -> dict[int, str]:
 
 
 _Run = tuple[Profile, _targets.Gauge, int]
-_set_compiler = _private.compiler_switch()
+_set_compiler = torch_internals.compiler_switch()
 
 
 class Meter:
@@ -196,7 +197,7 @@ def _codes_in(*owners: object) -> Iterator[CodeType]:
 
 # Between a compiled function's graphs, torch.compile takes every new frame for the job's, even a tracer's.
 for _code in _codes_in(Meter, *_tracing.CALLED_BY_PYTHON):
-    _private.skip_in_compiler(_code)
+    torch_internals.skip_in_compiler(_code)
 
 METER = Meter()
 # A tracer that is still on while Python shuts down finds its modules gone.

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from lightning_memprof import _private, _storages
+from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._tensors import storages
 from lightning_memprof.memlab import _scan
 from lightning_memprof.memlab._inventory import Named
 
@@ -85,14 +86,14 @@ def _members(
     module: torch.nn.Module, prefix: str, above: tuple[int, ...]
 ) -> Iterator[tuple[torch.Tensor, str]]:
     """As `named_parameters` and `named_buffers`, which a subclass may override, but with every name."""
-    own = (*_private.own_parameters(module).items(), *_private.own_buffers(module).items())
+    own = (*torch_internals.own_parameters(module).items(), *torch_internals.own_buffers(module).items())
     yield from ((tensor, prefix + name) for name, tensor in own if tensor is not None)
     above = (*above, id(module))
-    for name, child in _private.own_modules(module).items():
+    for name, child in torch_internals.own_modules(module).items():
         if child is not None and id(child) not in above:
             yield from _members(child, f"{prefix}{name}.", above)
 
 
 def _state(prefix: str, state: object) -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in dict.items(state) if isinstance(state, dict) else [("state", state)]:
-        yield from _storages.tensors_in(value, f"{prefix}.{key}", objects=False)
+        yield from storages.tensors_in(value, f"{prefix}.{key}", objects=False)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from lightning_memprof import _private
+from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._text import printable
 from lightning_memprof.memlab import _inventory, _names, _targets
 from lightning_memprof.memlab._inventory import Inventory
@@ -44,7 +45,7 @@ class MemReporter:
         """Names the optimizer's state in later reports, including state that it has not made yet."""
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
-        self._optimizers.append(weakref.ref(_private.unwrapped_optimizer(optimizer)))
+        self._optimizers.append(weakref.ref(lightning_internals.unwrapped_optimizer(optimizer)))
 
     def report(self, verbose: bool = False, device: _targets.Target | None = None) -> None:
         """Prints the table.
@@ -75,7 +76,7 @@ class MemReporter:
     def _take(self, device: torch.device | None) -> list[Inventory]:
         if self.pre_collect:
             gc.collect()
-        with _private.without_torch_function():
+        with torch_internals.without_torch_function():
             return _inventory.take(_names.name_all(*self._holders(), self._numbers), device)
 
 

@@ -2,7 +2,7 @@
 
 No user code runs: objects are told apart by `type`, which a dead weak proxy survives and a lazy
 module does not notice, and a tensor's attributes are read through torch's own class. Call these
-under `_private.without_torch_function`, and let go of what they return.
+under `torch_internals.without_torch_function`, and let go of what they return.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_memprof import _faults, _native, _storages
+from lightning_memprof import _faults, _native
+from lightning_memprof._tensors import storages
 
 _SPARSE_PARTS = {
     torch.sparse_coo: (".indices", ".values"),
@@ -76,4 +77,4 @@ def parts(tensor: torch.Tensor) -> list[Part]:
 def _dense(tensor: torch.Tensor) -> list[torch.Tensor]:
     if attribute(tensor, "layout") is torch.strided and not hasattr(type(tensor), "__tensor_flatten__"):
         return [tensor]
-    return _storages.dense_parts(tensor)
+    return storages.dense_parts(tensor)

@@ -8,7 +8,11 @@ from typing import Any
 
 import torch
 
-from lightning_memprof import _native, _private, _recording, _selfcheck, _storages
+from lightning_memprof import _native
+from lightning_memprof._core import recorder
+from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._probes import selfcheck
+from lightning_memprof._tensors import storages
 from lightning_memprof.memlab import _scan
 from lightning_memprof.memlab._columns import ALLOCATED_PEAK, DEFAULT_COLUMNS, HITS, NET, Column
 
@@ -71,8 +75,8 @@ def now(device: torch.device) -> torch.device:
 
 def tap_obstacle(device: torch.device) -> str | None:
     if device == CPU:
-        return _selfcheck.obstacles().cpu
-    return backend_obstacle() or _selfcheck.obstacles().cuda
+        return selfcheck.obstacles().cpu
+    return backend_obstacle() or selfcheck.obstacles().cuda
 
 
 def backend_obstacle() -> str | None:
@@ -122,7 +126,7 @@ class Gauge:
         self.cache_was_emptied = False
         stats: dict[str, Any] = {}
         if self._gpu is not None and (self._has_stats or has_statistics()):
-            self._has_stats, stats = True, _private.cuda_stats(self._gpu)
+            self._has_stats, stats = True, torch_internals.cuda_stats(self._gpu)
         self.native.read(stats)
 
     def reset_peaks(self) -> None:
@@ -133,10 +137,10 @@ class Gauge:
 
     def _adopt(self) -> None:
         """torch keeps no total for the CPU, so releasing an older tensor would count for nothing."""
-        with _private.without_torch_function():
+        with torch_internals.without_torch_function():
             parts = [part for tensor in _scan.live_tensors() for part in _scan.parts(tensor)]
-            ours = [part for part in parts if part.device == CPU and _storages.reports_its_free(part.tensor)]
+            ours = [part for part in parts if part.device == CPU and storages.reports_its_free(part.tensor)]
         # Only a recording knows of what autograd has saved.
-        recorded = _recording.live_blocks("cpu") or []
+        recorded = recorder.live_blocks("cpu") or []
         blocks = [(part.address, part.size) for part in ours]
         self.native.adopt(blocks + [(block.address, block.size) for block in recorded])

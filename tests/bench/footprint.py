@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 import torch
 import torch._dynamo
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import workloads
 from product import MIB, QUIET

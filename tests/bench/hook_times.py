@@ -19,13 +19,13 @@ from pathlib import Path
 import lightning as L
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import workloads
 from product import QUIET
 
 from lightning_memprof import MemProfCallback
-from lightning_memprof._stage import Stage
+from lightning_memprof._drivers.lightning.driver import LightningDriver
 
 WARM_UP = 20
 
@@ -36,13 +36,12 @@ class Timers(L.Callback):
     def __init__(self):
         self.steps, self.open, self.began = [], collections.Counter(), 0.0
 
-    def around(self, tell):
-        def timed(stage, event, *arguments):
+    def around(self, hook):
+        def timed(driver, *arguments):
             started = time.perf_counter()
-            tell(stage, event, *arguments)
-            self.open[event, arguments[0] if event.startswith("action") else ""] += (
-                time.perf_counter() - started
-            )
+            hook(driver, *arguments)
+            action = arguments[0] if hook.__name__.startswith("action") else ""
+            self.open[hook.__name__, action] += time.perf_counter() - started
 
         return timed
 
@@ -59,7 +58,10 @@ def main():
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     timers, model = Timers(), workloads.SmallTransformer()
-    Stage.tell = timers.around(Stage.tell)
+    for name, method in list(vars(LightningDriver).items()):
+        # The driver's events are its only decorated methods.
+        if hasattr(method, "__wrapped__"):
+            setattr(LightningDriver, name, timers.around(method))
     precision = "bf16-mixed" if torch.cuda.is_available() else "32-true"
     with tempfile.TemporaryDirectory() as folder:
         options = {"callbacks": [MemProfCallback(folder), timers], "precision": precision, **QUIET}

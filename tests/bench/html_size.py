@@ -1,6 +1,6 @@
 """Checks that the HTML report stays small and quick at 1,024 ranks and at a million steps.
 
-PYTHONPATH=tests python tests/bench/html_size.py
+PYTHONPATH=tests/support python tests/bench/html_size.py
 """
 
 import tempfile

@@ -25,7 +25,7 @@ import torchvision
 
 from lightning_memprof.memlab import LineProfiler
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import workloads
 from product import QUIET

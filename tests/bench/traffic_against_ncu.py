@@ -19,13 +19,13 @@ from pathlib import Path
 import lightning as L
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import planted
 import workloads
 from product import device, line_of, merge, table
 
-from lightning_memprof import _traffic
+from lightning_memprof._probes import traffic
 
 SAMPLED_STEP = 3
 OPERATORS = (
@@ -76,15 +76,15 @@ class Counters(L.Callback):
 
 
 def train(folder, name):
-    dispatch = _traffic._Watcher.__torch_dispatch__
+    dispatch = traffic._Watcher.__torch_dispatch__
 
     def in_a_range(watcher, func, types, args=(), kwargs=None):
         with torch.cuda.nvtx.range(f"site@{watcher._site()[0]}@"):
             return dispatch(watcher, func, types, args, kwargs)
 
     # Otherwise this wrapper would be the line of every operator.
-    in_a_range.__code__ = in_a_range.__code__.replace(co_filename=_traffic.__file__)
-    _traffic._Watcher.__torch_dispatch__ = in_a_range
+    in_a_range.__code__ = in_a_range.__code__.replace(co_filename=traffic.__file__)
+    traffic._Watcher.__torch_dispatch__ = in_a_range
     model = workloads.GPT2() if name == "gpt2" else Operators()
     loader = workloads.repeat(model.make_batch(), 5) if name == "gpt2" else planted.loader(5)
     options = {"accelerator": "cuda", "precision": "bf16-mixed" if name == "gpt2" else "32-true"}

@@ -9,7 +9,7 @@ import torch
 from product import MIB, TESTS, line_of, run
 from torch import nn
 
-from lightning_memprof import _private
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof.memlab import LineProfiler, MemReporter
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
@@ -100,10 +100,10 @@ def test_cuda_with_no_index_follows_the_current_gpu():
     def work():
         return take(20, "cuda")
 
-    had_context = _private.has_cuda_context(1)
+    had_context = torch_internals.has_cuda_context(1)
     with LineProfiler(work, target_gpu=1) as idle:
         work()
-    assert _private.has_cuda_context(1) == had_context
+    assert torch_internals.has_cuda_context(1) == had_context
     assert [row["net_bytes"] for row in idle.display().rows] == [0, 0]
     with LineProfiler(work, target_gpu="cuda") as profiler, torch.cuda.device(1):
         work()

@@ -1,0 +1,128 @@
+"""One segment's native recorder, with the probes that feed it. It knows torch, and no framework."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from typing import NamedTuple
+
+from lightning_memprof import _native
+from lightning_memprof._core.driver import Driver
+from lightning_memprof._core.identity import Identity
+from lightning_memprof._options import Options
+from lightning_memprof._probes import frame_rules, selfcheck
+from lightning_memprof._probes.alarm import Alarm
+from lightning_memprof._probes.gpus import Gpus
+from lightning_memprof._probes.host import Host
+from lightning_memprof._probes.leak_search import LeakSearch
+from lightning_memprof._probes.traffic import Traffic
+from lightning_memprof._tensors.owners import Tagger
+from lightning_memprof._vocabulary import Phase, Status
+
+NVML_LIBRARY_VARIABLE = "LIGHTNING_MEMPROF_NVML_LIBRARY"
+
+
+class LiveBlock(NamedTuple):
+    address: int
+    size: int
+    category: str
+    file: str | None
+    line: int | None
+    # Set where there is no line.
+    label: str | None
+
+
+# Each with the id of the process that began it, oldest first.
+_running: weakref.WeakKeyDictionary[SegmentRecorder, int] = weakref.WeakKeyDictionary()
+
+
+def live_blocks(device: str) -> list[LiveBlock] | None:
+    """What the newest recorder knows to be live. None if there is none, or the device has no tap."""
+    ours = [recorder for recorder, pid in _running.items() if pid == os.getpid()]
+    try:
+        blocks = ours[-1].native.live_blocks(device) if ours else None
+    except RuntimeError:
+        return None
+    return None if blocks is None else [LiveBlock(*block) for block in blocks]
+
+
+class SegmentRecorder:
+    def __init__(
+        self,
+        identity: Identity,
+        driver: Driver,
+        options: Options,
+        earlier: SegmentRecorder | None,
+        phase: Phase,
+    ) -> None:
+        """It begins in `phase`, and takes over the live blocks of `earlier`, which must still be running."""
+        obstacles = selfcheck.obstacles() if options.tap else selfcheck.TURNED_OFF
+        paths, markers = frame_rules.paths(driver.libraries), frame_rules.markers(driver.libraries)
+        nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
+        self.native = native = _native.Recorder(
+            identity, paths, markers, obstacles, nvml_library, frame_rules.cells()
+        )
+        try:
+            if obstacles.transfers is not None:
+                native.note("transfers", obstacles.transfers)
+            if options.tap and obstacles.stacks is not None:
+                native.note("stacks", obstacles.stacks)
+            native.declare("cpu", obstacles.cpu, None)
+            native.enter(phase)
+            if earlier is not None:
+                native.inherit(earlier.native)
+            self.gpus = Gpus(native, obstacles.cuda)
+            self.tagger = Tagger(native, driver.model, driver.optimizers, adopt_cpu=obstacles.cpu is None)
+            self._host = Host(native)
+            no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
+            wants_traffic = options.traffic and identity.stage == "fit"
+            self.traffic = (
+                Traffic(native, driver.model, no_tap or obstacles.stacks) if wants_traffic else None
+            )
+            verdict = functools.partial(
+                _native.alarm, identity.run_folder, identity.global_rank, native.segment
+            )
+            foreign = tuple(prefix for prefix, _ in paths)
+            self.leak_search = LeakSearch(native, driver.model, driver.roots, foreign, Alarm(native, verdict))
+            _running[self] = os.getpid()
+        except Exception as error:
+            native.close("unfinished", f"the recording stopped: {error}")
+            raise
+
+    def measure_step(self) -> None:
+        """Called just before a step ends."""
+        self.tagger.refresh_if_needed()
+        self.gpus.read_counters()
+        self.gpus.read_allocators()
+        self._host.update_if_due()
+
+    def take_last_sample(self) -> None:
+        """With this thread waiting, NVML and torch describe the same instant, however short the run."""
+        self.tagger.refresh()
+        self._host.update()
+        self.native.sample()
+        self.gpus.read_allocators()
+
+    def save_now(self) -> None:
+        """Called while an exception is handled. The process may not live to close the recording."""
+        self.tagger.refresh()
+        self.native.flush()
+        if self.leak_search.after_exception():
+            self.native.sample()
+            self.native.flush()
+
+    def close(self, status: Status, error: str | None) -> None:
+        try:
+            _running.pop(self, None)
+            self.leak_search.close()
+            if self.traffic is not None:
+                self.traffic.close()
+            self.gpus.read_counters()
+            if status == "finished":
+                self.tagger.refresh()
+            else:
+                self.leak_search.after_exception()
+                self.take_last_sample()
+        finally:
+            self.native.close(status, error)

@@ -1,0 +1,42 @@
+"""The recording of a whole script, which the stages of a framework inside it join.
+
+A stage pauses the script's segment, takes over its live blocks, and hands them back at its end. Other
+ranks learn of the run through the environment. Every Trainer loads this module, so it imports nothing.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from lightning_memprof._core.segment import Segment
+
+# The log folder. Only the `run` command sets it.
+ROOT_VARIABLE = "LIGHTNING_MEMPROF_DIR"
+RUN_ID_VARIABLE = "LIGHTNING_MEMPROF_RUN_ID"
+
+
+class ScriptRun(Protocol):
+    root: str
+
+    def segment(self) -> Segment | None:
+        """The script's own, if it is being recorded in this process now."""
+
+    def pause(self) -> None: ...
+
+    def resume(self, stage: Segment) -> None: ...
+
+
+class Destination(NamedTuple):
+    root: str
+    run_id: str | None
+
+
+current: ScriptRun | None = None
+
+
+def destination() -> Destination | None:
+    """Where a stage should be recorded, if this process or an ancestor records a script."""
+    root = os.environ.get(ROOT_VARIABLE) if current is None else current.root
+    return Destination(root, os.environ.get(RUN_ID_VARIABLE) or None) if root else None

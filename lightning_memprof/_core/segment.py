@@ -1,0 +1,187 @@
+"""One segment from its start to its end: its faults, its warnings and its summary.
+
+Every call from a driver's hook goes through `event`, so no fault of ours reaches the job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+
+import torch
+
+from lightning_memprof import _faults, _native
+from lightning_memprof._core.driver import Driver
+from lightning_memprof._core.identity import Identity
+from lightning_memprof._core.recorder import SegmentRecorder
+from lightning_memprof._core.steps import StepMachine
+from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._options import Options
+from lightning_memprof._storage.upload import Spool, Uploader
+from lightning_memprof._vocabulary import Phase, Status
+
+_MAX_ERROR_CHARACTERS = 1000
+# How a summary ends, before the folder.
+_COMMAND = "lightning-memprof merge "
+_set_compiler = torch_internals.compiler_switch()
+
+
+class Outcome(NamedTuple):
+    status: Status
+    # Only text is kept: an exception's traceback would keep tensors alive.
+    error: str | None = None
+
+    @classmethod
+    def of(cls, exception: BaseException | None) -> Outcome:
+        if exception is None:
+            return cls("finished")
+        text = type(exception).__name__
+        with contextlib.suppress(Exception):
+            text = f"{text}: {exception}".removesuffix(": ")
+        text = text[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+        if not isinstance(exception, Exception):
+            return cls("unfinished", text)
+        cpu_allocator_failed = "DefaultCPUAllocator" in text and "memory" in text
+        oom = isinstance(exception, torch.cuda.OutOfMemoryError | MemoryError) or cpu_allocator_failed
+        return cls("oom" if oom else "failed", text)
+
+
+class Segment:
+    def __init__(
+        self,
+        identity: Identity,
+        driver: Driver,
+        options: Options,
+        spool: Spool | None,
+        *,
+        earlier: Segment | None = None,
+        phase: Phase = "setup",
+        detailed: bool = False,
+    ) -> None:
+        """It takes over the live blocks of `earlier`. With `detailed`, its summary has annotated source."""
+        self.identity = identity
+        inherited = None if earlier is None else earlier.recorder
+        self.recorder: SegmentRecorder = SegmentRecorder(identity, driver, options, inherited, phase)
+        self.steps = StepMachine(self.recorder, self._after_batch)
+        self.is_open = True
+        self._driver = driver
+        self._detailed = detailed
+        self._pid = os.getpid()
+        self._uploader = None if spool is None else Uploader(spool)
+        self._warned: set[str] = set()
+        # The exception that the job has raised since it last ended a batch.
+        self._unhandled: Outcome | None = None
+
+    def see_exception(self, exception: BaseException) -> None:
+        """The job has raised. It may yet catch that, or be killed next."""
+        if self._unhandled is None:
+            self._unhandled = Outcome.of(exception)
+            self.recorder.save_now()
+            if self._uploader is not None:
+                self._uploader.catch_up()
+
+    def end(self, exception: BaseException | None, *, quietly: bool = False) -> None:
+        self._stop(Outcome.of(exception), quietly=quietly)
+
+    def abandon(self) -> None:
+        """The stage is over, and the framework never said so."""
+        self._stop(self._unhandled or Outcome("failed"))
+
+    def fail(self, fault: BaseException) -> None:
+        """Our own code has raised, unless this is the job's interrupt, which is raised again."""
+        _faults.raise_if_the_jobs_own(fault)
+        self._stop(Outcome("unfinished", f"the recording stopped: {fault}"), fault=fault)
+
+    def _after_batch(self) -> None:
+        self._unhandled = None
+        self._pass_on_warnings()
+
+    def _stop(self, outcome: Outcome, *, fault: BaseException | None = None, quietly: bool = False) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        try:
+            self._driver.detach(outcome.status)
+            self.recorder.close(*outcome)
+            self._pass_on_warnings()
+        except BaseException as closing_fault:
+            _faults.raise_if_the_jobs_own(closing_fault)
+            fault = fault or closing_fault
+        if os.getpid() != self._pid:
+            # This is a fork of the job. The recording goes on in the parent.
+            return
+        if fault is not None and str(fault) not in self._warned:
+            _faults.warn_stopped(fault)
+        speaks = self.identity.global_rank == 0 or outcome.status in ("failed", "oom")
+        summary = self._summary() if speaks and fault is None and not quietly else ""
+        if self._uploader is not None:
+            uploaded = self._uploader.close()
+            self._warn_once(self._uploader.take_warnings())
+            if uploaded and summary:
+                summary = f"{summary.rpartition(_COMMAND)[0]}{_COMMAND}{shlex.quote(self._uploader.url)}\n"
+        # To stderr, since a script's stdout may be its result. Either may be closed.
+        try:
+            print(summary, end="", file=sys.stderr, flush=True)
+        except Exception as closed:
+            _faults.raise_if_the_jobs_own(closed)
+
+    def _pass_on_warnings(self) -> None:
+        self._warn_once(self.recorder.native.take_warnings())
+        if self._uploader is not None:
+            self._warn_once(self._uploader.take_warnings())
+
+    def _warn_once(self, messages: list[str]) -> None:
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                _faults.warn(message)
+
+    def _summary(self) -> str:
+        try:
+            return _native.summary(
+                self.identity.run_folder,
+                self.identity.global_rank,
+                self.recorder.native.segment,
+                self._detailed,
+            )
+        except BaseException as error:
+            _faults.raise_if_the_jobs_own(error)
+            _faults.warn(f"its summary could not be made: {error}")
+            return ""
+
+
+class _HasSegment(Protocol):
+    segment: Segment
+
+
+_Self = TypeVar("_Self", bound=_HasSegment)
+_Arguments = ParamSpec("_Arguments")
+
+
+def event(
+    method: Callable[Concatenate[_Self, _Arguments], None],
+) -> Callable[Concatenate[_Self, _Arguments], None]:
+    """Marks a driver's method that the job calls, through a hook.
+
+    It does nothing once the segment has ended, and a fault in it ends the segment and not the job. Hooks
+    can fire inside a compiled step, so torch.compile is also kept out of it.
+    """
+
+    @functools.wraps(method)
+    def guarded(driver: _Self, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if not driver.segment.is_open:
+            return
+        compiler = _set_compiler(None)
+        try:
+            method(driver, *args, **kwargs)
+        except BaseException as fault:
+            driver.segment.fail(fault)
+        finally:
+            _set_compiler(compiler)
+
+    return torch_internals.never_compiled(guarded)

@@ -1,0 +1,142 @@
+"""The step machine: every driver reports its framework's loop through these calls.
+
+Hooks are not paired. A skipped batch has no end, and a step that returns None has no backward. So each
+call only opens a phase, which lasts until the next one opens. The phase itself is kept in the native
+recorder alone, since that can open `forward` from inside torch's allocator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from lightning_memprof._core.recorder import SegmentRecorder
+from lightning_memprof._probes import settings
+from lightning_memprof._vocabulary import Phase
+
+
+class _Position(NamedTuple):
+    step: int
+    # Inside a fit, each validation batch is measured like a step, under the training step before it.
+    validation_batch: int | None = None
+
+
+class StepMachine:
+    def __init__(self, recorder: SegmentRecorder, after_batch: Callable[[], None]) -> None:
+        self._recorder = recorder
+        self._native = recorder.native
+        self._after_batch = after_batch
+        # The batches that have ended, without those of validation between training steps.
+        self.finished = 0
+        self.validating = False
+        self._validation_batches = 0
+        # None is set-up, whose rows are booked to step 0.
+        self._position: _Position | None = None
+        # The phase that each open interruption will return to.
+        self._interrupted: dict[Hashable, Phase] = {}
+
+    @property
+    def phase(self) -> Phase:
+        return self._native.phase()
+
+    def describe(self, job: settings.Settings) -> None:
+        settings.record(self._native, job)
+
+    def enter(self, phase: Phase) -> None:
+        """Opens `phase` in the open step. No interruption that is still open will return."""
+        self._interrupted.clear()
+        self._open(phase)
+
+    def await_forward(self) -> None:
+        """Until the next boundary, the first work inside a module's call opens `forward`."""
+        self._native.await_forward()
+
+    def has_found_forward(self) -> bool:
+        return self._native.has_found_forward()
+
+    def interrupt(self, phase: Phase, ticket: Hashable) -> None:
+        """Opens `phase` until `resume` is called with the same ticket."""
+        self._interrupted[ticket] = self.phase
+        self._open(phase)
+
+    def resume(self, ticket: Hashable) -> bool:
+        """Returns whether that ended the last open interruption."""
+        if ticket not in self._interrupted:
+            return False
+        self._open(self._interrupted.pop(ticket))
+        return not self._interrupted
+
+    def rest(self) -> None:
+        """No batch is being worked on."""
+        self.enter("between" if self.finished else "setup")
+
+    def reach_batch(self, phase: Phase) -> None:
+        """Some work on the next batch begins. The first such call after a batch's end opens a new step."""
+        if self.validating:
+            self._move(_Position(max(self.finished - 1, 0), self._validation_batches), "validation")
+        else:
+            self._move(_Position(self.finished), phase)
+
+    def see_batch(self, batch: object) -> None:
+        self._recorder.tagger.tag_batch(batch)
+
+    def see_gradients(self) -> None:
+        self._recorder.tagger.tag_gradients()
+
+    def end_batch(self, batch: object = None) -> None:
+        if self.validating:
+            self._validation_batches += 1
+        else:
+            self.finished += 1
+            self._native.finish_batch()
+        self.look_for_growth(batch)
+        self._after_batch()
+
+    def look_for_growth(self, batch: object = None) -> None:
+        """As at a batch's end, without counting a step."""
+        self._recorder.leak_search.end_batch(batch, self._recorder.tagger.batch_bytes)
+
+    def start_validation(self) -> None:
+        """Validation begins between two training steps."""
+        self.validating = True
+        self.enter("validation")
+
+    def end_validation(self) -> None:
+        self.validating = False
+        self._recorder.leak_search.end_epoch(validation=True)
+        if self.finished:
+            self._move(_Position(self.finished - 1), "between")
+        else:
+            self._move(None, "setup")
+
+    def end_epoch(self) -> None:
+        self.rest()
+        self._recorder.leak_search.end_epoch(validation=False)
+
+    def end_loop(self) -> None:
+        """To be called while the model is still on its device."""
+        self._recorder.leak_search.end_loop()
+        self._recorder.take_last_sample()
+
+    def start_traffic_sample(self, is_typical: Callable[[], bool]) -> None:
+        """Offers the step for the traffic estimate. Its end must be called in the same scope."""
+        if self._recorder.traffic is not None and is_typical():
+            self._recorder.traffic.begin(self.finished)
+
+    def end_traffic_sample(self, *, whole: bool) -> None:
+        if self._recorder.traffic is not None:
+            self._recorder.traffic.end(whole)
+
+    def _open(self, phase: Phase) -> None:
+        if self._recorder.gpus.counted and phase != self.phase:
+            self._recorder.gpus.read_counters()
+        self._native.enter(phase)
+
+    def _move(self, position: _Position | None, phase: Phase) -> None:
+        if position == self._position:
+            self.enter(phase)
+            return
+        self._interrupted.clear()
+        self._recorder.measure_step()
+        self._position = position
+        self._native.next_step(*(position or _Position(0)), phase)

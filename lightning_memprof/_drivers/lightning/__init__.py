@@ -1,0 +1,1 @@
+"""Records the stages of a Lightning Trainer."""

@@ -1,0 +1,143 @@
+"""The callback. It only forwards hooks: all state lives in a `LightningDriver` that `setup` makes."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING, Any
+
+from lightning_memprof import _faults
+from lightning_memprof._drivers.lightning import bases
+from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._options import Options
+
+if TYPE_CHECKING:
+    from lightning_memprof._drivers.lightning.driver import LightningDriver
+
+
+class MemProfCallback(bases.Callback):
+    """Records the memory of every rank to `<dirpath>/memprof/<run id>/`.
+
+    Args:
+        dirpath: Where the `memprof` folder goes. The default is the Trainer's log folder.
+        traffic: Estimate the bytes that each line reads and writes, on two early training steps,
+            which run slower.
+        tap: With False, torch's libraries are left unpatched. A GPU is then measured by torch's
+            counters at phase boundaries, with no lines, and the CPU is not measured.
+        log_metrics: Send peaks and totals to the Trainer's loggers, at its logging interval.
+    """
+
+    # Checkpoints can hold a pickle of the callback, so that names only what will never move.
+    __module__ = "lightning_memprof"
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        traffic: bool = False,
+        *,
+        tap: bool = True,
+        log_metrics: bool = True,
+    ) -> None:
+        bases.bind()
+        self._options = Options.checked(dirpath, traffic, tap, log_metrics)
+        self._driver: LightningDriver | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        left_out = ("_driver", *lightning_internals.INJECTED_INTO_CALLBACKS)
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        return state | {"_options": dataclasses.asdict(self._options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        bases.bind()
+        vars(self).update(state, _driver=None)
+        # The first release pickled an `Options`.
+        if isinstance(state["_options"], dict):
+            self._options = Options(**state["_options"])
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        first = next(
+            callback for callback in [*trainer.callbacks, self] if isinstance(callback, MemProfCallback)
+        )
+        if first is not self:
+            return
+        if self._driver is not None:
+            self._driver.segment.abandon()
+        self._driver = None
+        try:
+            from lightning_memprof._drivers.lightning.driver import LightningDriver
+
+            self._driver = LightningDriver(trainer, pl_module, stage, self._options)
+        except BaseException as error:
+            _faults.warn_stopped(error)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end(exception)
+
+    def _end(self, exception: BaseException | None) -> None:
+        driver, self._driver = self._driver, None
+        if driver is not None:
+            driver.segment.end(exception)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver is not None:
+            self._driver.loop_start()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver is not None:
+            self._driver.epoch_end()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver is not None:
+            self._driver.loop_end()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver is not None:
+            self._driver.validation_start()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver is not None:
+            self._driver.validation_end()
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._driver is not None:
+            self._driver.batch_start(batch)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any = None, batch: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._driver is not None:
+            self._driver.batch_end(batch)
+
+    on_test_start = on_predict_start = on_train_start
+    on_test_end = on_predict_end = on_train_end
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end
+
+    def on_before_zero_grad(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._driver is not None:
+            self._driver.backward_start()
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._driver is not None:
+            self._driver.backward_start()
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._driver is not None:
+            self._driver.backward_end()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._driver is not None:
+            self._driver.optimizer_start()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._driver is not None:
+            self._driver.checkpoint_seen()
+
+
+# LightningCLI checks the class before it makes an instance.
+bases.bind()

@@ -1,0 +1,74 @@
+"""What the diagnoses need to know of a Trainer: where its objects are, and how it is set up."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._probes.settings import Settings
+from lightning_memprof._tensors import storages
+from lightning_memprof._tensors.holders import Root
+from lightning_memprof._vocabulary import StageKind
+
+
+def roots(trainer: Any, model: Any) -> list[Root]:
+    loops = lightning_internals.loops_of(trainer)
+    return [
+        Root("trainer.optimizers", trainer.optimizers, "optimizer", "model"),
+        *(
+            Root(f"trainer.{name}", loaders, "loader", "dataset")
+            for name, loaders in lightning_internals.loaders_of(trainer)
+        ),
+        Root("model", model, "model"),
+        Root("datamodule", getattr(trainer, "datamodule", None), "data_module", "dataset"),
+        *(Root(f"trainer.callbacks[{type(each).__name__}]", each, "callback") for each in trainer.callbacks),
+        Root("trainer.strategy", trainer.strategy, "trainer", "model"),
+        *(
+            Root(f"trainer.{name}", loop, "predictions" if loop is trainer.predict_loop else "trainer")
+            for name, loop in loops
+        ),
+        Root("trainer", trainer, "trainer"),
+    ]
+
+
+def settings(trainer: Any, stage: StageKind, batch: Any) -> Settings:
+    mixed = str(trainer.precision).endswith("mixed")
+    if stage != "fit":
+        batches = {
+            "validate": "num_val_batches",
+            "test": "num_test_batches",
+            "predict": "num_predict_batches",
+        }
+        steps = _count(getattr(trainer, batches.get(stage, ""), math.inf))
+        return Settings(None, steps, None, steps, mixed)
+    epoch = _count(trainer.num_training_batches)
+    limits = []
+    if epoch is not None and (trainer.max_epochs or -1) >= 0:
+        limits.append((trainer.max_epochs - trainer.current_epoch) * epoch)
+    if trainer.max_steps >= 0:
+        limits.append((trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+    size = _batch_size(trainer.train_dataloader, batch)
+    return Settings(
+        size, epoch, _count(trainer.num_val_batches), _count(min(limits, default=math.inf)), mixed
+    )
+
+
+def _count(batches: float | list[float]) -> int | None:
+    total = sum(batches) if isinstance(batches, list) else batches
+    return int(total) if 0 < total < 2**62 else None
+
+
+def _batch_size(loader: Any, batch: Any) -> int | None:
+    with torch_internals.without_torch_function():
+        tensors = storages.tensors_in(batch, "", objects=True)
+        shapes = [tuple(tensor.shape) for _, tensor in tensors if not tensor.is_nested and tensor.dim() > 0]
+    leading = Counter(int(shape[0]) for shape in shapes)
+    told = storages.attributes(loader).get("batch_size")
+    if type(told) is not int:
+        return next((size for size, _ in leading.most_common(1) if size > 0), None)
+    # A dataset that is smaller than one batch.
+    short = len(leading) == 1 and 0 < min(leading) < told and not any(told in shape for shape in shapes)
+    return min(leading) if short else told

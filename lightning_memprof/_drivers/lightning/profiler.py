@@ -1,0 +1,72 @@
+"""What `Trainer(profiler="memlab")` stands for."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lightning_memprof._drivers.lightning import bases
+from lightning_memprof._drivers.lightning.callback import MemProfCallback
+from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._options import Options
+
+
+class MemLabProfiler(bases.Profiler):
+    """Records as `MemProfCallback` does, with traffic, and prints annotated source after each stage.
+
+    It takes the callback's arguments. If the Trainer also has such a callback, there is one
+    recording: in the callback's `dirpath` if it gives one, and with traffic if either asks for it.
+    """
+
+    # Checkpoints can hold a pickle of the profiler, so that names only what will never move.
+    __module__ = "lightning_memprof"
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        traffic: bool = True,
+        *,
+        tap: bool = True,
+        log_metrics: bool = True,
+    ) -> None:
+        # Lightning's base class may only be bound later, so its `__init__` is not called, and
+        # every method that relies on that is overridden.
+        self.dirpath = self.filename = None
+        self._callback = MemProfCallback(dirpath, traffic, tap=tap, log_metrics=log_metrics)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        bases.bind()
+        vars(self).update(state)
+
+    def __del__(self) -> None:
+        pass
+
+    def _attach(self, trainer: Any) -> None:
+        if not any(isinstance(callback, MemProfCallback) for callback in trainer.callbacks):
+            lightning_internals.add_callback(trainer, self._callback)
+
+    def _combined_with(self, theirs: Options) -> Options:
+        ours = self._callback._options
+        return Options(
+            theirs.dirpath or ours.dirpath,
+            theirs.traffic or ours.traffic,
+            theirs.tap and ours.tap,
+            theirs.log_metrics and ours.log_metrics,
+        )
+
+    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        self.dirpath = log_dir
+        # Already done when the Trainer was made, unless the entry points are not installed.
+        self._attach(lightning_internals.trainer_of_profiler(self))
+
+    def start(self, action_name: str) -> None:
+        pass
+
+    def stop(self, action_name: str) -> None:
+        pass
+
+    def describe(self) -> None:
+        pass
+
+    def teardown(self, stage: str | None) -> None:
+        pass

@@ -1,0 +1,63 @@
+"""Gives a Trainer's run its id and its folder. All the stages of one Trainer are one run."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from lightning_memprof._core import script_run
+from lightning_memprof._drivers.lightning import bases
+from lightning_memprof._storage import runs
+from lightning_memprof._storage.upload import Spool
+
+
+@dataclass
+class Run:
+    id: str
+    folder: str | None = None
+    # Set if the Trainer is part of a script's recording, whose folder then wins.
+    root: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled with its Trainer, which must load whatever becomes of this class."""
+        return SimpleNamespace, (), vars(self)
+
+
+def of(trainer: Any) -> Run:
+    """First called in the launching process, since spawned workers hand nothing back to it."""
+    run: Run = vars(trainer).setdefault("_memprof_run", Run(runs.new_id()))
+    if run.root is None and (script := script_run.destination()) is not None:
+        run.root, run.id = script.root, script.run_id or run.id
+    return run
+
+
+def locate(trainer: Any, dirpath: str | None) -> tuple[str, str, Spool | None]:
+    """Returns the run's id, the local folder to write to, and the spool if that folder is one."""
+    run = of(trainer)
+    dirpath, log_dir = run.root or dirpath, _log_dir(trainer)
+    if trainer.world_size > 1 and (store := runs.default_store()) is not None:
+        agreed = runs.agree(store, "stages", trainer.global_rank, json.dumps([run.id, log_dir]))
+        run.id, log_dir = json.loads(agreed)
+    folder, spool = runs.place(dirpath or log_dir, run.id, trainer.global_rank)
+    if spool is None and (run.folder is None or Path(run.folder).name != run.id):
+        # Each stage of a forked job gets a new `version_N` folder, and the run stays in its first.
+        earlier = folder.parents[1].parent.glob(f"version_*/memprof/{run.id}") if dirpath is None else ()
+        run.folder = str(min(earlier, default=folder))
+    return run.id, run.folder or str(folder), spool
+
+
+def _log_dir(trainer: Any) -> str:
+    """`trainer.log_dir`, which cannot be read here because it is a broadcast."""
+    profiler = trainer.profiler
+    if isinstance(profiler, bases.Profiler) or type(profiler).__name__ == "PassThroughProfiler":
+        # Lightning has just handed it the broadcast value. Another profiler may have its own.
+        folder = profiler.dirpath
+    elif logger := trainer.logger:
+        versioned = any(base.__name__ in ("TensorBoardLogger", "CSVLogger") for base in type(logger).__mro__)
+        folder = logger.log_dir if versioned else logger.save_dir
+    else:
+        folder = None
+    return str(folder or trainer.default_root_dir)

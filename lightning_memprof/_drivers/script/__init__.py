@@ -1,0 +1,1 @@
+"""Records code that is not inside a Trainer, for `record()` and the `run` command."""

@@ -1,0 +1,62 @@
+"""`lightning-memprof run`. It becomes `python SCRIPT`, with `startup/` on the path."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from lightning_memprof._core import script_run
+from lightning_memprof._drivers.script.exits import ExitWatch
+from lightning_memprof._storage import urls
+
+# The rank that the nearest recorded ancestor has. Its helper processes inherit that, and are not ranks.
+_CLAIM_VARIABLE = "LIGHTNING_MEMPROF_CLAIM"
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK")
+
+
+def run(arguments: list[str]) -> NoReturn:
+    parser = argparse.ArgumentParser(
+        "lightning-memprof run",
+        description="Records an unmodified script from its first allocation, with or without Lightning.",
+        epilog="With torchrun: torchrun --nproc-per-node 2 -m lightning_memprof run train.py",
+    )
+    parser.add_argument("--dir", default=".", help="where the memprof folder goes (default: here)")
+    parser.add_argument("script", help="the Python file")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    options = parser.parse_args(arguments)
+    if not Path(options.script).exists():
+        is_python = Path(options.script).name.startswith("python")
+        hint = ". Leave that word out, as in `lightning-memprof run train.py`" if is_python else ""
+        parser.error(f"there is no script {options.script!r}{hint}")
+    # From the script's name on, as typed: argparse would drop a `--` after it.
+    first = len(arguments) - len(options.args) - 1
+    command = arguments[first if arguments[first] == options.script else first - 1 :]
+    path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    added = {script_run.ROOT_VARIABLE: urls.absolute(options.dir), "PYTHONPATH": os.pathsep.join(path)}
+    os.execve(sys.executable, [sys.executable, *command], os.environ | added | {_CLAIM_VARIABLE: ""})
+
+
+def start() -> None:
+    """Called in the script's process and in its descendants, when each has imported torch."""
+    claim = ",".join(os.environ.get(name, "0") for name in _RANK_VARIABLES)
+    if os.environ.get(_CLAIM_VARIABLE) == claim or "--multiprocessing-fork" in sys.orig_argv:
+        return
+    os.environ[_CLAIM_VARIABLE] = claim
+    from lightning_memprof._drivers.script.session import Session
+
+    session = Session(os.environ[script_run.ROOT_VARIABLE])
+    exits = ExitWatch()
+
+    @atexit.register
+    def close() -> None:
+        # Where Python leaves the exception that ended the script. Raising it shows us its frames.
+        if (exception := getattr(sys, "last_value", None)) is None:
+            return session.close(exits.uncaught)
+        try:
+            raise exception
+        except BaseException:
+            return session.close(exception)

@@ -1,0 +1,152 @@
+"""Maps a plain loop's module calls, backward and optimizers to steps and phases."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_memprof._core.identity import Identity
+from lightning_memprof._core.segment import Segment, event
+from lightning_memprof._drivers.script.clock import StepClock
+from lightning_memprof._drivers.script.models import Models
+from lightning_memprof._internals.lightning import LIBRARY
+from lightning_memprof._options import Options
+from lightning_memprof._probes.settings import Settings
+from lightning_memprof._storage.upload import Spool
+from lightning_memprof._tensors.holders import Root
+from lightning_memprof._vocabulary import Phase, Status
+
+_OPTIONS = Options(dirpath=None, traffic=False, tap=True, log_metrics=False)
+# A loop that makes a new optimizer in each step must not search all objects for models each time.
+_MAX_SEARCHES = 32
+_MAX_EARLY_SEARCHES = 4
+_NO_STEPS = (
+    "The script made no step, so growth was not followed. In a loop with no backward, call step() on what "
+    "record() gives. If it trains in spawned workers, call record() inside them"
+)
+
+
+class ScriptDriver:
+    # A script runs Lightning's code too, around its Trainers' stages.
+    libraries = (LIBRARY,)
+
+    def __init__(self, identity: Identity, spool: Spool | None, stage: Segment | None) -> None:
+        """`stage` is the Trainer's stage that is just ending, if the script goes on from one."""
+        self.model = Models()
+        self._optimizers = weakref.WeakSet[Any]()
+        self._clock = StepClock()
+        self._searches = 0
+        self._early_searches = 0
+        self._saw_backward = False
+        # What a stage leaves behind is no part of any set-up.
+        self.segment = Segment(
+            identity, self, _OPTIONS, spool, earlier=stage, phase="setup" if stage is None else "between"
+        )
+        self._steps = self.segment.steps
+        self._steps.describe(Settings())
+        self._steps.await_forward()
+
+    def optimizers(self) -> Sequence[Any]:
+        return list(self._optimizers)
+
+    def roots(self) -> Sequence[Root]:
+        return [Root("optimizers", self.optimizers(), "optimizer", "model")]
+
+    def detach(self, status: Status) -> None:
+        if self._searches == 0:
+            self._find_models()
+        if self._steps.finished:
+            # The optimizer's step ended the last step, and the rest of that turn may have kept something.
+            self._steps.look_for_growth()
+        self._steps.end_loop()
+
+    @event
+    def note_no_steps(self) -> None:
+        self.segment.recorder.native.note("script", _NO_STEPS)
+
+    @event
+    def backward_start(self) -> None:
+        self._clock.work_began()
+        self._steps.enter("backward")
+        if not self._saw_backward:
+            self._saw_backward = True
+            self._clock.first_backward()
+            self._steps.describe(Settings())
+            self._find_models()
+
+    @event
+    def backward_end(self) -> None:
+        self._steps.see_gradients()
+        if self._clock.ends_at_backward():
+            self._end_step()
+        else:
+            self._steps.await_forward()
+
+    @event
+    def optimizer_made(self) -> None:
+        """Its model exists by now, and step 0's forward only has the modules that are named before it."""
+        if not self._saw_backward and self._early_searches < _MAX_EARLY_SEARCHES:
+            self._early_searches += 1
+            self.model.find()
+            # Their tensors are not tagged yet: a tag stays, and a later model would change their paths.
+            self.segment.recorder.tagger.name_modules()
+
+    @event
+    def optimizer_used(self, optimizer: Any, *, in_backward: bool) -> None:
+        self._clock.optimizer_used(in_backward=in_backward)
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            if not in_backward:
+                self._find_models()
+
+    @event
+    def optimizer_start(self) -> None:
+        self._steps.enter("optimizer")
+
+    @event
+    def optimizer_end(self) -> None:
+        self._steps.enter("forward")
+
+    @event
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        if self._clock.ends_at_optimizer(optimizer):
+            self._end_step()
+        elif self._clock.by_hand:
+            self._steps.enter("between")
+            self._steps.await_forward()
+        else:
+            self._steps.enter("forward")
+
+    @event
+    def step_by_hand(self) -> None:
+        if self._clock.ends_by_hand(self._steps.finished):
+            if self._searches == 0:
+                self._find_models()
+            self._end_step()
+
+    @event
+    def phase_start(self, phase: Phase, ticket: object) -> None:
+        self._clock.work_began()
+        self._steps.interrupt(phase, ticket)
+
+    @event
+    def phase_end(self, ticket: object) -> None:
+        if self._steps.resume(ticket):
+            self._steps.await_forward()
+
+    def _end_step(self) -> None:
+        self._clock.step_ended()
+        self._steps.end_batch()
+        # In a loop that calls no module, nothing could tell getting the batch from working on it.
+        if self._steps.has_found_forward():
+            self._steps.reach_batch("data")
+            self._steps.await_forward()
+        else:
+            self._steps.reach_batch("forward")
+
+    def _find_models(self) -> None:
+        self._searches += 1
+        if self._searches <= _MAX_SEARCHES:
+            self.model.find()
+            self.segment.recorder.tagger.refresh()

@@ -1,0 +1,67 @@
+"""`lightning_memprof.record()`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, cast, get_args
+
+from lightning_memprof._options import Options
+from lightning_memprof._vocabulary import Phase
+
+if TYPE_CHECKING:
+    from lightning_memprof._drivers.script.driver import ScriptDriver
+
+
+def _driver() -> ScriptDriver | None:
+    from lightning_memprof._drivers.script import session
+
+    return None if (running := session.current()) is None else running.driver()
+
+
+class Recording:
+    """What `record()` gives. Inside a Trainer's stage, its calls do nothing."""
+
+    def step(self) -> None:
+        """Ends a step. From the first call on, the optimizer's step no longer does."""
+        if (driver := _driver()) is not None:
+            driver.step_by_hand()
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        """Opens a phase. Used in a `with` statement, it also returns to the phase before."""
+        if name not in get_args(Phase):
+            raise ValueError(f"{name!r} is not a phase. The phases are {', '.join(get_args(Phase))}.")
+        block, ticket = ExitStack(), object()
+        if (driver := _driver()) is not None:
+            driver.phase_start(cast(Phase, name), ticket)
+            # After an exception the phase stays open, so that the report names the one that failed.
+            block.push(lambda failure, *_: driver.phase_end(ticket) if failure is None else None)
+        return block
+
+
+def record(dirpath: str | os.PathLike[str] = ".") -> AbstractContextManager[Recording]:
+    """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
+
+    Inside another `record()`, or under the `run` command, it is part of that recording.
+    """
+    return _record(Options.checked(dirpath, False, True, False).dirpath or ".")
+
+
+@contextmanager
+def _record(root: str) -> Iterator[Recording]:
+    # Under the `run` command, this import is what starts the recording.
+    import torch  # noqa: F401
+
+    from lightning_memprof._drivers.script.session import Session, current
+
+    if (outer := current()) is not None and outer.is_ours():
+        yield Recording()
+        return
+    session = Session(root)
+    try:
+        yield Recording()
+    except BaseException as exception:
+        session.close(exception)
+        raise
+    session.close(None)

@@ -1,0 +1,100 @@
+"""A script's recording from its start to its end: one segment before each Trainer's stage, and one after."""
+
+from __future__ import annotations
+
+import os
+
+from lightning_memprof import _faults
+from lightning_memprof._core import script_run
+from lightning_memprof._core.identity import Identity
+from lightning_memprof._core.segment import Segment
+from lightning_memprof._drivers.script import ranks
+from lightning_memprof._drivers.script.driver import ScriptDriver
+from lightning_memprof._drivers.script.hooks import GlobalHooks
+from lightning_memprof._storage import runs, urls
+
+
+class Session:
+    def __init__(self, root: str) -> None:
+        self.root = urls.absolute(root)
+        self._pid = os.getpid()
+        self._driver: ScriptDriver | None = None
+        # They outlast a fault, which may come while torch is going through its table of hooks.
+        self._hooks: GlobalHooks | None = None
+        self._had_a_stage = False
+        script_run.current = self
+        self._begin(None)
+
+    def is_ours(self) -> bool:
+        """False in a forked child."""
+        return os.getpid() == self._pid
+
+    def fall_silent(self) -> None:
+        """In a forked child, where the hooks still fire. The recording goes on in the parent."""
+        if self._driver is not None:
+            self._driver.segment.is_open = False
+
+    def driver(self) -> ScriptDriver | None:
+        """None while a Trainer's stage runs, and in a forked child."""
+        return self._driver if self.is_ours() else None
+
+    def segment(self) -> Segment | None:
+        return None if (driver := self.driver()) is None else driver.segment
+
+    def pause(self) -> None:
+        self._had_a_stage = True
+        self._end(None)
+
+    def resume(self, stage: Segment) -> None:
+        if script_run.current is self and self._driver is None and self.is_ours():
+            self._begin(stage)
+
+    def close(self, exception: BaseException | None) -> None:
+        script_run.current = None
+        os.environ.pop(script_run.RUN_ID_VARIABLE, None)
+        ended_well = isinstance(exception, SystemExit) and not exception.code
+        self._end(None if ended_well else exception)
+
+    def _begin(self, stage: Segment | None) -> None:
+        try:
+            if stage is None:
+                known = ranks.find()
+                run_id = ranks.run_id(known)
+            else:
+                known = ranks.Ranks(
+                    stage.identity.global_rank, stage.identity.local_rank, stage.identity.world_size
+                )
+                run_id = stage.identity.run_id
+            # For the ranks that Lightning launches from this process.
+            os.environ[script_run.RUN_ID_VARIABLE] = run_id
+            if known is not None:
+                folder, spool = runs.place(self.root, run_id, known.global_rank)
+                identity = Identity(str(folder), run_id, *known, stage="script", framework="script")
+                self._driver = ScriptDriver(identity, spool, stage)
+                self._hooks = GlobalHooks(self._driver)
+        except BaseException as error:
+            _faults.warn_stopped(error)
+
+    def _end(self, exception: BaseException | None) -> None:
+        driver, hooks, self._driver, self._hooks = self._driver, self._hooks, None, None
+        if hooks is not None:
+            hooks.remove()
+        if driver is not None:
+            trained = driver.segment.steps.finished > 0
+            if not trained and not self._had_a_stage:
+                driver.note_no_steps()
+            # The Trainer's stages have printed their own summaries.
+            driver.segment.end(exception, quietly=self._had_a_stage and not trained and exception is None)
+
+
+def current() -> Session | None:
+    return script_run.current if isinstance(script_run.current, Session) else None
+
+
+def _after_fork() -> None:
+    if (session := current()) is not None:
+        session.fall_silent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,173 @@
+"""The private names of Lightning, and of torchmetrics, that this package relies on."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning_memprof._internals.library import Library, Marker
+from lightning_memprof._internals.python import package_of
+
+if TYPE_CHECKING:
+    import torch
+
+# The two packages are copies of each other, with separate classes.
+NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+
+_MARKERS = (
+    Marker("trainer/call.py", "_call_and_handle_interrupt", "lightning", "starts"),
+    Marker("trainer/trainer.py", "_run", "lightning", "starts"),
+    Marker("loops/optimization/automatic.py", "_optimizer_step", "optimizer.step", "starts"),
+    Marker("loops/optimization/automatic.py", "closure", "lightning", "starts"),
+    Marker("loops/optimization/automatic.py", "zero_grad_fn", "zero_grad", "starts"),
+    Marker("loops/optimization/automatic.py", "backward_fn", "backward", "starts"),
+    Marker("loops/fetchers.py", None, "dataloader", "names"),
+    Marker("utilities/data.py", "has_len_all_ranks", "dataloader", "names"),
+    Marker("strategies/strategy.py", "batch_to_device", "batch_to_device", "names"),
+    Marker("strategies/strategy.py", "teardown", "model_to_device", "names"),
+    Marker("strategies/", "model_to_device", "model_to_device", "names"),
+    Marker("trainer/trainer.py", "save_checkpoint", "checkpoint", "names"),
+    Marker("trainer/connectors/logger_connector/result.py", "metrics", "progress bar", "names"),
+    Marker("trainer/connectors/logger_connector/", None, "logging", "names"),
+    Marker("core/module.py", "log", "logging", "names"),
+    Marker("loggers/", None, "logging", "names"),
+    Marker("callbacks/progress/", None, "progress bar", "names"),
+    Marker("callbacks/model_checkpoint.py", None, "checkpoint", "names"),
+    Marker("callbacks/stochastic_weight_avg.py", None, "weight averaging", "names"),
+    Marker("callbacks/early_stopping.py", None, "early stopping", "names"),
+    Marker("loops/training_epoch_loop.py", "_broadcast_sigterm_tensor", "SIGTERM check", "names"),
+    Marker("strategies/", "barrier", "barrier", "names"),
+    Marker("overrides/distributed.py", "prepare_for_backward", "ddp", "communicates"),
+)
+LIBRARY = Library(
+    ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"), NAMESPACES, _MARKERS
+)
+
+# The profiler actions of Lightning's that are boundaries.
+Action = Literal[
+    "fit_start",
+    "fetch",
+    "before_transfer",
+    "transfer",
+    "step",
+    "training_batch",
+    "manual_optimizer_step",
+    "checkpoint",
+]
+# The last word of the names of Lightning's profiler actions, and what each action is.
+_ACTIONS: dict[str, Action] = {
+    "on_fit_start": "fit_start",
+    "train_dataloader_next": "fetch",
+    "val_next": "fetch",
+    "test_next": "fetch",
+    "predict_next": "fetch",
+    "on_before_batch_transfer": "before_transfer",
+    "batch_to_device": "transfer",
+    "training_step": "step",
+    "validation_step": "step",
+    "test_step": "step",
+    "predict_step": "step",
+}
+_BARE_ACTIONS: dict[str, Action] = {
+    "run_training_batch": "training_batch",
+    "optimizer_step": "manual_optimizer_step",
+    "save_checkpoint": "checkpoint",
+}
+
+_LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+
+# What Lightning sets on every callback. They are bound methods of the model.
+INJECTED_INTO_CALLBACKS = ("log", "log_dict")
+
+
+def action_kind(action: str) -> Action | None:
+    if action.startswith("["):
+        return _ACTIONS.get(action.rpartition(".")[2])
+    return _BARE_ACTIONS.get(action)
+
+
+def is_idle_action(profiler: object, action: str) -> bool:
+    """Whether Lightning itself began this action, on the profiler that stands for having none."""
+    kind = type(profiler)
+    idle = kind.__name__ == "PassThroughProfiler" and is_part_of_the_trainer(kind)
+    patched = not vars(profiler).keys().isdisjoint(("profile", "start", "stop")) if idle else False
+    return idle and not patched and (action.startswith("[") or action in _BARE_ACTIONS)
+
+
+def intercept_profiler_argument(namespace: str, prepare: Callable[[Any, Any], Any]) -> None:
+    """Lightning's table of profiler names is a local variable, so its function has to be wrapped."""
+    setup: Any = sys.modules[f"{namespace}.trainer.setup"]
+    original = setup._init_profiler
+    if getattr(original, "intercepted_by_memprof", False):
+        return
+
+    @functools.wraps(original)
+    def init_profiler(trainer: Any, profiler: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(trainer, prepare(trainer, profiler), *args, **kwargs)
+
+    vars(init_profiler)["intercepted_by_memprof"] = True
+    setup._init_profiler = init_profiler
+
+
+def add_callback(trainer: Any, callback: object) -> None:
+    """Keeps checkpoint callbacks last, as Lightning does."""
+    trainer.callbacks = trainer._callback_connector._reorder_callbacks([*trainer.callbacks, callback])
+
+
+def trainer_of_profiler(profiler: Any) -> Any:
+    """Only known from just before Lightning calls the profiler's `setup`."""
+    return profiler._lightning_module.trainer
+
+
+def only_tunes(trainer: Any) -> bool:
+    """Whether the Tuner began this stage, and will end it after its trials."""
+    finders = (
+        each for each in trainer.callbacks if type(each).__name__ in ("BatchSizeFinder", "LearningRateFinder")
+    )
+    return any(finder._early_exit for finder in finders)
+
+
+def only_accumulates(trainer: Any) -> bool:
+    """Whether the running batch ends without an optimizer step."""
+    return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
+
+
+def step_to_log(trainer: Any) -> int | None:
+    """The loggers' step, if Lightning is about to log the training batch that has just ended."""
+    step: int = trainer.fit_loop.epoch_loop._batches_that_stepped
+    # Asking Lightning takes several times as long as ruling most steps out.
+    if (step + 1) % (trainer.log_every_n_steps or 1) and not trainer.should_stop:
+        return None
+    return step if trainer._logger_connector.should_update_logs and not only_accumulates(trainer) else None
+
+
+def is_metric(kind: type) -> bool:
+    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    return any(base is metric for base in type.__getattribute__(kind, "__mro__"))
+
+
+def is_part_of_the_trainer(kind: type) -> bool:
+    return package_of(kind) in ("lightning", "pytorch_lightning")
+
+
+def loaders_of(trainer: Any) -> list[tuple[str, Any]]:
+    """The data loaders that are set up, and the iterators over them, which hold prefetched batches."""
+    names = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
+    return [
+        *((name, getattr(trainer, name)) for name in names),
+        *((f"{name}._data_fetcher", getattr(trainer, name)._data_fetcher) for name in _LOOPS),
+    ]
+
+
+def loops_of(trainer: Any) -> list[tuple[str, Any]]:
+    epochs = trainer.fit_loop.epoch_loop
+    inner = [("fit_loop.epoch_loop", epochs), ("fit_loop.epoch_loop.val_loop", epochs.val_loop)]
+    return [*((name, getattr(trainer, name)) for name in _LOOPS), *inner]
+
+
+def unwrapped_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """What `LightningModule.optimizers()` returns has no state of its own."""
+    inner: torch.optim.Optimizer = vars(optimizer).get("_optimizer", optimizer)
+    return inner

@@ -1,0 +1,274 @@
+"""The private names of torch that this package relies on."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from lightning_memprof._internals.library import Library, Marker
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from contextlib import AbstractContextManager
+    from types import CodeType
+
+    import torch
+
+Function = TypeVar("Function", bound="Callable[..., Any]")
+
+COMPILED = "torch.compile"
+
+_MARKERS = (
+    Marker("utils/data/", None, "dataloader", "names"),
+    Marker("optim/swa_utils.py", None, "weight averaging", "names"),
+    Marker("amp/grad_scaler.py", None, "grad scaler", "names"),
+    Marker("_inductor/", None, COMPILED, "names"),
+    Marker("_functorch/_aot_autograd/", None, COMPILED, "names"),
+    Marker("nn/parallel/distributed.py", None, "ddp", "communicates"),
+    Marker("distributed/fsdp/", None, "fsdp", "communicates"),
+    Marker("distributed/_composable/fsdp/", None, "fsdp", "communicates"),
+    Marker("_compile.py", None, "", "wraps"),
+    Marker("_dynamo/eval_frame.py", None, "", "wraps"),
+)
+LIBRARY = Library(("torch", "functorch", "triton"), ("torch",), _MARKERS)
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps torch.compile out of a function, which must use `compiler_switch` for what it calls.
+
+    `torch.compiler.disable` would import the compiler before the job has configured it, and costs more
+    than most hooks do.
+    """
+    skip_in_compiler(function.__code__)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The user's module inside DDP's or torch.compile's."""
+    import torch
+
+    wraps = isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
+    inner = vars(module).get("_modules", {}).get("module" if wraps else "_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """A wrapper that skips `Optimizer.__init__` has the methods, and not the tables behind them."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def hear_of_new_optimizers(hear: Callable[[], None]) -> Callable[[], None]:
+    """Returns how to stop. torch has no hook for this, but each optimizer calls one method as it is made."""
+    import torch
+
+    base, name = torch.optim.Optimizer, "_patch_step_function"
+    if (original := getattr(base, name, None)) is None:
+        return lambda: None
+
+    def wrapper(optimizer: torch.optim.Optimizer) -> None:
+        original(optimizer)
+        hear()
+
+    def undo() -> None:
+        if getattr(base, name) is wrapper:
+            setattr(base, name, original)
+
+    setattr(base, name, wrapper)
+    return undo
+
+
+def worker_process_name() -> str | None:
+    """What torch calls a data loader's worker, from version 2.5."""
+    import torch.multiprocessing
+
+    return "pt_data_worker" if hasattr(torch.multiprocessing, "_set_thread_name") else None
+
+
+def default_store() -> Any:
+    import torch.distributed
+
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def module_call_code() -> CodeType:
+    """The code that every module call runs, with the module as its first local variable."""
+    import torch
+
+    return torch.nn.Module._wrapped_call_impl.__code__
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_built(module: torch.nn.Module) -> bool:
+    """Whether `Module.__init__` has run, and the module is not TorchScript's."""
+    return isinstance(vars(module).get("_modules"), dict)
+
+
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    managed = ("_parameters", "_buffers", "_modules", "_trainer")
+    return {name: value for name, value in vars(module).items() if name not in managed}
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    """Keeps tensor subclasses and modes, which are users' code, from seeing our reads."""
+    import torch
+
+    disabled: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return disabled
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    import torch
+
+    state = vars(module)
+    dynamo = state.get("_compiled_call_impl") or state.get("_compiler_ctx") or "_orig_mod" in module._modules
+    return bool(dynamo) or isinstance(module, torch.jit.ScriptModule)
+
+
+def skip_in_compiler(code: CodeType) -> None:
+    """Makes torch.compile run this code as it is. Unlike `torch.compiler.disable`, it adds no frame."""
+    import torch
+
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(code)
+    else:
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+
+
+def compiler_switch() -> Callable[[Any], Any]:
+    """It sets what compiles this thread's new frames, or None for nothing, and returns what did."""
+    import torch
+
+    return torch._C._dynamo.eval_frame.set_eval_frame
+
+
+def dispatch_mode_class() -> type:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def current_dispatch_mode() -> object:
+    from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+    return _get_current_dispatch_mode()
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def running_autograd_node() -> int | None:
+    """The sequence number of the node that backward is running on this thread."""
+    import torch
+
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def newest_autograd_node() -> int:
+    import torch
+
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def graph_of(tensor: torch.Tensor) -> Any:
+    """`grad_fn`, past any property of a subclass."""
+    import torch
+
+    return vars(torch._C.TensorBase)["grad_fn"].__get__(tensor)
+
+
+def gradient_of(leaf: torch.Tensor) -> torch.Tensor | None:
+    import torch
+
+    gradient: torch.Tensor | None = vars(torch._C.TensorBase)["grad"].__get__(leaf)
+    return gradient
+
+
+def saved_by(node: Any) -> list[torch.Tensor] | None:
+    """What an autograd node holds, or None if this torch only shows that through the unpack hooks."""
+    import torch
+
+    held = list(getattr(node, "__dict__", {}).values())
+    for name in _saved_names(cast(type, type(node))):
+        saved = getattr(node, name)
+        for each in saved if type(saved) is tuple else (saved,):
+            if not hasattr(type(each), "data"):
+                return None
+            held.append(each.data)
+    if type(node).__name__ == "AccumulateGrad":
+        held.append(node.variable)
+    return [each for each in held if issubclass(type(each), torch.Tensor)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def storages_from_other_processes() -> int:
+    """How many of the storages that arrived through shared memory are still alive."""
+    cache = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
+    return sum(not reference.expired() for reference in list(dict.values(cache)))
+
+
+def allocator_settings() -> str:
+    """What the CUDA allocator was last told. Older versions of torch cannot say."""
+    import torch
+
+    # Asking earlier would make torch read its variables before the job has set them.
+    if not torch.cuda.is_initialized():
+        return ""
+    return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
+
+
+def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes as its code sees them, given its `__dict__`."""
+    tables = [attributes.pop(name, None) for name in ("_parameters", "_buffers", "_modules")]
+    return {
+        name: item for table in tables if issubclass(type(table), dict) for name, item in dict.items(table)
+    } | attributes
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The public accessors refuse a tensor that is not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def storage_has_other_users(storage: torch.UntypedStorage) -> bool:
+    """Whether anything holds it besides this Python object."""
+    import torch
+
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def cuda_stats(index: int) -> dict[str, Any]:
+    """`torch.cuda.memory_stats` without its flattening, which takes six times as long."""
+    import torch
+
+    return torch._C._cuda_memoryStats(index)
+
+
+def has_cuda_context(index: int) -> bool:
+    import torch
+
+    return torch._C._cuda_hasPrimaryContext(index)

@@ -1,0 +1,50 @@
+"""How much more memory a device could give to this process's tensors."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lightning_memprof import _native
+from lightning_memprof._internals import torch as torch_internals
+
+
+def record(recorder: _native.Recorder) -> None:
+    with suppress(OSError, LookupError):
+        recorder.set_capacity("cpu", *_of_host(), None)
+    # A GPU that has failed raises, and a pluggable allocator has no statistics.
+    with suppress(RuntimeError, LookupError):
+        # Only the current GPU: these calls would switch to another, or give it a context.
+        if torch.cuda.is_initialized() and torch_internals.has_cuda_context(
+            index := torch.cuda.current_device()
+        ):
+            recorder.set_capacity(f"cuda:{index}", *_of_gpu(index))
+
+
+def _of_host() -> tuple[int, bool]:
+    """The room, and whether a limit on the process sets it. The report applies the cgroup's limit later."""
+    available = _number("/proc/meminfo", "MemAvailable:") * 1024
+    limits = []
+    for limit, use in (("Max address space", "VmSize:"), ("Max data size", "VmData:")):
+        with suppress(LookupError):
+            limits.append(_number("/proc/self/limits", limit) - _number("/proc/self/status", use) * 1024)
+    room = min([available, *limits])
+    return max(room, 0), room < available
+
+
+def _number(file: str, name: str) -> int:
+    return int(re.findall(rf"^{name}\s+(\d+)", Path(file).read_text(errors="replace"), re.MULTILINE)[0])
+
+
+def _of_gpu(index: int) -> tuple[int, bool, int]:
+    """The room, whether a cap on the process sets it, and the bytes that are allocated."""
+    free, total = torch.cuda.mem_get_info(index)
+    stats = torch_internals.cuda_stats(index)
+    allocated, reserved = (stats[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes"))
+    # Before torch 2.6 a cap cannot be read.
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(index)
+    most = min(reserved + free, int(total * fraction))
+    return max(most - allocated, 0), most < reserved + free, allocated

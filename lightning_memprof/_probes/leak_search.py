@@ -1,0 +1,113 @@
+"""Decides when to walk Python's objects for the holders of growing memory.
+
+The recorder follows growth at next to no cost, and says when a walk would tell something new. A walk
+pauses training, so it also has to fit in a budget of time.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from lightning_memprof import _native
+from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._probes import capacity
+from lightning_memprof._probes.alarm import Alarm
+from lightning_memprof._tensors import holders
+from lightning_memprof._tensors.owners import Model
+
+# By then lazy state exists, and what set-up left behind has had its chance to go.
+_FIRST_WALK_BATCH = 3
+# After this many walks, they take at most one part in `_WALK_BUDGET` of the time.
+_FREE_WALKS = 6
+_WALK_BUDGET = 200
+# Growth that has passed this size gets a walk whatever the budget, and again whenever it has grown by
+# half: a fast leak leaves no time to wait.
+_ALWAYS_WORTH_A_WALK = 32 << 20
+_WORTH_AN_ALARM = 1 << 20
+# A loader's workers have filled their queues by this batch.
+_PREFETCHED_BY_BATCH = 8
+
+
+class LeakSearch:
+    def __init__(
+        self,
+        recorder: _native.Recorder,
+        model: Model,
+        roots: Callable[[], Sequence[holders.Root]],
+        foreign: tuple[str, ...],
+        alarm: Alarm,
+    ) -> None:
+        """The variables of code in the `foreign` folders are not the job's."""
+        self._recorder = recorder
+        self._growth = _native.Growth(recorder)
+        self._model = model
+        self._roots = roots
+        self._foreign = foreign
+        self._alarm = alarm
+        self._batches = 0
+        self._walks = 0
+        self._next_walk = 0.0
+        self._urgent_bytes = _ALWAYS_WORTH_A_WALK
+        self._walk_is_due = False
+        self._failures = 0
+        # The live storages that came from a loader's workers, at the last count.
+        self._received = 0
+        self._received_grew = False
+        gc.callbacks.append(_native.note_collection)
+
+    def close(self) -> None:
+        with suppress(ValueError):
+            gc.callbacks.remove(_native.note_collection)
+        self._alarm.wait()
+
+    def end_batch(self, batch: object, batch_bytes: int) -> None:
+        self._batches += 1
+        self._walk_is_due |= self._growth.look(batch_bytes) or self._batches == _FIRST_WALK_BATCH
+        if self._batches.bit_count() == 1:
+            self._count_received()
+        if not self._walk_is_due:
+            return
+        grown = self._growth.suspect_bytes()
+        if self._walks < _FREE_WALKS or grown >= self._urgent_bytes or time.monotonic() >= self._next_walk:
+            self._urgent_bytes = max(self._urgent_bytes, grown * 3 // 2)
+            self._walk(batch)
+            if grown >= _WORTH_AN_ALARM:
+                self._alarm.check()
+
+    def end_epoch(self, *, validation: bool) -> None:
+        self._growth.end_epoch(validation)
+
+    def end_loop(self) -> None:
+        wanted = self._growth.look(None) or self._growth.suspect_bytes() > 0
+        if wanted or self._walk_is_due or self._received_grew or (self._batches > 0 and self._walks == 0):
+            self._walk()
+        else:
+            capacity.record(self._recorder)
+
+    def after_exception(self) -> bool:
+        """Walks if memory has run out since the last walk, or a walk is overdue. Returns whether it did."""
+        failures = self._growth.failures()
+        wanted = failures > self._failures or self._walk_is_due or self._received_grew
+        self._failures, self._received_grew = failures, False
+        if wanted:
+            self._walk()
+        return wanted
+
+    def _walk(self, batch: object = None) -> None:
+        started = time.monotonic()
+        capacity.record(self._recorder)
+        holders.record(self._growth, self._model, self._roots(), batch, self._foreign)
+        now = time.monotonic()
+        self._walks += 1
+        self._walk_is_due, self._next_walk = False, now + (now - started) * _WALK_BUDGET
+
+    def _count_received(self) -> None:
+        """The tap does not see what comes from a worker, so that is counted whenever the batches double."""
+        before, self._received = self._received, torch_internals.storages_from_other_processes()
+        grew = self._batches >= _PREFETCHED_BY_BATCH and self._received >= max(before * 3 // 2, before + 3)
+        # One more walk after the growth shows that it has stopped.
+        self._walk_is_due |= grew or self._received_grew
+        self._received_grew = grew

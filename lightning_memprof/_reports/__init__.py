@@ -1,0 +1,1 @@
+"""Reads recordings. Nothing here needs torch or Lightning."""

@@ -1,0 +1,146 @@
+"""What one Python object refers to, each with the text that leads there. No user code runs."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import inspect
+import sys
+from collections import UserDict, UserList, deque
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain, islice, pairwise
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType, TracebackType
+from typing import Any
+
+import torch
+
+from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._tensors import storages
+
+ANY = "[*]"
+CLOSURE = ".<closure>."
+CACHE = type(functools.cache(len))
+# A container that is no longer than this is a record, whose keys have a meaning.
+SHORT = 16
+# Of a longer container, this many items are taken from each end.
+_ENDS = 1024
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+
+Links = Iterable[tuple[str, Any]]
+
+
+def length(value: Any) -> int:
+    """The number of items of a built-in container, and otherwise 0."""
+    return next((base.__len__(value) for base in _CONTAINERS if issubclass(type(value), base)), 0)
+
+
+def links(value: Any) -> Links:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return _of_dict(value)
+    if issubclass(kind, tuple) and length(value) <= SHORT:
+        return [(f"[{index}]", item) for index, item in enumerate(tuple.__iter__(value))]
+    if issubclass(kind, _CONTAINERS):
+        return _of_collection(value)
+    if issubclass(kind, torch.nn.Module):
+        return _named(torch_internals.module_members(storages.attributes(value)))
+    if issubclass(kind, UserDict | UserList):
+        return [("", storages.attributes(value).get("data"))]
+    if issubclass(kind, type):
+        members = type.__getattribute__(value, "__dict__").items()
+        return _named({name: item for name, item in members if type(item) in (*_CONTAINERS, torch.Tensor)})
+    if issubclass(kind, ModuleType):
+        return ()
+    return chain(_of_runtime(value), _named(storages.attributes(value)))
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A function's local variables."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED or (sys.version_info < (3, 13) and _calls_locals(code)):
+        return {}
+    # A debugger would fill the frame's copy again, and that would outlive the variables.
+    if sys.version_info < (3, 13) and frame.f_trace is not None:
+        return {}
+    scope = frame.f_locals
+    found = dict(scope)
+    if sys.version_info < (3, 13):
+        # It is a copy that the frame keeps, and would keep tensors alive after their `del`.
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            scope.pop(name, None)
+    return found
+
+
+def _calls_locals(code: CodeType) -> bool:
+    """Reading `f_locals` would then change the dictionary that the function got."""
+    names = {"locals", "vars"}.intersection(code.co_names)
+    return bool(names) and any(
+        load.opname == "LOAD_GLOBAL" and load.argval in names and "CALL" in call.opname and call.arg == 0
+        for load, call in pairwise(dis.get_instructions(code))
+    )
+
+
+def _named(members: dict[str, Any]) -> Links:
+    """Public names come first, since the first way to an object names it."""
+    found = [(f".{name}", item) for name, item in members.items() if type(name) is str]
+    return sorted(found, key=lambda link: link[0].startswith("._"))
+
+
+def _of_dict(value: Any) -> Links:
+    items = dict.items(value)
+    if len(items) > SHORT:
+        ends = list(islice(items, _ENDS)) + list(
+            islice(reversed(items), min(max(len(items) - _ENDS, 0), _ENDS))
+        )
+        return [(ANY, part) for key, item in ends for part in (item, key)]
+    return [
+        link
+        for key, item in list(items)
+        # A key with a digit in it is most likely one of a series.
+        for link in (
+            [(f'["{key}"]', item)]
+            if type(key) is str and not any(map(str.isdigit, key))
+            else [(ANY, item), (ANY, key)]
+        )
+    ]
+
+
+def _of_collection(value: Any) -> Links:
+    base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
+    items = list(islice(base.__iter__(value), _ENDS))
+    if base in (list, deque):
+        items += islice(base.__reversed__(value), min(base.__len__(value) - len(items), _ENDS))
+    return [(ANY, item) for item in items]
+
+
+def _of_runtime(value: Any) -> Links:
+    """The references that the interpreter keeps outside any `__dict__`."""
+    kind = type(value)
+    if kind is FunctionType:
+        found = [(".__defaults__", value.__defaults__)]
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):
+                found.append((CLOSURE + name, cell.cell_contents))
+        return found
+    if kind is MethodType:
+        return [(".__self__", value.__self__)]
+    if kind is functools.partial:
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if kind is CACHE:
+        return [(f".<cache>{ANY}", item) for item in gc.get_referents(value)[: 2 * _ENDS]]
+    if kind is GeneratorType:
+        return [("", value.gi_frame)]
+    if issubclass(kind, BaseException):
+        names = ("__traceback__", "__context__", "args")
+        return [(f".{name}", vars(BaseException)[name].__get__(value)) for name in names]
+    if kind is TracebackType:
+        frames: list[tuple[str, Any]] = []
+        while value is not None and len(frames) < _ENDS:
+            frames.append(("", value.tb_frame))
+            value = value.tb_next
+        return frames
+    if kind is FrameType:
+        return [(f".<{value.f_code.co_name}>.{name}", item) for name, item in variables(value).items()]
+    return ()

@@ -1,0 +1,113 @@
+"""Finds the storages behind tensors and containers, keeping nothing alive and running no user code."""
+
+from __future__ import annotations
+
+from collections import UserDict, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from lightning_memprof._internals import torch as torch_internals
+
+_MAX_DEPTH = 4
+_MAX_OBJECTS = 1024
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NOT_DATA = (type, ModuleType, FunctionType, MethodType, torch.nn.Module, str, bytes, int, float)
+
+
+def tensors_in(root: Any, name: str, *, objects: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a container, each with its path. With `objects`, attributes are followed too."""
+    queue = deque([(root, name, 0)])
+    room = _MAX_OBJECTS
+    while queue:
+        value, path, depth = queue.popleft()
+        if issubclass(type(value), torch.Tensor):
+            yield path, value
+        elif depth < _MAX_DEPTH and not issubclass(type(value), _NOT_DATA):
+            children = list(islice(_children(value, objects), room))
+            room -= len(children)
+            queue.extend((child, path + suffix, depth + 1) for suffix, child in children)
+
+
+def _children(value: Any, objects: bool) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, UserDict):
+        value, kind = attributes(value).get("data", {}), dict
+    if issubclass(kind, dict):
+        return ((subscript(key), child) for key, child in dict.items(value))
+    for sequence in (list, tuple, deque):
+        if issubclass(kind, sequence):
+            return ((f"[{index}]", child) for index, child in enumerate(sequence.__iter__(value)))
+    return ((f".{key}", child) for key, child in (attributes(value) if objects else {}).items())
+
+
+def subscript(key: Any) -> str:
+    if type(key) is str:
+        return f'["{key}"]'
+    return f"[{key}]" if type(key) is int else "[...]"
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Its `__dict__` and its slots, read without `__getattr__` or any property."""
+    found: dict[str, Any] = {}
+    for base in reversed(type.__getattribute__(type(value), "__mro__")):
+        members = type.__getattribute__(base, "__dict__")
+        if type(own := members.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
+            # A proxy that is written in C may forward even this, and give anything.
+            with suppress(Exception):
+                found.update(dict.items(own.__get__(value)))
+        for name, member in members.items() if "__slots__" in members else ():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    found[name] = member.__get__(value)
+    return found
+
+
+def dense_parts(tensor: torch.Tensor, depth: int = 0) -> list[torch.Tensor]:
+    """The ordinary tensors that hold this one's data: a DTensor's local shard, a sparse one's parts."""
+    if type(tensor) not in _PLAIN and hasattr(type(tensor), "__tensor_flatten__"):
+        inner = [value for value in attributes(tensor).values() if issubclass(type(value), torch.Tensor)]
+        return [part for value in inner if depth < _MAX_DEPTH for part in dense_parts(value, depth + 1)]
+    layout = tensor.layout
+    if layout is torch.strided:
+        return [tensor]
+    if layout is torch.sparse_coo:
+        return torch_internals.coo_parts(tensor)
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    return []
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where a dense tensor's storage starts, or 0 if it has no memory."""
+    try:
+        # `untyped_storage()` would attach a Python object to the storage for the rest of its life.
+        first = tensor.data_ptr()
+        return max(first - int(tensor.storage_offset()) * tensor.element_size(), 0) if first else 0
+    except RuntimeError:
+        return 0
+
+
+def on_the_cpu(tensor: torch.Tensor) -> tuple[int | None, bool]:
+    """The size of a dense tensor's storage if it is on the CPU, and whether that is shared memory."""
+    if not tensor.is_cpu:
+        return None, False
+    storage = tensor.untyped_storage()
+    return storage.nbytes(), storage.is_shared()
+
+
+def reports_its_free(tensor: torch.Tensor) -> bool:
+    """Whether torch's default CPU allocator made this storage.
+
+    A worker's batch, a NumPy array, a mapped file and pinned memory never tell the tap that they
+    are gone. Counting one as live would be a leak that does not exist.
+    """
+    storage = tensor.untyped_storage()
+    pinned = torch.cuda.is_initialized() and tensor.is_pinned()
+    return storage.resizable() and not storage.is_shared() and not pinned

@@ -1,0 +1,98 @@
+"""Runs the product as a user does, and reads what it wrote."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
+ROOT = TESTS.parent
+SCENARIOS = SUPPORT / "scenarios"
+MIB = 1 << 20
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+
+
+def cli(*arguments, check=True):
+    command = [sys.executable, "-m", "lightning_memprof", *map(str, arguments)]
+    # Away from the checkout, so that the installed package is the one that runs.
+    done = subprocess.run(command, capture_output=True, text=True, cwd=SUPPORT, check=False)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def merge(folder, *arguments):
+    return json.loads(cli("merge", folder, "--format", "json", *arguments).stdout)
+
+
+def device(report, rank=0):
+    """The training device of a rank."""
+    return report["ranks"][rank]["devices"][0]
+
+
+def table(folder, name, rank=0):
+    files = sorted(Path(folder).glob(f"**/rank={rank}/{name}-*.parquet"))
+    return [row for file in files for row in pq.ParquetFile(file).read().to_pylist()]
+
+
+def line_of(file, mark):
+    """The number of the one line that ends with the comment `# <mark>`."""
+    lines = Path(file).read_text().splitlines()
+    (number,) = [number for number, text in enumerate(lines, 1) if text.endswith(f"# {mark}")]
+    return number
+
+
+def row_at(rows, file, mark):
+    (row,) = [row for row in rows if (row["file"], row["line"]) == (str(file), line_of(file, mark))]
+    return row
+
+
+def labelled(rows, label):
+    (row,) = [row for row in rows if row["label"] == label]
+    return row
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def start(script, *arguments, **options):
+    return start_python(SCENARIOS / script, *arguments, **options)
+
+
+def start_python(*arguments, env=None, path=(), **options):
+    loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    path = os.pathsep.join(filter(None, [*map(str, path), str(SUPPORT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | loopback | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def run(script, *arguments, **options):
+    return python(SCENARIOS / script, *arguments, **options)
+
+
+def python(*arguments, check=True, **options):
+    process = start_python(*arguments, **options)
+    stdout, stderr = process.communicate()
+    assert not check or process.returncode == 0, stderr
+    assert "lightning-memprof stopped" not in stderr, stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def assert_peak_adds_up(peak):
+    assert sum(peak["by_category"].values()) == peak["bytes"]
+    for rows in (peak["by_line"], peak["by_module"]):
+        sizes = [row["bytes"] for row in rows]
+        assert sum(sizes) == peak["bytes"]
+        assert sizes == sorted(sizes, reverse=True)
