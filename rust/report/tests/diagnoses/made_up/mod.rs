@@ -1,0 +1,234 @@
+//! Builds the recording of a job that never ran.
+//!
+//! A site is written as it is printed: `"train.py:41"` or `"[backward]"`. It is in the forward phase unless
+//! [`MadeUp::site`] says otherwise. A suffix, as in `"train.py:41#2"`, makes another site on the same line.
+//! Rows go to the training device, or to the device last given to [`MadeUp::on`].
+
+mod evidence;
+mod samples;
+
+use std::path::Path;
+
+pub use evidence::block;
+use memprof_format::tables::{
+    AllocatorRow, CapacityRow, CollectedRow, DeviceRow, GpuRow, GpuSampleRow, GrowthRow, HolderRow,
+    HostSampleRow, PeakRow, PhaseRow, ProgressRow, ScalingRow, SegmentRow, SettingsRow, ShortageRow, SiteRow,
+    SiteTotalRow, StackRow, TransferRow,
+};
+use memprof_format::{
+    Device, Error, Frame, JOURNAL_LIMIT, Micros, Phase, Rank, SegmentWriter, SiteId, Source, StackId, Status,
+    Step,
+};
+use memprof_report::{Report, merge};
+
+pub const KIB: i64 = 1 << 10;
+pub const MIB: i64 = 1 << 20;
+pub const GIB: i64 = 1 << 30;
+/// The steps that a stage runs, unless [`MadeUp::steps`] says otherwise.
+pub const STEPS: i64 = 20;
+/// The process id of rank 0. The other ranks count up from it.
+pub const PID: i64 = 100;
+
+/// One stage on one rank, with the stages and ranks that were put before it by [`Self::and`].
+pub struct MadeUp {
+    earlier: Vec<MadeUp>,
+    identity: SegmentRow,
+    progress: ProgressRow,
+    devices: Vec<Device>,
+    /// The number of the open walk, and the batches that had ended by then if not all had.
+    walk: (i32, Option<i64>),
+    site_names: Vec<&'static str>,
+    rows: MadeUpRows,
+}
+
+#[derive(Default)]
+struct MadeUpRows {
+    settings: SettingsRow,
+    sites: Vec<SiteRow>,
+    stacks: Vec<StackRow>,
+    totals: Vec<SiteTotalRow>,
+    phases: Vec<PhaseRow>,
+    peaks: Vec<PeakRow>,
+    growth: Vec<GrowthRow>,
+    collected: Vec<CollectedRow>,
+    holders: Vec<HolderRow>,
+    shortages: Vec<ShortageRow>,
+    capacity: Vec<CapacityRow>,
+    scaling: Vec<ScalingRow>,
+    transfers: Vec<TransferRow>,
+    host: Vec<HostSampleRow>,
+    allocator: Vec<AllocatorRow>,
+    gpus: Vec<GpuRow>,
+    gpu_samples: Vec<GpuSampleRow>,
+}
+
+pub fn fit() -> MadeUp {
+    stage("fit")
+}
+
+/// A plain training loop.
+pub fn script() -> MadeUp {
+    stage("script")
+}
+
+/// A stage that rank 0 finishes on `cuda:0`.
+pub fn stage(name: &str) -> MadeUp {
+    let identity =
+        SegmentRow { run_id: "run".into(), stage: name.into(), host: "node".into(), ..SegmentRow::default() };
+    let progress = ProgressRow {
+        time_us: Micros(0),
+        status: Status::Finished,
+        finished_steps: STEPS,
+        step: Step(STEPS),
+        phase: Phase::Between,
+        error: None,
+        dropped_rows: 0,
+    };
+    let (earlier, devices, site_names) = Default::default();
+    MadeUp { earlier, identity, progress, devices, walk: (0, None), site_names, rows: MadeUpRows::default() }
+        .rank(0)
+}
+
+impl MadeUp {
+    /// Each rank trains on the GPU of its own number.
+    pub fn rank(mut self, rank: u8) -> Self {
+        (self.identity.global_rank, self.identity.pid) = (Rank(rank.into()), PID + i64::from(rank));
+        self.devices = vec![Device::Cuda(rank)];
+        self
+    }
+
+    pub fn on_cpu(mut self) -> Self {
+        self.devices = vec![Device::Cpu];
+        self
+    }
+
+    /// Sends the rows that follow to a device that the rank does not train on.
+    pub fn on(mut self, device: Device) -> Self {
+        self.devices.push(device);
+        self
+    }
+
+    /// Adds a later stage, or another rank.
+    pub fn and(mut self, mut next: Self) -> Self {
+        next.earlier = std::mem::take(&mut self.earlier);
+        next.earlier.push(self);
+        next
+    }
+
+    pub fn steps(mut self, steps: i64) -> Self {
+        (self.progress.finished_steps, self.progress.step) = (steps, Step(steps));
+        self
+    }
+
+    /// The stage stops in `phase` of the step after its finished ones.
+    pub fn ends(mut self, status: Status, phase: Phase) -> Self {
+        (self.progress.status, self.progress.phase) = (status, phase);
+        self
+    }
+
+    pub fn settings(mut self, change: impl FnOnce(&mut SettingsRow)) -> Self {
+        change(&mut self.rows.settings);
+        self
+    }
+
+    pub fn site(mut self, site: &'static str, change: impl FnOnce(&mut SiteRow)) -> Self {
+        let index = self.index(site);
+        change(&mut self.rows.sites[index]);
+        self
+    }
+
+    /// Names the function that a site's line is in.
+    pub fn function(mut self, site: &'static str, name: &str) -> Self {
+        let stack = StackId(self.id(site).0);
+        self.rows.stacks.iter_mut().find(|row| row.stack == stack).unwrap().function = name.into();
+        self
+    }
+
+    pub fn report(self) -> Report {
+        let folder = tempfile::tempdir().unwrap();
+        self.write(folder.path());
+        merge(folder.path(), None).unwrap()
+    }
+
+    pub fn write(mut self, folder: &Path) {
+        let mut segments = std::mem::take(&mut self.earlier);
+        segments.push(self);
+        let world_size = segments.iter().map(|segment| segment.identity.global_rank.0 + 1).max().unwrap();
+        for segment in segments {
+            segment.write_segment(folder, world_size).unwrap();
+        }
+    }
+
+    fn device(&self) -> Device {
+        *self.devices.last().unwrap()
+    }
+
+    fn id(&mut self, site: &'static str) -> SiteId {
+        let index = self.index(site);
+        self.rows.sites[index].site
+    }
+
+    /// Adds the site's rows when it is first named.
+    fn index(&mut self, name: &'static str) -> usize {
+        if let Some(index) = self.site_names.iter().position(|known| *known == name) {
+            return index;
+        }
+        let id = i32::try_from(self.site_names.len()).unwrap();
+        let place = name.split('#').next().unwrap();
+        let line = place.split_once(':').map(|(file, line)| (file.to_owned(), line.parse().unwrap()));
+        self.rows.stacks.extend(line.clone().map(|(file, line)| StackRow {
+            stack: StackId(id),
+            parent: None,
+            file,
+            line,
+            function: "step".into(),
+            line_frame: Some(StackId(id)),
+        }));
+        let label = line.is_none().then(|| place.trim_matches(['[', ']']).to_owned());
+        let (file, line) = line.unzip();
+        self.rows.sites.push(SiteRow {
+            site: SiteId(id),
+            stack: line.map(|_| StackId(id)),
+            phase: Phase::Forward,
+            module: String::new(),
+            file,
+            line,
+            label,
+            via: None,
+        });
+        self.site_names.push(name);
+        self.site_names.len() - 1
+    }
+
+    fn write_segment(self, folder: &Path, world_size: i32) -> Result<(), Error> {
+        let identity =
+            SegmentRow { world_size, training_device: self.devices[0].to_string(), ..self.identity };
+        let describe =
+            |&device: &Device| DeviceRow { device, source: Source::Tap, reason: None, uuid: uuid(device) };
+        let (mut frame, rows) = (Frame::default(), self.rows);
+        frame.push(&self.devices.iter().map(describe).collect::<Vec<_>>())?;
+        frame.push(&[rows.settings])?;
+        frame.push(&rows.sites)?;
+        frame.push(&rows.stacks)?;
+        frame.push(&rows.totals)?;
+        frame.push(&rows.phases)?;
+        frame.push(&rows.peaks)?;
+        frame.push(&rows.growth)?;
+        frame.push(&rows.collected)?;
+        frame.push(&rows.holders)?;
+        frame.push(&rows.shortages)?;
+        frame.push(&rows.capacity)?;
+        frame.push(&rows.scaling)?;
+        frame.push(&rows.transfers)?;
+        frame.push(&rows.host)?;
+        frame.push(&rows.allocator)?;
+        frame.push(&rows.gpus)?;
+        frame.push(&rows.gpu_samples)?;
+        frame.push(&[self.progress])?;
+        SegmentWriter::create(folder, &identity, JOURNAL_LIMIT)?.append(&frame)
+    }
+}
+
+fn uuid(device: Device) -> Option<String> {
+    (device != Device::Cpu).then(|| format!("uuid-of-{device}"))
+}

@@ -1,0 +1,16 @@
+//! Every diagnosis, on made-up jobs that go through the real writer, reader and merge.
+//!
+//! A snapshot shows what a family of jobs is told. A `boundary` holds one threshold from both sides, so
+//! tuning a threshold needs no training run.
+
+mod coverage;
+mod expect;
+mod gpus;
+mod growth;
+mod host;
+mod made_up;
+mod memory_runs_out;
+mod peaks;
+mod ranks;
+mod relations;
+mod transfers;
