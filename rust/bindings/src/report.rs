@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use arrow_array::RecordBatchIterator;
 use arrow_array::ffi_stream::FFI_ArrowArrayStream;
 use memprof_format::tables;
-use memprof_report::{ArrowTable, Error, Progress, Recording, render};
+use memprof_report::{ArrowTable, MergedRun, Progress, ReportError, render};
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -18,27 +18,27 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 }
 
 #[allow(clippy::needless_pass_by_value, reason = "for map_err")]
-fn exception(error: Error) -> PyErr {
+fn exception(error: ReportError) -> PyErr {
     let message = error.to_string();
     match &error {
-        Error::Folder(memprof_format::Error::Io { source, .. }) => {
+        ReportError::Folder(memprof_format::Error::Io { source, .. }) => {
             std::io::Error::new(source.kind(), message).into()
         }
-        Error::NoRuns(_) => std::io::Error::new(ErrorKind::NotFound, message).into(),
-        Error::Threads(_) => super::runtime_error(message),
+        ReportError::NoRuns(_) => std::io::Error::new(ErrorKind::NotFound, message).into(),
+        ReportError::Threads(_) => super::runtime_error(message),
         _ => PyValueError::new_err(message),
     }
 }
 
 #[pyclass(frozen, module = "lightning_memprof._native")]
-struct Merged(Recording);
+struct Merged(MergedRun);
 
 #[pymethods]
 impl Merged {
     #[new]
     #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
     fn new(py: Python<'_>, folder: PathBuf, run: Option<&str>) -> PyResult<Self> {
-        py.detach(|| Recording::open(&folder, run, &Progress::default())).map(Self).map_err(exception)
+        py.detach(|| MergedRun::open(&folder, run, &Progress::default())).map(Self).map_err(exception)
     }
 
     #[staticmethod]

@@ -5,7 +5,7 @@ use std::path::Path;
 use memprof_format::{Bytes, Category, Phase, Rank, Step};
 use textwrap::core::display_width;
 
-use crate::model::{Peak, Place, SourceText};
+use crate::model::{PeakReport, Place, SourceText};
 
 const MAX_RANGES: usize = 8;
 
@@ -123,7 +123,7 @@ pub fn moment(phase: Phase, step: Step) -> String {
 }
 
 /// As [`moment`], with the stage unless it is the only fit.
-pub fn moment_of(peak: &Peak) -> String {
+pub fn moment_of(peak: &PeakReport) -> String {
     let moment = moment(peak.phase, peak.step);
     match peak.stage.as_deref() {
         Some("tune") => "in the Tuner's trials".to_owned(),

@@ -27,16 +27,16 @@ const PHASES: [(Phase, i64); 6] = [
 
 /// A rank holds 1,000 MiB of parameters, and `extra` more from step 12.
 #[derive(Clone, Copy)]
-struct Job {
+struct RankPlan {
     extra: i64,
     status: Status,
     /// Measured by counters that never rose, so that every peak is only bounded.
     bounded: bool,
 }
 
-const PLAIN: Job = Job { extra: 0, status: Status::Finished, bounded: false };
+const PLAIN: RankPlan = RankPlan { extra: 0, status: Status::Finished, bounded: false };
 
-fn memory(frame: &mut Frame, job: Job) -> Result<(), Error> {
+fn memory(frame: &mut Frame, job: RankPlan) -> Result<(), Error> {
     let rows = (0..STEPS).flat_map(|step| {
         PHASES.into_iter().zip(0..).map(move |((phase, size), order)| PhaseRow {
             step: Step(step),
@@ -98,7 +98,7 @@ fn memory(frame: &mut Frame, job: Job) -> Result<(), Error> {
     }])
 }
 
-fn write_rank(folder: &Path, rank: i32, world_size: i32, job: Job) -> Result<(), Error> {
+fn write_rank(folder: &Path, rank: i32, world_size: i32, job: RankPlan) -> Result<(), Error> {
     let (pid, uuid) = (i64::from(100 + rank % 8), format!("gpu-{rank}"));
     let identity = SegmentRow {
         run_id: "run".into(),
@@ -139,7 +139,7 @@ fn write_rank(folder: &Path, rank: i32, world_size: i32, job: Job) -> Result<(),
 }
 
 /// A rank for which `job` gives `None` wrote nothing.
-fn report(world_size: i32, job: impl Fn(i32) -> Option<Job>) -> Report {
+fn report(world_size: i32, job: impl Fn(i32) -> Option<RankPlan>) -> Report {
     let folder = tempfile::tempdir().unwrap();
     for rank in 0..world_size {
         if let Some(job) = job(rank) {
@@ -168,7 +168,7 @@ fn level_ranks() {
 
 #[test]
 fn one_heavy_rank_of_a_node() {
-    insta::assert_snapshot!(one_screen(&report(8, |rank| Some(Job {
+    insta::assert_snapshot!(one_screen(&report(8, |rank| Some(RankPlan {
         extra: if rank == 5 { 700 } else { 0 },
         ..PLAIN
     }))));
@@ -177,9 +177,13 @@ fn one_heavy_rank_of_a_node() {
 #[test]
 fn a_thousand_ranks_of_which_one_died_and_some_are_missing() {
     let report = report(1024, |rank| match rank {
-        512 => Some(Job { extra: 2100, status: Status::Oom, ..PLAIN }),
+        512 => Some(RankPlan { extra: 2100, status: Status::Oom, ..PLAIN }),
         1016.. => None,
-        _ => Some(Job { extra: if rank % 8 == 0 { 2000 } else { 0 }, status: Status::Unfinished, ..PLAIN }),
+        _ => Some(RankPlan {
+            extra: if rank % 8 == 0 { 2000 } else { 0 },
+            status: Status::Unfinished,
+            ..PLAIN
+        }),
     });
     let imbalance = report.imbalance.as_ref().unwrap();
     assert_eq!(
@@ -192,7 +196,7 @@ fn a_thousand_ranks_of_which_one_died_and_some_are_missing() {
 
 #[test]
 fn bounded_peaks_are_not_compared() {
-    let report = report(2, |rank| Some(Job { extra: rank.into(), bounded: true, ..PLAIN }));
+    let report = report(2, |rank| Some(RankPlan { extra: rank.into(), bounded: true, ..PLAIN }));
     assert!(report.imbalance.is_none());
     assert_eq!(report.ranks[0].peak().unwrap().bytes, None);
     insta::assert_snapshot!(one_screen(&report));

@@ -29,13 +29,13 @@ const fn mib(size: i64) -> Bytes {
 }
 
 #[derive(Clone, Copy)]
-struct Job {
+struct MadeUpRank {
     rank: i32,
     ranks: i32,
     steps: i64,
 }
 
-impl Job {
+impl MadeUpRank {
     fn uuid(self) -> String {
         format!("{:08x}-0000-0000-0000-000000000000", self.rank)
     }
@@ -97,7 +97,7 @@ impl Job {
 
 fn progress(status: Status, steps: i64) -> ProgressRow {
     ProgressRow {
-        time_us: Job::time(steps),
+        time_us: MadeUpRank::time(steps),
         status,
         finished_steps: steps,
         step: Step(steps - 1),
@@ -115,5 +115,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         _ => return Err("expected FOLDER RANKS STEPS [journals]".into()),
     };
     let (folder, ranks, steps) = (Path::new(folder), ranks.parse()?, steps.parse()?);
-    Ok((0..ranks).into_par_iter().try_for_each(|rank| Job { rank, ranks, steps }.write(folder, sealed))?)
+    Ok((0..ranks)
+        .into_par_iter()
+        .try_for_each(|rank| MadeUpRank { rank, ranks, steps }.write(folder, sealed))?)
 }

@@ -5,7 +5,7 @@ use memprof_format::tables::{
 };
 use memprof_format::{Bytes, Category, Device, Direction, Frame, Phase, SiteId, StackId, Step};
 
-use crate::{GPU, HOST_BATCH, Job, Written, mib};
+use crate::{GPU, HOST_BATCH, MadeUpRank, Written, mib};
 
 const FILE: &str = "project/model.py";
 const LAYERS: i32 = 24;
@@ -17,7 +17,7 @@ const LINES: [(&str, &str); 4] = [
     ("training_step", "        self.samples.append(logits.cpu())"),
 ];
 
-impl Job {
+impl MadeUpRank {
     pub fn totals(self, frame: &mut Frame) -> Written {
         let totals = (0..=2 * LAYERS).map(|site| SiteTotalRow {
             device: GPU,

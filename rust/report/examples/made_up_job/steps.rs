@@ -8,7 +8,7 @@ use memprof_format::tables::{
 };
 use memprof_format::{Bytes, Device, Frame, Micros, Phase, Step};
 
-use crate::{GPU, HOST_BATCH, Job, Written, mib};
+use crate::{GPU, HOST_BATCH, MadeUpRank, Written, mib};
 
 const MAX_TOKENS: i64 = 2048;
 /// The samplers run once a second.
@@ -23,7 +23,7 @@ const PHASES: [(Phase, i64, i64, i64); 6] = [
     (Phase::Between, 3600, 0, 0),
 ];
 
-impl Job {
+impl MadeUpRank {
     pub fn time(step: i64) -> Micros {
         Micros(1_767_225_600_000_000 + step * 1_000_000 / STEPS_IN_A_SECOND)
     }

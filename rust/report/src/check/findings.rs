@@ -6,7 +6,7 @@ use memprof_format::Source;
 
 use super::{Grounds, Trigger, Verdict, ranks_that};
 use crate::model::{Finding, RankReport};
-use crate::{Report, causes, words};
+use crate::{Report, findings, words};
 
 /// These go by single blocks, so that torch's counters can never show them.
 const NEED_THE_TAP: [&str; 6] =
@@ -18,7 +18,7 @@ pub fn judge<'a>(report: &'a Report, triggers: &[Trigger]) -> Vec<Verdict<'a>> {
     let mut matched = BTreeMap::<usize, Vec<usize>>::new();
     for (index, finding) in all.iter().enumerate() {
         if triggers.iter().any(|trigger| trigger.matches(finding)) {
-            let chain = std::iter::successors(Some(index), |at| causes::cause(all, &all[*at]));
+            let chain = std::iter::successors(Some(index), |at| findings::cause(all, &all[*at]));
             matched.entry(chain.take(all.len()).last().unwrap_or(index)).or_default().push(index);
         }
     }

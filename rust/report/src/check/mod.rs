@@ -10,8 +10,8 @@ pub use limit::Limit;
 use memprof_format::{Bytes, Device, Rank, Status};
 pub use trigger::Trigger;
 
-use crate::model::{DeviceReport, Finding, LineBytes, Peak, RankReport};
-use crate::rank::DROPPED_NOTE;
+use crate::model::{DeviceReport, Finding, LineBytes, PeakReport, RankReport};
+use crate::read::rank::DROPPED_NOTE;
 use crate::{Report, words};
 
 pub struct Limits {
@@ -61,7 +61,7 @@ pub fn check<'a>(report: &'a Report, limits: &Limits) -> Result<Vec<Verdict<'a>>
 }
 
 /// The training device, and any other GPU that the rank used.
-fn judged(rank: &RankReport) -> impl Iterator<Item = (&DeviceReport, &Peak)> {
+fn judged(rank: &RankReport) -> impl Iterator<Item = (&DeviceReport, &PeakReport)> {
     let peaks = rank.devices.iter().filter_map(|device| Some((device, device.peak.as_ref()?)));
     peaks.filter(|(device, peak)| {
         Some(device.device) == rank.training_device

@@ -40,7 +40,7 @@ Examples:
   lightning-memprof merge logs/ --rank 3
   lightning-memprof merge logs/ --format html --output report.html
   lightning-memprof merge logs/ --format json | jq .imbalance")]
-    Merge(Merge),
+    Merge(MergeArguments),
     /// List the recorded runs, newest first
     List {
         /// A log folder, or any folder above or inside one
@@ -56,7 +56,7 @@ Examples:
   lightning-memprof diff before/ after/
   lightning-memprof diff logs/                     the newest run, against the one before it
   lightning-memprof diff logs/ --run-a 20260301    the newest run, against that one")]
-    Diff(Diff),
+    Diff(DiffArguments),
     /// Fail a CI job on a peak, an imbalance or a finding
     #[command(after_help = "\
 Examples:
@@ -65,7 +65,7 @@ Examples:
 
 GB is 1000^3 bytes. GiB and G are 1024^3. A run never passes if a rank is missing, did not finish \
 or has no exact peak. The exit code is 0 for a pass, 1 for a failure, and 2 for bad usage or nothing readable.")]
-    Check(Check),
+    Check(CheckArguments),
     /// Explain a finding's code, or list the codes
     Explain {
         /// A code that `merge` printed, such as leak
@@ -112,7 +112,7 @@ pub struct OneDevice {
 }
 
 #[derive(Args)]
-pub struct Merge {
+pub struct MergeArguments {
     #[command(flatten)]
     pub run: WhichRun,
     /// Account for all of one rank's memory instead. A page opens on this rank
@@ -127,7 +127,7 @@ pub struct Merge {
 }
 
 #[derive(Args)]
-pub struct Diff {
+pub struct DiffArguments {
     /// The log folder of the run before the change
     pub dir_a: PathBuf,
     /// The log folder of the run after it [default: DIR_A]
@@ -146,7 +146,7 @@ pub struct Diff {
 }
 
 #[derive(Args)]
-pub struct Check {
+pub struct CheckArguments {
     #[command(flatten)]
     pub run: WhichRun,
     /// The most that tensors may take on a device: 12GiB, 12 GB, 1.5G, or 80% of the GPU
@@ -177,7 +177,7 @@ pub enum DiffFormat {
     Json,
 }
 
-impl Merge {
+impl MergeArguments {
     pub fn format(&self) -> Format {
         let ending = self.output.as_deref().and_then(Path::extension).and_then(|ending| ending.to_str());
         self.format.or_else(|| Format::from_str(ending?, true).ok()).unwrap_or(Format::Text)

@@ -4,20 +4,21 @@ use std::path::Path;
 
 use memprof_format::Rank;
 
-use super::arguments::{Diff, WhichDevice};
-use super::{Failure, terminal};
+use super::arguments::{DiffArguments, WhichDevice};
+use super::{CommandError, terminal};
 use crate::diff::Side;
 use crate::model::{DeviceReport, RankReport};
-use crate::{Progress, Recording, Report, render, runs};
+use crate::read::runs;
+use crate::{MergedRun, Progress, Report, render};
 
-pub fn run(folder: &Path, id: Option<&str>) -> Result<Recording, Failure> {
-    let recording = Recording::open(folder, id, &Progress::on_terminal())?;
+pub fn run(folder: &Path, id: Option<&str>) -> Result<MergedRun, CommandError> {
+    let recording = MergedRun::open(folder, id, &Progress::on_terminal())?;
     terminal::warn(&recording.report.warnings);
     Ok(recording)
 }
 
 /// Where A would be B itself, it is the run before B.
-pub fn two_runs(which: &Diff) -> Result<[Recording; 2], Failure> {
+pub fn two_runs(which: &DiffArguments) -> Result<[MergedRun; 2], CommandError> {
     let b = run(which.dir_b.as_ref().unwrap_or(&which.dir_a), which.run_b.as_deref())?;
     if which.run_a.is_some() {
         return Ok([run(&which.dir_a, which.run_a.as_deref())?, b]);
@@ -28,15 +29,15 @@ pub fn two_runs(which: &Diff) -> Result<[Recording; 2], Failure> {
         return Ok([run(&which.dir_a, None)?, b]);
     };
     let before = runs::preferred(&runs[index + 1..])
-        .ok_or_else(|| Failure::NoEarlierRun { run: id.clone(), folder: which.dir_a.clone() })?;
+        .ok_or_else(|| CommandError::NoEarlierRun { run: id.clone(), folder: which.dir_a.clone() })?;
     Ok([run(&which.dir_a, Some(&before.id))?, b])
 }
 
-pub fn rank(report: &Report, wanted: Option<i32>) -> Result<&RankReport, Failure> {
+pub fn rank(report: &Report, wanted: Option<i32>) -> Result<&RankReport, CommandError> {
     let Some(wanted) = wanted else {
         return Ok(report.by_weight().first().map_or(&report.ranks[0], |(rank, _)| rank));
     };
-    report.rank(Rank(wanted)).ok_or_else(|| Failure::NoRank {
+    report.rank(Rank(wanted)).ok_or_else(|| CommandError::NoRank {
         run: report.run.id.clone(),
         wanted,
         known: render::ranks(report.ranks.iter().map(|rank| rank.rank)),
@@ -46,10 +47,10 @@ pub fn rank(report: &Report, wanted: Option<i32>) -> Result<&RankReport, Failure
 pub fn device<'a>(
     report: &'a Report,
     which: &WhichDevice,
-) -> Result<(&'a RankReport, &'a DeviceReport), Failure> {
+) -> Result<(&'a RankReport, &'a DeviceReport), CommandError> {
     let rank = rank(report, which.rank)?;
     let found = rank.devices.iter().find(|found| which.device.is_none_or(|wanted| wanted == found.device));
-    let found = found.ok_or_else(|| Failure::NoDevice {
+    let found = found.ok_or_else(|| CommandError::NoDevice {
         rank: rank.rank,
         wanted: which.device.map_or("device".to_owned(), |device| device.to_string()),
         known: rank.devices.iter().map(|known| known.device.to_string()).collect::<Vec<_>>().join(", "),
@@ -57,9 +58,9 @@ pub fn device<'a>(
     Ok((rank, found))
 }
 
-pub fn side<'a>(report: &'a Report, which: &WhichDevice) -> Result<Side<'a>, Failure> {
+pub fn side<'a>(report: &'a Report, which: &WhichDevice) -> Result<Side<'a>, CommandError> {
     let (rank, device) = device(report, which)?;
     let unmeasured =
-        || Failure::NoPeak { run: report.run.id.clone(), rank: rank.rank, device: device.device };
+        || CommandError::NoPeak { run: report.run.id.clone(), rank: rank.rank, device: device.device };
     Ok(Side { report, rank, device, peak: device.peak.as_ref().ok_or_else(unmeasured)? })
 }

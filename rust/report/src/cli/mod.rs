@@ -2,6 +2,7 @@
 
 mod arguments;
 mod choice;
+pub(crate) mod in_job;
 mod terminal;
 
 use std::ffi::OsString;
@@ -9,7 +10,7 @@ use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use arguments::{Check, Cli, Command, Diff, DiffFormat, Format, Merge, OneDevice};
+use arguments::{CheckArguments, Cli, Command, DiffArguments, DiffFormat, Format, MergeArguments, OneDevice};
 use clap::Parser;
 use memprof_format::{Device, Rank};
 
@@ -22,9 +23,9 @@ const CHECK_FAILED: u8 = 1;
 const BAD_USAGE_OR_NOTHING_READABLE: u8 = 2;
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum CommandError {
     #[error(transparent)]
-    Report(#[from] crate::Error),
+    Report(#[from] crate::ReportError),
     #[error(transparent)]
     UnknownTotal(#[from] UnknownTotal),
     #[error("run {run} has no rank {wanted}. It has {known}.")]
@@ -61,7 +62,7 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     })
 }
 
-fn run(command: Command) -> Result<u8, Failure> {
+fn run(command: Command) -> Result<u8, CommandError> {
     match command {
         Command::Merge(arguments) => merge(&arguments)?,
         Command::List { dir } => {
@@ -76,27 +77,27 @@ fn run(command: Command) -> Result<u8, Failure> {
         Command::Explain { code: None } => terminal::show(&render::codes())?,
         Command::Explain { code: Some(code) } => {
             let page = check::trigger::code(&code).and_then(diagnoses::page);
-            terminal::markdown(page.ok_or(Failure::UnknownCode(code))?)?;
+            terminal::markdown(page.ok_or(CommandError::UnknownCode(code))?)?;
         }
         Command::Run { .. } => {
-            return Err(Failure::Usage("`run` needs Python: python -m lightning_memprof run"));
+            return Err(CommandError::Usage("`run` needs Python: python -m lightning_memprof run"));
         }
     }
     Ok(DONE)
 }
 
-fn merge(arguments: &Merge) -> Result<(), Failure> {
+fn merge(arguments: &MergeArguments) -> Result<(), CommandError> {
     let format = arguments.format();
     match format {
         Format::Json if arguments.rank.is_some() => {
-            return Err(Failure::Usage("--rank cannot be used with JSON, which has every rank."));
+            return Err(CommandError::Usage("--rank cannot be used with JSON, which has every rank."));
         }
         Format::Html if arguments.output.is_none() && io::stdout().is_terminal() => {
-            return Err(Failure::Usage("a page is for a browser: add --output report.html"));
+            return Err(CommandError::Usage("a page is for a browser: add --output report.html"));
         }
         _ => {}
     }
-    let unwritable = |path: &Path, error| Failure::Output(path.display().to_string(), error);
+    let unwritable = |path: &Path, error| CommandError::Output(path.display().to_string(), error);
     // A mistyped folder should not come to light only after a long merge.
     if let Some(path) = &arguments.output {
         fs::metadata(path.with_file_name(".")).map_err(|error| unwritable(path, error))?;
@@ -124,13 +125,13 @@ fn merge(arguments: &Merge) -> Result<(), Failure> {
 fn show_device(
     which: &OneDevice,
     render: fn(&RankReport, &DeviceReport, &SourceText) -> String,
-) -> Result<(), Failure> {
+) -> Result<(), CommandError> {
     let report = choice::run(&which.run.dir, which.run.id.as_deref())?.report;
     let (rank, device) = choice::device(&report, &which.device)?;
     terminal::show(&render(rank, device, &report.source))
 }
 
-fn compare(which: &Diff) -> Result<(), Failure> {
+fn compare(which: &DiffArguments) -> Result<(), CommandError> {
     let [a, b] = choice::two_runs(which)?;
     let (a, b) = (choice::side(&a.report, &which.device)?, choice::side(&b.report, &which.device)?);
     let diff = diff::diff(a, b);
@@ -140,7 +141,7 @@ fn compare(which: &Diff) -> Result<(), Failure> {
     }
 }
 
-fn gate(arguments: Check) -> Result<u8, Failure> {
+fn gate(arguments: CheckArguments) -> Result<u8, CommandError> {
     let report = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?.report;
     let limits = Limits {
         peak: arguments.max_peak,

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::Failure;
+use super::CommandError;
 use crate::render;
 
 const MAX_WARNINGS: usize = 20;
@@ -14,12 +14,12 @@ const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
 const GOOD: Style = AnsiColor::Green.on_default().bold();
 
 /// For people. The text has been cleaned, so the only escapes in it are those added here.
-pub fn show(text: &str) -> Result<(), Failure> {
+pub fn show(text: &str) -> Result<(), CommandError> {
     emit_painted(text, paint)
 }
 
 /// A page of the docs, as it is written, with its headings in bold.
-pub fn markdown(text: &str) -> Result<(), Failure> {
+pub fn markdown(text: &str) -> Result<(), CommandError> {
     let mut in_code = false;
     emit_painted(text, |line| {
         in_code ^= line.starts_with("```");
@@ -28,7 +28,7 @@ pub fn markdown(text: &str) -> Result<(), Failure> {
     })
 }
 
-fn emit_painted(text: &str, mut paint: impl FnMut(&str) -> String) -> Result<(), Failure> {
+fn emit_painted(text: &str, mut paint: impl FnMut(&str) -> String) -> Result<(), CommandError> {
     if anstream::AutoStream::choice(&io::stdout()) == anstream::ColorChoice::Never {
         return emit(text);
     }
@@ -36,11 +36,11 @@ fn emit_painted(text: &str, mut paint: impl FnMut(&str) -> String) -> Result<(),
 }
 
 /// For programs. A reader that has gone, as `head` does, is no failure.
-pub fn emit(text: &str) -> Result<(), Failure> {
+pub fn emit(text: &str) -> Result<(), CommandError> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::Output("to stdout".into(), error))
+            Err(CommandError::Output("to stdout".into(), error))
         }
         _ => Ok(()),
     }

@@ -3,7 +3,7 @@
 use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Phase};
 
-use crate::evidence::Case;
+use crate::evidence::DeviceEvidence;
 use crate::model::Finding;
 use crate::words;
 
@@ -11,14 +11,14 @@ fn gradients(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
     peak.blocks.iter().filter(|group| group.category == Category::Gradients)
 }
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let is_bucket = |group: &&BlockGroup| {
-        let site = case.code.site(group.site);
+        let site = evidence.sites.site(group.site);
         group.category == Category::Communication
             && [&site.place.label, &site.via].iter().any(|label| label.as_deref() == Some("ddp"))
     };
     let buckets = |peak: &PeakRow| peak.blocks.iter().filter(is_bucket).map(BlockGroup::bytes).sum::<Bytes>();
-    let Some(highest) = case.highest(|peak| !peak.first_step).filter(|_| case.trains_here) else {
+    let Some(highest) = evidence.highest(|peak| !peak.first_step).filter(|_| evidence.trains_here) else {
         return Vec::new();
     };
     let with_views = |peak: &&PeakRow| {
@@ -29,7 +29,7 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         peak.bytes - (doubled - largest.unwrap_or_default()).max(Bytes::ZERO)
     };
     let saved = highest.bytes
-        - case.peaks.iter().filter(|peak| !peak.first_step).map(with_views).max().unwrap_or_default();
+        - evidence.peaks.iter().filter(|peak| !peak.first_step).map(with_views).max().unwrap_or_default();
     if saved * 20 < highest.bytes || saved < Bytes(1 << 20) {
         return Vec::new();
     }
@@ -43,6 +43,6 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         fix: "Use strategy=DDPStrategy(gradient_as_bucket_view=True). It takes effect from the second step."
             .to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),
-        ..case.finding(None)
+        ..evidence.finding(None)
     }]
 }

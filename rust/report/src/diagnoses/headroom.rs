@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use memprof_format::tables::BlockGroup;
 use memprof_format::{Bytes, Category, Device, Phase, Status};
 
-use super::advice::OF_THE_STEP;
-use crate::evidence::Case;
+use crate::advice::peak::OF_THE_STEP;
+use crate::evidence::DeviceEvidence;
 use crate::model::Finding;
 use crate::words;
 
@@ -17,28 +17,29 @@ const MEASURABLE: Bytes = Bytes(1 << 20);
 
 const SPARE_PERCENT: i64 = 3;
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    find(case).into_iter().collect()
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    find(evidence).into_iter().collect()
 }
 
-fn find(case: &Case<'_>) -> Option<Finding> {
+fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     // With a leak, no batch fits for long. A step that ran out of memory never showed all that it needs.
-    if !case.trains_here
-        || case.stage.status == Status::Oom
-        || case.piles.iter().any(|pile| !pile.is_cleared() && pile.bytes >= MEASURABLE)
+    if !evidence.trains_here
+        || evidence.stage.status == Status::Oom
+        || evidence.growth.iter().any(|group| !group.is_cleared() && group.bytes >= MEASURABLE)
     {
         return None;
     }
-    let (batch, (limit, _), peak) = (case.settings.batch_size?, case.limit?, case.training_peak()?);
-    case.scaling.iter().find(|row| row.scaling_bytes >= MEASURABLE)?;
+    let (batch, (limit, _), peak) =
+        (evidence.settings.batch_size?, evidence.limit?, evidence.training_peak()?);
+    evidence.scaling.iter().find(|row| row.scaling_bytes >= MEASURABLE)?;
     let usable = limit - Bytes(limit.0 / 100 * SPARE_PERCENT);
     // Near its limit, CUDA's allocator has about one of the largest blocks stranded in split segments.
-    let strands = case.device != Device::Cpu && !case.settings.expandable_segments;
-    let late = late_state(case);
+    let strands = evidence.device != Device::Cpu && !evidence.settings.expandable_segments;
+    let late = late_state(evidence);
     // What else a later step needed, with longer inputs say, is taken to scale.
-    let traced = case.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;
+    let traced = evidence.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;
     let added = (peak.bytes - traced - late).max(Bytes::ZERO) * i64::from(peak.phase != Phase::Optimizer);
-    let moments = case.scaling.iter().filter_map(|row| {
+    let moments = evidence.scaling.iter().filter_map(|row| {
         let fixed = row.fixed_bytes + late;
         let scaling = row.scaling_bytes + added * i64::from(row.phase != Phase::Optimizer);
         let cost = scaling + row.largest_bytes * i64::from(strands && row.phase != Phase::Optimizer);
@@ -55,9 +56,9 @@ fn find(case: &Case<'_>) -> Option<Finding> {
             "A training batch of up to {} should fit in the {limit} that {} can give, against {batch} now. Each \
              sample adds {per_sample} in {phase}, on top of {fixed}.",
             words::count(largest, "sample"),
-            case.device,
+            evidence.device,
         ),
-        fix: checkpointing(case).unwrap_or_else(|| "Nothing needs to change.".to_owned()),
+        fix: checkpointing(evidence).unwrap_or_else(|| "Nothing needs to change.".to_owned()),
         figures: [
             ("largest_batch", largest),
             ("batch_size", batch),
@@ -67,25 +68,25 @@ fn find(case: &Case<'_>) -> Option<Finding> {
         ]
         .into(),
         weight: Some(-largest),
-        ..case.finding(None)
+        ..evidence.finding(None)
     })
 }
 
 /// What the job has taken since the steps that were split, and holds whatever the batch is: a cache, or
 /// the state of an optimizer that first stepped later. In the optimizer's phase, little else can hide it.
-fn late_state(case: &Case<'_>) -> Bytes {
-    let Some(peak) = case.highest(|peak| peak.phase == Phase::Optimizer && !peak.first_step) else {
+fn late_state(evidence: &DeviceEvidence<'_>) -> Bytes {
+    let Some(peak) = evidence.highest(|peak| peak.phase == Phase::Optimizer && !peak.first_step) else {
         return Bytes::ZERO;
     };
     let fixed_in = |wanted: fn(Phase) -> bool| {
-        case.scaling.iter().filter(|row| wanted(row.phase)).map(|row| row.fixed_bytes).max()
+        evidence.scaling.iter().filter(|row| wanted(row.phase)).map(|row| row.fixed_bytes).max()
     };
     let (traced, passing) = match fixed_in(|phase| phase == Phase::Optimizer) {
         // That has the optimizer's scratch in it too.
         Some(fixed) => (fixed, &[Category::Inputs, Category::Activations][..]),
         None => (fixed_in(|_| true).unwrap_or_default(), OF_THE_STEP),
     };
-    let passing: Bytes = case.passing(peak, passing).map(BlockGroup::bytes).sum();
+    let passing: Bytes = evidence.passing(peak, passing).map(BlockGroup::bytes).sum();
     (peak.bytes - passing - traced).max(Bytes::ZERO)
 }
 
@@ -101,11 +102,11 @@ fn layer(module: &str) -> &str {
     &module[..end - 1]
 }
 
-fn checkpointing(case: &Case<'_>) -> Option<String> {
-    let peak = case.highest(|peak| peak.phase == Phase::Forward)?;
+fn checkpointing(evidence: &DeviceEvidence<'_>) -> Option<String> {
+    let peak = evidence.highest(|peak| peak.phase == Phase::Forward)?;
     let mut layers = BTreeMap::<&str, Bytes>::new();
     for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
-        *layers.entry(layer(&case.code.site(group.site).module)).or_default() += group.bytes();
+        *layers.entry(layer(&evidence.sites.site(group.site).module)).or_default() += group.bytes();
     }
     // At a larger batch they will be a larger share of the peak than they are now.
     let all: Bytes = layers.values().copied().sum();

@@ -1,10 +1,9 @@
 //! Turns evidence into findings. A diagnosis is one file, one line here, and one page of the docs.
 
-mod advice;
 mod ddp_buckets;
 mod dominant_peak;
 mod fragmentation;
-mod growing;
+
 mod headroom;
 mod hidden_transfer;
 mod leak;
@@ -25,7 +24,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use memprof_format::{Bytes, Device};
 
 use crate::Report;
-use crate::evidence::Case;
+use crate::evidence::DeviceEvidence;
 use crate::model::{Finding, RankReport, Severity};
 
 /// A memory finding warns from this size, however large the device is.
@@ -35,7 +34,7 @@ struct Diagnosis {
     code: &'static str,
     page: &'static str,
     /// Runs on each device of each segment, as its rank is read.
-    of_case: Option<fn(&Case<'_>) -> Vec<Finding>>,
+    of_case: Option<fn(&DeviceEvidence<'_>) -> Vec<Finding>>,
     /// Runs once all ranks are known, and sets `ranks` itself.
     of_run: Option<fn(&Report) -> Vec<Finding>>,
 }
@@ -80,21 +79,21 @@ pub fn page(code: &str) -> Option<&'static str> {
     ALL.iter().find(|diagnosis| diagnosis.code == code).map(|diagnosis| diagnosis.page)
 }
 
-fn by_size(bytes: Bytes) -> Severity {
+pub(crate) fn by_size(bytes: Bytes) -> Severity {
     if bytes >= WARNS_FROM { Severity::Warning } else { Severity::Info }
 }
 
 /// The subject of a finding on what a variable holds. It is the same for each rank's own GPU.
-fn held_by(case: &Case<'_>, root: &str) -> String {
-    format!("{}{root}", case.device == Device::Cpu)
+pub(crate) fn held_by(evidence: &DeviceEvidence<'_>, root: &str) -> String {
+    format!("{}{root}", evidence.device == Device::Cpu)
 }
 
 /// The findings of one device in one segment. Their `ranks` are left to the caller.
-pub(crate) fn examine(case: &Case<'_>) -> Vec<Finding> {
+pub(crate) fn examine(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     // The Tuner's trials fill the device on purpose.
-    let wanted = ALL.iter().filter(|diagnosis| !case.is("tune") || diagnosis.code == "oom");
+    let wanted = ALL.iter().filter(|diagnosis| !evidence.is("tune") || diagnosis.code == "oom");
     let found = wanted.flat_map(|diagnosis| {
-        let findings = diagnosis.of_case.map(|check| check(case)).unwrap_or_default();
+        let findings = diagnosis.of_case.map(|check| check(evidence)).unwrap_or_default();
         findings.into_iter().map(|finding| Finding { code: diagnosis.code, ..finding })
     });
     found.collect()

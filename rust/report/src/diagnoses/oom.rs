@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{BlockGroup, ShortageRow};
 use memprof_format::{Bytes, Device, Phase, Status};
 
-use super::advice::{self, MODEL_STATE, OF_THE_STEP, total};
-use super::{fragmentation, growing};
-use crate::evidence::{Case, Keeper, is_the_jobs_doing, piled};
+use super::fragmentation;
+use crate::advice::growth;
+use crate::advice::peak::{self as advice, MODEL_STATE, OF_THE_STEP, total};
+use crate::evidence::{DeviceEvidence, Retention, is_the_jobs_doing, piled};
 use crate::model::{Finding, Severity, sum_by_line};
 use crate::words;
 
 /// What a CUDA context may take, where NVML does not say which process is ours.
 const CONTEXT: Bytes = Bytes(3 << 29);
 
-struct Cause {
+struct OomCause {
     kind: &'static str,
     bytes: Bytes,
     holder: Option<String>,
@@ -22,27 +23,32 @@ struct Cause {
     fix: String,
 }
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    let stage = case.stage;
-    let Some(failure) = case.shortages.iter().find(|row| row.failed) else { return Vec::new() };
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    let stage = evidence.stage;
+    let Some(failure) = evidence.shortages.iter().find(|row| row.failed) else { return Vec::new() };
     // A worker can be killed, or raise something else, before it has said what went wrong.
-    let fatal = stage.status != Status::Finished && stage.last_step == Some(failure.step) && !case.is("tune")
-        || stage.status == Status::Oom && case.is("tune");
+    let fatal =
+        stage.status != Status::Finished && stage.last_step == Some(failure.step) && !evidence.is("tune")
+            || stage.status == Status::Oom && evidence.is("tune");
     let blocks = failure.blocks.as_deref().unwrap_or_default();
-    let cause = cause(case, failure, blocks);
+    let cause = cause(evidence, failure, blocks);
     let request = format!(
         "{} asked for {} on {} {}, with {} in tensors",
-        case.spell(failure.site),
+        evidence.spell(failure.site),
         failure.requested_bytes,
-        case.device,
-        if case.is("tune") { "in a trial".to_owned() } else { words::moment(failure.phase, failure.step) },
+        evidence.device,
+        if evidence.is("tune") {
+            "in a trial".to_owned()
+        } else {
+            words::moment(failure.phase, failure.step)
+        },
         failure.allocated_bytes,
     );
-    let limit = case.limit.map(|(limit, capped)| {
+    let limit = evidence.limit.map(|(limit, capped)| {
         format!(" of the {limit} that {}", if capped { "its cap allows" } else { "it can give" })
     });
     let (times, limit) = (words::count(failure.count, "time"), limit.unwrap_or_default());
-    let (message, fix) = match (fatal, case.is("tune")) {
+    let (message, fix) = match (fatal, evidence.is("tune")) {
         (true, _) => (format!("Out of memory: {request}{limit}. {}", cause.why), cause.fix),
         (false, true) => (
             format!("The Tuner ran out of memory {times}, as it is meant to. Last, {request}."),
@@ -59,7 +65,7 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
     }
     let figures = [
         ("allocated_bytes", Some(failure.allocated_bytes.0)),
-        ("limit_bytes", case.limit.map(|(limit, _)| limit.0)),
+        ("limit_bytes", evidence.limit.map(|(limit, _)| limit.0)),
         ("step", Some(failure.step.0)),
         ("count", Some(failure.count)),
     ];
@@ -72,13 +78,13 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         figures: figures.into_iter().filter_map(|(name, figure)| Some((name, figure?))).collect(),
         kind: Some(cause.kind),
         by_line: Some(sum_by_line(
-            blocks.iter().map(|group| (case.place(group.site).clone(), group.bytes())),
+            blocks.iter().map(|group| (evidence.place(group.site).clone(), group.bytes())),
         )),
         by_category: Some(by_category),
         subject: fatal.to_string(),
         // The first rank to fail is the cause of the others' trouble.
         weight: Some(failure.time_us.0.saturating_neg()),
-        ..case.finding(Some(failure.site))
+        ..evidence.finding(Some(failure.site))
     }]
 }
 
@@ -111,59 +117,59 @@ pub fn check_run(report: &crate::Report) -> Vec<Finding> {
 }
 
 /// Of the things without which the request would have fitted, the largest. Otherwise it is demand.
-fn cause(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Cause {
+fn cause(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> OomCause {
     let needed = failure.allocated_bytes + failure.requested_bytes;
-    let shortfall = case.limit.map_or(failure.requested_bytes, |(limit, _)| needed - limit);
-    let fragmented = fragmentation::stranded(case, failure).map(|bytes| Cause {
+    let shortfall = evidence.limit.map_or(failure.requested_bytes, |(limit, _)| needed - limit);
+    let fragmented = fragmentation::stranded(evidence, failure).map(|bytes| OomCause {
         kind: "fragmentation",
         bytes,
         holder: None,
         why: format!("The cause is fragmentation: {bytes} was free, in pieces."),
-        fix: fragmentation::fix(case),
+        fix: fragmentation::fix(evidence),
     });
-    let causes = [leak(case, blocks), outside(case, failure), fragmented].into_iter().flatten();
+    let causes = [leak(evidence, blocks), outside(evidence, failure), fragmented].into_iter().flatten();
     let causes =
         causes.filter(|cause| cause.bytes >= shortfall && cause.bytes * 10 >= failure.allocated_bytes);
-    causes.max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(case, failure, blocks))
+    causes.max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(evidence, failure, blocks))
 }
 
-fn leak(case: &Case<'_>, blocks: &[BlockGroup]) -> Option<Cause> {
-    let pile = case.piles.iter().max_by_key(|pile| piled(pile, blocks))?;
-    let keeper = match (pile.keeper, pile.path()) {
-        (Keeper::Cycle, _) => "a reference cycle".to_owned(),
-        (Keeper::Graph, Some(path)) => format!("the graph of {path}"),
+fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause> {
+    let group = evidence.growth.iter().max_by_key(|group| piled(group, blocks))?;
+    let retention = match (group.retention, group.path()) {
+        (Retention::Cycle, _) => "a reference cycle".to_owned(),
+        (Retention::Graph, Some(path)) => format!("the graph of {path}"),
         (_, path) => path.unwrap_or_else(|| "something".to_owned()),
     };
-    Some(Cause {
+    Some(OomCause {
         kind: "leak",
-        bytes: case.piled(blocks),
-        holder: pile.path(),
+        bytes: evidence.piled(blocks),
+        holder: group.path(),
         why: format!(
-            "The cause is a leak: {keeper} holds {} from {}.",
-            piled(pile, blocks),
-            growing::lines(case, pile)
+            "The cause is a leak: {retention} holds {} from {}.",
+            piled(group, blocks),
+            growth::lines(evidence, group)
         ),
         fix: "Fix the leak. A smaller batch would only put this off.".to_owned(),
     })
 }
 
-fn outside(case: &Case<'_>, failure: &ShortageRow) -> Option<Cause> {
+fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCause> {
     // Under a cap, the rest of the card makes no difference.
-    let (sample, _) = case.gpu.filter(|_| !case.limit.is_some_and(|(_, capped)| capped))?;
+    let (sample, _) = evidence.gpu.filter(|_| !evidence.limit.is_some_and(|(_, capped)| capped))?;
     let (used, reserved) = (sample.used_bytes?, failure.reserved_bytes?);
     let processes = sample.processes.as_deref().unwrap_or_default();
     let own = processes
         .iter()
-        .find(|process| Some(process.pid) == case.stage.pid)
+        .find(|process| Some(process.pid) == evidence.stage.pid)
         .and_then(|process| process.used_bytes);
-    let others = processes.iter().filter(|process| own.is_some() && Some(process.pid) != case.stage.pid);
+    let others = processes.iter().filter(|process| own.is_some() && Some(process.pid) != evidence.stage.pid);
     let (theirs, largest) = (
         others.clone().filter_map(|process| process.used_bytes).sum(),
         others.max_by_key(|process| process.used_bytes),
     );
     let unknown = own.unwrap_or(used) - reserved - CONTEXT;
     Some(match largest.filter(|_| theirs >= unknown) {
-        Some(process) => Cause {
+        Some(process) => OomCause {
             kind: "other_process",
             bytes: theirs,
             holder: Some(format!("pid {}", process.pid)),
@@ -173,7 +179,7 @@ fn outside(case: &Case<'_>, failure: &ShortageRow) -> Option<Cause> {
             ),
             fix: "Stop that process, or choose a free GPU with CUDA_VISIBLE_DEVICES.".to_owned(),
         },
-        None => Cause {
+        None => OomCause {
             kind: if own.is_some() { "outside_allocator" } else { "other_process" },
             bytes: unknown,
             holder: None,
@@ -191,10 +197,12 @@ fn outside(case: &Case<'_>, failure: &ShortageRow) -> Option<Cause> {
     })
 }
 
-fn demand(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Cause {
-    let last_walk = case.holders.iter().map(|row| row.walk).max();
+fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> OomCause {
+    let last_walk = evidence.holders.iter().map(|row| row.walk).max();
     let mut roots = BTreeMap::<&str, (Bytes, (Bytes, &str))>::new();
-    for row in case.holders.iter().filter(|row| Some(row.walk) == last_walk && is_the_jobs_doing(row.kind)) {
+    for row in
+        evidence.holders.iter().filter(|row| Some(row.walk) == last_walk && is_the_jobs_doing(row.kind))
+    {
         let (total, largest) = roots.entry(&row.root).or_default();
         *total += row.bytes;
         *largest = (row.bytes, row.path.as_str()).max(*largest);
@@ -202,20 +210,20 @@ fn demand(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Caus
     let held = roots.into_values().max().filter(|(bytes, _)| *bytes * 4 >= failure.allocated_bytes);
     let (state, step) = (total(blocks, MODEL_STATE), total(blocks, OF_THE_STEP));
     let kept = failure.allocated_bytes - state - step;
-    let alone = case.limit.is_some_and(|(limit, _)| failure.requested_bytes > limit);
+    let alone = evidence.limit.is_some_and(|(limit, _)| failure.requested_bytes > limit);
     let (why, fix) = if alone {
         (
             "That one request is more than all there is.".to_owned(),
             "Check the shapes on that line: a broadcast can make a huge tensor.".to_owned(),
         )
     } else if let Some((bytes, (_, path))) =
-        held.filter(|_| kept > state.max(step) || case.stage.is_idle_script())
+        held.filter(|_| kept > state.max(step) || evidence.stage.is_idle_script())
     {
         (
             format!("Much of it is being kept: {path} holds {bytes}."),
             format!(
                 "Release {path}{}.",
-                if case.device == Device::Cpu { "" } else { ", or move it to the CPU" }
+                if evidence.device == Device::Cpu { "" } else { ", or move it to the CPU" }
             ),
         )
     } else if failure.phase == Phase::Optimizer && step + failure.requested_bytes >= Bytes(state.0 / 10) {
@@ -226,17 +234,17 @@ fn demand(case: &Case<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> Caus
     } else if state > step + failure.requested_bytes {
         (
             format!("The cause is true demand: the model's own state is {state}."),
-            advice::for_model_state(case),
+            advice::for_model_state(evidence),
         )
     } else {
         let fix = if failure.phase == Phase::Validation {
             "Use a smaller validation batch.".to_owned()
         } else {
-            advice::for_the_step(case, failure.phase, failure.allocated_bytes + failure.requested_bytes)
+            advice::for_the_step(evidence, failure.phase, failure.allocated_bytes + failure.requested_bytes)
         };
         (format!("The cause is true demand: this step's tensors are {step}."), fix)
     };
-    Cause {
+    OomCause {
         kind: "demand",
         bytes: failure.allocated_bytes,
         holder: held.map(|(_, (_, path))| path.to_owned()),

@@ -3,8 +3,8 @@
 use memprof_format::Bytes;
 
 use crate::Report;
-use crate::evidence::Case;
-use crate::model::{DeviceReport, Finding, Gpu, Ledger, Severity};
+use crate::evidence::DeviceEvidence;
+use crate::model::{DeviceReport, Finding, GpuLedger, GpuReport, Severity};
 use crate::words;
 
 const GIB: i64 = 1 << 30;
@@ -17,15 +17,16 @@ const NOTABLE_GROWTH: i64 = 64 << 20;
 const OWN_FIX: &str = "Look for a library with an allocator of its own, such as CuPy, DALI, JAX or TensorFlow, \
                        and limit or release its pool.";
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    let rise = case.gpu.and_then(|(_, outside)| outside.rise()).filter(|rise| rise.steady >= NOTABLE_GROWTH);
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    let rise =
+        evidence.gpu.and_then(|(_, outside)| outside.rise()).filter(|rise| rise.steady >= NOTABLE_GROWTH);
     let finding = rise.map(|rise| Finding {
         severity: Severity::Warning,
         bytes: Some(Bytes(rise.total)),
         message: format!(
             "Outside torch's allocator, this process grew by {} on {} from step {} to step {}, to {}.",
             Bytes(rise.total),
-            case.device,
+            evidence.device,
             rise.steps.0,
             rise.steps.1,
             Bytes(rise.last),
@@ -35,7 +36,7 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         kind: Some("growing"),
         subject: "own".to_owned(),
         weight: Some(i64::MAX),
-        ..case.finding(None)
+        ..evidence.finding(None)
     });
     finding.into_iter().collect()
 }
@@ -62,7 +63,7 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
     findings
 }
 
-fn own(device: &DeviceReport, ledger: &Ledger, gpu: &Gpu, normal: Bytes) -> Option<Finding> {
+fn own(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport, normal: Bytes) -> Option<Finding> {
     // Where process ids are hidden, the rest of the card may be this process's, another's, or a rank's.
     let hidden = (ledger.process.is_none() && gpu.ranks.len() == 1).then_some(ledger.unexplained);
     let bytes = ledger.context_and_libraries.or(hidden).filter(|bytes| *bytes > normal)?;
@@ -96,7 +97,7 @@ fn own(device: &DeviceReport, ledger: &Ledger, gpu: &Gpu, normal: Bytes) -> Opti
     })
 }
 
-fn others(device: &DeviceReport, ledger: &Ledger, gpu: &Gpu) -> Option<Finding> {
+fn others(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport) -> Option<Finding> {
     let bytes = ledger.other_processes.filter(|bytes| *bytes >= NOTABLE)?;
     let much = bytes.0 >= 2 * GIB || gpu.total_bytes.is_some_and(|total| bytes * 10 >= total);
     let share = gpu.total_bytes.map(|total| format!(", {} of the card", words::percent(bytes, total)));

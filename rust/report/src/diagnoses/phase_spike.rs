@@ -4,7 +4,7 @@ use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Phase};
 
 use super::by_size;
-use crate::evidence::{Case, Keeper, Pile, piled};
+use crate::evidence::{DeviceEvidence, GrowthGroup, Retention, piled};
 use crate::model::Finding;
 use crate::words;
 
@@ -15,37 +15,38 @@ pub struct Spike<'a> {
     training: &'a PeakRow,
     excess: Bytes,
     /// What was kept through an epoch, and is worked on all at once in the spike.
-    pub gathered: Option<&'a Pile<'a>>,
+    pub gathered: Option<&'a GrowthGroup<'a>>,
 }
 
 fn new_blocks(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
     peak.blocks.iter().filter(|group| matches!(group.category, Category::Temporaries | Category::Inputs))
 }
 
-pub fn find<'a>(case: &'a Case<'a>) -> Option<Spike<'a>> {
-    let training = case.training_peak().filter(|_| case.trains_here)?;
-    let peak =
-        case.highest(|peak| matches!(peak.phase, Phase::Validation | Phase::Checkpoint | Phase::Between))?;
+pub fn find<'a>(evidence: &'a DeviceEvidence<'a>) -> Option<Spike<'a>> {
+    let training = evidence.training_peak().filter(|_| evidence.trains_here)?;
+    let peak = evidence
+        .highest(|peak| matches!(peak.phase, Phase::Validation | Phase::Checkpoint | Phase::Between))?;
     let new: Bytes = new_blocks(peak).map(BlockGroup::bytes).sum();
     // Growth alone raises every later phase, and is no spike.
-    let within_an_epoch = |pile: &&Pile<'_>| {
-        pile.keeper == Keeper::Variable && pile.growth.is_some_and(|growth| !growth.outlived_an_epoch)
+    let within_an_epoch = |group: &&GrowthGroup<'_>| {
+        group.retention == Retention::Variable && group.growth.is_some_and(|growth| !growth.outlived_an_epoch)
     };
-    let gathered = case.piles.iter().find(within_an_epoch).filter(|pile| {
-        let kept = piled(pile, &peak.blocks);
-        kept * 10 >= peak.bytes && new * 2 >= kept && new > words::bytes(pile.bytes_per_step * 2.0)
+    let gathered = evidence.growth.iter().find(within_an_epoch).filter(|group| {
+        let kept = piled(group, &peak.blocks);
+        kept * 10 >= peak.bytes && new * 2 >= kept && new > words::bytes(group.bytes_per_step * 2.0)
     });
     let level = |peak: &PeakRow| {
-        peak.bytes - case.piled(&peak.blocks) + gathered.map_or(Bytes::ZERO, |pile| piled(pile, &peak.blocks))
+        peak.bytes - evidence.piled(&peak.blocks)
+            + gathered.map_or(Bytes::ZERO, |group| piled(group, &peak.blocks))
     };
     let excess = (level(peak) - level(training)).min(peak.bytes - training.bytes);
     let stands_out = excess >= WORTH_A_WORD && excess * 4 >= training.bytes && new * 4 >= excess;
     stands_out.then_some(Spike { peak, training, excess, gathered })
 }
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    let Some(Spike { peak, training, excess, gathered }) = find(case) else { return Vec::new() };
-    let line = case.largest_line(new_blocks(peak).map(|group| (group.site, group.bytes())));
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    let Some(Spike { peak, training, excess, gathered }) = find(evidence) else { return Vec::new() };
+    let line = evidence.largest_line(new_blocks(peak).map(|group| (group.site, group.bytes())));
     let what = match peak.phase {
         Phase::Validation => "Validation",
         Phase::Checkpoint => "Saving a checkpoint",
@@ -56,12 +57,12 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         peak.bytes, peak.step, training.bytes
     );
     if let Some((site, bytes)) = line {
-        message = format!("{message} {} makes {bytes} of it.", case.spell(site));
+        message = format!("{message} {} makes {bytes} of it.", evidence.spell(site));
     }
-    let stack = line.map(|(site, _)| case.code.stack(site)).unwrap_or_default();
+    let stack = line.map(|(site, _)| evidence.sites.stack(site)).unwrap_or_default();
     let at_the_end =
         stack.iter().any(|frame| matches!(&*frame.function, "on_validation_epoch_end" | "on_validation_end"));
-    let holder = gathered.and_then(Pile::path);
+    let holder = gathered.and_then(GrowthGroup::path);
     let fix = match (&holder, peak.phase) {
         (Some(holder), _) => {
             message = format!("{message} It works on all that {holder} has gathered.");
@@ -87,6 +88,6 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
             ("step", peak.step.0),
         ]
         .into(),
-        ..case.finding(line.map(|(site, _)| site))
+        ..evidence.finding(line.map(|(site, _)| site))
     }]
 }

@@ -4,7 +4,7 @@ use memprof_format::{Bytes, Category};
 
 use super::{WARNS_FROM, by_size};
 use crate::Report;
-use crate::model::{Finding, Imbalance, Origin, RankReport, Severity, StackLine};
+use crate::model::{Finding, HeldLine, Imbalance, RankReport, Severity, StackLine};
 use crate::words;
 
 const WORTH_A_WORD: Bytes = Bytes(1 << 20);
@@ -83,16 +83,16 @@ fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
 }
 
 /// The line that makes up most of the gap. Backward's scratch follows from a line, so that comes first.
-fn origin(heavy: &RankReport, imbalance: &Imbalance) -> Option<Origin> {
+fn origin(heavy: &RankReport, imbalance: &Imbalance) -> Option<HeldLine> {
     let rows = imbalance.by_line.as_ref()?;
     let on_a_line =
         rows.iter().find(|row| row.place.file.is_some() && row.bytes * 5 >= imbalance.spread_bytes);
     let place = &on_a_line.or(rows.first())?.place;
-    heavy.origins.iter().find(|origin| origin.place == *place).cloned().or_else(|| {
+    heavy.held_lines.iter().find(|origin| origin.place == *place).cloned().or_else(|| {
         let totals = heavy.training()?.lines.as_ref()?.iter().find(|line| line.place == *place);
         let function = totals.and_then(|line| line.function.as_deref()).unwrap_or_default().into();
         let stack = place.file.clone().zip(place.line).map(|(file, line)| StackLine { file, line, function });
-        Some(Origin { place: place.clone(), stack: stack.into_iter().collect(), holder: None })
+        Some(HeldLine { place: place.clone(), stack: stack.into_iter().collect(), holder: None })
     })
 }
 

@@ -1,20 +1,20 @@
 //! A tensor from earlier steps keeps their autograd graphs, with all that those have saved.
 
-use super::growing;
-use crate::evidence::{Case, Keeper};
+use crate::advice::growth;
+use crate::evidence::{DeviceEvidence, Retention};
 use crate::model::Finding;
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    let piles = case.piles.iter().filter(|pile| pile.keeper == Keeper::Graph);
-    let findings = piles.filter_map(|pile| {
-        let (holder, rate) = (pile.holder?, growing::rate(pile, pile.growth?));
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    let growth = evidence.growth.iter().filter(|group| group.retention == Retention::Graph);
+    let findings = growth.filter_map(|group| {
+        let (holder, rate) = (group.holder?, growth::rate(group, group.growth?));
         let opening = format!(
             "{} keeps the autograd graphs of earlier steps, and with them gains {rate} from {}.",
             holder.path,
-            growing::lines(case, pile)
+            growth::lines(evidence, group)
         );
         let fix = format!("Call detach() on the value before it goes into {}.", holder.root);
-        Some(growing::finding(case, pile, &opening, fix))
+        Some(growth::finding(evidence, group, &opening, fix))
     });
     findings.collect()
 }

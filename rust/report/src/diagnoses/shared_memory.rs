@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{HolderKind, HolderRow};
 use memprof_format::{Bytes, Device};
 
-use super::{WARNS_FROM, by_size, growing};
-use crate::evidence::{Case, Rise};
+use super::{WARNS_FROM, by_size};
+use crate::advice::growth;
+use crate::evidence::{DeviceEvidence, Rise};
 use crate::model::{Finding, Severity};
 use crate::words;
 
@@ -15,24 +16,24 @@ const MANY_DESCRIPTORS: i64 = 256;
 const FEW_DESCRIPTORS: i64 = 32;
 
 /// Tensors from a worker that one variable keeps.
-struct Kept<'a> {
+struct WorkerTensors<'a> {
     holder: &'a HolderRow,
     bytes: Bytes,
     tensors: i64,
     tensors_per_step: f64,
 }
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    if case.device != Device::Cpu {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    if evidence.device != Device::Cpu {
         return Vec::new();
     }
-    let descriptors = case.host.descriptors.rise().filter(|rise| rise.steady >= FEW_DESCRIPTORS);
+    let descriptors = evidence.host.descriptors.rise().filter(|rise| rise.steady >= FEW_DESCRIPTORS);
     // The node's figure may be another job's doing, and the process's only a dataset being read.
     let [mapped, used] =
-        case.host.shared.each_ref().map(|trend| trend.rise().filter(|rise| rise.steady >= WARNS_FROM.0));
+        evidence.host.shared.each_ref().map(|trend| trend.rise().filter(|rise| rise.steady >= WARNS_FROM.0));
     let shared = mapped.and(used);
-    let mut finding = case.finding(None);
-    let (descriptors_per_step, bytes_per_step) = if let Some(kept) = kept(case) {
+    let mut finding = evidence.finding(None);
+    let (descriptors_per_step, bytes_per_step) = if let Some(kept) = kept(evidence) {
         finding.message = format!(
             "{} keeps {} ({}) that a DataLoader worker sent. Each holds on to shared memory, and as a rule to an \
              open descriptor.",
@@ -62,14 +63,14 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
     } else {
         return Vec::new();
     };
-    project(case, descriptors_per_step, bytes_per_step, &mut finding);
+    project(evidence, descriptors_per_step, bytes_per_step, &mut finding);
     vec![finding]
 }
 
 /// The variable with the most tensors from workers, if it was still gaining them at the last walk.
-fn kept<'a>(case: &Case<'a>) -> Option<Kept<'a>> {
+fn kept<'a>(evidence: &DeviceEvidence<'a>) -> Option<WorkerTensors<'a>> {
     let mut walks = BTreeMap::<(&str, i32), Vec<&HolderRow>>::new();
-    for row in case.holders.iter().filter(|row| row.kind == HolderKind::Shared) {
+    for row in evidence.holders.iter().filter(|row| row.kind == HolderKind::Shared) {
         walks.entry((&row.root, row.walk)).or_default().push(row);
     }
     let walks: Vec<_> = walks.into_values().collect();
@@ -81,7 +82,7 @@ fn kept<'a>(case: &Case<'a>) -> Option<Kept<'a>> {
         let overall = tensors(last) as f64 / last[0].batches.max(1) as f64;
         // Of a long container only the ends are walked, so there the count stands still.
         let is_growing = gained * 4.0 >= overall * 3.0 || tensors(last) >= 2048;
-        (is_growing && tensors(last) >= 8).then(|| Kept {
+        (is_growing && tensors(last) >= 8).then(|| WorkerTensors {
             holder: last.iter().max_by_key(|row| row.blocks).unwrap_or(&last[0]),
             bytes: last.iter().map(|row| row.bytes).sum(),
             tensors: tensors(last),
@@ -91,8 +92,13 @@ fn kept<'a>(case: &Case<'a>) -> Option<Kept<'a>> {
     roots.max_by_key(|kept| kept.tensors)
 }
 
-fn project(case: &Case<'_>, descriptors_per_step: f64, bytes_per_step: f64, finding: &mut Finding) {
-    let Some(last) = &case.host.last else { return };
+fn project(
+    evidence: &DeviceEvidence<'_>,
+    descriptors_per_step: f64,
+    bytes_per_step: f64,
+    finding: &mut Finding,
+) {
+    let Some(last) = &evidence.host.last else { return };
     let descriptors = last.descriptor_limit.zip(last.process.open_descriptors).map(|(limit, open)| {
         (limit.saturating_sub(open), descriptors_per_step, format!("{limit} open descriptors"))
     });
@@ -109,7 +115,7 @@ fn project(case: &Case<'_>, descriptors_per_step: f64, bytes_per_step: f64, find
     finding.figures.insert("steps_left", left);
     finding.message =
         format!("{} The limit of {limit} is {} away.", finding.message, words::about(left, "step"));
-    if left < growing::steps_to_go(case, false).0 {
+    if left < growth::steps_to_go(evidence, false).0 {
         finding.severity = Severity::Warning;
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Category, Rank};
 
 use crate::Report;
-use crate::model::{DeviceReport, Finding, Gpu, GpuProcess, RankReport, Severity, StackLine};
+use crate::model::{DeviceReport, Finding, GpuReport, ProcessOnGpu, RankReport, Severity, StackLine};
 use crate::words;
 
 struct Stray<'a> {
@@ -15,12 +15,12 @@ struct Stray<'a> {
     device: Option<&'a DeviceReport>,
 }
 
-fn process(gpu: &Gpu, rank: Rank) -> Option<&GpuProcess> {
+fn process(gpu: &GpuReport, rank: Rank) -> Option<&ProcessOnGpu> {
     gpu.processes.iter().flatten().find(|process| process.rank == Some(rank))
 }
 
 pub fn check_run(report: &Report) -> Vec<Finding> {
-    let mut on_host = BTreeMap::<_, (Vec<&Gpu>, Vec<&RankReport>)>::new();
+    let mut on_host = BTreeMap::<_, (Vec<&GpuReport>, Vec<&RankReport>)>::new();
     report.gpus.iter().for_each(|gpu| on_host.entry(&gpu.host).or_default().0.push(gpu));
     report.ranks.iter().for_each(|rank| on_host.entry(&rank.host).or_default().1.push(rank));
     let mut findings = Vec::new();
@@ -95,7 +95,7 @@ fn finding(index: Option<i32>, owner: Rank, strays: &[Stray<'_>]) -> Option<Find
         device: worst.device.map(|device| device.device),
         bytes: used.or(line.map(|_| in_tensors)),
         holder: line.and_then(|line| {
-            worst.rank.origins.iter().find(|origin| origin.place == line.place)?.holder.clone()
+            worst.rank.held_lines.iter().find(|origin| origin.place == line.place)?.holder.clone()
         }),
         message: format!(
             "{} also {} {gpu}, which is rank {owner}'s, and that costs it {cost}.{detail}",

@@ -4,25 +4,26 @@ use memprof_format::tables::HolderKind;
 use memprof_format::{Bytes, Device};
 
 use super::WARNS_FROM;
-use crate::evidence::Case;
+use crate::evidence::DeviceEvidence;
 use crate::model::{Finding, Severity};
 use crate::words;
 
 /// A healthy worker also copies some pages of the interpreter's, as it runs more of its code.
 const NOTABLE_IN_ONE: i64 = 16 << 20;
 
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    let Some(crew) = case.host.worst_crew().filter(|_| case.device == Device::Cpu) else { return Vec::new() };
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    let Some(set) = evidence.host.worst_workers().filter(|_| evidence.device == Device::Cpu) else {
+        return Vec::new();
+    };
     // A page that the parent writes to becomes the workers' own too.
-    let grew =
-        crew.workers.iter().filter(|rise| rise.steady >= NOTABLE_IN_ONE && rise.total / 2 > crew.parent);
+    let grew = set.workers.iter().filter(|rise| rise.steady >= NOTABLE_IN_ONE && rise.total / 2 > set.parent);
     let grew: Vec<_> = grew.collect();
     let bytes: Bytes = grew.iter().map(|rise| Bytes(rise.total)).sum();
     let Some(worst) = grew.iter().max_by_key(|rise| rise.total).filter(|_| bytes >= WARNS_FROM) else {
         return Vec::new();
     };
     let objects =
-        case.holders.iter().filter(|row| row.kind == HolderKind::Objects).max_by_key(|row| row.blocks);
+        evidence.holders.iter().filter(|row| row.kind == HolderKind::Objects).max_by_key(|row| row.blocks);
     let mut message = format!(
         "The private memory of {} grew by {bytes} from step {} to step {}, while the rank's own held level.",
         words::count(grew.len(), "DataLoader worker"),
@@ -46,6 +47,6 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         message,
         fix: fix.to_owned(),
         figures: [("workers", grew.len().try_into().unwrap_or(i64::MAX))].into(),
-        ..case.finding(None)
+        ..evidence.finding(None)
     }]
 }

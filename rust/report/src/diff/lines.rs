@@ -10,7 +10,7 @@ use memprof_format::Bytes;
 use serde::Serialize;
 
 use super::align::{self, Mark, Marks};
-use super::{Change, Side};
+use super::{Side, SizeChange};
 use crate::model::Place;
 
 /// What a plain loop does on a line of its own, and Lightning under a label.
@@ -28,7 +28,7 @@ pub struct LineChange {
     pub a: Option<Located>,
     pub b: Option<Located>,
     #[serde(flatten)]
-    pub change: Change,
+    pub change: SizeChange,
 }
 
 #[derive(Serialize)]
@@ -39,7 +39,7 @@ pub struct Located {
     pub text: Option<String>,
 }
 
-struct Line<'a> {
+struct DiffLine<'a> {
     place: &'a Place,
     function: Option<&'a str>,
     text: Option<&'a str>,
@@ -50,10 +50,10 @@ struct Line<'a> {
 }
 
 /// Lines with equal keys can be paired. A line with none sits the pass out.
-type Rule = fn(&Line) -> Option<String>;
+type PairingRule = fn(&DiffLine) -> Option<String>;
 
 /// Each rule, and whether it may choose among several lines with one key.
-const PASSES: [(Rule, bool); 9] = [
+const PASSES: [(PairingRule, bool); 9] = [
     (|line| line.place.label.as_deref().map(str::to_owned), true),
     // The line kept its place among the others.
     (
@@ -96,12 +96,12 @@ pub fn compare(a: Side, b: Side) -> Option<Vec<LineChange>> {
         }
     }
     pairs.extend(a.into_iter().map(|line| (line, None)).chain(b.into_iter().map(|line| (None, line))));
-    let row = |(a, b): (Option<Line>, Option<Line>)| {
+    let row = |(a, b): (Option<DiffLine>, Option<DiffLine>)| {
         let sizes = [&a, &b].map(|line| line.as_ref().map_or(Bytes::ZERO, |line| line.bytes));
         (sizes != [Bytes::ZERO; 2]).then(|| LineChange {
-            a: a.as_ref().map(Line::located),
-            b: b.as_ref().map(Line::located),
-            change: Change::new(sizes[0], sizes[1]),
+            a: a.as_ref().map(DiffLine::located),
+            b: b.as_ref().map(DiffLine::located),
+            change: SizeChange::new(sizes[0], sizes[1]),
         })
     };
     let mut rows: Vec<_> = pairs.into_iter().filter_map(row).collect();
@@ -110,7 +110,7 @@ pub fn compare(a: Side, b: Side) -> Option<Vec<LineChange>> {
 }
 
 /// Also the lines that hold nothing at the peak: they are still the same lines in the other run.
-fn lines<'a>(side: Side<'a>, marks: &Marks) -> Option<Vec<Option<Line<'a>>>> {
+fn lines<'a>(side: Side<'a>, marks: &Marks) -> Option<Vec<Option<DiffLine<'a>>>> {
     let mut places = BTreeMap::<&Place, (Option<&str>, Bytes)>::new();
     for row in side.peak.held.by_line.as_ref()? {
         places.entry(&row.place).or_default().1 += row.bytes;
@@ -122,14 +122,19 @@ fn lines<'a>(side: Side<'a>, marks: &Marks) -> Option<Vec<Option<Line<'a>>>> {
         let at = place.file.as_deref().zip(place.line);
         let text = at.and_then(|(file, line)| Some(side.report.source.get(file)?.get(&line)?.trim()));
         let mark = at.and_then(|at| marks.get(&at).copied());
-        Some(Line { place, function, text, code: text.and_then(align::code), mark, bytes })
+        Some(DiffLine { place, function, text, code: text.and_then(align::code), mark, bytes })
     });
     Some(lines.collect())
 }
 
 /// Indices into `a` and `b`, none of them twice.
-fn pair(a: &[Option<Line>], b: &[Option<Line>], rule: Rule, may_choose: bool) -> Vec<(usize, usize)> {
-    let mut groups = BTreeMap::<String, [Vec<(usize, &Line)>; 2]>::new();
+fn pair(
+    a: &[Option<DiffLine>],
+    b: &[Option<DiffLine>],
+    rule: PairingRule,
+    may_choose: bool,
+) -> Vec<(usize, usize)> {
+    let mut groups = BTreeMap::<String, [Vec<(usize, &DiffLine)>; 2]>::new();
     for (side, lines) in [a, b].into_iter().enumerate() {
         for (index, line) in lines.iter().enumerate() {
             if let Some((key, line)) = line.as_ref().and_then(|line| Some((rule(line)?, line))) {
@@ -153,7 +158,7 @@ fn pair(a: &[Option<Line>], b: &[Option<Line>], rule: Rule, may_choose: bool) ->
     pairs
 }
 
-impl Line<'_> {
+impl DiffLine<'_> {
     fn file_name(&self) -> Option<&str> {
         self.place.file.as_ref()?.rsplit(['/', '\\']).next()
     }

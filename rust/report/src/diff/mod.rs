@@ -12,7 +12,7 @@ use memprof_format::{Bytes, Category, Device, Phase, Rank, Status, Step};
 use serde::Serialize;
 
 use crate::Report;
-use crate::model::{DeviceReport, Peak, RankReport};
+use crate::model::{DeviceReport, PeakReport, RankReport};
 
 /// One device of one rank of a run.
 #[derive(Clone, Copy)]
@@ -20,14 +20,14 @@ pub struct Side<'a> {
     pub report: &'a Report,
     pub rank: &'a RankReport,
     pub device: &'a DeviceReport,
-    pub peak: &'a Peak,
+    pub peak: &'a PeakReport,
 }
 
 #[derive(Serialize)]
 pub struct Diff {
     pub schema: u32,
-    pub a: Subject,
-    pub b: Subject,
+    pub a: DiffSubject,
+    pub b: DiffSubject,
     /// B's peak minus A's. Categories, modules and lines each sum to it.
     pub change_bytes: Option<Bytes>,
     /// Each phase's own peak, so these do not sum.
@@ -38,7 +38,7 @@ pub struct Diff {
 }
 
 #[derive(Serialize)]
-pub struct Subject {
+pub struct DiffSubject {
     pub run: String,
     pub missing_ranks: Vec<Rank>,
     pub rank: Rank,
@@ -56,7 +56,7 @@ pub struct Subject {
 
 #[derive(Clone, Copy, Serialize)]
 #[allow(clippy::struct_field_names, reason = "these are JSON keys")]
-pub struct Change {
+pub struct SizeChange {
     pub a_bytes: Bytes,
     pub b_bytes: Bytes,
     pub change_bytes: Bytes,
@@ -75,17 +75,17 @@ pub struct PhaseChange {
 pub struct CategoryChange {
     pub category: Category,
     #[serde(flatten)]
-    pub change: Change,
+    pub change: SizeChange,
 }
 
 #[derive(Serialize)]
 pub struct ModuleChange {
     pub module: String,
     #[serde(flatten)]
-    pub change: Change,
+    pub change: SizeChange,
 }
 
-impl Change {
+impl SizeChange {
     pub fn new(a_bytes: Bytes, b_bytes: Bytes) -> Self {
         Self { a_bytes, b_bytes, change_bytes: b_bytes - a_bytes }
     }
@@ -117,8 +117,8 @@ pub fn diff(a: Side, b: Side) -> Diff {
     }
 }
 
-fn subject(side: Side, module_prefix: Option<String>) -> Subject {
-    Subject {
+fn subject(side: Side, module_prefix: Option<String>) -> DiffSubject {
+    DiffSubject {
         run: side.report.run.id.clone(),
         missing_ranks: side.report.run.missing_ranks.clone(),
         rank: side.rank.rank,
@@ -149,12 +149,12 @@ fn phases(a: &DeviceReport, b: &DeviceReport) -> Vec<PhaseChange> {
 fn changes<K: Ord>(
     a: impl IntoIterator<Item = (K, Bytes)>,
     b: impl IntoIterator<Item = (K, Bytes)>,
-) -> impl Iterator<Item = (K, Change)> {
+) -> impl Iterator<Item = (K, SizeChange)> {
     let mut sums = BTreeMap::<K, (Bytes, Bytes)>::new();
     a.into_iter().for_each(|(key, bytes)| sums.entry(key).or_default().0 += bytes);
     b.into_iter().for_each(|(key, bytes)| sums.entry(key).or_default().1 += bytes);
     sums.retain(|_, sizes| *sizes != Default::default());
-    let mut rows: Vec<_> = sums.into_iter().map(|(key, (a, b))| (key, Change::new(a, b))).collect();
+    let mut rows: Vec<_> = sums.into_iter().map(|(key, (a, b))| (key, SizeChange::new(a, b))).collect();
     rows.sort_by_key(|(_, change)| change.order());
     rows.into_iter()
 }

@@ -7,15 +7,15 @@
 use memprof_format::tables::{GrowthRow, HolderRow};
 use memprof_format::{SiteId, Step};
 
-use super::Pile;
-use crate::rank::Code;
+use super::GrowthGroup;
+use crate::read::SiteIndex;
 
 /// `made` says how many blocks a site has made.
 pub fn add(
-    pile: &mut Pile<'_>,
+    pile: &mut GrowthGroup<'_>,
     growth: &[&GrowthRow],
     holders: &[&HolderRow],
-    code: &Code,
+    sites: &SiteIndex,
     made: impl Fn(SiteId) -> i64,
 ) {
     let Some(holder) = pile.holder.filter(|_| pile.growth.is_some() && !pile.is_cleared()) else { return };
@@ -27,7 +27,7 @@ pub fn add(
         let Some(site) = row.site.filter(|site| growth.iter().all(|row| row.site != *site)) else { continue };
         // Layers in a row have one stack too, but each of them allocates in every turn.
         let follows =
-            |later| site < later && made(site) < made(later) / 2 && code.have_one_stack([site, later]);
+            |later| site < later && made(site) < made(later) / 2 && sites.have_one_stack([site, later]);
         if early.iter().any(|row| follows(row.site)) {
             pile.sites.push(site);
             pile.bytes += row.bytes;

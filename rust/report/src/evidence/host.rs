@@ -8,18 +8,18 @@ use memprof_format::{Bytes, Step};
 use super::trend::{Rise, Trend};
 
 /// Beside persistent workers, those of each validation come and go without end.
-const MAX_CREW: usize = 1024;
+const MAX_WORKERS: usize = 1024;
 
 /// One set of workers, from its start to its end.
 #[derive(Default)]
-struct Crew {
+struct WorkerSet {
     started: Step,
     private: BTreeMap<i64, Trend>,
     parent: Trend,
 }
 
 /// How the private memory of each of a set of workers rose, and the parent's RSS meanwhile.
-pub struct CrewRise {
+pub struct WorkerSetRise {
     pub workers: Vec<Rise>,
     pub parent: i64,
 }
@@ -30,8 +30,8 @@ pub struct HostTrends {
     /// What the process has mapped of shared memory, and what the node uses.
     pub shared: [Trend; 2],
     pub last: Option<HostSampleRow>,
-    crew: Crew,
-    worst_crew: Option<CrewRise>,
+    set: WorkerSet,
+    worst_workers: Option<WorkerSetRise>,
 }
 
 impl HostTrends {
@@ -47,17 +47,17 @@ impl HostTrends {
                 trend.add(row.step, value);
             }
         }
-        if self.crew.private.len() > MAX_CREW
-            || !row.workers.iter().any(|worker| self.crew.private.contains_key(&worker.pid))
+        if self.set.private.len() > MAX_WORKERS
+            || !row.workers.iter().any(|worker| self.set.private.contains_key(&worker.pid))
         {
-            self.end_crew();
-            self.crew.started = row.step;
+            self.end_worker_set();
+            self.set.started = row.step;
         }
         // Until each has made a few batches, a worker is still loading its libraries.
         let count = i64::try_from(row.workers.len()).unwrap_or(0);
-        let settled = row.step.0.saturating_sub(self.crew.started.0) >= 2 * count;
+        let settled = row.step.0.saturating_sub(self.set.started.0) >= 2 * count;
         for worker in &row.workers {
-            let trend = self.crew.private.entry(worker.pid).or_default();
+            let trend = self.set.private.entry(worker.pid).or_default();
             worker
                 .private_bytes
                 .filter(|_| settled)
@@ -65,7 +65,7 @@ impl HostTrends {
                 .for_each(|bytes| trend.add(row.step, bytes.0));
         }
         if let Some(rss) = row.process.rss_bytes.filter(|_| settled && count > 0) {
-            self.crew.parent.add(row.step, rss.0);
+            self.set.parent.add(row.step, rss.0);
         }
         // The list of workers is reused.
         let mut workers = self.last.take().map(|last| last.workers).unwrap_or_default();
@@ -74,17 +74,18 @@ impl HostTrends {
     }
 
     /// The set of workers that grew the most.
-    pub fn worst_crew(&self) -> Option<&CrewRise> {
-        self.worst_crew.as_ref()
+    pub fn worst_workers(&self) -> Option<&WorkerSetRise> {
+        self.worst_workers.as_ref()
     }
 
-    pub fn end_crew(&mut self) {
-        let crew = std::mem::take(&mut self.crew);
-        let workers: Vec<_> = crew.private.values().filter_map(Trend::rise).collect();
+    pub fn end_worker_set(&mut self) {
+        let set = std::mem::take(&mut self.set);
+        let workers: Vec<_> = set.private.values().filter_map(Trend::rise).collect();
         let weight = |workers: &[Rise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
-        if weight(&workers) > self.worst_crew.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers)) {
-            self.worst_crew =
-                Some(CrewRise { workers, parent: crew.parent.rise().map_or(0, |rise| rise.total) });
+        if weight(&workers) > self.worst_workers.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers))
+        {
+            self.worst_workers =
+                Some(WorkerSetRise { workers, parent: set.parent.rise().map_or(0, |rise| rise.total) });
         }
     }
 

@@ -1,33 +1,35 @@
 //! What one segment knows, arranged for the diagnoses. It is dropped once they have run.
 
 mod first_turn;
+mod growth_groups;
 mod host;
-mod piles;
+pub mod imbalance;
+mod kept_growth;
+mod onset;
 mod trend;
-mod working_set;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+pub use growth_groups::{GrowthGroup, Retention};
 pub use host::HostTrends;
 use memprof_format::tables::{
     BlockGroup, CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderKind, HolderRow, PeakRow,
     ScalingRow, SettingsRow, ShortageRow,
 };
 use memprof_format::{Bytes, Category, Device, Phase, SegmentReader, SiteId, Status};
-pub use piles::{Keeper, Pile};
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use trend::{Rise, Trend};
 
-use crate::model::{Finding, Origin, Place, Stage};
-use crate::rank::Code;
+use crate::model::{Finding, HeldLine, Place, StageReport};
+use crate::read::SiteIndex;
 use crate::words;
 
-const MAX_ORIGINS: usize = 8;
+const MAX_HELD_LINES: usize = 8;
 
 /// A segment's rows. The series are folded in by whoever reads them.
 #[derive(Default)]
-pub struct Evidence {
+pub struct SegmentFacts {
     pub peaks: Vec<PeakRow>,
     /// How many blocks each site has made.
     pub allocations: FxHashMap<(Device, SiteId), i64>,
@@ -46,15 +48,15 @@ pub struct Evidence {
 }
 
 /// One device in one segment.
-pub struct Case<'a> {
-    pub stage: &'a Stage,
+pub struct DeviceEvidence<'a> {
+    pub stage: &'a StageReport,
     pub device: Device,
     pub trains_here: bool,
-    pub code: &'a Code,
+    pub sites: &'a SiteIndex,
     pub settings: &'a SettingsRow,
     pub peaks: Vec<&'a PeakRow>,
     /// Largest first.
-    pub piles: Vec<Pile<'a>>,
+    pub growth: Vec<GrowthGroup<'a>>,
     pub holders: Vec<&'a HolderRow>,
     pub shortages: Vec<&'a ShortageRow>,
     pub scaling: Vec<&'a ScalingRow>,
@@ -65,13 +67,13 @@ pub struct Case<'a> {
     pub gpu: Option<&'a (GpuSampleRow, Trend)>,
 }
 
-impl Evidence {
+impl SegmentFacts {
     pub fn read(segment: &SegmentReader) -> Self {
         let mut growth = segment.last_of_each(|row: &GrowthRow| (row.device, row.site));
         let holders = segment.rows();
         Self {
             settings: segment.last().unwrap_or_default(),
-            keepers: working_set::leave_out(&mut growth, &holders),
+            keepers: kept_growth::leave_out(&mut growth, &holders),
             growth,
             collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
             holders,
@@ -84,11 +86,11 @@ impl Evidence {
 
     pub fn case<'a>(
         &'a self,
-        stage: &'a Stage,
-        code: &'a Code,
+        stage: &'a StageReport,
+        sites: &'a SiteIndex,
         device: Device,
         trains_here: bool,
-    ) -> Case<'a> {
+    ) -> DeviceEvidence<'a> {
         fn of<T>(rows: &[T], wanted: impl Fn(&T) -> bool) -> Vec<&T> {
             rows.iter().filter(|row| wanted(row)).collect()
         }
@@ -96,10 +98,10 @@ impl Evidence {
         let growth = of(&self.growth, |row| row.device == device);
         let collected = of(&self.collected, |row| row.device == device);
         let keepers = of(&self.keepers, |row| row.device == device);
-        let mut piles = piles::gather(&growth, &collected, &keepers, code);
+        let mut piles = growth_groups::gather(&growth, &collected, &keepers, sites);
         let made = |site| self.allocations.get(&(device, site)).copied().unwrap_or(0);
         for pile in &mut piles {
-            first_turn::add(pile, &growth, &holders, code, made);
+            first_turn::add(pile, &growth, &holders, sites, made);
         }
         piles.sort_by_key(|pile| Reverse(pile.bytes));
         let limit = self.capacity.iter().find(|row| row.device == device).map(|row| {
@@ -107,14 +109,14 @@ impl Evidence {
                 self.host.cgroup_room().filter(|room| device == Device::Cpu && *room < row.room_bytes);
             (row.allocated_bytes + cgroup.unwrap_or(row.room_bytes), row.capped || cgroup.is_some())
         });
-        Case {
+        DeviceEvidence {
             stage,
             device,
             trains_here,
-            code,
+            sites,
             settings: &self.settings,
             peaks: of(&self.peaks, |row| row.device == device),
-            piles,
+            growth: piles,
             holders,
             shortages: of(&self.shortages, |row| row.device == device),
             scaling: of(&self.scaling, |row| row.device == device),
@@ -137,7 +139,7 @@ impl Evidence {
     }
 }
 
-impl<'a> Case<'a> {
+impl<'a> DeviceEvidence<'a> {
     pub fn is(&self, stage: &str) -> bool {
         self.stage.is(stage)
     }
@@ -158,7 +160,7 @@ impl<'a> Case<'a> {
     }
 
     /// Whether these blocks were made once and outlived their step, though in it they look like its own.
-    pub fn keeps(&self, group: &BlockGroup) -> bool {
+    pub fn made_once(&self, group: &BlockGroup) -> bool {
         self.kept.contains(&(group.site, group.block_bytes))
             && matches!(group.category, Category::Activations | Category::Temporaries | Category::Retained)
     }
@@ -169,16 +171,16 @@ impl<'a> Case<'a> {
         peak: &'b PeakRow,
         categories: &[Category],
     ) -> impl Iterator<Item = &'b BlockGroup> {
-        peak.blocks.iter().filter(move |group| categories.contains(&group.category) && !self.keeps(group))
+        peak.blocks.iter().filter(move |group| categories.contains(&group.category) && !self.made_once(group))
     }
 
     /// The bytes among `blocks` that belong to a pile.
     pub fn piled(&self, blocks: &[BlockGroup]) -> Bytes {
-        self.piles.iter().map(|pile| piled(pile, blocks)).sum()
+        self.growth.iter().map(|pile| piled(pile, blocks)).sum()
     }
 
     pub fn place(&self, site: SiteId) -> &'a Place {
-        &self.code.site(site).place
+        &self.sites.site(site).place
     }
 
     /// "train.py:41", or a label.
@@ -199,28 +201,28 @@ impl<'a> Case<'a> {
 
     /// A finding on this device about blocks of `site`.
     pub fn finding(&self, site: Option<SiteId>) -> Finding {
-        let stack = site.map(|site| self.code.stack(site)).unwrap_or_default();
+        let stack = site.map(|site| self.sites.stack(site)).unwrap_or_default();
         Finding { device: Some(self.device), stack, ..Finding::default() }
     }
 
     /// The lines whose blocks the job's variables were seen to hold the most of.
-    pub fn origins(&self) -> Vec<Origin> {
+    pub fn held_lines(&self) -> Vec<HeldLine> {
         let mut rows: Vec<_> = self.holders.iter().filter(|row| is_the_jobs_doing(row.kind)).collect();
         rows.sort_by_key(|row| Reverse(row.bytes));
         let origin = |row: &&&HolderRow| {
             let site = row.site?;
-            Some(Origin {
+            Some(HeldLine {
                 place: self.place(site).clone(),
-                stack: self.code.stack(site),
+                stack: self.sites.stack(site),
                 holder: Some(row.path.clone()),
             })
         };
-        rows.iter().filter_map(origin).take(MAX_ORIGINS).collect()
+        rows.iter().filter_map(origin).take(MAX_HELD_LINES).collect()
     }
 }
 
 /// The bytes among `blocks` that belong to `pile`.
-pub fn piled(pile: &Pile<'_>, blocks: &[BlockGroup]) -> Bytes {
+pub fn piled(pile: &GrowthGroup<'_>, blocks: &[BlockGroup]) -> Bytes {
     let sites: FxHashSet<_> = pile.sites.iter().collect();
     // A site can also make blocks that do not stay, so this is at most about what it has gained.
     let live: Bytes = blocks.iter().filter(|group| sites.contains(&group.site)).map(BlockGroup::bytes).sum();

@@ -59,7 +59,7 @@ pub struct Finding {
 
 /// What is known of the blocks of one line.
 #[derive(Clone, Debug)]
-pub struct Origin {
+pub struct HeldLine {
     pub place: Place,
     pub stack: Vec<StackLine>,
     pub holder: Option<String>,

@@ -12,7 +12,7 @@ use serde::Serialize;
 mod finding;
 mod movement;
 
-pub use finding::{Finding, Origin, Severity, StackLine};
+pub use finding::{Finding, HeldLine, Severity, StackLine};
 pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
 
 #[derive(Debug, Serialize)]
@@ -21,7 +21,7 @@ pub struct Report {
     pub run: RunInfo,
     pub ranks: Vec<RankReport>,
     pub imbalance: Option<Imbalance>,
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<GpuReport>,
     /// Worst first.
     pub findings: Vec<Finding>,
     pub warnings: Vec<String>,
@@ -48,7 +48,7 @@ pub struct RankReport {
     pub status: Status,
     /// Finished training batches.
     pub steps: i64,
-    pub stages: Vec<Stage>,
+    pub stages: Vec<StageReport>,
     /// Why something was not measured.
     pub notes: Vec<String>,
     /// The training device comes first.
@@ -58,7 +58,7 @@ pub struct RankReport {
     pub training_device: Option<Device>,
     /// Of the lines that variables were seen to hold the most of.
     #[serde(skip)]
-    pub origins: Vec<Origin>,
+    pub held_lines: Vec<HeldLine>,
 }
 
 /// Each figure is the highest that was sampled.
@@ -77,7 +77,7 @@ pub struct HostMemory {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Stage {
+pub struct StageReport {
     pub stage: Option<String>,
     pub status: Status,
     pub steps: i64,
@@ -91,7 +91,7 @@ pub struct Stage {
     pub segment: i32,
 }
 
-impl Stage {
+impl StageReport {
     /// The stage of code that runs outside a Trainer.
     pub const SCRIPT: &str = "script";
 
@@ -116,17 +116,17 @@ pub struct DeviceReport {
     /// Why the source is not the tap.
     pub reason: Option<String>,
     pub uuid: Option<String>,
-    pub peak: Option<Peak>,
+    pub peak: Option<PeakReport>,
     pub phases: BTreeMap<Phase, PhaseSummary>,
     pub allocator: Option<AllocatorSummary>,
     pub lines: Option<Vec<LineTotals>>,
     #[serde(flatten)]
     pub movement: Movement,
-    pub ledger: Option<Ledger>,
+    pub ledger: Option<GpuLedger>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Peak {
+pub struct PeakReport {
     /// `None` where torch's counters only bound it.
     pub bytes: Option<Bytes>,
     pub at_least_bytes: Bytes,
@@ -134,7 +134,7 @@ pub struct Peak {
     pub step: Step,
     pub phase: Phase,
     #[serde(flatten)]
-    pub held: Held,
+    pub held: PeakContents,
     /// The number of that stage, from 0.
     pub segment: i32,
     /// Another stage has the same name.
@@ -144,7 +144,7 @@ pub struct Peak {
 
 /// What was live at a peak. All of it is `None` without the tap.
 #[derive(Debug, Default, Serialize)]
-pub struct Held {
+pub struct PeakContents {
     pub by_category: Option<BTreeMap<Category, Bytes>>,
     pub by_line: Option<Vec<LineBytes>>,
     pub by_module: Option<Vec<ModuleBytes>>,
@@ -233,7 +233,7 @@ pub struct Flow {
 
 /// One instant of one GPU, from torch's tensors up to nvidia-smi's figure.
 #[derive(Debug, Serialize)]
-pub struct Ledger {
+pub struct GpuLedger {
     pub step: Step,
     pub allocated: Bytes,
     pub cached_free: Bytes,
@@ -272,7 +272,7 @@ pub struct Imbalance {
 
 /// A GPU at its fullest.
 #[derive(Debug, Serialize)]
-pub struct Gpu {
+pub struct GpuReport {
     pub uuid: String,
     pub host: Option<String>,
     pub index: Option<i32>,
@@ -286,11 +286,11 @@ pub struct Gpu {
     /// Percentages, averaged over the run.
     pub gpu_utilization: Option<f64>,
     pub memory_utilization: Option<f64>,
-    pub processes: Option<Vec<GpuProcess>>,
+    pub processes: Option<Vec<ProcessOnGpu>>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct GpuProcess {
+pub struct ProcessOnGpu {
     pub pid: i64,
     pub rank: Option<Rank>,
     pub used_bytes: Option<Bytes>,
@@ -315,7 +315,7 @@ impl RankReport {
     }
 
     /// The peak of the training device.
-    pub fn peak(&self) -> Option<&Peak> {
+    pub fn peak(&self) -> Option<&PeakReport> {
         self.training()?.peak.as_ref()
     }
 }
@@ -326,12 +326,12 @@ impl Report {
     }
 
     /// The ranks that have a peak on their training device, heaviest first.
-    pub fn by_weight(&self) -> Vec<(&RankReport, &Peak)> {
+    pub fn by_weight(&self) -> Vec<(&RankReport, &PeakReport)> {
         by_weight(&self.ranks)
     }
 }
 
-pub(crate) fn by_weight(ranks: &[RankReport]) -> Vec<(&RankReport, &Peak)> {
+pub(crate) fn by_weight(ranks: &[RankReport]) -> Vec<(&RankReport, &PeakReport)> {
     let mut ranks: Vec<_> = ranks.iter().filter_map(|rank| Some((rank, rank.peak()?))).collect();
     ranks.sort_by_key(|(rank, peak)| (std::cmp::Reverse(peak.at_least_bytes), rank.rank));
     ranks

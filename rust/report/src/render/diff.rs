@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Category, Phase, Status};
 
 use super::text::page::Page;
-use crate::diff::{Change, Diff, LineChange, Located, ModuleChange, Side};
+use crate::diff::{Diff, LineChange, Located, ModuleChange, Side, SizeChange};
 use crate::words;
 
 /// Wider than other pages, since there are figures and source side by side.
@@ -127,7 +127,7 @@ fn header(last: &str) -> Vec<String> {
 }
 
 /// The largest changes, and one row for all the rest, so that each column adds up.
-fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<String>)>) {
+fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (SizeChange, Vec<String>)>) {
     let mut rows: Vec<_> = rows.collect();
     let changed = rows.iter().take_while(|(change, _)| change.change_bytes != Bytes::ZERO).count();
     if changed == 0 {
@@ -135,8 +135,8 @@ fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<St
     }
     if rows.len() > changed.min(MAX_ROWS) + 1 {
         let rest = rows.split_off(changed.min(MAX_ROWS));
-        let sum = |part: fn(&Change) -> Bytes| rest.iter().map(|(change, _)| part(change)).sum();
-        let total = Change {
+        let sum = |part: fn(&SizeChange) -> Bytes| rest.iter().map(|(change, _)| part(change)).sum();
+        let total = SizeChange {
             a_bytes: sum(|change| change.a_bytes),
             b_bytes: sum(|change| change.b_bytes),
             change_bytes: sum(|change| change.change_bytes),
@@ -154,7 +154,7 @@ fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<St
 }
 
 /// Numbered layers with the same figures are one row, or a deep model's would crowd out all else.
-fn modules(rows: &[ModuleChange]) -> Vec<(Change, Vec<String>)> {
+fn modules(rows: &[ModuleChange]) -> Vec<(SizeChange, Vec<String>)> {
     let mut alike = BTreeMap::<_, Vec<&str>>::new();
     for ModuleChange { module, change } in rows {
         let names = module.split('.').map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
@@ -168,7 +168,7 @@ fn modules(rows: &[ModuleChange]) -> Vec<(Change, Vec<String>)> {
             _ => format!("{pattern} ({})", words::count(modules.len(), "module")),
         };
         let total = |each| modules.iter().map(|_| each).sum();
-        (Change::new(total(a), total(b)), vec![name])
+        (SizeChange::new(total(a), total(b)), vec![name])
     });
     let mut rows: Vec<_> = rows.collect();
     rows.sort_by_key(|(change, _)| change.order());

@@ -9,7 +9,7 @@ use memprof_format::{Bytes, Category, RankReader};
 use serde_json::{Value, json};
 
 use crate::model::{DeviceReport, Place, SourceText};
-use crate::rank::code::Code;
+use crate::read::SiteIndex;
 use crate::words;
 
 /// Of a deeper path, the middle is left out.
@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 24;
 const MAX_NODES: usize = 3000;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Name<'a> {
+enum IcicleName<'a> {
     Module(&'a str),
     Line(&'a Place, Option<&'a str>),
     Skipped,
@@ -26,9 +26,9 @@ enum Name<'a> {
 }
 
 #[derive(Default)]
-struct Node<'a> {
+struct IcicleNode<'a> {
     bytes: Bytes,
-    children: BTreeMap<Name<'a>, Node<'a>>,
+    children: BTreeMap<IcicleName<'a>, IcicleNode<'a>>,
 }
 
 /// `None` without the tap, or if a running job has replaced the report's peak since.
@@ -43,32 +43,32 @@ pub fn of_peak(reader: &RankReader, device: &DeviceReport, source: &SourceText) 
             found = Some(row);
         }
     });
-    let (found, code) = (found?, Code::read(segment));
-    let (mut modules, mut stacks) = (Node::default(), Node::default());
+    let (found, sites) = (found?, SiteIndex::read(segment));
+    let (mut modules, mut stacks) = (IcicleNode::default(), IcicleNode::default());
     for group in &found.blocks {
-        let site = code.site(group.site);
+        let site = sites.site(group.site);
         let module = group.module.as_deref().unwrap_or(&site.module);
-        let path = module.split('.').filter(|name| !name.is_empty()).map(Name::Module);
+        let path = module.split('.').filter(|name| !name.is_empty()).map(IcicleName::Module);
         modules.add(path.collect(), group.category, group.bytes());
         let mut path: Vec<_> =
-            code.lines(site).map(|frame| Name::Line(&frame.place, Some(&frame.function))).collect();
+            sites.lines(site).map(|frame| IcicleName::Line(&frame.place, Some(&frame.function))).collect();
         path.reverse();
-        if !matches!(path.last(), Some(Name::Line(place, _)) if **place == site.place) {
-            path.push(Name::Line(&site.place, None));
+        if !matches!(path.last(), Some(IcicleName::Line(place, _)) if **place == site.place) {
+            path.push(IcicleName::Line(&site.place, None));
         }
         stacks.add(path, group.category, group.bytes());
     }
     Some(json!({"module": modules.tree(source), "stack": stacks.tree(source)}))
 }
 
-impl<'a> Node<'a> {
-    fn add(&mut self, mut path: Vec<Name<'a>>, category: Category, bytes: Bytes) {
+impl<'a> IcicleNode<'a> {
+    fn add(&mut self, mut path: Vec<IcicleName<'a>>, category: Category, bytes: Bytes) {
         if path.len() > MAX_DEPTH {
-            path.splice(MAX_DEPTH / 2..path.len() - MAX_DEPTH / 2, [Name::Skipped]);
+            path.splice(MAX_DEPTH / 2..path.len() - MAX_DEPTH / 2, [IcicleName::Skipped]);
         }
         self.bytes += bytes;
         let mut node = self;
-        for name in path.into_iter().chain([Name::Category(category)]) {
+        for name in path.into_iter().chain([IcicleName::Category(category)]) {
             node = node.children.entry(name).or_default();
             node.bytes += bytes;
         }
@@ -91,14 +91,16 @@ impl<'a> Node<'a> {
         let (mut shown, rest): (Vec<_>, Vec<_>) =
             self.children.iter().partition(|(_, node)| node.bytes > too_small);
         // Layers of one size keep their order, with 2 before 10.
-        let layer = |name: &Name| if let Name::Module(name) = name { name.parse::<u32>().ok() } else { None };
+        let layer = |name: &IcicleName| {
+            if let IcicleName::Module(name) = name { name.parse::<u32>().ok() } else { None }
+        };
         shown.sort_by_key(|(name, node)| (Reverse(node.bytes), layer(name)));
         let shown = shown.into_iter().map(|(name, node)| {
             let mut value = match name {
-                Name::Category(category) => return json!({"category": category, "bytes": node.bytes}),
-                Name::Module(name) => json!({"name": name}),
-                Name::Skipped => json!({"name": "..."}),
-                Name::Line(place, function) => json!({
+                IcicleName::Category(category) => return json!({"category": category, "bytes": node.bytes}),
+                IcicleName::Module(name) => json!({"name": name}),
+                IcicleName::Skipped => json!({"name": "..."}),
+                IcicleName::Line(place, function) => json!({
                     "name": words::place(place), "function": function,
                     "text": words::shorten(&words::source(place, source), 120),
                 }),

@@ -8,6 +8,7 @@ mod detail;
 mod icicle;
 mod parts;
 mod ranks;
+mod series;
 mod summary;
 mod timeline;
 
@@ -15,7 +16,7 @@ use memprof_format::Rank;
 use serde_json::{Value, json};
 
 use crate::merge::in_own_pool;
-use crate::{Error, Progress, Recording, words};
+use crate::{MergedRun, Progress, ReportError, words};
 
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
                       base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'";
@@ -42,7 +43,7 @@ pub struct Html {
 }
 
 /// The page opens on rank `first`, or on the heaviest.
-pub fn html(recording: &Recording, first: Option<Rank>, progress: &Progress) -> Result<Html, Error> {
+pub fn html(recording: &MergedRun, first: Option<Rank>, progress: &Progress) -> Result<Html, ReportError> {
     let report = &recording.report;
     let read = in_own_pool(|| ranks::read(recording, first, progress))?;
     let summary = encode(summary::summary(recording, &read.warnings));

@@ -12,9 +12,9 @@ const COMPRESSION_LEVEL: u8 = 6;
 
 /// JSON, in zlib's format, in Base64.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Part(String);
+pub struct PackedPart(String);
 
-impl Part {
+impl PackedPart {
     pub fn new(value: Value) -> Self {
         let json = super::encode(value);
         Self(STANDARD.encode(miniz_oxide::deflate::compress_to_vec_zlib(json.as_bytes(), COMPRESSION_LEVEL)))
@@ -22,14 +22,14 @@ impl Part {
 }
 
 #[derive(Default)]
-pub struct Parts {
-    numbers: FxHashMap<Part, usize>,
+pub struct PackedParts {
+    numbers: FxHashMap<PackedPart, usize>,
     size: usize,
 }
 
-impl Parts {
+impl PackedParts {
     /// The part's number, or `None` if it is new and there is no room for it.
-    pub fn add(&mut self, part: Part) -> Option<usize> {
+    pub fn add(&mut self, part: PackedPart) -> Option<usize> {
         if !self.numbers.contains_key(&part) {
             self.size = Some(self.size + part.0.len()).filter(|size| *size <= BUDGET)?;
         }

@@ -11,12 +11,12 @@ use memprof_format::{Rank, Status};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::parts::{Part, Parts};
-use super::timeline::{self, MAX_STAGES, Stage};
+use super::parts::{PackedPart, PackedParts};
+use super::series::StepSeries;
+use super::timeline::{self, MAX_STAGES, StageKey};
 use super::{detail, icicle};
 use crate::model::RankReport;
-use crate::series::Series;
-use crate::{Progress, Recording, Report, recording, words};
+use crate::{MergedRun, Progress, Report, merge, words};
 
 const RANKS_AT_ONCE: usize = 64;
 /// The first few ranks get the finest timelines. The others share a number of buckets.
@@ -27,28 +27,28 @@ const LEAST_BUCKETS: usize = 32;
 const MAX_HEAT_CELLS: usize = 128 * 1024;
 const MAX_HEAT_COLUMNS: usize = 256;
 
-pub struct Read {
+pub struct RankDetails {
     pub first: Rank,
     pub ranks: Vec<Value>,
     pub heat: Vec<Value>,
-    pub parts: Parts,
+    pub parts: PackedParts,
     pub warnings: Vec<String>,
 }
 
-struct OfRank {
+struct RankDetail {
     figures: Value,
     /// Where in `figures` each part's number goes, as a JSON pointer, and the part.
-    parts: Vec<(String, Part)>,
-    heat: Vec<(Stage, Series)>,
+    parts: Vec<(String, PackedPart)>,
+    heat: Vec<(StageKey, StepSeries)>,
     warnings: Vec<String>,
 }
 
-pub fn read(recording: &Recording, first: Option<Rank>, progress: &Progress) -> Read {
+pub fn read(recording: &MergedRun, first: Option<Rank>, progress: &Progress) -> RankDetails {
     let report = &recording.report;
     let order = by_interest(report, first);
     progress.begin("Drawing ranks", order.len());
-    let (mut parts, mut ranks, mut warnings) = (Parts::default(), BTreeMap::new(), BTreeSet::new());
-    let mut heat = BTreeMap::<Stage, BTreeMap<Rank, Series>>::new();
+    let (mut parts, mut ranks, mut warnings) = (PackedParts::default(), BTreeMap::new(), BTreeSet::new());
+    let mut heat = BTreeMap::<StageKey, BTreeMap<Rank, StepSeries>>::new();
     let coarse = (SHARED_BUCKETS / order.len()).clamp(LEAST_BUCKETS, FINE_BUCKETS);
     let buckets = iter::repeat_n(FINE_BUCKETS, FINE_RANKS).chain(iter::repeat(coarse));
     for some in order.iter().zip(buckets).collect::<Vec<_>>().chunks(RANKS_AT_ONCE) {
@@ -69,7 +69,7 @@ pub fn read(recording: &Recording, first: Option<Rank>, progress: &Progress) -> 
     for known in &report.warnings {
         warnings.remove(known);
     }
-    Read {
+    RankDetails {
         first: order[0].rank,
         ranks: ranks.into_values().collect(),
         heat: heat_maps(heat, order.len()),
@@ -92,7 +92,7 @@ fn by_interest(report: &Report, first: Option<Rank>) -> Vec<&RankReport> {
     order
 }
 
-fn of_rank(recording: &Recording, rank: &RankReport, buckets: usize) -> OfRank {
+fn of_rank(recording: &MergedRun, rank: &RankReport, buckets: usize) -> RankDetail {
     let source = &recording.report.source;
     let reader = recording.reader(rank.rank);
     let mut stages = timeline::read(rank, &reader, buckets.max(MAX_HEAT_COLUMNS));
@@ -118,12 +118,12 @@ fn of_rank(recording: &Recording, rank: &RankReport, buckets: usize) -> OfRank {
         parts.extend(own.map(|(name, part)| (format!("/devices/{index}/{name}"), part)));
     }
     let mut warnings: Vec<_> =
-        reader.segments.is_empty().then(|| recording::gone(rank.rank)).into_iter().collect();
+        reader.segments.is_empty().then(|| merge::gone(rank.rank)).into_iter().collect();
     warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
     let parts = parts.into_iter().filter(|(_, part)| !part.is_null());
-    OfRank {
+    RankDetail {
         figures: figures(rank),
-        parts: parts.map(|(pointer, part)| (pointer, Part::new(part))).collect(),
+        parts: parts.map(|(pointer, part)| (pointer, PackedPart::new(part))).collect(),
         heat,
         warnings,
     }
@@ -152,18 +152,18 @@ fn figures(rank: &RankReport) -> Value {
 }
 
 /// One map for each of the stages with the highest peaks. All rows of a map have the same columns.
-fn heat_maps(stages: BTreeMap<Stage, BTreeMap<Rank, Series>>, ranks: usize) -> Vec<Value> {
+fn heat_maps(stages: BTreeMap<StageKey, BTreeMap<Rank, StepSeries>>, ranks: usize) -> Vec<Value> {
     let mut stages: Vec<_> = stages.into_iter().collect();
-    stages.sort_by_cached_key(|(_, rows)| Reverse(rows.values().map(Series::peak).max()));
+    stages.sort_by_cached_key(|(_, rows)| Reverse(rows.values().map(StepSeries::peak).max()));
     stages.truncate(MAX_STAGES);
     stages.sort_by_key(|(stage, _)| stage.segment);
     let columns = (MAX_HEAT_CELLS / (ranks * stages.len()).max(1)).min(MAX_HEAT_COLUMNS);
     let maps = stages.into_iter().map(|(stage, mut rows)| {
-        let last = rows.values().map(Series::last_step).max().unwrap_or_default();
+        let last = rows.values().map(StepSeries::last_step).max().unwrap_or_default();
         for row in rows.values_mut() { row.reach(last, columns); }
         json!({
             "segment": stage.segment, "stage": stage.name, "last": last,
-            "width": rows.values().next().map(Series::steps_per_bucket),
+            "width": rows.values().next().map(StepSeries::steps_per_bucket),
             "rows": rows.iter().map(|(rank, row)| (rank.to_string(), row.column(0))).collect::<BTreeMap<_, _>>(),
         })
     });

@@ -10,7 +10,7 @@ use super::detail::placed;
 use super::timeline::MAX_STAGES;
 use crate::model::{Finding, Imbalance, LineBytes, Place, RankReport};
 use crate::render::text::overview::{gaps_in_measurement, trouble};
-use crate::{Recording, Report, causes, words};
+use crate::{MergedRun, Report, findings, words};
 
 const MAX_FINDINGS: usize = 100;
 const MAX_STACK: usize = 12;
@@ -18,7 +18,7 @@ const MAX_LINES: usize = 6;
 const MAX_SENTENCES: usize = 20;
 const MAX_PROCESSES: usize = 8;
 
-pub fn summary(recording: &Recording, more_warnings: &[String]) -> Value {
+pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
     let report = &recording.report;
     let missing = &report.run.missing_ranks;
     let missing = (!missing.is_empty()).then(|| {
@@ -114,7 +114,7 @@ fn findings(report: &Report) -> Vec<Value> {
             "code": finding.code, "severity": finding.severity, "bytes": finding.bytes, "device": finding.device,
             "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
             "holder": finding.holder, "message": finding.message, "fix": finding.fix,
-            "stack": stack.collect::<Vec<_>>(), "cause": causes::cause(shown, finding),
+            "stack": stack.collect::<Vec<_>>(), "cause": findings::cause(shown, finding),
             "live": finding.by_line.as_ref().map(|rows| lines(report, rows)),
         })
     };

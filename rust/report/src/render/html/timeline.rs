@@ -7,8 +7,8 @@ use memprof_format::{Bytes, Device, Phase, RankReader, SegmentReader};
 use serde_json::{Map, Value, json};
 use strum::{EnumCount, VariantArray};
 
+use super::series::StepSeries;
 use crate::model::RankReport;
-use crate::series::Series;
 
 /// A run can call `validate` a thousand times. Those with the highest peaks are drawn.
 pub const MAX_STAGES: usize = 6;
@@ -17,16 +17,16 @@ const GPU_COLUMNS: [&str; 3] = ["allocated", "reserved", "used"];
 const HOST_COLUMNS: [&str; 5] = ["rss", "workers", "pinned", "shm", "cgroup"];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stage {
+pub struct StageKey {
     pub segment: i32,
     pub name: String,
 }
 
 pub struct Timeline {
-    pub stage: Stage,
+    pub stage: StageKey,
     /// In the order of the rank's devices, each with whether some peak is only a lower bound.
-    devices: Vec<(Series, bool)>,
-    host: Series,
+    devices: Vec<(StepSeries, bool)>,
+    host: StepSeries,
 }
 
 pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timeline> {
@@ -47,7 +47,7 @@ pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timel
 
 impl Timeline {
     fn read(rank: &RankReport, segment: &SegmentReader, name: String, buckets: usize) -> Self {
-        let mut devices = vec![(Series::new(buckets), false); rank.devices.len()];
+        let mut devices = vec![(StepSeries::new(buckets), false); rank.devices.len()];
         let index = |device: Device| rank.devices.iter().position(|known| known.device == device);
         segment.scan(|row: PhaseRow| {
             if let Some((series, bounded)) = index(row.device).map(|index| &mut devices[index]) {
@@ -73,7 +73,7 @@ impl Timeline {
                 devices[index].0.add(Phase::COUNT + 2, row.step, row.used_bytes);
             }
         });
-        let mut host = Series::new(buckets);
+        let mut host = StepSeries::new(buckets);
         segment.scan(|row: HostSampleRow| {
             let workers: Option<Bytes> = row.workers.iter().map(|worker| worker.pss_bytes).sum();
             let workers = workers.filter(|_| !row.workers.is_empty());
@@ -81,11 +81,11 @@ impl Timeline {
                 [row.process.rss_bytes, workers, row.pinned_bytes, row.shm_used_bytes, row.cgroup_used_bytes];
             figures.into_iter().enumerate().for_each(|(column, bytes)| host.add(column, row.step, bytes));
         });
-        Self { stage: Stage { segment: segment.number, name }, devices, host }
+        Self { stage: StageKey { segment: segment.number, name }, devices, host }
     }
 
     /// The peak of each step on the first device.
-    pub fn peaks(&self) -> Option<Series> {
+    pub fn peaks(&self) -> Option<StepSeries> {
         self.devices.first().map(|(series, _)| series.highest(0..Phase::COUNT))
     }
 
@@ -95,7 +95,7 @@ impl Timeline {
         }
     }
 
-    fn json(&self, series: &Series, bounded: bool, names: impl Iterator<Item = String>) -> Option<Value> {
+    fn json(&self, series: &StepSeries, bounded: bool, names: impl Iterator<Item = String>) -> Option<Value> {
         let columns = names.enumerate().map(|(index, name)| (name, series.column(index)));
         let columns: Map<_, _> = columns
             .filter(|(_, column)| !column.is_empty())

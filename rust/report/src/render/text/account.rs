@@ -8,7 +8,7 @@ use memprof_format::{Bytes, Device};
 use super::overview::{gaps_in_measurement, trouble};
 use super::page::Page;
 use super::{findings, gpus, holders, host, phases, words};
-use crate::model::{DeviceReport, LargeBlock, ModuleBytes, Peak, RankReport, Report, SourceText};
+use crate::model::{DeviceReport, LargeBlock, ModuleBytes, PeakReport, RankReport, Report, SourceText};
 
 const MAX_LINES: usize = 10;
 const MAX_BLOCKS: usize = 10;
@@ -53,7 +53,7 @@ pub fn account(report: &Report, rank: &RankReport) -> String {
     page.finish().trim_end().to_owned() + "\n"
 }
 
-fn held(page: &mut Page, peak: &Peak, source: &SourceText) {
+fn held(page: &mut Page, peak: &PeakReport, source: &SourceText) {
     let total = peak.at_least_bytes;
     if let Some(categories) = &peak.held.by_category {
         page.heading("The peak by category");
@@ -150,7 +150,7 @@ fn add_children(
     }
 }
 
-fn ledger(page: &mut Page, device: &DeviceReport, peak: &Peak) {
+fn ledger(page: &mut Page, device: &DeviceReport, peak: &PeakReport) {
     if let Some(ledger) = &device.ledger {
         page.heading(&format!(
             "From tensors to nvidia-smi on {}, at the end of step {}",

@@ -6,12 +6,12 @@ use memprof_format::Bytes;
 
 use super::page::Page;
 use super::words;
-use crate::model::{Gpu, Ledger};
+use crate::model::{GpuLedger, GpuReport};
 
 const MAX_GPUS: usize = 8;
 const MAX_PROCESSES: usize = 3;
 
-pub fn by_process(page: &mut Page, gpus: &[Gpu]) {
+pub fn by_process(page: &mut Page, gpus: &[GpuReport]) {
     let Some(first) = gpus.first() else { return };
     let one_model = first.name.as_ref().filter(|_| gpus.iter().all(|gpu| gpu.name == first.name));
     let model = one_model.map(|name| format!(" ({name})")).unwrap_or_default();
@@ -46,7 +46,7 @@ pub fn by_process(page: &mut Page, gpus: &[Gpu]) {
     });
     let header = ["GPU", "used", "of", "busy", "memory busy", "processes"].map(str::to_owned).to_vec();
     page.table("<>>>><", [header].into_iter().chain(rows));
-    let unnamed = |gpu: &Gpu| {
+    let unnamed = |gpu: &GpuReport| {
         let listed = gpu.processes.as_deref().unwrap_or_default();
         !gpu.ranks.is_empty() && !listed.is_empty() && listed.iter().all(|process| process.rank.is_none())
     };
@@ -57,7 +57,7 @@ pub fn by_process(page: &mut Page, gpus: &[Gpu]) {
     }
 }
 
-fn processes(gpu: &Gpu) -> String {
+fn processes(gpu: &GpuReport) -> String {
     let Some(processes) = &gpu.processes else { return "not listed by NVML".to_owned() };
     let named = processes.iter().take(MAX_PROCESSES).map(|process| {
         let name = process.rank.map_or_else(|| format!("pid {}", process.pid), |rank| format!("rank {rank}"));
@@ -69,7 +69,7 @@ fn processes(gpu: &Gpu) -> String {
     if text.is_empty() { "none".to_owned() } else { text }
 }
 
-pub fn ledger(page: &mut Page, ledger: &Ledger) {
+pub fn ledger(page: &mut Page, ledger: &GpuLedger) {
     let unexplained =
         if ledger.process.is_some() { "unexplained" } else { "this process's context, and other processes" };
     let rows = [
@@ -94,7 +94,7 @@ pub fn ledger(page: &mut Page, ledger: &Ledger) {
 }
 
 /// The ledger in a sentence. Between steps most of the peak is cache, so the peak is given instead.
-pub fn ledger_in_short(ledger: &Ledger, peak: Option<Bytes>) -> String {
+pub fn ledger_in_short(ledger: &GpuLedger, peak: Option<Bytes>) -> String {
     let (tensors, what) = match peak.filter(|peak| *peak <= ledger.reserved) {
         Some(peak) => (peak, "for the peak's tensors"),
         None => (ledger.allocated, "in tensors between steps"),

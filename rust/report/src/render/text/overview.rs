@@ -6,7 +6,7 @@ use memprof_format::{Bytes, Rank, Source, Status};
 
 use super::page::Page;
 use super::{findings, gpus, holders, phases, traffic, words};
-use crate::model::{Imbalance, Peak, RankReport, Report, Stage};
+use crate::model::{Imbalance, PeakReport, RankReport, Report, StageReport};
 
 const MAX_LINES: usize = 5;
 const MAX_TROUBLES: usize = 3;
@@ -70,7 +70,7 @@ pub fn overview(report: &Report) -> String {
 }
 
 /// "Rank 0 peaks at 1.2 GiB on cuda:0, in the backward phase of step 1."
-pub fn peak_sentence(rank: &RankReport, peak: &Peak) -> String {
+pub fn peak_sentence(rank: &RankReport, peak: &PeakReport) -> String {
     let size =
         peak.bytes.map_or_else(|| format!("no less than {}", peak.at_least_bytes), |bytes| bytes.to_string());
     format!("Rank {} peaks at {size} on {}, {}.", rank.rank, device(rank), words::moment_of(peak))
@@ -81,11 +81,11 @@ fn device(rank: &RankReport) -> String {
 }
 
 /// Under 1% and under 1 MiB, a gap is the loss and a few logged scalars.
-fn is_level(imbalance: &Imbalance, peak: &Peak) -> bool {
+fn is_level(imbalance: &Imbalance, peak: &PeakReport) -> bool {
     imbalance.spread_bytes < Bytes(1 << 20) && imbalance.spread_bytes * 100 <= peak.at_least_bytes
 }
 
-fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &Peak)]) {
+fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &PeakReport)]) {
     let ((heavy, peak), spread) = (weighed[0], imbalance.spread_bytes);
     let all = words::count(weighed.len(), "rank");
     if is_level(imbalance, peak) {
@@ -135,7 +135,7 @@ fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &Pea
 }
 
 /// "ran out of memory in the forward phase of step 3: ...".
-pub fn trouble(stage: &Stage) -> Option<String> {
+pub fn trouble(stage: &StageReport) -> Option<String> {
     let at =
         stage.last_phase.zip(stage.last_step).map(|(phase, step)| format!(" {}", words::moment(phase, step)));
     let error = stage
@@ -209,7 +209,8 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
     }
     let longest = report.ranks.iter().max_by_key(|rank| (rank.stages.len(), rank.steps));
     let mut stages: Vec<(&str, i64)> = Vec::new();
-    let told = |stage: &&Stage| !stage.is_idle_script() || longest.is_some_and(|rank| rank.stages.len() == 1);
+    let told =
+        |stage: &&StageReport| !stage.is_idle_script() || longest.is_some_and(|rank| rank.stages.len() == 1);
     for stage in longest.iter().flat_map(|rank| &rank.stages).filter(told) {
         let name = stage.stage.as_deref().unwrap_or("a stage");
         match stages.iter_mut().find(|(known, _)| *known == name) {

@@ -7,7 +7,7 @@ use super::page::Page;
 use super::{findings, gpus, holders, lines, traffic, words};
 use crate::Report;
 use crate::model::Severity;
-use crate::rank::GPU_NOTE;
+use crate::read::rank::GPU_NOTE;
 
 const MAX_LINES: usize = 3;
 

@@ -1,31 +1,22 @@
 //! Reads one rank's files into its report. Ranks are read in parallel, each on its own.
 
-mod activity;
-pub(crate) mod code;
-mod device;
-mod held;
-mod host;
-mod lines;
-mod movement;
-mod nvml;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 
-pub use code::Code;
-use device::DeviceFold;
+use super::device::DeviceFold;
+use super::movement::UnmeasuredReasons;
+use super::{SiteIndex, host};
 use memprof_format::tables::{
     DeviceRow, HostSampleRow, NoteRow, PeakRow, ProgressRow, SegmentRow, SiteTotalRow, SourceRow, TrafficRow,
     TransferRow,
 };
 use memprof_format::{Bytes, Device, Rank, SegmentReader, Status};
-use movement::Reasons;
 
+use super::gpus::GpuFold;
+use super::ledger::GpuReading;
 use crate::diagnoses;
-use crate::evidence::Evidence;
-use crate::gpus::GpuFold;
-use crate::ledger::Reading;
-use crate::model::{Finding, HostMemory, Origin, RankReport, SourceText, Stage};
+use crate::evidence::SegmentFacts;
+use crate::model::{Finding, HeldLine, HostMemory, RankReport, SourceText, StageReport};
 
 /// How every note on NVML begins.
 pub const GPU_NOTE: &str = "GPU figures are missing: ";
@@ -33,28 +24,28 @@ pub const GPU_NOTE: &str = "GPU figures are missing: ";
 /// What follows their number.
 pub const DROPPED_NOTE: &str = "rows were dropped because the disk was too slow, so some steps are missing";
 
-const MAX_ORIGINS: usize = 32;
+const MAX_HELD_LINES: usize = 32;
 
 /// A rank's report, and what can only be finished once all ranks are known.
 pub struct Loaded {
     pub report: RankReport,
     pub findings: Vec<Finding>,
     pub gpus: BTreeMap<String, GpuFold>,
-    pub readings: BTreeMap<Device, Reading>,
+    pub readings: BTreeMap<Device, GpuReading>,
 }
 
 #[derive(Default)]
-struct Fold {
+pub struct RankFold {
     identity: Option<SegmentRow>,
-    stages: Vec<Stage>,
+    stages: Vec<StageReport>,
     notes: Vec<String>,
-    reasons: Reasons,
+    reasons: UnmeasuredReasons,
     host: Option<HostMemory>,
     findings: Vec<Finding>,
-    origins: Vec<Origin>,
-    devices: BTreeMap<Device, DeviceFold>,
-    gpus: BTreeMap<String, GpuFold>,
-    readings: BTreeMap<Device, Reading>,
+    held_lines: Vec<HeldLine>,
+    pub devices: BTreeMap<Device, DeviceFold>,
+    pub gpus: BTreeMap<String, GpuFold>,
+    pub readings: BTreeMap<Device, GpuReading>,
 }
 
 /// `None` if nothing of the rank could be read. All ranks run the same code, so they share `source`.
@@ -63,7 +54,7 @@ pub fn load<'a>(
     segments: impl IntoIterator<Item = &'a SegmentReader>,
     source: &Mutex<SourceText>,
 ) -> Option<Loaded> {
-    let mut fold = Fold::default();
+    let mut fold = RankFold::default();
     let mut read: Vec<_> = segments.into_iter().map(|segment| (segment, stage(segment))).collect();
     // A script that only launches workers takes itself for rank 0, which one of them then is.
     let workers: BTreeSet<_> = read
@@ -84,22 +75,22 @@ pub fn load<'a>(
     let only_tunes = fold.stages.iter().all(|stage| stage.is("tune") || stage.is_idle_script());
     let mut last_pid = None;
     for (index, segment) in segments.into_iter().enumerate() {
-        let (code, mut evidence) = (Code::read(segment), Evidence::read(segment));
+        let (sites, mut evidence) = (SiteIndex::read(segment), SegmentFacts::read(segment));
         if !tunes[index] || only_tunes {
             let pid = fold.stages[index].pid;
             if std::mem::replace(&mut last_pid, pid) != pid {
                 fold.devices.values_mut().for_each(DeviceFold::new_process);
             }
-            fold.add_memory(segment, &code, &mut evidence);
-            fold.add_movement(segment, &code);
+            fold.add_memory(segment, &sites, &mut evidence);
+            fold.add_movement(segment, &sites);
             segment.scan_borrowed(|row: &HostSampleRow| {
                 evidence.host.add(row);
                 host::add(fold.host.get_or_insert_default(), row);
             });
-            evidence.host.end_crew();
+            evidence.host.end_worker_set();
             fold.add_gpus(segment, pid, &mut evidence);
         }
-        fold.diagnose(index, &evidence, &code);
+        fold.diagnose(index, &evidence, &sites);
         let rows = segment.rows::<SourceRow>();
         let mut source = source.lock().unwrap_or_else(PoisonError::into_inner);
         for row in rows {
@@ -110,10 +101,10 @@ pub fn load<'a>(
 }
 
 /// How a segment went, with who recorded it and its last word.
-pub fn stage(segment: &SegmentReader) -> (Stage, Option<SegmentRow>, Option<ProgressRow>) {
+pub fn stage(segment: &SegmentReader) -> (StageReport, Option<SegmentRow>, Option<ProgressRow>) {
     let (identity, progress) = (segment.last::<SegmentRow>(), segment.last::<ProgressRow>());
     let stopped = progress.as_ref().filter(|progress| progress.status != Status::Finished);
-    let stage = Stage {
+    let stage = StageReport {
         stage: identity.as_ref().map(|identity| identity.stage.clone()),
         status: progress.as_ref().map_or(Status::Unfinished, |progress| progress.status),
         steps: progress.as_ref().map_or(0, |progress| progress.finished_steps),
@@ -127,14 +118,14 @@ pub fn stage(segment: &SegmentReader) -> (Stage, Option<SegmentRow>, Option<Prog
 }
 
 /// The worst status, and the finished training batches.
-pub fn outcome(stages: &[Stage]) -> (Status, i64) {
+pub fn outcome(stages: &[StageReport]) -> (Status, i64) {
     let fits = stages.iter().filter(|stage| stage.trains());
     let status = stages.iter().map(|stage| stage.status).max().unwrap_or(Status::Unfinished);
     (status, fits.map(|stage| stage.steps).fold(0, i64::saturating_add))
 }
 
-impl Fold {
-    fn device(&mut self, device: Device) -> &mut DeviceFold {
+impl RankFold {
+    pub fn device(&mut self, device: Device) -> &mut DeviceFold {
         self.devices.entry(device).or_default()
     }
 
@@ -147,7 +138,7 @@ impl Fold {
     fn add_stage(
         &mut self,
         segment: &SegmentReader,
-        stage: Stage,
+        stage: StageReport,
         identity: Option<SegmentRow>,
         progress: Option<ProgressRow>,
     ) {
@@ -166,15 +157,15 @@ impl Fold {
         });
     }
 
-    fn add_movement(&mut self, segment: &SegmentReader, code: &Code) {
+    fn add_movement(&mut self, segment: &SegmentReader, sites: &SiteIndex) {
         for row in segment.last_of_each(|row: &TransferRow| (row.device, row.site, row.direction)) {
-            self.device(row.device).movement.add_transfer(&row, code);
+            self.device(row.device).movement.add_transfer(&row, sites);
         }
         segment
-            .scan(|row: TrafficRow| self.device(row.device).movement.add_traffic(segment.number, row, code));
+            .scan(|row: TrafficRow| self.device(row.device).movement.add_traffic(segment.number, row, sites));
     }
 
-    fn add_memory(&mut self, segment: &SegmentReader, code: &Code, evidence: &mut Evidence) {
+    fn add_memory(&mut self, segment: &SegmentReader, sites: &SiteIndex, evidence: &mut SegmentFacts) {
         for row in segment.last_of_each(|row: &DeviceRow| row.device) {
             self.device(row.device).describe(row);
         }
@@ -183,10 +174,10 @@ impl Fold {
         }
         evidence.peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
         for peaks in evidence.peaks.chunk_by(|a, b| a.device == b.device) {
-            self.device(peaks[0].device).add_peaks(segment.number, peaks, code);
+            self.device(peaks[0].device).add_peaks(segment.number, peaks, sites);
         }
         for row in segment.last_of_each(|row: &SiteTotalRow| (row.device, row.site)) {
-            self.device(row.device).lines.add(&row, code);
+            self.device(row.device).lines.add(&row, sites);
             evidence.allocations.insert((row.device, row.site), row.allocations);
         }
     }
@@ -202,17 +193,17 @@ impl Fold {
         }
     }
 
-    fn diagnose(&mut self, stage: usize, evidence: &Evidence, code: &Code) {
+    fn diagnose(&mut self, stage: usize, evidence: &SegmentFacts, sites: &SiteIndex) {
         let training = self.training_device();
         let devices: BTreeSet<_> =
             self.devices.keys().copied().chain(training).chain([Device::Cpu]).collect();
         for device in devices {
-            let case = evidence.case(&self.stages[stage], code, device, Some(device) == training);
+            let case = evidence.case(&self.stages[stage], sites, device, Some(device) == training);
             self.findings.extend(diagnoses::examine(&case));
-            self.origins.extend(case.origins());
+            self.held_lines.extend(case.held_lines());
         }
         self.findings = diagnoses::unite(std::mem::take(&mut self.findings));
-        self.origins.truncate(MAX_ORIGINS);
+        self.held_lines.truncate(MAX_HELD_LINES);
     }
 
     fn finish(mut self, rank: Rank) -> Loaded {
@@ -248,7 +239,7 @@ impl Fold {
             devices,
             host_memory: self.host,
             training_device,
-            origins: self.origins,
+            held_lines: self.held_lines,
         };
         diagnoses::settle(&mut self.findings, &report);
         Loaded { report, findings: self.findings, gpus: self.gpus, readings: self.readings }

@@ -20,12 +20,12 @@ const BATCH: &str = "batch";
 
 /// Ordered by its blocks first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Held {
+struct BlockTally {
     blocks: i64,
     bytes: Bytes,
 }
 
-impl Held {
+impl BlockTally {
     fn plus(self, other: Self) -> Self {
         Self { blocks: self.blocks.saturating_add(other.blocks), bytes: self.bytes + other.bytes }
     }
@@ -33,16 +33,16 @@ impl Held {
 
 type Roots<'a> = BTreeMap<&'a str, Vec<&'a HolderRow>>;
 
-fn by_walk<'a>(rows: impl IntoIterator<Item = &'a &'a HolderRow>) -> Vec<Held> {
-    let mut walks = BTreeMap::<i32, Held>::new();
+fn by_walk<'a>(rows: impl IntoIterator<Item = &'a &'a HolderRow>) -> Vec<BlockTally> {
+    let mut walks = BTreeMap::<i32, BlockTally>::new();
     for row in rows {
         let held = walks.entry(row.walk).or_default();
-        *held = held.plus(Held { blocks: row.blocks, bytes: row.bytes });
+        *held = held.plus(BlockTally { blocks: row.blocks, bytes: row.bytes });
     }
     walks.into_values().collect()
 }
 
-fn most(roots: &Roots<'_>) -> Held {
+fn most(roots: &Roots<'_>) -> BlockTally {
     by_walk(roots.values().flatten()).into_iter().max().unwrap_or_default()
 }
 
@@ -86,7 +86,7 @@ fn correct<'a>(growth: &mut GrowthRow, holders: &[&'a HolderRow]) -> Vec<&'a str
     }
     if growing.values().flatten().any(|row| row.kind == HolderKind::Graph) && passing.bytes * 2 <= own.bytes {
         // A kept graph includes the latest step's, which the walk puts down to that step's variable.
-        resize(growth, own.plus(passing), Held::default(), false);
+        resize(growth, own.plus(passing), BlockTally::default(), false);
     } else {
         let varies = steady.values().any(|rows| by_walk(rows).windows(2).any(|pair| pair[0] != pair[1]));
         resize(growth, own, passing, varies);
@@ -97,7 +97,7 @@ fn correct<'a>(growth: &mut GrowthRow, holders: &[&'a HolderRow]) -> Vec<&'a str
 }
 
 /// `own` is the most that the holders were seen with, and `passing` the working set, whose size `varies` or not.
-fn resize(growth: &mut GrowthRow, own: Held, passing: Held, varies: bool) {
+fn resize(growth: &mut GrowthRow, own: BlockTally, passing: BlockTally, varies: bool) {
     let recent_share = (growth.rises / 2).max(1) as f64 / growth.rises.max(1) as f64;
     let mut blocks = growth.grown_blocks.saturating_sub(passing.blocks).max(own.blocks);
     let mut bytes = (growth.grown_bytes - passing.bytes).max(own.bytes);

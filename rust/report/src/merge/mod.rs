@@ -1,24 +1,31 @@
 //! Reads a run's ranks in parallel, and puts the report together.
 
+mod merged_run;
+mod progress;
+
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use memprof_format::{RankReader, Run};
 use rayon::prelude::*;
 
-use crate::gpus::{self, Pids};
-use crate::model::{Finding, Gpu, RankReport, Report, RunInfo};
-use crate::progress::Progress;
-use crate::rank::{self, Loaded};
-use crate::{Error, diagnoses, imbalance, runs};
+use crate::evidence::imbalance;
+use crate::model::{Finding, GpuReport, RankReport, Report, RunInfo};
+use crate::read::gpus::{self, Pids};
+use crate::read::rank::{self, Loaded};
+use crate::read::runs;
+use crate::{ReportError, diagnoses};
+pub(crate) use merged_run::gone;
+pub use merged_run::{ArrowTable, MergedRun};
+pub use progress::Progress;
 
 /// rayon's global pool would deadlock in a forked child.
-pub(crate) fn in_own_pool<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R, Error> {
+pub(crate) fn in_own_pool<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R, ReportError> {
     Ok(rayon::ThreadPoolBuilder::new().build()?.install(work))
 }
 
 /// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
-pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, Error> {
+pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, ReportError> {
     Ok(merge_run(folder, wanted, &Progress::default())?.0)
 }
 
@@ -27,11 +34,11 @@ pub(crate) fn merge_run(
     folder: &Path,
     wanted: Option<&str>,
     progress: &Progress,
-) -> Result<(Report, Run), Error> {
+) -> Result<(Report, Run), ReportError> {
     let (runs, mut warnings) = runs::under(folder)?;
     let mut run = match wanted {
         Some(wanted) => runs::named(&runs, wanted)?,
-        None => runs::preferred(&runs).ok_or_else(|| Error::NoRuns(folder.to_owned()))?,
+        None => runs::preferred(&runs).ok_or_else(|| ReportError::NoRuns(folder.to_owned()))?,
     }
     .clone();
     progress.begin("Merging ranks", run.ranks.len());
@@ -47,7 +54,7 @@ pub(crate) fn merge_run(
         warnings.dedup();
         let (ranks, gpus, findings) = assemble(loaded.into_iter().flatten().collect());
         if ranks.is_empty() {
-            return Err(Error::Unreadable { id: run.id.clone(), problems: warnings });
+            return Err(ReportError::Unreadable { id: run.id.clone(), problems: warnings });
         }
         // A rank of which nothing could be read is as good as missing.
         run.ranks.retain(|rank, _| ranks.binary_search_by_key(rank, |report| report.rank).is_ok());
@@ -67,7 +74,7 @@ pub(crate) fn merge_run(
 }
 
 /// Does what needs every rank's process ids.
-pub(crate) fn assemble(mut loaded: Vec<Loaded>) -> (Vec<RankReport>, Vec<Gpu>, Vec<Finding>) {
+pub(crate) fn assemble(mut loaded: Vec<Loaded>) -> (Vec<RankReport>, Vec<GpuReport>, Vec<Finding>) {
     let findings = loaded.iter_mut().flat_map(|rank| std::mem::take(&mut rank.findings)).collect();
     let (mut ranks, (seen, readings)): (Vec<_>, (Vec<_>, Vec<_>)) =
         loaded.into_iter().map(|rank| (rank.report, (rank.gpus, rank.readings))).unzip();

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow};
 use memprof_format::{Bytes, Device, Micros, Phase, PhaseTotal, Source, Step};
 
-use super::code::Code;
-use super::held::held;
-use super::lines::Lines;
-use super::movement::{MovementFold, Reasons};
-use crate::model::{AllocatorSummary, DeviceReport, Held, Peak, PhaseSummary};
+use super::lines::LineFold;
+use super::movement::{MovementFold, UnmeasuredReasons};
+use super::peak_contents::held;
+use super::sites::SiteIndex;
+use crate::model::{AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary};
 
 /// The highest of many peaks, some of which may only be bounded.
 #[derive(Clone, Copy)]
-struct High {
+struct PeakBounds {
     least: Bytes,
     most: Option<Bytes>,
     /// When `least` was first reached.
@@ -23,7 +23,7 @@ struct High {
     phase: Phase,
 }
 
-impl High {
+impl PeakBounds {
     fn raise(&mut self, other: Self) {
         let most = self.most.zip(other.most).map(|(a, b)| a.max(b));
         if (other.least, self.segment, self.time) > (self.least, other.segment, other.time) {
@@ -37,27 +37,27 @@ impl High {
     }
 }
 
-struct OfPhase {
-    high: High,
+struct PhaseFold {
+    high: PeakBounds,
     net: Bytes,
     count: i64,
 }
 
 /// The highest peak whose blocks are known.
-struct Listed {
-    high: High,
-    held: Held,
+struct ListedPeak {
+    high: PeakBounds,
+    held: PeakContents,
 }
 
 #[derive(Default)]
 pub struct DeviceFold {
     row: Option<DeviceRow>,
-    phases: BTreeMap<Phase, OfPhase>,
-    listed: Option<Listed>,
+    phases: BTreeMap<Phase, PhaseFold>,
+    listed: Option<ListedPeak>,
     allocator: Option<AllocatorSummary>,
     /// Retries and OOMs of the processes before the current one. torch counts them for each process.
     earlier_failures: (i64, i64),
-    pub lines: Lines,
+    pub lines: LineFold,
     pub movement: MovementFold,
 }
 
@@ -80,14 +80,14 @@ impl DeviceFold {
 
     pub fn add_phase(&mut self, segment: i32, total: PhaseTotal) {
         let PhaseTotal { least, most, time, step, phase, net, count, .. } = total;
-        let phase = self.raise(High { least, most, segment, time, step, phase });
+        let phase = self.raise(PeakBounds { least, most, segment, time, step, phase });
         phase.net += net;
         phase.count = phase.count.saturating_add(count);
     }
 
     /// Takes a segment's peaks. A job that was killed can have one whose step has no rows.
-    pub fn add_peaks(&mut self, segment: i32, peaks: &[PeakRow], code: &Code) {
-        let high = |peak: &PeakRow| High {
+    pub fn add_peaks(&mut self, segment: i32, peaks: &[PeakRow], sites: &SiteIndex) {
+        let high = |peak: &PeakRow| PeakBounds {
             least: peak.bytes,
             most: Some(peak.bytes),
             segment,
@@ -101,7 +101,7 @@ impl DeviceFold {
         if let Some(peak) = peaks.iter().max_by_key(|peak| (peak.bytes, std::cmp::Reverse(peak.event)))
             && self.listed.as_ref().is_none_or(|listed| peak.bytes > listed.high.least)
         {
-            self.listed = Some(Listed { high: high(peak), held: held(peak, code) });
+            self.listed = Some(ListedPeak { high: high(peak), held: held(peak, sites) });
         }
     }
 
@@ -117,8 +117,8 @@ impl DeviceFold {
         summary.ooms = summary.ooms.max(self.earlier_failures.1.saturating_add(row.ooms));
     }
 
-    fn raise(&mut self, high: High) -> &mut OfPhase {
-        let phase = self.phases.entry(high.phase).or_insert(OfPhase { high, net: Bytes::ZERO, count: 0 });
+    fn raise(&mut self, high: PeakBounds) -> &mut PhaseFold {
+        let phase = self.phases.entry(high.phase).or_insert(PhaseFold { high, net: Bytes::ZERO, count: 0 });
         phase.high.raise(high);
         phase
     }
@@ -128,7 +128,7 @@ impl DeviceFold {
         self,
         device: Device,
         stage: impl Fn(i32) -> Option<String>,
-        reasons: &Reasons,
+        reasons: &UnmeasuredReasons,
     ) -> DeviceReport {
         let highest = self.phases.values().map(|phase| phase.high).reduce(|mut a, b| {
             a.raise(b);
@@ -137,9 +137,9 @@ impl DeviceFold {
         let source = self.row.as_ref().map_or(Source::Tap, |row| row.source);
         let peak = highest.map(|highest| {
             let listed = self.listed.filter(|listed| Some(listed.high.least) == highest.exact());
-            let (at, held) =
-                listed.map_or_else(|| (highest, Held::default()), |listed| (listed.high, listed.held));
-            Peak {
+            let (at, held) = listed
+                .map_or_else(|| (highest, PeakContents::default()), |listed| (listed.high, listed.held));
+            PeakReport {
                 bytes: highest.exact(),
                 at_least_bytes: highest.least,
                 stage: stage(at.segment),
@@ -152,7 +152,7 @@ impl DeviceFold {
         });
         let steps = |phase| self.phases.get(&phase).map_or(0, |phase| phase.count);
         let movement = self.movement.finish(device, reasons, steps);
-        let phases = self.phases.into_iter().map(|(phase, OfPhase { high, net, count })| {
+        let phases = self.phases.into_iter().map(|(phase, PhaseFold { high, net, count })| {
             (
                 phase,
                 PhaseSummary {

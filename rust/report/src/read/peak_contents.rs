@@ -6,36 +6,36 @@ use std::collections::BTreeMap;
 use memprof_format::Bytes;
 use memprof_format::tables::{BlockGroup, PeakRow};
 
-use super::code::Code;
-use crate::model::{Held, LargeBlock, ModuleBytes, sum_by_line};
+use super::sites::SiteIndex;
+use crate::model::{LargeBlock, ModuleBytes, PeakContents, sum_by_line};
 
 const LARGEST_BLOCKS: usize = 20;
 
-pub fn held(peak: &PeakRow, code: &Code) -> Held {
+pub fn held(peak: &PeakRow, sites: &SiteIndex) -> PeakContents {
     let mut by_category = BTreeMap::new();
     for group in &peak.blocks {
         *by_category.entry(group.category).or_default() += group.bytes();
     }
-    let lines = peak.blocks.iter().map(|group| (code.site(group.site).place.clone(), group.bytes()));
-    Held {
+    let lines = peak.blocks.iter().map(|group| (sites.site(group.site).place.clone(), group.bytes()));
+    PeakContents {
         by_category: Some(by_category),
         by_line: Some(sum_by_line(lines)),
-        by_module: Some(by_module(&peak.blocks, code)),
-        largest_blocks: Some(largest(&peak.blocks, code)),
+        by_module: Some(by_module(&peak.blocks, sites)),
+        largest_blocks: Some(largest(&peak.blocks, sites)),
         untracked_bytes: Some(peak.untracked_bytes),
     }
 }
 
 /// An owned block belongs to its tensor's module, wherever it was allocated.
-fn module<'a>(group: &'a BlockGroup, code: &'a Code) -> &'a str {
-    group.module.as_deref().unwrap_or(&code.site(group.site).module)
+fn module<'a>(group: &'a BlockGroup, sites: &'a SiteIndex) -> &'a str {
+    group.module.as_deref().unwrap_or(&sites.site(group.site).module)
 }
 
 /// Every ancestor of a module has a row too, so the rows form a tree.
-fn by_module(blocks: &[BlockGroup], code: &Code) -> Vec<ModuleBytes> {
+fn by_module(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<ModuleBytes> {
     let mut sums = BTreeMap::<&str, (Bytes, Bytes)>::new();
     for group in blocks {
-        let path = module(group, code);
+        let path = module(group, sites);
         sums.entry(path).or_default().0 += group.bytes();
         let ancestors = std::iter::successors(Some(path), |path| {
             (!path.is_empty()).then(|| path.rsplit_once('.').map_or("", |(parent, _)| parent))
@@ -54,12 +54,12 @@ fn by_module(blocks: &[BlockGroup], code: &Code) -> Vec<ModuleBytes> {
     rows
 }
 
-fn largest(blocks: &[BlockGroup], code: &Code) -> Vec<LargeBlock> {
+fn largest(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<LargeBlock> {
     // Blocks that differ only in the library frames under their line read as the same block.
     let mut alike = BTreeMap::<_, (&BlockGroup, i64)>::new();
     for group in blocks.iter().filter(|group| group.category != memprof_format::Category::Unexplained) {
-        let place = &code.site(group.site).place;
-        let key = (Reverse(group.block_bytes), group.category, &group.name, module(group, code), place);
+        let place = &sites.site(group.site).place;
+        let key = (Reverse(group.block_bytes), group.category, &group.name, module(group, sites), place);
         let (_, count) = alike.entry(key).or_insert((group, 0));
         *count = count.saturating_add(group.count);
     }
@@ -70,8 +70,8 @@ fn largest(blocks: &[BlockGroup], code: &Code) -> Vec<LargeBlock> {
         name: group.name.clone(),
         shape: group.shape.clone(),
         dtype: group.dtype.clone(),
-        module: module(group, code).to_owned(),
-        place: code.site(group.site).place.clone(),
+        module: module(group, sites).to_owned(),
+        place: sites.site(group.site).place.clone(),
     });
     rows.collect()
 }

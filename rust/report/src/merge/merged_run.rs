@@ -10,9 +10,9 @@ use memprof_format::{Export, Rank, RankReader, Run};
 use rayon::prelude::*;
 
 use crate::merge::{in_own_pool, merge_run};
-use crate::{Error, Progress, Report};
+use crate::{Progress, Report, ReportError};
 
-pub struct Recording {
+pub struct MergedRun {
     pub report: Report,
     run: Run,
 }
@@ -25,9 +25,9 @@ pub struct ArrowTable {
     pub warnings: Vec<String>,
 }
 
-impl Recording {
+impl MergedRun {
     /// Chooses a run as [`merge`](crate::merge()) does.
-    pub fn open(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<Self, Error> {
+    pub fn open(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<Self, ReportError> {
         merge_run(folder, wanted, progress).map(|(report, run)| Self { report, run })
     }
 
@@ -48,7 +48,7 @@ impl Recording {
     }
 
     /// Reads the files as they are now.
-    pub fn table(&self, entry: &'static Entry) -> Result<ArrowTable, Error> {
+    pub fn table(&self, entry: &'static Entry) -> Result<ArrowTable, ReportError> {
         let export = Export::new(entry)?;
         let read = |&rank: &Rank| {
             let reader = self.reader(rank);
@@ -58,7 +58,7 @@ impl Recording {
             warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
             Ok((batches, warnings))
         };
-        let ranks: Result<(Vec<_>, Vec<_>), Error> =
+        let ranks: Result<(Vec<_>, Vec<_>), ReportError> =
             in_own_pool(|| self.run.ranks.par_iter().map(|(rank, _)| read(rank)).collect())?;
         let (batches, warnings) = ranks?;
         Ok(ArrowTable { schema: export.schema, batches: batches.concat(), warnings: warnings.concat() })

@@ -10,7 +10,7 @@ use crate::model::{Place, StackLine};
 
 const MAX_STACK: usize = 32;
 
-pub struct Site {
+pub struct CallSite {
     pub place: Place,
     pub module: Arc<str>,
     pub phase: Phase,
@@ -18,21 +18,21 @@ pub struct Site {
     stack: Option<StackId>,
 }
 
-pub struct Frame {
+pub struct SourceFrame {
     pub place: Place,
     pub function: Arc<str>,
     parent: Option<StackId>,
     nearest_line: Option<StackId>,
 }
 
-pub struct Code {
-    sites: FxHashMap<SiteId, Site>,
-    frames: FxHashMap<StackId, Frame>,
+pub struct SiteIndex {
+    by_id: FxHashMap<SiteId, CallSite>,
+    frames: FxHashMap<StackId, SourceFrame>,
     /// Stands for a site whose row was in a damaged file.
-    lost: Site,
+    lost: CallSite,
 }
 
-impl Code {
+impl SiteIndex {
     pub fn read(segment: &SegmentReader) -> Self {
         let mut texts = FxHashSet::<Arc<str>>::default();
         let mut share = |text: String| {
@@ -48,7 +48,7 @@ impl Code {
                 Place { file: row.file.map(&mut share), line: row.line, label: row.label.map(&mut share) };
             sites.insert(
                 row.site,
-                Site {
+                CallSite {
                     place,
                     module: share(row.module),
                     phase: row.phase,
@@ -62,23 +62,26 @@ impl Code {
             // Ids only fall along these links, so that a corrupt file cannot make a walk endless.
             let parent = row.parent.filter(|parent| *parent < row.stack);
             let nearest_line = row.line_frame.filter(|line| *line <= row.stack);
-            frames.insert(row.stack, Frame { place, function: share(row.function), parent, nearest_line });
+            frames.insert(
+                row.stack,
+                SourceFrame { place, function: share(row.function), parent, nearest_line },
+            );
         });
         let lost = Place { file: None, line: None, label: Some("lost with a damaged file".into()) };
         Self {
-            sites,
+            by_id: sites,
             frames,
-            lost: Site { place: lost, module: "".into(), phase: Phase::Setup, via: None, stack: None },
+            lost: CallSite { place: lost, module: "".into(), phase: Phase::Setup, via: None, stack: None },
         }
     }
 
-    pub fn site(&self, id: SiteId) -> &Site {
-        self.sites.get(&id).unwrap_or(&self.lost)
+    pub fn site(&self, id: SiteId) -> &CallSite {
+        self.by_id.get(&id).unwrap_or(&self.lost)
     }
 
     /// As [`Self::lines`], for a finding.
     pub fn stack(&self, id: SiteId) -> Vec<StackLine> {
-        let line = |frame: &Frame| {
+        let line = |frame: &SourceFrame| {
             Some(StackLine {
                 file: frame.place.file.clone()?,
                 line: frame.place.line?,
@@ -96,7 +99,7 @@ impl Code {
     }
 
     /// The site's line, and then each line that called it.
-    pub fn lines(&self, site: &Site) -> impl Iterator<Item = &Frame> {
+    pub fn lines(&self, site: &CallSite) -> impl Iterator<Item = &SourceFrame> {
         let line_of = |stack: Option<StackId>| self.frames.get(&self.frames.get(&stack?)?.nearest_line?);
         std::iter::successors(line_of(site.stack), move |frame| line_of(frame.parent))
     }

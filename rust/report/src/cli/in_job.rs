@@ -8,7 +8,8 @@ use memprof_format::{Rank, RankReader, rank_folder};
 
 use crate::merge::assemble;
 use crate::model::{Report, RunInfo, SourceText};
-use crate::{diagnoses, rank, render};
+use crate::read::rank;
+use crate::{diagnoses, render};
 
 fn of_segment(run_folder: &Path, rank: Rank, segment: i32) -> Report {
     let reader = RankReader::open(&[run_folder.join(rank_folder(rank))]);

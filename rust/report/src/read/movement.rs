@@ -7,15 +7,15 @@ use std::sync::Arc;
 use memprof_format::tables::{GpuSampleRow, TrafficRow, TransferRow};
 use memprof_format::{Bytes, Device, Direction, Phase, Step};
 
-use super::activity::Series;
-use super::code::Code;
+use super::activity::ActivityFold;
+use super::sites::SiteIndex;
 use crate::model::{LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Place, Transfer};
 
 const BATCH_UPLOAD: &str = "batch_to_device";
 
 /// Why the recorder did not measure something.
 #[derive(Default)]
-pub struct Reasons {
+pub struct UnmeasuredReasons {
     pub transfers: Option<String>,
     pub traffic: Option<String>,
 }
@@ -23,7 +23,7 @@ pub struct Reasons {
 type TransferKey = (Place, Option<Arc<str>>, Phase, Option<Direction>);
 
 #[derive(Default)]
-struct Traffic {
+struct TrafficSums {
     lines: BTreeMap<Place, Moved>,
     modules: BTreeMap<Arc<str>, Moved>,
     operators: BTreeMap<String, (i64, Moved)>,
@@ -34,14 +34,14 @@ pub struct MovementFold {
     /// Count, bytes and nanoseconds.
     transfers: BTreeMap<TransferKey, (i64, Bytes, i64)>,
     /// The last sampled step, with its segment.
-    traffic: Option<((i32, Step), Traffic)>,
-    activity: BTreeMap<i32, Series>,
+    traffic: Option<((i32, Step), TrafficSums)>,
+    activity: BTreeMap<i32, ActivityFold>,
 }
 
 impl MovementFold {
     /// Takes a site's last row of a segment.
-    pub fn add_transfer(&mut self, row: &TransferRow, code: &Code) {
-        let site = code.site(row.site);
+    pub fn add_transfer(&mut self, row: &TransferRow, sites: &SiteIndex) {
+        let site = sites.site(row.site);
         let sum = self
             .transfers
             .entry((site.place.clone(), site.via.clone(), site.phase, row.direction))
@@ -49,11 +49,11 @@ impl MovementFold {
         *sum = (sum.0.saturating_add(row.count), sum.1 + row.bytes, sum.2.saturating_add(row.blocked_ns));
     }
 
-    pub fn add_traffic(&mut self, segment: i32, row: TrafficRow, code: &Code) {
+    pub fn add_traffic(&mut self, segment: i32, row: TrafficRow, sites: &SiteIndex) {
         let sampled = (segment, row.step);
         self.traffic.take_if(|(earlier, _)| *earlier != sampled);
-        let (_, traffic) = self.traffic.get_or_insert_with(|| (sampled, Traffic::default()));
-        let site = code.site(row.site);
+        let (_, traffic) = self.traffic.get_or_insert_with(|| (sampled, TrafficSums::default()));
+        let site = sites.site(row.site);
         let (calls, of_operator) = traffic.operators.entry(row.operator).or_default();
         *calls = calls.saturating_add(row.calls);
         let of_line = traffic.lines.entry(site.place.clone()).or_default();
@@ -69,8 +69,14 @@ impl MovementFold {
     }
 
     /// `steps` says how many steps had a phase.
-    pub fn finish(self, device: Device, reasons: &Reasons, steps: impl Fn(Phase) -> i64) -> Movement {
-        let activity = self.activity.into_values().max_by_key(|series| series.samples).map(Series::finish);
+    pub fn finish(
+        self,
+        device: Device,
+        reasons: &UnmeasuredReasons,
+        steps: impl Fn(Phase) -> i64,
+    ) -> Movement {
+        let activity =
+            self.activity.into_values().max_by_key(|series| series.samples).map(ActivityFold::finish);
         let mut movement = Movement { activity, ..Movement::default() };
         movement.transfers_reason = reasons.transfers.clone().filter(|_| device != Device::Cpu);
         if movement.transfers_reason.is_none() {

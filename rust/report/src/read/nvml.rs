@@ -5,25 +5,30 @@ use std::collections::{BTreeMap, VecDeque};
 use memprof_format::tables::{AllocatorRow, GpuRow, GpuSampleRow};
 use memprof_format::{Device, Micros, SegmentReader, Step};
 
-use super::Fold;
-use crate::evidence::Evidence;
-use crate::ledger::{Reading, Torch};
+use super::ledger::{GpuReading, TorchStats};
+use super::rank::RankFold;
+use crate::evidence::SegmentFacts;
 
 /// Until then, a library is still loading its kernels.
 const SETTLED: Step = Step(2);
 
-impl Fold {
-    pub(super) fn add_gpus(&mut self, segment: &SegmentReader, pid: Option<i64>, evidence: &mut Evidence) {
+impl RankFold {
+    pub(super) fn add_gpus(
+        &mut self,
+        segment: &SegmentReader,
+        pid: Option<i64>,
+        evidence: &mut SegmentFacts,
+    ) {
         // A device's readings name its samples in their order.
-        let mut paired = BTreeMap::<Device, VecDeque<(Micros, Torch)>>::new();
+        let mut paired = BTreeMap::<Device, VecDeque<(Micros, TorchStats)>>::new();
         segment.scan(|row: AllocatorRow| {
             self.device(row.device).add_allocator(&row);
             if let Some(time) = row.sample_time_us {
-                paired.entry(row.device).or_default().push_back((time, Torch::from(&row)));
+                paired.entry(row.device).or_default().push_back((time, TorchStats::from(&row)));
             }
         });
         segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
-        let mut reading = Reading::default();
+        let mut reading = GpuReading::default();
         segment.scan_borrowed(|sample: &GpuSampleRow| {
             for (&device, fold) in
                 self.devices.iter_mut().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid))
@@ -52,7 +57,7 @@ impl Fold {
 }
 
 /// Passes over the readings whose samples were lost.
-fn take_for(rows: &mut VecDeque<(Micros, Torch)>, sampled: Micros) -> Option<Torch> {
+fn take_for(rows: &mut VecDeque<(Micros, TorchStats)>, sampled: Micros) -> Option<TorchStats> {
     while rows.front()?.0 < sampled {
         rows.pop_front();
     }

@@ -5,7 +5,7 @@ use memprof_format::{Bytes, Step};
 
 /// Several figures, each for the same buckets of steps. Bucket 0 starts at step 0.
 #[derive(Clone)]
-pub struct Series {
+pub struct StepSeries {
     max_buckets: usize,
     /// A bucket is `1 << shift` steps wide.
     shift: u32,
@@ -13,7 +13,7 @@ pub struct Series {
     columns: Vec<Vec<Option<Bytes>>>,
 }
 
-impl Series {
+impl StepSeries {
     pub fn new(max_buckets: usize) -> Self {
         Self { max_buckets, shift: 0, last_step: 0, columns: Vec::new() }
     }
@@ -80,7 +80,7 @@ mod tests {
     #[test]
     fn each_bucket_is_the_highest_of_its_steps() {
         let value = |step: i64| Bytes(step * 7919 % 10_007);
-        let mut series = Series::new(1024);
+        let mut series = StepSeries::new(1024);
         (0..5000).for_each(|step| series.add(2, Step(step), Some(value(step))));
         assert_eq!(series.steps_per_bucket(), 8);
         let naive: Vec<_> =
@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn a_corrupt_step_costs_no_memory() {
-        let mut series = Series::new(1024);
+        let mut series = StepSeries::new(1024);
         for step in [0, -1, i64::MAX] {
             series.add(0, Step(step), Some(Bytes(1)));
         }

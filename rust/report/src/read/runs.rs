@@ -5,45 +5,47 @@ use std::path::Path;
 use memprof_format::{RankReader, Run, Status, find_runs};
 use rayon::prelude::*;
 
+use super::{ReportError, rank};
 use crate::merge::in_own_pool;
-use crate::model::{RunListing, Stage};
-use crate::{Error, rank};
+use crate::model::{RunListing, StageReport};
 
 /// The runs, newest first, and warnings. There is at least one run.
-pub fn under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), Error> {
+pub fn under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), ReportError> {
     let (runs, warnings) = in_own_pool(|| find_runs(folder))??;
     if runs.is_empty() {
         return Err(warnings
             .into_iter()
             .next()
-            .map_or_else(|| Error::NoRuns(folder.to_owned()), Error::Folder));
+            .map_or_else(|| ReportError::NoRuns(folder.to_owned()), ReportError::Folder));
     }
     Ok((runs, warnings.iter().map(ToString::to_string).collect()))
 }
 
 /// The first run that trains, or else the first.
 pub fn preferred(runs: &[Run]) -> Option<&Run> {
-    let trains = |run: &&Run| run.stages.iter().any(|stage| stage == "fit") || run.stages == [Stage::SCRIPT];
+    let trains =
+        |run: &&Run| run.stages.iter().any(|stage| stage == "fit") || run.stages == [StageReport::SCRIPT];
     runs.iter().find(trains).or(runs.first())
 }
 
 /// The run whose id is `wanted`, or else the only one that starts with it.
-pub fn named<'a>(runs: &'a [Run], wanted: &str) -> Result<&'a Run, Error> {
+pub fn named<'a>(runs: &'a [Run], wanted: &str) -> Result<&'a Run, ReportError> {
     let wanted = wanted.trim().to_owned();
     let starting: Vec<_> = runs.iter().filter(|run| run.id.starts_with(&wanted)).collect();
     match (starting.iter().find(|run| run.id == wanted), &starting[..]) {
         (Some(run), _) | (None, [run]) => Ok(run),
         (None, []) => {
-            Err(Error::UnknownRun { wanted, known: runs.iter().map(|run| run.id.clone()).collect() })
+            Err(ReportError::UnknownRun { wanted, known: runs.iter().map(|run| run.id.clone()).collect() })
         }
-        (None, _) => {
-            Err(Error::AmbiguousRun { wanted, matches: starting.iter().map(|run| run.id.clone()).collect() })
-        }
+        (None, _) => Err(ReportError::AmbiguousRun {
+            wanted,
+            matches: starting.iter().map(|run| run.id.clone()).collect(),
+        }),
     }
 }
 
 /// The runs under `folder`, newest first, and warnings.
-pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), Error> {
+pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), ReportError> {
     let (runs, mut warnings) = under(folder)?;
     let mut listings = Vec::new();
     in_own_pool(|| {

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use memprof_format::tables::PhaseRow;
 use memprof_format::{Bytes, Phase, RankReader, Run, Step};
 
-use crate::dating::{self, ByStep};
+use super::onset::{self, ByStep};
 use crate::model::{Imbalance, RankReport, by_weight, sum_by_line};
 
 pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
@@ -24,7 +24,7 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
         );
         subtract(heavier, &lighter)
     };
-    let dated = (spread > Bytes::ZERO).then(|| dating::date(gaps, high.step, high.phase)).flatten();
+    let onset = (spread > Bytes::ZERO).then(|| onset::date(gaps, high.step, high.phase)).flatten();
     let by_line = high.held.by_line.as_ref().zip(low.held.by_line.as_ref()).map(|(high, low)| {
         let gains = high.iter().map(|row| (row.place.clone(), row.bytes));
         sum_by_line(gains.chain(low.iter().map(|row| (row.place.clone(), Bytes::ZERO - row.bytes))))
@@ -43,10 +43,10 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
         spread_bytes: spread,
         phase: high.phase,
         step: high.step,
-        since_step: dated.map(|dated| dated.since),
-        until_step: dated.and_then(|dated| dated.until),
-        openings: dated.map(|dated| dated.openings),
-        gaps: dated.map(|dated| dated.gaps),
+        since_step: onset.map(|onset| onset.since),
+        until_step: onset.and_then(|onset| onset.until),
+        openings: onset.map(|onset| onset.openings),
+        gaps: onset.map(|onset| onset.gaps),
         by_line,
         by_category,
     })

@@ -11,7 +11,7 @@ const OPEN_ABOVE: i64 = 20;
 pub type ByStep = Vec<(Step, Bytes)>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Dated {
+pub struct Onset {
     pub since: Step,
     pub until: Option<Step>,
     pub openings: usize,
@@ -21,26 +21,26 @@ pub struct Dated {
 
 /// Follows the gap in the phase of the heavier rank's peak. A gap in another phase may have another
 /// cause, and does not set the peak. `read` gives the gaps of a phase in a range of steps.
-pub fn date(read: impl Fn(Phase, RangeInclusive<Step>) -> ByStep, step: Step, phase: Phase) -> Option<Dated> {
+pub fn date(read: impl Fn(Phase, RangeInclusive<Step>) -> ByStep, step: Step, phase: Phase) -> Option<Onset> {
     let mut gaps = read(phase, Step(i64::MIN)..=Step(i64::MAX));
     // Setup happens once, so what it left behind is followed between the steps.
     if phase == Phase::Setup {
         gaps.extend(read(Phase::Between, Step(step.0.saturating_add(1))..=Step(i64::MAX)));
     }
-    let mut dated = around(&gaps, step)?;
+    let mut onset = around(&gaps, step)?;
     // Memory taken late in one step first shows in this phase of the next.
-    let before = Step(dated.since.0.saturating_sub(1));
+    let before = Step(onset.since.0.saturating_sub(1));
     if let Some(&(_, found)) = gaps.iter().find(|(step, _)| *step == before && phase != Phase::Setup)
         && let [(_, left)] = read(Phase::Between, before..=before)[..]
         && left > found
-        && (left - found) * 4 >= (dated.gaps.0 - found) * 3
+        && (left - found) * 4 >= (onset.gaps.0 - found) * 3
     {
-        dated.since = before;
+        onset.since = before;
     }
-    Some(dated)
+    Some(onset)
 }
 
-fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<Dated> {
+fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<Onset> {
     // A rank that stopped early has no row for the peak's step, and its last step stands in.
     let at = gaps.iter().rposition(|(step, _)| *step <= peak)?;
     let widest = Some(gaps[at].1).filter(|gap| *gap > Bytes::ZERO)?;
@@ -54,7 +54,7 @@ fn around(gaps: &[(Step, Bytes)], peak: Step) -> Option<Dated> {
         first = start_of_growth(gaps, first, at);
     }
     let until = (last < gaps.last()?.0).then_some(last);
-    Some(Dated { since: gaps[first].0, until, openings: spells.len(), gaps: (gaps[first].1, widest) })
+    Some(Onset { since: gaps[first].0, until, openings: spells.len(), gaps: (gaps[first].1, widest) })
 }
 
 /// A gap that grows began before it was large. Follows it back through rises of the size, and at
@@ -83,8 +83,8 @@ mod tests {
             let gaps = (0..count).map(|step| (Step(step), Bytes(gap(step, phase))));
             gaps.filter(|(step, _)| steps.contains(step)).collect()
         };
-        let dated = date(read, Step(peak), Phase::Forward).unwrap();
-        (dated.since.0, dated.until.map(|until| until.0), dated.openings)
+        let onset = date(read, Step(peak), Phase::Forward).unwrap();
+        (onset.since.0, onset.until.map(|until| until.0), onset.openings)
     }
 
     fn steps(count: i64, peak: i64, gap: impl Fn(i64) -> i64) -> (i64, Option<i64>, usize) {

@@ -7,8 +7,8 @@ use memprof_format::Rank;
 use memprof_format::tables::{GpuRow, GpuSampleRow};
 use rustc_hash::FxHashMap;
 
-use crate::mean::Mean;
-use crate::model::{Gpu, GpuProcess, RankReport};
+use super::mean::Mean;
+use crate::model::{GpuReport, ProcessOnGpu, RankReport};
 
 /// Which rank a process is. Process ids only mean something on their own host.
 pub struct Pids<'a>(FxHashMap<(Option<&'a str>, i64), Rank>);
@@ -66,7 +66,7 @@ impl GpuFold {
 }
 
 /// `seen` has an entry for each of `ranks`. GPUs are sorted by host and by nvidia-smi's number.
-pub fn merge(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &Pids<'_>) -> Vec<Gpu> {
+pub fn merge(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &Pids<'_>) -> Vec<GpuReport> {
     let mut folds = BTreeMap::<String, (Option<String>, GpuFold)>::new();
     let mut users = FxHashMap::<&str, Vec<Rank>>::default();
     for (rank, gpus) in ranks.iter().zip(seen) {
@@ -80,7 +80,7 @@ pub fn merge(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &
     let gpus = folds.into_iter().map(|(uuid, (host, fold))| {
         let sample = fold.fullest.unwrap_or_default();
         let processes = sample.processes.map(|processes| {
-            let named = processes.into_iter().map(|process| GpuProcess {
+            let named = processes.into_iter().map(|process| ProcessOnGpu {
                 pid: process.pid,
                 rank: pids.rank(host.as_deref(), process.pid),
                 used_bytes: process.used_bytes,
@@ -90,7 +90,7 @@ pub fn merge(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &
             named
         });
         let (index, name) = fold.row.map(|row| (row.index, row.name)).unwrap_or_default();
-        Gpu {
+        GpuReport {
             ranks: users.remove(uuid.as_str()).unwrap_or_default(),
             uuid,
             host,

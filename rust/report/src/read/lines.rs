@@ -7,23 +7,23 @@ use memprof_format::Bytes;
 use memprof_format::tables::SiteTotalRow;
 use rustc_hash::FxHashSet;
 
-use super::code::Code;
+use super::sites::SiteIndex;
 use crate::model::{Flow, LineTotals, Place};
 
 #[derive(Default)]
-pub struct Lines(BTreeMap<Place, LineTotals>);
+pub struct LineFold(BTreeMap<Place, LineTotals>);
 
-impl Lines {
+impl LineFold {
     /// Takes a site's last row of a segment.
-    pub fn add(&mut self, row: &SiteTotalRow, code: &Code) {
-        let site = code.site(row.site);
+    pub fn add(&mut self, row: &SiteTotalRow, sites: &SiteIndex) {
+        let site = sites.site(row.site);
         let own = self.line(&site.place);
         add(&mut own.own, row);
         own.held_peak_bytes = own.held_peak_bytes.max(row.line_held_peak_bytes);
         add(&mut own.inclusive, row);
         // A line that recurs in the stack counts once.
         let mut counted = FxHashSet::from_iter([&site.place]);
-        for frame in code.lines(site) {
+        for frame in sites.lines(site) {
             let line = self.line(&frame.place);
             line.function.get_or_insert_with(|| frame.function.to_string());
             if counted.insert(&frame.place) {

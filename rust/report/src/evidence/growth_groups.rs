@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow};
 use memprof_format::{Bytes, SiteId, Step};
 
-use crate::rank::Code;
+use crate::read::SiteIndex;
 use crate::words;
 
 /// Why the blocks stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keeper {
+pub enum Retention {
     Variable,
     Graph,
     Cycle,
 }
 
-pub struct Pile<'a> {
-    pub keeper: Keeper,
+pub struct GrowthGroup<'a> {
+    pub retention: Retention,
     pub holder: Option<&'a HolderRow>,
     /// Those of the largest line come first, and its largest before them.
     pub sites: Vec<SiteId>,
@@ -30,7 +30,7 @@ pub struct Pile<'a> {
     pub growth: Option<&'a GrowthRow>,
 }
 
-impl Pile<'_> {
+impl GrowthGroup<'_> {
     pub fn is_cleared(&self) -> bool {
         self.growth.is_some_and(|growth| growth.state == GrowthState::Cleared)
     }
@@ -122,7 +122,7 @@ impl<'a> Suspect<'a> {
 
 /// Whether the holder's total stood still while the pile's sites grew. A full buffer does that when
 /// one line has filled it and another overwrites it.
-fn only_replaces(pile: &Pile<'_>, holders: &[&HolderRow]) -> bool {
+fn only_replaces(pile: &GrowthGroup<'_>, holders: &[&HolderRow]) -> bool {
     let mut walks = BTreeMap::<i32, [Bytes; 2]>::new();
     for row in holders.iter().filter(|row| pile.holder.is_some_and(|holder| holder.root == row.root)) {
         let [own, total] = walks.entry(row.walk).or_default();
@@ -139,8 +139,8 @@ pub fn gather<'a>(
     growth: &[&'a GrowthRow],
     collected: &[&'a CollectedRow],
     holders: &[&'a HolderRow],
-    code: &Code,
-) -> Vec<Pile<'a>> {
+    sites: &SiteIndex,
+) -> Vec<GrowthGroup<'a>> {
     let mut suspects = BTreeMap::<SiteId, Suspect<'a>>::new();
     for row in growth.iter().filter(|row| row.state != GrowthState::Ended) {
         suspects.entry(row.site).or_default().growth = Some(row);
@@ -161,30 +161,30 @@ pub fn gather<'a>(
         groups.entry(root).or_default().push(member);
     }
     let mut piles: Vec<_> =
-        groups.into_iter().map(|(root, members)| pile(root.is_none(), members, code)).collect();
+        groups.into_iter().map(|(root, members)| pile(root.is_none(), members, sites)).collect();
     piles.retain(|pile| !only_replaces(pile, holders));
     piles
 }
 
-fn pile<'a>(garbage: bool, mut members: Vec<Member<'a>>, code: &Code) -> Pile<'a> {
+fn pile<'a>(garbage: bool, mut members: Vec<Member<'a>>, sites: &SiteIndex) -> GrowthGroup<'a> {
     let in_graph = |member: &Member<'_>| member.holder.is_some_and(|holder| holder.kind == HolderKind::Graph);
     let bytes: Bytes = members.iter().map(|member| member.bytes).sum();
     let graph: Bytes = members.iter().filter(|member| in_graph(member)).map(|member| member.bytes).sum();
     let keeper = match garbage {
-        true => Keeper::Cycle,
-        false if graph * 4 >= bytes => Keeper::Graph,
-        false => Keeper::Variable,
+        true => Retention::Cycle,
+        false if graph * 4 >= bytes => Retention::Graph,
+        false => Retention::Variable,
     };
     let mut lines = BTreeMap::<_, Bytes>::new();
     for member in &members {
-        *lines.entry(&code.site(member.site).place).or_default() += member.bytes;
+        *lines.entry(&sites.site(member.site).place).or_default() += member.bytes;
     }
-    members.sort_by_key(|member| Reverse((lines[&code.site(member.site).place], member.bytes)));
+    members.sort_by_key(|member| Reverse((lines[&sites.site(member.site).place], member.bytes)));
     let sum = |share: usize, figure: fn(&GrowthRow) -> f64| -> f64 {
         members.iter().filter_map(|member| Some(figure(member.growth?) * member.share[share])).sum()
     };
-    Pile {
-        keeper,
+    GrowthGroup {
+        retention: keeper,
         holder: members.iter().find_map(|member| member.holder),
         sites: members.iter().map(|member| member.site).collect(),
         bytes,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ReportError {
     /// The folder is absent, is a file, or may not be read.
     #[error("cannot search {0}. Give the Trainer's log folder, which holds memprof/<run id>/rank=<n>/.")]
     Folder(#[from] memprof_format::Error),

@@ -3,8 +3,8 @@
 use memprof_format::tables::BlockGroup;
 use memprof_format::{Bytes, Category, Phase};
 
-use crate::evidence::Case;
-use crate::model::Stage;
+use crate::evidence::DeviceEvidence;
+use crate::model::StageReport;
 
 pub const MODEL_STATE: &[Category] = &[
     Category::Parameters,
@@ -21,8 +21,8 @@ pub fn total(blocks: &[BlockGroup], categories: &[Category]) -> Bytes {
     blocks.iter().filter(|group| categories.contains(&group.category)).map(BlockGroup::bytes).sum()
 }
 
-pub fn for_model_state(case: &Case<'_>) -> String {
-    let first = if case.is(Stage::SCRIPT) {
+pub fn for_model_state(evidence: &DeviceEvidence<'_>) -> String {
+    let first = if evidence.is(StageReport::SCRIPT) {
         "Release any model that you have finished with, shard with FSDP"
     } else {
         "Shard with strategy=\"fsdp\""
@@ -33,10 +33,10 @@ pub fn for_model_state(case: &Case<'_>) -> String {
 }
 
 /// For a step that needs `bytes` in `phase`.
-pub fn for_the_step(case: &Case<'_>, phase: Phase, bytes: Bytes) -> String {
-    if case.is(Stage::SCRIPT) && case.stage.trains() {
+pub fn for_the_step(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -> String {
+    if evidence.is(StageReport::SCRIPT) && evidence.stage.trains() {
         // Backward begins with all that its forward has saved, and a plain loop does not say when it validates.
-        return match case.highest(|peak| peak.phase == Phase::Backward) {
+        return match evidence.highest(|peak| peak.phase == Phase::Backward) {
             Some(backward) if phase == Phase::Forward && bytes * 4 > backward.bytes * 5 => format!(
                 "No backward pass has needed more than {}. If this is evaluation, run it under torch.no_grad(). \
                  Otherwise give it a smaller batch.",
@@ -46,9 +46,9 @@ pub fn for_the_step(case: &Case<'_>, phase: Phase, bytes: Bytes) -> String {
                 .to_owned(),
         };
     }
-    if !case.is("fit") {
+    if !evidence.is("fit") {
         return "Use a smaller batch.".to_owned();
     }
-    let precision = if case.settings.mixed_precision { "" } else { " precision=\"bf16-mixed\"," };
+    let precision = if evidence.settings.mixed_precision { "" } else { " precision=\"bf16-mixed\"," };
     format!("Use a smaller batch with accumulate_grad_batches,{precision} or activation checkpointing.")
 }

@@ -3,18 +3,18 @@
 use memprof_format::tables::{AllocatorRow, GpuProcess, GpuSampleRow};
 use memprof_format::{Bytes, Step};
 
-use crate::model::Ledger;
+use crate::model::GpuLedger;
 
 /// What a ledger needs of torch's statistics.
 #[derive(Clone, Copy, Default)]
-pub struct Torch {
+pub struct TorchStats {
     step: Step,
     allocated: Bytes,
     reserved: Bytes,
     fragmented: Bytes,
 }
 
-impl From<&AllocatorRow> for Torch {
+impl From<&AllocatorRow> for TorchStats {
     fn from(row: &AllocatorRow) -> Self {
         Self {
             step: row.step,
@@ -27,16 +27,16 @@ impl From<&AllocatorRow> for Torch {
 
 /// torch's statistics, with an NVML sample taken while the same bytes were reserved.
 #[derive(Default)]
-pub struct Reading {
-    torch: Torch,
+pub struct GpuReading {
+    torch: TorchStats,
     used: Bytes,
     processes: Option<Vec<GpuProcess>>,
     pid: Option<i64>,
 }
 
-impl Reading {
+impl GpuReading {
     /// Becomes another reading, in the same buffers. `None` if the sample has no total.
-    pub fn set(&mut self, torch: Torch, sample: &GpuSampleRow, pid: Option<i64>) -> Option<()> {
+    pub fn set(&mut self, torch: TorchStats, sample: &GpuSampleRow, pid: Option<i64>) -> Option<()> {
         (self.torch, self.used, self.pid) = (torch, sample.used_bytes?, pid);
         self.processes.clone_from(&sample.processes);
         Some(())
@@ -52,11 +52,11 @@ impl Reading {
         self.shares(|_| false).ok().map(|[own, ..]| own - self.torch.reserved)
     }
 
-    pub fn ledger(&self, is_rank: impl Fn(i64) -> bool) -> Ledger {
-        let Torch { step, allocated, reserved, fragmented } = self.torch;
+    pub fn ledger(&self, is_rank: impl Fn(i64) -> bool) -> GpuLedger {
+        let TorchStats { step, allocated, reserved, fragmented } = self.torch;
         let shares = self.shares(is_rank);
         let [process, other_ranks, other_processes] = shares.map_or([None; 3], |shares| shares.map(Some));
-        Ledger {
+        GpuLedger {
             step,
             allocated,
             cached_free: reserved - allocated - fragmented,

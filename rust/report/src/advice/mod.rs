@@ -1,0 +1,4 @@
+//! The wording that diagnoses share.
+
+pub mod growth;
+pub mod peak;

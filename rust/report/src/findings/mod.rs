@@ -1,0 +1,5 @@
+//! Relates findings to each other.
+
+mod symptoms;
+
+pub use symptoms::cause;
