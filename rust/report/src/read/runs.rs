@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use memprof_format::{RankReader, Run, Status, find_runs};
+use memprof_format::{RankReader, Run, StageKind, Status, find_runs};
 use rayon::prelude::*;
 
 use super::{ReportError, rank};
 use crate::merge::in_own_pool;
-use crate::model::{RunListing, StageReport};
+use crate::model::RunListing;
 
 /// The runs, newest first, and warnings. There is at least one run.
 pub fn under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), ReportError> {
@@ -23,8 +23,7 @@ pub fn under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), ReportError> {
 
 /// The first run that trains, or else the first.
 pub fn preferred(runs: &[Run]) -> Option<&Run> {
-    let trains =
-        |run: &&Run| run.stages.iter().any(|stage| stage == "fit") || run.stages == [StageReport::SCRIPT];
+    let trains = |run: &&Run| run.stages.contains(&StageKind::Fit) || run.stages == [StageKind::Script];
     runs.iter().find(trains).or(runs.first())
 }
 
@@ -64,7 +63,7 @@ pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), ReportError
                 id: run.id,
                 path: run.path,
                 started: run.started,
-                stages: run.stages,
+                stages: run.stages.iter().map(ToString::to_string).collect(),
                 world_size: run.world_size,
             });
         }

@@ -141,6 +141,8 @@ impl MadeUp {
             path: path.into(),
             bytes: Bytes(bytes),
             blocks,
+            root_kind: None,
+            closure_variable: None,
         });
         self
     }

@@ -73,8 +73,12 @@ pub fn script() -> MadeUp {
 
 /// A stage that rank 0 finishes on `cuda:0`.
 pub fn stage(name: &str) -> MadeUp {
-    let identity =
-        SegmentRow { run_id: "run".into(), stage: name.into(), host: "node".into(), ..SegmentRow::default() };
+    let identity = SegmentRow {
+        run_id: "run".into(),
+        stage: name.parse().unwrap(),
+        host: "node".into(),
+        ..SegmentRow::default()
+    };
     let progress = ProgressRow {
         time_us: Micros(0),
         status: Status::Finished,
@@ -195,6 +199,7 @@ impl MadeUp {
             line,
             label,
             via: None,
+            growth_site: None,
         });
         self.site_names.push(name);
         self.site_names.len() - 1
