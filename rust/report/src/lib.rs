@@ -1,6 +1,20 @@
 //! Merges the ranks of a recording into one [`Report`], and renders it.
 //!
 //! This crate knows a job only through its files. What they do not hold is `None`, never zero.
+//!
+//! Each layer imports only from those above it, which `tests/layers.rs` enforces:
+//!
+//! | Layer | Its job |
+//! |---|---|
+//! | `model`, `words` | The report's types, and how their values are spelled |
+//! | `read` | Turns files into facts |
+//! | `evidence` | Derives measures from the facts |
+//! | `advice` | The wording that diagnoses share |
+//! | `diagnoses` | Each turns evidence into findings, and knows of no other |
+//! | `findings` | Relates findings to each other |
+//! | `merge` | Runs the layers above over all ranks |
+//! | `diff`, `check` | Compare a report with another, or with limits |
+//! | `render`, `cli` | Text, JSON and HTML, and the command that prints them |
 
 mod advice;
 mod check;

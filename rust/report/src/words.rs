@@ -1,13 +1,17 @@
-//! How things are spelled.
+//! How sizes, ranks, moments and places are spelled, alike in findings, in text and on the web page.
 
 use std::path::Path;
 
-use memprof_format::{Bytes, Category, Phase, Rank, Step};
+use memprof_format::{Bytes, Category, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
-use crate::model::{PeakReport, Place, SourceText};
+use crate::model::{Label, PeakReport, Place, SourceText};
 
 const MAX_RANGES: usize = 8;
+/// A file's folder is left out if the two names together are longer than this.
+const MAX_FOLDER_AND_FILE: usize = 32;
+/// In columns. It leaves a table's row room for the line's text.
+const MAX_PLACE_WIDTH: usize = 40;
 
 /// Spells out characters that would move the cursor, restyle the terminal or reorder the line.
 pub fn clean(text: &str) -> String {
@@ -54,12 +58,6 @@ pub fn count(number: impl TryInto<i64>, noun: &str) -> String {
     format!("{} {noun}{ending}", groups.join(","))
 }
 
-/// A size that was worked out in floating point.
-#[allow(clippy::cast_possible_truncation, reason = "the cast saturates, and a fraction of a byte is nothing")]
-pub fn bytes(size: f64) -> Bytes {
-    Bytes(size.round() as i64)
-}
-
 /// A projection, to two figures: "about 1,200 steps".
 pub fn about(number: i64, noun: &str) -> String {
     let unit = 10_i64.pow(number.checked_ilog10().unwrap_or(0).saturating_sub(1));
@@ -78,6 +76,11 @@ pub fn ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
     let hidden: usize = ranges.iter().skip(MAX_RANGES).map(|range| range.len()).sum();
     let more = if hidden > 0 { format!(" and {hidden} more") } else { String::new() };
     format!("rank{} {}{more}", if ranks.len() == 1 { "" } else { "s" }, shown.join(", "))
+}
+
+/// "leak, oom".
+pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 pub fn capitalized(text: &str) -> String {
@@ -112,6 +115,11 @@ pub fn category(category: Category) -> String {
     category.to_string().replace('_', " ")
 }
 
+/// A stage's name, which is unknown if the file that says so is lost.
+pub fn stage(kind: Option<StageKind>) -> String {
+    kind.map_or_else(|| "a stage".to_owned(), |kind| kind.to_string())
+}
+
 /// "in the backward phase of step 3".
 pub fn moment(phase: Phase, step: Step) -> String {
     match phase {
@@ -125,14 +133,14 @@ pub fn moment(phase: Phase, step: Step) -> String {
 /// As [`moment`], with the stage unless it is the only fit.
 pub fn moment_of(peak: &PeakReport) -> String {
     let moment = moment(peak.phase, peak.step);
-    match peak.stage.as_deref() {
-        Some("tune") => "in the Tuner's trials".to_owned(),
-        Some("script") if peak.stage_repeats => "in the script, outside any Trainer".to_owned(),
-        Some("script") => moment,
+    match peak.stage {
+        Some(StageKind::Tune) => "in the Tuner's trials".to_owned(),
+        Some(StageKind::Script) if peak.stage_repeats => "in the script, outside any Trainer".to_owned(),
+        Some(StageKind::Script) => moment,
         Some(stage) if peak.stage_repeats => {
             format!("{moment} of trainer.{stage}(), stage {} of the run", peak.segment.saturating_add(1))
         }
-        Some(stage) if stage != "fit" => format!("{moment} of trainer.{stage}()"),
+        Some(stage) if stage != StageKind::Fit => format!("{moment} of trainer.{stage}()"),
         _ => moment,
     }
 }
@@ -144,24 +152,24 @@ pub fn place(place: &Place) -> String {
     };
     let start = file.rmatch_indices(['/', '\\']).nth(1).map_or(0, |(index, _)| index + 1);
     let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
-    let short = if file.len() - start > 32 { name } else { &file[start..] };
-    shorten_start(&format!("{short}:{line}"), 40)
+    let short = if file.len() - start > MAX_FOLDER_AND_FILE { name } else { &file[start..] };
+    shorten_start(&format!("{short}:{line}"), MAX_PLACE_WIDTH)
 }
 
 /// The text of a line, or what a label stands for.
 pub fn source(place: &Place, source: &SourceText) -> String {
-    let text = match (&place.file, place.line, place.label.as_deref()) {
+    let text = match (&place.file, place.line, place.known_label()) {
         (Some(file), Some(line), _) => {
             source.get(file).and_then(|file| file.get(&line)).map_or("", |text| text.trim())
         }
-        (.., Some("before recording")) => "made before the stage began",
-        (.., Some("backward")) => "autograd's work: gradients and scratch",
-        (.., Some("optimizer.step")) => "the optimizer's state and scratch",
-        (.., Some("model_to_device")) => "Lightning moving the model",
-        (.., Some("batch_to_device")) => "Lightning moving the batch",
-        (.., Some("ddp" | "fsdp")) => "buffers for communication",
-        (.., Some("lightning")) => "Lightning's own loop",
-        (.., Some("unexplained")) => "counted by torch, but not seen by the tap",
+        (.., Some(Label::BeforeRecording)) => "made before the stage began",
+        (.., Some(Label::Backward)) => "autograd's work: gradients and scratch",
+        (.., Some(Label::OptimizerStep)) => "the optimizer's state and scratch",
+        (.., Some(Label::ModelToDevice)) => "Lightning moving the model",
+        (.., Some(Label::BatchToDevice)) => "Lightning moving the batch",
+        (.., Some(Label::Ddp | Label::Fsdp)) => "buffers for communication",
+        (.., Some(Label::Lightning)) => "Lightning's own loop",
+        (.., Some(Label::Unexplained)) => "counted by torch, but not seen by the tap",
         _ => "",
     };
     text.to_owned()

@@ -1,27 +1,23 @@
-//! What the findings on growth have in common: how fast it is, and where it is heading.
+//! How findings describe growth: where it comes from, how fast it is, and where it is heading.
+
+use std::collections::BTreeSet;
 
 use memprof_format::tables::GrowthRow;
 use memprof_format::{Bytes, Device, Status};
 
-use crate::diagnoses::{by_size, held_by};
-use crate::evidence::{DeviceEvidence, GrowthGroup};
-use crate::model::{Finding, Severity};
+use super::{by_size, finding_at, variable_subject};
+use crate::evidence::{DeviceEvidence, ENDLESS, GrowthGroup, Outlook};
+use crate::model::{Finding, FindingCode, Ratio, Severity, rounded, rounded_bytes};
 use crate::words;
 
-/// A job with no set end is taken to run this long.
-const ENDLESS: i64 = 10_000_000;
-/// What a tensor's Python and C++ objects take of RSS, going by a list of a million scalars.
-const OBJECT_BYTES: f64 = 530.0;
-
-/// What a step is called on the growth's own clock.
-pub fn unit(growth: &GrowthRow) -> &'static str {
-    if growth.in_validation { "validation batch" } else { "step" }
-}
+/// A queue that is still filling looks like a leak, so a running job is told only when one of these holds:
+/// the growth has risen that many times, and has taken that share of the room that it had. The longer it
+/// has gone on, the less likely it is to have a bound.
+const URGENT: [(i64, Ratio); 3] = [(0, Ratio::new(1, 5)), (16, Ratio::new(1, 50)), (256, Ratio::new(0, 1))];
 
 /// "train.py:41", and how many other lines there are.
 pub fn lines(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
-    let places: std::collections::BTreeSet<_> =
-        group.sites.iter().map(|site| evidence.place(*site)).collect();
+    let places: BTreeSet<_> = group.sites.iter().map(|site| evidence.place(*site)).collect();
     match places.len() - 1 {
         0 => evidence.spell(group.sites[0]),
         more => format!("{} and {}", evidence.spell(group.sites[0]), words::count(more, "more line")),
@@ -33,23 +29,12 @@ pub fn rate(group: &GrowthGroup<'_>, growth: &GrowthRow) -> String {
     if group.bytes_per_step < 1.0 {
         return format!("less than a byte a {}", unit(growth));
     }
-    format!("{} a {}", words::bytes(group.bytes_per_step), unit(growth))
+    format!("{} a {}", rounded_bytes(group.bytes_per_step), unit(growth))
 }
 
-/// The steps that the stage still had to run, and those of them that are in the open epoch.
-pub fn steps_to_go(evidence: &DeviceEvidence<'_>, in_validation: bool) -> (i64, i64) {
-    let (settings, done) = (evidence.settings, evidence.stage.steps);
-    let all = settings.total_steps.map_or(ENDLESS, |total| total.saturating_sub(done).max(0));
-    let epoch = settings.epoch_steps.filter(|steps| *steps > 0);
-    if in_validation {
-        let validation = settings.validation_steps.unwrap_or(ENDLESS);
-        return (epoch.map_or(validation, |epoch| (all / epoch + 1).saturating_mul(validation)), validation);
-    }
-    (all, epoch.map_or(all, |epoch| all.min(epoch - done % epoch)))
-}
-
-/// A finding on a pile, whose message begins with `opening` and goes on to say where the growth leads.
+/// A finding on a group, whose message begins with `opening` and goes on to say where the growth leads.
 pub fn finding(
+    code: FindingCode,
     evidence: &DeviceEvidence<'_>,
     group: &GrowthGroup<'_>,
     opening: &str,
@@ -61,11 +46,11 @@ pub fn finding(
         holder: group.path(),
         message: opening.to_owned(),
         fix,
-        subject: held_by(evidence, group.holder.map_or("", |holder| &holder.root)),
-        ..evidence.finding(Some(group.sites[0]))
+        subject: variable_subject(evidence, group.holder.map_or("", |holder| &holder.root)),
+        ..finding_at(code, evidence, Some(group.sites[0]))
     };
     let Some(growth) = group.growth else { return finding };
-    let per_step = words::bytes(group.bytes_per_step).0;
+    let per_step = rounded(group.bytes_per_step);
     finding.figures.extend([
         ("bytes_per_step", per_step),
         ("blocks", group.blocks),
@@ -82,43 +67,33 @@ pub fn finding(
         finding.severity = Severity::Info;
     }
     if evidence.stage.status != Status::Oom {
-        project(evidence, growth, group.bytes, &mut finding);
+        add_outlook(evidence, growth, group.bytes, &mut finding);
     }
     finding
 }
 
-/// On the host, a small tensor costs less for its data than for the objects that describe it.
-fn cost_per_step(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> f64 {
-    let objects = if evidence.device == Device::Cpu { group.blocks as f64 * OBJECT_BYTES } else { 0.0 };
-    group.bytes_per_step * (1.0 + objects / group.bytes.0.max(1) as f64)
+/// What a step is called on the growth's own clock.
+fn unit(growth: &GrowthRow) -> &'static str {
+    if growth.in_validation { "validation batch" } else { "step" }
 }
 
-fn project(evidence: &DeviceEvidence<'_>, growth: &GrowthRow, grown: Bytes, finding: &mut Finding) {
-    let Some(((limit, _), peak)) = evidence.limit.zip(evidence.highest(|_| true)) else { return };
-    let alike = |group: &&GrowthGroup<'_>| {
-        !group.is_cleared() && group.growth.is_some_and(|other| other.in_validation == growth.in_validation)
-    };
-    let rate: f64 = evidence.growth.iter().filter(alike).map(|group| cost_per_step(evidence, group)).sum();
-    let room = (limit - peak.bytes).max(Bytes::ZERO);
-    let left = words::bytes(room.0 as f64 / rate).0;
-    let (in_job, in_epoch) = steps_to_go(evidence, growth.in_validation);
-    finding.figures.insert("steps_left", left);
-    let memory =
-        if evidence.device == Device::Cpu { "memory".to_owned() } else { evidence.device.to_string() };
-    let full =
-        format!("At that rate {memory} is full in {}", words::about(left, &format!("more {}", unit(growth))));
-    let sure = left < in_epoch || (growth.outlived_an_epoch && left < in_job);
-    let ending = match left {
-        _ if sure => format!("{full}."),
-        _ if left < in_job => format!("{full}, unless an epoch's end clears it."),
-        ..ENDLESS => format!("{full}, which is past the stage's end."),
+fn add_outlook(evidence: &DeviceEvidence<'_>, growth: &GrowthRow, grown: Bytes, finding: &mut Finding) {
+    let Some(outlook) = Outlook::of(evidence, growth) else { return };
+    finding.figures.insert("steps_left", outlook.steps_left);
+    let proviso = match outlook.steps_left {
+        _ if outlook.fills_for_sure => "",
+        _ if outlook.fills_in_stage => ", unless an epoch's end clears it",
+        ..ENDLESS => ", which is past the stage's end",
         _ => return,
     };
-    finding.message = format!("{} {ending}", finding.message);
-    if sure {
+    let memory =
+        if evidence.device == Device::Cpu { "memory".to_owned() } else { evidence.device.to_string() };
+    let steps = words::about(outlook.steps_left, &format!("more {}", unit(growth)));
+    finding.message = format!("{} At that rate {memory} is full in {steps}{proviso}.", finding.message);
+    if outlook.fills_for_sure {
         finding.severity = Severity::Warning;
-        // A queue that is filling looks the same at first, so the job is told only once it matters.
-        let one_in = |parts| grown * parts >= grown + room;
-        finding.urgent = one_in(5) || (growth.rises >= 16 && one_in(50)) || growth.rises >= 256;
+        finding.urgent = URGENT
+            .iter()
+            .any(|(rises, share)| growth.rises >= *rises && grown >= share.of(grown + outlook.room));
     }
 }

@@ -5,20 +5,26 @@ use std::collections::BTreeMap;
 use memprof_format::Source;
 
 use super::{Grounds, Trigger, Verdict, ranks_that};
-use crate::model::{Finding, RankReport};
-use crate::{Report, findings, words};
+use crate::model::{Finding, FindingCode, RankReport, Report};
+use crate::{findings, words};
 
-/// These go by single blocks, so that torch's counters can never show them.
-const NEED_THE_TAP: [&str; 6] =
-    ["leak", "retained-graph", "reference-cycle", "leftover", "dominant-peak", "ddp-buckets"];
+/// These diagnoses need to know single blocks, which torch's counters do not give.
+const NEED_THE_TAP: [FindingCode; 6] = [
+    FindingCode::Leak,
+    FindingCode::RetainedGraph,
+    FindingCode::ReferenceCycle,
+    FindingCode::Leftover,
+    FindingCode::DominantPeak,
+    FindingCode::DdpBuckets,
+];
 
 pub fn judge<'a>(report: &'a Report, triggers: &[Trigger]) -> Vec<Verdict<'a>> {
     let all = &report.findings;
-    // What matched, by the index of its first cause.
+    // The findings that match, under the index of the finding at the start of their chain of causes.
     let mut matched = BTreeMap::<usize, Vec<usize>>::new();
     for (index, finding) in all.iter().enumerate() {
         if triggers.iter().any(|trigger| trigger.matches(finding)) {
-            let chain = std::iter::successors(Some(index), |at| findings::cause(all, &all[*at]));
+            let chain = std::iter::successors(Some(index), |at| findings::cause_of(all, &all[*at]));
             matched.entry(chain.take(all.len()).last().unwrap_or(index)).or_default().push(index);
         }
     }
@@ -28,19 +34,19 @@ pub fn judge<'a>(report: &'a Report, triggers: &[Trigger]) -> Vec<Verdict<'a>> {
     let failure = |(root, found): (usize, Vec<usize>)| {
         let cause = &all[root];
         let symptoms = found.iter().filter(|index| **index != root).map(|index| &all[*index]);
-        let mut told: Vec<_> = symptoms.map(tell).collect();
+        let mut told: Vec<_> = symptoms.map(describe).collect();
         if found.contains(&root) {
             let caused = told.iter().map(|symptom| format!("It causes {symptom}"));
-            told = [tell(cause)].into_iter().chain(caused).collect();
+            told = [describe(cause)].into_iter().chain(caused).collect();
         } else {
-            told.push(format!("The cause is {}", tell(cause)));
+            told.push(format!("The cause is {}", describe(cause)));
         }
         Verdict { passed: false, text: told.remove(0), grounds: Grounds::Finding(told, cause) }
     };
     matched.into_iter().map(failure).collect()
 }
 
-fn tell(finding: &Finding) -> String {
+fn describe(finding: &Finding) -> String {
     let ranks = words::ranks(finding.ranks.iter().copied());
     format!("{} ({}) on {ranks}: {}", finding.code, finding.severity, finding.message)
 }
@@ -51,7 +57,7 @@ fn none_found(report: &Report, triggers: &[Trigger]) -> Verdict<'static> {
     let untapped =
         |rank: &RankReport| rank.training().is_some_and(|device| device.source == Source::Counters);
     let Some(ranks) = ranks_that(report, untapped) else { return Verdict::new(true, clear) };
-    match NEED_THE_TAP.into_iter().find(|code| triggers.contains(&Trigger::Code(code))) {
+    match NEED_THE_TAP.into_iter().find(|code| triggers.contains(&Trigger::Code(*code))) {
         Some(code) => Verdict::new(false, format!("{ranks} had no tap, so {code} could not be looked for.")),
         None => Verdict::new(true, format!("{clear} {ranks} had no tap, so not all could be looked for.")),
     }

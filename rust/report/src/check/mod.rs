@@ -10,9 +10,8 @@ pub use limit::Limit;
 use memprof_format::{Bytes, Device, Rank, Status};
 pub use trigger::Trigger;
 
-use crate::model::{DeviceReport, Finding, LineBytes, PeakReport, RankReport};
-use crate::read::rank::DROPPED_NOTE;
-use crate::{Report, words};
+use crate::model::{DROPPED_NOTE, DeviceReport, Finding, LineBytes, PeakReport, RankReport, Report};
+use crate::words;
 
 pub struct Limits {
     pub peak: Option<Limit>,

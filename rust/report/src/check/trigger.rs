@@ -2,19 +2,18 @@
 
 use std::fmt;
 
-use crate::diagnoses;
-use crate::model::{Finding, Severity};
+use crate::model::{Finding, FindingCode, Severity};
+use crate::words;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trigger {
-    Code(&'static str),
+    Code(FindingCode),
     AtLeast(Severity),
 }
 
 /// The code that `text` spells, in any case and with `_` for `-`.
-pub fn code(text: &str) -> Option<&'static str> {
-    let text = text.trim().to_lowercase().replace('_', "-");
-    diagnoses::codes().find(|code| *code == text)
+pub fn code(text: &str) -> Option<FindingCode> {
+    text.trim().to_lowercase().replace('_', "-").parse().ok()
 }
 
 impl Trigger {
@@ -34,8 +33,10 @@ impl Trigger {
             "warning" | "warnings" => Ok(Self::AtLeast(Severity::Warning)),
             "error" | "errors" => Ok(Self::AtLeast(Severity::Error)),
             _ => code(word).map(Self::Code).ok_or_else(|| {
-                let codes: Vec<_> = diagnoses::codes().collect();
-                format!("{word:?} is not warning, error or one of the codes: {}", codes.join(", "))
+                format!(
+                    "{word:?} is not warning, error or one of the codes: {}",
+                    words::list(FindingCode::ALL)
+                )
             }),
         }
     }
@@ -51,7 +52,7 @@ impl Trigger {
 impl fmt::Display for Trigger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Code(code) => f.write_str(code),
+            Self::Code(code) => f.write_str(code.name()),
             Self::AtLeast(Severity::Error) => f.write_str("an error"),
             Self::AtLeast(severity) => write!(f, "a {severity} or worse"),
         }

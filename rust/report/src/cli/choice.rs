@@ -7,9 +7,10 @@ use memprof_format::Rank;
 use super::arguments::{DiffArguments, WhichDevice};
 use super::{CommandError, terminal};
 use crate::diff::Side;
-use crate::model::{DeviceReport, RankReport};
+use crate::merge::{MergedRun, Progress};
+use crate::model::{DeviceReport, RankReport, Report};
 use crate::read::runs;
-use crate::{MergedRun, Progress, Report, render};
+use crate::render;
 
 pub fn run(folder: &Path, id: Option<&str>) -> Result<MergedRun, CommandError> {
     let recording = MergedRun::open(folder, id, &Progress::on_terminal())?;
@@ -17,7 +18,7 @@ pub fn run(folder: &Path, id: Option<&str>) -> Result<MergedRun, CommandError> {
     Ok(recording)
 }
 
-/// Where A would be B itself, it is the run before B.
+/// Returns runs A and B. If no run is named for A and its folder holds B, A is the run before B.
 pub fn two_runs(which: &DiffArguments) -> Result<[MergedRun; 2], CommandError> {
     let b = run(which.dir_b.as_ref().unwrap_or(&which.dir_a), which.run_b.as_deref())?;
     if which.run_a.is_some() {

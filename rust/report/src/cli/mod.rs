@@ -15,8 +15,10 @@ use clap::Parser;
 use memprof_format::{Device, Rank};
 
 use crate::check::{self, Limits, UnknownTotal};
-use crate::model::{DeviceReport, RankReport, SourceText};
-use crate::{Progress, diagnoses, diff, render};
+use crate::merge::Progress;
+use crate::model::{DeviceReport, FindingCode, RankReport, SourceText};
+use crate::read::{ReportError, runs};
+use crate::{diagnoses, diff, render};
 
 const DONE: u8 = 0;
 const CHECK_FAILED: u8 = 1;
@@ -25,7 +27,7 @@ const BAD_USAGE_OR_NOTHING_READABLE: u8 = 2;
 #[derive(Debug, thiserror::Error)]
 enum CommandError {
     #[error(transparent)]
-    Report(#[from] crate::ReportError),
+    Report(#[from] ReportError),
     #[error(transparent)]
     UnknownTotal(#[from] UnknownTotal),
     #[error("run {run} has no rank {wanted}. It has {known}.")]
@@ -39,7 +41,7 @@ enum CommandError {
          with --run-a and --run-b; `list` shows their ids."
     )]
     NoEarlierRun { run: String, folder: PathBuf },
-    #[error("{0:?} is not one of the codes: {known}", known = diagnoses::codes().collect::<Vec<_>>().join(", "))]
+    #[error("{0:?} is not one of the codes: {known}", known = crate::words::list(FindingCode::ALL))]
     UnknownCode(String),
     #[error("{0}")]
     Usage(&'static str),
@@ -66,7 +68,7 @@ fn run(command: Command) -> Result<u8, CommandError> {
     match command {
         Command::Merge(arguments) => merge(&arguments)?,
         Command::List { dir } => {
-            let (runs, warnings) = crate::list(&dir)?;
+            let (runs, warnings) = runs::list(&dir)?;
             terminal::warn(&warnings);
             terminal::show(&render::list(&runs))?;
         }
@@ -76,7 +78,7 @@ fn run(command: Command) -> Result<u8, CommandError> {
         Command::Check(arguments) => return gate(arguments),
         Command::Explain { code: None } => terminal::show(&render::codes())?,
         Command::Explain { code: Some(code) } => {
-            let page = check::trigger::code(&code).and_then(diagnoses::page);
+            let page = check::trigger::code(&code).map(diagnoses::page);
             terminal::markdown(page.ok_or(CommandError::UnknownCode(code))?)?;
         }
         Command::Run { .. } => {

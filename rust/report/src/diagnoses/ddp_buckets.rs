@@ -1,11 +1,16 @@
-//! DDP's buckets are a second copy of the gradients.
+//! DDP's buckets are a second copy of the gradients, which `gradient_as_bucket_view` would save.
 
 use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Phase};
 
+use crate::advice::finding_at;
 use crate::evidence::DeviceEvidence;
-use crate::model::Finding;
+use crate::model::{Finding, FindingCode, Label, Ratio};
 use crate::words;
+
+/// Views are worth a change of strategy if they lower the peak by this size and by this share.
+const MIN_SAVING: Bytes = Bytes(1 << 20);
+const MIN_SAVING_SHARE: Ratio = Ratio::new(1, 20);
 
 fn gradients(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
     peak.blocks.iter().filter(|group| group.category == Category::Gradients)
@@ -13,16 +18,14 @@ fn gradients(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let is_bucket = |group: &&BlockGroup| {
-        let site = evidence.sites.site(group.site);
-        group.category == Category::Communication
-            && [&site.place.label, &site.via].iter().any(|label| label.as_deref() == Some("ddp"))
+        group.category == Category::Communication && evidence.sites.site(group.site).is_work_of(&[Label::Ddp])
     };
     let buckets = |peak: &PeakRow| peak.blocks.iter().filter(is_bucket).map(BlockGroup::bytes).sum::<Bytes>();
     let Some(highest) = evidence.highest(|peak| !peak.first_step).filter(|_| evidence.trains_here) else {
         return Vec::new();
     };
     let with_views = |peak: &&PeakRow| {
-        // Backward still makes each gradient before it is copied into its bucket.
+        // Even with views, backward makes each gradient before it is copied into its bucket, so one is extra.
         let largest =
             gradients(peak).map(|group| group.block_bytes).max().filter(|_| peak.phase == Phase::Backward);
         let doubled = gradients(peak).map(BlockGroup::bytes).sum::<Bytes>().min(buckets(peak));
@@ -30,7 +33,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     };
     let saved = highest.bytes
         - evidence.peaks.iter().filter(|peak| !peak.first_step).map(with_views).max().unwrap_or_default();
-    if saved * 20 < highest.bytes || saved < Bytes(1 << 20) {
+    if saved < MIN_SAVING_SHARE.of(highest.bytes) || saved < MIN_SAVING {
         return Vec::new();
     }
     vec![Finding {
@@ -43,6 +46,6 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         fix: "Use strategy=DDPStrategy(gradient_as_bucket_view=True). It takes effect from the second step."
             .to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),
-        ..evidence.finding(None)
+        ..finding_at(FindingCode::DdpBuckets, evidence, None)
     }]
 }

@@ -1,20 +1,44 @@
 //! One line, module or category holds much of the peak.
+//!
+//! The kinds are tried in order, from the most specific advice to the most general, and the first that fits is
+//! reported. So the more specific a kind is, the smaller the share of the peak that it needs.
 
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Phase, SiteId};
 
-use super::phase_spike;
-use crate::advice::peak::{self as advice, MODEL_STATE, OF_THE_STEP, total};
-use crate::evidence::{DeviceEvidence, is_the_jobs_doing};
-use crate::model::Finding;
+use crate::advice::{finding_at, fixes};
+use crate::evidence::{DeviceEvidence, MODEL_STATE, OF_THE_STEP, bytes_in, is_the_jobs_doing};
+use crate::model::{Finding, FindingCode, FindingKind, Ratio};
 use crate::words;
 
-const WORTH_A_WORD: Bytes = Bytes(1 << 20);
+/// A smaller peak is not worth explaining.
+const MIN_PEAK: Bytes = Bytes(1 << 20);
 
+// The share of the peak from which each kind is reported. The diagnosis's page lists them.
+const KEPT_SHARE: Ratio = Ratio::new(1, 3);
+const FIRST_STEP_SHARE: Ratio = Ratio::new(1, 5);
+const RECAST_SHARE: Ratio = Ratio::new(1, 5);
+const OPTIMIZER_SHARE: Ratio = Ratio::new(1, 10);
+const LINE_SHARE: Ratio = Ratio::new(1, 3);
+const MODULE_SHARE: Ratio = Ratio::new(1, 2);
+const CATEGORY_SHARE: Ratio = Ratio::new(3, 5);
+
+/// One line's scratch explains the first step's excess if it is this much of it.
+const SCRATCH_OF_EXCESS: Ratio = Ratio::new(1, 2);
+/// Tensors of a weight's size are its repeated casts if there are this many for each such weight. A few can
+/// be activations that happen to have that size.
+const CASTS_OF_A_WEIGHT: i64 = 8;
+/// A tensor is large from this share of the peak. Below it, chunking one tensor would change little.
+const LARGE_TENSOR: Ratio = Ratio::new(1, 10);
+/// Tensors count with the largest from this much of its size. That is just under half, so that its copies in
+/// half precision do, even where the allocator has rounded the largest up.
+const LIKE_THE_LARGEST: Ratio = Ratio::new(10, 21);
+
+/// The part of a peak that one kind has found.
 struct Dominant {
-    kind: &'static str,
+    kind: FindingKind,
     bytes: Bytes,
     site: Option<SiteId>,
     holder: Option<String>,
@@ -24,15 +48,10 @@ struct Dominant {
 }
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let Some(peak) =
-        evidence.highest(|_| true).filter(|peak| evidence.trains_here && peak.bytes >= WORTH_A_WORD)
+    let Some(peak) = evidence.highest(|_| true).filter(|peak| evidence.trains_here && peak.bytes >= MIN_PEAK)
     else {
         return Vec::new();
     };
-    // Those have findings of their own.
-    if evidence.piled(&peak.blocks) * 4 >= peak.bytes || phase_spike::find(evidence).is_some() {
-        return Vec::new();
-    }
     let kinds = [kept, first_step, recast, optimizer, large_tensors, one_module, one_category];
     let finding = kinds.iter().find_map(|kind| kind(evidence, peak)).map(|dominant| Finding {
         bytes: Some(dominant.bytes),
@@ -53,45 +72,39 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             dominant.site.map(|site| evidence.spell(site)).unwrap_or_default()
         ),
         weight: Some(peak.bytes.0),
-        ..evidence.finding(dominant.site)
+        ..finding_at(FindingCode::DominantPeak, evidence, dominant.site)
     });
     finding.into_iter().collect()
 }
 
-fn largest_line(
-    evidence: &DeviceEvidence<'_>,
-    peak: &PeakRow,
-    categories: &[Category],
-) -> Option<(SiteId, Bytes)> {
-    evidence.largest_line(evidence.passing(peak, categories).map(|group| (group.site, group.bytes())))
-}
-
-/// A cache or a table. Without a variable that holds it, it may be a library's workspace.
+/// A cache or a table that a step made once. A variable must hold it, or it may be a library's workspace.
 fn kept(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
     let kept = peak.blocks.iter().filter(|group| evidence.made_once(group));
-    let (site, bytes) = evidence.largest_line(kept.map(|group| (group.site, group.bytes())))?;
+    let (site, bytes) = evidence.largest_line(kept)?;
     let holders = evidence.holders.iter().filter(|row| row.site == Some(site) && is_the_jobs_doing(row.kind));
     let holder = &holders.max_by_key(|row| row.bytes)?.path;
-    (bytes * 3 >= peak.bytes && evidence.sites.site(site).phase != Phase::Setup).then(|| Dominant {
-        kind: "kept",
-        bytes,
-        site: Some(site),
-        holder: Some(holder.clone()),
-        what: format!("what {} made once, and {holder} keeps", evidence.spell(site)),
-        fix: "Release it when it is not needed, or keep less of it.".to_owned(),
+    (bytes >= KEPT_SHARE.of(peak.bytes) && evidence.sites.site(site).phase != Phase::Setup).then(|| {
+        Dominant {
+            kind: FindingKind::Kept,
+            bytes,
+            site: Some(site),
+            holder: Some(holder.clone()),
+            what: format!("what {} made once, and {holder} keeps", evidence.spell(site)),
+            fix: "Release it when it is not needed, or keep less of it.".to_owned(),
+        }
     })
 }
 
 fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
     let excess = peak.bytes - evidence.highest(|peak| !peak.first_step)?.bytes;
-    let (site, bytes) = largest_line(evidence, peak, &[Category::Temporaries])?;
+    let (site, bytes) = evidence.largest_line(evidence.transient(peak, &[Category::Temporaries]))?;
     let fix = if evidence.settings.cudnn_benchmark && peak.phase != Phase::Setup {
         "That is how cuDNN tries its algorithms. Trainer(benchmark=False) avoids it, and a smaller batch is not needed."
     } else {
         "Later steps do not need it. Do that work in pieces, and leave the batch as it is."
     };
-    (excess * 5 >= peak.bytes && bytes * 2 >= excess).then(|| Dominant {
-        kind: "first_step",
+    (excess >= FIRST_STEP_SHARE.of(peak.bytes) && bytes >= SCRATCH_OF_EXCESS.of(excess)).then(|| Dominant {
+        kind: FindingKind::FirstStep,
         bytes,
         site: Some(site),
         holder: None,
@@ -102,6 +115,7 @@ fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant>
 
 /// Autocast keeps one cast of a trainable parameter. Any other weight is cast again at each use.
 fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+    // By their size in half precision: how many weights have it, and the first of them.
     let mut weights = BTreeMap::<i64, (i64, &BlockGroup)>::new();
     for group in
         peak.blocks.iter().filter(|group| matches!(group.category, Category::Parameters | Category::Buffers))
@@ -117,8 +131,8 @@ fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
     let ((.., size), (count, site)) =
         copies.into_iter().max_by_key(|((.., size), (count, _))| *size * *count)?;
     let (alike, weight) = weights.get(&size.0).filter(|_| evidence.settings.mixed_precision)?;
-    (count >= alike.saturating_mul(8) && size * count * 5 >= peak.bytes).then(|| Dominant {
-        kind: "recast",
+    (count >= alike.saturating_mul(CASTS_OF_A_WEIGHT) && size * count >= RECAST_SHARE.of(peak.bytes)).then(|| Dominant {
+        kind: FindingKind::Recast,
         bytes: size * count,
         site: Some(site),
         holder: weight.name.clone().filter(|_| *alike == 1),
@@ -130,29 +144,30 @@ fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
 }
 
 fn optimizer(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let (site, bytes) = largest_line(evidence, peak, &[Category::Temporaries])?;
-    (peak.phase == Phase::Optimizer && bytes * 10 >= peak.bytes).then(|| Dominant {
-        kind: "optimizer",
+    let (site, bytes) = evidence.largest_line(evidence.transient(peak, &[Category::Temporaries]))?;
+    (peak.phase == Phase::Optimizer && bytes >= OPTIMIZER_SHARE.of(peak.bytes)).then(|| Dominant {
+        kind: FindingKind::Optimizer,
         bytes,
         site: Some(site),
         holder: None,
         what: "scratch of the optimizer's step".to_owned(),
-        fix: advice::FOR_THE_OPTIMIZER.to_owned(),
+        fix: fixes::FOR_THE_OPTIMIZER.to_owned(),
     })
 }
 
 /// Logits, say, with their softmax, their casts and their gradients.
 fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let unowned = || evidence.passing(peak, &[Category::Activations, Category::Temporaries]);
-    let size = unowned().map(|group| group.block_bytes).max().filter(|size| *size * 10 >= peak.bytes)?;
-    let large: Vec<_> = unowned().filter(|group| group.block_bytes * 21 >= size * 10).collect();
+    let unowned = || evidence.transient(peak, &[Category::Activations, Category::Temporaries]);
+    let size =
+        unowned().map(|group| group.block_bytes).max().filter(|size| *size >= LARGE_TENSOR.of(peak.bytes))?;
+    let large: Vec<_> = unowned().filter(|group| group.block_bytes >= LIKE_THE_LARGEST.of(size)).collect();
     let (bytes, count) = large
         .iter()
         .fold((Bytes::ZERO, 0), |sum, group| (sum.0 + group.bytes(), group.count.saturating_add(sum.1)));
-    let on_a_line = large.iter().filter(|group| evidence.place(group.site).file.is_some());
-    let (site, _) = evidence.largest_line(on_a_line.map(|group| (group.site, group.bytes())))?;
-    (bytes * 3 >= peak.bytes).then(|| Dominant {
-        kind: "line",
+    let on_a_line = large.iter().copied().filter(|group| evidence.place(group.site).file.is_some());
+    let (site, _) = evidence.largest_line(on_a_line)?;
+    (bytes >= LINE_SHARE.of(peak.bytes)).then(|| Dominant {
+        kind: FindingKind::Line,
         bytes,
         site: Some(site),
         holder: None,
@@ -173,36 +188,36 @@ fn one_module(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant>
     }
     let (module, bytes) =
         modules.into_iter().filter(|(module, _)| !module.is_empty()).max_by_key(|(_, bytes)| *bytes)?;
-    (bytes * 2 >= peak.bytes).then(|| Dominant {
-        kind: "module",
+    (bytes >= MODULE_SHARE.of(peak.bytes)).then(|| Dominant {
+        kind: FindingKind::Module,
         bytes,
         site: None,
         holder: Some(format!("model.{module}")),
         what: format!("the parameters, gradients and optimizer state of {module}"),
-        fix: advice::for_model_state(evidence),
+        fix: fixes::for_model_state(evidence),
     })
 }
 
 fn one_category(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
-    let state = total(&peak.blocks, MODEL_STATE);
-    let step = evidence.passing(peak, OF_THE_STEP).map(BlockGroup::bytes).sum();
+    let state = bytes_in(&peak.blocks, MODEL_STATE);
+    let step = evidence.transient(peak, OF_THE_STEP).map(BlockGroup::bytes).sum();
     let dominant = if step >= state {
-        let (site, bytes) = largest_line(evidence, peak, OF_THE_STEP)?;
+        let (site, bytes) = evidence.largest_line(evidence.transient(peak, OF_THE_STEP))?;
         let what = format!("the step's activations and scratch, with {bytes} from {}", evidence.spell(site));
         Dominant {
-            kind: "activations",
+            kind: FindingKind::Activations,
             bytes: step,
             site: Some(site),
             holder: None,
             what,
-            fix: advice::for_the_step(evidence, peak.phase, peak.bytes),
+            fix: fixes::for_the_step(evidence, peak.phase, peak.bytes),
         }
     } else {
         let (what, fix) = (
             "the model's parameters, gradients and optimizer state".to_owned(),
-            advice::for_model_state(evidence),
+            fixes::for_model_state(evidence),
         );
-        Dominant { kind: "model_state", bytes: state, site: None, holder: None, what, fix }
+        Dominant { kind: FindingKind::ModelState, bytes: state, site: None, holder: None, what, fix }
     };
-    (dominant.bytes * 5 >= peak.bytes * 3).then_some(dominant)
+    (dominant.bytes >= CATEGORY_SHARE.of(peak.bytes)).then_some(dominant)
 }

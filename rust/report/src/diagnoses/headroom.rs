@@ -1,4 +1,7 @@
 //! The largest batch that would fit.
+//!
+//! The recorder splits the memory of a few early steps into a fixed part and a part that scales with the batch, at
+//! each moment that could be the peak. The moment that allows the smallest batch decides.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,16 +9,20 @@ use std::collections::BTreeMap;
 use memprof_format::tables::BlockGroup;
 use memprof_format::{Bytes, Category, Device, Phase, Status};
 
-use crate::advice::peak::OF_THE_STEP;
-use crate::evidence::DeviceEvidence;
-use crate::model::Finding;
+use crate::advice::{finding_at, fixes};
+use crate::evidence::{DeviceEvidence, OF_THE_STEP};
+use crate::model::{Finding, FindingCode, Ratio};
 use crate::words;
 
-const MAX_MODULES: usize = 3;
-/// If less than this grows with the batch, the allocator's rounding would decide the answer.
+/// If less than this scales with the batch, the allocator's rounding would decide the answer. A leak of this
+/// size withholds the answer too.
 const MEASURABLE: Bytes = Bytes(1 << 20);
-
+/// The part of the limit that is left free, as a margin for the estimate's error.
 const SPARE_PERCENT: i64 = 3;
+/// A module is suggested for checkpointing from this share of all activations. It is not a share of the
+/// peak, since at a larger batch activations will be more of the peak than they are now.
+const WORTH_CHECKPOINTING: Ratio = Ratio::new(1, 100);
+const MAX_MODULES: usize = 3;
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     find(evidence).into_iter().collect()
@@ -29,14 +36,15 @@ fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     {
         return None;
     }
-    let (batch, (limit, _), peak) =
-        (evidence.settings.batch_size?, evidence.limit?, evidence.training_peak()?);
+    let (batch, limit, peak) =
+        (evidence.settings.batch_size?, evidence.limit?.bytes, evidence.training_peak()?);
     evidence.scaling.iter().find(|row| row.scaling_bytes >= MEASURABLE)?;
     let usable = limit - Bytes(limit.0 / 100 * SPARE_PERCENT);
     // Near its limit, CUDA's allocator has about one of the largest blocks stranded in split segments.
     let strands = evidence.device != Device::Cpu && !evidence.settings.expandable_segments;
     let late = late_state(evidence);
-    // What else a later step needed, with longer inputs say, is taken to scale.
+    // If a later step peaked above the steps that were split, with longer inputs say, the excess is taken to
+    // scale with the batch.
     let traced = evidence.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;
     let added = (peak.bytes - traced - late).max(Bytes::ZERO) * i64::from(peak.phase != Phase::Optimizer);
     let moments = evidence.scaling.iter().filter_map(|row| {
@@ -58,7 +66,7 @@ fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
             words::count(largest, "sample"),
             evidence.device,
         ),
-        fix: checkpointing(evidence).unwrap_or_else(|| "Nothing needs to change.".to_owned()),
+        fix: checkpointing(evidence).unwrap_or_else(|| fixes::NONE_NEEDED.to_owned()),
         figures: [
             ("largest_batch", largest),
             ("batch_size", batch),
@@ -67,13 +75,14 @@ fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
             ("limit_bytes", limit.0),
         ]
         .into(),
+        // Of several ranks, the one with the least room decides.
         weight: Some(-largest),
-        ..evidence.finding(None)
+        ..finding_at(FindingCode::Headroom, evidence, None)
     })
 }
 
-/// What the job has taken since the steps that were split, and holds whatever the batch is: a cache, or
-/// the state of an optimizer that first stepped later. In the optimizer's phase, little else can hide it.
+/// Fixed memory that the job took after the steps that were split: a cache, or the state of an optimizer that
+/// first stepped later. It is measured at the optimizer's peak, where few of the batch's tensors are live.
 fn late_state(evidence: &DeviceEvidence<'_>) -> Bytes {
     let Some(peak) = evidence.highest(|peak| peak.phase == Phase::Optimizer && !peak.first_step) else {
         return Bytes::ZERO;
@@ -81,13 +90,13 @@ fn late_state(evidence: &DeviceEvidence<'_>) -> Bytes {
     let fixed_in = |wanted: fn(Phase) -> bool| {
         evidence.scaling.iter().filter(|row| wanted(row.phase)).map(|row| row.fixed_bytes).max()
     };
-    let (traced, passing) = match fixed_in(|phase| phase == Phase::Optimizer) {
-        // That has the optimizer's scratch in it too.
+    let (traced, transient) = match fixed_in(|phase| phase == Phase::Optimizer) {
+        // The fixed part of that phase includes the optimizer's scratch, so temporaries are not subtracted.
         Some(fixed) => (fixed, &[Category::Inputs, Category::Activations][..]),
         None => (fixed_in(|_| true).unwrap_or_default(), OF_THE_STEP),
     };
-    let passing: Bytes = evidence.passing(peak, passing).map(BlockGroup::bytes).sum();
-    (peak.bytes - passing - traced).max(Bytes::ZERO)
+    let transient: Bytes = evidence.transient(peak, transient).map(BlockGroup::bytes).sum();
+    (peak.bytes - transient - traced).max(Bytes::ZERO)
 }
 
 /// The numbered layer that a module is in, or else the module itself.
@@ -108,10 +117,12 @@ fn checkpointing(evidence: &DeviceEvidence<'_>) -> Option<String> {
     for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
         *layers.entry(layer(&evidence.sites.site(group.site).module)).or_default() += group.bytes();
     }
-    // At a larger batch they will be a larger share of the peak than they are now.
+
     let all: Bytes = layers.values().copied().sum();
-    let mut layers: Vec<_> =
-        layers.into_iter().filter(|(name, bytes)| !name.is_empty() && *bytes * 100 >= all).collect();
+    let mut layers: Vec<_> = layers
+        .into_iter()
+        .filter(|(name, bytes)| !name.is_empty() && *bytes >= WORTH_CHECKPOINTING.of(all))
+        .collect();
     layers.sort_by_key(|(_, bytes)| Reverse(*bytes));
     let named: Vec<_> =
         layers.iter().take(MAX_MODULES).map(|(name, bytes)| format!("{name} ({bytes})")).collect();

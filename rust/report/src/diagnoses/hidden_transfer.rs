@@ -4,14 +4,19 @@ use std::collections::BTreeMap;
 
 use memprof_format::{Bytes, Direction, Phase};
 
-use super::WARNS_FROM;
-use crate::Report;
-use crate::model::{DeviceReport, Finding, Place, Severity, StackLine, Transfer};
+use crate::advice::WARNS_FROM;
+use crate::model::{
+    DeviceReport, Finding, FindingCode, Label, Place, Ratio, Report, Severity, Transfer, rounded,
+    rounded_bytes,
+};
 use crate::words;
 
-/// An upload below this is a few random numbers or an index.
+/// A smaller copy is a few random numbers or an index, and costs its latency rather than its bytes.
 const LARGE_COPY: Bytes = Bytes(1 << 20);
+/// With fewer steps, what is done once cannot be told from what is done in each.
 const MIN_STEPS: i64 = 3;
+/// A line does it "in every step" from this many calls a step, which allows for steps that skip the line.
+const EVERY_STEP: Ratio = Ratio::new(3, 4);
 
 pub fn check_run(report: &Report) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -31,13 +36,11 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
 }
 
 fn is_logging(row: &Transfer) -> bool {
-    [&row.place.label, &row.via]
-        .iter()
-        .any(|label| matches!(label.as_deref(), Some("logging" | "progress bar")))
+    row.place.is_work_of(row.via.as_deref(), &[Label::Logging, Label::ProgressBar])
 }
 
 fn is_hidden(row: &Transfer) -> bool {
-    let in_every_step = row.steps >= MIN_STEPS && row.count.saturating_mul(4) >= row.steps.saturating_mul(3);
+    let in_every_step = row.steps >= MIN_STEPS && row.count >= EVERY_STEP.of(row.steps);
     let crosses = row.direction != Some(Direction::DeviceToDevice) && !row.batch_upload;
     let in_a_step = !matches!(row.phase, Phase::Setup | Phase::Checkpoint);
     in_every_step && crosses && in_a_step && (row.place.file.is_some() || is_logging(row))
@@ -54,9 +57,9 @@ fn finding(device: &DeviceReport, place: Option<&Place>, rows: &[&Transfer]) -> 
     let per_step = |direction, figure: fn(&Transfer) -> f64| -> f64 {
         rows.iter().filter(|row| row.direction == direction).map(|row| figure(row) / row.steps as f64).sum()
     };
-    let copied = |direction| words::bytes(per_step(Some(direction), |row| row.bytes.0 as f64));
+    let copied = |direction| rounded_bytes(per_step(Some(direction), |row| row.bytes.0 as f64));
     let (up, down) = (copied(Direction::HostToDevice), copied(Direction::DeviceToHost));
-    let waits = words::bytes(per_step(None, |row| row.count as f64)).0;
+    let waits = rounded(per_step(None, |row| row.count as f64));
     let blocked: f64 = rows.iter().map(|row| row.blocked_seconds / row.steps as f64).sum();
     let deeds = [
         (up > Bytes::ZERO).then(|| format!("copies {up} to the GPU")),
@@ -69,14 +72,13 @@ fn finding(device: &DeviceReport, place: Option<&Place>, rows: &[&Transfer]) -> 
         }),
     ];
     let deeds = deeds.into_iter().flatten().collect::<Vec<_>>().join(" and ");
-    let installed =
-        place.and_then(|place| place.file.as_deref()).is_some_and(|file| file.contains("-packages/"));
+
     let (warns, fix) = match place {
         None => (
             false,
             "Showing a value in the progress bar reads it from the GPU. Leave out prog_bar=True, or refresh the bar less often.",
         ),
-        Some(_) if installed => (
+        Some(place) if place.is_installed() => (
             up + down >= WARNS_FROM,
             "It is in a library. Look for an option that avoids it, such as validate_args=False in torchmetrics.",
         ),
@@ -94,19 +96,7 @@ fn finding(device: &DeviceReport, place: Option<&Place>, rows: &[&Transfer]) -> 
         ),
     };
     let shown = place.or_else(|| rows.iter().map(|row| &row.place).find(|place| place.file.is_some()));
-    let stack = shown.and_then(|place| {
-        let function = device
-            .lines
-            .iter()
-            .flatten()
-            .find(|line| line.place == *place)
-            .and_then(|line| line.function.as_deref());
-        Some(StackLine {
-            file: place.file.clone()?,
-            line: place.line?,
-            function: function.unwrap_or_default().into(),
-        })
-    });
+
     Finding {
         severity: if warns { Severity::Warning } else { Severity::Info },
         device: Some(device.device),
@@ -117,9 +107,9 @@ fn finding(device: &DeviceReport, place: Option<&Place>, rows: &[&Transfer]) -> 
             blocked * 1e3,
         ),
         fix: fix.to_owned(),
-        stack: stack.into_iter().collect(),
+        stack: shown.map(|place| device.stack_of(place)).unwrap_or_default(),
         figures: [("to_device_bytes", up.0), ("to_host_bytes", down.0), ("waits", waits)].into(),
         subject: format!("{place:?}"),
-        ..Finding::default()
+        ..Finding::new(FindingCode::HiddenTransfer)
     }
 }

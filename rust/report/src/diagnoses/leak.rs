@@ -1,18 +1,16 @@
 //! A variable keeps tensors from step after step.
 
 use memprof_format::Device;
-use memprof_format::tables::HolderKind;
+use memprof_format::tables::{HolderKind, RootKind};
 
-use super::phase_spike;
 use crate::advice::growth;
 use crate::evidence::{DeviceEvidence, GrowthGroup, Retention};
-use crate::model::{Finding, Severity};
+use crate::model::{Finding, FindingCode};
 
 /// CUDA's smallest block, which is what a scalar takes.
 const SCALAR_BYTES: i64 = 512;
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let gathered = phase_spike::find(evidence).and_then(|spike| spike.gathered);
     let growth = evidence.growth.iter().filter(|group| group.retention == Retention::Variable);
     let findings = growth.filter_map(|group| {
         let (rate, lines) = (growth::rate(group, group.growth?), growth::lines(evidence, group));
@@ -20,11 +18,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             Some(holder) => format!("{} gains {rate} from {lines}.", holder.path),
             None => format!("Something keeps {rate} from {lines}, and no variable was found that does."),
         };
-        let mut finding = growth::finding(evidence, group, &opening, fix(evidence, group));
-        if gathered.is_some_and(|gathered| std::ptr::eq(gathered, group)) {
-            (finding.severity, finding.cause) = (Severity::Info, Some("phase-spike"));
-        }
-        Some(finding)
+        Some(growth::finding(FindingCode::Leak, evidence, group, &opening, fix(evidence, group)))
     });
     findings.collect()
 }
@@ -34,9 +28,8 @@ fn fix(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
         return "Follow what becomes of that line's result. A hook, another thread or a C++ extension may keep it."
             .to_owned();
     };
-    // Of a hook's closure, it is the variable that can be cleared, and not the table of hooks.
-    let enclosed = holder.path.rsplit_once("<closure>.").and_then(|(_, path)| path.split(['[', '.']).next());
-    let root = enclosed.unwrap_or(&holder.root);
+    // If a hook's closure keeps the tensors, its variable is what can be cleared, and not the table of hooks.
+    let root = holder.closure_variable.as_ref().unwrap_or(&holder.root);
     let clear =
         if group.is_cleared() { String::new() } else { format!(" Clear {root} once it has been used.") };
     match holder.kind {
@@ -52,7 +45,7 @@ fn fix(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
         HolderKind::Dataset if group.is_in_a_dataset() => {
             format!("Give {root} a bound, unless all of the dataset is meant to fit.")
         }
-        _ if root.starts_with("trainer.predict_loop") => {
+        _ if holder.root_kind == Some(RootKind::Predictions) && holder.closure_variable.is_none() => {
             "Pass return_predictions=False to trainer.predict, and save batches with a BasePredictionWriter."
                 .to_owned()
         }

@@ -3,27 +3,25 @@
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{HolderKind, HolderRow};
-use memprof_format::{Bytes, Device, Phase};
+use memprof_format::{Bytes, Device, Framework, Phase};
 
-use super::{by_size, held_by};
+use crate::advice::{by_size, finding_at, variable_subject};
 use crate::evidence::DeviceEvidence;
-use crate::model::{Finding, Severity, StageReport};
+use crate::model::{Finding, FindingCode, Label, Severity};
 use crate::words;
 
-const WORTH_A_WORD: Bytes = Bytes(8 << 20);
+/// A variable that holds less is not worth a change to the job.
+const MIN_BYTES: Bytes = Bytes(8 << 20);
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let is_left = |row: &&&HolderRow| {
-        let from_setup = row.site.map(|site| evidence.sites.site(site)).is_none_or(|site| {
-            let communicates = [&site.place.label, &site.via]
-                .iter()
-                .any(|label| matches!(label.as_deref(), Some("ddp" | "fsdp")));
-            site.phase == Phase::Setup && !communicates
-        });
-        let piled =
-            row.site.is_some_and(|site| evidence.growth.iter().any(|group| group.sites.contains(&site)));
+        let from_setup = row
+            .site
+            .map(|site| evidence.sites.site(site))
+            .is_none_or(|site| site.phase == Phase::Setup && !site.is_work_of(&[Label::Ddp, Label::Fsdp]));
+        let grows = row.site.is_some_and(|site| evidence.growth.iter().any(|group| group.includes(site)));
         from_setup
-            && !piled
+            && !grows
             && matches!(row.kind, HolderKind::Other | HolderKind::Graph | HolderKind::Deliberate)
     };
     let rows: Vec<_> = evidence.holders.iter().filter(is_left).collect();
@@ -36,11 +34,11 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
 }
 
 fn finding(evidence: &DeviceEvidence<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> {
-    let bytes = Some(rows.iter().map(|row| row.bytes).sum()).filter(|bytes| *bytes >= WORTH_A_WORD)?;
+    let bytes = Some(rows.iter().map(|row| row.bytes).sum()).filter(|bytes| *bytes >= MIN_BYTES)?;
     let largest = rows.iter().max_by_key(|row| row.bytes)?;
     let tensors = words::count(rows.iter().fold(0, |sum: i64, row| sum.saturating_add(row.blocks)), "tensor");
     let made_here =
-        largest.site.filter(|site| evidence.place(*site).label.as_deref() != Some("before recording"));
+        largest.site.filter(|site| evidence.place(*site).known_label() != Some(Label::BeforeRecording));
     let (origin, hint) = match made_here {
         Some(site) => (format!("made in set-up by {}", evidence.spell(site)), ""),
         None => (
@@ -67,27 +65,23 @@ fn finding(evidence: &DeviceEvidence<'_>, root: &str, rows: &[&HolderRow]) -> Op
             ),
             format!(
                 "{} delete it before training, or keep only what you need of it{}.{hint}",
-                if evidence.is(StageReport::SCRIPT) {
-                    "Unless the loop takes its batches from it,"
-                } else {
-                    "If you can,"
+                match evidence.stage.framework {
+                    Framework::Lightning => "If you can,",
+                    Framework::Script => "Unless the loop takes its batches from it,",
                 },
                 if on_cpu { "" } else { ", off the GPU" },
             ),
         )
     };
+    // A plain loop may slice its batches out of any variable, where a framework has loaders.
+    let may_be_data = evidence.stage.framework == Framework::Script;
     Some(Finding {
-        // A plain loop may slice its data out of any variable.
-        severity: if on_purpose || evidence.is(StageReport::SCRIPT) {
-            Severity::Info
-        } else {
-            by_size(bytes)
-        },
+        severity: if on_purpose || may_be_data { Severity::Info } else { by_size(bytes) },
         bytes: Some(bytes),
         holder: Some(largest.path.clone()),
         message,
         fix,
-        subject: held_by(evidence, root),
-        ..evidence.finding(made_here)
+        subject: variable_subject(evidence, root),
+        ..finding_at(FindingCode::Leftover, evidence, made_here)
     })
 }

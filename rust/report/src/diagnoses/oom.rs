@@ -3,22 +3,31 @@
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{BlockGroup, ShortageRow};
-use memprof_format::{Bytes, Device, Phase, Status};
+use memprof_format::{Bytes, Device, Phase, StageKind, Status};
 
-use super::fragmentation;
-use crate::advice::growth;
-use crate::advice::peak::{self as advice, MODEL_STATE, OF_THE_STEP, total};
-use crate::evidence::{DeviceEvidence, Retention, is_the_jobs_doing, piled};
-use crate::model::{Finding, Severity, sum_by_line};
+use crate::advice::{finding_at, fixes, growth};
+use crate::evidence::{
+    DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, bytes_in, is_the_jobs_doing, stranded_bytes,
+};
+use crate::model::{Finding, FindingCode, FindingKind, Ratio, Report, Severity, sum_by_line};
 use crate::words;
 
-/// What a CUDA context may take, where NVML does not say which process is ours.
+/// What a CUDA context with its libraries may take. Only what a process holds beyond it can be a cause.
 const CONTEXT: Bytes = Bytes(3 << 29);
+/// A cause must be this much relative to the live tensors. On a device that is all but full, any small thing
+/// would have made room for the one request, and the next would have failed.
+const MIN_CAUSE: Ratio = Ratio::new(1, 10);
+/// A variable is named if it holds this much of the live tensors.
+const MIN_HELD: Ratio = Ratio::new(1, 4);
+/// The optimizer's scratch is blamed from this much relative to the model's state. With less, the state itself
+/// has left no room.
+const MIN_OPTIMIZER_SCRATCH: Ratio = Ratio::new(1, 10);
 
 struct OomCause {
-    kind: &'static str,
+    kind: FindingKind,
     bytes: Bytes,
     holder: Option<String>,
+    /// A sentence for the message.
     why: String,
     fix: String,
 }
@@ -26,10 +35,11 @@ struct OomCause {
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let stage = evidence.stage;
     let Some(failure) = evidence.shortages.iter().find(|row| row.failed) else { return Vec::new() };
-    // A worker can be killed, or raise something else, before it has said what went wrong.
-    let fatal =
-        stage.status != Status::Finished && stage.last_step == Some(failure.step) && !evidence.is("tune")
-            || stage.status == Status::Oom && evidence.is("tune");
+    let tunes = stage.is(StageKind::Tune);
+    // A worker can be killed, or raise something else, before it has recorded that memory ran out. So any stop
+    // in the step of the failure counts. The Tuner's trials all share one step, so there it must be on record.
+    let stopped_there = stage.status != Status::Finished && stage.last_step == Some(failure.step);
+    let fatal = if tunes { stage.status == Status::Oom } else { stopped_there };
     let blocks = failure.blocks.as_deref().unwrap_or_default();
     let cause = cause(evidence, failure, blocks);
     let request = format!(
@@ -37,22 +47,22 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         evidence.spell(failure.site),
         failure.requested_bytes,
         evidence.device,
-        if evidence.is("tune") {
-            "in a trial".to_owned()
-        } else {
-            words::moment(failure.phase, failure.step)
-        },
+        if tunes { "in a trial".to_owned() } else { words::moment(failure.phase, failure.step) },
         failure.allocated_bytes,
     );
-    let limit = evidence.limit.map(|(limit, capped)| {
-        format!(" of the {limit} that {}", if capped { "its cap allows" } else { "it can give" })
+    let limit = evidence.limit.map(|limit| {
+        format!(
+            " of the {} that {}",
+            limit.bytes,
+            if limit.capped { "its cap allows" } else { "it can give" }
+        )
     });
     let (times, limit) = (words::count(failure.count, "time"), limit.unwrap_or_default());
-    let (message, fix) = match (fatal, evidence.is("tune")) {
+    let (message, fix) = match (fatal, tunes) {
         (true, _) => (format!("Out of memory: {request}{limit}. {}", cause.why), cause.fix),
         (false, true) => (
             format!("The Tuner ran out of memory {times}, as it is meant to. Last, {request}."),
-            "Nothing needs to change.".to_owned(),
+            fixes::NONE_NEEDED.to_owned(),
         ),
         (false, false) => (
             format!("Memory ran out {times}, and the job went on. Last, {request}{limit}. {}", cause.why),
@@ -65,7 +75,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     }
     let figures = [
         ("allocated_bytes", Some(failure.allocated_bytes.0)),
-        ("limit_bytes", evidence.limit.map(|(limit, _)| limit.0)),
+        ("limit_bytes", evidence.limit.map(|limit| limit.bytes.0)),
         ("step", Some(failure.step.0)),
         ("count", Some(failure.count)),
     ];
@@ -81,20 +91,18 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             blocks.iter().map(|group| (evidence.place(group.site).clone(), group.bytes())),
         )),
         by_category: Some(by_category),
-        subject: fatal.to_string(),
+        subject: subject(fatal),
         // The first rank to fail is the cause of the others' trouble.
         weight: Some(failure.time_us.0.saturating_neg()),
-        ..evidence.finding(Some(failure.site))
+        ..finding_at(FindingCode::Oom, evidence, Some(failure.site))
     }]
 }
 
-/// Covers the failures that no allocator reported: without the tap, or of Python's own memory.
-pub fn check_run(report: &crate::Report) -> Vec<Finding> {
-    let explained = |rank| {
-        report.findings.iter().any(|found| found.severity == Severity::Error && found.ranks.contains(&rank))
-    };
-    let unexplained = report.ranks.iter().filter(|rank| rank.status == Status::Oom && !explained(rank.rank));
-    let findings = unexplained.filter_map(|rank| {
+/// Says only when each rank ran out. That covers the failures that no allocator reported: those without the
+/// tap, and those of Python's own memory.
+pub fn check_run(report: &Report) -> Vec<Finding> {
+    let ran_out = report.ranks.iter().filter(|rank| rank.status == Status::Oom);
+    let findings = ran_out.filter_map(|rank| {
         let stage = rank.stages.iter().rfind(|stage| stage.status == Status::Oom)?;
         let at = stage
             .last_phase
@@ -108,56 +116,63 @@ pub fn check_run(report: &crate::Report) -> Vec<Finding> {
                 at.unwrap_or_default(),
             ),
             fix: "The peak in this report shows what was live before it.".to_owned(),
-            subject: true.to_string(),
+            subject: subject(true),
             weight: Some(i64::MIN),
-            ..Finding::default()
+            ..Finding::new(FindingCode::Oom)
         })
     });
     findings.collect()
 }
 
-/// Of the things without which the request would have fitted, the largest. Otherwise it is demand.
+/// The failures that ended a rank are one finding, and those that it survived another.
+fn subject(fatal: bool) -> String {
+    if fatal { "stopped" } else { "recovered" }.to_owned()
+}
+
+/// The largest of the things without which the request would have fitted. If there is none, the job simply
+/// demands more than there is.
 fn cause(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> OomCause {
     let needed = failure.allocated_bytes + failure.requested_bytes;
-    let shortfall = evidence.limit.map_or(failure.requested_bytes, |(limit, _)| needed - limit);
-    let fragmented = fragmentation::stranded(evidence, failure).map(|bytes| OomCause {
-        kind: "fragmentation",
+    let shortfall = evidence.limit.map_or(failure.requested_bytes, |limit| needed - limit.bytes);
+    let fragmented = stranded_bytes(evidence, failure).map(|bytes| OomCause {
+        kind: FindingKind::Fragmentation,
         bytes,
         holder: None,
         why: format!("The cause is fragmentation: {bytes} was free, in pieces."),
-        fix: fragmentation::fix(evidence),
+        fix: fixes::for_fragmentation(evidence),
     });
     let causes = [leak(evidence, blocks), outside(evidence, failure), fragmented].into_iter().flatten();
-    let causes =
-        causes.filter(|cause| cause.bytes >= shortfall && cause.bytes * 10 >= failure.allocated_bytes);
+    let causes = causes
+        .filter(|cause| cause.bytes >= shortfall && cause.bytes >= MIN_CAUSE.of(failure.allocated_bytes));
     causes.max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(evidence, failure, blocks))
 }
 
 fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause> {
-    let group = evidence.growth.iter().max_by_key(|group| piled(group, blocks))?;
+    let group = evidence.growth.iter().max_by_key(|group| group.bytes_among(blocks))?;
     let retention = match (group.retention, group.path()) {
         (Retention::Cycle, _) => "a reference cycle".to_owned(),
         (Retention::Graph, Some(path)) => format!("the graph of {path}"),
         (_, path) => path.unwrap_or_else(|| "something".to_owned()),
     };
     Some(OomCause {
-        kind: "leak",
-        bytes: evidence.piled(blocks),
+        kind: FindingKind::Leak,
+        bytes: evidence.grown_bytes(blocks),
         holder: group.path(),
         why: format!(
             "The cause is a leak: {retention} holds {} from {}.",
-            piled(group, blocks),
+            group.bytes_among(blocks),
             growth::lines(evidence, group)
         ),
         fix: "Fix the leak. A smaller batch would only put this off.".to_owned(),
     })
 }
 
+/// Another process, or a library of this one that allocates outside torch.
 fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCause> {
     // Under a cap, the rest of the card makes no difference.
-    let (sample, _) = evidence.gpu.filter(|_| !evidence.limit.is_some_and(|(_, capped)| capped))?;
-    let (used, reserved) = (sample.used_bytes?, failure.reserved_bytes?);
-    let processes = sample.processes.as_deref().unwrap_or_default();
+    let gpu = evidence.gpu.filter(|_| !evidence.limit.is_some_and(|limit| limit.capped))?;
+    let (used, reserved) = (gpu.used_bytes?, failure.reserved_bytes?);
+    let processes = &gpu.processes;
     let own = processes
         .iter()
         .find(|process| Some(process.pid) == evidence.stage.pid)
@@ -170,7 +185,7 @@ fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCa
     let unknown = own.unwrap_or(used) - reserved - CONTEXT;
     Some(match largest.filter(|_| theirs >= unknown) {
         Some(process) => OomCause {
-            kind: "other_process",
+            kind: FindingKind::OtherProcess,
             bytes: theirs,
             holder: Some(format!("pid {}", process.pid)),
             why: format!(
@@ -180,7 +195,7 @@ fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCa
             fix: "Stop that process, or choose a free GPU with CUDA_VISIBLE_DEVICES.".to_owned(),
         },
         None => OomCause {
-            kind: if own.is_some() { "outside_allocator" } else { "other_process" },
+            kind: if own.is_some() { FindingKind::OutsideAllocator } else { FindingKind::OtherProcess },
             bytes: unknown,
             holder: None,
             why: format!(
@@ -199,6 +214,7 @@ fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCa
 
 fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> OomCause {
     let last_walk = evidence.holders.iter().map(|row| row.walk).max();
+    // For each root: its total, and the size and path of its largest part.
     let mut roots = BTreeMap::<&str, (Bytes, (Bytes, &str))>::new();
     for row in
         evidence.holders.iter().filter(|row| Some(row.walk) == last_walk && is_the_jobs_doing(row.kind))
@@ -207,10 +223,10 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
         *total += row.bytes;
         *largest = (row.bytes, row.path.as_str()).max(*largest);
     }
-    let held = roots.into_values().max().filter(|(bytes, _)| *bytes * 4 >= failure.allocated_bytes);
-    let (state, step) = (total(blocks, MODEL_STATE), total(blocks, OF_THE_STEP));
+    let held = roots.into_values().max().filter(|(bytes, _)| *bytes >= MIN_HELD.of(failure.allocated_bytes));
+    let (state, step) = (bytes_in(blocks, MODEL_STATE), bytes_in(blocks, OF_THE_STEP));
     let kept = failure.allocated_bytes - state - step;
-    let alone = evidence.limit.is_some_and(|(limit, _)| failure.requested_bytes > limit);
+    let alone = evidence.limit.is_some_and(|limit| failure.requested_bytes > limit.bytes);
     let (why, fix) = if alone {
         (
             "That one request is more than all there is.".to_owned(),
@@ -226,26 +242,25 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
                 if evidence.device == Device::Cpu { "" } else { ", or move it to the CPU" }
             ),
         )
-    } else if failure.phase == Phase::Optimizer && step + failure.requested_bytes >= Bytes(state.0 / 10) {
-        (
-            "The cause is true demand, in the optimizer's step.".to_owned(),
-            advice::FOR_THE_OPTIMIZER.to_owned(),
-        )
+    } else if failure.phase == Phase::Optimizer
+        && step + failure.requested_bytes >= Bytes(MIN_OPTIMIZER_SCRATCH.truncated(state.0))
+    {
+        ("The cause is true demand, in the optimizer's step.".to_owned(), fixes::FOR_THE_OPTIMIZER.to_owned())
     } else if state > step + failure.requested_bytes {
         (
             format!("The cause is true demand: the model's own state is {state}."),
-            advice::for_model_state(evidence),
+            fixes::for_model_state(evidence),
         )
     } else {
         let fix = if failure.phase == Phase::Validation {
             "Use a smaller validation batch.".to_owned()
         } else {
-            advice::for_the_step(evidence, failure.phase, failure.allocated_bytes + failure.requested_bytes)
+            fixes::for_the_step(evidence, failure.phase, failure.allocated_bytes + failure.requested_bytes)
         };
         (format!("The cause is true demand: this step's tensors are {step}."), fix)
     };
     OomCause {
-        kind: "demand",
+        kind: FindingKind::Demand,
         bytes: failure.allocated_bytes,
         holder: held.map(|(_, (_, path))| path.to_owned()),
         why,

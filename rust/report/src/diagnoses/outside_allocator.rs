@@ -1,25 +1,35 @@
 //! Memory on the GPU that torch's allocator did not take: a library's, or another process's.
 
+use std::collections::BTreeMap;
+
 use memprof_format::Bytes;
 
-use crate::Report;
+use crate::advice::finding_at;
 use crate::evidence::DeviceEvidence;
-use crate::model::{DeviceReport, Finding, GpuLedger, GpuReport, Severity};
+use crate::model::{
+    DeviceReport, Finding, FindingCode, FindingKind, GpuLedger, GpuReport, Ratio, Report, Severity, rounded,
+};
 use crate::words;
 
 const GIB: i64 = 1 << 30;
 /// A context with cuBLAS and cuDNN takes up to about 1 GiB, and NCCL's buffers as much again or more.
 const NORMAL_ALONE: Bytes = Bytes(3 * GIB / 2);
 const NORMAL_WITH_PEERS: Bytes = Bytes(4 * GIB);
-const NOTABLE: Bytes = Bytes(256 << 20);
-/// Kernels are loaded as they are first used, in jumps that soon stop.
+/// Kernels are loaded as they are first used, in jumps that soon stop. A steady rise of this size is not that.
 const NOTABLE_GROWTH: i64 = 64 << 20;
+/// Other processes are mentioned from this size, which passes over a display server and the like.
+const NOTABLE_OTHERS: Bytes = Bytes(256 << 20);
+/// They warn from this size, or on a small card from this share of it.
+const MUCH: Bytes = Bytes(2 * GIB);
+const MUCH_OF_THE_CARD: Ratio = Ratio::new(1, 10);
+/// The kinds on this process's own memory share a subject, so a job gets one of them, and `growing` if it can.
+const OWN_SUBJECT: &str = "own";
 const OWN_FIX: &str = "Look for a library with an allocator of its own, such as CuPy, DALI, JAX or TensorFlow, \
                        and limit or release its pool.";
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let rise =
-        evidence.gpu.and_then(|(_, outside)| outside.rise()).filter(|rise| rise.steady >= NOTABLE_GROWTH);
+        evidence.gpu.and_then(|gpu| gpu.outside_torch.rise()).filter(|rise| rise.steady >= NOTABLE_GROWTH);
     let finding = rise.map(|rise| Finding {
         severity: Severity::Warning,
         bytes: Some(Bytes(rise.total)),
@@ -32,19 +42,18 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             Bytes(rise.last),
         ),
         fix: OWN_FIX.to_owned(),
-        figures: [("bytes_per_step", words::bytes(rise.per_step()).0)].into(),
-        kind: Some("growing"),
-        subject: "own".to_owned(),
+        figures: [("bytes_per_step", rounded(rise.per_step()))].into(),
+        kind: Some(FindingKind::Growing),
+        subject: OWN_SUBJECT.to_owned(),
         weight: Some(i64::MAX),
-        ..evidence.finding(None)
+        ..finding_at(FindingCode::OutsideAllocator, evidence, None)
     });
     finding.into_iter().collect()
 }
 
 pub fn check_run(report: &Report) -> Vec<Finding> {
     let normal = if report.run.world_size > 1 { NORMAL_WITH_PEERS } else { NORMAL_ALONE };
-    let gpus: std::collections::BTreeMap<_, _> =
-        report.gpus.iter().map(|gpu| (gpu.uuid.as_str(), gpu)).collect();
+    let gpus: BTreeMap<_, _> = report.gpus.iter().map(|gpu| (gpu.uuid.as_str(), gpu)).collect();
     let mut findings = Vec::new();
     for rank in &report.ranks {
         let Some(device) = rank.training() else { continue };
@@ -64,7 +73,8 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
 }
 
 fn own(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport, normal: Bytes) -> Option<Finding> {
-    // Where process ids are hidden, the rest of the card may be this process's, another's, or a rank's.
+    // Where NVML hides process ids, all that is known is what the card holds beyond torch's reserve. That is
+    // reported only if no other rank shares the card, since it could be that rank's.
     let hidden = (ledger.process.is_none() && gpu.ranks.len() == 1).then_some(ledger.unexplained);
     let bytes = ledger.context_and_libraries.or(hidden).filter(|bytes| *bytes > normal)?;
     let (message, fix, kind) = match hidden {
@@ -74,7 +84,7 @@ fn own(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport, normal: Bytes
                 device.device
             ),
             OWN_FIX.to_owned(),
-            "own",
+            FindingKind::Own,
         ),
         Some(_) => (
             format!(
@@ -82,10 +92,10 @@ fn own(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport, normal: Bytes
                 device.device
             ),
             format!("Run nvidia-smi on the host to see whose it is. It may also be this job's. {OWN_FIX}"),
-            "unknown",
+            FindingKind::Unknown,
         ),
     };
-    let (severity, subject) = (Severity::Warning, "own".to_owned());
+    let (severity, subject) = (Severity::Warning, OWN_SUBJECT.to_owned());
     Some(Finding {
         severity,
         bytes: Some(bytes),
@@ -93,13 +103,13 @@ fn own(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport, normal: Bytes
         fix,
         kind: Some(kind),
         subject,
-        ..Finding::default()
+        ..Finding::new(FindingCode::OutsideAllocator)
     })
 }
 
 fn others(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport) -> Option<Finding> {
-    let bytes = ledger.other_processes.filter(|bytes| *bytes >= NOTABLE)?;
-    let much = bytes.0 >= 2 * GIB || gpu.total_bytes.is_some_and(|total| bytes * 10 >= total);
+    let bytes = ledger.other_processes.filter(|bytes| *bytes >= NOTABLE_OTHERS)?;
+    let much = bytes >= MUCH || gpu.total_bytes.is_some_and(|total| bytes >= MUCH_OF_THE_CARD.of(total));
     let share = gpu.total_bytes.map(|total| format!(", {} of the card", words::percent(bytes, total)));
     let largest = gpu.processes.iter().flatten().find(|process| process.rank.is_none());
     let holder = largest.map(|process| format!("pid {}", process.pid));
@@ -116,8 +126,8 @@ fn others(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport) -> Option<
         fix:
             "Stop it if it is left over from an earlier job, or choose a free GPU with CUDA_VISIBLE_DEVICES."
                 .to_owned(),
-        kind: Some("other_processes"),
+        kind: Some(FindingKind::OtherProcesses),
         subject: "others".to_owned(),
-        ..Finding::default()
+        ..Finding::new(FindingCode::OutsideAllocator)
     })
 }

@@ -1,8 +1,10 @@
 //! Tensors that nothing can reach wait for Python's collector, which does not know their size.
 
-use crate::advice::growth;
+use memprof_format::tables::RootKind;
+
+use crate::advice::{by_size, finding_at, growth, variable_subject};
 use crate::evidence::{DeviceEvidence, Retention};
-use crate::model::Finding;
+use crate::model::{Finding, FindingCode, rounded};
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let growth = evidence.growth.iter().filter(|group| group.retention == Retention::Cycle);
@@ -14,22 +16,23 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             growth::lines(evidence, group),
             group.bytes,
         );
-        let fix = if group.holder.is_some_and(|holder| holder.path.contains("()")) {
+        let fix = if group.holder.is_some_and(|holder| holder.root_kind == Some(RootKind::ExceptionFrame)) {
             "A kept exception refers to its frame and the frame to it. Keep str(error), or del it after use."
         } else {
             "Break the cycle: hold the reference back with weakref, or delete it once the step is done."
         };
         // The collector may run at any time, so nothing is projected.
-        let figures = group.growth.map(|_| ("bytes_per_step", crate::words::bytes(group.bytes_per_step).0));
+        let figures = group.growth.map(|_| ("bytes_per_step", rounded(group.bytes_per_step)));
         Finding {
-            severity: super::by_size(group.bytes),
+            severity: by_size(group.bytes),
             bytes: Some(group.bytes),
             holder: group.path(),
             message,
             fix: fix.to_owned(),
             figures: figures.into_iter().collect(),
-            subject: (evidence.device == memprof_format::Device::Cpu).to_string(),
-            ..evidence.finding(Some(group.sites[0]))
+            // Garbage has no root, so all of it is one finding.
+subject: variable_subject(evidence, ""),
+            ..finding_at(FindingCode::ReferenceCycle, evidence, Some(group.sites[0]))
         }
     });
     findings.collect()

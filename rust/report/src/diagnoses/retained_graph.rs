@@ -2,7 +2,7 @@
 
 use crate::advice::growth;
 use crate::evidence::{DeviceEvidence, Retention};
-use crate::model::Finding;
+use crate::model::{Finding, FindingCode};
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let growth = evidence.growth.iter().filter(|group| group.retention == Retention::Graph);
@@ -14,7 +14,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             growth::lines(evidence, group)
         );
         let fix = format!("Call detach() on the value before it goes into {}.", holder.root);
-        Some(growth::finding(evidence, group, &opening, fix))
+        Some(growth::finding(FindingCode::RetainedGraph, evidence, group, &opening, fix))
     });
     findings.collect()
 }

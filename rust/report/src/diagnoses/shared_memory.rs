@@ -1,19 +1,28 @@
 //! Shared memory or open descriptors grow toward their limit.
+//!
+//! The usual cause is a variable that keeps tensors from a data loader's worker. Without one, the host's own
+//! figures are all there is to go by.
 
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{HolderKind, HolderRow};
 use memprof_format::{Bytes, Device};
 
-use super::{WARNS_FROM, by_size};
-use crate::advice::growth;
-use crate::evidence::{DeviceEvidence, Rise};
-use crate::model::{Finding, Severity};
+use crate::advice::{WARNS_FROM, by_size, finding_at};
+use crate::evidence::{DeviceEvidence, Rise, StepsToGo};
+use crate::model::{Finding, FindingCode, Ratio, Severity, rounded};
 use crate::words;
 
-/// A quarter of the limit that most systems set.
+/// A rise in descriptors warns from this many: a quarter of the limit that most systems set.
 const MANY_DESCRIPTORS: i64 = 256;
+/// A smaller steady rise can be the files that loggers and checkpoints open.
 const FEW_DESCRIPTORS: i64 = 32;
+/// A variable with fewer tensors from workers may hold just a batch or two.
+const MIN_TENSORS: i64 = 8;
+/// A variable is still gaining tensors if its latest pace is this much of its mean pace over the stage.
+const STILL_GAINING: Ratio = Ratio::new(3, 4);
+/// A walk takes 1,024 items from each end of a container, so at this count it cannot see further growth.
+const WALKED_ITEMS: i64 = 2048;
 
 /// Tensors from a worker that one variable keeps.
 struct WorkerTensors<'a> {
@@ -28,11 +37,12 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         return Vec::new();
     }
     let descriptors = evidence.host.descriptors.rise().filter(|rise| rise.steady >= FEW_DESCRIPTORS);
-    // The node's figure may be another job's doing, and the process's only a dataset being read.
+    // Both must rise. The node's use alone may be another job's doing, and what the process has mapped alone may
+    // be a dataset in shared memory that is being read.
     let [mapped, used] =
         evidence.host.shared.each_ref().map(|trend| trend.rise().filter(|rise| rise.steady >= WARNS_FROM.0));
     let shared = mapped.and(used);
-    let mut finding = evidence.finding(None);
+    let mut finding = finding_at(FindingCode::SharedMemory, evidence, None);
     let (descriptors_per_step, bytes_per_step) = if let Some(kept) = kept(evidence) {
         finding.message = format!(
             "{} keeps {} ({}) that a DataLoader worker sent. Each holds on to shared memory, and as a rule to an \
@@ -63,7 +73,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     } else {
         return Vec::new();
     };
-    project(evidence, descriptors_per_step, bytes_per_step, &mut finding);
+    add_outlook(evidence, descriptors_per_step, bytes_per_step, &mut finding);
     vec![finding]
 }
 
@@ -80,9 +90,9 @@ fn kept<'a>(evidence: &DeviceEvidence<'a>) -> Option<WorkerTensors<'a>> {
         let before = walks.iter().rfind(|rows| rows[0].batches < last[0].batches)?;
         let gained = (tensors(last) - tensors(before)) as f64 / (last[0].batches - before[0].batches) as f64;
         let overall = tensors(last) as f64 / last[0].batches.max(1) as f64;
-        // Of a long container only the ends are walked, so there the count stands still.
-        let is_growing = gained * 4.0 >= overall * 3.0 || tensors(last) >= 2048;
-        (is_growing && tensors(last) >= 8).then(|| WorkerTensors {
+
+        let is_growing = STILL_GAINING.is_reached(gained, overall) || tensors(last) >= WALKED_ITEMS;
+        (is_growing && tensors(last) >= MIN_TENSORS).then(|| WorkerTensors {
             holder: last.iter().max_by_key(|row| row.blocks).unwrap_or(&last[0]),
             bytes: last.iter().map(|row| row.bytes).sum(),
             tensors: tensors(last),
@@ -92,7 +102,8 @@ fn kept<'a>(evidence: &DeviceEvidence<'a>) -> Option<WorkerTensors<'a>> {
     roots.max_by_key(|kept| kept.tensors)
 }
 
-fn project(
+/// Says which limit is reached first, and when.
+fn add_outlook(
     evidence: &DeviceEvidence<'_>,
     descriptors_per_step: f64,
     bytes_per_step: f64,
@@ -108,14 +119,14 @@ fn project(
         .map(|(limit, used)| ((limit - used).0, bytes_per_step, format!("{limit} in /dev/shm")));
     let limits = descriptors.into_iter().chain(shared).filter(|(_, rate, _)| *rate > 0.0);
     let Some((left, limit)) =
-        limits.map(|(room, rate, limit)| (words::bytes(room.max(0) as f64 / rate).0, limit)).min()
+        limits.map(|(room, rate, limit)| (rounded(room.max(0) as f64 / rate), limit)).min()
     else {
         return;
     };
     finding.figures.insert("steps_left", left);
     finding.message =
         format!("{} The limit of {limit} is {} away.", finding.message, words::about(left, "step"));
-    if left < growth::steps_to_go(evidence, false).0 {
+    if left < StepsToGo::of_training(evidence).in_stage {
         finding.severity = Severity::Warning;
     }
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use memprof_format::{Bytes, Category, Rank};
 
-use crate::Report;
-use crate::model::{DeviceReport, Finding, GpuReport, ProcessOnGpu, RankReport, Severity, StackLine};
+use crate::model::{
+    DeviceReport, Finding, FindingCode, GpuReport, ProcessOnGpu, RankReport, Report, Severity,
+};
 use crate::words;
 
+/// A rank that is on a GPU other than its own.
 struct Stray<'a> {
     rank: &'a RankReport,
     /// What NVML says that it holds there.
@@ -25,7 +27,8 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
     report.ranks.iter().for_each(|rank| on_host.entry(&rank.host).or_default().1.push(rank));
     let mut findings = Vec::new();
     for (gpus, ranks) in on_host.values() {
-        // A rank that does not train on CUDA itself is at home where NVML shows the most of it.
+        // A rank's home is the GPU that it trains on. If that is not known, it is the one on which NVML shows
+        // the rank to hold the most.
         let home = |rank: &RankReport| {
             let most = gpus
                 .iter()
@@ -34,7 +37,8 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
             rank.training().and_then(|device| device.uuid.clone()).or(most.map(|(_, uuid)| uuid))
         };
         let homes: Vec<_> = ranks.iter().filter_map(|rank| Some((*rank, home(rank)?))).collect();
-        // In a container, another process can have a rank's id. Then the rank is not listed at home.
+        // In a container, NVML gives the host's process ids, so a stranger can have a rank's id. A listing is
+        // therefore believed only if that id is listed on the rank's home too.
         let listed = |rank: Rank, uuid: &str| process(gpus.iter().find(|gpu| gpu.uuid == uuid)?, rank);
         let uuids: BTreeMap<_, _> = homes.iter().rev().map(|(rank, home)| (home, rank.rank)).collect();
         for (uuid, owner) in uuids {
@@ -55,7 +59,7 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
     findings
 }
 
-/// A model that is spread over GPUs keeps parameters on each, in the steps themselves.
+/// Whether the rank trains part of its model there, as a model that is spread over GPUs does on purpose.
 fn has_parameters(device: &DeviceReport) -> bool {
     let categories = device.peak.as_ref().and_then(|peak| peak.held.by_category.as_ref());
     categories.is_some_and(|categories| {
@@ -80,10 +84,7 @@ fn finding(index: Option<i32>, owner: Rank, strays: &[Stray<'_>]) -> Option<Find
         Some(line) => format!(" Up to {in_tensors} of that is tensors, from {}.", words::place(&line.place)),
         None => String::new(),
     };
-    let stack = line.and_then(|line| {
-        let function = line.function.as_deref().unwrap_or_default().into();
-        Some(StackLine { file: line.place.file.clone()?, line: line.place.line?, function })
-    });
+    let stack = line.and_then(|line| line.place.stack_line(line.function.as_deref().unwrap_or_default()));
     let fix = if line.is_some() {
         "Pass map_location=\"cpu\" to torch.load, and make tensors on self.device, not on \"cuda\" or \"cuda:0\"."
     } else {
@@ -95,7 +96,7 @@ fn finding(index: Option<i32>, owner: Rank, strays: &[Stray<'_>]) -> Option<Find
         device: worst.device.map(|device| device.device),
         bytes: used.or(line.map(|_| in_tensors)),
         holder: line.and_then(|line| {
-            worst.rank.held_lines.iter().find(|origin| origin.place == line.place)?.holder.clone()
+            Some(worst.rank.held_lines.iter().find(|held| held.place == line.place)?.holder.clone())
         }),
         message: format!(
             "{} also {} {gpu}, which is rank {owner}'s, and that costs it {cost}.{detail}",
@@ -106,6 +107,6 @@ fn finding(index: Option<i32>, owner: Rank, strays: &[Stray<'_>]) -> Option<Find
         fix: fix.to_owned(),
         stack: stack.into_iter().collect(),
         figures: [("owner_rank", owner.0.into()), ("tensor_bytes", in_tensors.0)].into(),
-        ..Finding::default()
+        ..Finding::new(FindingCode::StrayDevice)
     })
 }

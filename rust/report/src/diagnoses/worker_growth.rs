@@ -3,20 +3,26 @@
 use memprof_format::tables::HolderKind;
 use memprof_format::{Bytes, Device};
 
-use super::WARNS_FROM;
+use crate::advice::{WARNS_FROM, finding_at};
 use crate::evidence::DeviceEvidence;
-use crate::model::{Finding, Severity};
+use crate::model::{Finding, FindingCode, Ratio, Severity};
 use crate::words;
 
-/// A healthy worker also copies some pages of the interpreter's, as it runs more of its code.
+/// A healthy worker also copies some of the interpreter's pages as it runs more of its code, but less than this.
 const NOTABLE_IN_ONE: i64 = 16 << 20;
+/// A page that the rank writes to after the fork becomes the workers' own too. So a worker counts only if the
+/// rank's own rise is under this much of the worker's.
+const RANK_HELD_LEVEL: Ratio = Ratio::new(1, 2);
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let Some(set) = evidence.host.worst_workers().filter(|_| evidence.device == Device::Cpu) else {
         return Vec::new();
     };
-    // A page that the parent writes to becomes the workers' own too.
-    let grew = set.workers.iter().filter(|rise| rise.steady >= NOTABLE_IN_ONE && rise.total / 2 > set.parent);
+
+    let grew = set
+        .workers
+        .iter()
+        .filter(|rise| rise.steady >= NOTABLE_IN_ONE && set.parent < RANK_HELD_LEVEL.truncated(rise.total));
     let grew: Vec<_> = grew.collect();
     let bytes: Bytes = grew.iter().map(|rise| Bytes(rise.total)).sum();
     let Some(worst) = grew.iter().max_by_key(|rise| rise.total).filter(|_| bytes >= WARNS_FROM) else {
@@ -47,6 +53,6 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         message,
         fix: fix.to_owned(),
         figures: [("workers", grew.len().try_into().unwrap_or(i64::MAX))].into(),
-        ..evidence.finding(None)
+        ..finding_at(FindingCode::WorkerGrowth, evidence, None)
     }]
 }

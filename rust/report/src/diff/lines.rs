@@ -11,15 +11,15 @@ use serde::Serialize;
 
 use super::align::{self, Mark, Marks};
 use super::{Side, SizeChange};
-use crate::model::Place;
+use crate::model::{Label, Place};
 
-/// What a plain loop does on a line of its own, and Lightning under a label.
-const LABELS: [(&str, &[&str]); 5] = [
-    ("backward", &[".backward(", "manual_backward("]),
-    ("optimizer.step", &[".step("]),
-    ("zero_grad", &[".zero_grad("]),
-    ("ddp", &["DistributedDataParallel(", "DDP("]),
-    ("dataloader", &["loader:", "loader):", "loader))"]),
+/// Work that Lightning does under a label, with the code that does it on a line of a plain loop.
+const LABELS: [(Label, &[&str]); 5] = [
+    (Label::Backward, &[".backward(", "manual_backward("]),
+    (Label::OptimizerStep, &[".step("]),
+    (Label::ZeroGrad, &[".zero_grad("]),
+    (Label::Ddp, &["DistributedDataParallel(", "DDP("]),
+    (Label::Dataloader, &["loader:", "loader):", "loader))"]),
 ];
 
 #[derive(Serialize)]
@@ -174,7 +174,7 @@ impl DiffLine<'_> {
             LABELS
                 .iter()
                 .find(|(_, calls)| calls.iter().any(|call| code.contains(call)))
-                .map(|(label, _)| *label)
+                .map(|(label, _)| label.into())
         })
     }
 

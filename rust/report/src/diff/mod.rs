@@ -11,8 +11,7 @@ pub use lines::{LineChange, Located};
 use memprof_format::{Bytes, Category, Device, Phase, Rank, Status, Step};
 use serde::Serialize;
 
-use crate::Report;
-use crate::model::{DeviceReport, PeakReport, RankReport};
+use crate::model::{DeviceReport, FindingCode, PeakReport, RankReport, Report};
 
 /// One device of one rank of a run.
 #[derive(Clone, Copy)]
@@ -51,7 +50,7 @@ pub struct DiffSubject {
     pub peak_reserved_bytes: Option<Bytes>,
     /// What was taken off this run's module paths, to match the other's.
     pub module_prefix: Option<String>,
-    pub findings: BTreeSet<&'static str>,
+    pub findings: BTreeSet<FindingCode>,
 }
 
 #[derive(Clone, Copy, Serialize)]

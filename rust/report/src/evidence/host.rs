@@ -1,20 +1,27 @@
-//! How a rank's host figures moved over one segment.
+//! How a rank's host figures moved over one segment: its descriptors, its shared memory, and the private memory
+//! of its data loaders' workers. Memory is bounded however many samples and workers there are.
 
 use std::collections::BTreeMap;
 
 use memprof_format::tables::HostSampleRow;
 use memprof_format::{Bytes, Step};
 
-use super::trend::{Rise, Trend};
+use super::Rise;
+use super::trend::Trend;
 
-/// Beside persistent workers, those of each validation come and go without end.
+/// A set of workers is ended once it has this many. While training's workers persist the set would never end
+/// by itself, and each validation would add its own short-lived workers to it.
 const MAX_WORKERS: usize = 1024;
+/// Until each worker has made this many batches it is still loading its libraries, which is no trend.
+const WARM_UP_BATCHES: i64 = 2;
 
-/// One set of workers, from its start to its end.
+/// The workers that ran together. The set ends at the first sample that has none of them.
 #[derive(Default)]
 struct WorkerSet {
     started: Step,
+    /// By process id.
     private: BTreeMap<i64, Trend>,
+    /// The rank's own RSS.
     parent: Trend,
 }
 
@@ -30,7 +37,7 @@ pub struct HostTrends {
     /// What the process has mapped of shared memory, and what the node uses.
     pub shared: [Trend; 2],
     pub last: Option<HostSampleRow>,
-    set: WorkerSet,
+    workers: WorkerSet,
     worst_workers: Option<WorkerSetRise>,
 }
 
@@ -47,27 +54,25 @@ impl HostTrends {
                 trend.add(row.step, value);
             }
         }
-        if self.set.private.len() > MAX_WORKERS
-            || !row.workers.iter().any(|worker| self.set.private.contains_key(&worker.pid))
+        if self.workers.private.len() > MAX_WORKERS
+            || !row.workers.iter().any(|worker| self.workers.private.contains_key(&worker.pid))
         {
             self.end_worker_set();
-            self.set.started = row.step;
+            self.workers.started = row.step;
         }
-        // Until each has made a few batches, a worker is still loading its libraries.
+
         let count = i64::try_from(row.workers.len()).unwrap_or(0);
-        let settled = row.step.0.saturating_sub(self.set.started.0) >= 2 * count;
+        let settled = row.step.0.saturating_sub(self.workers.started.0) >= WARM_UP_BATCHES * count;
         for worker in &row.workers {
-            let trend = self.set.private.entry(worker.pid).or_default();
-            worker
-                .private_bytes
-                .filter(|_| settled)
-                .into_iter()
-                .for_each(|bytes| trend.add(row.step, bytes.0));
+            let trend = self.workers.private.entry(worker.pid).or_default();
+            if let Some(bytes) = worker.private_bytes.filter(|_| settled) {
+                trend.add(row.step, bytes.0);
+            }
         }
         if let Some(rss) = row.process.rss_bytes.filter(|_| settled && count > 0) {
-            self.set.parent.add(row.step, rss.0);
+            self.workers.parent.add(row.step, rss.0);
         }
-        // The list of workers is reused.
+        // The buffer of the list of workers is reused, so that no sample costs an allocation.
         let mut workers = self.last.take().map(|last| last.workers).unwrap_or_default();
         workers.clone_from(&row.workers);
         self.last = Some(HostSampleRow { process: row.process.clone(), workers, ..*row });
@@ -78,8 +83,9 @@ impl HostTrends {
         self.worst_workers.as_ref()
     }
 
+    /// Must be called after the last sample too, or the last set is not counted.
     pub fn end_worker_set(&mut self) {
-        let set = std::mem::take(&mut self.set);
+        let set = std::mem::take(&mut self.workers);
         let workers: Vec<_> = set.private.values().filter_map(Trend::rise).collect();
         let weight = |workers: &[Rise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
         if weight(&workers) > self.worst_workers.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers))

@@ -1,14 +1,14 @@
 //! Compares the heaviest rank's peak with the lightest's.
 
-use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 
-use memprof_format::tables::PhaseRow;
-use memprof_format::{Bytes, Phase, RankReader, Run, Step};
+use memprof_format::{Bytes, Run, Step};
 
-use super::onset::{self, ByStep};
+use super::onset;
 use crate::model::{Imbalance, RankReport, by_weight, sum_by_line};
+use crate::read::{ByStep, phase_peaks};
 
+/// `None` unless there are two ranks or more, and every peak is exact.
 pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
     let weighed = by_weight(ranks);
     let [(heavy, high), .., (light, low)] = weighed[..] else { return None };
@@ -19,12 +19,12 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
     let spread = high.at_least_bytes - low.at_least_bytes;
     let gaps = |phase, steps: RangeInclusive<Step>| {
         let (heavier, lighter) = rayon::join(
-            || peaks(run, heavy, high.segment, phase, &steps),
-            || peaks(run, light, counterpart(heavy, high.segment, light), phase, &steps),
+            || phase_peaks(run, heavy, high.segment, phase, &steps),
+            || phase_peaks(run, light, counterpart(heavy, high.segment, light), phase, &steps),
         );
         subtract(heavier, &lighter)
     };
-    let onset = (spread > Bytes::ZERO).then(|| onset::date(gaps, high.step, high.phase)).flatten();
+    let onset = (spread > Bytes::ZERO).then(|| onset::find(gaps, high.step, high.phase)).flatten();
     let by_line = high.held.by_line.as_ref().zip(low.held.by_line.as_ref()).map(|(high, low)| {
         let gains = high.iter().map(|row| (row.place.clone(), row.bytes));
         sum_by_line(gains.chain(low.iter().map(|row| (row.place.clone(), Bytes::ZERO - row.bytes))))
@@ -52,36 +52,19 @@ pub fn find(run: &Run, ranks: &[RankReport]) -> Option<Imbalance> {
     })
 }
 
-/// The segment of `other` that is the same stage. Their numbers differ if one rank has more of a script.
+/// The segment of `other` that is the same stage as `segment` of `rank`. The numbers can differ, since only
+/// some ranks may have recorded the script around their Trainers.
 fn counterpart(rank: &RankReport, segment: i32, other: &RankReport) -> i32 {
     let alike = || {
-        let name = &rank.stages.iter().find(|stage| stage.segment == segment)?.stage;
+        let kind = rank.stages.iter().find(|stage| stage.segment == segment)?.kind;
         let earlier =
-            rank.stages.iter().filter(|stage| stage.stage == *name && stage.segment < segment).count();
-        Some(other.stages.iter().filter(|stage| stage.stage == *name).nth(earlier)?.segment)
+            rank.stages.iter().filter(|stage| stage.kind == kind && stage.segment < segment).count();
+        Some(other.stages.iter().filter(|stage| stage.kind == kind).nth(earlier)?.segment)
     };
     alike().unwrap_or(segment)
 }
 
-/// A rank's exact peaks in one phase of one segment.
-fn peaks(run: &Run, rank: &RankReport, number: i32, phase: Phase, steps: &RangeInclusive<Step>) -> ByStep {
-    let mut peaks = ByStep::new();
-    let reader = RankReader::open(&run.ranks[&rank.rank]);
-    for segment in reader.segments.iter().filter(|segment| segment.number == number) {
-        segment.scan(|row: PhaseRow| {
-            let wanted = row.phase == phase && steps.contains(&row.step);
-            if wanted && Some(row.device) == rank.training_device && row.slack_bytes == Some(Bytes::ZERO) {
-                peaks.push((row.step, row.peak_bytes));
-            }
-        });
-    }
-    // The validation batches inside a fit share a step.
-    peaks.sort_unstable_by_key(|&(step, peak)| (step, Reverse(peak)));
-    peaks.dedup_by_key(|(step, _)| *step);
-    peaks
-}
-
-/// Keeps the steps that both have.
+/// The gap between two ranks' peaks, in the steps that both have.
 fn subtract(mut heavier: ByStep, lighter: &ByStep) -> ByStep {
     heavier.retain_mut(|(step, peak)| {
         let found = lighter.binary_search_by_key(step, |(step, _)| *step);

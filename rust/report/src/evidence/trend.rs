@@ -5,7 +5,11 @@ use memprof_format::Step;
 /// The first samples are all kept, since a process's start is sampled densely on purpose.
 const EARLY: usize = 24;
 const MAX_POINTS: usize = 96;
+/// A figure can jump once or twice for good reasons, as when a library is first used. A steady rise is what
+/// remains without this many of the largest jumps.
+const EXCUSED_JUMPS: usize = 2;
 
+/// Samples of one figure, thinned out evenly whenever there are too many.
 #[derive(Clone, Default)]
 pub struct Trend {
     points: Vec<(Step, i64)>,
@@ -18,7 +22,7 @@ pub struct Trend {
 pub struct Rise {
     pub steps: (Step, Step),
     pub total: i64,
-    /// Without the two largest jumps.
+    /// `total` without its largest jumps.
     pub steady: i64,
     pub last: i64,
 }
@@ -44,7 +48,8 @@ impl Trend {
         }
     }
 
-    /// Follows the floor: at each sample, the least that the figure is from then on.
+    /// Measures the figure's floor, which at each sample is the least that it is from then on. So memory that
+    /// is taken and given back is no rise.
     pub fn rise(&self) -> Option<Rise> {
         let (last_step, last) = self.last?;
         let (mut floor, mut first_step, mut jumps) = (last, last_step, Vec::new());
@@ -55,7 +60,7 @@ impl Trend {
             }
         }
         jumps.sort_unstable_by(|a, b| b.cmp(a));
-        let steady = jumps.iter().skip(2).fold(0, |sum: i64, jump| sum.saturating_add(*jump));
+        let steady = jumps.iter().skip(EXCUSED_JUMPS).fold(0, |sum: i64, jump| sum.saturating_add(*jump));
         Some(Rise { steps: (first_step, last_step), total: last.saturating_sub(floor), steady, last })
     }
 }

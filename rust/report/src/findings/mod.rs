@@ -1,5 +1,48 @@
-//! Relates findings to each other.
+//! The one place where findings meet. A diagnosis reports all that it sees, and knows of no other.
+//!
+//! Here a finding is dropped if another says the same better (`superseded`), becomes a symptom if another is
+//! its cause (`symptoms`), or is united with its like (`unite`). Each rule runs in the narrowest scope that has
+//! what it needs: a device in a segment, a rank, or the run.
 
+mod superseded;
 mod symptoms;
+mod unite;
 
-pub use symptoms::cause;
+use std::cmp::Reverse;
+
+pub use superseded::drop_those_about_unread_ranks;
+pub use symptoms::{cause_of, symptoms_of};
+pub use unite::unite;
+
+use crate::evidence::DeviceEvidence;
+use crate::model::{Finding, FindingCode, RankReport};
+
+/// Takes the findings of one device in one segment, and the evidence that they came from.
+pub fn relate_on_device(mut findings: Vec<Finding>, evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    superseded::drop_dominant_peak_of_growth_or_spike(&mut findings, evidence);
+    symptoms::blame_spike_for_gathering(&mut findings, evidence);
+    findings
+}
+
+/// Takes the united findings of all of a rank's segments, and marks those that remain as the rank's.
+pub fn relate_on_rank(mut findings: Vec<Finding>, rank: &RankReport) -> Vec<Finding> {
+    superseded::drop_dominant_peaks_of_lower_stages(&mut findings, rank);
+    superseded::drop_leftovers_of_leaks(&mut findings);
+    for finding in &mut findings {
+        (finding.ranks, finding.figures_of) = (vec![rank.rank], Some(rank.rank));
+    }
+    findings
+}
+
+/// Returns the report's findings, worst first. `of_run` are those of the diagnoses that see all ranks.
+pub fn relate_in_run(mut of_run: Vec<Finding>, mut of_ranks: Vec<Finding>) -> Vec<Finding> {
+    superseded::drop_ooms_that_are_explained(&mut of_run, &of_ranks);
+    of_run.append(&mut of_ranks);
+    let mut findings = unite(of_run);
+    symptoms::relate_rank_imbalance(&mut findings);
+    // The bytes of `headroom` are free ones, so they do not rank it above a problem.
+    findings.sort_by_key(|finding| {
+        (Reverse(finding.severity), finding.code == FindingCode::Headroom, Reverse(finding.bytes))
+    });
+    findings
+}

@@ -1,18 +1,76 @@
-//! Which finding a symptom belongs to. A finding only names its cause's code, which several may have.
+//! Where two findings have one cause, one keeps its severity and its fix, and the other becomes its symptom.
 
-use crate::model::Finding;
+use crate::evidence::{DeviceEvidence, Spike};
+use crate::model::{Finding, FindingCode, Severity};
 
-/// The index of the finding that `symptom` follows from: of those with the code, the most like it.
-pub fn cause(findings: &[Finding], symptom: &Finding) -> Option<usize> {
+/// A list that is filled through an epoch and then worked on all at once shows as a leak and as a spike.
+/// The list is meant to grow, so the spike is the cause.
+pub fn blame_spike_for_gathering(findings: &mut [Finding], evidence: &DeviceEvidence<'_>) {
+    let Some(gathered) = Spike::find(evidence).and_then(|spike| spike.gathered) else { return };
+    let path = gathered.path();
+    for leak in findings.iter_mut().filter(|leak| leak.code == FindingCode::Leak && leak.holder == path) {
+        make_symptom(leak, FindingCode::PhaseSpike);
+    }
+}
+
+/// Growth on some ranks is the cause of the gap that it opens. A leftover that only the heavy ranks have
+/// is a symptom of the gap, whose advice is the better one.
+pub fn relate_rank_imbalance(findings: &mut [Finding]) {
+    let Some(gap_at) = findings.iter().position(|finding| finding.code == FindingCode::RankImbalance) else {
+        return;
+    };
+    for other_at in 0..findings.len() {
+        let (gap, other) = (&findings[gap_at], &findings[other_at]);
+        if !same_holder(gap, other) && !same_line(gap, other) {
+            continue;
+        }
+        match other.code {
+            code @ (FindingCode::Leak | FindingCode::RetainedGraph | FindingCode::ReferenceCycle)
+                if other.severity >= gap.severity && other.cause.is_none() =>
+            {
+                make_symptom(&mut findings[gap_at], code);
+            }
+            FindingCode::Leftover if other.ranks == gap.ranks && gap.cause.is_none() => {
+                make_symptom(&mut findings[other_at], FindingCode::RankImbalance);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The index of the finding that `symptom` follows from. A symptom names only its cause's code, which
+/// several findings may have, so this is the one of those that is the most like it.
+pub fn cause_of(findings: &[Finding], symptom: &Finding) -> Option<usize> {
     let code = symptom.cause?;
     let unlikeness = |other: &Finding| {
-        let same_holder = other.holder.is_some() && other.holder == symptom.holder;
-        let same_line = !other.stack.is_empty() && other.stack.first() == symptom.stack.first();
-        let shares_a_rank = other.ranks.iter().any(|rank| symptom.ranks.binary_search(rank).is_ok());
-        (!same_holder, !same_line, !shares_a_rank)
+        (!same_holder(other, symptom), !same_line(other, symptom), !share_a_rank(other, symptom))
     };
     let named = findings.iter().enumerate().filter(|(_, other)| other.code == code);
     named.min_by_key(|(_, other)| unlikeness(other)).map(|(index, _)| index)
+}
+
+/// The symptoms that are printed under `cause`: those of its code, with its holder, on one of its ranks.
+pub fn symptoms_of<'a>(findings: &'a [Finding], cause: &Finding) -> impl Iterator<Item = &'a Finding> {
+    findings.iter().filter(|other| {
+        other.cause == Some(cause.code) && other.holder == cause.holder && share_a_rank(other, cause)
+    })
+}
+
+fn make_symptom(finding: &mut Finding, cause: FindingCode) {
+    (finding.severity, finding.cause) = (Severity::Info, Some(cause));
+}
+
+fn same_holder(a: &Finding, b: &Finding) -> bool {
+    a.holder.is_some() && a.holder == b.holder
+}
+
+fn same_line(a: &Finding, b: &Finding) -> bool {
+    !a.stack.is_empty() && a.stack.first() == b.stack.first()
+}
+
+/// The ranks of a united finding are sorted.
+fn share_a_rank(a: &Finding, b: &Finding) -> bool {
+    a.ranks.iter().any(|rank| b.ranks.binary_search(rank).is_ok())
 }
 
 #[cfg(test)]
@@ -21,20 +79,20 @@ mod tests {
 
     #[test]
     fn a_symptom_belongs_to_the_cause_with_its_holder() {
+        use FindingCode::{Leak, Leftover, PhaseSpike, RankImbalance};
         let finding = |code, holder: &str, cause| Finding {
-            code,
             holder: Some(holder.to_owned()),
             cause,
-            ..Finding::default()
+            ..Finding::new(code)
         };
         let findings = [
-            finding("leak", "model.a", None),
-            finding("leak", "model.b", None),
-            finding("rank-imbalance", "model.b", Some("leak")),
-            finding("leftover", "model.b", Some("rank-imbalance")),
-            finding("leak", "model.c", Some("phase-spike")),
+            finding(Leak, "model.a", None),
+            finding(Leak, "model.b", None),
+            finding(RankImbalance, "model.b", Some(Leak)),
+            finding(Leftover, "model.b", Some(RankImbalance)),
+            finding(Leak, "model.c", Some(PhaseSpike)),
         ];
-        let causes = findings.each_ref().map(|finding| cause(&findings, finding));
+        let causes = findings.each_ref().map(|finding| cause_of(&findings, finding));
         assert_eq!(causes, [None, None, Some(1), Some(2), None]);
     }
 }

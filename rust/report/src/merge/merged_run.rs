@@ -9,8 +9,9 @@ use memprof_format::tables::Entry;
 use memprof_format::{Export, Rank, RankReader, Run};
 use rayon::prelude::*;
 
-use crate::merge::{in_own_pool, merge_run};
-use crate::{Progress, Report, ReportError};
+use super::{Progress, merge_run};
+use crate::model::Report;
+use crate::read::{ReportError, in_own_pool};
 
 pub struct MergedRun {
     pub report: Report,
@@ -35,7 +36,7 @@ impl MergedRun {
         RankReader::open(&self.run.ranks[&rank])
     }
 
-    /// Whether `run` has these files. A copy of them has the same id, and is another run.
+    /// Whether `run` is made of these very files. A copy of them has the same id, but counts as another run.
     pub(crate) fn is(&self, run: &Run) -> bool {
         let folders = |run: &Run| -> BTreeSet<_> {
             run.ranks.values().flatten().filter_map(|folder| folder.canonicalize().ok()).collect()

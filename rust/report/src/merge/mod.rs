@@ -1,28 +1,27 @@
-//! Reads a run's ranks in parallel, and puts the report together.
+//! Runs the layers below in order, and puts the report together: read, derive evidence, diagnose, relate.
+//!
+//! Ranks are merged in parallel. Each is diagnosed as it is read, so that a run of a thousand ranks holds
+//! their reports and findings in memory, and never their evidence.
 
 mod merged_run;
 mod progress;
+mod rank;
 
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use memprof_format::{RankReader, Run};
-use rayon::prelude::*;
-
-use crate::evidence::imbalance;
-use crate::model::{Finding, GpuReport, RankReport, Report, RunInfo};
-use crate::read::gpus::{self, Pids};
-use crate::read::rank::{self, Loaded};
-use crate::read::runs;
-use crate::{ReportError, diagnoses};
+use memprof_format::tables::SegmentRow;
+use memprof_format::{Rank, RankReader, Run, SegmentReader, rank_folder};
 pub(crate) use merged_run::gone;
 pub use merged_run::{ArrowTable, MergedRun};
 pub use progress::Progress;
+use rank::DiagnosedRank;
+use rayon::prelude::*;
 
-/// rayon's global pool would deadlock in a forked child.
-pub(crate) fn in_own_pool<R: Send>(work: impl FnOnce() -> R + Send) -> Result<R, ReportError> {
-    Ok(rayon::ThreadPoolBuilder::new().build()?.install(work))
-}
+use crate::evidence::imbalance;
+use crate::model::{Imbalance, RankReport, Report, RunInfo, SourceText};
+use crate::read::{ReportError, gpus, in_own_pool, runs};
+use crate::{diagnoses, findings};
 
 /// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
 pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, ReportError> {
@@ -30,11 +29,7 @@ pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, ReportError>
 }
 
 /// As [`merge`], and says where the files of the report's ranks are.
-pub(crate) fn merge_run(
-    folder: &Path,
-    wanted: Option<&str>,
-    progress: &Progress,
-) -> Result<(Report, Run), ReportError> {
+fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<(Report, Run), ReportError> {
     let (runs, mut warnings) = runs::under(folder)?;
     let mut run = match wanted {
         Some(wanted) => runs::named(&runs, wanted)?,
@@ -44,49 +39,67 @@ pub(crate) fn merge_run(
     progress.begin("Merging ranks", run.ranks.len());
     in_own_pool(|| {
         let source = Mutex::default();
-        let loaded = run.ranks.par_iter().map(|(rank, folders)| {
+        let ranks = run.ranks.par_iter().map(|(rank, folders)| {
             let reader = RankReader::open(folders);
-            (rank::load(*rank, &reader.segments, &source), reader.into_warnings())
+            (DiagnosedRank::read(*rank, &reader.segments, &source), reader.into_warnings())
         });
-        let loaded = loaded.inspect(|_| progress.advance());
-        let (loaded, problems): (Vec<_>, Vec<_>) = loaded.unzip();
+        let (ranks, problems): (Vec<_>, Vec<_>) = ranks.inspect(|_| progress.advance()).unzip();
         warnings.extend(problems.iter().flatten().map(ToString::to_string));
         warnings.dedup();
-        let (ranks, gpus, findings) = assemble(loaded.into_iter().flatten().collect());
+        let ranks: Vec<_> = ranks.into_iter().flatten().collect();
         if ranks.is_empty() {
             return Err(ReportError::Unreadable { id: run.id.clone(), problems: warnings });
         }
         // A rank of which nothing could be read is as good as missing.
-        run.ranks.retain(|rank, _| ranks.binary_search_by_key(rank, |report| report.rank).is_ok());
+        run.ranks.retain(|rank, _| ranks.binary_search_by_key(rank, |read| read.facts.report.rank).is_ok());
         let info = RunInfo {
             id: run.id.clone(),
             world_size: run.world_size,
             missing_ranks: run.missing_ranks(),
             other_runs: runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect(),
         };
-        let imbalance = imbalance::find(&run, &ranks);
-        let source = source.into_inner().unwrap_or_else(PoisonError::into_inner);
-        let mut report = Report { schema: 1, run: info, ranks, imbalance, gpus, findings, warnings, source };
-        diagnoses::conclude(&mut report);
-        Ok(report)
+        Ok(Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(&run, ranks)) })
     })?
     .map(|report| (report, run))
 }
 
-/// Does what needs every rank's process ids.
-pub(crate) fn assemble(mut loaded: Vec<Loaded>) -> (Vec<RankReport>, Vec<GpuReport>, Vec<Finding>) {
-    let findings = loaded.iter_mut().flat_map(|rank| std::mem::take(&mut rank.findings)).collect();
-    let (mut ranks, (seen, readings)): (Vec<_>, (Vec<_>, Vec<_>)) =
-        loaded.into_iter().map(|rank| (rank.report, (rank.gpus, rank.readings))).unzip();
-    let pids = Pids::of(&ranks);
-    let gpus = gpus::merge(&ranks, seen, &pids);
-    let ledgers = ranks.iter().zip(&readings).flat_map(|(rank, readings)| {
-        let is_rank = |pid| pids.rank(rank.host.as_deref(), pid).is_some();
-        rank.devices.iter().map(move |device| Some(readings.get(&device.device)?.ledger(is_rank)))
-    });
-    let ledgers: Vec<_> = ledgers.collect();
-    for (device, ledger) in ranks.iter_mut().flat_map(|rank| &mut rank.devices).zip(ledgers) {
-        device.ledger = ledger;
+/// Reports on one segment of one rank from inside the job. It goes by that rank's files alone, since the
+/// other ranks may still be writing.
+pub(crate) fn merge_segment(run_folder: &Path, rank: Rank, segment: i32) -> Report {
+    let reader = RankReader::open(&[run_folder.join(rank_folder(rank))]);
+    let segments = || reader.segments.iter().filter(|read| read.number == segment);
+    let SegmentRow { run_id, world_size, .. } = segments().find_map(SegmentReader::last).unwrap_or_default();
+    let info = RunInfo { id: run_id, world_size, missing_ranks: Vec::new(), other_runs: Vec::new() };
+    let source = Mutex::default();
+    let ranks = DiagnosedRank::read(rank, segments(), &source).into_iter().collect();
+    let mut report = assemble(info, ranks, source, |_| None);
+    if world_size > 1 {
+        findings::drop_those_about_unread_ranks(&mut report.findings);
     }
-    (ranks, gpus, findings)
+    report
+}
+
+/// Does all that needs every rank. The report has no warnings yet.
+fn assemble(
+    run: RunInfo,
+    ranks: Vec<DiagnosedRank>,
+    source: Mutex<SourceText>,
+    find_imbalance: impl FnOnce(&[RankReport]) -> Option<Imbalance>,
+) -> Report {
+    let (facts, of_ranks): (Vec<_>, Vec<_>) =
+        ranks.into_iter().map(|rank| (rank.facts, rank.findings)).unzip();
+    let (ranks, gpus) = gpus::join(facts);
+    let mut report = Report {
+        schema: 1,
+        run,
+        imbalance: find_imbalance(&ranks),
+        ranks,
+        gpus,
+        findings: Vec::new(),
+        warnings: Vec::new(),
+        source: source.into_inner().unwrap_or_else(PoisonError::into_inner),
+    };
+    report.findings =
+        findings::relate_in_run(diagnoses::of_run(&report), of_ranks.into_iter().flatten().collect());
+    report
 }

@@ -1,29 +1,27 @@
 //! The report's verdicts.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use memprof_format::{Bytes, Category, Device, Rank};
 use serde::Serialize;
 use strum::Display;
 
-use super::{LineBytes, Place};
+use super::{FindingCode, FindingKind, LineBytes, StackLine};
 
 /// From least to worst.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Severity {
-    #[default]
     Info,
     Warning,
     Error,
 }
 
 /// One cause, on all the ranks that have it. The figures are those of the worst of them.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Finding {
-    pub code: &'static str,
+    pub code: FindingCode,
     pub severity: Severity,
     pub ranks: Vec<Rank>,
     pub device: Option<Device>,
@@ -37,19 +35,20 @@ pub struct Finding {
     /// The message's other numbers, by the names on the diagnosis's page.
     pub figures: BTreeMap<&'static str, i64>,
     /// Which of the diagnosis's kinds this is, where its page lists some.
-    pub kind: Option<&'static str>,
+    pub kind: Option<FindingKind>,
     /// The code of the finding that this one is a symptom of.
-    pub cause: Option<&'static str>,
+    pub cause: Option<FindingCode>,
     /// What was live when a request failed.
     pub by_line: Option<Vec<LineBytes>>,
     pub by_category: Option<BTreeMap<Category, Bytes>>,
-    /// Findings with the same code and subject are one.
+    /// What the finding is about. Those with the same code and subject, on any rank, are united into one.
     #[serde(skip)]
     pub subject: String,
-    /// Which of those speaks for the rest: the highest. `bytes` counts where this is `None`.
+    /// Of findings that are united and equally severe, the heaviest supplies the message and the figures.
+    /// `None` weighs as much as `bytes`.
     #[serde(skip)]
     pub weight: Option<i64>,
-    /// The rank that does, where it is known.
+    /// The rank whose figures these are, where a single rank has them.
     #[serde(skip)]
     pub figures_of: Option<Rank>,
     /// The job should be told while it runs.
@@ -57,17 +56,28 @@ pub struct Finding {
     pub urgent: bool,
 }
 
-/// What is known of the blocks of one line.
-#[derive(Clone, Debug)]
-pub struct HeldLine {
-    pub place: Place,
-    pub stack: Vec<StackLine>,
-    pub holder: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct StackLine {
-    pub file: Arc<str>,
-    pub line: i32,
-    pub function: Arc<str>,
+impl Finding {
+    /// A finding for information that says nothing yet, for a diagnosis to fill in.
+    pub fn new(code: FindingCode) -> Self {
+        Self {
+            code,
+            severity: Severity::Info,
+            ranks: Vec::new(),
+            device: None,
+            bytes: None,
+            holder: None,
+            message: String::new(),
+            fix: String::new(),
+            stack: Vec::new(),
+            figures: BTreeMap::new(),
+            kind: None,
+            cause: None,
+            by_line: None,
+            by_category: None,
+            subject: String::new(),
+            weight: None,
+            figures_of: None,
+            urgent: false,
+        }
+    }
 }

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow};
 use memprof_format::{Bytes, Device, Micros, Phase, PhaseTotal, Source, Step};
 
+use super::SiteIndex;
 use super::lines::LineFold;
 use super::movement::{MovementFold, UnmeasuredReasons};
-use super::peak_contents::held;
-use super::sites::SiteIndex;
-use crate::model::{AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary};
+use super::peak_contents::peak_contents;
+use crate::model::{AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary, StageReport};
 
-/// The highest of many peaks, some of which may only be bounded.
+/// The bounds of the highest of many peaks. They are equal unless torch's counters were the only source.
 #[derive(Clone, Copy)]
 struct PeakBounds {
     least: Bytes,
@@ -70,7 +70,8 @@ impl DeviceFold {
         self.phases.values().map(|phase| phase.high.least).max().unwrap_or_default()
     }
 
-    /// Takes a segment's last row. One segment without the tap leaves the whole run without it.
+    /// Takes a segment's last row on the device. If any segment was measured without the tap, that is the
+    /// source of the whole run.
     pub fn describe(&mut self, row: DeviceRow) {
         if self.row.as_ref().is_none_or(|known| known.source == Source::Tap) {
             let uuid = row.uuid.clone().or_else(|| self.row.take()?.uuid);
@@ -85,7 +86,8 @@ impl DeviceFold {
         phase.count = phase.count.saturating_add(count);
     }
 
-    /// Takes a segment's peaks. A job that was killed can have one whose step has no rows.
+    /// Takes a segment's peaks. They raise the phases too, since a job that was killed can have written a
+    /// peak and not the `phases` rows of its step.
     pub fn add_peaks(&mut self, segment: i32, peaks: &[PeakRow], sites: &SiteIndex) {
         let high = |peak: &PeakRow| PeakBounds {
             least: peak.bytes,
@@ -101,10 +103,11 @@ impl DeviceFold {
         if let Some(peak) = peaks.iter().max_by_key(|peak| (peak.bytes, std::cmp::Reverse(peak.event)))
             && self.listed.as_ref().is_none_or(|listed| peak.bytes > listed.high.least)
         {
-            self.listed = Some(ListedPeak { high: high(peak), held: held(peak, sites) });
+            self.listed = Some(ListedPeak { high: high(peak), held: peak_contents(peak, sites) });
         }
     }
 
+    /// The segments that follow were written by another process, whose counts of failures start from zero.
     pub fn new_process(&mut self) {
         self.earlier_failures = self.allocator.map_or((0, 0), |summary| (summary.retries, summary.ooms));
     }
@@ -123,13 +126,7 @@ impl DeviceFold {
         phase
     }
 
-    /// `stage` names a segment's stage.
-    pub fn finish(
-        self,
-        device: Device,
-        stage: impl Fn(i32) -> Option<String>,
-        reasons: &UnmeasuredReasons,
-    ) -> DeviceReport {
+    pub fn finish(self, device: Device, stages: &[StageReport], reasons: &UnmeasuredReasons) -> DeviceReport {
         let highest = self.phases.values().map(|phase| phase.high).reduce(|mut a, b| {
             a.raise(b);
             a
@@ -139,15 +136,16 @@ impl DeviceFold {
             let listed = self.listed.filter(|listed| Some(listed.high.least) == highest.exact());
             let (at, held) = listed
                 .map_or_else(|| (highest, PeakContents::default()), |listed| (listed.high, listed.held));
+            let stage = stages.iter().find(|stage| stage.segment == at.segment).and_then(|stage| stage.kind);
             PeakReport {
                 bytes: highest.exact(),
                 at_least_bytes: highest.least,
-                stage: stage(at.segment),
+                stage,
                 step: at.step,
                 phase: at.phase,
                 held,
                 segment: at.segment,
-                stage_repeats: false,
+                stage_repeats: stages.iter().filter(|other| other.kind == stage).count() > 1,
             }
         });
         let steps = |phase| self.phases.get(&phase).map_or(0, |phase| phase.count);

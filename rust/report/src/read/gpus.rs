@@ -1,4 +1,5 @@
-//! Puts together what the ranks saw of each GPU, matched by UUID.
+//! Puts together what the ranks saw of each GPU, matched by UUID. It needs every rank's process ids, to tell
+//! ranks from other processes.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -7,21 +8,22 @@ use memprof_format::Rank;
 use memprof_format::tables::{GpuRow, GpuSampleRow};
 use rustc_hash::FxHashMap;
 
+use super::RankFacts;
 use super::mean::Mean;
 use crate::model::{GpuReport, ProcessOnGpu, RankReport};
 
 /// Which rank a process is. Process ids only mean something on their own host.
-pub struct Pids<'a>(FxHashMap<(Option<&'a str>, i64), Rank>);
+struct Pids<'a>(FxHashMap<(Option<&'a str>, i64), Rank>);
 
 impl<'a> Pids<'a> {
-    pub fn of(ranks: &'a [RankReport]) -> Self {
+    fn of(ranks: &'a [RankReport]) -> Self {
         let pids = ranks.iter().flat_map(|rank| {
             rank.stages.iter().filter_map(|stage| Some(((rank.host.as_deref(), stage.pid?), rank.rank)))
         });
         Self(pids.collect())
     }
 
-    pub fn rank(&self, host: Option<&str>, pid: i64) -> Option<Rank> {
+    fn rank(&self, host: Option<&str>, pid: i64) -> Option<Rank> {
         self.0.get(&(host, pid)).copied()
     }
 }
@@ -48,7 +50,8 @@ impl GpuFold {
 
     fn keep_if_fuller(&mut self, sample: &GpuSampleRow) {
         if self.fullest.as_ref().is_none_or(|fullest| sample.used_bytes >= fullest.used_bytes) {
-            // Most samples of a steady job tie, so the list is reused. The fold's key is the UUID.
+            // Most samples of a steady job tie, so the list's buffer is reused. The UUID is not copied
+            // either, since the fold is kept under it.
             let mut processes = self.fullest.take().and_then(|fullest| fullest.processes);
             processes.clone_from(&sample.processes);
             self.fullest = Some(GpuSampleRow { uuid: String::new(), processes, ..*sample });
@@ -65,8 +68,25 @@ impl GpuFold {
     }
 }
 
+/// Gives each rank's devices their ledgers, and returns the ranks with the GPUs of the whole run.
+pub fn join(ranks: Vec<RankFacts>) -> (Vec<RankReport>, Vec<GpuReport>) {
+    let (mut ranks, (seen, readings)): (Vec<_>, (Vec<_>, Vec<_>)) =
+        ranks.into_iter().map(|rank| (rank.report, (rank.nvml.gpus, rank.nvml.readings))).unzip();
+    let pids = Pids::of(&ranks);
+    let gpus = by_uuid(&ranks, seen, &pids);
+    let ledgers = ranks.iter().zip(&readings).flat_map(|(rank, readings)| {
+        let is_rank = |pid| pids.rank(rank.host.as_deref(), pid).is_some();
+        rank.devices.iter().map(move |device| Some(readings.get(&device.device)?.ledger(is_rank)))
+    });
+    let ledgers: Vec<_> = ledgers.collect();
+    for (device, ledger) in ranks.iter_mut().flat_map(|rank| &mut rank.devices).zip(ledgers) {
+        device.ledger = ledger;
+    }
+    (ranks, gpus)
+}
+
 /// `seen` has an entry for each of `ranks`. GPUs are sorted by host and by nvidia-smi's number.
-pub fn merge(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &Pids<'_>) -> Vec<GpuReport> {
+fn by_uuid(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &Pids<'_>) -> Vec<GpuReport> {
     let mut folds = BTreeMap::<String, (Option<String>, GpuFold)>::new();
     let mut users = FxHashMap::<&str, Vec<Rank>>::default();
     for (rank, gpus) in ranks.iter().zip(seen) {

@@ -35,14 +35,15 @@ pub struct GpuReading {
 }
 
 impl GpuReading {
-    /// Becomes another reading, in the same buffers. `None` if the sample has no total.
+    /// Overwrites this reading, so that no sample costs an allocation. `None` if NVML gave no used bytes.
     pub fn set(&mut self, torch: TorchStats, sample: &GpuSampleRow, pid: Option<i64>) -> Option<()> {
         (self.torch, self.used, self.pid) = (torch, sample.used_bytes?, pid);
         self.processes.clone_from(&sample.processes);
         Some(())
     }
 
-    /// This rank's own use comes first: a neighbour's early peak must not pick a moment before it.
+    /// Compares torch's reserve first, and the whole GPU's use only on a tie. Otherwise another process's
+    /// early peak could choose a moment at which this rank had allocated nothing.
     pub fn is_as_full_as(&self, other: &Self) -> bool {
         (self.torch.reserved, self.used) >= (other.torch.reserved, other.used)
     }

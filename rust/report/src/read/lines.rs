@@ -7,7 +7,7 @@ use memprof_format::Bytes;
 use memprof_format::tables::SiteTotalRow;
 use rustc_hash::FxHashSet;
 
-use super::sites::SiteIndex;
+use super::SiteIndex;
 use crate::model::{Flow, LineTotals, Place};
 
 #[derive(Default)]

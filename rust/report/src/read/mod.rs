@@ -1,19 +1,31 @@
-//! Turns a run's files into facts.
+//! Turns a run's files into facts: each rank's part of the report, and each segment's rows. It judges nothing.
+//!
+//! Tables that grow with the job's length are folded as they stream by, so memory does not grow with them.
+//! A damaged file costs its own rows and no others. Only `migrate` knows that older recordings lack columns.
 
 mod activity;
 mod device;
 mod error;
 pub mod gpus;
 mod host;
-pub mod ledger;
+mod ledger;
 mod lines;
 mod mean;
+mod migrate;
 mod movement;
 mod nvml;
 mod peak_contents;
-pub mod rank;
+mod phase_peaks;
+mod pool;
+mod rank;
 pub mod runs;
+mod segment;
 mod sites;
+mod stage;
 
 pub use error::ReportError;
+pub use phase_peaks::{ByStep, phase_peaks};
+pub use pool::in_own_pool;
+pub use rank::{RankFacts, read_rank};
+pub use segment::{SampleObserver, SegmentFacts};
 pub use sites::SiteIndex;

@@ -7,11 +7,9 @@ use std::sync::Arc;
 use memprof_format::tables::{GpuSampleRow, TrafficRow, TransferRow};
 use memprof_format::{Bytes, Device, Direction, Phase, Step};
 
+use super::SiteIndex;
 use super::activity::ActivityFold;
-use super::sites::SiteIndex;
-use crate::model::{LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Place, Transfer};
-
-const BATCH_UPLOAD: &str = "batch_to_device";
+use crate::model::{Label, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Place, Transfer};
 
 /// Why the recorder did not measure something.
 #[derive(Default)]
@@ -103,7 +101,8 @@ impl MovementFold {
     }
 }
 
-/// A line that only uploads while the batch is being got is moving the batch, as a plain loop does.
+/// A plain loop moves its batch to the GPU on a line of its own, in the `data` phase. So a line that
+/// uploads in that phase and copies nothing back is taken for the batch's upload.
 fn mark_uploads_of_the_data_phase(rows: &mut [Transfer]) {
     let places = |way| -> BTreeSet<_> {
         let found = rows.iter().filter(|row| row.phase == Phase::Data && row.direction == Some(way));
@@ -121,7 +120,7 @@ fn transfer(
     (count, bytes, nanoseconds): (i64, Bytes, i64),
     steps: impl Fn(Phase) -> i64,
 ) -> Transfer {
-    let by_lightning = [&place.label, &via].iter().any(|label| label.as_deref() == Some(BATCH_UPLOAD));
+    let by_lightning = place.is_work_of(via.as_deref(), &[Label::BatchToDevice]);
     // A user's own `transfer_batch_to_device` uploads the batch too. A copy back there does not.
     let uploads = phase == Phase::Transfer && direction.is_none_or(|way| way == Direction::HostToDevice);
     Transfer {

@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use memprof_format::Bytes;
 use memprof_format::tables::{BlockGroup, PeakRow};
 
-use super::sites::SiteIndex;
+use super::SiteIndex;
 use crate::model::{LargeBlock, ModuleBytes, PeakContents, sum_by_line};
 
 const LARGEST_BLOCKS: usize = 20;
 
-pub fn held(peak: &PeakRow, sites: &SiteIndex) -> PeakContents {
+pub fn peak_contents(peak: &PeakRow, sites: &SiteIndex) -> PeakContents {
     let mut by_category = BTreeMap::new();
     for group in &peak.blocks {
         *by_category.entry(group.category).or_default() += group.bytes();

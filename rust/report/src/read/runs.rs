@@ -5,8 +5,7 @@ use std::path::Path;
 use memprof_format::{RankReader, Run, StageKind, Status, find_runs};
 use rayon::prelude::*;
 
-use super::{ReportError, rank};
-use crate::merge::in_own_pool;
+use super::{ReportError, in_own_pool, stage};
 use crate::model::RunListing;
 
 /// The runs, newest first, and warnings. There is at least one run.
@@ -51,8 +50,9 @@ pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), ReportError
         for run in runs {
             let outcomes = run.ranks.par_iter().map(|(_, folders)| {
                 let reader = RankReader::open(folders);
-                let stages: Vec<_> = reader.segments.iter().map(|segment| rank::stage(segment).0).collect();
-                (rank::outcome(&stages), reader.into_warnings())
+                let stages: Vec<_> =
+                    reader.segments.iter().map(|segment| stage::StageRows::read(segment).report).collect();
+                (stage::outcome(&stages), reader.into_warnings())
             });
             let (outcomes, problems): (Vec<_>, Vec<_>) = outcomes.unzip();
             warnings.extend(problems.iter().flatten().map(ToString::to_string));
@@ -63,7 +63,7 @@ pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), ReportError
                 id: run.id,
                 path: run.path,
                 started: run.started,
-                stages: run.stages.iter().map(ToString::to_string).collect(),
+                stages: run.stages,
                 world_size: run.world_size,
             });
         }

@@ -1,4 +1,4 @@
-//! One segment's sites and stacks: what an id means.
+//! Says what the site ids of one segment mean: their lines, modules, phases and stacks.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use memprof_format::tables::{SiteRow, StackRow};
 use memprof_format::{Phase, SegmentReader, SiteId, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{Place, StackLine};
+use crate::model::{Label, Place, StackLine};
 
 const MAX_STACK: usize = 32;
 
@@ -14,14 +14,24 @@ pub struct CallSite {
     pub place: Place,
     pub module: Arc<str>,
     pub phase: Phase,
+    /// The label of the library code that did the work, where the line called some.
     pub via: Option<Arc<str>>,
     stack: Option<StackId>,
+    growth_site: Option<SiteId>,
 }
 
+impl CallSite {
+    pub fn is_work_of(&self, labels: &[Label]) -> bool {
+        self.place.is_work_of(self.via.as_deref(), labels)
+    }
+}
+
+/// A frame of a Python stack.
 pub struct SourceFrame {
     pub place: Place,
     pub function: Arc<str>,
     parent: Option<StackId>,
+    /// The nearest frame in the user's own code: this one or a caller.
     nearest_line: Option<StackId>,
 }
 
@@ -54,6 +64,7 @@ impl SiteIndex {
                     phase: row.phase,
                     via: row.via.map(&mut share),
                     stack: row.stack,
+                    growth_site: row.growth_site,
                 },
             );
         });
@@ -71,7 +82,14 @@ impl SiteIndex {
         Self {
             by_id: sites,
             frames,
-            lost: CallSite { place: lost, module: "".into(), phase: Phase::Setup, via: None, stack: None },
+            lost: CallSite {
+                place: lost,
+                module: "".into(),
+                phase: Phase::Setup,
+                via: None,
+                stack: None,
+                growth_site: None,
+            },
         }
     }
 
@@ -79,23 +97,16 @@ impl SiteIndex {
         self.by_id.get(&id).unwrap_or(&self.lost)
     }
 
-    /// As [`Self::lines`], for a finding.
-    pub fn stack(&self, id: SiteId) -> Vec<StackLine> {
-        let line = |frame: &SourceFrame| {
-            Some(StackLine {
-                file: frame.place.file.clone()?,
-                line: frame.place.line?,
-                function: frame.function.clone(),
-            })
-        };
-        self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
+    /// The id under which the `growth` and `collected` tables follow this site's blocks. Sites with the
+    /// same lines in their stacks share one, whatever their phases and modules.
+    pub fn growth_site(&self, id: SiteId) -> SiteId {
+        self.site(id).growth_site.unwrap_or(id)
     }
 
-    /// Whether both have a line, and the same lines of the job's own code lead to it.
-    pub fn have_one_stack(&self, sites: [SiteId; 2]) -> bool {
-        let [first, second] = sites.map(|site| self.lines(self.site(site)).map(|frame| &frame.place));
-        let mut first = first.peekable();
-        first.peek().is_some() && first.eq(second)
+    /// As [`Self::lines`], for a finding.
+    pub fn stack(&self, id: SiteId) -> Vec<StackLine> {
+        let line = |frame: &SourceFrame| frame.place.stack_line(&frame.function);
+        self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
     }
 
     /// The site's line, and then each line that called it.

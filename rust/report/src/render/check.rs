@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::text::holders;
 use super::text::page::{Page, WIDTH};
 use crate::check::{Grounds, Verdict};
-use crate::model::{Place, Severity};
-use crate::{Report, words};
+use crate::model::{Report, Severity};
+use crate::words;
 
 const MAX_LINES: usize = 3;
 const INDENT: &str = "      ";
@@ -27,7 +27,7 @@ pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
                     paragraph(&mut page, INDENT, text);
                 }
                 let frames = finding.stack.iter().take(MAX_LINES).map(|frame| {
-                    let place = Place { file: Some(frame.file.clone()), line: Some(frame.line), label: None };
+                    let place = frame.place();
                     vec![format!("at {}", words::place(&place)), words::source(&place, &report.source)]
                 });
                 indented(&mut page, |table| table.table("<", frames));
@@ -40,7 +40,7 @@ pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
     let serious = report.findings.iter().filter(|finding| finding.severity > Severity::Info);
     let codes: BTreeSet<_> = serious.map(|finding| finding.code).collect();
     if passed && !codes.is_empty() {
-        let codes = Vec::from_iter(codes).join(", ");
+        let codes = words::list(codes);
         page.paragraph(&format!("It has warnings, which fail it only with --fail-on: {codes}."));
     }
     page.finish()

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Category, Phase, Status};
+use memprof_format::{Bytes, Phase, Status};
 
 use super::text::page::Page;
 use crate::diff::{Diff, LineChange, Located, ModuleChange, Side, SizeChange};
+use crate::model::Label;
 use crate::words;
 
 /// Wider than other pages, since there are figures and source side by side.
@@ -57,7 +58,7 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
     for (name, own, other) in [("A", &diff.a, &diff.b), ("B", &diff.b, &diff.a)] {
         let codes: Vec<_> = own.findings.difference(&other.findings).copied().collect();
         if !codes.is_empty() {
-            page.paragraph(&format!("Findings only in {name}: {}.", codes.join(", ")));
+            page.paragraph(&format!("Findings only in {name}: {}.", words::list(codes)));
         }
     }
     page.finish().trim_end().to_owned() + "\n"
@@ -89,7 +90,7 @@ fn caveats(diff: &Diff, sides: [(&str, Side); 2]) -> Vec<String> {
     let mut caveats = Vec::new();
     let adopted = |side: Side| {
         let mut rows = side.peak.held.by_line.iter().flatten();
-        rows.any(|row| row.place.label.as_deref() == Some(&words::category(Category::BeforeRecording)))
+        rows.any(|row| row.place.known_label() == Some(Label::BeforeRecording))
     };
     let only_one_adopted = diff.by_line.is_some() && adopted(sides[0].1) != adopted(sides[1].1);
     for (name, side) in sides {

@@ -2,14 +2,15 @@
 
 use super::text::page::{Page, WIDTH};
 use crate::diagnoses;
+use crate::model::FindingCode;
 
 pub fn codes() -> String {
     let mut page = Page::default();
-    let column = diagnoses::codes().map(str::len).max().unwrap_or(0) + 2;
-    for code in diagnoses::codes() {
-        let gist = gist(diagnoses::page(code).unwrap_or_default());
+    let column = FindingCode::ALL.iter().map(|code| code.name().len()).max().unwrap_or(0) + 2;
+    for &code in FindingCode::ALL {
+        let gist = gist(diagnoses::page(code));
         for (index, line) in textwrap::wrap(&gist, WIDTH - column).iter().enumerate() {
-            page.verbatim(&format!("{:column$}{line}", if index == 0 { code } else { "" }));
+            page.verbatim(&format!("{:column$}{line}", if index == 0 { code.name() } else { "" }));
         }
     }
     page.heading("For one of them: lightning-memprof explain CODE");

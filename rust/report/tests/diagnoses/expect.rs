@@ -53,6 +53,7 @@ pub fn findings(job: MadeUp) -> String {
 }
 
 fn describe(finding: &Finding) -> String {
+    assert!(finding.kind.is_none_or(|kind| finding.code.kinds().contains(&kind)), "{finding:?}");
     let kind = finding.kind.map(|kind| format!("/{kind}")).unwrap_or_default();
     let ranks: Vec<_> = finding.ranks.iter().map(ToString::to_string).collect();
     let facts = [

@@ -2,7 +2,7 @@
 
 use memprof_format::tables::GrowthState;
 use memprof_format::tables::HolderKind::{Bounded, Cycle, Dataset, Deliberate, Graph, Metric, Model, Other};
-use memprof_format::{Bytes, Phase};
+use memprof_format::{Bytes, Phase, StageKind};
 
 use crate::expect::{above, below, boundary, from, nothing, snapshot, up_to};
 use crate::made_up::{GIB, KIB, MIB, MadeUp, STEPS, fit, script, stage};
@@ -43,7 +43,10 @@ fn leak() {
             ("a list that the epoch's end clears", cleared(fit().leaks(LIST, LINE, 4 * MIB))),
             ("a dataset's cache", fit().leaks_as(Dataset, "loader.dataset.cache[*]", LINE, 4 * MIB)),
             ("the datamodule's own list", fit().leaks_as(Dataset, "datamodule.seen[*]", LINE, 4 * MIB)),
-            ("predictions", stage("predict").leaks("trainer.predict_loop._predictions[*]", LINE, 4 * MIB)),
+            (
+                "predictions",
+                stage(StageKind::Predict).leaks("trainer.predict_loop._predictions[*]", LINE, 4 * MIB),
+            ),
             ("a hook's closure", fit().leaks(hook, LINE, 4 * MIB)),
             (
                 "one tensor that gets longer",
@@ -71,7 +74,7 @@ fn growth_with_a_bound_is_no_leak() {
     nothing(fit().leaks(LIST, LINE, 4 * MIB).growth(|row| row.state = GrowthState::Ended));
     nothing(fit().leaks_as(Bounded, "model.queue[*]", LINE, 4 * MIB));
     nothing(fit().leaks_as(Model, "optimizer.state[*]", LINE, 4 * MIB));
-    nothing(stage("tune").leaks(LIST, LINE, 4 * MIB));
+    nothing(stage(StageKind::Tune).leaks(LIST, LINE, 4 * MIB));
 }
 
 #[test]

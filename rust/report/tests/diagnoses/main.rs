@@ -12,5 +12,6 @@ mod made_up;
 mod memory_runs_out;
 mod peaks;
 mod ranks;
+mod recorded_columns;
 mod relations;
 mod transfers;

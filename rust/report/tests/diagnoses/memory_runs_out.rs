@@ -3,7 +3,7 @@
 use memprof_format::Category::{Activations, BeforeRecording, Parameters, Retained};
 use memprof_format::Phase::{self, Forward, Optimizer, Validation};
 use memprof_format::tables::HolderKind;
-use memprof_format::{Category, Status};
+use memprof_format::{Category, StageKind, Status};
 
 use crate::expect::{boundary, from, nothing, snapshot};
 use crate::made_up::{GIB, MIB, MadeUp, PID, block, fit, script, stage};
@@ -59,8 +59,8 @@ fn oom() {
                 "the job goes on",
                 step_dies(fit()).ends(Status::Finished, Forward).shortage(|row| row.count = 3),
             ),
-            ("the Tuner's trials", step_dies(stage("tune")).ends(Status::Finished, Forward)),
-            ("the Tuner gives up", step_dies(stage("tune"))),
+            ("the Tuner's trials", step_dies(stage(StageKind::Tune)).ends(Status::Finished, Forward)),
+            ("the Tuner gives up", step_dies(stage(StageKind::Tune))),
             ("no allocator reported it", fit().ends(Status::Oom, Forward)),
         ],
     );

@@ -1,9 +1,9 @@
 //! `dominant-peak`, `phase-spike`, `ddp-buckets` and `headroom`.
 
-use memprof_format::Bytes;
 use memprof_format::Category::{Activations, Communication, Gradients, Parameters, Retained, Temporaries};
 use memprof_format::Phase::{self, Backward, Between, Checkpoint, Forward, Optimizer, Validation};
 use memprof_format::tables::HolderKind;
+use memprof_format::{Bytes, StageKind};
 
 use crate::expect::{above, below, boundary, from, nothing, snapshot, up_to};
 use crate::made_up::{GIB, MIB, MadeUp, block, fit, script, stage};
@@ -70,7 +70,7 @@ fn dominant_peak() {
                 "activations in mixed precision",
                 activations(fit(), 400).settings(|row| row.mixed_precision = true),
             ),
-            ("activations in a test", activations(stage("test"), 400)),
+            ("activations in a test", activations(stage(StageKind::Test), 400)),
             ("activations in a plain loop", evaluating(PEAK)),
             ("a plain loop that evaluates with gradients", evaluating(300 * MIB)),
             ("the model's state", weights(400 * MIB)),

@@ -3,7 +3,7 @@
 use memprof_format::Category::{Activations, Parameters, Retained, Temporaries};
 use memprof_format::Phase::{Backward, Forward, Setup, Validation};
 use memprof_format::tables::HolderKind::Other;
-use memprof_format::{Micros, Rank, Status};
+use memprof_format::{Micros, Rank, StageKind, Status};
 
 use crate::expect::{above, below, boundary, findings, snapshot};
 use crate::gpus::beside_another_process;
@@ -32,7 +32,10 @@ fn findings_with_one_subject_are_united() {
                 "two lists stay apart, the larger first",
                 leaks(0, "a[*]", 2 * MIB).and(leaks(1, "b[*]", 4 * MIB)),
             ),
-            ("one list in two stages", leaks(0, LIST, 2 * MIB).and(stage("test").leaks(LIST, LINE, 4 * MIB))),
+            (
+                "one list in two stages",
+                leaks(0, LIST, 2 * MIB).and(stage(StageKind::Test).leaks(LIST, LINE, 4 * MIB)),
+            ),
             ("rank 1 ran out of memory first", dies_at(0, 9).and(dies_at(1, 3)).and(unseen)),
         ],
     );
@@ -61,7 +64,7 @@ fn a_dominant_peak_is_dropped_for_a_spike_or_a_higher_stage() {
     let dominant = |job| findings(job).contains("dominant-peak");
     assert!(dominant(weights(fit())));
     assert!(!dominant(weights(fit()).peak(Validation, &[block(LINE, Temporaries, GIB)])));
-    assert!(!dominant(weights(fit()).and(stage("test").peak(Forward, &[]).filled_to(GIB))));
+    assert!(!dominant(weights(fit()).and(stage(StageKind::Test).peak(Forward, &[]).filled_to(GIB))));
 }
 
 #[test]
@@ -75,7 +78,7 @@ fn a_dominant_peak_is_dropped_if_a_quarter_of_it_is_growth() {
 #[test]
 fn a_leftover_is_dropped_if_an_earlier_stage_leaked_half_of_it() {
     boundary("leftover", above(80 * MIB), |left| {
-        let test = stage("test").site("[before recording]", |row| row.phase = Setup);
+        let test = stage(StageKind::Test).site("[before recording]", |row| row.phase = Setup);
         fit().leaks(LIST, LINE, 2 * MIB).and(test.holds(Other, LIST, "[before recording]", 20, left))
     });
 }

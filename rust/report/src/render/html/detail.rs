@@ -7,8 +7,8 @@ use memprof_format::{Bytes, Rank};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::model::{DeviceReport, Moved, Place, RankReport, SourceText};
-use crate::{Report, words};
+use crate::model::{DeviceReport, Flow, Moved, Place, RankReport, Report, SourceText};
+use crate::words;
 
 const MAX_LINES: usize = 1000;
 const MAX_ROWS: usize = 40;
@@ -42,7 +42,7 @@ pub fn lines(device: &DeviceReport, source: &SourceText) -> Value {
     let Some(lines) = &device.lines else { return Value::Null };
     let mut files = Vec::<(_, Vec<Value>)>::new();
     for line in lines.iter().take(MAX_LINES) {
-        let flow = |flow: crate::model::Flow| [flow.allocated_bytes, flow.freed_bytes, flow.peak_bytes];
+        let flow = |flow: Flow| [flow.allocated_bytes, flow.freed_bytes, flow.peak_bytes];
         let label = line
             .place
             .file

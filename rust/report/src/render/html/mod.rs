@@ -15,8 +15,9 @@ mod timeline;
 use memprof_format::Rank;
 use serde_json::{Value, json};
 
-use crate::merge::in_own_pool;
-use crate::{MergedRun, Progress, ReportError, words};
+use crate::merge::{MergedRun, Progress};
+use crate::read::{ReportError, in_own_pool};
+use crate::words;
 
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
                       base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'";

@@ -15,8 +15,9 @@ use super::parts::{PackedPart, PackedParts};
 use super::series::StepSeries;
 use super::timeline::{self, MAX_STAGES, StageKey};
 use super::{detail, icicle};
-use crate::model::RankReport;
-use crate::{MergedRun, Progress, Report, merge, words};
+use crate::merge::{MergedRun, Progress};
+use crate::model::{RankReport, Report};
+use crate::{merge, words};
 
 const RANKS_AT_ONCE: usize = 64;
 /// The first few ranks get the finest timelines. The others share a number of buckets.

@@ -8,15 +8,18 @@ use serde_json::{Value, json};
 
 use super::detail::placed;
 use super::timeline::MAX_STAGES;
-use crate::model::{Finding, Imbalance, LineBytes, Place, RankReport};
+use crate::merge::MergedRun;
+use crate::model::{Finding, Imbalance, LineBytes, RankReport, Report};
 use crate::render::text::overview::{gaps_in_measurement, trouble};
-use crate::{MergedRun, Report, findings, words};
+use crate::{findings, words};
 
 const MAX_FINDINGS: usize = 100;
 const MAX_STACK: usize = 12;
 const MAX_LINES: usize = 6;
 const MAX_SENTENCES: usize = 20;
 const MAX_PROCESSES: usize = 8;
+/// Lines under a hundredth of their table are shown together, as one row.
+const SHOWN_FROM_ONE_IN: u64 = 100;
 
 pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
     let report = &recording.report;
@@ -56,7 +59,7 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
     })
 }
 
-/// Each sentence with the ranks of which it is true. The odd one out is first, as the likelier cause.
+/// Each sentence with the ranks of which it is true. The rarest is first, as the likeliest cause.
 fn by_sentence(
     report: &Report,
     sentences: impl Fn(&RankReport) -> Vec<String>,
@@ -85,7 +88,7 @@ fn lines(report: &Report, rows: &[LineBytes]) -> Vec<Value> {
     let mut rows: Vec<_> = rows.iter().collect();
     rows.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
     let whole: u64 = rows.iter().map(|row| row.bytes.0.unsigned_abs()).fold(0, u64::saturating_add);
-    let large = rows.iter().take_while(|row| row.bytes.0.unsigned_abs() >= whole / 100).count();
+    let large = rows.iter().take_while(|row| row.bytes.0.unsigned_abs() >= whole / SHOWN_FROM_ONE_IN).count();
     let shown = large.clamp(1, MAX_LINES);
     let rest = rows.split_off(if rows.len() > shown + 1 { shown } else { rows.len() });
     let bytes: Bytes = rest.iter().map(|row| row.bytes).sum();
@@ -107,14 +110,14 @@ fn findings(report: &Report) -> Vec<Value> {
     let shown = &report.findings[..report.findings.len().min(MAX_FINDINGS)];
     let describe = |finding: &Finding| {
         let stack = finding.stack.iter().take(MAX_STACK).map(|frame| {
-            let place = Place { file: Some(frame.file.clone()), line: Some(frame.line), label: None };
+            let place = frame.place();
             placed(json!({"at": (&frame.file, frame.line)}), &place, &report.source)
         });
         json!({
             "code": finding.code, "severity": finding.severity, "bytes": finding.bytes, "device": finding.device,
             "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
             "holder": finding.holder, "message": finding.message, "fix": finding.fix,
-            "stack": stack.collect::<Vec<_>>(), "cause": findings::cause(shown, finding),
+            "stack": stack.collect::<Vec<_>>(), "cause": findings::cause_of(shown, finding),
             "live": finding.by_line.as_ref().map(|rows| lines(report, rows)),
         })
     };

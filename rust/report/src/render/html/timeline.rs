@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 
 use memprof_format::tables::{AllocatorRow, GpuSampleRow, HostSampleRow, PeakRow, PhaseRow, SegmentRow};
-use memprof_format::{Bytes, Device, Phase, RankReader, SegmentReader};
+use memprof_format::{Bytes, Device, Phase, RankReader, SegmentReader, StageKind};
 use serde_json::{Map, Value, json};
 use strum::{EnumCount, VariantArray};
 
 use super::series::StepSeries;
 use crate::model::RankReport;
+use crate::words;
 
 /// A run can call `validate` a thousand times. Those with the highest peaks are drawn.
 pub const MAX_STAGES: usize = 6;
@@ -31,13 +32,12 @@ pub struct Timeline {
 
 pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timeline> {
     // As in the report, the Tuner's trials count only where there is nothing else.
-    let only_tunes = rank.stages.iter().all(|stage| stage.stage.as_deref() == Some("tune"));
+    let only_tunes = rank.stages.iter().all(|stage| stage.is(StageKind::Tune));
     let mut kept = Vec::new();
     for segment in &reader.segments {
-        let name =
-            segment.last::<SegmentRow>().map_or_else(|| "a stage".to_owned(), |row| row.stage.to_string());
-        if name != "tune" || only_tunes {
-            kept.push(Timeline::read(rank, segment, name, buckets));
+        let kind = segment.last::<SegmentRow>().map(|row| row.stage);
+        if kind != Some(StageKind::Tune) || only_tunes {
+            kept.push(Timeline::read(rank, segment, words::stage(kind), buckets));
             kept.sort_by_cached_key(|timeline| Reverse(timeline.peaks().and_then(|peaks| peaks.peak())));
             kept.truncate(MAX_STAGES);
         }

@@ -7,8 +7,9 @@ use memprof_format::{Bytes, Device};
 
 use super::overview::{gaps_in_measurement, trouble};
 use super::page::Page;
-use super::{findings, gpus, holders, host, phases, words};
+use super::{findings, gpus, holders, host, phases};
 use crate::model::{DeviceReport, LargeBlock, ModuleBytes, PeakReport, RankReport, Report, SourceText};
+use crate::words;
 
 const MAX_LINES: usize = 10;
 const MAX_BLOCKS: usize = 10;

@@ -2,10 +2,11 @@
 
 use memprof_format::Rank;
 
+use super::holders;
 use super::page::Page;
-use super::{holders, words};
-use crate::Report;
-use crate::model::{Finding, Place, Severity};
+use crate::findings::symptoms_of;
+use crate::model::{Finding, FindingCode, Report, Severity};
+use crate::words;
 
 const MAX_IN_FULL: usize = 3;
 const MAX_IN_SHORT: usize = 3;
@@ -22,7 +23,7 @@ pub fn serious(page: &mut Page, report: &Report) {
     let (mut full, mut short) = (0, Vec::new());
     for finding in serious {
         // The comparison of the ranks follows, with all that a gap's finding would add.
-        if full < MAX_IN_FULL && (full == 0 || finding.code != "rank-imbalance") {
+        if full < MAX_IN_FULL && (full == 0 || finding.code != FindingCode::RankImbalance) {
             in_full(page, report, finding, None);
             full += 1;
         } else {
@@ -38,7 +39,7 @@ pub fn minor(page: &mut Page, report: &Report) {
         // The comparison of the ranks has said as much.
         in_short(
             page,
-            &causes(report).filter(|finding| finding.code != "rank-imbalance").collect::<Vec<_>>(),
+            &causes(report).filter(|finding| finding.code != FindingCode::RankImbalance).collect::<Vec<_>>(),
         );
     }
 }
@@ -60,15 +61,13 @@ fn in_full(page: &mut Page, report: &Report, finding: &Finding, figures_of: Opti
     }
     page.heading(&heading);
     page.indented(&finding.message);
-    for symptom in report.findings.iter().filter(|other| other.cause == Some(finding.code)) {
-        if symptom.ranks.iter().any(|rank| finding.ranks.contains(rank)) && symptom.holder == finding.holder {
-            page.indented(&symptom.message);
-        }
+    for symptom in symptoms_of(&report.findings, finding) {
+        page.indented(&symptom.message);
     }
     // The lines that make up a gap have a table of their own.
-    let frames = if finding.code == "rank-imbalance" { 0 } else { MAX_FRAMES };
+    let frames = if finding.code == FindingCode::RankImbalance { 0 } else { MAX_FRAMES };
     let frames = finding.stack.iter().take(frames).map(|frame| {
-        let place = Place { file: Some(frame.file.clone()), line: Some(frame.line), label: None };
+        let place = frame.place();
         vec![format!("  at {}", words::place(&place)), words::source(&place, &report.source)]
     });
     page.table("<", frames);

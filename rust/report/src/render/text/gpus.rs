@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use memprof_format::Bytes;
 
 use super::page::Page;
-use super::words;
 use crate::model::{GpuLedger, GpuReport};
+use crate::words;
 
 const MAX_GPUS: usize = 8;
 const MAX_PROCESSES: usize = 3;

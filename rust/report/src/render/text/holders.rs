@@ -6,8 +6,11 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Category};
 
 use super::page::Page;
-use super::words;
-use crate::model::{LineBytes, SourceText};
+use crate::model::{LineBytes, Ratio, SourceText};
+use crate::words;
+
+/// Categories under this share of the whole are shown together, as "the rest".
+const NAMED_CATEGORY: Ratio = Ratio::new(1, 100);
 
 /// The `limit` rows that matter most, and one for the rest, so that the column still adds up.
 pub fn lines(page: &mut Page, rows: &[LineBytes], source: &SourceText, limit: usize, signed: bool) {
@@ -34,7 +37,7 @@ pub fn largest_first(categories: &BTreeMap<Category, Bytes>) -> Vec<(Category, B
 pub fn categories_in_a_line(page: &mut Page, categories: &BTreeMap<Category, Bytes>) {
     let total: Bytes = categories.values().copied().sum();
     let (shown, rest): (Vec<_>, Vec<_>) =
-        largest_first(categories).into_iter().partition(|(_, bytes)| *bytes * 100 >= total);
+        largest_first(categories).into_iter().partition(|(_, bytes)| *bytes >= NAMED_CATEGORY.of(total));
     let mut parts: Vec<_> =
         shown.iter().map(|(category, bytes)| format!("{} {bytes}", words::category(*category))).collect();
     if !rest.is_empty() {

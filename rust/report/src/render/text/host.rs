@@ -4,8 +4,8 @@ use memprof_format::Bytes;
 use memprof_format::tables::ProcessMemory;
 
 use super::page::Page;
-use super::words;
 use crate::model::HostMemory;
+use crate::words;
 
 const MAX_WORKERS: usize = 8;
 

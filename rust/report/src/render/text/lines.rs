@@ -6,14 +6,16 @@ use std::collections::BTreeMap;
 use memprof_format::Bytes;
 
 use super::page::Page;
-use super::words;
-use crate::model::{DeviceReport, Flow, LineTotals, RankReport, SourceText};
+use crate::model::{DeviceReport, Flow, LineTotals, RankReport, Ratio, SourceText};
+use crate::words;
 
 /// Wider than other pages, since there are figures and source side by side.
 const WIDTH: usize = 160;
 /// The lines of source that are shown around one with figures.
 const CONTEXT: i32 = 2;
 const LINES_THAT_MATTER: usize = 8;
+/// A summary leaves out the lines that hold no more than this, relative to the line that holds the most.
+const MATTERS: Ratio = Ratio::new(1, 50);
 
 pub fn lines(rank: &RankReport, device: &DeviceReport, source: &SourceText) -> String {
     let mut page = Page::default();
@@ -41,7 +43,7 @@ pub fn those_that_matter(page: &mut Page, device: &DeviceReport, source: &Source
         .copied()
         .filter(|line| line.place.file.is_some() && line.own.net_bytes + largest <= Bytes::ZERO);
     let releaser = releasers.min_by_key(|line| line.own.net_bytes);
-    lines.retain(|line| line.held_peak_bytes * 50 > largest);
+    lines.retain(|line| line.held_peak_bytes > MATTERS.of(largest));
     lines.truncate(LINES_THAT_MATTER);
     lines.extend(releaser.filter(|releaser| lines.iter().all(|line| line.place != releaser.place)));
     annotate(page, lines, source, 0);

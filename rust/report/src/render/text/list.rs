@@ -20,7 +20,7 @@ pub fn list(runs: &[RunListing]) -> String {
                 format!("{} of {}", run.ranks_found, run.world_size)
             },
             run.steps.to_string(),
-            run.stages.join(","),
+            run.stages.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
             run.status.to_string(),
             run.path.display().to_string(),
         ]

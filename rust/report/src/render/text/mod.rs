@@ -14,12 +14,11 @@ mod summary;
 mod traffic;
 mod transfers;
 
-use crate::words;
-
-pub use crate::words::{clean, ranks};
 pub use account::account;
 pub use lines::lines;
 pub use list::list;
 pub use overview::overview;
 pub use summary::summary;
 pub use traffic::traffic;
+
+pub use crate::words::{clean, ranks};

@@ -2,21 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Rank, Source, Status};
+use memprof_format::{Bytes, Rank, Source, StageKind, Status};
 
 use super::page::Page;
-use super::{findings, gpus, holders, phases, traffic, words};
-use crate::model::{Imbalance, PeakReport, RankReport, Report, StageReport};
+use super::{findings, gpus, holders, phases, traffic};
+use crate::model::{FindingCode, Imbalance, PeakReport, RankReport, Ratio, Report, StageReport};
+use crate::words;
 
 const MAX_LINES: usize = 5;
 const MAX_TROUBLES: usize = 3;
 const MAX_OTHER_RUNS: usize = 3;
+/// A gap under this size and within this share of the peak is only the loss and a few logged scalars.
+const LEVEL_BYTES: Bytes = Bytes(1 << 20);
+const LEVEL_SHARE: Ratio = Ratio::new(1, 100);
+/// A rank is nearly as heavy as the heaviest if it is within this share of the spread.
+const NEARLY_AS_HEAVY: Ratio = Ratio::new(1, 10);
+/// In columns. torch's out-of-memory message runs on for several lines' worth.
+const MAX_ERROR_WIDTH: usize = 120;
 
 pub fn overview(report: &Report) -> String {
     let mut page = Page::default();
     let weighed = report.by_weight();
     // Where the worst finding is the gap, the comparison of the ranks is its first sentence.
-    let gap_leads = report.findings.first().is_some_and(|finding| finding.code == "rank-imbalance");
+    let gap_leads = report.findings.first().is_some_and(|finding| finding.code == FindingCode::RankImbalance);
     if !gap_leads {
         findings::serious(&mut page, report);
     }
@@ -80,9 +88,8 @@ fn device(rank: &RankReport) -> String {
     rank.training_device.map(|device| device.to_string()).unwrap_or_default()
 }
 
-/// Under 1% and under 1 MiB, a gap is the loss and a few logged scalars.
 fn is_level(imbalance: &Imbalance, peak: &PeakReport) -> bool {
-    imbalance.spread_bytes < Bytes(1 << 20) && imbalance.spread_bytes * 100 <= peak.at_least_bytes
+    imbalance.spread_bytes < LEVEL_BYTES && imbalance.spread_bytes <= LEVEL_SHARE.of(peak.at_least_bytes)
 }
 
 fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &PeakReport)]) {
@@ -119,7 +126,9 @@ fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &Pea
     };
     page.paragraph(&format!("It peaks {}.{when}", words::moment_of(peak)));
     if weighed.len() > 2 {
-        let near = weighed[1..].iter().filter(|(_, other)| (size - other.at_least_bytes) * 10 <= spread);
+        let near = weighed[1..]
+            .iter()
+            .filter(|(_, other)| size - other.at_least_bytes <= NEARLY_AS_HEAVY.of(spread));
         let mut near: Vec<_> = near.map(|(rank, _)| rank.rank).collect();
         near.sort_unstable();
         page.paragraph(&if near.is_empty() {
@@ -142,7 +151,7 @@ pub fn trouble(stage: &StageReport) -> Option<String> {
         .error
         .as_ref()
         .and_then(|error| error.lines().next())
-        .map(|error| format!(": {}", words::shorten(error, 120)));
+        .map(|error| format!(": {}", words::shorten(error, MAX_ERROR_WIDTH)));
     let what = match stage.status {
         Status::Finished => return None,
         Status::Unfinished if error.is_some() => "stopped",
@@ -164,7 +173,7 @@ fn troubles(page: &mut Page, report: &Report) {
             groups.entry((std::cmp::Reverse(rank.status), text)).or_default().push(rank.rank);
         }
     }
-    // The odd one out is more often the cause than the crowd is.
+    // A trouble that few ranks have is more often the cause than one that most have, so it comes first.
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by_key(|((status, _), ranks)| (*status, ranks.len()));
     for ((_, text), ranks) in groups.iter().take(MAX_TROUBLES) {
@@ -208,23 +217,22 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
         page.paragraph(&format!("{note}{}.", some.unwrap_or_default()));
     }
     let longest = report.ranks.iter().max_by_key(|rank| (rank.stages.len(), rank.steps));
-    let mut stages: Vec<(&str, i64)> = Vec::new();
+    let mut stages: Vec<(Option<StageKind>, i64)> = Vec::new();
     let told =
         |stage: &&StageReport| !stage.is_idle_script() || longest.is_some_and(|rank| rank.stages.len() == 1);
     for stage in longest.iter().flat_map(|rank| &rank.stages).filter(told) {
-        let name = stage.stage.as_deref().unwrap_or("a stage");
-        match stages.iter_mut().find(|(known, _)| *known == name) {
+        match stages.iter_mut().find(|(known, _)| *known == stage.kind) {
             Some((_, steps)) => *steps = steps.saturating_add(stage.steps),
-            None => stages.push((name, stage.steps)),
+            None => stages.push((stage.kind, stage.steps)),
         }
     }
     let stages: Vec<_> = stages
         .iter()
-        .map(|(name, steps)| {
-            if *name == "tune" {
+        .map(|(kind, steps)| {
+            if *kind == Some(StageKind::Tune) {
                 "the Tuner's trials".to_owned()
             } else {
-                format!("{name} of {}", words::count(*steps, "step"))
+                format!("{} of {}", words::stage(*kind), words::count(*steps, "step"))
             }
         })
         .collect();

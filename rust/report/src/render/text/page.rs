@@ -4,7 +4,7 @@ use comfy_table::presets::NOTHING;
 use comfy_table::{CellAlignment, Table};
 use textwrap::core::display_width;
 
-use super::words::{clean, shorten};
+use crate::words::{clean, shorten};
 
 pub const WIDTH: usize = 100;
 

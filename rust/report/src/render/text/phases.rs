@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use memprof_format::{Bytes, Phase};
 
 use super::page::Page;
-use super::words;
 use crate::model::{DeviceReport, PhaseSummary, RankReport};
+use crate::words;
 
 const MAX_COLUMNS: usize = 6;
 

@@ -4,10 +4,9 @@ use std::path::Path;
 
 use super::overview::{gaps_in_measurement, peak_sentence, trouble};
 use super::page::Page;
-use super::{findings, gpus, holders, lines, traffic, words};
-use crate::Report;
-use crate::model::Severity;
-use crate::read::rank::GPU_NOTE;
+use super::{findings, gpus, holders, lines, traffic};
+use crate::model::{GPU_NOTE, Report, Severity};
+use crate::words;
 
 const MAX_LINES: usize = 3;
 

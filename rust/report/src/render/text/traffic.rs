@@ -3,8 +3,9 @@
 use memprof_format::{Bytes, Device};
 
 use super::page::Page;
-use super::{transfers, words};
+use super::transfers;
 use crate::model::{Activity, DeviceReport, Moved, Movement, RankReport, SourceText};
+use crate::words;
 
 const MAX_LINES: usize = 8;
 const MAX_OTHERS: usize = 5;

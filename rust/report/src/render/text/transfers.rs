@@ -3,15 +3,17 @@
 use memprof_format::{Bytes, Direction, Phase};
 
 use super::page::Page;
-use super::words;
-use crate::model::{Movement, SourceText, Transfer};
+use crate::model::{Label, Movement, Ratio, SourceText, Transfer};
+use crate::words;
 
 const MAX_ROWS: usize = 12;
 /// What Lightning does once in a stage, whatever the phase.
-const ONCE: &str = "model_to_device";
+const ONCE: Label = Label::ModelToDevice;
+/// A line copies or waits "in most steps" if it does so more often than this, relative to the steps.
+const MOST_STEPS: Ratio = Ratio::new(1, 2);
 
 fn is_once(row: &Transfer) -> bool {
-    row.phase == Phase::Setup || row.place.label.as_deref() == Some(ONCE)
+    row.phase == Phase::Setup || row.place.known_label() == Some(ONCE)
 }
 
 fn all(movement: &Movement) -> impl Iterator<Item = &Transfer> {
@@ -101,7 +103,7 @@ pub fn in_short(movement: &Movement) -> Option<String> {
     let mut rows: Vec<_> = all(movement)
         .filter(|row| row.place.file.is_some() && !row.batch_upload && !is_once(row))
         .filter(|row| {
-            row.direction != Some(Direction::DeviceToDevice) && row.count.saturating_mul(2) > row.steps.max(1)
+            row.direction != Some(Direction::DeviceToDevice) && row.count > MOST_STEPS.of(row.steps.max(1))
         })
         .collect();
     rows.sort_by_key(|row| &row.place);

@@ -147,6 +147,12 @@ impl MadeUp {
         self
     }
 
+    /// Changes the latest holder.
+    pub fn holder(mut self, change: impl FnOnce(&mut HolderRow)) -> Self {
+        change(self.rows.holders.last_mut().unwrap());
+        self
+    }
+
     /// Python's collector releases all the blocks of `site`, up to `bytes` at a time.
     pub fn collected(
         mut self,

@@ -2,7 +2,8 @@
 //!
 //! A site is written as it is printed: `"train.py:41"` or `"[backward]"`. It is in the forward phase unless
 //! [`MadeUp::site`] says otherwise. A suffix, as in `"train.py:41#2"`, makes another site on the same line.
-//! Rows go to the training device, or to the device last given to [`MadeUp::on`].
+//! Rows go to the training device, or to the device last given to [`MadeUp::on`]. The columns that version
+//! 0.1.0 lacked are null unless a test sets them.
 
 mod evidence;
 mod samples;
@@ -16,8 +17,8 @@ use memprof_format::tables::{
     SiteTotalRow, StackRow, TransferRow,
 };
 use memprof_format::{
-    Device, Error, Frame, JOURNAL_LIMIT, Micros, Phase, Rank, SegmentWriter, SiteId, Source, StackId, Status,
-    Step,
+    Device, Error, Frame, Framework, JOURNAL_LIMIT, Micros, Phase, Rank, SegmentWriter, SiteId, Source,
+    StackId, StageKind, Status, Step,
 };
 use memprof_report::{Report, merge};
 
@@ -63,22 +64,18 @@ struct MadeUpRows {
 }
 
 pub fn fit() -> MadeUp {
-    stage("fit")
+    stage(StageKind::Fit)
 }
 
 /// A plain training loop.
 pub fn script() -> MadeUp {
-    stage("script")
+    stage(StageKind::Script)
 }
 
 /// A stage that rank 0 finishes on `cuda:0`.
-pub fn stage(name: &str) -> MadeUp {
-    let identity = SegmentRow {
-        run_id: "run".into(),
-        stage: name.parse().unwrap(),
-        host: "node".into(),
-        ..SegmentRow::default()
-    };
+pub fn stage(kind: StageKind) -> MadeUp {
+    let identity =
+        SegmentRow { run_id: "run".into(), stage: kind, host: "node".into(), ..SegmentRow::default() };
     let progress = ProgressRow {
         time_us: Micros(0),
         status: Status::Finished,
@@ -138,6 +135,17 @@ impl MadeUp {
     pub fn site(mut self, site: &'static str, change: impl FnOnce(&mut SiteRow)) -> Self {
         let index = self.index(site);
         change(&mut self.rows.sites[index]);
+        self
+    }
+
+    /// `site` has the same stack as `earliest`, under whose id the growth of both is followed.
+    pub fn same_stack(mut self, earliest: &'static str, site: &'static str) -> Self {
+        let id = Some(self.id(earliest));
+        self.site(earliest, |row| row.growth_site = id).site(site, |row| row.growth_site = id)
+    }
+
+    pub fn framework(mut self, framework: Framework) -> Self {
+        self.identity.framework = Some(framework);
         self
     }
 

@@ -1,0 +1,176 @@
+//! All that is known of one device in one segment. It is what a diagnosis is given.
+
+use std::cmp::Reverse;
+
+use memprof_format::tables::{
+    BlockGroup, CapacityRow, HolderKind, HolderRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
+};
+use memprof_format::{Bytes, Category, Device, Phase, SiteId, Status};
+use rustc_hash::FxHashSet;
+
+use super::blocks::line_sums;
+use super::host::HostTrends;
+use super::samples::GpuTrend;
+use super::{GrowthGroup, SampleTrends, growth_groups};
+use crate::model::{HeldLine, Place, StageReport};
+use crate::read::{SegmentFacts, SiteIndex};
+use crate::words;
+
+/// Of one device in one segment. A finding names one, so a few of the largest are enough to choose from.
+const MAX_HELD_LINES: usize = 8;
+
+pub struct DeviceEvidence<'a> {
+    pub stage: &'a StageReport,
+    pub device: Device,
+    pub trains_here: bool,
+    pub sites: &'a SiteIndex,
+    pub settings: &'a SettingsRow,
+    /// The worst peak of each phase, in the first step and after it.
+    pub peaks: Vec<&'a PeakRow>,
+    /// Largest first.
+    pub growth: Vec<GrowthGroup<'a>>,
+    /// What every walk over Python's objects found.
+    pub holders: Vec<&'a HolderRow>,
+    pub shortages: Vec<&'a ShortageRow>,
+    pub scaling: Vec<&'a ScalingRow>,
+    pub limit: Option<TensorLimit>,
+    pub host: &'a HostTrends,
+    pub gpu: Option<&'a GpuTrend>,
+    /// The sites and sizes of the blocks that were [made once](Self::made_once).
+    made_once: FxHashSet<(SiteId, Bytes)>,
+}
+
+/// The most that the tensors on a device could total.
+#[derive(Clone, Copy)]
+pub struct TensorLimit {
+    pub bytes: Bytes,
+    /// A cap on the process sets it, and not the device's size.
+    pub capped: bool,
+}
+
+impl<'a> DeviceEvidence<'a> {
+    pub fn new(facts: &'a SegmentFacts, trends: &'a SampleTrends, device: Device) -> Self {
+        fn on<T>(device: Device, rows: &[T], device_of: fn(&T) -> Device) -> Vec<&T> {
+            rows.iter().filter(|row| device_of(row) == device).collect()
+        }
+        let peaks = on(device, &facts.peaks, |row| row.device);
+        let holders = on(device, &facts.holders, |row| row.device);
+        let growth = on(device, &facts.growth, |row| row.device);
+        let collected = on(device, &facts.collected, |row| row.device);
+        let capacity = facts.capacity.iter().find(|row| row.device == device);
+        Self {
+            stage: &facts.stage,
+            device,
+            trains_here: facts.training_device == Some(device),
+            sites: &facts.sites,
+            settings: &facts.settings,
+            growth: growth_groups::find(&growth, &collected, &holders, &facts.sites),
+            made_once: made_once(facts, &peaks),
+            peaks,
+            holders,
+            shortages: on(device, &facts.shortages, |row| row.device),
+            scaling: on(device, &facts.scaling, |row| row.device),
+            limit: capacity.map(|row| limit(row, &trends.host)),
+            host: &trends.host,
+            gpu: trends.gpus.get(&device),
+        }
+    }
+
+    /// The earliest of the highest peaks that are `wanted`.
+    pub fn highest(&self, wanted: impl Fn(&PeakRow) -> bool) -> Option<&'a PeakRow> {
+        self.peaks
+            .iter()
+            .copied()
+            .filter(|peak| wanted(peak))
+            .max_by_key(|peak| (peak.bytes, Reverse(peak.event)))
+    }
+
+    /// The highest peak of the training steps themselves, after the first if there are more.
+    pub fn training_peak(&self) -> Option<&'a PeakRow> {
+        let trains = |peak: &PeakRow| (Phase::Forward..=Phase::Optimizer).contains(&peak.phase);
+        self.highest(|peak| trains(peak) && !peak.first_step).or_else(|| self.highest(trains))
+    }
+
+    /// Whether these blocks were made once and then stayed, as a cache is. At a peak of the step that made
+    /// them they are still listed as activations or temporaries, so their category does not tell.
+    pub fn made_once(&self, group: &BlockGroup) -> bool {
+        self.made_once.contains(&(group.site, group.block_bytes))
+            && matches!(group.category, Category::Activations | Category::Temporaries | Category::Retained)
+    }
+
+    /// The peak's blocks of those categories, without the ones that were [made once](Self::made_once).
+    pub fn transient<'b>(
+        &self,
+        peak: &'b PeakRow,
+        categories: &[Category],
+    ) -> impl Iterator<Item = &'b BlockGroup> {
+        peak.blocks.iter().filter(move |group| categories.contains(&group.category) && !self.made_once(group))
+    }
+
+    /// The bytes among `blocks` that are part of any growth.
+    pub fn grown_bytes(&self, blocks: &[BlockGroup]) -> Bytes {
+        self.growth.iter().map(|group| group.bytes_among(blocks)).sum()
+    }
+
+    pub fn place(&self, site: SiteId) -> &'a Place {
+        &self.sites.site(site).place
+    }
+
+    /// "train.py:41", or a label.
+    pub fn spell(&self, site: SiteId) -> String {
+        words::place(self.place(site))
+    }
+
+    /// The line that made the most of `blocks`, as its largest site and its total.
+    pub fn largest_line<'b>(
+        &self,
+        blocks: impl IntoIterator<Item = &'b BlockGroup>,
+    ) -> Option<(SiteId, Bytes)> {
+        let lines = line_sums(self.sites, blocks.into_iter().map(|group| (group.site, group.bytes())));
+        lines.into_values().max_by_key(|line| line.bytes).map(|line| (line.largest.1, line.bytes))
+    }
+
+    /// The lines whose blocks the job's variables were seen to hold the most of.
+    pub fn held_lines(&self) -> Vec<HeldLine> {
+        let mut rows: Vec<_> = self.holders.iter().filter(|row| is_the_jobs_doing(row.kind)).collect();
+        rows.sort_by_key(|row| Reverse(row.bytes));
+        let lines = rows.iter().filter_map(|row| {
+            let site = row.site?;
+            Some(HeldLine {
+                place: self.place(site).clone(),
+                stack: self.sites.stack(site),
+                holder: row.path.clone(),
+            })
+        });
+        lines.take(MAX_HELD_LINES).collect()
+    }
+}
+
+/// Whether such a holder is something other than the model, its optimizers or its data.
+pub fn is_the_jobs_doing(kind: HolderKind) -> bool {
+    !matches!(kind, HolderKind::Model | HolderKind::Buffer | HolderKind::Dataset | HolderKind::Objects)
+}
+
+/// On the CPU, a cgroup can leave less room than the machine has.
+fn limit(row: &CapacityRow, host: &HostTrends) -> TensorLimit {
+    let cgroup = host.cgroup_room().filter(|room| row.device == Device::Cpu && *room < row.room_bytes);
+    TensorLimit {
+        bytes: row.allocated_bytes + cgroup.unwrap_or(row.room_bytes),
+        capped: row.capped || cgroup.is_some(),
+    }
+}
+
+/// Finds the blocks that some peak had from an earlier step, and that are all that their site ever made.
+fn made_once(facts: &SegmentFacts, peaks: &[&PeakRow]) -> FxHashSet<(SiteId, Bytes)> {
+    // A killed job's counts of allocations can be older than its peaks, and so too low.
+    if facts.stage.status == Status::Unfinished {
+        return FxHashSet::default();
+    }
+    let groups = peaks.iter().flat_map(|peak| {
+        peak.blocks.iter().filter(|group| {
+            let made = facts.allocations.get(&(peak.device, group.site));
+            group.category == Category::Retained && made.is_some_and(|made| *made <= group.count)
+        })
+    });
+    groups.map(|group| (group.site, group.block_bytes)).collect()
+}

@@ -1,0 +1,67 @@
+//! Measures how far validation, a checkpoint or the work between steps peaks above the training steps.
+
+use memprof_format::tables::{BlockGroup, PeakRow};
+use memprof_format::{Bytes, Category, Phase};
+
+use super::{DeviceEvidence, GrowthGroup, Retention};
+use crate::model::{Ratio, rounded_bytes};
+
+/// A spike is at least this size, and this much relative to training's peak. Less would not decide what fits.
+const MIN_EXCESS: Bytes = Bytes(4 << 20);
+const MIN_EXCESS_SHARE: Ratio = Ratio::new(1, 4);
+/// This much of the excess must be blocks that the phase itself made. Otherwise the phase only inherited it.
+const MIN_NEW_SHARE: Ratio = Ratio::new(1, 4);
+
+/// A spike works on a list that the epoch gathered if the list is this much of its peak,
+const GATHERED_SHARE: Ratio = Ratio::new(1, 10);
+/// if the new blocks are this much relative to the list, as a `torch.cat` of it is,
+const COPY_OF_GATHERED: Ratio = Ratio::new(1, 2);
+/// and if they are more than this many steps add to the list, and so not just its latest items.
+const LATEST_STEPS: f64 = 2.0;
+
+pub struct Spike<'a> {
+    pub peak: &'a PeakRow,
+    pub training: &'a PeakRow,
+    pub excess: Bytes,
+    /// What was kept through an epoch, and is worked on all at once in the spike.
+    pub gathered: Option<&'a GrowthGroup<'a>>,
+}
+
+impl<'a> Spike<'a> {
+    pub fn find(evidence: &'a DeviceEvidence<'a>) -> Option<Self> {
+        let training = evidence.training_peak().filter(|_| evidence.trains_here)?;
+        let peak = evidence
+            .highest(|peak| matches!(peak.phase, Phase::Validation | Phase::Checkpoint | Phase::Between))?;
+        let new: Bytes = new_blocks(peak).map(BlockGroup::bytes).sum();
+        let within_an_epoch = |group: &&GrowthGroup<'_>| {
+            group.retention == Retention::Variable
+                && group.growth.is_some_and(|growth| !growth.outlived_an_epoch)
+        };
+        let gathered = evidence.growth.iter().find(within_an_epoch).filter(|group| {
+            let kept = group.bytes_among(&peak.blocks);
+            kept >= GATHERED_SHARE.of(peak.bytes)
+                && new >= COPY_OF_GATHERED.of(kept)
+                && new > rounded_bytes(group.bytes_per_step * LATEST_STEPS)
+        });
+        // Growth raises every later phase and is no spike, so the peaks are compared without it. What was
+        // gathered for the spike is part of the spike.
+        let level = |peak: &PeakRow| {
+            let gathered = gathered.map_or(Bytes::ZERO, |group| group.bytes_among(&peak.blocks));
+            peak.bytes - evidence.grown_bytes(&peak.blocks) + gathered
+        };
+        let excess = (level(peak) - level(training)).min(peak.bytes - training.bytes);
+        let stands_out = excess >= MIN_EXCESS
+            && excess >= MIN_EXCESS_SHARE.of(training.bytes)
+            && new >= MIN_NEW_SHARE.of(excess);
+        stands_out.then_some(Self { peak, training, excess, gathered })
+    }
+
+    /// The blocks at the spike's peak that its phase made or loaded.
+    pub fn new_blocks(&self) -> impl Iterator<Item = &'a BlockGroup> {
+        new_blocks(self.peak)
+    }
+}
+
+fn new_blocks(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
+    peak.blocks.iter().filter(|group| matches!(group.category, Category::Temporaries | Category::Inputs))
+}

@@ -1,0 +1,120 @@
+//! The names of findings. Users type them and scripts match them, so none is ever renamed.
+
+use serde::Serialize;
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
+
+/// Which diagnosis a finding comes from. The variants are in alphabetical order, in which they are listed.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum FindingCode {
+    DdpBuckets,
+    DominantPeak,
+    Fragmentation,
+    Headroom,
+    HiddenTransfer,
+    Leak,
+    Leftover,
+    Oom,
+    OutsideAllocator,
+    PhaseSpike,
+    RankImbalance,
+    ReferenceCycle,
+    RetainedGraph,
+    SharedMemory,
+    StrayDevice,
+    WorkerGrowth,
+}
+
+/// Which case of its diagnosis a finding is. [`FindingCode::kinds`] says which belong to which code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display, VariantArray)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum FindingKind {
+    Activations,
+    BatchShape,
+    Constant,
+    Demand,
+    Failure,
+    FirstStep,
+    Fragmentation,
+    Growing,
+    Kept,
+    Leak,
+    Line,
+    ModelState,
+    Module,
+    Occasional,
+    Optimizer,
+    OtherProcess,
+    OtherProcesses,
+    OutsideAllocator,
+    Own,
+    Recast,
+    Retry,
+    Unknown,
+}
+
+impl FindingCode {
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// The kinds that the code's page explains.
+    pub fn kinds(self) -> &'static [FindingKind] {
+        use FindingKind as K;
+        match self {
+            Self::DominantPeak => &[
+                K::Kept,
+                K::FirstStep,
+                K::Recast,
+                K::Optimizer,
+                K::Line,
+                K::Module,
+                K::Activations,
+                K::ModelState,
+            ],
+            Self::Fragmentation => &[K::Retry, K::Failure],
+            Self::Oom => &[K::Leak, K::Fragmentation, K::OtherProcess, K::OutsideAllocator, K::Demand],
+            Self::OutsideAllocator => &[K::Own, K::Growing, K::OtherProcesses, K::Unknown],
+            Self::RankImbalance => &[K::BatchShape, K::Growing, K::Constant, K::Occasional],
+            _ => &[],
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn codes_are_in_alphabetical_order_and_have_one_spelling() {
+        assert!(FindingCode::ALL.is_sorted_by_key(|code| code.name()));
+        for code in FindingCode::ALL {
+            assert_eq!(serde_json::json!(code), code.name());
+        }
+    }
+
+    #[test]
+    fn every_kind_belongs_to_a_code_and_has_one_spelling() {
+        for kind in FindingKind::VARIANTS {
+            assert!(FindingCode::ALL.iter().any(|code| code.kinds().contains(kind)), "{kind}");
+            assert_eq!(serde_json::json!(kind), kind.to_string());
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The report's part on one device of a rank: its peak, its phases and its lines.
+
+use std::collections::BTreeMap;
+
+use memprof_format::{Bytes, Category, Device, Phase, Source, StageKind, Step};
+use serde::Serialize;
+
+use super::{GpuLedger, LineBytes, Movement, Place, StackLine};
+
+#[derive(Debug, Serialize)]
+pub struct DeviceReport {
+    pub device: Device,
+    pub source: Source,
+    /// Why the source is not the tap.
+    pub reason: Option<String>,
+    pub uuid: Option<String>,
+    pub peak: Option<PeakReport>,
+    pub phases: BTreeMap<Phase, PhaseSummary>,
+    pub allocator: Option<AllocatorSummary>,
+    pub lines: Option<Vec<LineTotals>>,
+    #[serde(flatten)]
+    pub movement: Movement,
+    pub ledger: Option<GpuLedger>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PeakReport {
+    /// `None` where torch's counters only bound it.
+    pub bytes: Option<Bytes>,
+    pub at_least_bytes: Bytes,
+    pub stage: Option<StageKind>,
+    pub step: Step,
+    pub phase: Phase,
+    #[serde(flatten)]
+    pub held: PeakContents,
+    /// The number of that stage, from 0.
+    pub segment: i32,
+    /// The rank ran another stage of the same kind.
+    #[serde(skip)]
+    pub stage_repeats: bool,
+}
+
+/// What was live at a peak. All of it is `None` without the tap.
+#[derive(Debug, Default, Serialize)]
+pub struct PeakContents {
+    pub by_category: Option<BTreeMap<Category, Bytes>>,
+    pub by_line: Option<Vec<LineBytes>>,
+    pub by_module: Option<Vec<ModuleBytes>>,
+    pub largest_blocks: Option<Vec<LargeBlock>>,
+    pub untracked_bytes: Option<Bytes>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ModuleBytes {
+    pub module: String,
+    pub bytes: Bytes,
+    /// With its submodules'.
+    pub inclusive_bytes: Bytes,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LargeBlock {
+    /// Of one block. `count` such blocks were live.
+    pub bytes: Bytes,
+    pub count: i64,
+    pub category: Category,
+    pub name: Option<String>,
+    pub shape: Option<Vec<i64>>,
+    pub dtype: Option<String>,
+    pub module: String,
+    #[serde(flatten)]
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct PhaseSummary {
+    /// The highest in any step. `None` where torch's counters only bound it.
+    pub peak_bytes: Option<Bytes>,
+    pub at_least_bytes: Bytes,
+    /// The step of that peak.
+    pub step: Step,
+    /// Summed over all steps.
+    pub net_bytes: Bytes,
+    /// How many steps had this phase.
+    pub count: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct AllocatorSummary {
+    pub peak_reserved_bytes: Bytes,
+    pub max_inactive_split_bytes: Bytes,
+    pub retries: i64,
+    pub ooms: i64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LineTotals {
+    #[serde(flatten)]
+    pub place: Place,
+    pub function: Option<String>,
+    #[serde(flatten)]
+    pub own: Flow,
+    pub held_peak_bytes: Bytes,
+    /// With the lines that it calls.
+    pub inclusive: Flow,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[allow(clippy::struct_field_names, reason = "these are JSON keys")]
+pub struct Flow {
+    pub allocated_bytes: Bytes,
+    pub freed_bytes: Bytes,
+    pub net_bytes: Bytes,
+    pub peak_bytes: Bytes,
+}
+
+impl DeviceReport {
+    /// The stack of a finding that knows only its line. It is empty for a label.
+    pub fn stack_of(&self, place: &Place) -> Vec<StackLine> {
+        let totals = self.lines.iter().flatten().find(|line| line.place == *place);
+        let function = totals.and_then(|line| line.function.as_deref());
+        place.stack_line(function.unwrap_or_default()).into_iter().collect()
+    }
+}

@@ -1,0 +1,48 @@
+//! The report's part on whole GPUs, as NVML sees them.
+
+use memprof_format::{Bytes, Rank, Step};
+use serde::Serialize;
+
+/// One instant of one GPU, from torch's tensors up to nvidia-smi's figure.
+#[derive(Debug, Serialize)]
+pub struct GpuLedger {
+    pub step: Step,
+    pub allocated: Bytes,
+    pub cached_free: Bytes,
+    pub fragmented: Bytes,
+    pub reserved: Bytes,
+    pub context_and_libraries: Option<Bytes>,
+    pub process: Option<Bytes>,
+    pub other_ranks: Option<Bytes>,
+    pub other_processes: Option<Bytes>,
+    pub unexplained: Bytes,
+    pub device_used: Bytes,
+    /// Why some of the figures are `None`.
+    pub reason: Option<String>,
+}
+
+/// A GPU at its fullest.
+#[derive(Debug, Serialize)]
+pub struct GpuReport {
+    pub uuid: String,
+    pub host: Option<String>,
+    pub index: Option<i32>,
+    pub name: Option<String>,
+    /// The ranks that have a context on it.
+    pub ranks: Vec<Rank>,
+    pub total_bytes: Option<Bytes>,
+    pub used_bytes: Option<Bytes>,
+    pub free_bytes: Option<Bytes>,
+    pub driver_reserved_bytes: Option<Bytes>,
+    /// Percentages, averaged over the run.
+    pub gpu_utilization: Option<f64>,
+    pub memory_utilization: Option<f64>,
+    pub processes: Option<Vec<ProcessOnGpu>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ProcessOnGpu {
+    pub pid: i64,
+    pub rank: Option<Rank>,
+    pub used_bytes: Option<Bytes>,
+}

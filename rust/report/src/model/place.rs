@@ -1,0 +1,102 @@
+//! Where in a program bytes are booked: to a line, or to the label of work that has none.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use memprof_format::Bytes;
+use serde::Serialize;
+use strum::{EnumString, IntoStaticStr};
+
+/// A line, or the label of work that has none.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Place {
+    pub file: Option<Arc<str>>,
+    pub line: Option<i32>,
+    pub label: Option<Arc<str>>,
+}
+
+/// The labels that mean something to the report. A recording has others too, which are only shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Label {
+    Backward,
+    BatchToDevice,
+    #[strum(serialize = "before recording")]
+    BeforeRecording,
+    Dataloader,
+    Ddp,
+    Fsdp,
+    Lightning,
+    Logging,
+    ModelToDevice,
+    #[strum(serialize = "optimizer.step")]
+    OptimizerStep,
+    #[strum(serialize = "progress bar")]
+    ProgressBar,
+    Unexplained,
+    ZeroGrad,
+}
+
+impl Place {
+    pub fn known_label(&self) -> Option<Label> {
+        self.label.as_deref()?.parse().ok()
+    }
+
+    /// Whether work that is booked here is that of one of `labels`. `via` is the label of the library
+    /// code that did it, where a line of the user's called that code.
+    pub fn is_work_of(&self, via: Option<&str>, labels: &[Label]) -> bool {
+        let known = [self.known_label(), via.and_then(|via| via.parse().ok())];
+        known.iter().flatten().any(|label| labels.contains(label))
+    }
+
+    /// Whether the line is in `site-packages` or `dist-packages`, and so not the user's to edit.
+    pub fn is_installed(&self) -> bool {
+        self.file.as_deref().is_some_and(|file| file.contains("-packages/"))
+    }
+
+    /// `None` for a label.
+    pub fn stack_line(&self, function: &str) -> Option<StackLine> {
+        Some(StackLine { file: self.file.clone()?, line: self.line?, function: function.into() })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct StackLine {
+    pub file: Arc<str>,
+    pub line: i32,
+    pub function: Arc<str>,
+}
+
+impl StackLine {
+    pub fn place(&self) -> Place {
+        Place { file: Some(self.file.clone()), line: Some(self.line), label: None }
+    }
+}
+
+/// A line whose blocks one of the job's variables was seen to hold.
+#[derive(Clone, Debug)]
+pub struct HeldLine {
+    pub place: Place,
+    pub stack: Vec<StackLine>,
+    /// The path from that variable to the blocks.
+    pub holder: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LineBytes {
+    #[serde(flatten)]
+    pub place: Place,
+    pub bytes: Bytes,
+}
+
+/// Adds up the rows of each place, drops those that come to nothing, and puts the largest first.
+pub(crate) fn sum_by_line(rows: impl IntoIterator<Item = (Place, Bytes)>) -> Vec<LineBytes> {
+    let mut sums = BTreeMap::<Place, Bytes>::new();
+    for (place, bytes) in rows {
+        *sums.entry(place).or_default() += bytes;
+    }
+    let sums = sums.into_iter().filter(|(_, bytes)| *bytes != Bytes::ZERO);
+    let mut rows: Vec<_> = sums.map(|(place, bytes)| LineBytes { place, bytes }).collect();
+    rows.sort_by_key(|row| std::cmp::Reverse(row.bytes));
+    rows
+}

@@ -1,0 +1,62 @@
+//! What one segment recorded for the diagnoses. A rank holds only one segment's facts at a time.
+
+use std::collections::BTreeSet;
+
+use memprof_format::tables::{
+    CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow, PeakRow, ScalingRow,
+    SettingsRow, ShortageRow,
+};
+use memprof_format::{Bytes, Device, SegmentReader, SiteId};
+use rustc_hash::FxHashMap;
+
+use super::{SiteIndex, migrate};
+use crate::model::StageReport;
+
+/// The rows of all devices. Where a later row replaces an earlier one, only the last is here.
+pub struct SegmentFacts {
+    pub stage: StageReport,
+    pub sites: SiteIndex,
+    pub settings: SettingsRow,
+    pub growth: Vec<GrowthRow>,
+    pub collected: Vec<CollectedRow>,
+    pub holders: Vec<HolderRow>,
+    pub shortages: Vec<ShortageRow>,
+    pub capacity: Vec<CapacityRow>,
+    pub scaling: Vec<ScalingRow>,
+    /// Empty for the Tuner's trials, unless the rank ran nothing else. So is `allocations`.
+    pub peaks: Vec<PeakRow>,
+    /// How many blocks each site has made.
+    pub allocations: FxHashMap<(Device, SiteId), i64>,
+    pub training_device: Option<Device>,
+    /// The CPU, the training device, and every device that the rank has used so far.
+    pub devices: BTreeSet<Device>,
+}
+
+/// Is shown a segment's samples as they are read, since there are too many to keep.
+pub trait SampleObserver {
+    fn host(&mut self, sample: &HostSampleRow);
+
+    /// `outside_torch` is what the process held on `device` beyond torch's reserve, if that is known.
+    fn gpu(&mut self, device: Device, sample: &GpuSampleRow, outside_torch: Option<Bytes>);
+}
+
+impl SegmentFacts {
+    /// Leaves the last four fields to the caller, which reads their tables for the rank's report anyway.
+    pub(super) fn read(segment: &SegmentReader, stage: StageReport) -> Self {
+        Self {
+            stage,
+            sites: SiteIndex::read(segment),
+            growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
+            holders: segment.rows().into_iter().map(migrate::holder).collect(),
+            settings: segment.last().unwrap_or_default(),
+            collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
+            shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),
+            capacity: segment.last_of_each(|row: &CapacityRow| row.device),
+            scaling: segment.rows(),
+            peaks: Vec::new(),
+            allocations: FxHashMap::default(),
+            training_device: None,
+            devices: BTreeSet::new(),
+        }
+    }
+}
