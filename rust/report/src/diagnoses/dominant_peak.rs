@@ -1,7 +1,7 @@
 //! One line, module or category holds much of the peak.
 //!
-//! The kinds are tried in order, from the most specific advice to the most general, and the first that fits is
-//! reported. So the more specific a kind is, the smaller the share of the peak that it needs.
+//! The kinds are tried in order, from the most specific advice to the most general, and the first that fits
+//! is reported. So the more specific a kind is, the smaller the share of the peak that it needs.
 
 use std::collections::BTreeMap;
 
@@ -30,6 +30,8 @@ const SCRATCH_OF_EXCESS: Ratio = Ratio::new(1, 2);
 /// Tensors of a weight's size are its repeated casts if there are this many for each such weight. A few can
 /// be activations that happen to have that size.
 const CASTS_OF_A_WEIGHT: i64 = 8;
+/// Autocast turns 4 bytes of a float32 weight into 2.
+const HALF_PRECISION_DIVISOR: i64 = 2;
 /// A tensor is large from this share of the peak. Below it, chunking one tensor would change little.
 const LARGE_TENSOR: Ratio = Ratio::new(1, 10);
 /// Tensors count with the largest from this much of its size. That is just under half, so that its copies in
@@ -120,7 +122,7 @@ fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
     for group in
         peak.blocks.iter().filter(|group| matches!(group.category, Category::Parameters | Category::Buffers))
     {
-        weights.entry(group.block_bytes.0 / 2).or_insert((0, group)).0 += group.count;
+        weights.entry(group.block_bytes.0 / HALF_PRECISION_DIVISOR).or_insert((0, group)).0 += group.count;
     }
     let mut copies = BTreeMap::<_, (i64, SiteId)>::new();
     for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {

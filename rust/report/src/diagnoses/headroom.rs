@@ -1,7 +1,7 @@
 //! The largest batch that would fit.
 //!
-//! The recorder splits the memory of a few early steps into a fixed part and a part that scales with the batch, at
-//! each moment that could be the peak. The moment that allows the smallest batch decides.
+//! The recorder splits the memory of a few early steps into a fixed part and a part that scales with the
+//! batch, at each moment that could be the peak. The moment that allows the smallest batch decides.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -117,7 +117,6 @@ fn checkpointing(evidence: &DeviceEvidence<'_>) -> Option<String> {
     for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
         *layers.entry(layer(&evidence.sites.site(group.site).module)).or_default() += group.bytes();
     }
-
     let all: Bytes = layers.values().copied().sum();
     let mut layers: Vec<_> = layers
         .into_iter()

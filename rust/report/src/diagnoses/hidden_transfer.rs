@@ -72,7 +72,6 @@ fn finding(device: &DeviceReport, place: Option<&Place>, rows: &[&Transfer]) -> 
         }),
     ];
     let deeds = deeds.into_iter().flatten().collect::<Vec<_>>().join(" and ");
-
     let (warns, fix) = match place {
         None => (
             false,
@@ -96,7 +95,6 @@ fn finding(device: &DeviceReport, place: Option<&Place>, rows: &[&Transfer]) -> 
         ),
     };
     let shown = place.or_else(|| rows.iter().map(|row| &row.place).find(|place| place.file.is_some()));
-
     Finding {
         severity: if warns { Severity::Warning } else { Severity::Info },
         device: Some(device.device),

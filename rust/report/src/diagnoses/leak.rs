@@ -11,8 +11,8 @@ use crate::model::{Finding, FindingCode};
 const SCALAR_BYTES: i64 = 512;
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let growth = evidence.growth.iter().filter(|group| group.retention == Retention::Variable);
-    let findings = growth.filter_map(|group| {
+    let groups = evidence.growth.iter().filter(|group| group.retention == Retention::Variable);
+    let findings = groups.filter_map(|group| {
         let (rate, lines) = (growth::rate(group, group.growth?), growth::lines(evidence, group));
         let opening = match group.holder {
             Some(holder) => format!("{} gains {rate} from {lines}.", holder.path),

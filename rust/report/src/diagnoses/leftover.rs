@@ -25,6 +25,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             && matches!(row.kind, HolderKind::Other | HolderKind::Graph | HolderKind::Deliberate)
     };
     let rows: Vec<_> = evidence.holders.iter().filter(is_left).collect();
+    // Memory from set-up is judged by the earliest walk that saw any, so that no walk's rows count twice.
     let first_walk = rows.iter().map(|row| row.walk).min().filter(|_| evidence.trains_here);
     let mut roots = BTreeMap::<&str, Vec<&HolderRow>>::new();
     for row in rows.into_iter().filter(|row| Some(row.walk) == first_walk) {

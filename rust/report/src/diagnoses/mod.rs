@@ -1,4 +1,5 @@
-//! Turns evidence into findings. A diagnosis is one file, one line here, one page of the docs and one snapshot.
+//! Turns evidence into findings. A diagnosis is one file, one line here, one page of the docs and one
+//! snapshot.
 //!
 //! A diagnosis imports no other, and looks at no other's findings. A measure that two of them need belongs in
 //! `evidence`, wording that they share in `advice`, and a relation between their findings in `findings`.

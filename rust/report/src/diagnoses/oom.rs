@@ -19,8 +19,8 @@ const CONTEXT: Bytes = Bytes(3 << 29);
 const MIN_CAUSE: Ratio = Ratio::new(1, 10);
 /// A variable is named if it holds this much of the live tensors.
 const MIN_HELD: Ratio = Ratio::new(1, 4);
-/// The optimizer's scratch is blamed from this much relative to the model's state. With less, the state itself
-/// has left no room.
+/// The optimizer's scratch is blamed from this much relative to the model's state. With less, the state
+/// itself has left no room.
 const MIN_OPTIMIZER_SCRATCH: Ratio = Ratio::new(1, 10);
 
 struct OomCause {
@@ -36,8 +36,9 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let stage = evidence.stage;
     let Some(failure) = evidence.shortages.iter().find(|row| row.failed) else { return Vec::new() };
     let tunes = stage.is(StageKind::Tune);
-    // A worker can be killed, or raise something else, before it has recorded that memory ran out. So any stop
-    // in the step of the failure counts. The Tuner's trials all share one step, so there it must be on record.
+    // A worker can be killed, or raise something else, before it has recorded that memory ran out. So any
+    // stop in the step of the failure counts. The Tuner's trials all share one step, so there it must be on
+    // record.
     let stopped_there = stage.status != Status::Finished && stage.last_step == Some(failure.step);
     let fatal = if tunes { stage.status == Status::Oom } else { stopped_there };
     let blocks = failure.blocks.as_deref().unwrap_or_default();
@@ -149,7 +150,7 @@ fn cause(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGr
 
 fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause> {
     let group = evidence.growth.iter().max_by_key(|group| group.bytes_among(blocks))?;
-    let retention = match (group.retention, group.path()) {
+    let holder = match (group.retention, group.path()) {
         (Retention::Cycle, _) => "a reference cycle".to_owned(),
         (Retention::Graph, Some(path)) => format!("the graph of {path}"),
         (_, path) => path.unwrap_or_else(|| "something".to_owned()),
@@ -159,7 +160,7 @@ fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause
         bytes: evidence.grown_bytes(blocks),
         holder: group.path(),
         why: format!(
-            "The cause is a leak: {retention} holds {} from {}.",
+            "The cause is a leak: {holder} holds {} from {}.",
             group.bytes_among(blocks),
             growth::lines(evidence, group)
         ),
@@ -226,8 +227,8 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
     let held = roots.into_values().max().filter(|(bytes, _)| *bytes >= MIN_HELD.of(failure.allocated_bytes));
     let (state, step) = (bytes_in(blocks, MODEL_STATE), bytes_in(blocks, OF_THE_STEP));
     let kept = failure.allocated_bytes - state - step;
-    let alone = evidence.limit.is_some_and(|limit| failure.requested_bytes > limit.bytes);
-    let (why, fix) = if alone {
+    let exceeds_the_limit = evidence.limit.is_some_and(|limit| failure.requested_bytes > limit.bytes);
+    let (why, fix) = if exceeds_the_limit {
         (
             "That one request is more than all there is.".to_owned(),
             "Check the shapes on that line: a broadcast can make a huge tensor.".to_owned(),

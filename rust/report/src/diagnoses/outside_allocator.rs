@@ -15,14 +15,16 @@ const GIB: i64 = 1 << 30;
 /// A context with cuBLAS and cuDNN takes up to about 1 GiB, and NCCL's buffers as much again or more.
 const NORMAL_ALONE: Bytes = Bytes(3 * GIB / 2);
 const NORMAL_WITH_PEERS: Bytes = Bytes(4 * GIB);
-/// Kernels are loaded as they are first used, in jumps that soon stop. A steady rise of this size is not that.
+/// Kernels are loaded as they are first used, in jumps that soon stop. A steady rise of this size is not
+/// that.
 const NOTABLE_GROWTH: i64 = 64 << 20;
 /// Other processes are mentioned from this size, which passes over a display server and the like.
 const NOTABLE_OTHERS: Bytes = Bytes(256 << 20);
 /// They warn from this size, or on a small card from this share of it.
 const MUCH: Bytes = Bytes(2 * GIB);
 const MUCH_OF_THE_CARD: Ratio = Ratio::new(1, 10);
-/// The kinds on this process's own memory share a subject, so a job gets one of them, and `growing` if it can.
+/// The kinds on this process's own memory share a subject, so a job gets one of them, and `growing` if it
+/// can.
 const OWN_SUBJECT: &str = "own";
 const OWN_FIX: &str = "Look for a library with an allocator of its own, such as CuPy, DALI, JAX or TensorFlow, \
                        and limit or release its pool.";

@@ -6,7 +6,8 @@ use crate::advice::{by_size, finding_at};
 use crate::evidence::{DeviceEvidence, GrowthGroup, Spike};
 use crate::model::{Finding, FindingCode};
 
-/// Lightning's hooks that run in the validation phase after its last batch, where a smaller batch does not help.
+/// Lightning's hooks that run in the validation phase after its last batch, where a smaller batch does not
+/// help.
 const AFTER_THE_BATCHES: [&str; 2] = ["on_validation_epoch_end", "on_validation_end"];
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {

@@ -17,8 +17,8 @@ const MIN_GAP_SHARE: Ratio = Ratio::new(1, 10);
 const MIN_BATCH_GAP_SHARE: Ratio = Ratio::new(1, 4);
 /// The gap can follow the batch if more than this much of it is the step's own tensors.
 const MOSTLY_THE_STEPS: Ratio = Ratio::new(1, 2);
-/// A gap grows if it opened at no more than this much of its width at the peak, at least this many steps before.
-/// Within one step, memory can show in part and then in full without growing.
+/// A gap grows if it opened at no more than this much of its width at the peak, at least this many steps
+/// before. Within one step, memory can show in part and then in full without growing.
 const OPENED_AT: Ratio = Ratio::new(1, 2);
 const MIN_GROWING_STEPS: i64 = 2;
 /// A rank is among the heavy ones if it is above the lightest by more than this much of the spread.
@@ -33,7 +33,8 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
 
 fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
     let (heavy, light) = (report.rank(imbalance.max_rank)?, report.rank(imbalance.min_rank)?);
-    // A rank that only got further, in a job that grows, is no heavier at any step that both ran.
+    // In a job that grows, a rank that only ran more steps peaks higher. So the gap is taken at a step that
+    // both ran.
     let ((first_gap, gap), since) = imbalance.gaps.zip(imbalance.since_step)?;
     let (bytes, floor) = (gap.min(imbalance.spread_bytes), light.peak()?.at_least_bytes);
     let of = |category| {
@@ -49,7 +50,6 @@ fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
     let of_the_step: Bytes = OF_THE_STEP.iter().map(of).sum();
     let follows_batch =
         of_the_step > MOSTLY_THE_STEPS.of(imbalance.spread_bytes) && batch(heavy) > batch(light);
-
     let is_small = if follows_batch {
         bytes < MIN_BATCH_GAP_SHARE.of(floor)
     } else {
@@ -61,6 +61,7 @@ fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
     let place = largest_part(imbalance);
     let held = place.and_then(|place| heavy.held_lines.iter().find(|line| line.place == *place));
     let holder = held.map(|line| &line.holder).filter(|_| !follows_batch);
+    // If no variable was seen to hold its blocks, only the line itself is known, and not its callers.
     let stack = held
         .map(|line| line.stack.clone())
         .or_else(|| Some(heavy.training().filter(|device| device.lines.is_some())?.stack_of(place?)));
@@ -91,7 +92,6 @@ fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
     };
     let near = |peak: Bytes| peak - floor > HEAVY.of(imbalance.spread_bytes);
     let heavier = report.by_weight().into_iter().filter(|(_, peak)| near(peak.at_least_bytes));
-
     Some(Finding {
         severity: by_size(bytes),
         ranks: heavier.map(|(rank, _)| rank.rank).collect(),

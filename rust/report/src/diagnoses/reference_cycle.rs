@@ -7,8 +7,8 @@ use crate::evidence::{DeviceEvidence, Retention};
 use crate::model::{Finding, FindingCode, rounded};
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let growth = evidence.growth.iter().filter(|group| group.retention == Retention::Cycle);
-    let findings = growth.map(|group| {
+    let groups = evidence.growth.iter().filter(|group| group.retention == Retention::Cycle);
+    let findings = groups.map(|group| {
         let through = group.holder.map(|holder| format!(" through {}", holder.path)).unwrap_or_default();
         let message = format!(
             "Tensors from {} are caught in a reference cycle{through}. Only Python's collector releases them, \

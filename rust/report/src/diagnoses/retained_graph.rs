@@ -5,8 +5,8 @@ use crate::evidence::{DeviceEvidence, Retention};
 use crate::model::{Finding, FindingCode};
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let growth = evidence.growth.iter().filter(|group| group.retention == Retention::Graph);
-    let findings = growth.filter_map(|group| {
+    let groups = evidence.growth.iter().filter(|group| group.retention == Retention::Graph);
+    let findings = groups.filter_map(|group| {
         let (holder, rate) = (group.holder?, growth::rate(group, group.growth?));
         let opening = format!(
             "{} keeps the autograd graphs of earlier steps, and with them gains {rate} from {}.",

@@ -9,7 +9,7 @@ use memprof_format::tables::{HolderKind, HolderRow};
 use memprof_format::{Bytes, Device};
 
 use crate::advice::{WARNS_FROM, by_size, finding_at};
-use crate::evidence::{DeviceEvidence, Rise, StepsToGo};
+use crate::evidence::{DeviceEvidence, FloorRise, StepsToGo};
 use crate::model::{Finding, FindingCode, Ratio, Severity, rounded};
 use crate::words;
 
@@ -37,8 +37,8 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         return Vec::new();
     }
     let descriptors = evidence.host.descriptors.rise().filter(|rise| rise.steady >= FEW_DESCRIPTORS);
-    // Both must rise. The node's use alone may be another job's doing, and what the process has mapped alone may
-    // be a dataset in shared memory that is being read.
+    // Both must rise. The node's use alone may be another job's doing, and what the process has mapped alone
+    // may be a dataset in shared memory that is being read.
     let [mapped, used] =
         evidence.host.shared.each_ref().map(|trend| trend.rise().filter(|rise| rise.steady >= WARNS_FROM.0));
     let shared = mapped.and(used);
@@ -69,7 +69,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
                 .into();
         finding.bytes = shared.map(|rise| Bytes(rise.total));
         finding.severity = if rise.total >= MANY_DESCRIPTORS { Severity::Warning } else { Severity::Info };
-        (descriptors.map_or(0.0, Rise::per_step), shared.map_or(0.0, Rise::per_step))
+        (descriptors.map_or(0.0, FloorRise::per_step), shared.map_or(0.0, FloorRise::per_step))
     } else {
         return Vec::new();
     };
@@ -90,7 +90,6 @@ fn kept<'a>(evidence: &DeviceEvidence<'a>) -> Option<WorkerTensors<'a>> {
         let before = walks.iter().rfind(|rows| rows[0].batches < last[0].batches)?;
         let gained = (tensors(last) - tensors(before)) as f64 / (last[0].batches - before[0].batches) as f64;
         let overall = tensors(last) as f64 / last[0].batches.max(1) as f64;
-
         let is_growing = STILL_GAINING.is_reached(gained, overall) || tensors(last) >= WALKED_ITEMS;
         (is_growing && tensors(last) >= MIN_TENSORS).then(|| WorkerTensors {
             holder: last.iter().max_by_key(|row| row.blocks).unwrap_or(&last[0]),

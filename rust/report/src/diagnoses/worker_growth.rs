@@ -8,7 +8,8 @@ use crate::evidence::DeviceEvidence;
 use crate::model::{Finding, FindingCode, Ratio, Severity};
 use crate::words;
 
-/// A healthy worker also copies some of the interpreter's pages as it runs more of its code, but less than this.
+/// A healthy worker also copies some of the interpreter's pages as it runs more of its code, but less than
+/// this.
 const NOTABLE_IN_ONE: i64 = 16 << 20;
 /// A page that the rank writes to after the fork becomes the workers' own too. So a worker counts only if the
 /// rank's own rise is under this much of the worker's.
@@ -18,7 +19,6 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let Some(set) = evidence.host.worst_workers().filter(|_| evidence.device == Device::Cpu) else {
         return Vec::new();
     };
-
     let grew = set
         .workers
         .iter()

@@ -10,10 +10,12 @@ use super::holdings::Holding;
 use super::kept_growth::{FEW_BLOCKS, KeptGrowth};
 use crate::model::{Ratio, rounded_bytes};
 
-/// A holder of one block explains the growth from this size, and is otherwise only the latest step's variable.
-/// A walk is repeated when the rises have doubled, so it may have seen only half. A third leaves a margin.
+/// A holder of one block explains the growth from this size, and is otherwise only the latest step's
+/// variable. A walk is repeated when the rises have doubled, so it may have seen only half. A third leaves a
+/// margin.
 const ONE_BLOCK_EXPLAINS: Ratio = Ratio::new(1, 3);
-/// Where a stack leaves garbage, a variable is blamed instead from this many blocks. Fewer are the latest steps'.
+/// Where a stack leaves garbage, a variable is blamed instead from this many blocks. Fewer are the latest
+/// steps'.
 const OUTWEIGHS_GARBAGE: i64 = 4;
 
 /// What the stacks of one group have in common.
@@ -26,7 +28,7 @@ pub enum GroupKey<'a> {
 
 /// A stack that grows or leaves garbage, with what the walks found of its blocks.
 #[derive(Default)]
-pub struct Candidate<'a> {
+pub struct GrowingStack<'a> {
     pub growth: Option<(&'a GrowthRow, KeptGrowth<'a>)>,
     pub collected: Option<&'a CollectedRow>,
     pub holdings: Vec<Holding<'a>>,
@@ -43,7 +45,7 @@ pub struct GroupMember<'a> {
     pub holder: Option<&'a HolderRow>,
 }
 
-impl<'a> Candidate<'a> {
+impl<'a> GrowingStack<'a> {
     /// The stack as a member of the group that it belongs to, or of each, if several roots share its blocks.
     pub fn members(&self, site: SiteId) -> Vec<(GroupKey<'a>, GroupMember<'a>)> {
         let (growth, kept) = self.growth.as_ref().map(|(row, kept)| (*row, kept)).unzip();

@@ -12,7 +12,7 @@ use memprof_format::tables::{
 use memprof_format::{Bytes, SiteId, Step};
 use rustc_hash::FxHashSet;
 
-use super::blame::{Candidate, GroupKey, GroupMember};
+use super::blame::{GroupKey, GroupMember, GrowingStack};
 use super::blocks::line_sums;
 use super::holdings::{self, Holding};
 use super::kept_growth::KeptGrowth;
@@ -26,7 +26,8 @@ const WARM_UP_STEPS: i64 = 2;
 const MOSTLY_COLLECTED: Ratio = Ratio::new(4, 5);
 /// A group is a retained graph if graphs have saved this much of it. The rest is the tensors that own them.
 const SAVED_BY_GRAPHS: Ratio = Ratio::new(1, 4);
-/// A holder only replaces its blocks if its total rose by less than this, relative to the growing stacks' part.
+/// A holder only replaces its blocks if its total rose by less than this, relative to the growing stacks'
+/// part.
 const ONLY_REPLACES: Ratio = Ratio::new(1, 4);
 
 /// Why a group's blocks stay alive.
@@ -107,21 +108,21 @@ pub fn find<'a>(
         kept.is_none_or(|(_, kept)| !kept.working_set_roots.contains(&&*holding.holder.root))
     });
 
-    let mut candidates = BTreeMap::<SiteId, Candidate<'a>>::new();
+    let mut stacks = BTreeMap::<SiteId, GrowingStack<'a>>::new();
     for (site, (row, kept)) in kept.into_iter().filter(|(_, (row, _))| row.state != GrowthState::Ended) {
-        candidates.entry(site).or_default().growth = Some((row, kept));
+        stacks.entry(site).or_default().growth = Some((row, kept));
     }
     for row in collected.iter().filter(|row| is_garbage(row)) {
-        candidates.entry(row.site).or_default().collected = Some(row);
+        stacks.entry(row.site).or_default().collected = Some(row);
     }
     for holding in &holdings {
-        if let Some(candidate) = holding.site.and_then(|site| candidates.get_mut(&site)) {
-            candidate.holdings.push(*holding);
+        if let Some(stack) = holding.site.and_then(|site| stacks.get_mut(&site)) {
+            stack.holdings.push(*holding);
         }
     }
 
     let mut members = BTreeMap::<_, Vec<_>>::new();
-    for (key, member) in candidates.iter().flat_map(|(site, candidate)| candidate.members(*site)) {
+    for (key, member) in stacks.iter().flat_map(|(site, stack)| stack.members(*site)) {
         members.entry(key).or_default().push(member);
     }
     let groups = members.into_iter().map(|(key, members)| group(key, members, sites));

@@ -14,7 +14,8 @@ use crate::read::SiteIndex;
 pub struct Holding<'a> {
     /// The first of the rows that were added up. They differ only in their sites and sizes.
     pub holder: &'a HolderRow,
-    /// The id under which the stack's growth is followed. `None` if the tap did not see the blocks being made.
+    /// The id under which the stack's growth is followed. `None` if the tap did not see the blocks being
+    /// made.
     pub site: Option<SiteId>,
     pub bytes: Bytes,
     pub blocks: i64,

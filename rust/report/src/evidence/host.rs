@@ -1,13 +1,12 @@
-//! How a rank's host figures moved over one segment: its descriptors, its shared memory, and the private memory
-//! of its data loaders' workers. Memory is bounded however many samples and workers there are.
+//! How a rank's host figures moved over one segment: its descriptors, its shared memory, and the private
+//! memory of its data loaders' workers. Memory is bounded however many samples and workers there are.
 
 use std::collections::BTreeMap;
 
 use memprof_format::tables::HostSampleRow;
 use memprof_format::{Bytes, Step};
 
-use super::Rise;
-use super::trend::Trend;
+use super::trend::{FloorRise, Trend};
 
 /// A set of workers is ended once it has this many. While training's workers persist the set would never end
 /// by itself, and each validation would add its own short-lived workers to it.
@@ -27,7 +26,7 @@ struct WorkerSet {
 
 /// How the private memory of each of a set of workers rose, and the parent's RSS meanwhile.
 pub struct WorkerSetRise {
-    pub workers: Vec<Rise>,
+    pub workers: Vec<FloorRise>,
     pub parent: i64,
 }
 
@@ -60,7 +59,6 @@ impl HostTrends {
             self.end_worker_set();
             self.workers.started = row.step;
         }
-
         let count = i64::try_from(row.workers.len()).unwrap_or(0);
         let settled = row.step.0.saturating_sub(self.workers.started.0) >= WARM_UP_BATCHES * count;
         for worker in &row.workers {
@@ -87,7 +85,7 @@ impl HostTrends {
     pub fn end_worker_set(&mut self) {
         let set = std::mem::take(&mut self.workers);
         let workers: Vec<_> = set.private.values().filter_map(Trend::rise).collect();
-        let weight = |workers: &[Rise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
+        let weight = |workers: &[FloorRise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
         if weight(&workers) > self.worst_workers.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers))
         {
             self.worst_workers =

@@ -23,4 +23,4 @@ pub use outlook::{ENDLESS, Outlook, StepsToGo};
 pub use samples::SampleTrends;
 pub use shortage::stranded_bytes;
 pub use spike::Spike;
-pub use trend::Rise;
+pub use trend::FloorRise;

@@ -19,7 +19,7 @@ pub struct Trend {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rise {
+pub struct FloorRise {
     pub steps: (Step, Step),
     pub total: i64,
     /// `total` without its largest jumps.
@@ -27,7 +27,7 @@ pub struct Rise {
     pub last: i64,
 }
 
-impl Rise {
+impl FloorRise {
     pub fn per_step(self) -> f64 {
         self.total as f64 / self.steps.1.0.saturating_sub(self.steps.0.0).max(1) as f64
     }
@@ -50,7 +50,7 @@ impl Trend {
 
     /// Measures the figure's floor, which at each sample is the least that it is from then on. So memory that
     /// is taken and given back is no rise.
-    pub fn rise(&self) -> Option<Rise> {
+    pub fn rise(&self) -> Option<FloorRise> {
         let (last_step, last) = self.last?;
         let (mut floor, mut first_step, mut jumps) = (last, last_step, Vec::new());
         for &(step, value) in self.points.iter().rev() {
@@ -61,7 +61,7 @@ impl Trend {
         }
         jumps.sort_unstable_by(|a, b| b.cmp(a));
         let steady = jumps.iter().skip(EXCUSED_JUMPS).fold(0, |sum: i64, jump| sum.saturating_add(*jump));
-        Some(Rise { steps: (first_step, last_step), total: last.saturating_sub(floor), steady, last })
+        Some(FloorRise { steps: (first_step, last_step), total: last.saturating_sub(floor), steady, last })
     }
 }
 
@@ -69,7 +69,7 @@ impl Trend {
 mod tests {
     use super::*;
 
-    fn rise(samples: i64, value: impl Fn(i64) -> i64) -> Rise {
+    fn rise(samples: i64, value: impl Fn(i64) -> i64) -> FloorRise {
         let mut trend = Trend::default();
         (0..samples).for_each(|step| trend.add(Step(step), value(step)));
         assert!(trend.points.len() <= MAX_POINTS);

@@ -1,8 +1,8 @@
 //! The one place where findings meet. A diagnosis reports all that it sees, and knows of no other.
 //!
 //! Here a finding is dropped if another says the same better (`superseded`), becomes a symptom if another is
-//! its cause (`symptoms`), or is united with its like (`unite`). Each rule runs in the narrowest scope that has
-//! what it needs: a device in a segment, a rank, or the run.
+//! its cause (`symptoms`), or is united with its like (`unite`). Each rule runs in the narrowest scope that
+//! has what it needs: a device in a segment, a rank, or the run.
 
 mod superseded;
 mod symptoms;

@@ -1,4 +1,5 @@
-//! Reads and diagnoses one rank, a segment at a time. A segment's evidence is dropped before the next is read.
+//! Reads and diagnoses one rank, a segment at a time. A segment's evidence is dropped before the next is
+//! read.
 
 use std::sync::Mutex;
 

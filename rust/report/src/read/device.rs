@@ -44,7 +44,7 @@ struct PhaseFold {
 }
 
 /// The highest peak whose blocks are known.
-struct ListedPeak {
+struct PeakWithBlocks {
     high: PeakBounds,
     held: PeakContents,
 }
@@ -53,7 +53,7 @@ struct ListedPeak {
 pub struct DeviceFold {
     row: Option<DeviceRow>,
     phases: BTreeMap<Phase, PhaseFold>,
-    listed: Option<ListedPeak>,
+    listed: Option<PeakWithBlocks>,
     allocator: Option<AllocatorSummary>,
     /// Retries and OOMs of the processes before the current one. torch counts them for each process.
     earlier_failures: (i64, i64),
@@ -103,7 +103,7 @@ impl DeviceFold {
         if let Some(peak) = peaks.iter().max_by_key(|peak| (peak.bytes, std::cmp::Reverse(peak.event)))
             && self.listed.as_ref().is_none_or(|listed| peak.bytes > listed.high.least)
         {
-            self.listed = Some(ListedPeak { high: high(peak), held: peak_contents(peak, sites) });
+            self.listed = Some(PeakWithBlocks { high: high(peak), held: peak_contents(peak, sites) });
         }
     }
 

@@ -1,4 +1,5 @@
-//! Turns a run's files into facts: each rank's part of the report, and each segment's rows. It judges nothing.
+//! Turns a run's files into facts: each rank's part of the report, and each segment's rows. It judges
+//! nothing.
 //!
 //! Tables that grow with the job's length are folded as they stream by, so memory does not grow with them.
 //! A damaged file costs its own rows and no others. Only `migrate` knows that older recordings lack columns.

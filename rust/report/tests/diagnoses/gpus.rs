@@ -50,9 +50,10 @@ fn growth_outside_the_allocator_counts_from_64_mib_beyond_two_jumps() {
 }
 
 #[test]
-fn other_processes_count_from_256_mib_and_warn_from_a_tenth_of_the_card() {
+fn other_processes_count_from_256_mib_and_warn_from_2_gib_or_a_tenth_of_the_card() {
     boundary("/other_processes", from(256 * MIB), beside_another_process);
     boundary("warning", above(16 * GIB / 10), beside_another_process);
+    boundary("warning", from(2 * GIB), |bytes| beside_another_process(bytes).card(80 * GIB));
 }
 
 /// Rank 0's GPU also lists `guests`.
@@ -82,4 +83,9 @@ fn ranks_on_their_own_gpus_and_a_model_that_is_spread_out_do_not_stray() {
     nothing(two_ranks(&[]));
     let layers = [block("init.py:3", Parameters, MIB), block("[backward]", Gradients, MIB)];
     nothing(two_ranks(&[(PID + 1, CONTEXT)]).on(Device::Cuda(0)).peak(Forward, &layers));
+}
+
+#[test]
+fn what_is_loaded_in_the_first_two_steps_is_no_growth() {
+    boundary("/growing", from(2), |first| outside(|step| CONTEXT + (step - first).clamp(0, 3) * 100 * MIB));
 }

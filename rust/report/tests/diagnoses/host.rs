@@ -99,3 +99,15 @@ fn a_worker_counts_from_16_mib_beyond_two_jumps_and_twice_the_ranks_rise() {
         workers(|step| step * 10 * MIB, |step| step / 10 * parent)
     });
 }
+
+#[test]
+fn a_rise_in_descriptors_warns_from_256_even_with_no_limit_in_sight() {
+    boundary("warning", from(256), |total| {
+        fit().on_cpu().host(|step, row| row.process.open_descriptors = Some(total * step / 19))
+    });
+}
+
+#[test]
+fn each_workers_first_two_batches_are_no_growth() {
+    boundary("worker-growth", from(4), |first| workers(|step| (step - first).clamp(0, 3) * 50 * MIB, |_| 0));
+}

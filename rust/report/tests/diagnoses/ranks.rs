@@ -4,7 +4,7 @@ use memprof_format::Category::{self, Activations, Inputs, Retained};
 use memprof_format::Phase::Forward;
 use memprof_format::tables::HolderKind;
 
-use crate::expect::{boundary, from, nothing, snapshot, up_to};
+use crate::expect::{above, boundary, from, nothing, snapshot, up_to};
 use crate::made_up::{KIB, MIB, MadeUp, STEPS, block, fit};
 
 pub const LINE: &str = "train.py:41";
@@ -74,7 +74,7 @@ fn a_gap_grows_if_it_has_doubled_over_two_steps() {
 
 #[test]
 fn a_rank_is_heavy_past_half_of_the_spread() {
-    boundary("on rank 1+2", from(50 * MIB + 1), |gap| {
+    boundary("on rank 1+2", above(50 * MIB), |gap| {
         uneven(|_| 100 * MIB).and(heavy(2, LIGHT, Retained, |_| gap))
     });
 }
@@ -85,5 +85,14 @@ fn a_line_is_named_before_a_label_from_a_fifth_of_the_gap() {
         let blocks = [block(LINE, Retained, bytes), block("[backward]", Retained, 100 * MIB - bytes)];
         let job = fit().rank(1).phase_peaks(Forward, |_| LIGHT + 100 * MIB);
         light(LIGHT).and(job.peak(Forward, &blocks).filled_to(LIGHT + 100 * MIB))
+    });
+}
+
+#[test]
+fn a_gap_follows_the_batch_if_more_than_half_of_it_is_the_steps() {
+    boundary("/batch_shape", above(200 * MIB), |inputs| {
+        let blocks = [block("[dataloader]", Inputs, inputs), block(LINE, Retained, 400 * MIB - inputs)];
+        let job = fit().rank(1).phase_peaks(Forward, |_| LIGHT + 400 * MIB);
+        light(LIGHT).and(job.peak(Forward, &blocks).filled_to(LIGHT + 400 * MIB))
     });
 }

@@ -1,10 +1,11 @@
 //! Measures how much of one stack's growth is kept.
 //!
 //! The recorder sees only a stack's live blocks, and those include its working set: what it makes anew in
-//! every step, or made once. A loader makes the inputs and the labels on one line. If the labels are kept, that
-//! line's live blocks are all the labels and one batch of inputs, which may well be the larger part. Likewise
-//! cuBLAS's workspace belongs to the first line that multiplies. The walks over Python's objects tell the two
-//! apart: a root whose count of blocks rises from walk to walk keeps them, and any other holds the working set.
+//! every step, or made once. A loader makes the inputs and the labels on one line. If the labels are kept,
+//! that line's live blocks are all the labels and one batch of inputs, which may well be the larger part.
+//! Likewise cuBLAS's workspace belongs to the first line that multiplies. The walks over Python's objects
+//! tell the two apart: a root whose count of blocks rises from walk to walk keeps them, and any other holds
+//! the working set.
 
 use std::collections::BTreeMap;
 
@@ -45,8 +46,8 @@ pub struct KeptGrowth<'a> {
 enum Sighting {
     /// Nothing that separates a working set: the growth is a few blocks that get larger, or is garbage.
     Inseparable,
-    /// An autograd graph keeps this. It includes the latest step's graph, which a walk finds under that step's
-    /// own variable, so there is no working set.
+    /// An autograd graph keeps this. It includes the latest step's graph, which a walk finds under that
+    /// step's own variable, so there is no working set.
     Graph(BlockTally),
     /// Variables that grow were seen to keep this.
     Variables(BlockTally, WorkingSet),
@@ -134,8 +135,8 @@ impl Sighting {
     fn working_set_roots(self, mut steady: HoldingsByRoot<'_>) -> Vec<&str> {
         match self {
             Self::Inseparable => steady.clear(),
-            // A walk looks for no garbage among the blocks of a stack whose gradients the model holds. With no
-            // other holder in sight, nothing is known of that stack, and so the model is not ruled out.
+            // A walk looks for no garbage among the blocks of a stack whose gradients the model holds. With
+            // no other holder in sight, nothing is known of that stack, and so the model is not ruled out.
             Self::WorkingSetOnly(_) => steady.retain(|_, holdings| {
                 let holder = holdings[0].holder;
                 holder.kind != HolderKind::Model || holder.root_kind == Some(RootKind::Batch)

@@ -16,6 +16,8 @@ use crate::words;
 const MAX_DEPTH: usize = 24;
 /// In one tree. The smallest nodes are taken together until the rest fit.
 const MAX_NODES: usize = 3000;
+/// In columns, of a line's source text.
+const MAX_TEXT_WIDTH: usize = 120;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum IcicleName<'a> {
@@ -102,7 +104,7 @@ impl<'a> IcicleNode<'a> {
                 IcicleName::Skipped => json!({"name": "..."}),
                 IcicleName::Line(place, function) => json!({
                     "name": words::place(place), "function": function,
-                    "text": words::shorten(&words::source(place, source), 120),
+                    "text": words::shorten(&words::source(place, source), MAX_TEXT_WIDTH),
                 }),
             };
             value["bytes"] = json!(node.bytes);

@@ -23,21 +23,21 @@ pub struct StageKey {
     pub name: String,
 }
 
-pub struct Timeline {
+pub struct StageTimeline {
     pub stage: StageKey,
     /// In the order of the rank's devices, each with whether some peak is only a lower bound.
     devices: Vec<(StepSeries, bool)>,
     host: StepSeries,
 }
 
-pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timeline> {
+pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<StageTimeline> {
     // As in the report, the Tuner's trials count only where there is nothing else.
     let only_tunes = rank.stages.iter().all(|stage| stage.is(StageKind::Tune));
     let mut kept = Vec::new();
     for segment in &reader.segments {
         let kind = segment.last::<SegmentRow>().map(|row| row.stage);
         if kind != Some(StageKind::Tune) || only_tunes {
-            kept.push(Timeline::read(rank, segment, words::stage(kind), buckets));
+            kept.push(StageTimeline::read(rank, segment, words::stage(kind), buckets));
             kept.sort_by_cached_key(|timeline| Reverse(timeline.peaks().and_then(|peaks| peaks.peak())));
             kept.truncate(MAX_STAGES);
         }
@@ -46,7 +46,7 @@ pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timel
     kept
 }
 
-impl Timeline {
+impl StageTimeline {
     fn read(rank: &RankReport, segment: &SegmentReader, name: String, buckets: usize) -> Self {
         let mut devices = vec![(StepSeries::new(buckets), false); rank.devices.len()];
         let index = |device: Device| rank.devices.iter().position(|known| known.device == device);
@@ -111,7 +111,7 @@ impl Timeline {
     }
 }
 
-pub fn of_device(stages: &[Timeline], index: usize) -> Value {
+pub fn of_device(stages: &[StageTimeline], index: usize) -> Value {
     list(stages.iter().filter_map(|stage| {
         let names = Phase::VARIANTS.iter().map(Phase::to_string).chain(GPU_COLUMNS.map(str::to_owned));
         let (series, bounded) = &stage.devices[index];
@@ -119,7 +119,7 @@ pub fn of_device(stages: &[Timeline], index: usize) -> Value {
     }))
 }
 
-pub fn of_host(stages: &[Timeline]) -> Value {
+pub fn of_host(stages: &[StageTimeline]) -> Value {
     list(
         stages
             .iter()

@@ -15,6 +15,10 @@ const MAX_LINES: usize = 10;
 const MAX_BLOCKS: usize = 10;
 const MAX_MODULES: usize = 16;
 const MAX_SIBLINGS: usize = 3;
+/// For a device that the rank does not train on.
+const MAX_LINES_ELSEWHERE: usize = 3;
+/// In columns. It leaves a block's row room for its shape and its type.
+const MAX_NAME_WIDTH: usize = 44;
 
 pub fn account(report: &Report, rank: &RankReport) -> String {
     let mut page = Page::default();
@@ -35,7 +39,7 @@ pub fn account(report: &Report, rank: &RankReport) -> String {
             held(&mut page, peak, &report.source);
             phases::of_device(&mut page, device);
         } else if let Some(rows) = &peak.held.by_line {
-            holders::lines(&mut page, rows, &report.source, 3, false);
+            holders::lines(&mut page, rows, &report.source, MAX_LINES_ELSEWHERE, false);
         }
         if device.device != Device::Cpu {
             ledger(&mut page, device, peak);
@@ -93,7 +97,7 @@ fn block(block: &LargeBlock) -> Vec<String> {
             let shape = block.shape.as_ref().map(|shape| format!(" {shape:?}")).unwrap_or_default();
             format!(
                 "{}{shape} {}",
-                words::shorten_start(name, 44),
+                words::shorten_start(name, MAX_NAME_WIDTH),
                 block.dtype.as_deref().unwrap_or_default()
             )
         }

@@ -10,6 +10,10 @@ use crate::words;
 
 const MAX_GPUS: usize = 8;
 const MAX_PROCESSES: usize = 3;
+/// In columns: a UUID's first group of eight digits, and an ellipsis.
+const UUID_WIDTH: usize = 11;
+/// In columns. It leaves a GPU's row room for its processes.
+const HOST_WIDTH: usize = 16;
 
 pub fn by_process(page: &mut Page, gpus: &[GpuReport]) {
     let Some(first) = gpus.first() else { return };
@@ -26,11 +30,15 @@ pub fn by_process(page: &mut Page, gpus: &[GpuReport]) {
     }
     let several_hosts = gpus.iter().any(|gpu| gpu.host != first.host);
     let rows = shown.iter().map(|gpu| {
-        let number = gpu
-            .index
-            .map_or_else(|| format!("MIG {}", words::shorten(&gpu.uuid, 11)), |index| index.to_string());
-        let host =
-            gpu.host.as_ref().filter(|_| several_hosts).map(|host| words::shorten_start(host, 16) + " ");
+        let number = gpu.index.map_or_else(
+            || format!("MIG {}", words::shorten(&gpu.uuid, UUID_WIDTH)),
+            |index| index.to_string(),
+        );
+        let host = gpu
+            .host
+            .as_ref()
+            .filter(|_| several_hosts)
+            .map(|host| words::shorten_start(host, HOST_WIDTH) + " ");
         let busy = [gpu.gpu_utilization, gpu.memory_utilization].map(words::share);
         [
             [

@@ -121,7 +121,8 @@ impl MadeUp {
         self
     }
 
-    /// The open walk finds `blocks` of the blocks of `site` at `path`. The root is `path` up to its first `[`.
+    /// The open walk finds `blocks` of the blocks of `site` at `path`. The root is `path` up to its first
+    /// `[`.
     pub fn holds(
         mut self,
         kind: HolderKind,
@@ -223,7 +224,8 @@ impl MadeUp {
         self.shortage(|row| row.reserved_bytes = Some(row.allocated_bytes + Bytes(bytes)))
     }
 
-    /// In `phase`, `fixed` bytes do not depend on the batch, and `scaling` bytes in blocks of up to `largest` do.
+    /// In `phase`, `fixed` bytes do not depend on the batch, and `scaling` bytes in blocks of up to `largest`
+    /// do.
     pub fn scales(mut self, phase: Phase, fixed: i64, scaling: i64, largest: i64) -> Self {
         self.rows.scaling.push(ScalingRow {
             device: self.device(),

@@ -7,7 +7,7 @@ use memprof_format::{Bytes, Device, Direction, Micros, Phase, Step};
 
 use super::{GIB, MadeUp, uuid};
 
-/// The size of every made-up GPU.
+/// The size of a made-up GPU, unless [`MadeUp::card`] says otherwise.
 const CARD: i64 = 16 * GIB;
 
 impl MadeUp {
@@ -88,6 +88,14 @@ impl MadeUp {
                 sample_time_us: Some(Micros(step)),
             });
             self.sample(device, step, &processes(step));
+        }
+        self
+    }
+
+    /// Gives the GPUs that have been sampled so far another size.
+    pub fn card(mut self, bytes: i64) -> Self {
+        for sample in &mut self.rows.gpu_samples {
+            sample.total_bytes = Some(Bytes(bytes));
         }
         self
     }
