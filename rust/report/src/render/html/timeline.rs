@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 
 use memprof_format::tables::{AllocatorRow, GpuSampleRow, HostSampleRow, PeakRow, PhaseRow, SegmentRow};
-use memprof_format::{Bytes, Device, Phase, RankReader, SegmentReader};
+use memprof_format::{Bytes, Device, Phase, RankReader, SegmentReader, StageKind};
 use serde_json::{Map, Value, json};
 use strum::{EnumCount, VariantArray};
 
+use super::series::StepSeries;
 use crate::model::RankReport;
-use crate::series::Series;
+use crate::words;
 
 /// A run can call `validate` a thousand times. Those with the highest peaks are drawn.
 pub const MAX_STAGES: usize = 6;
@@ -17,27 +18,26 @@ const GPU_COLUMNS: [&str; 3] = ["allocated", "reserved", "used"];
 const HOST_COLUMNS: [&str; 5] = ["rss", "workers", "pinned", "shm", "cgroup"];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stage {
+pub struct StageKey {
     pub segment: i32,
     pub name: String,
 }
 
-pub struct Timeline {
-    pub stage: Stage,
+pub struct StageTimeline {
+    pub stage: StageKey,
     /// In the order of the rank's devices, each with whether some peak is only a lower bound.
-    devices: Vec<(Series, bool)>,
-    host: Series,
+    devices: Vec<(StepSeries, bool)>,
+    host: StepSeries,
 }
 
-pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timeline> {
+pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<StageTimeline> {
     // As in the report, the Tuner's trials count only where there is nothing else.
-    let only_tunes = rank.stages.iter().all(|stage| stage.stage.as_deref() == Some("tune"));
+    let only_tunes = rank.stages.iter().all(|stage| stage.is(StageKind::Tune));
     let mut kept = Vec::new();
     for segment in &reader.segments {
-        let name =
-            segment.last::<SegmentRow>().map_or_else(|| "a stage".to_owned(), |row| row.stage.to_string());
-        if name != "tune" || only_tunes {
-            kept.push(Timeline::read(rank, segment, name, buckets));
+        let kind = segment.last::<SegmentRow>().map(|row| row.stage);
+        if kind != Some(StageKind::Tune) || only_tunes {
+            kept.push(StageTimeline::read(rank, segment, words::stage(kind), buckets));
             kept.sort_by_cached_key(|timeline| Reverse(timeline.peaks().and_then(|peaks| peaks.peak())));
             kept.truncate(MAX_STAGES);
         }
@@ -46,9 +46,9 @@ pub fn read(rank: &RankReport, reader: &RankReader, buckets: usize) -> Vec<Timel
     kept
 }
 
-impl Timeline {
+impl StageTimeline {
     fn read(rank: &RankReport, segment: &SegmentReader, name: String, buckets: usize) -> Self {
-        let mut devices = vec![(Series::new(buckets), false); rank.devices.len()];
+        let mut devices = vec![(StepSeries::new(buckets), false); rank.devices.len()];
         let index = |device: Device| rank.devices.iter().position(|known| known.device == device);
         segment.scan(|row: PhaseRow| {
             if let Some((series, bounded)) = index(row.device).map(|index| &mut devices[index]) {
@@ -74,7 +74,7 @@ impl Timeline {
                 devices[index].0.add(Phase::COUNT + 2, row.step, row.used_bytes);
             }
         });
-        let mut host = Series::new(buckets);
+        let mut host = StepSeries::new(buckets);
         segment.scan(|row: HostSampleRow| {
             let workers: Option<Bytes> = row.workers.iter().map(|worker| worker.pss_bytes).sum();
             let workers = workers.filter(|_| !row.workers.is_empty());
@@ -82,11 +82,11 @@ impl Timeline {
                 [row.process.rss_bytes, workers, row.pinned_bytes, row.shm_used_bytes, row.cgroup_used_bytes];
             figures.into_iter().enumerate().for_each(|(column, bytes)| host.add(column, row.step, bytes));
         });
-        Self { stage: Stage { segment: segment.number, name }, devices, host }
+        Self { stage: StageKey { segment: segment.number, name }, devices, host }
     }
 
     /// The peak of each step on the first device.
-    pub fn peaks(&self) -> Option<Series> {
+    pub fn peaks(&self) -> Option<StepSeries> {
         self.devices.first().map(|(series, _)| series.highest(0..Phase::COUNT))
     }
 
@@ -96,7 +96,7 @@ impl Timeline {
         }
     }
 
-    fn json(&self, series: &Series, bounded: bool, names: impl Iterator<Item = String>) -> Option<Value> {
+    fn json(&self, series: &StepSeries, bounded: bool, names: impl Iterator<Item = String>) -> Option<Value> {
         let columns = names.enumerate().map(|(index, name)| (name, series.column(index)));
         let columns: Map<_, _> = columns
             .filter(|(_, column)| !column.is_empty())
@@ -111,7 +111,7 @@ impl Timeline {
     }
 }
 
-pub fn of_device(stages: &[Timeline], index: usize) -> Value {
+pub fn of_device(stages: &[StageTimeline], index: usize) -> Value {
     list(stages.iter().filter_map(|stage| {
         let names = Phase::VARIANTS.iter().map(Phase::to_string).chain(GPU_COLUMNS.map(str::to_owned));
         let (series, bounded) = &stage.devices[index];
@@ -119,7 +119,7 @@ pub fn of_device(stages: &[Timeline], index: usize) -> Value {
     }))
 }
 
-pub fn of_host(stages: &[Timeline]) -> Value {
+pub fn of_host(stages: &[StageTimeline]) -> Value {
     list(
         stages
             .iter()

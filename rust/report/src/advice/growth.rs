@@ -1,0 +1,99 @@
+//! How findings describe growth: where it comes from, how fast it is, and where it is heading.
+
+use std::collections::BTreeSet;
+
+use memprof_format::tables::GrowthRow;
+use memprof_format::{Bytes, Device, Status};
+
+use super::{by_size, finding_at, variable_subject};
+use crate::evidence::{DeviceEvidence, ENDLESS, GrowthGroup, Outlook};
+use crate::model::{Finding, FindingCode, Ratio, Severity, rounded, rounded_bytes};
+use crate::words;
+
+/// A queue that is still filling looks like a leak, so a running job is told only when one of these holds:
+/// the growth has risen that many times, and has taken that share of the room that it had. The longer it
+/// has gone on, the less likely it is to have a bound.
+const URGENT: [(i64, Ratio); 3] = [(0, Ratio::new(1, 5)), (16, Ratio::new(1, 50)), (256, Ratio::new(0, 1))];
+
+/// "train.py:41", and how many other lines there are.
+pub fn lines(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
+    let places: BTreeSet<_> = group.sites.iter().map(|site| evidence.place(*site)).collect();
+    match places.len() - 1 {
+        0 => evidence.spell(group.sites[0]),
+        more => format!("{} and {}", evidence.spell(group.sites[0]), words::count(more, "more line")),
+    }
+}
+
+/// "12.0 MiB a step".
+pub fn rate(group: &GrowthGroup<'_>, growth: &GrowthRow) -> String {
+    if group.bytes_per_step < 1.0 {
+        return format!("less than a byte a {}", unit(growth));
+    }
+    format!("{} a {}", rounded_bytes(group.bytes_per_step), unit(growth))
+}
+
+/// A finding on a group, whose message begins with `opening` and goes on to say where the growth leads.
+pub fn finding(
+    code: FindingCode,
+    evidence: &DeviceEvidence<'_>,
+    group: &GrowthGroup<'_>,
+    opening: &str,
+    fix: String,
+) -> Finding {
+    let mut finding = Finding {
+        severity: by_size(group.bytes),
+        bytes: Some(group.bytes),
+        holder: group.path(),
+        message: opening.to_owned(),
+        fix,
+        subject: variable_subject(evidence, group.holder.map_or("", |holder| &holder.root)),
+        ..finding_at(code, evidence, Some(group.sites[0]))
+    };
+    let Some(growth) = group.growth else { return finding };
+    let per_step = rounded(group.bytes_per_step);
+    finding.figures.extend([
+        ("bytes_per_step", per_step),
+        ("blocks", group.blocks),
+        ("since_step", group.since.0),
+    ]);
+    let held = format!("{} in {}", group.bytes, words::count(group.blocks.max(1), "tensor"));
+    if group.is_cleared() {
+        finding.message = format!("{opening} It reaches {held} before the epoch's end clears it.");
+        return finding;
+    }
+    finding.message = format!("{opening} It has grown by {held} since step {}.", group.since);
+    // A dataset's cache stops growing once an epoch has touched all of it.
+    if group.is_in_a_dataset() && !growth.outlived_an_epoch {
+        finding.severity = Severity::Info;
+    }
+    if evidence.stage.status != Status::Oom {
+        add_outlook(evidence, growth, group.bytes, &mut finding);
+    }
+    finding
+}
+
+/// What a step is called on the growth's own clock.
+fn unit(growth: &GrowthRow) -> &'static str {
+    if growth.in_validation { "validation batch" } else { "step" }
+}
+
+fn add_outlook(evidence: &DeviceEvidence<'_>, growth: &GrowthRow, grown: Bytes, finding: &mut Finding) {
+    let Some(outlook) = Outlook::of(evidence, growth) else { return };
+    finding.figures.insert("steps_left", outlook.steps_left);
+    let proviso = match outlook.steps_left {
+        _ if outlook.fills_for_sure => "",
+        _ if outlook.fills_in_stage => ", unless an epoch's end clears it",
+        ..ENDLESS => ", which is past the stage's end",
+        _ => return,
+    };
+    let memory =
+        if evidence.device == Device::Cpu { "memory".to_owned() } else { evidence.device.to_string() };
+    let steps = words::about(outlook.steps_left, &format!("more {}", unit(growth)));
+    finding.message = format!("{} At that rate {memory} is full in {steps}{proviso}.", finding.message);
+    if outlook.fills_for_sure {
+        finding.severity = Severity::Warning;
+        finding.urgent = URGENT
+            .iter()
+            .any(|(rises, share)| growth.rises >= *rises && grown >= share.of(grown + outlook.room));
+    }
+}

@@ -1,0 +1,117 @@
+//! Says what the site ids of one segment mean: their lines, modules, phases and stacks.
+
+use std::sync::Arc;
+
+use memprof_format::tables::{SiteRow, StackRow};
+use memprof_format::{Phase, SegmentReader, SiteId, StackId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::model::{Label, Place, StackLine};
+
+const MAX_STACK: usize = 32;
+
+pub struct CallSite {
+    pub place: Place,
+    pub module: Arc<str>,
+    pub phase: Phase,
+    /// The label of the library code that did the work, where the line called some.
+    pub via: Option<Arc<str>>,
+    stack: Option<StackId>,
+    growth_site: Option<SiteId>,
+}
+
+impl CallSite {
+    pub fn is_work_of(&self, labels: &[Label]) -> bool {
+        self.place.is_work_of(self.via.as_deref(), labels)
+    }
+}
+
+/// A frame of a Python stack.
+pub struct SourceFrame {
+    pub place: Place,
+    pub function: Arc<str>,
+    parent: Option<StackId>,
+    /// The nearest frame in the user's own code: this one or a caller.
+    nearest_line: Option<StackId>,
+}
+
+pub struct SiteIndex {
+    by_id: FxHashMap<SiteId, CallSite>,
+    frames: FxHashMap<StackId, SourceFrame>,
+    /// Stands for a site whose row was in a damaged file.
+    lost: CallSite,
+}
+
+impl SiteIndex {
+    pub fn read(segment: &SegmentReader) -> Self {
+        let mut texts = FxHashSet::<Arc<str>>::default();
+        let mut share = |text: String| {
+            texts.get(text.as_str()).cloned().unwrap_or_else(|| {
+                let shared = Arc::<str>::from(text);
+                texts.insert(shared.clone());
+                shared
+            })
+        };
+        let (mut sites, mut frames) = (FxHashMap::default(), FxHashMap::default());
+        segment.scan(|row: SiteRow| {
+            let place =
+                Place { file: row.file.map(&mut share), line: row.line, label: row.label.map(&mut share) };
+            sites.insert(
+                row.site,
+                CallSite {
+                    place,
+                    module: share(row.module),
+                    phase: row.phase,
+                    via: row.via.map(&mut share),
+                    stack: row.stack,
+                    growth_site: row.growth_site,
+                },
+            );
+        });
+        segment.scan(|row: StackRow| {
+            let place = Place { file: Some(share(row.file)), line: Some(row.line), label: None };
+            // Ids only fall along these links, so that a corrupt file cannot make a walk endless.
+            let parent = row.parent.filter(|parent| *parent < row.stack);
+            let nearest_line = row.line_frame.filter(|line| *line <= row.stack);
+            frames.insert(
+                row.stack,
+                SourceFrame { place, function: share(row.function), parent, nearest_line },
+            );
+        });
+        let lost = Place { file: None, line: None, label: Some("lost with a damaged file".into()) };
+        Self {
+            by_id: sites,
+            frames,
+            lost: CallSite {
+                place: lost,
+                module: "".into(),
+                phase: Phase::Setup,
+                via: None,
+                stack: None,
+                growth_site: None,
+            },
+        }
+    }
+
+    pub fn site(&self, id: SiteId) -> &CallSite {
+        self.by_id.get(&id).unwrap_or(&self.lost)
+    }
+
+    /// The id under which the `growth` and `collected` tables follow this site's blocks. Sites with the
+    /// same lines in their stacks share one, whatever their phases and modules.
+    pub fn growth_site(&self, id: SiteId) -> SiteId {
+        self.site(id).growth_site.unwrap_or(id)
+    }
+
+    /// As [`Self::lines`], for a finding.
+    pub fn stack(&self, id: SiteId) -> Vec<StackLine> {
+        let line = |frame: &SourceFrame| frame.place.stack_line(&frame.function);
+        self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
+    }
+
+    /// The site's line, and then each line that called it.
+    pub fn lines(&self, site: &CallSite) -> impl Iterator<Item = &SourceFrame> {
+        let line_of = |stack: Option<StackId>| self.frames.get(&self.frames.get(&stack?)?.nearest_line?);
+        std::iter::successors(line_of(site.stack), move |frame| line_of(frame.parent))
+    }
+}
