@@ -52,7 +52,7 @@ class Tagger:
         self._slots: list[quick_tags.Slot] = []
         self._gradient_owners: dict[str, _native.Owner] = {}
         self._quick_gradients = quick_tags.Gradients(recorder, optimizers)
-        self._quick_batches = quick_tags.Batches(recorder)
+        self._quick_batches = quick_tags.Inputs(recorder)
         self._untracked: dict[Category, int] = {}
         self.batch_bytes = 0
         self._steps = 0

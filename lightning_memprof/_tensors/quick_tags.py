@@ -80,7 +80,7 @@ def gradient_of(parameter: torch.Tensor | None) -> torch.Tensor | None:
     return parameter.grad if parameter is not None and parameter.is_leaf else None
 
 
-class Batches:
+class Inputs:
     """For a tensor, or a plain tuple, list or dict of tensors."""
 
     def __init__(self, recorder: _native.Recorder) -> None:

@@ -94,8 +94,8 @@ def test_labels_that_something_unseen_keeps_are_not_put_down_to_the_inputs(tmp_p
     report = train(tmp_path, "cpu", batches("cpu"), lambda kept, _, x, y: hidden.append(y))
     leak = found(report, "leak")
     assert (leak["holder"], leak["figures"]["bytes_per_step"]) == (None, LABELS)
-    # With no holder to go by, neither the first step's nor the latest are known to be kept.
-    assert leak["bytes"] == (STEPS - 2) * LABELS
+    # A variable still holds the latest step's, so with no holder to go by those are not known to be kept.
+    assert leak["bytes"] == (STEPS - 1) * LABELS
 
 
 @pytest.mark.parametrize(

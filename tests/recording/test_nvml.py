@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import planted
 import pytest
-from product import MIB, SUPPORT, cli, device, merge, table
+from product import MIB, cli, device, merge, search_path, table
 
 from lightning_memprof import _native
 from lightning_memprof._core.identity import Identity
@@ -102,7 +103,11 @@ def test_the_ledger_is_of_the_gpu_with_the_devices_uuid_and_adds_up(tmp_path):
 
 def test_another_rank_on_the_card_is_not_another_process(tmp_path, monkeypatch):
     call = f"import test_nvml; test_nvml.pretend_rank({str(tmp_path)!r}, 'fake-2', 1, 2)"
-    with subprocess.Popen([sys.executable, "-c", call], cwd=SUPPORT) as peer:
+    with subprocess.Popen(
+        [sys.executable, "-c", call],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"PYTHONPATH": search_path()},
+    ) as peer:
         monkeypatch.setenv("FAKE_NVML_PEER", str(peer.pid))
         pretend_rank(tmp_path, "fake-1", 0, 2)
     report = merge(tmp_path)

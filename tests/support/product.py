@@ -61,16 +61,20 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+def search_path(*first):
+    """A PYTHONPATH for a process that imports the modules beside this one."""
+    return os.pathsep.join(filter(None, [*map(str, first), str(SUPPORT), os.environ.get("PYTHONPATH")]))
+
+
 def start(script, *arguments, **options):
     return start_python(SCENARIOS / script, *arguments, **options)
 
 
 def start_python(*arguments, env=None, path=(), **options):
     loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    path = os.pathsep.join(filter(None, [*map(str, path), str(SUPPORT), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | loopback | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | (env or {}),
+        env=os.environ | loopback | {"PYTHONPATH": search_path(*path), "OMP_NUM_THREADS": "1"} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

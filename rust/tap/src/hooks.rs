@@ -33,7 +33,7 @@ pub fn install() -> &'static Hooks {
             Hooks {
                 cpu: (CPU_DELETE.patch(imports, cpu_delete as CpuDelete as usize))
                     .and_then(|()| CPU_NEW.patch(imports, cpu_new as CpuNew as usize)),
-                cuda: REPORT.patch(imports, report as Report as usize),
+                cuda: REPORT.patch(imports, report as ReportUsage as usize),
                 transfers: runtime::install(imports),
             }
         }
@@ -77,7 +77,7 @@ impl TorchDevice {
     }
 }
 
-type Report = unsafe extern "C-unwind" fn(*mut c_void, i64, usize, usize, TorchDevice);
+type ReportUsage = unsafe extern "C-unwind" fn(*mut c_void, i64, usize, usize, TorchDevice);
 type ReportFailure = unsafe extern "C-unwind" fn(i64, usize, usize, TorchDevice);
 type CpuFailed = unsafe extern "C-unwind" fn(*mut c_void, usize);
 type CpuNew = unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, usize);
@@ -98,7 +98,7 @@ unsafe extern "C-unwind" fn report(
         });
     }
     // SAFETY: `patch` stored the address of the function that has this signature.
-    unsafe { REPORT.original::<Report>()(block, change, allocated, reserved, device) }
+    unsafe { REPORT.original::<ReportUsage>()(block, change, allocated, reserved, device) }
 }
 
 unsafe extern "C-unwind" fn cpu_new(this: *mut c_void, block: *mut c_void, size: usize) {

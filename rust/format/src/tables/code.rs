@@ -20,7 +20,7 @@ pub struct SiteRow {
     /// The label of the library code that did the work, where a line called it: `logging`, say.
     pub via: Option<String>,
     /// The site under whose id this one's growth is followed: the first that had the same lines in its
-    /// stack, in any phase and module. Null in recordings that followed each site by itself.
+    /// stack and the same module, in any phase. Null in recordings that followed each site by itself.
     pub growth_site: Option<SiteId>,
 }
 

@@ -69,7 +69,7 @@ impl Line {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RunId(pub u64);
 
-struct Run {
+struct OpenRun {
     id: RunId,
     line: Line,
     figures: Vec<Figures>,
@@ -81,7 +81,7 @@ struct Run {
 pub struct Gauge {
     tap: Option<(Arc<Listener>, Subscription)>,
     last: Vec<Stat>,
-    open: Vec<Run>,
+    open: Vec<OpenRun>,
     begun: u64,
     /// Whether a freed block has ever been seen waiting for another stream.
     blocks_wait: bool,
@@ -158,7 +158,7 @@ impl Gauge {
     pub fn begin(&mut self, line: &Line) -> RunId {
         self.begun += 1;
         let alone = !self.open.iter().any(|run| run.line.is(line));
-        self.open.push(Run {
+        self.open.push(OpenRun {
             id: RunId(self.begun),
             line: line.clone(),
             figures: self.last.iter().map(|stat| Figures::at(stat.current)).collect(),
@@ -183,7 +183,7 @@ impl Gauge {
         self.remove(id);
     }
 
-    fn remove(&mut self, id: RunId) -> Option<Run> {
+    fn remove(&mut self, id: RunId) -> Option<OpenRun> {
         let mut run = self.open.remove(self.open.iter().rposition(|run| run.id == id)?);
         if run.net_from.is_some()
             && let Some(heir) = self.open.iter_mut().find(|other| other.line.is(&run.line))

@@ -74,7 +74,7 @@ impl GrowthGroup<'_> {
         self.holder.map(|holder| holder.path.clone())
     }
 
-    /// Whether `site` has one of the group's stacks, in whatever phase or module.
+    /// Whether `site` has one of the group's stacks, in whatever phase.
     pub fn includes(&self, site: SiteId) -> bool {
         self.sites.contains(&self.index.growth_site(site))
     }

@@ -1,6 +1,6 @@
 //! Brings what the walks over Python's objects found into the terms of the `growth` table.
 //!
-//! A walk reports blocks by their site, which tells phases and modules apart. Growth is followed by stack,
+//! A walk reports blocks by their site, which tells phases and library frames apart. Growth is followed by stack,
 //! under the id of one of the stack's sites. So the walks' rows of all those sites are added up.
 
 use memprof_format::tables::HolderRow;

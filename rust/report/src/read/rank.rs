@@ -12,7 +12,7 @@ use super::device::DeviceFold;
 use super::movement::UnmeasuredReasons;
 use super::nvml::NvmlFold;
 use super::stage::{self, StageRows};
-use super::{SampleObserver, SegmentFacts, SiteIndex, host};
+use super::{SampleObserver, SegmentFacts, SiteIndex, host, migrate};
 use crate::model::{DROPPED_NOTE, GPU_NOTE, HostMemory, RankReport, SourceText, StageReport};
 
 /// A rank's report, and what can only be finished once all ranks are known.
@@ -55,6 +55,7 @@ pub fn read_rank<'a, O: SampleObserver + Default>(
         if only_tunes || !facts.stage.is(StageKind::Tune) {
             fold.add_measurements(segment, &mut facts, &mut observer);
         }
+        migrate::join_first_turns(&mut facts);
         facts.training_device = fold.training_device();
         facts.devices =
             fold.devices.keys().copied().chain(facts.training_device).chain([Device::Cpu]).collect();

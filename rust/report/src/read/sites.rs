@@ -17,7 +17,7 @@ pub struct CallSite {
     /// The label of the library code that did the work, where the line called some.
     pub via: Option<Arc<str>>,
     stack: Option<StackId>,
-    growth_site: Option<SiteId>,
+    pub(super) growth_site: Option<SiteId>,
 }
 
 impl CallSite {
@@ -98,9 +98,13 @@ impl SiteIndex {
     }
 
     /// The id under which the `growth` and `collected` tables follow this site's blocks. Sites with the
-    /// same lines in their stacks share one, whatever their phases and modules.
+    /// same lines in their stacks and the same module share one, whatever their phases.
     pub fn growth_site(&self, id: SiteId) -> SiteId {
         self.site(id).growth_site.unwrap_or(id)
+    }
+
+    pub(super) fn follow_under(&mut self, id: SiteId, growth_site: SiteId) {
+        self.by_id.entry(id).and_modify(|site| site.growth_site = Some(growth_site));
     }
 
     /// As [`Self::lines`], for a finding.

@@ -38,6 +38,31 @@ fn growth_is_followed_by_stack() {
     );
 }
 
+#[test]
+fn a_recording_that_followed_sites_keeps_its_first_turn() {
+    let job = |first_site_made| {
+        let job = script()
+            .made(FIRST_TURN, first_site_made, EACH)
+            .made(LATER_TURNS, 19, EACH)
+            .grows(LATER_TURNS, EACH);
+        let job =
+            job.growth(|row| (row.first_step.0, row.grown_blocks, row.grown_bytes.0) = (1, 19, 19 * EACH));
+        let job = job.holds(Other, "kept[*]", FIRST_TURN, 1, EACH).holds(
+            Other,
+            "kept[*]",
+            LATER_TURNS,
+            19,
+            19 * EACH,
+        );
+        [FIRST_TURN, LATER_TURNS]
+            .into_iter()
+            .fold(job, |job, site| job.site(site, |row| row.growth_site = None))
+    };
+    assert_says("200.0 MiB in 20 tensors since step 0", job(1));
+    // A site that allocates in every turn is another layer.
+    assert_says("190.0 MiB in 19 tensors since step 1", job(20));
+}
+
 #[track_caller]
 fn assert_says(text: &str, job: MadeUp) {
     let found = findings(job);

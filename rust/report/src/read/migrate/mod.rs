@@ -3,6 +3,9 @@
 //! This is the only code that takes a holder's path apart. The paths below are those that 0.1.0 wrote, so
 //! they stay as they are whatever the Python package spells later.
 
+mod growth;
+
+pub use growth::join_first_turns;
 use memprof_format::tables::{HolderKind, HolderRow, RootKind, SegmentRow};
 use memprof_format::{Framework, StageKind};
 
