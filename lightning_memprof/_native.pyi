@@ -91,6 +91,9 @@ class Owner:
 
 class OwnerList:
     def __init__(self, owners: Sequence[Owner | None]) -> None: ...
+    def set(self, index: int, owner: Owner | None) -> None: ...
+    def missing(self, addresses: Sequence[int | None]) -> list[int]:
+        """The indices at which there is an address and no owner."""
 
 class Recorder:
     def __init__(
@@ -135,7 +138,9 @@ class Recorder:
         """Tags nothing, and returns False, unless each address has an owner and a block to itself."""
 
     def has_new_peak(self) -> bool: ...
-    def take_lost_owner(self) -> bool: ...
+    def take_lost_owners(self) -> list[tuple[Category, str | None]]:
+        """The category and the module of each parameter, buffer and optimizer state that was freed."""
+
     def set_untracked(self, device: str, size: int) -> None: ...
     def read_counters(self, device: str, current: int, peak: int) -> None: ...
     def read_allocator(self, device: str, sizes: Sequence[int], retries: int, ooms: int) -> int:

@@ -92,7 +92,7 @@ class SegmentRecorder:
 
     def measure_step(self) -> None:
         """Called just before a step ends."""
-        self.tagger.refresh_if_needed()
+        self.tagger.update()
         self.gpus.read_counters()
         self.gpus.read_allocators()
         self._host.update_if_due()

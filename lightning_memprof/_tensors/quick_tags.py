@@ -1,4 +1,4 @@
-"""The quick ways to tag what comes and goes in every step. Each says when it does not apply.
+"""The quick ways to tag what comes and goes in every step, for the tensors that they apply to.
 
 On a small model these are a large part of the profiler's cost, most of it in misses of the processor's
 cache. So they touch as few objects as they can.
@@ -7,14 +7,14 @@ cache. So they touch as few objects as they can.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._tensors import storages
+from lightning_memprof._tensors import storages, tags
 
 _MAX_BATCH_TENSORS = 64
 
@@ -33,31 +33,49 @@ class Slot(NamedTuple):
 
 
 class Gradients:
-    """For gradients that each have a block to themselves, as they did before."""
+    """The quick way is for gradients that each have a block to themselves."""
 
-    def __init__(self, recorder: _native.Recorder, optimizers: Callable[[], Sequence[Any]]) -> None:
+    def __init__(
+        self, recorder: _native.Recorder, general: tags.Tags, optimizers: Callable[[], Sequence[Any]]
+    ) -> None:
         self._recorder = recorder
+        self._general = general
         self._optimizers = optimizers
+        self._slots: Sequence[Slot] = []
+        self._by_name: dict[str, _native.Owner] = {}
         # The optimizers are about to read their parameters' gradients, so reading them first is
         # nearly free. The others are reached through their modules.
-        self._optimized: list[int] = []
+        self._optimized: list[int] | None = None
         self._others: list[Slot] = []
+        # The slots in that order, with None for a parameter that is in no module, and their owners.
+        self._ordered: list[Slot | None] = []
+        self._positions: dict[str, int] = {}
         self._owners = _native.OwnerList([])
 
-    def learn(self, slots: Sequence[Slot], owners: Mapping[str, _native.Owner]) -> None:
-        """`owners` has the gradients that have been seen, by name."""
-        self._optimized = list(map(id, self._parameters()))
-        by_identity = {id(slot.parameter()): slot for slot in slots}
-        optimized = [by_identity.pop(identity, None) for identity in self._optimized]
-        self._others = list(by_identity.values())
-        self._owners = _native.OwnerList(
-            [slot and owners.get(slot.gradient_name) for slot in (*optimized, *self._others)]
-        )
+    def learn(self, slots: Sequence[Slot]) -> None:
+        self._slots, self._optimized = slots, None
+        self._by_name.clear()
 
-    def tag(self) -> bool:
+    def forget(self, names: Iterable[str]) -> None:
+        """These gradients will be described anew."""
+        for name in names:
+            self._by_name.pop(name, None)
+            if name in self._positions:
+                self._owners.set(self._positions[name], None)
+
+    def tag(self) -> None:
+        if not self._tag_quickly():
+            self.tag_by_storage()
+
+    def tag_by_storage(self) -> None:
+        found = ((gradient_of(slot.parameter()), slot) for slot in self._slots)
+        named = ((each, slot.gradient_name, slot.path) for each, slot in found if each is not None)
+        self._general.tag_all("gradients", named, self._by_name)
+
+    def _tag_quickly(self) -> bool:
         parameters = self._parameters()
-        if list(map(id, parameters)) != self._optimized:
-            return False
+        if (identities := list(map(id, parameters))) != self._optimized:
+            self._order_slots(identities)
         try:
             addresses = [None if (each := one.grad) is None else each.data_ptr() for one in parameters]
             for slot in self._others:
@@ -65,7 +83,30 @@ class Gradients:
                 addresses.append(None if gradient is None else gradient.data_ptr())
         except (AttributeError, RuntimeError):
             return False
-        return self._recorder.tag_each(addresses, self._owners)
+        return self._recorder.tag_each(addresses, self._owners) or (
+            self._describe_new(addresses) and self._recorder.tag_each(addresses, self._owners)
+        )
+
+    def _order_slots(self, optimized: list[int]) -> None:
+        by_identity = {id(slot.parameter()): slot for slot in self._slots}
+        self._optimized = optimized
+        self._ordered = [by_identity.pop(identity, None) for identity in optimized]
+        self._others = list(by_identity.values())
+        self._ordered += self._others
+        self._positions = {slot.gradient_name: index for index, slot in enumerate(self._ordered) if slot}
+        self._owners = _native.OwnerList(
+            [slot and self._by_name.get(slot.gradient_name) for slot in self._ordered]
+        )
+
+    def _describe_new(self, addresses: list[int | None]) -> bool:
+        """Returns whether some gradients were seen for the first time, and all now have an owner."""
+        missing = self._owners.missing(addresses)
+        for index in missing:
+            slot = self._ordered[index]
+            if slot is None or type(gradient := gradient_of(slot.parameter())) is not torch.Tensor:
+                return False
+            self._owners.set(index, tags.owner("gradients", [(gradient, slot.gradient_name, slot.path)]))
+        return bool(missing)
 
     def _parameters(self) -> list[Any]:
         parameters = []

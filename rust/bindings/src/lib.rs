@@ -6,6 +6,7 @@
 mod leak_search;
 mod memlab;
 mod objects;
+mod owners;
 mod recorder;
 mod report;
 
@@ -53,7 +54,7 @@ fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
     let interpreter = Interpreter::find().map_err(runtime_error)?;
     STACKS.with_borrow_mut(|stacks| {
         let stacks = stacks.get_or_insert_with(|| Stacks::new(Some(interpreter)));
-        let innermost = stacks.capture(None).map(|id| stacks.node(id));
+        let innermost = stacks.capture(None, |_, _: &_| None).map(|id| stacks.node(id));
         let nodes = std::iter::successors(innermost, |node| node.parent.map(|id| stacks.node(id)));
         let frames = nodes.map(|node| (stacks.code(node.code), node.line));
         Ok(frames.map(|(code, line)| (code.file.clone(), code.function.clone(), line)).collect())
@@ -81,7 +82,9 @@ mod _native {
     #[pymodule_export]
     use super::objects::{instances_of, referrers};
     #[pymodule_export]
-    use super::recorder::{Owner, OwnerList, Recorder};
+    use super::owners::{Owner, OwnerList};
+    #[pymodule_export]
+    use super::recorder::Recorder;
     #[pymodule_export]
     use super::{alarm, hide_dispatch_mode, install_tap, observe, read_stack, summary};
     #[pymodule_export]

@@ -3,7 +3,6 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
@@ -14,38 +13,11 @@ use memprof_tap::Interpreter;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::owners::{Owner, OwnerList};
 use crate::runtime_error;
 
 pub fn parse<T: FromStr>(name: &str) -> PyResult<T> {
     name.parse().map_err(|_| PyValueError::new_err(format!("unknown name {name:?}")))
-}
-
-#[pyclass(frozen)]
-pub struct Owner(Arc<memprof_recorder::Owner>);
-
-#[pymethods]
-impl Owner {
-    #[new]
-    fn new(
-        category: &str,
-        name: String,
-        module: Option<String>,
-        shape: Option<Vec<i64>>,
-        dtype: Option<String>,
-    ) -> PyResult<Self> {
-        Ok(Self(Arc::new(memprof_recorder::Owner { category: parse(category)?, name, module, shape, dtype })))
-    }
-}
-
-#[pyclass(frozen)]
-pub struct OwnerList(Vec<Option<Arc<memprof_recorder::Owner>>>);
-
-#[pymethods]
-impl OwnerList {
-    #[new]
-    fn new(owners: Vec<Option<Bound<'_, Owner>>>) -> Self {
-        Self(owners.iter().map(|owner| Some(Arc::clone(&owner.as_ref()?.get().0))).collect())
-    }
 }
 
 /// `Identity` in `lightning_memprof/_core/identity.py`.
@@ -266,8 +238,9 @@ impl Recorder {
         self.with(|engine| engine.devices().has_new_peak())
     }
 
-    fn take_lost_owner(&self) -> PyResult<bool> {
-        self.with(|engine| engine.devices().take_lost_owner())
+    fn take_lost_owners(&self) -> PyResult<Vec<(String, Option<String>)>> {
+        let lost = self.with(|engine| engine.devices().take_lost_owners())?;
+        Ok(lost.iter().map(|owner| (owner.category.to_string(), owner.module.clone())).collect())
     }
 
     fn set_untracked(&self, device: &str, size: i64) -> PyResult<()> {

@@ -182,6 +182,11 @@ impl JournalReader {
         Ok(Some(end))
     }
 
+    /// For a journal that will not be sealed while it is read.
+    pub fn release(&mut self) {
+        self.bytes.release();
+    }
+
     /// The tables that have rows here, sorted.
     pub fn tables(&self) -> Vec<&str> {
         let mut names: Vec<_> = self.extents.iter().map(|extent| extent.table.as_str()).collect();

@@ -18,10 +18,12 @@ pub struct Piece {
 struct Open {
     start: u64,
     end: u64,
-    file: File,
+    path: PathBuf,
+    /// `None` if it is opened for each read.
+    file: Option<File>,
 }
 
-/// Keeps its files open, so that sealing cannot pull them away.
+/// Keeps its files open until it is [released](Self::release), so that sealing cannot pull them away.
 pub struct Joined {
     /// The first piece's.
     pub path: PathBuf,
@@ -44,10 +46,16 @@ impl Joined {
             if start > joined.length() {
                 joined.has_gap = true;
             } else if end > joined.length() {
-                joined.files.push(Open { start, end, file: File::open(path).map_err(Error::io(path))? });
+                let file = Some(File::open(path).map_err(Error::io(path))?);
+                joined.files.push(Open { start, end, path: path.to_owned(), file });
             }
         }
         Ok(joined)
+    }
+
+    /// Gives up the descriptors.
+    pub fn release(&mut self) {
+        self.files.iter_mut().for_each(|piece| piece.file = None);
     }
 
     pub fn length(&self) -> u64 {
@@ -59,8 +67,12 @@ impl Joined {
         let end = offset.saturating_add(length).min(self.length());
         let mut bytes = Vec::with_capacity(usize::try_from(end.saturating_sub(offset)).unwrap_or(0));
         for piece in &self.files {
-            let (at, mut file) = (offset + bytes.len() as u64, &piece.file);
+            let at = offset + bytes.len() as u64;
             if (piece.start..piece.end.min(end)).contains(&at) {
+                let mut file = match &piece.file {
+                    Some(file) => file,
+                    None => &File::open(&piece.path).map_err(Error::io(&piece.path))?,
+                };
                 file.seek(SeekFrom::Start(at - piece.start))
                     .and_then(|_| file.take(piece.end.min(end) - at).read_to_end(&mut bytes))
                     .map_err(Error::io(&self.path))?;

@@ -18,8 +18,12 @@ use crate::names::{FileName, PartId};
 use crate::phase_totals::{self, PhaseTotal, PhaseTotals};
 use crate::pieces::Piece;
 use crate::sealed::Sealed;
-use crate::tables::{PhaseRow, SegmentRow};
+use crate::tables::{self, PhaseRow, SegmentRow};
 use crate::{Error, Table, catch_panic};
+
+/// A rank can have thousands of journals, and only its latest can still be running and get sealed. The
+/// journals of this many segments are held open against that.
+const MAY_BE_RUNNING: usize = 8;
 
 /// The segments that one rank wrote.
 pub struct RankReader {
@@ -90,14 +94,15 @@ impl RankReader {
                 let path = file.path();
                 if let Some(name) = FileName::parse(&path) {
                     let number = name.id.segment;
-                    let new =
-                        || SegmentReader { number, parts: BTreeMap::new(), warnings: RefCell::default() };
-                    segments.entry(number).or_insert_with(new).add(path, name);
+                    segments.entry(number).or_insert_with(|| SegmentReader::empty(number)).add(path, name);
                 }
             }
         }
-        for segment in segments.values_mut() {
+        for (age, segment) in segments.values_mut().rev().enumerate() {
             segment.open_journals(max_frames);
+            if age >= MAY_BE_RUNNING {
+                segment.parts.values_mut().flat_map(|part| &mut part.journal).for_each(JournalReader::release);
+            }
         }
         Self { segments: segments.into_values().collect(), warnings }
     }
@@ -110,6 +115,27 @@ impl RankReader {
 }
 
 impl SegmentReader {
+    /// Opens one segment of a local rank's folder by its files' names, however many others there are.
+    pub fn open(folder: &Path, number: i32) -> Self {
+        let mut segment = Self::empty(number);
+        for id in (0..).map(|part| PartId { segment: number, part }) {
+            // The journal goes last when a part is sealed, so its Parquet files are looked for after it.
+            let names = std::iter::once(id.journal_name()).chain(tables::ALL.iter().map(|table| id.parquet_name(table.name)));
+            for path in names.map(|name| folder.join(name)).filter(|path| path.is_file()) {
+                FileName::parse(&path).into_iter().for_each(|name| segment.add(path.clone(), name));
+            }
+            if !segment.parts.contains_key(&id.part) {
+                break;
+            }
+        }
+        segment.open_journals(usize::MAX);
+        segment
+    }
+
+    fn empty(number: i32) -> Self {
+        Self { number, parts: BTreeMap::new(), warnings: RefCell::default() }
+    }
+
     fn add(&mut self, path: PathBuf, name: FileName) {
         let part = self.parts.entry(name.id.part).or_default();
         match name.table {

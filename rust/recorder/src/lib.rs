@@ -27,5 +27,5 @@ pub use leak_search::{FoundStorage, Holder, LeakSearch};
 pub use recorder::{Config, Fault, Recorder};
 pub use samplers::{HostFacts, NvmlConfig};
 pub use sites::{Location, Marker, MarkerKind, Rules};
-pub use tapped::Owner;
+pub use tapped::{Owner, Tag};
 pub use timeline::Position;

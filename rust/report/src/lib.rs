@@ -29,7 +29,7 @@ mod read;
 pub mod render;
 mod words;
 
-pub use cli::in_job::{alarm, summary};
+pub use cli::in_job::{StageSummary, alarm, summary};
 pub use merge::{ArrowTable, MergedRun, Progress, merge};
 pub use model::Report;
 pub use read::ReportError;

@@ -84,6 +84,7 @@ fn memory(frame: &mut Frame, job: RankPlan) -> Result<(), Error> {
             module: None,
             shape: None,
             dtype: None,
+            averaged: None,
         };
         blocks.extend((size > 0).then_some(group));
     }

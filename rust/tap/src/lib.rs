@@ -20,7 +20,7 @@ pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
 pub use python::Interpreter;
 pub use sinks::{Sink, Subscription, forks, observe, subscribe};
-pub use stacks::{CodeId, Function, Node, NodeId, Receiver, Stacks};
+pub use stacks::{CodeId, Function, Node, NodeId, PartOf, Receiver, Stacks};
 pub use system::{ThreadKind, thread_kind};
 
 /// Why the tap, or its stack reader, cannot work in this process.

@@ -11,8 +11,20 @@ use rustc_hash::FxHashMap;
 use crate::Interpreter;
 use crate::python::{CodeView, LineTable, RawFrame, Text, deaths};
 
-/// Bounds memory in programs that never stop making new stacks.
-const MAX_NODES: usize = 500_000;
+/// Some programs never stop making new stacks, as with recursion that depends on the data. Once there are
+/// this many frames, new stacks are shortened. With all that is kept for it, a frame takes about 500 bytes.
+const WHOLE_STACK_NODES: usize = 40_000;
+/// A large model has that many in its ordinary stacks, so the limit rises with each known receiver.
+const NODES_PER_RECEIVER: usize = 16;
+/// Shortened stacks may add this many frames. Only code that is generated without end gets that far.
+const SHORT_STACK_NODES: usize = 20_000;
+/// Each shortcut by address is begun afresh at this size, or at the limit on frames if that is higher.
+const MAX_SHORTCUTS: usize = 50_000;
+
+/// Says what a function is to the caller of [`Stacks::capture`]. A shortened stack keeps the innermost
+/// frame of each part, which is a number below 8, and no frame that has none.
+pub trait PartOf: FnMut(CodeId, &Function) -> Option<u8> {}
+impl<F: FnMut(CodeId, &Function) -> Option<u8>> PartOf for F {}
 
 /// A stack. Ids count from zero, and a parent's is lower than its child's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,7 +113,8 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    /// The name of the made-up frame that stands for stacks past the limit.
+    /// The names of the made-up frames at the root of a shortened stack, and of one that found no room at all.
+    pub const SHORTENED: &'static str = "<callers not kept>";
     pub const TOO_MANY: &'static str = "<too many stacks>";
 
     /// Without an interpreter, every stack is empty.
@@ -118,16 +131,16 @@ impl Stacks {
 
     /// The calling thread's stack, hung under `root`. That is `root` itself if it has no frames.
     #[inline]
-    pub fn capture(&mut self, root: Option<NodeId>) -> Option<NodeId> {
+    pub fn capture(&mut self, root: Option<NodeId>, part_of: impl PartOf) -> Option<NodeId> {
         let fingerprint = self.interpreter.as_ref().and_then(|python| python.fingerprint(self.watched));
         let Some(fingerprint) = fingerprint else { return root };
-        if self.deaths != deaths::count() || self.by_fingerprint.len() >= MAX_NODES {
+        if self.deaths != deaths::count() || self.by_fingerprint.len() >= MAX_SHORTCUTS.max(self.limit()) {
             self.forget_addresses();
         }
         if let Some(stack) = self.by_fingerprint.get(&(fingerprint, root)) {
             return *stack;
         }
-        let stack = self.walk(root);
+        let stack = self.walk(root, part_of);
         self.by_fingerprint.insert((fingerprint, root), stack);
         stack
     }
@@ -140,7 +153,7 @@ impl Stacks {
     }
 
     #[cold]
-    fn walk(&mut self, root: Option<NodeId>) -> Option<NodeId> {
+    fn walk(&mut self, root: Option<NodeId>, part_of: impl PartOf) -> Option<NodeId> {
         let interpreter = self.interpreter?;
         let mut frames = std::mem::take(&mut self.frames);
         interpreter.walk(self.watched, &mut frames);
@@ -152,10 +165,12 @@ impl Stacks {
         self.last.truncate(shared);
         let mut stack = self.last.last().map(|(_, node)| *node).or(root);
         for frame in frames.iter().rev().skip(shared) {
-            // SAFETY: the frame is from the walk above, and no Python code runs in this function.
-            let view = unsafe { interpreter.view(frame) };
-            let Some(node) = self.intern_frame(&interpreter, stack, frame, &view) else {
-                stack = Some(self.made_up(None, Self::TOO_MANY));
+            let node = self
+                .node_of(&interpreter, stack, frame)
+                .and_then(|node| self.intern_within(node, self.limit()));
+            let Some(node) = node else {
+                let short = self.shorten(&interpreter, &frames, root, part_of);
+                stack = Some(short.unwrap_or_else(|| self.made_up(None, Self::TOO_MANY)));
                 break;
             };
             self.last.push((*frame, node));
@@ -163,6 +178,44 @@ impl Stacks {
         }
         self.frames = frames;
         stack
+    }
+
+    /// Interns a few of `frames`, which are the calling thread's, innermost first.
+    fn shorten(
+        &mut self,
+        interpreter: &Interpreter,
+        frames: &[RawFrame],
+        root: Option<NodeId>,
+        mut part_of: impl PartOf,
+    ) -> Option<NodeId> {
+        const RECEIVER: u16 = 1 << 8;
+        let (mut kept, mut seen) = (Vec::new(), 0_u16);
+        for frame in frames {
+            let node = self.node_of(interpreter, None, frame)?;
+            let part = match node.receiver {
+                Some(Receiver::Known(_)) => RECEIVER,
+                _ => part_of(node.code, self.code(node.code)).map_or(0, |part| 1 << part),
+            };
+            if part & !seen != 0 {
+                kept.push(node);
+                seen |= part;
+            }
+        }
+        let root = self.made_up(root, Self::SHORTENED);
+        let limit = self.limit() + SHORT_STACK_NODES;
+        kept.iter()
+            .rev()
+            .try_fold(root, |parent, node| self.intern_within(Node { parent: Some(parent), ..*node }, limit))
+    }
+
+    /// Whether any stack has been shortened.
+    pub fn has_shortened(&self) -> bool {
+        self.made_up.contains_key(Self::SHORTENED)
+    }
+
+    /// How many frames whole stacks may take.
+    pub fn limit(&self) -> usize {
+        WHOLE_STACK_NODES + self.receivers.len() * NODES_PER_RECEIVER
     }
 
     /// Whether the calling thread has a frame of the watched code.
@@ -207,27 +260,30 @@ impl Stacks {
         &self.codes[id.0 as usize]
     }
 
-    /// `None` if the frame is new and there is no room for it.
-    fn intern_frame(
+    /// `frame` must be from this thread's latest walk. `None` if its function is new and there is no room.
+    fn node_of(
         &mut self,
         interpreter: &Interpreter,
         parent: Option<NodeId>,
         frame: &RawFrame,
-        view: &CodeView<'_>,
-    ) -> Option<NodeId> {
-        let full = self.nodes.len() >= MAX_NODES;
-        let known = self.code_at.get(&frame.code).filter(|id| self.code(**id).identity.view() == *view);
+    ) -> Option<Node> {
+        // SAFETY: no Python code has run since the walk, and none runs in this function.
+        let view = unsafe { interpreter.view(frame) };
+        let known = self.code_at.get(&frame.code).filter(|id| self.code(**id).identity.view() == view);
         let code = match known {
             Some(code) => *code,
-            None if full => return None,
-            None => self.intern_code(interpreter, frame.code, view),
+            None if self.nodes.len() >= self.limit() + SHORT_STACK_NODES => return None,
+            None => self.intern_code(interpreter, frame.code, &view),
         };
         let line = self.code(code).lines.line(frame.instruction).unwrap_or(view.first_line);
         let receiver = (frame.receiver != 0).then(|| {
             self.receivers.get(&frame.receiver).map_or(Receiver::Unknown, |id| Receiver::Known(*id))
         });
-        let node = Node { parent, code, line, receiver };
-        if full { self.node_ids.get(&node).copied() } else { Some(self.intern(node)) }
+        Some(Node { parent, code, line, receiver })
+    }
+
+    fn intern_within(&mut self, node: Node, limit: usize) -> Option<NodeId> {
+        if self.nodes.len() < limit { Some(self.intern(node)) } else { self.node_ids.get(&node).copied() }
     }
 
     fn intern_code(&mut self, interpreter: &Interpreter, address: usize, view: &CodeView<'_>) -> CodeId {
@@ -244,7 +300,7 @@ impl Stacks {
             });
             CodeId(last_index(&self.codes))
         });
-        if self.code_at.len() >= MAX_NODES {
+        if self.code_at.len() >= MAX_SHORTCUTS {
             self.code_at.clear();
         }
         self.code_at.insert(address, id);

@@ -133,6 +133,8 @@ pub struct BlockGroup {
     pub module: Option<String>,
     pub shape: Option<Vec<i64>>,
     pub dtype: Option<String>,
+    /// True where these are the smaller of very many blocks that differ, and `block_bytes` is their mean.
+    pub averaged: Option<bool>,
 }
 
 impl BlockGroup {

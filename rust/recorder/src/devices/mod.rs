@@ -6,8 +6,6 @@ mod meters;
 mod shortages;
 mod tally;
 
-use std::sync::Arc;
-
 use memprof_format::tables::{CapacityRow, DeviceRow, GpuSampleRow, Rows};
 use memprof_format::{Bytes, Category, Device};
 #[cfg(test)]
@@ -16,7 +14,7 @@ pub use meter::{AllocatorStats, RecentFigures, ReserveMark};
 pub use meters::Meters;
 
 use crate::sites::{Location, Site};
-use crate::tapped::{Owner, Tapped};
+use crate::tapped::{Tag, Tapped};
 use crate::timeline::Timeline;
 
 pub struct LiveBlock {
@@ -67,12 +65,12 @@ impl<'a> Devices<'a> {
     }
 
     /// Returns whether there is a block at `address`.
-    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) -> bool {
+    pub fn tag(&mut self, address: usize, owner: &Tag) -> bool {
         self.tapped().any(|tapped| tapped.tag(address, owner))
     }
 
     /// Tags all of the blocks, or else none: if an address has no block, or two are the same.
-    pub fn tag_each(&mut self, owners: &[(usize, &Arc<Owner>)]) -> bool {
+    pub fn tag_each(&mut self, owners: &[(usize, &Tag)]) -> bool {
         let mut addresses: Vec<_> = owners.iter().map(|(address, _)| *address).collect();
         addresses.sort_unstable();
         let mut is_block = |address| self.tapped().any(|tapped| tapped.block(address).is_some());
@@ -86,9 +84,9 @@ impl<'a> Devices<'a> {
         self.tapped().any(|tapped| tapped.peaks.has_pending())
     }
 
-    /// Whether a parameter, buffer or optimizer state has been freed since the last call.
-    pub fn take_lost_owner(&mut self) -> bool {
-        self.tapped().fold(false, |lost, tapped| std::mem::take(&mut tapped.lost_an_owner) | lost)
+    /// The parameters, buffers and optimizer state that have been freed since the last call.
+    pub fn take_lost_owners(&mut self) -> Vec<Tag> {
+        self.tapped().flat_map(|tapped| std::mem::take(&mut tapped.lost_owners)).collect()
     }
 
     /// Sets the bytes of the model's and the batch's tensors on `device` that no allocator reports.

@@ -82,7 +82,9 @@ impl Growth {
             let balance = slot(&mut self.balances, site.id.0.unsigned_abs());
             balance.changed = false;
             // Adopted blocks were there all along, whenever they are first seen.
-            if site.id == Site::BEFORE_RECORDING.id {
+            let was_adopted = site.id == Site::BEFORE_RECORDING.id;
+            // Most sites never hold a block at a batch's end, and need no track.
+            if was_adopted || (balance.live == Live::default() && !self.tracks.contains_key(&site)) {
                 continue;
             }
             let track = self.tracks.entry(site).or_default();

@@ -35,13 +35,20 @@ pub enum Scope {
 #[derive(Default)]
 pub struct GrowthSites {
     chains: FxHashMap<(Option<CallChain>, CodeId, i32), CallChain>,
+    /// Each chain's callers and innermost function.
+    links: Vec<(Option<CallChain>, CodeId)>,
     first_sites: FxHashMap<(Work, Scope, bool), SiteId>,
 }
 
 impl GrowthSites {
+    /// A function that calls itself counts once, or a leak there would be spread over every way down.
     pub fn chain(&mut self, caller: Option<CallChain>, function: CodeId, line: i32) -> CallChain {
-        let next = CallChain(self.chains.len());
-        *self.chains.entry((caller, function, line)).or_insert(next)
+        let recursion = caller.map(|caller| self.links[caller.0]).filter(|(_, inner)| *inner == function);
+        let caller = recursion.map_or(caller, |(outer, _)| outer);
+        *self.chains.entry((caller, function, line)).or_insert_with(|| {
+            self.links.push((caller, function));
+            CallChain(self.links.len() - 1)
+        })
     }
 
     /// The site that the new site `id` is followed under. Validation is kept apart, because it has

@@ -10,12 +10,12 @@ mod site;
 use std::sync::Arc;
 
 use growth_sites::{CallChain, GrowthSites, Scope, Work};
-use memprof_format::tables::{Rows, SiteRow, StackRow};
+use memprof_format::tables::{NoteRow, Rows, SiteRow, StackRow};
 use memprof_format::{Phase, SiteId, StackId};
-use memprof_tap::{CodeId, Interpreter, Node, NodeId, Receiver, Stacks, ThreadKind, thread_kind};
+use memprof_tap::{Interpreter, Node, NodeId, Receiver, Stacks, ThreadKind, thread_kind};
 use modules::Modules;
-use rules::Role;
 pub use rules::{Marker, MarkerKind, Rules};
+use rules::{Role, Roles};
 use rustc_hash::FxHashMap;
 pub use site::{GrowthSite, Location, Purpose, Site, slot};
 
@@ -55,8 +55,7 @@ impl Booking {
 
 pub struct Sites {
     stacks: Stacks,
-    rules: Rules,
-    roles: FxHashMap<CodeId, Role>,
+    roles: Roles,
     /// One for each of the stacks that has been looked at.
     bookings: Vec<Booking>,
     modules: Modules,
@@ -71,14 +70,15 @@ pub struct Sites {
     site_rows: Vec<SiteRow>,
     stack_rows: Vec<StackRow>,
     excerpts: Vec<Excerpt>,
+    has_noted_limit: bool,
 }
 
 impl Sites {
     pub(crate) fn new(interpreter: Option<Interpreter>, rules: Rules) -> Self {
         let mut sites = Self {
             stacks: Stacks::new(interpreter),
-            rules,
-            roles: FxHashMap::default(),
+            roles: Roles::new(rules),
+            has_noted_limit: false,
             bookings: Vec::new(),
             modules: Modules::default(),
             locations: FxHashMap::default(),
@@ -112,15 +112,13 @@ impl Sites {
 
     /// Notes the line that is about to begin backward, which on a GPU runs on another thread.
     pub(crate) fn begin_backward(&mut self) {
-        let stack = self.stacks.capture(None);
+        let stack = self.capture_under(None);
         (self.backward_line, self.backward_root) = (self.booking(stack).line_frame(), None);
     }
 
     /// Whether any stack so far has run through a marker with this label.
     pub fn has_seen(&self, label: &str) -> bool {
-        self.roles
-            .values()
-            .any(|role| matches!(role, Role::Marker(index) if self.rules.markers[*index].label == label))
+        self.roles.has_seen(label)
     }
 
     /// The locations, by the numbers that sites have for them.
@@ -136,12 +134,16 @@ impl Sites {
     pub(crate) fn take_rows(&mut self, rows: &mut Rows) -> Vec<Excerpt> {
         rows.sites = std::mem::take(&mut self.site_rows);
         rows.stacks = std::mem::take(&mut self.stack_rows);
+        if self.stacks.has_shortened() && !std::mem::replace(&mut self.has_noted_limit, true) {
+            let message = "The job made more different stacks than are kept, as recursion can. The later ones have their line and their module, and not their callers";
+            rows.notes.push(NoteRow { topic: NoteRow::LIMIT.to_owned(), message: message.to_owned() });
+        }
         std::mem::take(&mut self.excerpts)
     }
 
     /// Whether the calling thread is inside a module's call, and not for a data loader.
     pub(crate) fn is_in_a_model(&mut self) -> bool {
-        let stack = self.stacks.capture(None);
+        let stack = self.capture_under(None);
         self.stacks.is_in_watched_code() && self.booking(stack).label.as_deref() != Some("dataloader")
     }
 
@@ -168,7 +170,12 @@ impl Sites {
             ThreadKind::Collective => Some(self.stacks.made_up(None, COLLECTIVE_THREAD.0)),
             ThreadKind::Other => None,
         };
-        self.stacks.capture(root)
+        self.capture_under(root)
+    }
+
+    #[inline]
+    fn capture_under(&mut self, root: Option<NodeId>) -> Option<NodeId> {
+        self.stacks.capture(root, |code, function: &_| self.roles.part_in_booking(code, function))
     }
 
     pub(crate) fn of(&mut self, stack: Option<NodeId>, phase: Phase) -> Site {
@@ -271,7 +278,7 @@ impl Sites {
                 Some(thread.map_or(code.function.trim_matches(['<', '>']), |(_, label)| label).into());
             booking.communicates = thread == Some(COLLECTIVE_THREAD);
         }
-        match *self.roles.entry(node.code).or_insert_with(|| self.rules.role(&code.file, &code.function)) {
+        match self.roles.of(node.code, code) {
             Role::Line => {
                 let chain = self.growth.chain(booking.line.map(|(_, callers)| callers), node.code, node.line);
                 booking.line = Some((id, chain));
@@ -282,11 +289,11 @@ impl Sites {
             Role::Watcher => {
                 let mut callers =
                     std::iter::successors(node.parent, |caller| self.stacks.node(*caller).parent);
-                let wraps = |caller| matches!(self.roles[&self.stacks.node(caller).code], Role::Wrapper);
+                let wraps = |caller| self.roles.is_wrapper(self.stacks.node(caller).code);
                 booking.watched_from = callers.find(|caller| !wraps(*caller));
             }
             Role::Marker(index) => {
-                let marker = &self.rules.markers[index];
+                let marker = self.roles.marker(index);
                 booking.label = Some(marker.label.as_str().into());
                 booking.labelled_under_line = true;
                 booking.line = booking.line.filter(|_| marker.kind != MarkerKind::Starts);

@@ -1,5 +1,8 @@
 //! Says whose code a function is. The rules come from the caller, which knows torch and Lightning.
 
+use memprof_tap::{CodeId, Function};
+use rustc_hash::FxHashMap;
+
 /// How frames are booked.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
@@ -48,8 +51,48 @@ pub enum Role {
     Marker(usize),
 }
 
+/// The rules, with the role that they have given each function so far.
+pub struct Roles {
+    rules: Rules,
+    known: FxHashMap<CodeId, Role>,
+}
+
+impl Roles {
+    pub fn new(rules: Rules) -> Self {
+        Self { rules, known: FxHashMap::default() }
+    }
+
+    pub fn of(&mut self, code: CodeId, function: &Function) -> Role {
+        *self.known.entry(code).or_insert_with(|| self.rules.role(&function.file, &function.function))
+    }
+
+    /// The innermost line, label and start of a framework's work decide what a stack is booked to. Each
+    /// has a number here, so that a shortened stack keeps those frames.
+    pub fn part_in_booking(&mut self, code: CodeId, function: &Function) -> Option<u8> {
+        match self.of(code, function) {
+            Role::Line => Some(0),
+            Role::Marker(index) => Some(if self.marker(index).kind == MarkerKind::Starts { 1 } else { 2 }),
+            Role::Library | Role::Watcher | Role::Wrapper => None,
+        }
+    }
+
+    pub fn marker(&self, index: usize) -> &Marker {
+        &self.rules.markers[index]
+    }
+
+    pub fn is_wrapper(&self, code: CodeId) -> bool {
+        matches!(self.known.get(&code), Some(Role::Wrapper))
+    }
+
+    pub fn has_seen(&self, label: &str) -> bool {
+        self.known
+            .values()
+            .any(|role| matches!(role, Role::Marker(index) if self.marker(*index).label == label))
+    }
+}
+
 impl Rules {
-    pub(crate) fn role(&self, file: &str, function: &str) -> Role {
+    fn role(&self, file: &str, function: &str) -> Role {
         let marks = |marker: &Marker| {
             file.starts_with(&marker.path) && marker.function.as_ref().is_none_or(|name| name == function)
         };

@@ -4,19 +4,20 @@
 //! to equal it, and any difference is reported as unexplained rather than hidden in a line.
 
 mod blocks;
+mod census;
 #[cfg(test)]
 mod model_test;
+mod owner;
 mod peaks;
 mod scaling;
 mod totals;
 
-use std::sync::Arc;
-
-pub use blocks::Owner;
-use blocks::{Block, BlockKind, Blocks, Tag};
+use blocks::{Block, BlockKind, Blocks};
 use memprof_format::tables::ScalingRow;
 use memprof_format::{Bytes, Category, Device, Phase, Step};
+pub use owner::{Owner, Tag};
 use peaks::{Level, Peaks};
+use rustc_hash::FxHashSet;
 use scaling::Trace;
 pub use scaling::{BatchIndependent, is_split_by_batch};
 use totals::SiteTotals;
@@ -41,8 +42,8 @@ pub struct Tapped {
     /// How much of the total may be the doing of the traffic estimate.
     doubt: Bytes,
     pub untracked: Bytes,
-    /// A parameter, buffer or optimizer state was freed, so another has probably replaced it.
-    pub lost_an_owner: bool,
+    /// The parameters, buffers and optimizer state that were freed. Others have probably replaced them.
+    pub lost_owners: FxHashSet<Tag>,
 }
 
 impl Tapped {
@@ -168,10 +169,10 @@ impl Tapped {
         self.blocks.get(address).map(|block| block.kind.owner_category().is_none_or(|held| category < held))
     }
 
-    pub fn tag(&mut self, address: usize, owner: &Arc<Owner>) -> bool {
+    pub fn tag(&mut self, address: usize, owner: &Tag) -> bool {
         let wanted = self.wants_tag(address, owner.category);
         if wanted == Some(true) {
-            self.blocks.tag(address, Tag(Arc::clone(owner)));
+            self.blocks.tag(address, owner.clone());
         }
         wanted.is_some()
     }
@@ -201,10 +202,10 @@ impl Tapped {
         self.tracked -= size;
         self.totals.hold(block.kind.site, size, -1);
         self.growth.hold(block.kind.site.growth_site(), size, -1);
-        self.lost_an_owner |= matches!(
-            block.kind.owner_category(),
-            Some(Category::Parameters | Category::Buffers | Category::OptimizerState)
-        );
+        let is_state = |tag: &&Tag| {
+            matches!(tag.category, Category::Parameters | Category::Buffers | Category::OptimizerState)
+        };
+        self.lost_owners.extend(block.kind.tag.as_ref().filter(is_state).cloned());
         if let Some(collection) = collection {
             self.growth.collected.free(
                 block.kind.site.growth_site(),

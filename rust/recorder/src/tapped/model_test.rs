@@ -1,12 +1,11 @@
 //! Checks the peak logic against a naive model that copies the whole live set at every event.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use memprof_format::{Bytes, Category, Device, Micros, Phase, SiteId, Step};
 use proptest::prelude::*;
 
-use super::{Owner, Tapped};
+use super::{Owner, Tag, Tapped};
 use crate::Position;
 use crate::devices::Meter;
 use crate::growth::GrowthClock;
@@ -160,7 +159,7 @@ fn play(actions: &[Action]) -> (Naive, Rows) {
             }
             Action::Tag { address, category } => {
                 let owner = Owner { category, name: String::new(), module: None, shape: None, dtype: None };
-                meter.blocks().unwrap().tag(address, &Arc::new(owner));
+                meter.blocks().unwrap().tag(address, &Tag::new(owner));
                 if let Some(block) = naive.live.get(&address) {
                     naive.blocks[*block].tags.push((step, category));
                 }

@@ -5,12 +5,15 @@
 //! live set at the peak is what is live now and was born by then, plus what the log holds. In a
 //! steady state nothing is pending, and nothing is logged or listed.
 
+use std::sync::Arc;
+
 use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Device, Phase, Step};
 use rustc_hash::FxHashMap;
 use strum::{EnumCount, VariantArray};
 
 use super::blocks::{Block, BlockKind, Blocks};
+use super::census::Counted;
 use crate::sites::{Purpose, Site};
 
 /// The log is not worth pruning below this length.
@@ -27,8 +30,14 @@ pub struct Level {
     pub doubt: Bytes,
 }
 
-/// Kinds of blocks, each with its count.
-type Groups = Vec<((BlockKind, Category), i64)>;
+/// What was live at one moment.
+#[derive(Default)]
+struct LiveSet {
+    /// The blocks of earlier steps that outlive this one. All the moments of a step share them.
+    old: Arc<Vec<Counted>>,
+    /// The other kinds of blocks, each with its count.
+    others: FxHashMap<(BlockKind, Category), i64>,
+}
 
 struct Freed {
     block: Block,
@@ -40,7 +49,7 @@ struct ListedPeak {
     level: Level,
     step: Step,
     untracked: Bytes,
-    groups: Groups,
+    live: LiveSet,
     written: bool,
 }
 
@@ -52,7 +61,7 @@ pub struct Peaks {
     pending: [Option<Level>; Phase::COUNT],
     /// The moment of a request that failed in this step. It is listed as a peak is.
     failure: Option<Level>,
-    at_failure: Option<Groups>,
+    at_failure: Option<LiveSet>,
     latest_pending: Option<i64>,
     freed: Vec<Freed>,
     prune_at: usize,
@@ -126,14 +135,18 @@ impl Peaks {
 
     /// Lists the pending peaks. It may be called again in the same step, once more is known.
     pub fn list_pending(&mut self, blocks: &Blocks, untracked: Bytes) {
+        if !self.has_pending() {
+            return;
+        }
+        let old = Arc::new(blocks.list_old());
         if let Some(level) = self.failure {
-            self.at_failure = Some(self.live_at(level, blocks));
+            self.at_failure = Some(self.live_at(level, blocks, &old));
         }
         for (phase, level) in self.pending.into_iter().enumerate() {
             if let Some(level) = level {
-                let groups = self.live_at(level, blocks);
+                let live = self.live_at(level, blocks, &old);
                 self.worst[phase][self.slot()] =
-                    Some(ListedPeak { level, step: self.step, untracked, groups, written: false });
+                    Some(ListedPeak { level, step: self.step, untracked, live, written: false });
             }
         }
     }
@@ -166,28 +179,30 @@ impl Peaks {
         usize::from(self.step == Step(0))
     }
 
-    fn live_at(&self, level: Level, blocks: &Blocks) -> Groups {
+    fn live_at(&self, level: Level, blocks: &Blocks, old: &Arc<Vec<Counted>>) -> LiveSet {
         let unexplained =
             |size| ((BlockKind { size, site: Site::UNEXPLAINED, tag: None }, Category::Unexplained), 1);
         if level.unexplained < Bytes::ZERO {
             // We hold blocks that torch has released, and cannot tell which.
-            return vec![unexplained(level.bytes)];
+            return LiveSet {
+                others: FxHashMap::from_iter([unexplained(level.bytes)]),
+                ..LiveSet::default()
+            };
         }
-        let mut groups = FxHashMap::<_, i64>::default();
-        let mut count = |kind: &BlockKind, old, outlived_its_phase, blocks| {
-            *groups.entry((kind.clone(), category(kind, old, outlived_its_phase))).or_default() += blocks;
+        let mut others = FxHashMap::<_, i64>::default();
+        let mut count = |kind: &BlockKind, older_than_step, outlived_its_phase| {
+            *others
+                .entry((kind.clone(), category(kind, older_than_step, outlived_its_phase)))
+                .or_default() += 1;
         };
-        for (kind, blocks) in blocks.old() {
-            count(kind, true, true, blocks);
-        }
         for block in blocks.young().filter(|block| block.born <= level.event) {
-            count(&block.kind, false, true, 1);
+            count(&block.kind, false, true);
         }
         for freed in self.freed.iter().filter(|freed| freed.was_live_at(level.event)) {
-            count(&freed.block.kind, freed.block.born < self.step_opened, freed.outlived_its_phase, 1);
+            count(&freed.block.kind, freed.block.born < self.step_opened, freed.outlived_its_phase);
         }
-        let remainder = (level.unexplained > Bytes::ZERO).then(|| unexplained(level.unexplained));
-        groups.into_iter().chain(remainder).collect()
+        others.extend((level.unexplained > Bytes::ZERO).then(|| unexplained(level.unexplained)));
+        LiveSet { old: Arc::clone(old), others }
     }
 
     #[cfg(test)]
@@ -212,21 +227,34 @@ impl Freed {
     }
 }
 
-fn describe(groups: &Groups) -> Vec<BlockGroup> {
-    let blocks = groups.iter().map(|((kind, category), count)| {
-        let owner = kind.tag.as_ref().map(|tag| &*tag.0);
-        BlockGroup {
-            site: kind.site.id,
-            category: *category,
-            block_bytes: kind.size,
-            count: *count,
-            name: owner.map(|owner| owner.name.clone()),
-            module: owner.and_then(|owner| owner.module.clone()),
-            shape: owner.and_then(|owner| owner.shape.clone()),
-            dtype: owner.and_then(|owner| owner.dtype.clone()),
+fn describe(live: &LiveSet) -> Vec<BlockGroup> {
+    let (mut exact, mut groups) = (live.others.clone(), Vec::new());
+    for Counted { kind, count, averaged } in live.old.iter() {
+        let category = category(kind, true, true);
+        if *averaged {
+            let group = group(kind, category, *count);
+            groups.push(BlockGroup { name: None, shape: None, dtype: None, averaged: Some(true), ..group });
+        } else {
+            *exact.entry((kind.clone(), category)).or_default() += count;
         }
-    });
-    blocks.collect()
+    }
+    groups.extend(exact.iter().map(|((kind, category), count)| group(kind, *category, *count)));
+    groups
+}
+
+fn group(kind: &BlockKind, category: Category, count: i64) -> BlockGroup {
+    let owner = kind.tag.as_deref();
+    BlockGroup {
+        site: kind.site.id,
+        category,
+        block_bytes: kind.size,
+        count,
+        name: owner.map(|owner| owner.name.clone()),
+        module: owner.and_then(|owner| owner.module.clone()),
+        shape: owner.and_then(|owner| owner.shape.clone()),
+        dtype: owner.and_then(|owner| owner.dtype.clone()),
+        averaged: None,
+    }
 }
 
 impl ListedPeak {
@@ -239,7 +267,7 @@ impl ListedPeak {
             event: self.level.event,
             bytes: self.level.bytes,
             untracked_bytes: self.untracked,
-            blocks: describe(&self.groups),
+            blocks: describe(&self.live),
         }
     }
 }

@@ -11,6 +11,7 @@ use memprof_format::tables::ScalingRow;
 use memprof_format::{Bytes, Category, Device, Phase, Step};
 
 use super::blocks::{Block, BlockKind, Blocks};
+use super::census::Counted;
 use crate::sites::Purpose;
 use crate::timeline::Timeline;
 
@@ -86,12 +87,12 @@ struct WeightSized {
 }
 
 impl WeightSized {
-    fn new(device: Device, blocks: &Blocks, autocast: bool) -> Self {
+    fn new(device: Device, old: &[Counted], autocast: bool) -> Self {
         let (mut whole, mut half) = (Allowance::default(), Allowance::default());
-        for (kind, count) in
-            blocks.old().filter(|(kind, _)| kind.owner_category() == Some(Category::Parameters))
+        for &Counted { ref kind, count, .. } in
+            old.iter().filter(|each| each.kind.owner_category() == Some(Category::Parameters))
         {
-            let shape = kind.tag.as_ref().and_then(|tag| tag.0.shape.as_ref());
+            let shape = kind.tag.as_ref().and_then(|tag| tag.shape.as_ref());
             let elements = shape.map(|shape| shape.iter().product::<i64>()).filter(|elements| *elements > 0);
             let size = elements.map_or(kind.size.0, |elements| kind.size.0 / elements * elements);
             *whole.0.entry(Bytes(size)).or_default() += count;
@@ -143,7 +144,8 @@ impl Trace {
         if self.0.len() > MAX_FREED || !lives.iter().any(trained) {
             return Vec::new();
         }
-        let mut weights = WeightSized::new(device, blocks, independent.autocast);
+        let old = blocks.list_old();
+        let mut weights = WeightSized::new(device, &old, independent.autocast);
         for (block, _) in &lives {
             if block.step == now && block.kind.owner_category() == Some(Category::Gradients) {
                 weights.gradients.take(block.kind.size, device);
@@ -151,7 +153,7 @@ impl Trace {
         }
         // The fixed bytes, and the scaling ones.
         let mut level = [Bytes::ZERO; 2];
-        for (kind, count) in blocks.old() {
+        for &Counted { ref kind, count, .. } in &old {
             level[usize::from(weights.scales(kind, false))] += kind.size * count;
         }
         let mut changes = Vec::new();

@@ -61,6 +61,7 @@ impl MadeUpRank {
             module: None,
             shape: None,
             dtype: None,
+            averaged: None,
         };
         let of_a_module =
             [(Category::Parameters, 25), (Category::OptimizerState, 50), (Category::Activations, 100)];

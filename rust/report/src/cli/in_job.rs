@@ -2,14 +2,29 @@
 
 use std::path::Path;
 
-use memprof_format::Rank;
+use memprof_format::{Bytes, Rank};
 
 use crate::merge::merge_segment;
+use crate::model::Severity;
 use crate::render;
 
-/// A few lines on one stage of one rank, for the job to print. `detailed` adds annotated source.
-pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> String {
-    render::summary(&merge_segment(run_folder, rank, segment), run_folder, detailed)
+/// A few lines on one stage of one rank, with what tells whether they say more than an earlier stage's.
+pub struct StageSummary {
+    pub text: String,
+    pub peak: Option<Bytes>,
+    /// The same text for the same cause, for each finding that is worse than info.
+    pub problems: Vec<String>,
+}
+
+/// `detailed` adds annotated source.
+pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> StageSummary {
+    let report = merge_segment(run_folder, rank, segment);
+    let serious = report.findings.iter().filter(|finding| finding.severity > Severity::Info);
+    StageSummary {
+        text: render::summary(&report, run_folder, detailed),
+        peak: report.ranks.first().and_then(|rank| Some(rank.peak()?.at_least_bytes)),
+        problems: serious.map(|finding| format!("{} {:?} {:?}", finding.code, finding.holder, finding.stack.first())).collect(),
+    }
 }
 
 /// A warning for a running job, if it has a leak that will exhaust its memory.

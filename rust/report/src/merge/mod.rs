@@ -66,12 +66,11 @@ fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result
 /// Reports on one segment of one rank from inside the job. It goes by that rank's files alone, since the
 /// other ranks may still be writing.
 pub(crate) fn merge_segment(run_folder: &Path, rank: Rank, segment: i32) -> Report {
-    let reader = RankReader::open(&[run_folder.join(rank_folder(rank))]);
-    let segments = || reader.segments.iter().filter(|read| read.number == segment);
-    let SegmentRow { run_id, world_size, .. } = segments().find_map(SegmentReader::last).unwrap_or_default();
+    let reader = SegmentReader::open(&run_folder.join(rank_folder(rank)), segment);
+    let SegmentRow { run_id, world_size, .. } = reader.last().unwrap_or_default();
     let info = RunInfo { id: run_id, world_size, missing_ranks: Vec::new(), other_runs: Vec::new() };
     let source = Mutex::default();
-    let ranks = DiagnosedRank::read(rank, segments(), &source).into_iter().collect();
+    let ranks = DiagnosedRank::read(rank, [&reader], &source).into_iter().collect();
     let mut report = assemble(info, ranks, source, |_| None);
     if world_size > 1 {
         findings::drop_those_about_unread_ranks(&mut report.findings);

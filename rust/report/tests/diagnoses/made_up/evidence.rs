@@ -248,6 +248,7 @@ impl MadeUp {
             module: blocks.module.map(str::to_owned),
             shape: None,
             dtype: None,
+            averaged: None,
         });
         groups.collect()
     }

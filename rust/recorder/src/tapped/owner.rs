@@ -1,0 +1,78 @@
+//! The tensor that a block is the storage of.
+
+use std::cmp::Ordering;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use memprof_format::Category;
+
+#[derive(Debug, Hash)]
+pub struct Owner {
+    pub category: Category,
+    pub name: String,
+    /// `None` leaves the block with the module that allocated it.
+    pub module: Option<String>,
+    /// `None` for a block that several tensors share.
+    pub shape: Option<Vec<i64>>,
+    pub dtype: Option<String>,
+}
+
+/// An owner that many blocks can carry. Tags of equal owners are equal. They are compared by a digest,
+/// since that happens several times for each gradient in each step.
+#[derive(Clone, Debug)]
+pub struct Tag(Arc<Digested>);
+
+#[derive(Debug)]
+struct Digested {
+    owner: Owner,
+    whole: u64,
+    family: u64,
+}
+
+impl Tag {
+    pub fn new(owner: Owner) -> Self {
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let (whole, family) = (hasher.hash_one(&owner), hasher.hash_one((owner.category, &owner.module)));
+        Self(Arc::new(Digested { owner, whole, family }))
+    }
+
+    /// The same for all owners of one category in one module.
+    pub fn family(&self) -> u64 {
+        self.0.family
+    }
+}
+
+impl Deref for Tag {
+    type Target = Owner;
+
+    fn deref(&self) -> &Owner {
+        &self.0.owner
+    }
+}
+
+impl PartialEq for Tag {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.whole == other.0.whole
+    }
+}
+
+impl Eq for Tag {}
+
+impl PartialOrd for Tag {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Tag {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.whole.cmp(&other.0.whole)
+    }
+}
+
+impl Hash for Tag {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.whole.hash(state);
+    }
+}
