@@ -28,7 +28,9 @@ def instances_of(kind: type[_T], /) -> list[_T]: ...
 def read_stack() -> list[tuple[str, str, int]]:
     """The caller's frames as the tap reads them, innermost first: file, function and line."""
 
-def summary(run_folder: str, rank: int, segment: int, detailed: bool) -> str: ...
+def summary(run_folder: str, rank: int, segment: int, detailed: bool) -> tuple[str, int | None, list[str]]:
+    """Its text, its peak, and a key for each finding that is worse than info."""
+
 def alarm(run_folder: str, rank: int, segment: int) -> str | None:
     """A warning, if what the segment has written so far shows a leak that will exhaust memory."""
 

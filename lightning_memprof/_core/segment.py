@@ -148,7 +148,7 @@ class Segment:
                 self.identity.global_rank,
                 self.recorder.native.segment,
                 self._detailed,
-            )
+            )[0]
         except BaseException as error:
             _faults.raise_if_the_jobs_own(error)
             _faults.warn(f"its summary could not be made: {error}")

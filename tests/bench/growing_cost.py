@@ -3,8 +3,9 @@
     python tests/bench/growing_cost.py [--scales 1 10] [--jobs KeptLabels Stages]
 
 Each job runs with the callback and without, in processes of their own and on a GPU if there is one.
-Times are CPU time that the callback adds to a step, or to a stage. "Early" is the second and third tenths
-of the run, since the first has the start-up, and "late" the last two.
+The figures are what the callback adds to a step, or to a stage. "Early" CPU time is the median of the second
+to fourth tenths of the run, since the first has the start-up, and "late" that of the last three. Wall time
+is the mean of the whole run. Bytes are written for a step in each half. MiB is the highest resident size.
 """
 
 import argparse
@@ -19,19 +20,36 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from product import MIB, run
 from scenarios.costly import JOBS
 
+HEADS = ("scale", "steps", "alone ms", "early +ms", "late +ms", "wall +ms", "B early", "B late", "+MiB")
 
-def row(job, scale):
+
+def figures(job, scale):
     with tempfile.TemporaryDirectory() as folder:
         alone = json.loads(run("costly.py", job, folder, scale, "unprofiled").stdout)
         ours = json.loads(run("costly.py", job, folder, scale).stdout)
-    base = statistics.median(alone["seconds"])
-    early, late = (statistics.mean(ours["seconds"][part]) - statistics.mean(alone["seconds"][part]) for part in (slice(1, 3), slice(8, 10)))
-    disk, half = ours["disk_bytes"], ours["steps"] // 2
+    added = [with_us - without for with_us, without in zip(ours["seconds"], alone["seconds"], strict=True)]
     wall = (ours["wall_seconds"] - alone["wall_seconds"]) / ours["steps"]
-    return (
-        f"{job:18}{scale:>6g}{ours['steps']:>8}{base * 1e3:>10.2f}{early * 1e3:>10.2f}{late * 1e3:>10.2f}{wall * 1e3:>10.2f}"
-        f"{disk[4] // half:>10}{(disk[9] - disk[4]) // half:>10}{(ours['resident_bytes'] - alone['resident_bytes']) / MIB:>10.1f}"
+    times = (
+        statistics.median(alone["seconds"]),
+        statistics.median(added[1:4]),
+        statistics.median(added[7:]),
+        wall,
     )
+    disk, half = ours["disk_bytes"], ours["steps"] // 2
+    resident = (ours["resident_bytes"] - alone["resident_bytes"]) / MIB
+    milliseconds = (f"{seconds * 1e3:.2f}" for seconds in times)
+    return (
+        f"{scale:g}",
+        ours["steps"],
+        *milliseconds,
+        disk[4] // half,
+        (disk[9] - disk[4]) // half,
+        f"{resident:.1f}",
+    )
+
+
+def show(name, cells):
+    print(f"{name:18}", *(f"{cell:>10}" for cell in cells), flush=True)
 
 
 def main():
@@ -39,11 +57,10 @@ def main():
     parser.add_argument("--scales", type=float, nargs="+", default=[1, 10])
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     options = parser.parse_args()
-    print(f"{'':32}{'ms a step':>10}{'ms added':>20}{'':10}{'disk B a step':>20}{'MiB':>10}")
-    print(f"{'job':18}{'scale':>6}{'steps':>8}{'alone':>10}{'early':>10}{'late':>10}{'wall':>10}{'1st half':>10}{'2nd half':>10}{'added':>10}")
+    show("job", HEADS)
     for job in options.jobs:
         for scale in options.scales:
-            print(row(job, scale), flush=True)
+            show(job, figures(job, scale))
 
 
 if __name__ == "__main__":

@@ -63,8 +63,16 @@ fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
 
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
-fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32, detailed: bool) -> String {
-    py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment, detailed))
+fn summary(
+    py: Python<'_>,
+    run_folder: PathBuf,
+    rank: i32,
+    segment: i32,
+    detailed: bool,
+) -> (String, Option<i64>, Vec<String>) {
+    let summary =
+        py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment, detailed));
+    (summary.text, summary.peak.map(|bytes| bytes.0), summary.problems)
 }
 
 #[pyfunction]

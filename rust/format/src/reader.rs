@@ -101,7 +101,11 @@ impl RankReader {
         for (age, segment) in segments.values_mut().rev().enumerate() {
             segment.open_journals(max_frames);
             if age >= MAY_BE_RUNNING {
-                segment.parts.values_mut().flat_map(|part| &mut part.journal).for_each(JournalReader::release);
+                segment
+                    .parts
+                    .values_mut()
+                    .flat_map(|part| &mut part.journal)
+                    .for_each(JournalReader::release);
             }
         }
         Self { segments: segments.into_values().collect(), warnings }
@@ -120,9 +124,12 @@ impl SegmentReader {
         let mut segment = Self::empty(number);
         for id in (0..).map(|part| PartId { segment: number, part }) {
             // The journal goes last when a part is sealed, so its Parquet files are looked for after it.
-            let names = std::iter::once(id.journal_name()).chain(tables::ALL.iter().map(|table| id.parquet_name(table.name)));
+            let names = std::iter::once(id.journal_name())
+                .chain(tables::ALL.iter().map(|table| id.parquet_name(table.name)));
             for path in names.map(|name| folder.join(name)).filter(|path| path.is_file()) {
-                FileName::parse(&path).into_iter().for_each(|name| segment.add(path.clone(), name));
+                if let Some(name) = FileName::parse(&path) {
+                    segment.add(path, name);
+                }
             }
             if !segment.parts.contains_key(&id.part) {
                 break;

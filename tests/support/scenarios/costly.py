@@ -91,7 +91,7 @@ class LateExperts(Steady):
 
 
 class Recursion(Job):
-    """Nearly every call has a stack that no other had. It leaks in its last tenth."""
+    """Nearly every call has a stack that no other had."""
 
     steps = 1500
 
@@ -105,6 +105,11 @@ class Recursion(Job):
     def work(self, batch, step):
         for _ in range(16):
             self.descend(torch.ones(8), 30)
+
+
+class RecursionThenLeak(Recursion):
+    def work(self, batch, step):
+        super().work(batch, step)
         if step >= self.steps * 0.9:
             self.kept.append(torch.empty(MIB // 4))  # late leak
 
@@ -120,7 +125,10 @@ class Stages(Job):
             trainer.predict(self, [torch.ones(4, 8)])
 
 
-JOBS = {job.__name__: job for job in (KeptLabels, KeptSizes, Steady, ReassignedBuffer, LateExperts, Recursion, Stages)}
+JOBS = {
+    job.__name__: job
+    for job in (KeptLabels, KeptSizes, Steady, ReassignedBuffer, LateExperts, Recursion, Stages)
+}
 
 
 class Tenths(L.Callback):
@@ -145,7 +153,7 @@ class Tenths(L.Callback):
 def measure(name, folder, scale, profiled=True):
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    job = JOBS[name](float(scale))
+    job = globals()[name](float(scale))
     tenths = Tenths(folder, job.steps)
     # One more, so that the last tenth ends as the others do.
     job.steps += 1

@@ -23,7 +23,9 @@ pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> S
     StageSummary {
         text: render::summary(&report, run_folder, detailed),
         peak: report.ranks.first().and_then(|rank| Some(rank.peak()?.at_least_bytes)),
-        problems: serious.map(|finding| format!("{} {:?} {:?}", finding.code, finding.holder, finding.stack.first())).collect(),
+        problems: serious
+            .map(|finding| format!("{} {:?} {:?}", finding.code, finding.holder, finding.stack.first()))
+            .collect(),
     }
 }
 

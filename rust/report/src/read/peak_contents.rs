@@ -57,7 +57,9 @@ fn by_module(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<ModuleBytes> {
 fn largest(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<LargeBlock> {
     // Blocks that differ only in the library frames under their line read as the same block.
     let mut alike = BTreeMap::<_, (&BlockGroup, i64)>::new();
-    let has_a_true_size = |group: &&BlockGroup| group.category != memprof_format::Category::Unexplained && group.averaged != Some(true);
+    let has_a_true_size = |group: &&BlockGroup| {
+        group.category != memprof_format::Category::Unexplained && group.averaged != Some(true)
+    };
     for group in blocks.iter().filter(has_a_true_size) {
         let place = &sites.site(group.site).place;
         let key = (Reverse(group.block_bytes), group.category, &group.name, module(group, sites), place);
