@@ -18,13 +18,18 @@ VERSION: str
 def install_tap() -> list[str | None]:
     """Patches torch's libraries once. Returns what stops the CPU's, CUDA's and the copies' taps."""
 
-def hide_dispatch_mode(hide: bool) -> str | None:
-    """Makes kernels overlook a lone dispatch mode, or stops that. Returns what prevents it."""
+def hide_dispatch_mode(mode: object) -> str | None:
+    """Makes kernels overlook lone modes of the class of this thread's only one. Returns what prevents it."""
+
+def stop_reading_stacks() -> None: ...
+def has_room_for_a_thread() -> bool: ...
+def make_room() -> None:
+    """If the process is at its limit on memory, releases some that was set aside for a recording's end."""
 
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
 
-def instances_of(kind: type[_T], /) -> list[_T]: ...
+def instances_of(kind: type[_T], /, generation: int | None = None) -> list[_T]: ...
 def read_stack() -> list[tuple[str, str, int]]:
     """The caller's frames as the tap reads them, innermost first: file, function and line."""
 
@@ -32,7 +37,7 @@ def summary(run_folder: str, rank: int, segment: int, detailed: bool) -> str: ..
 def alarm(run_folder: str, rank: int, segment: int) -> str | None:
     """A warning, if what the segment has written so far shows a leak that will exhaust memory."""
 
-def referrers(objects: tuple[object, ...]) -> list[object]: ...
+def newest_objects(generation: int, most: int) -> list[object]: ...
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
 
@@ -166,6 +171,9 @@ class Growth:
     def suspect_bytes(self) -> int: ...
     def unheld(self, held: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], int]:
         """The candidates of growing sites that have no holder, and what such sites have gained."""
+
+    def claim_search(self, held: Sequence[int]) -> bool:
+        """Whether growth with no holder has yet to have its one search of all objects, which it now gets."""
 
     def add_walk(
         self,

@@ -80,12 +80,14 @@ class Segment:
     def see_exception(self, exception: BaseException) -> None:
         """The job has raised. It may yet catch that, or be killed next."""
         if self._unhandled is None:
+            _native.make_room()
             self._unhandled = Outcome.of(exception)
             self.recorder.save_now()
             if self._uploader is not None:
                 self._uploader.catch_up()
 
     def end(self, exception: BaseException | None, *, quietly: bool = False) -> None:
+        _native.make_room()
         self._stop(Outcome.of(exception), quietly=quietly)
 
     def abandon(self) -> None:
@@ -94,6 +96,7 @@ class Segment:
 
     def fail(self, fault: BaseException) -> None:
         """Our own code has raised, unless this is the job's interrupt, which is raised again."""
+        _native.make_room()
         _faults.raise_if_the_jobs_own(fault)
         self._stop(Outcome("unfinished", f"the recording stopped: {fault}"), fault=fault)
 

@@ -21,11 +21,19 @@ class Alarm:
         self._has_warned = False
         self._thread: threading.Thread | None = None
 
-    def check(self) -> None:
-        if not self._has_warned and (self._thread is None or not self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._judge, name="memprof-alarm", daemon=True)
-            self._thread.start()
-            self.wait()
+    def check(self, wait_s: float) -> None:
+        """Asks for a verdict, and waits this long for it, since a fast leak soon ends the job."""
+        is_busy = self._thread is not None and self._thread.is_alive()
+        if self._has_warned or is_busy or not _native.has_room_for_a_thread():
+            return
+        thread = threading.Thread(target=self._judge, name="memprof-alarm", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            # The process may have no more threads. The summary will still have the finding.
+            return
+        self._thread = thread
+        thread.join(max(wait_s, 0))
 
     def wait(self) -> None:
         if self._thread is not None:

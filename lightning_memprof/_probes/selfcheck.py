@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ TURNED_OFF = Obstacles(*["the tap was turned off with tap=False"] * 4)
 
 @functools.cache
 def obstacles() -> Obstacles:
+    atexit.register(_native.stop_reading_stacks)
     cpu, cuda, transfers = _native.install_tap()
     return Obstacles(cpu or _check_cpu(), cuda, transfers, check_stacks())
 

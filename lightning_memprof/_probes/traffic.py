@@ -94,11 +94,11 @@ class Traffic:
         if torch_internals.current_dispatch_mode() is not None:
             self._give_up("another dispatch mode is active")
             return
-        if obstacle := _native.hide_dispatch_mode(True):
+        self._watcher = _Watcher(self._recorder).__enter__()
+        if obstacle := _native.hide_dispatch_mode(self._watcher):
+            self.end(whole=False)
             self._give_up(obstacle)
             return
-        self._watcher = _Watcher(self._recorder)
-        self._watcher.__enter__()
         self._recorder.set_sampled(True)
 
     def end(self, whole: bool) -> None:
@@ -106,7 +106,6 @@ class Traffic:
         if watcher is None:
             return
         watcher.__exit__(None, None, None)
-        _native.hide_dispatch_mode(False)
         self._recorder.set_sampled(False)
         if watcher.obstacle is not None:
             self._give_up(watcher.obstacle)

@@ -1,5 +1,7 @@
 """The traffic estimate, with known sizes, and its promise to leave the job as it was."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import lightning as L
 import planted
 import pytest
@@ -7,6 +9,7 @@ import torch
 import workloads
 from product import MIB, QUIET, cli, device, labelled, merge, row_at, table
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -230,6 +233,31 @@ def test_a_small_spike_in_a_sampled_step_is_still_the_peak(tmp_path, step):
 
     peak = fit(tmp_path, Model())["peak"]
     assert (peak["bytes"] // MIB, peak["step"]) == (101, step)
+
+
+def test_a_mode_on_another_thread_sees_what_it_would_without_us(tmp_path):
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.operators.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    def operators():
+        """`prod` has another backward when torch notices a mode."""
+        leaf = torch.ones(3, 3, requires_grad=True)
+        with Listing() as mode:
+            mode.operators = []
+            leaf.prod(1).sum().backward()
+        return mode.operators
+
+    class Asking(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            with ThreadPoolExecutor() as pool:
+                self.kept.append(pool.submit(operators).result())
+            return super().training_step(batch, batch_idx)
+
+    alone = operators()
+    assert fit(tmp_path, model := Asking())["traffic"]
+    assert model.kept == [alone] * 6
 
 
 def test_a_mode_of_the_users_own_sees_what_it_would_without_us(tmp_path):

@@ -54,6 +54,12 @@ def test_the_warning_comes_while_the_job_is_still_training(ended, fault):
     assert job.said("warning")[0][0] < job.said("step")[-1]
 
 
+def test_other_threads_run_while_a_recordings_start_waits_for_the_disk(ended):
+    ticks = ended("stalled_disk_at_the_start").said("tick")
+    assert ticks[-1] - ticks[0] > 9
+    assert max(later - earlier for earlier, later in pairwise(ticks)) < 8
+
+
 @pytest.mark.parametrize(
     ("fault", "steps"),
     [

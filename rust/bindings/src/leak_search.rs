@@ -70,6 +70,10 @@ impl Growth {
         self.with(|search| search.unheld(&held, &candidates)).map(|(indices, bytes)| (indices, bytes.0))
     }
 
+    fn claim_search(&self, held: Vec<usize>) -> PyResult<bool> {
+        self.with(|search| search.claim_search(&held))
+    }
+
     fn add_walk(
         &self,
         trails: Vec<Trail>,

@@ -12,9 +12,12 @@ mod report;
 use std::cell::RefCell;
 use std::path::PathBuf;
 
-use memprof_tap::{Event, Interpreter, Stacks};
+use memprof_tap::{Event, Interpreter, Stacks, reserve};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: reserve::WithReserve = reserve::WithReserve;
 
 type AddressAndSize = (usize, Option<usize>);
 
@@ -29,8 +32,23 @@ fn install_tap() -> [Option<String>; 3] {
 }
 
 #[pyfunction]
-fn hide_dispatch_mode(hide: bool) -> Option<String> {
-    memprof_tap::hide_dispatch_mode(hide).err().map(|error| error.to_string())
+fn hide_dispatch_mode(mode: &Bound<'_, PyAny>) -> Option<String> {
+    memprof_tap::hide_dispatch_mode(mode.as_ptr().addr()).err().map(|error| error.to_string())
+}
+
+#[pyfunction]
+fn stop_reading_stacks() {
+    memprof_tap::stop_reading_stacks();
+}
+
+#[pyfunction]
+fn has_room_for_a_thread() -> bool {
+    reserve::has_room_for_a_thread()
+}
+
+#[pyfunction]
+fn make_room() {
+    reserve::make_room();
 }
 
 #[pyfunction]
@@ -60,16 +78,19 @@ fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
     })
 }
 
-#[pyfunction]
-#[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
-fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32, detailed: bool) -> String {
-    py.detach(|| memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment, detailed))
+/// Reads a recording from inside the job, which may have left little memory for that.
+fn in_job<R: Send + 'static>(py: Python<'_>, read: impl FnOnce() -> R + Send + 'static) -> PyResult<R> {
+    py.detach(|| reserve::if_memory_lasts(read)).ok_or_else(|| runtime_error("the process is out of memory"))
 }
 
 #[pyfunction]
-#[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
-fn alarm(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32) -> Option<String> {
-    py.detach(|| memprof_report::alarm(&run_folder, memprof_format::Rank(rank), segment))
+fn summary(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32, detailed: bool) -> PyResult<String> {
+    in_job(py, move || memprof_report::summary(&run_folder, memprof_format::Rank(rank), segment, detailed))
+}
+
+#[pyfunction]
+fn alarm(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32) -> PyResult<Option<String>> {
+    in_job(py, move || memprof_report::alarm(&run_folder, memprof_format::Rank(rank), segment))
 }
 
 #[pymodule]
@@ -79,11 +100,14 @@ mod _native {
     #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
     #[pymodule_export]
-    use super::objects::{instances_of, referrers};
+    use super::objects::{instances_of, newest_objects};
     #[pymodule_export]
     use super::recorder::{Owner, OwnerList, Recorder};
     #[pymodule_export]
-    use super::{alarm, hide_dispatch_mode, install_tap, observe, read_stack, summary};
+    use super::{
+        alarm, has_room_for_a_thread, hide_dispatch_mode, install_tap, make_room, observe, read_stack,
+        stop_reading_stacks, summary,
+    };
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -1,38 +1,42 @@
 //! Searches of Python's objects that must finish before another thread can run.
 
+use std::collections::hash_map::Entry;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple, PyType};
+use rustc_hash::FxHashMap;
 
-/// In Python, another thread could run meanwhile, and fail to finish a tuple that the list holds.
+/// `gc.get_objects`. The list must be gone before any Python code runs: another thread may be building
+/// one of its tuples, and fails if anything else refers to that.
+fn objects(py: Python<'_>, generation: Option<usize>) -> PyResult<Bound<'_, PyList>> {
+    Ok(py.import("gc")?.call_method1("get_objects", (generation,))?.cast_into::<PyList>()?)
+}
+
 #[pyfunction]
-pub fn instances_of<'py>(class: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+#[pyo3(signature = (class, /, generation = None))]
+pub fn instances_of<'py>(
+    class: &Bound<'py, PyType>,
+    generation: Option<usize>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
     // `issubclass` would run the Python code of a metaclass such as `ABCMeta`.
     let is_subclass = class.py().get_type::<PyType>().getattr("__subclasscheck__")?;
-    let objects = class.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
-    let mut found = Vec::new();
-    for object in objects {
-        if is_subclass.call1((class, object.get_type()))?.is_truthy()? {
+    let (mut found, mut verdicts) = (Vec::new(), FxHashMap::default());
+    for object in objects(class.py(), generation)? {
+        let kind = object.get_type_ptr();
+        let wanted = match verdicts.entry(kind) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(is_subclass.call1((class, object.get_type()))?.is_truthy()?),
+        };
+        if wanted {
             found.push(object);
         }
     }
     Ok(found)
 }
 
-/// `gc.get_referrers`, without the tuples that no object holds. Another thread may still be building
-/// such a one, and fails if it is referred to. From Python, that thread could run before it was let go.
+/// The `most` objects that last entered a generation, newest first, without the plain tuples.
 #[pyfunction]
-pub fn referrers<'py>(objects: &Bound<'py, PyTuple>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let (py, gc) = (objects.py(), objects.py().import("gc")?);
-    let ask = |name: &str, of: &Bound<'py, PyTuple>| -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let found: Vec<Bound<'py, PyAny>> = gc.call_method1(name, of)?.extract()?;
-        Ok(found.into_iter().filter(|each| !each.is(of)).collect())
-    };
-    let (tuples, mut kept): (Vec<_>, Vec<_>) =
-        ask("get_referrers", objects)?.into_iter().partition(PyAnyMethods::is_exact_instance_of::<PyTuple>);
-    if !tuples.is_empty() {
-        let holders = ask("get_referrers", &PyTuple::new(py, &tuples)?)?;
-        let held = ask("get_referents", &PyTuple::new(py, holders)?)?;
-        kept.extend(tuples.into_iter().filter(|tuple| held.iter().any(|each| each.is(tuple))));
-    }
-    Ok(kept)
+pub fn newest_objects(py: Python<'_>, generation: usize, most: usize) -> PyResult<Vec<Bound<'_, PyAny>>> {
+    let newest = objects(py, Some(generation))?.iter().rev();
+    Ok(newest.filter(|object| !object.is_exact_instance_of::<PyTuple>()).take(most).collect())
 }

@@ -103,6 +103,7 @@ impl Recorder {
     #[new]
     #[pyo3(signature = (identity, paths, markers, obstacles, nvml_library, cells = Vec::new()))]
     fn new(
+        py: Python<'_>,
         identity: Identity,
         paths: Vec<(String, bool)>,
         markers: Vec<(String, Option<String>, String, String)>,
@@ -136,7 +137,7 @@ impl Recorder {
                 framework: Some(parse(&identity.framework)?),
             },
         };
-        memprof_recorder::Recorder::start(config).map(Self).map_err(runtime_error)
+        py.detach(|| memprof_recorder::Recorder::start(config)).map(Self).map_err(runtime_error)
     }
 
     #[getter]

@@ -7,6 +7,7 @@
 mod checksum;
 mod columns;
 mod discover;
+mod disk_thread;
 mod error;
 mod export;
 mod journal;

@@ -3,15 +3,15 @@
 //! No file is ever opened for overwriting, and no two writers share one, so nothing needs a lock.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
 
+use crate::disk_thread::{DiskThread, Job};
 use crate::journal::JournalWriter;
 use crate::names::{FileName, PartId, rank_folder};
 use crate::seal::seal;
 use crate::tables::SegmentRow;
-use crate::{Error, Frame, catch_panic};
+use crate::{Error, Frame};
 
 /// The size at which a journal is sealed and the next one begun.
 pub const JOURNAL_LIMIT: u64 = 256 << 20;
@@ -22,35 +22,11 @@ pub struct SegmentWriter {
     id: PartId,
     journal: JournalWriter,
     limit: u64,
+    disk: DiskThread,
     /// Sealing takes seconds, in which flushes must go on.
     sealing: Job,
     /// So can a sync, while a checkpoint is being written to the same disk.
     syncing: Job,
-}
-
-/// Work on a thread of its own, if there is any.
-#[derive(Default)]
-struct Job(Option<JoinHandle<Result<(), Error>>>);
-
-impl Job {
-    fn start(
-        folder: &Path,
-        work: impl FnOnce() -> Result<(), Error> + Send + 'static,
-    ) -> Result<Self, Error> {
-        let place = folder.to_owned();
-        let guarded =
-            move || catch_panic(work).map_err(|panic| Error::io(&place)(io::Error::other(panic)))?;
-        let thread = thread::Builder::new().name("memprof-disk".into()).spawn(guarded);
-        Ok(Self(Some(thread.map_err(Error::io(folder))?)))
-    }
-
-    fn is_running(&self) -> bool {
-        self.0.as_ref().is_some_and(|thread| !thread.is_finished())
-    }
-
-    fn finish(&mut self) -> Result<(), Error> {
-        self.0.take().and_then(|thread| thread.join().ok()).unwrap_or(Ok(()))
-    }
 }
 
 impl SegmentWriter {
@@ -73,7 +49,8 @@ impl SegmentWriter {
                 journal => break journal?,
             }
         };
-        Ok(Self { folder, id, journal, limit, sealing: Job::default(), syncing: Job::default() })
+        let disk = DiskThread::start(&folder)?;
+        Ok(Self { folder, id, journal, limit, disk, sealing: Job::default(), syncing: Job::default() })
     }
 
     pub fn segment(&self) -> i32 {
@@ -90,9 +67,9 @@ impl SegmentWriter {
     /// Begins to push the journal to storage, and returns the outcome of the push before. Network
     /// file systems hold writes, and their errors, until then.
     pub fn sync(&mut self) -> Result<(), Error> {
-        if !self.syncing.is_running() {
-            self.syncing.finish()?;
-            self.syncing = Job::start(&self.folder, self.journal.sync()?)?;
+        if let Some(outcome) = self.syncing.poll() {
+            outcome?;
+            self.syncing = self.disk.begin(self.journal.sync()?);
         }
         Ok(())
     }
@@ -101,7 +78,7 @@ impl SegmentWriter {
     pub fn close(mut self) -> Result<(), Error> {
         self.sealing.finish()?;
         drop(self.journal);
-        seal(&self.folder, self.id)
+        self.disk.begin(move || seal(&self.folder, self.id)).finish()
     }
 
     fn rotate(&mut self) -> Result<(), Error> {
@@ -110,7 +87,7 @@ impl SegmentWriter {
         self.id.part += 1;
         self.journal =
             JournalWriter::create(folder.join(self.id.journal_name()), &Frame::default(), full.segment)?;
-        self.sealing = Job::start(&self.folder, move || seal(&folder, full))?;
+        self.sealing = self.disk.begin(move || seal(&folder, full));
         Ok(())
     }
 }

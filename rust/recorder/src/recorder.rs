@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use memprof_format::tables::{NoteRow, SegmentRow};
 use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
-use memprof_tap::{Event, Interpreter, Sink, Subscription};
+use memprof_tap::{Event, Interpreter, Sink, Subscription, reserve};
 
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, host, nvml};
 use crate::source::SourceReader;
@@ -43,6 +43,8 @@ pub enum Fault {
     Write(Arc<memprof_format::Error>),
     #[error("could not start a thread: {0}")]
     Thread(Arc<std::io::Error>),
+    #[error("the process is so near its limit on memory that there is none left to record with")]
+    OutOfMemory,
     #[error("{} did not answer for {} s", .0.display(), PATIENCE.as_secs())]
     Silent(PathBuf),
     #[error(
@@ -92,6 +94,9 @@ impl Shared {
         self.check()?;
         let mut engine = self.engine.lock()?;
         // The fault is set before the lock is released, so nobody sees a half-changed engine.
+        if !reserve::is_sufficient() {
+            self.fail(Fault::OutOfMemory);
+        }
         self.check()?;
         catch_panic(|| action(&mut engine))
             .map_err(|panic| self.fault.get_or_init(|| Fault::Panicked(panic)).clone())
@@ -141,6 +146,9 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn start(config: Config) -> Result<Self, Fault> {
+        if !reserve::set_aside() {
+            return Err(Fault::OutOfMemory);
+        }
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
         let shared = Arc::new(Shared {
             engine: Mutex::new(engine),
@@ -278,6 +286,9 @@ fn spawn<T: Send + 'static>(
     shared: &Arc<Shared>,
     work: impl FnOnce(&Shared, &mpsc::Receiver<T>) + Send + 'static,
 ) -> Result<Sender<T>, Fault> {
+    if !reserve::has_room_for_a_thread() {
+        return Err(Fault::OutOfMemory);
+    }
     let (shared, (sender, receiver)) = (Arc::clone(shared), mpsc::channel());
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
         if let Err(panic) = catch_panic(|| work(&shared, &receiver)) {

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use crate::sinks::dispatch;
 use crate::slot::{Slot, imports_of};
-use crate::{Allocator, Event, TorchTotals, Unavailable, runtime};
+use crate::{Allocator, Event, TorchTotals, Unavailable, reserve, runtime};
 
 /// What can be tapped: each allocator, and the CUDA runtime's copies and waits.
 #[derive(Clone, Debug)]
@@ -22,6 +22,7 @@ pub struct Hooks {
 /// Patches the libraries that are loaded now, once. torch must have been imported.
 pub fn install() -> &'static Hooks {
     static HOOKS: OnceLock<Hooks> = OnceLock::new();
+    reserve::cushions::lay();
     HOOKS.get_or_init(|| {
         let slots = [&REPORT, &REPORT_FAILURE, &CPU_FAILED, &CPU_NEW, &CPU_DELETE];
         let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED));

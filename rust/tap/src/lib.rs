@@ -9,6 +9,7 @@ mod event;
 mod hooks;
 mod modes;
 mod python;
+pub mod reserve;
 mod runtime;
 mod sinks;
 mod slot;
@@ -18,7 +19,7 @@ mod system;
 pub use event::{Allocator, CopyDirection, Event, TorchTotals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
-pub use python::Interpreter;
+pub use python::{Interpreter, stop_reading_stacks};
 pub use sinks::{Sink, Subscription, forks, observe, subscribe};
 pub use stacks::{CodeId, Function, Node, NodeId, Receiver, Stacks};
 pub use system::{ThreadKind, thread_kind};
@@ -35,6 +36,9 @@ pub enum Unavailable {
     /// A hook could send torch to another definition than the one that it calls now.
     #[error("another library has replaced {0}")]
     Ambiguous(&'static str),
+    /// What was read from torch's stack of dispatch modes is not the mode that is on it.
+    #[error("this build of torch keeps its dispatch modes in an unknown way")]
+    Modes,
     /// The layout of this interpreter's frames is unknown.
     #[error("the frames of Python {0} cannot be read")]
     Python(String),

@@ -61,6 +61,11 @@ impl Drop for Subscription {
     }
 }
 
+/// Returns once every hook that is inside a sink now has left it.
+pub(crate) fn wait_for_hooks() {
+    drop(sinks().map(RwLock::write));
+}
+
 /// The events of all threads while `action` runs. A self-check compares them with what it did.
 pub fn observe<R>(action: impl FnOnce() -> R) -> (R, Vec<Event>) {
     #[derive(Default)]

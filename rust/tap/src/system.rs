@@ -3,7 +3,10 @@
 
 use std::cell::Cell;
 
-pub(crate) use imp::{Imports, SEES_FORKS, exported, find_definition, on_fork_in_child};
+pub(crate) use imp::{
+    Imports, MAPS_MEMORY, SEES_FORKS, around_fork, exported, find_definition, map, on_fork_in_child, remap,
+    thread_name, unmap,
+};
 
 /// What a thread is for, going by the name that torch gave it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,6 +148,42 @@ mod imp {
         unsafe { libc::pthread_atfork(None, None, Some(handler)) };
     }
 
+    /// `after` runs in the parent and in the child.
+    pub fn around_fork(before: unsafe extern "C" fn(), after: unsafe extern "C" fn()) {
+        // SAFETY: as in `on_fork_in_child`.
+        unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+    }
+
+    pub const MAPS_MEMORY: bool = true;
+
+    fn mapped(address: *mut libc::c_void) -> Option<NonNull<u8>> {
+        NonNull::new(address.cast()).filter(|_| address != libc::MAP_FAILED)
+    }
+
+    /// New memory, which counts against the process's limits at once, and is only real once it is touched.
+    pub fn map(length: usize) -> Option<NonNull<u8>> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: with no address given, no existing mapping is replaced.
+        mapped(unsafe { libc::mmap(std::ptr::null_mut(), length, access, flags, -1, 0) })
+    }
+
+    /// Resizes a mapping, which may move. After a failure it is as it was.
+    ///
+    /// # Safety
+    /// `start` and `length` must be a whole mapping of [`map`]'s, to which nothing points.
+    pub unsafe fn remap(start: NonNull<u8>, length: usize, new_length: usize) -> Option<NonNull<u8>> {
+        // SAFETY: passed on to the caller.
+        mapped(unsafe { libc::mremap(start.as_ptr().cast(), length, new_length, libc::MREMAP_MAYMOVE) })
+    }
+
+    /// # Safety
+    /// As for [`remap`].
+    pub unsafe fn unmap(start: NonNull<u8>, length: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe { libc::munmap(start.as_ptr().cast(), length) };
+    }
+
     pub fn thread_name() -> [u8; 16] {
         let mut name = [0; 16];
         // SAFETY: `PR_GET_NAME` writes at most 16 bytes.
@@ -156,6 +195,7 @@ mod imp {
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 mod imp {
     use std::ffi::CStr;
+    use std::ptr::NonNull;
 
     use crate::Unavailable;
 
@@ -182,6 +222,20 @@ mod imp {
     pub const SEES_FORKS: bool = false;
 
     pub fn on_fork_in_child(_: unsafe extern "C" fn()) {}
+
+    pub fn around_fork(_: unsafe extern "C" fn(), _: unsafe extern "C" fn()) {}
+
+    pub const MAPS_MEMORY: bool = false;
+
+    pub fn map(_: usize) -> Option<NonNull<u8>> {
+        None
+    }
+
+    pub unsafe fn remap(_: NonNull<u8>, _: usize, _: usize) -> Option<NonNull<u8>> {
+        None
+    }
+
+    pub unsafe fn unmap(_: NonNull<u8>, _: usize) {}
 
     pub fn thread_name() -> [u8; 16] {
         [0; 16]

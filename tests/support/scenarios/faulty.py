@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import threading
 import time
 
 import jobs
@@ -55,6 +56,12 @@ def full_disk_at_the_end():
 
 
 def stalled_disk_at_the_start():
+    def tick():
+        while True:
+            jobs.say("tick", time.time())
+            time.sleep(0.1)
+
+    threading.Thread(target=tick, daemon=True).start()
     harm(STALLED_DISK)()
     fit({}, pause=0)
 

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use memprof_format::tables::{HolderKind, HolderRow, RootKind, Rows};
 use memprof_format::{Bytes, Device};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use schedule::{Symptoms, WalkSchedule};
 
 use crate::devices::Meters;
@@ -19,6 +19,7 @@ use crate::timeline::Position;
 const MAX_OTHER_HOLDERS: usize = 256;
 
 /// A way to a tensor from one of the job's variables.
+#[derive(Clone)]
 pub struct Holder {
     pub kind: HolderKind,
     pub root_kind: RootKind,
@@ -45,6 +46,10 @@ pub struct SearchState {
     schedule: WalkSchedule,
     failures: u64,
     walks: i32,
+    /// The reference cycle that was found to hold a site's blocks. Later walks take it to hold them still.
+    cycles: FxHashMap<(Device, GrowthSite), Holder>,
+    /// The sites for which all of Python's objects have been searched.
+    searched: FxHashSet<(Device, GrowthSite)>,
 }
 
 impl SearchState {
@@ -108,15 +113,27 @@ impl<'a> LeakSearch<'a> {
     }
 
     /// Takes the addresses that a walk found `held`. Returns the indices of the `candidates` that belong
-    /// to suspect sites for which it found no holder, and what all such sites have gained.
+    /// to suspect sites for which it found no holder, and what all such sites have gained. There are none
+    /// if each of those sites has a known cycle.
     pub fn unheld(&mut self, held: &[usize], candidates: &[usize]) -> (Vec<usize>, Bytes) {
         let unheld = self.unheld_sites(held.iter().copied());
+        if unheld.keys().all(|site| self.state.cycles.contains_key(site)) {
+            return (Vec::new(), Bytes::ZERO);
+        }
         let wanted = |(_, address): &(usize, &usize)| {
             self.find(**address)
                 .is_some_and(|(device, site, _)| unheld.contains_key(&(device, site.growth_site())))
         };
         let indices = candidates.iter().enumerate().filter(wanted).map(|(index, _)| index).collect();
         (indices, unheld.into_values().sum())
+    }
+
+    /// Whether a site of [`Self::unheld`] has yet to have its one search of all of Python's objects.
+    /// Each counts as searched from now on.
+    pub fn claim_search(&mut self, held: &[usize]) -> bool {
+        let (unheld, before) = (self.unheld_sites(held.iter().copied()), self.state.searched.len());
+        self.state.searched.extend(unheld.into_keys().filter(|site| !self.state.cycles.contains_key(site)));
+        self.state.searched.len() > before
     }
 
     /// Adds a dataset's container of `count` Python objects to the walk that is about to be recorded.
@@ -127,8 +144,15 @@ impl<'a> LeakSearch<'a> {
     /// Records a walk. Some versions of torch do not show what an autograd graph has saved. There `graph`
     /// is the index of the holder that gets the suspect blocks of forward which the walk did not come to.
     pub fn add_walk(&mut self, holders: &[Holder], found: &[FoundStorage], graph: Option<usize>) {
+        let (garbage, found): (Vec<_>, Vec<_>) =
+            found.iter().partition(|storage| holders[storage.holder].kind == HolderKind::Cycle);
+        for storage in garbage {
+            if let Some((device, site, _)) = self.find(storage.address) {
+                self.state.cycles.insert((device, site.growth_site()), holders[storage.holder].clone());
+            }
+        }
         let mut sums = FxHashMap::<_, Live>::default();
-        for storage in found {
+        for storage in &found {
             let known = self.find(storage.address).map(|(device, site, size)| (device, Some(site), size));
             if let Some((device, site, size)) =
                 known.or(storage.cpu_bytes.map(|size| (Device::Cpu, None, size)))
@@ -136,8 +160,10 @@ impl<'a> LeakSearch<'a> {
                 sums.entry((device, site, storage.holder)).or_default().add(size, 1);
             }
         }
+        let mut unheld = self.unheld_sites(found.iter().map(|storage| storage.address));
+        self.add_cycles(&unheld, &sums);
+        unheld.retain(|site, _| !self.state.cycles.contains_key(site));
         if let Some(graph) = graph {
-            let unheld = self.unheld_sites(found.iter().map(|storage| storage.address));
             for (device, tapped) in self.meters.all_tapped() {
                 let saved = |site: &Site| {
                     site.purpose == Purpose::Forward && unheld.contains_key(&(device, site.growth_site()))
@@ -166,6 +192,24 @@ impl<'a> LeakSearch<'a> {
         self.meters.all_tapped().for_each(|(_, tapped)| tapped.growth.walked());
         self.state.schedule.walked(self.meters.all_tapped().map(|(_, tapped)| tapped.total()).sum());
         self.state.walks += 1;
+    }
+
+    /// Books to its known cycle what each `unheld` site has live, less what the walk found `held`.
+    fn add_cycles(&mut self, unheld: &Suspects, held: &FxHashMap<(Device, Option<Site>, usize), Live>) {
+        let mut rows = Vec::new();
+        for (device, tapped) in self.meters.all_tapped().filter(|_| !self.state.cycles.is_empty()) {
+            for site in self.sites.all().filter(|site| unheld.contains_key(&(device, site.growth_site()))) {
+                let Some(cycle) = self.state.cycles.get(&(device, site.growth_site())) else { continue };
+                let mut live = tapped.totals.live(site);
+                for (_, part) in held.iter().filter(|((on, at, _), _)| (*on, *at) == (device, Some(site))) {
+                    live = Live { bytes: live.bytes - part.bytes, blocks: live.blocks - part.blocks };
+                }
+                rows.extend((live.blocks > 0).then(|| (device, site, cycle.clone(), live)));
+            }
+        }
+        for (device, site, cycle, live) in rows {
+            self.add_row(device, Some(site), &cycle, live);
+        }
     }
 
     fn add_row(&mut self, device: Device, site: Option<Site>, holder: &Holder, held: Live) {

@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use memprof_tap::{Allocator, Event, Sink, TorchTotals};
+use memprof_tap::{Allocator, Event, Sink, TorchTotals, reserve};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::names::{ACTIVE, ALLOCATED, BLOCKS};
@@ -30,6 +30,10 @@ struct CpuStats {
 impl CpuStats {
     fn insert(&mut self, address: usize, size: usize) {
         self.remove(address);
+        // A block goes uncounted rather than have a larger table abort the job.
+        if !reserve::is_sufficient() {
+            return;
+        }
         self.sizes.insert(address, signed(size));
         self.bytes.change(signed(size));
         self.blocks.change(1);

@@ -89,12 +89,14 @@ const V314: Layout = Layout {
     ..V313
 };
 
-/// The layout for the text of `Py_GetVersion()`.
+/// The layout for the text of `Py_GetVersion()`. Only versions that the tests run on have one, and not
+/// their alphas and betas, between which the structures still change.
 pub fn of_version(version: &str) -> Option<Layout> {
-    if version.contains("free-threading") {
+    let (minor, patch) = version.split(' ').next()?.strip_prefix("3.")?.split_once('.')?;
+    if version.contains("free-threading") || patch.contains(['a', 'b']) {
         return None;
     }
-    match version.strip_prefix("3.")?.split('.').next()? {
+    match minor {
         "10" => Some(V310),
         "11" => Some(V311),
         "12" => Some(V312),
@@ -111,6 +113,9 @@ mod tests {
         assert!(super::of_version("3.12.3 (main, Feb  4 2025) [GCC 13.3.0]").is_some());
         assert!(super::of_version("3.14.0 free-threading build (main, Oct  7 2025)").is_none());
         assert!(super::of_version("3.9.18 (main)").is_none());
+        assert!(super::of_version("3.15.0rc1 (main, Aug  4 2026)").is_some());
+        assert!(super::of_version("3.15.0a3 (main)").is_none());
+        assert!(super::of_version("3.16.0 (main)").is_none());
         assert!(super::of_version("3.100.0 (main)").is_none());
     }
 }

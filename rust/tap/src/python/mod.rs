@@ -3,6 +3,7 @@
 //! Taking the GIL in a hook could deadlock with a thread that holds it and waits for the
 //! allocator. There is no need to: a thread's own frames cannot change while it is in here, each
 //! frame keeps its code object alive, and the parts of a code object that are read never change.
+//! The one exception is the interpreter's end, which [`stop_reading_stacks`] is for.
 
 pub(crate) mod deaths;
 mod layout;
@@ -11,11 +12,12 @@ mod line_table;
 use std::ffi::{CStr, c_char};
 use std::mem::transmute;
 use std::slice;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use layout::Layout;
 pub(crate) use line_table::LineTable;
 
-use crate::{Unavailable, system};
+use crate::{Unavailable, sinks, system};
 
 /// Values of a frame's `owner`. From `OWNED_BY_C` up, a frame only marks an entry from C.
 const OWNED_BY_GENERATOR: u8 = 1;
@@ -24,6 +26,15 @@ const OWNED_BY_C: u8 = 3;
 const REFERENCE_FLAGS: usize = 3;
 
 type ThisThreadState = unsafe extern "C" fn() -> usize;
+
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+/// Makes every stack empty from now on. Call it before Python shuts down: that frees the states and
+/// frames of daemon threads, which may still be allocating inside torch.
+pub fn stop_reading_stacks() {
+    IS_ENDING.store(true, Ordering::SeqCst);
+    sinks::wait_for_hooks();
+}
 
 /// The running interpreter, if its frames can be read.
 #[derive(Clone, Copy)]
@@ -110,6 +121,9 @@ impl Interpreter {
     /// function must have an argument.
     #[inline]
     fn each_frame(&self, watched: usize, mut visit: impl FnMut(usize, usize, usize)) {
+        if IS_ENDING.load(Ordering::Relaxed) {
+            return;
+        }
         let layout = &self.layout;
         // SAFETY: the thread state is this thread's own or null, the offsets are this version's,
         // and the module's comment says why what they lead to holds still.
