@@ -6,6 +6,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from lightning_memprof._internals import containers
 from lightning_memprof._internals.library import Library, Marker
 
 if TYPE_CHECKING:
@@ -67,9 +68,10 @@ def hear_of_new_optimizers(hear: Callable[[], None]) -> Callable[[], None]:
     if (original := getattr(base, name, None)) is None:
         return lambda: None
 
-    def wrapper(optimizer: torch.optim.Optimizer) -> None:
-        original(optimizer)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
         hear()
+        return result
 
     def undo() -> None:
         if getattr(base, name) is wrapper:
@@ -118,7 +120,7 @@ def is_built(module: torch.nn.Module) -> bool:
 
 def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
     managed = ("_parameters", "_buffers", "_modules", "_trainer")
-    return {name: value for name, value in vars(module).items() if name not in managed}
+    return {name: value for name, value in containers.items(vars(module)) if name not in managed}
 
 
 def without_torch_function() -> AbstractContextManager[Any]:
@@ -153,7 +155,10 @@ def compiler_switch() -> Callable[[Any], Any]:
     """It sets what compiles this thread's new frames, or None for nothing, and returns what did."""
     import torch
 
-    return torch._C._dynamo.eval_frame.set_eval_frame
+    switch: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+    # Hooks call it outside their guard against faults, so it is tried here.
+    switch(switch(None))
+    return switch
 
 
 def dispatch_mode_class() -> type:
@@ -240,9 +245,8 @@ def allocator_settings() -> str:
 def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
     """A module's attributes as its code sees them, given its `__dict__`."""
     tables = [attributes.pop(name, None) for name in ("_parameters", "_buffers", "_modules")]
-    return {
-        name: item for table in tables if issubclass(type(table), dict) for name, item in dict.items(table)
-    } | attributes
+    found = (containers.items(table) for table in tables if issubclass(type(table), dict))
+    return {name: item for items in found for name, item in items} | attributes
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

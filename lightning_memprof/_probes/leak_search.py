@@ -29,6 +29,8 @@ _ALWAYS_WORTH_A_WALK = 32 << 20
 _WORTH_AN_ALARM = 1 << 20
 # A loader's workers have filled their queues by this batch.
 _PREFETCHED_BY_BATCH = 8
+# A walk and the wait for the alarm's verdict together hold the job up for no longer than this.
+_MAX_PAUSE_S = 0.45
 
 
 class LeakSearch:
@@ -53,6 +55,7 @@ class LeakSearch:
         self._urgent_bytes = _ALWAYS_WORTH_A_WALK
         self._walk_is_due = False
         self._failures = 0
+        self._obstacles: set[str] = set()
         # The live storages that came from a loader's workers, at the last count.
         self._received = 0
         self._received_grew = False
@@ -73,9 +76,10 @@ class LeakSearch:
         grown = self._growth.suspect_bytes()
         if self._walks < _FREE_WALKS or grown >= self._urgent_bytes or time.monotonic() >= self._next_walk:
             self._urgent_bytes = max(self._urgent_bytes, grown * 3 // 2)
+            resume_at = time.monotonic() + _MAX_PAUSE_S
             self._walk(batch)
             if grown >= _WORTH_AN_ALARM:
-                self._alarm.check()
+                self._alarm.check(resume_at - time.monotonic())
 
     def end_epoch(self, *, validation: bool) -> None:
         self._growth.end_epoch(validation)
@@ -98,8 +102,14 @@ class LeakSearch:
 
     def _walk(self, batch: object = None) -> None:
         started = time.monotonic()
-        capacity.record(self._recorder)
-        holders.record(self._growth, self._model, self._roots(), batch, self._foreign)
+        try:
+            capacity.record(self._recorder)
+            obstacle = holders.record(self._growth, self._model, self._roots(), batch, self._foreign)
+        except MemoryError:
+            obstacle = "the process had no memory left for the search"
+        if obstacle is not None and obstacle not in self._obstacles:
+            self._obstacles.add(obstacle)
+            self._recorder.note("holders", f"A holder may be missing: {obstacle}")
         now = time.monotonic()
         self._walks += 1
         self._walk_is_due, self._next_walk = False, now + (now - started) * _WALK_BUDGET

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from lightning_memprof import _native
+from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import quick_tags, storages
 from lightning_memprof._vocabulary import Category
@@ -127,7 +128,7 @@ class Tagger:
     def _stateful(self) -> Iterator[tuple[str, dict[Any, Any]]]:
         for optimizer in self._optimizers():
             # Wrappers such as ZeroRedundancyOptimizer keep the state in an optimizer inside them.
-            for candidate in (optimizer, *vars(optimizer).values()):
+            for candidate in (optimizer, *vars(optimizer).copy().values()):
                 if isinstance(candidate, torch.optim.Optimizer):
                     yield type(candidate).__name__, vars(candidate).get("state", {})
 
@@ -136,9 +137,9 @@ class Tagger:
 
     def _state(self, parameters: dict[int, Named]) -> Iterator[Named]:
         for optimizer, states in self._stateful():
-            for parameter, state in list(states.items()):
+            for parameter, state in containers.items(states):
                 _, name, path = parameters.get(id(parameter), (None, "<parameter>", None))
-                for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
+                for key, value in containers.items(state) if isinstance(state, dict) else [("state", state)]:
                     for found, tensor in storages.tensors_in(
                         value, f"{optimizer}.{name}.{key}", objects=False
                     ):
@@ -200,7 +201,7 @@ def _members(
     """Parameters or buffers by identity. A tied one belongs to the first module that has it."""
     members: dict[int, tuple[torch.nn.Module, str, tuple[torch.Tensor, str, str]]] = {}
     for path, module in modules:
-        for key, tensor in own(module).items():
+        for key, tensor in containers.items(own(module)):
             if tensor is not None:
                 members.setdefault(id(tensor), (module, key, (tensor, _join(path, key), path)))
     return members

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import UserDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
+from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
 
 _MAX_DEPTH = 4
@@ -28,21 +28,20 @@ def tensors_in(root: Any, name: str, *, objects: bool) -> Iterator[tuple[str, to
         if issubclass(type(value), torch.Tensor):
             yield path, value
         elif depth < _MAX_DEPTH and not issubclass(type(value), _NOT_DATA):
-            children = list(islice(_children(value, objects), room))
+            children = _children(value, objects, room)
             room -= len(children)
             queue.extend((child, path + suffix, depth + 1) for suffix, child in children)
 
 
-def _children(value: Any, objects: bool) -> Iterator[tuple[str, Any]]:
-    kind = type(value)
-    if issubclass(kind, UserDict):
-        value, kind = attributes(value).get("data", {}), dict
-    if issubclass(kind, dict):
-        return ((subscript(key), child) for key, child in dict.items(value))
-    for sequence in (list, tuple, deque):
-        if issubclass(kind, sequence):
-            return ((f"[{index}]", child) for index, child in enumerate(sequence.__iter__(value)))
-    return ((f".{key}", child) for key, child in (attributes(value) if objects else {}).items())
+def _children(value: Any, objects: bool, most: int) -> list[tuple[str, Any]]:
+    if issubclass(type(value), UserDict):
+        value = attributes(value).get("data", {})
+    if issubclass(type(value), dict):
+        return [(subscript(key), child) for key, child in containers.items(value, most)]
+    if issubclass(type(value), (list, tuple, deque)):
+        return [(f"[{index}]", child) for index, child in enumerate(containers.elements(value, most))]
+    members = containers.items(attributes(value), most) if objects else ()
+    return [(f".{key}", child) for key, child in members]
 
 
 def subscript(key: Any) -> str:
@@ -59,8 +58,9 @@ def attributes(value: Any) -> dict[str, Any]:
         if type(own := members.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
             # A proxy that is written in C may forward even this, and give anything.
             with suppress(Exception):
-                found.update(dict.items(own.__get__(value)))
-        for name, member in members.items() if "__slots__" in members else ():
+                if issubclass(type(table := own.__get__(value)), dict):
+                    found.update(containers.items(table))
+        for name, member in members.copy().items() if "__slots__" in members else ():
             if type(member) is MemberDescriptorType:
                 with suppress(AttributeError):
                     found[name] = member.__get__(value)

@@ -22,6 +22,7 @@ from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals.lightning import LIBRARY, Action
 from lightning_memprof._options import Options
 from lightning_memprof._tensors.holders import Root
+from lightning_memprof._tensors.module_tree import ModuleTree
 from lightning_memprof._vocabulary import Phase, StageKind, Status
 
 # The phase of a batch's own work.
@@ -38,7 +39,8 @@ class LightningDriver:
     libraries = (LIBRARY,)
 
     def __init__(self, trainer: Any, model: Any, stage: Any, options: Options) -> None:
-        self.model = model
+        self.model = ModuleTree(model)
+        self._module = model
         self._trainer = trainer
         self._stage: StageKind = (
             "tune" if lightning_internals.only_tunes(trainer) else getattr(stage, "value", stage)
@@ -90,7 +92,7 @@ class LightningDriver:
         return optimizers
 
     def roots(self) -> Sequence[Root]:
-        return job.roots(self._trainer, self.model)
+        return job.roots(self._trainer, self._module)
 
     def detach(self, status: Status) -> None:
         self._at_exit.cancel()
@@ -134,7 +136,7 @@ class LightningDriver:
         if not self._described and not self._steps.validating:
             self._described = True
             self._steps.describe(job.settings(self._trainer, self._stage, batch))
-        if self._fitting and not self.model.automatic_optimization:
+        if self._fitting and not self._module.automatic_optimization:
             self._step_hooks.watch(self._trainer.optimizers)
 
     @event

@@ -6,10 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from lightning_memprof import _native
-
 
 class StepClock:
     def __init__(self) -> None:
@@ -20,8 +16,8 @@ class StepClock:
         self._since_the_leader: set[int] = set()
         self._has_just_ended = False
 
-    def first_backward(self) -> None:
-        self._goes_by_backward = not _native.instances_of(torch.optim.Optimizer)
+    def first_backward(self, *, has_optimizer: bool) -> None:
+        self._goes_by_backward = not has_optimizer
 
     def optimizer_used(self, *, in_backward: bool) -> None:
         self._goes_by_backward = in_backward

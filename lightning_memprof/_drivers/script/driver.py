@@ -6,10 +6,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment, event
 from lightning_memprof._drivers.script.clock import StepClock
 from lightning_memprof._drivers.script.models import Models
+from lightning_memprof._internals import containers
 from lightning_memprof._internals.lightning import LIBRARY
 from lightning_memprof._options import Options
 from lightning_memprof._probes.settings import Settings
@@ -25,16 +28,23 @@ _NO_STEPS = (
     "The script made no step, so growth was not followed. In a loop with no backward, call step() on what "
     "record() gives. If it trains in spawned workers, call record() inside them"
 )
+_LARGE_HEAP = (
+    "The process has too many Python objects to search them all, so a model is only known if it was new or "
+    "near one of the script's variables"
+)
 
 
 class ScriptDriver:
     # A script runs Lightning's code too, around its Trainers' stages.
     libraries = (LIBRARY,)
 
-    def __init__(self, identity: Identity, spool: Spool | None, stage: Segment | None) -> None:
+    def __init__(
+        self, identity: Identity, spool: Spool | None, stage: Segment | None, models: Models
+    ) -> None:
         """`stage` is the Trainer's stage that is just ending, if the script goes on from one."""
-        self.model = Models()
-        self._optimizers = weakref.WeakSet[Any]()
+        self.model = models
+        models.find()
+        self._optimizers: dict[int, weakref.ref[Any]] = {}
         self._clock = StepClock()
         self._searches = 0
         self._early_searches = 0
@@ -48,7 +58,8 @@ class ScriptDriver:
         self._steps.await_forward()
 
     def optimizers(self) -> Sequence[Any]:
-        return list(self._optimizers)
+        known = (reference() for _, reference in containers.items(self._optimizers))
+        return [optimizer for optimizer in known if optimizer is not None]
 
     def roots(self) -> Sequence[Root]:
         return [Root("optimizers", self.optimizers(), "optimizer", "model")]
@@ -60,6 +71,8 @@ class ScriptDriver:
             # The optimizer's step ended the last step, and the rest of that turn may have kept something.
             self._steps.look_for_growth()
         self._steps.end_loop()
+        if self.model.search.heap_was_too_large:
+            self.segment.recorder.native.note("script", _LARGE_HEAP)
 
     @event
     def note_no_steps(self) -> None:
@@ -71,7 +84,8 @@ class ScriptDriver:
         self._steps.enter("backward")
         if not self._saw_backward:
             self._saw_backward = True
-            self._clock.first_backward()
+            optimizers = self.model.search.instances_of(torch.optim.Optimizer)
+            self._clock.first_backward(has_optimizer=bool(optimizers))
             self._steps.describe(Settings())
             self._find_models()
 
@@ -95,8 +109,9 @@ class ScriptDriver:
     @event
     def optimizer_used(self, optimizer: Any, *, in_backward: bool) -> None:
         self._clock.optimizer_used(in_backward=in_backward)
-        if optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)
+        if (key := id(optimizer)) not in self._optimizers:
+            known = self._optimizers
+            known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None))
             if not in_backward:
                 self._find_models()
 

@@ -8,23 +8,28 @@ from collections.abc import Iterator
 
 import torch
 
-from lightning_memprof import _native
+from lightning_memprof._drivers.script.search import Search
+from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._tensors.module_tree import ModuleTree
 
 
 class Models:
     def __init__(self) -> None:
+        self.search = Search()
         self._roots: list[tuple[str, weakref.ref[torch.nn.Module]]] = []
-        self.find()
 
     def find(self) -> None:
-        """Looks at all of Python's objects, so it is called only a few times."""
-        modules = [
-            module for module in _native.instances_of(torch.nn.Module) if torch_internals.is_built(module)
-        ]
-        parts = {id(part) for module in modules for part in torch_internals.own_modules(module).values()}
+        """A search may not see all objects, so the models that are known stay known."""
+        known = (reference() for _, reference in self._roots)
+        found = [*(root for root in known if root is not None), *self.search.instances_of(torch.nn.Module)]
+        modules = [module for module in found if torch_internals.is_built(module)]
+        tables = (containers.items(torch_internals.own_modules(module)) for module in modules)
+        parts = {id(part) for table in tables for _, part in table}
         tops = [torch_internals.unwrapped(module) for module in modules if id(module) not in parts]
-        roots = {id(top): top for top in tops if _has_own_weights(top)}.values()
+        # Nor need it have seen the modules between a model and one of its parts.
+        inner = {id(part) for top in tops for path, part in ModuleTree(top).named_modules() if path}
+        roots = {id(top): top for top in tops if id(top) not in inner and _has_own_weights(top)}.values()
         seen: Counter[str] = Counter()
         self._roots = []
         for root in roots:
@@ -37,7 +42,7 @@ class Models:
         """With several models, a path begins with its model's class."""
         for name, reference in self._roots:
             if (root := reference()) is not None:
-                yield from torch.nn.Module.named_modules(root, prefix=name)
+                yield from ModuleTree(root, name).named_modules()
 
     def modules(self) -> Iterator[torch.nn.Module]:
         return (module for _, module in self.named_modules())
@@ -45,5 +50,5 @@ class Models:
 
 def _has_own_weights(module: torch.nn.Module) -> bool:
     """The compiler's graphs only borrow theirs."""
-    owned = (torch_internals.own_parameters(part) for part in torch.nn.Module.modules(module))
+    owned = (torch_internals.own_parameters(part) for part in ModuleTree(module).modules())
     return not isinstance(module, torch.fx.GraphModule) and any(owned)

@@ -11,6 +11,7 @@ from lightning_memprof._core.segment import Segment
 from lightning_memprof._drivers.script import ranks
 from lightning_memprof._drivers.script.driver import ScriptDriver
 from lightning_memprof._drivers.script.hooks import GlobalHooks
+from lightning_memprof._drivers.script.models import Models
 from lightning_memprof._storage import runs, urls
 
 
@@ -22,6 +23,7 @@ class Session:
         # They outlast a fault, which may come while torch is going through its table of hooks.
         self._hooks: GlobalHooks | None = None
         self._had_a_stage = False
+        self._models = Models()
         script_run.current = self
         self._begin(None)
 
@@ -70,7 +72,7 @@ class Session:
             if known is not None:
                 folder, spool = runs.place(self.root, run_id, known.global_rank)
                 identity = Identity(str(folder), run_id, *known, stage="script", framework="script")
-                self._driver = ScriptDriver(identity, spool, stage)
+                self._driver = ScriptDriver(identity, spool, stage, self._models)
                 self._hooks = GlobalHooks(self._driver)
         except BaseException as error:
             _faults.warn_stopped(error)

@@ -7,34 +7,49 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-
-import torch
+from contextlib import closing
 
 from lightning_memprof import _native
 from lightning_memprof._internals import python as python_internals
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._tensors import storages
+from lightning_memprof._tensors import heap, storages
 from lightning_memprof._tensors.holders import cycles, scopes
+from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.trail import Root, Trail
 from lightning_memprof._tensors.holders.walk import Walk
+from lightning_memprof._tensors.module_tree import ModuleTree
 from lightning_memprof._tensors.owners import Model
 
 __all__ = ["Root", "record"]
 
-# Searching for garbage takes tenths of a second, so it waits until this much growth has no holder.
+# With what follows it, the job then pauses for under half a second.
+_SEARCH_S = 0.35
+# Each stage may take this part of the time that is left, so that one large object cannot take it all.
+_SHARE = 0.5
+# The walks from all roots together leave this much of the time to autograd's graphs and to garbage.
+_AFTER_THE_ROOTS_S = 0.12
+# Garbage is only searched for once this much growth has no holder.
 _WORTH_A_SEARCH = 1 << 20
+# The largest tensors are traced back until one is in a cycle, which is taken to hold the rest.
+_MAX_TRACED = 64
+
+_NO_TIME = f"the search was stopped after {_SEARCH_S} s, so as not to hold up the job"
+_TOO_MANY = "the process has too many Python objects to search them all for a reference cycle"
 
 
 def record(
     growth: _native.Growth, model: Model, roots: Sequence[Root], batch: object, foreign: tuple[str, ...]
-) -> None:
-    """Walks from `roots` in order, and then from the variables of code outside the `foreign` folders."""
+) -> str | None:
+    """Walks from `roots` in order, and then from the variables of code outside the `foreign` folders.
+
+    If some growth is left with no holder, and the search was not complete, returns why not.
+    """
     # The walk's own objects would set off a collection, which hides a cycle.
     collecting = gc.isenabled()
     gc.disable()
     try:
         with torch_internals.without_torch_function():
-            _record(growth, model, roots, batch, foreign)
+            return _record(growth, model, roots, batch, foreign)
     finally:
         if collecting:
             gc.enable()
@@ -42,42 +57,63 @@ def record(
 
 def _record(
     growth: _native.Growth, model: Model, roots: Sequence[Root], batch: object, foreign: tuple[str, ...]
-) -> None:
+) -> str | None:
+    deadline, for_roots = Deadline(_SEARCH_S), Deadline(_SEARCH_S - _AFTER_THE_ROOTS_S)
     walk = Walk(roots)
     walk.visit_parameters(model)
     for root in roots:
-        walk.visit([root])
-    package = python_internals.package_of(type(model)) if isinstance(model, torch.nn.Module) else "__main__"
-    walk.visit(
-        (Root(name, value, "variable") for name, value in scopes.variables(package, foreign)), variables=True
-    )
-    walk.follow_graphs()
-    if growth.unheld(list(walk.storages), [])[1] >= _WORTH_A_SEARCH:
-        _search_garbage(growth, walk)
+        walk.visit([root], for_roots.share(_SHARE))
+    package = python_internals.package_of(type(model.root)) if isinstance(model, ModuleTree) else "__main__"
+    variables = [Root(name, value, "variable") for name, value in scopes.variables(package, foreign)]
+    walk.visit(variables, for_roots.share(1), variables=True)
+    walk.follow_graphs(deadline.share(_SHARE))
+    obstacle = _search_garbage(growth, walk, deadline) if _is_unexplained(growth, walk) else None
+    if obstacle is None and walk.ran_out_of_time and _is_unexplained(growth, walk):
+        obstacle = _NO_TIME
     # Only the framework's own frames hold the running batch, and it must not count as growth.
     for _, tensor in storages.tensors_in(batch, "", objects=True):
         walk.add(tensor, Trail("model", "batch", "batch", "batch"))
     graph = walk.largest_opaque_graph()
     found = [(address, size, trail) for address, (size, trail) in walk.storages.items()]
     growth.add_walk(walk.described(), found, graph, walk.objects)
+    return obstacle
 
 
-def _search_garbage(growth: _native.Growth, walk: Walk) -> None:
-    tensors = [tensor for tensor in cycles.all_tensors() if tensor.layout is torch.strided]
-    addresses = [storages.address(tensor) for tensor in tensors]
-    wanted = [
-        index
-        for index in growth.unheld(list(walk.storages), addresses)[0]
-        if addresses[index] not in walk.storages
-    ]
-    if not wanted:
-        return
-    # Only the largest tensor is traced back, and its cycle is taken to hold the rest. Of equal ones
-    # that is the oldest, which is the least likely to be still in use.
-    others = sorted((tensors[index] for index in wanted), key=lambda tensor: -tensor.numel())
-    tensors.clear()
-    sample = [others.pop(0)]
-    if (trail := cycles.garbage_behind(sample)) is not None:
-        for tensor in (sample[0], *others):
-            walk.add_with_graph(tensor, trail)
-        walk.follow_graphs()
+def _is_unexplained(growth: _native.Growth, walk: Walk) -> bool:
+    return growth.unheld(list(walk.storages), [])[1] >= _WORTH_A_SEARCH
+
+
+def _search_garbage(growth: _native.Growth, walk: Walk, deadline: Deadline) -> str | None:
+    """Adds to the walk what a cycle holds. Returns what kept it from being sure that there is none."""
+    if deadline.has_passed():
+        return _NO_TIME
+    # The young generations cost little, and have a cycle unless a collection ran while it was in use.
+    is_small = heap.is_small()
+    is_thorough = is_small and growth.claim_search(list(walk.storages))
+    with closing(cycles.NewObjects(heap.GENERATIONS if is_thorough else heap.young_generations())) as objects:
+        is_found, had_time = _add_cycle(growth, walk, objects, deadline)
+    if is_found:
+        return None
+    return _NO_TIME if not had_time else None if is_small else _TOO_MANY
+
+
+def _add_cycle(
+    growth: _native.Growth, walk: Walk, objects: cycles.NewObjects, deadline: Deadline
+) -> tuple[bool, bool]:
+    """Returns whether it found one, and whether it had time to read all the objects."""
+    tensors = objects.tensors()
+    addresses = [storages.address(objects.tensor(key)) for key in tensors]
+    unheld = growth.unheld(list(walk.storages), addresses)[0]
+    wanted = [tensors[index] for index in unheld if addresses[index] not in walk.storages]
+    wanted.sort(key=lambda key: -objects.tensor(key).numel())
+    had_time = not wanted or objects.read_references(deadline.share(1))
+    trail = next(filter(None, map(objects.cycle_behind, wanted[:_MAX_TRACED])), None)
+    if trail is None:
+        return False, had_time
+    deadline = deadline.share(_SHARE)
+    for key in wanted:
+        walk.add_with_graph(objects.tensor(key), trail)
+        if deadline.has_passed():
+            break
+    walk.follow_graphs(deadline.share(1))
+    return True, had_time

@@ -7,15 +7,16 @@ import functools
 import gc
 import inspect
 import sys
-from collections import UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType, TracebackType
 from typing import Any
 
 import torch
 
+from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import storages
 
@@ -26,31 +27,36 @@ CACHE = type(functools.cache(len))
 SHORT = 16
 # Of a longer container, this many items are taken from each end.
 _ENDS = 1024
-_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+# A cache can only be read whole, which takes too long for one with more entries than this.
+_MAX_CACHE_ENTRIES = 200_000
+_ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)))
+_EMPTIABLE = frozenset(map(id, (dict, OrderedDict, list, tuple, set)))
 
 Links = Iterable[tuple[str, Any]]
 
 
-def length(value: Any) -> int:
-    """The number of items of a built-in container, and otherwise 0."""
-    return next((base.__len__(value) for base in _CONTAINERS if issubclass(type(value), base)), 0)
+def may_hold(value: Any) -> bool:
+    kind = type(value)
+    return id(kind) not in _ATOMS and not (id(kind) in _EMPTIABLE and not value)
 
 
 def links(value: Any) -> Links:
     kind = type(value)
     if issubclass(kind, dict):
         return _of_dict(value)
-    if issubclass(kind, tuple) and length(value) <= SHORT:
+    if issubclass(kind, tuple) and containers.length(value) <= SHORT:
         return [(f"[{index}]", item) for index, item in enumerate(tuple.__iter__(value))]
-    if issubclass(kind, _CONTAINERS):
+    if issubclass(kind, containers.KINDS):
         return _of_collection(value)
     if issubclass(kind, torch.nn.Module):
         return _named(torch_internals.module_members(storages.attributes(value)))
     if issubclass(kind, UserDict | UserList):
         return [("", storages.attributes(value).get("data"))]
     if issubclass(kind, type):
-        members = type.__getattribute__(value, "__dict__").items()
-        return _named({name: item for name, item in members if type(item) in (*_CONTAINERS, torch.Tensor)})
+        members = type.__getattribute__(value, "__dict__").copy().items()
+        return _named(
+            {name: item for name, item in members if type(item) in (*containers.KINDS, torch.Tensor)}
+        )
     if issubclass(kind, ModuleType):
         return ()
     return chain(_of_runtime(value), _named(storages.attributes(value)))
@@ -89,15 +95,13 @@ def _named(members: dict[str, Any]) -> Links:
 
 
 def _of_dict(value: Any) -> Links:
-    items = dict.items(value)
+    items = containers.items(value, _ENDS)
     if len(items) > SHORT:
-        ends = list(islice(items, _ENDS)) + list(
-            islice(reversed(items), min(max(len(items) - _ENDS, 0), _ENDS))
-        )
-        return [(ANY, part) for key, item in ends for part in (item, key)]
+        items += containers.last_items(value, _rest(value))
+        return [(ANY, part) for key, item in items for part in (item, key)]
     return [
         link
-        for key, item in list(items)
+        for key, item in items
         # A key with a digit in it is most likely one of a series.
         for link in (
             [(f'["{key}"]', item)]
@@ -108,11 +112,13 @@ def _of_dict(value: Any) -> Links:
 
 
 def _of_collection(value: Any) -> Links:
-    base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
-    items = list(islice(base.__iter__(value), _ENDS))
-    if base in (list, deque):
-        items += islice(base.__reversed__(value), min(base.__len__(value) - len(items), _ENDS))
+    items = containers.elements(value, _ENDS) + containers.last_elements(value, _rest(value))
     return [(ANY, item) for item in items]
+
+
+def _rest(container: Any) -> int:
+    """How many items to take from the far end."""
+    return min(max(containers.length(container) - _ENDS, 0), _ENDS)
 
 
 def _of_runtime(value: Any) -> Links:
@@ -128,7 +134,7 @@ def _of_runtime(value: Any) -> Links:
         return [(".__self__", value.__self__)]
     if kind is functools.partial:
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
-    if kind is CACHE:
+    if kind is CACHE and value.cache_info().currsize <= _MAX_CACHE_ENTRIES:
         return [(f".<cache>{ANY}", item) for item in gc.get_referents(value)[: 2 * _ENDS]]
     if kind is GeneratorType:
         return [("", value.gi_frame)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from lightning_memprof._internals import containers
 from lightning_memprof._tensors import storages
 from lightning_memprof._tensors.holders import links
 
@@ -29,7 +30,7 @@ def variables(package: str, foreign: tuple[str, ...]) -> Iterator[tuple[str, Any
             if id(frame.f_globals) not in seen:
                 seen.add(id(frame.f_globals))
                 yield from _public(frame.f_globals, "")
-    for name, module in list(sys.modules.items()):
+    for name, module in containers.items(sys.modules):
         if type(module) is ModuleType and id(vars(module)) not in seen and is_own(vars(module)):
             yield from _public(storages.attributes(module), "" if name == "__main__" else f"{name}.")
 
@@ -43,7 +44,7 @@ def _frames() -> list[FrameType]:
 
 
 def _public(scope: dict[str, Any], prefix: str) -> list[tuple[str, Any]]:
-    items = list(scope.items())
+    items = containers.items(scope)
     return [
         (prefix + name, value) for name, value in items if type(name) is str and not name.startswith("__")
     ]

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 import torch
 
 from lightning_memprof import _faults
+from lightning_memprof._internals import containers
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import python as python_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import storages
 from lightning_memprof._tensors.holders import links
+from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.trail import Root, Trail
 from lightning_memprof._tensors.owners import Model
 from lightning_memprof._vocabulary import HolderKind
@@ -28,8 +29,6 @@ _MAX_GRAPH_NODES = 20_000
 _MAX_PATH = 300
 # A dataset's container of this many Python objects is worth naming if the workers grow.
 _MANY_OBJECTS = 50_000
-_ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)))
-_EMPTIABLE = frozenset(map(id, (dict, OrderedDict, list, tuple, set)))
 _DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler)
 _A_COPY_ON_PURPOSE = re.compile(
     r"(?<![A-Za-z])(?i:ema|swa)(?![a-z])|[a-z](EMA|Ema|SWA)(?![a-z])|(?i:averag|shadow|teacher)"
@@ -53,23 +52,24 @@ class Walk:
         self._singles: set[int] = set()
         self._graphs: list[tuple[Any, Trail]] = []
         self._hidden_nodes: Counter[Trail] = Counter()
+        self.ran_out_of_time = False
 
     def visit_parameters(self, model: Model) -> None:
         """Unlike `visit` this has no limit, so that no parameter is put down to another holder."""
         for module in model.modules():
             self._own_modules.add(id(module))
-            for tensor in torch_internals.own_parameters(module).values():
+            for _, tensor in containers.items(torch_internals.own_parameters(module)):
                 if tensor is not None:
                     self.add_with_graph(tensor, Trail("model", "model", "model", "model"))
 
-    def visit(self, roots: Iterable[Root], *, variables: bool = False) -> None:
+    def visit(self, roots: Iterable[Root], deadline: Deadline, *, variables: bool = False) -> None:
         """Each of `variables` is a root itself. Otherwise the attributes of the objects are."""
         queue: deque[tuple[Any, Trail, int]] = deque()
         for name, value, root_kind, kind in roots:
             is_root = variables and id(value) not in self._own_modules
             queue.append((value, Trail(kind, root_kind, name * is_root, name), 0))
         room = _MAX_OBJECTS_A_PASS
-        while queue:
+        while queue and self._has_time(deadline):
             value, trail, depth = queue.popleft()
             if issubclass(type(value), torch.Tensor):
                 self.add_with_graph(value, trail)
@@ -79,6 +79,11 @@ class Walk:
                 children = self._children(value, self._enter(value, trail, depth))
                 room -= len(children)
                 queue.extend((child, onward, depth + 1) for child, onward in children)
+
+    def _has_time(self, deadline: Deadline) -> bool:
+        has_passed = deadline.has_passed()
+        self.ran_out_of_time |= has_passed
+        return not has_passed
 
     def _is_new(self, value: Any, trail: Trail) -> bool:
         key, in_series = id(value), links.ANY in trail.path
@@ -92,13 +97,13 @@ class Walk:
             return True
         return False
 
-    def follow_graphs(self) -> None:
+    def follow_graphs(self, deadline: Deadline) -> None:
         """Adds what autograd graphs have saved. Call it last: a variable is a better holder than a graph."""
         room = _MAX_GRAPH_NODES
         nodes = {}
         # Each graph gets its turn, however long the first is.
         queue, self._graphs = deque(self._graphs), []
-        while queue and room > 0:
+        while queue and room > 0 and self._has_time(deadline):
             node, trail = queue.popleft()
             if id(node) in nodes:
                 continue
@@ -174,9 +179,9 @@ class Walk:
         scaffolding = id(value) in self._own_modules or lightning_internals.is_part_of_the_trainer(of)
         if not root and depth > 0 and (metric or not scaffolding):
             root = path
-        if kind == "dataset" and links.length(value) >= _MANY_OBJECTS:
+        if kind == "dataset" and containers.length(value) >= _MANY_OBJECTS:
             self.objects.append(
-                (self._number(trail._replace(kind="objects", root=root)), links.length(value))
+                (self._number(trail._replace(kind="objects", root=root)), containers.length(value))
             )
         if kind in ("model", "dataset"):
             return trail._replace(kind=kind, root=root)
@@ -186,7 +191,7 @@ class Walk:
             kind = "metric"
         elif _has_a_bound(value):
             kind = "bounded"
-        elif kind == "bounded" and links.length(value) > links.SHORT:
+        elif kind == "bounded" and containers.length(value) > links.SHORT:
             kind = "other"
         elif kind == "other" and root and issubclass(of, torch.nn.Module) and _is_a_copy_on_purpose(value):
             kind = "deliberate"
@@ -194,9 +199,9 @@ class Walk:
 
     def _children(self, value: Any, trail: Trail) -> list[tuple[Any, Trail]]:
         try:
-            found = [(suffix, child) for suffix, child in links.links(value) if _may_hold(child)]
+            found = [(suffix, child) for suffix, child in links.links(value) if links.may_hold(child)]
         except Exception as error:
-            # Another thread may be changing it.
+            # An object of a class that is written in C can refuse anything.
             _faults.raise_if_the_jobs_own(error)
             return []
         onward = {suffix: _extended(trail, suffix) for suffix, _ in found}
@@ -230,11 +235,6 @@ def _extended(trail: Trail, suffix: str) -> Trail:
     return trail._replace(path=(trail.path + suffix)[:_MAX_PATH], closure_variable=captured)
 
 
-def _may_hold(value: Any) -> bool:
-    kind = type(value)
-    return id(kind) not in _ATOMS and not (id(kind) in _EMPTIABLE and not value)
-
-
 def _is_ours(value: Any) -> bool:
     return python_internals.package_of(type(value)) == "lightning_memprof"
 
@@ -242,7 +242,7 @@ def _is_ours(value: Any) -> bool:
 def _has_a_bound(value: Any) -> bool:
     if issubclass(type(value), deque):
         most = vars(deque)["maxlen"].__get__(value)
-        return most is not None and all(_fit(most, item) for item in islice(deque.__reversed__(value), 1))
+        return most is not None and all(_fit(most, item) for item in containers.last_elements(value, 1))
     return type(value) is links.CACHE and value.cache_info().maxsize is not None
 
 
