@@ -8,6 +8,8 @@ from types import FrameType
 
 # Not `warnings`, which a job can turn into exceptions.
 log = logging.getLogger("lightning_memprof")
+# A name that a library lacks stops every recording of the process, and is only worth saying once.
+_missing_names: set[str] = set()
 
 
 def _is_panic(error: BaseException) -> bool:
@@ -34,6 +36,11 @@ def warn(message: str) -> None:
 def warn_stopped(error: BaseException) -> None:
     raise_if_the_jobs_own(error)
     reason = str(error) or repr(error)
+    if isinstance(error, AttributeError | ImportError):
+        if reason in _missing_names:
+            return
+        _missing_names.add(reason)
+        reason += ". This version of lightning-memprof may be too old for this torch or Lightning"
     if _is_panic(error):
         reason = f"the recorder panicked: {reason}. This is a bug in lightning-memprof"
     log.warning("lightning-memprof stopped recording, and the job goes on: %s", reason)

@@ -8,6 +8,7 @@ metadata names this module, and Lightning does not guard its import, so it must 
 import contextlib
 from typing import Any
 
+from lightning_memprof import _faults
 from lightning_memprof._core import script_run
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._internals import lightning as lightning_internals
@@ -30,6 +31,14 @@ def _install(namespace: str) -> list[Any]:
 def _prepare(trainer: Any, profiler: Any) -> Any:
     """Sees each new Trainer's `profiler` argument, and returns the one to use."""
     by_name = isinstance(profiler, str) and profiler.lower() == "memlab"
+    try:
+        return _join(trainer, profiler, by_name=by_name)
+    except BaseException as error:
+        _faults.warn_stopped(error)
+        return None if by_name else profiler
+
+
+def _join(trainer: Any, profiler: Any, *, by_name: bool) -> Any:
     in_a_recording = script_run.destination() is not None
     callback_is_loaded = bool(bases.Callback.__subclasses__())
     if not (by_name or in_a_recording or callback_is_loaded):

@@ -20,6 +20,9 @@ RUN_ID_VARIABLE = "LIGHTNING_MEMPROF_RUN_ID"
 class ScriptRun(Protocol):
     root: str
 
+    def is_ours(self) -> bool:
+        """False in a forked child."""
+
     def segment(self) -> Segment | None:
         """The script's own, if it is being recorded in this process now."""
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_memprof._internals.library import Library, Marker
@@ -98,8 +101,8 @@ def is_idle_action(profiler: object, action: str) -> bool:
 
 def intercept_profiler_argument(namespace: str, prepare: Callable[[Any, Any], Any]) -> None:
     """Lightning's table of profiler names is a local variable, so its function has to be wrapped."""
-    setup: Any = sys.modules[f"{namespace}.trainer.setup"]
-    original = setup._init_profiler
+    scope, name = _profiler_connector(namespace)
+    original = scope[name]
     if getattr(original, "intercepted_by_memprof", False):
         return
 
@@ -108,12 +111,27 @@ def intercept_profiler_argument(namespace: str, prepare: Callable[[Any, Any], An
         return original(trainer, prepare(trainer, profiler), *args, **kwargs)
 
     vars(init_profiler)["intercepted_by_memprof"] = True
-    setup._init_profiler = init_profiler
+    scope[name] = init_profiler
 
 
-def add_callback(trainer: Any, callback: object) -> None:
-    """Keeps checkpoint callbacks last, as Lightning does."""
-    trainer.callbacks = trainer._callback_connector._reorder_callbacks([*trainer.callbacks, callback])
+def _profiler_connector(namespace: str) -> tuple[dict[str, Any], str]:
+    """Where the function is that takes a Trainer's `profiler` argument, and its name there.
+
+    Unless it is found, Lightning refuses `profiler="memlab"`. So if it has moved, it is looked for by its
+    parameters, in the Trainer's module and the modules that this imports.
+    """
+    with suppress(LookupError):
+        if "_init_profiler" in (setup := vars(sys.modules[f"{namespace}.trainer.setup"])):
+            return setup, "_init_profiler"
+    home = vars(sys.modules[sys.modules[namespace].Trainer.__module__])
+    imported = (each for each in home.copy().values() if type(each) is ModuleType)
+    scopes = [home, *(vars(each) for each in imported if each.__name__.startswith(namespace))]
+    return next(
+        (scope, name)
+        for scope in scopes
+        for name, each in scope.copy().items()
+        if type(each) is FunctionType and [*inspect.signature(each).parameters][:2] == ["trainer", "profiler"]
+    )
 
 
 def trainer_of_profiler(profiler: Any) -> Any:

@@ -36,6 +36,11 @@ class Profiler(_ProfilerBase, metaclass=ABCMeta):
         """The options of the one recording, given those of the Trainer's callback."""
 
 
+def is_checkpoint(callback: object) -> bool:
+    loaded = (getattr(sys.modules.get(f"{name}.callbacks"), "Checkpoint", None) for name in NAMESPACES)
+    return isinstance(callback, tuple(filter(None, loaded)))
+
+
 def bind() -> None:
     for namespace in NAMESPACES:
         for ours, module in ((Callback, namespace), (Profiler, f"{namespace}.profilers")):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from lightning_memprof import _faults
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._drivers.lightning.callback import MemProfCallback
 from lightning_memprof._internals import lightning as lightning_internals
@@ -20,6 +21,7 @@ class MemLabProfiler(bases.Profiler):
 
     # Checkpoints can hold a pickle of the profiler, so that names only what will never move.
     __module__ = "lightning_memprof"
+    _has_attached = False
 
     def __init__(
         self,
@@ -43,7 +45,9 @@ class MemLabProfiler(bases.Profiler):
 
     def _attach(self, trainer: Any) -> None:
         if not any(isinstance(callback, MemProfCallback) for callback in trainer.callbacks):
-            lightning_internals.add_callback(trainer, self._callback)
+            # Checkpoint callbacks stay last, as Lightning keeps them.
+            trainer.callbacks = sorted([*trainer.callbacks, self._callback], key=bases.is_checkpoint)
+        self._has_attached = True
 
     def _combined_with(self, theirs: Options) -> Options:
         ours = self._callback._options
@@ -57,7 +61,12 @@ class MemLabProfiler(bases.Profiler):
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self.dirpath = log_dir
         # Already done when the Trainer was made, unless the entry points are not installed.
-        self._attach(lightning_internals.trainer_of_profiler(self))
+        try:
+            self._attach(lightning_internals.trainer_of_profiler(self))
+        except Exception as error:
+            _faults.raise_if_the_jobs_own(error)
+            if not self._has_attached:
+                _faults.warn_stopped(error)
 
     def start(self, action_name: str) -> None:
         pass

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from lightning_memprof import _faults
 from lightning_memprof._core import script_run
 from lightning_memprof._drivers.script.exits import ExitWatch
 from lightning_memprof._storage import urls
@@ -46,9 +47,12 @@ def start() -> None:
     if os.environ.get(_CLAIM_VARIABLE) == claim or "--multiprocessing-fork" in sys.orig_argv:
         return
     os.environ[_CLAIM_VARIABLE] = claim
-    from lightning_memprof._drivers.script.session import Session
+    try:
+        from lightning_memprof._drivers.script.session import Session
 
-    session = Session(os.environ[script_run.ROOT_VARIABLE])
+        session = Session(os.environ[script_run.ROOT_VARIABLE])
+    except BaseException as error:
+        return _faults.warn_stopped(error)
     exits = ExitWatch()
 
     @atexit.register

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, cast, get_args
 
+from lightning_memprof import _faults
+from lightning_memprof._core import script_run
 from lightning_memprof._options import Options
 from lightning_memprof._vocabulary import Phase
 
 if TYPE_CHECKING:
     from lightning_memprof._drivers.script.driver import ScriptDriver
+    from lightning_memprof._drivers.script.session import Session
 
 
 def _driver() -> ScriptDriver | None:
+    if script_run.current is None:
+        return None
     from lightning_memprof._drivers.script import session
 
     return None if (running := session.current()) is None else running.driver()
@@ -53,15 +60,29 @@ def _record(root: str) -> Iterator[Recording]:
     # Under the `run` command, this import is what starts the recording.
     import torch  # noqa: F401
 
-    from lightning_memprof._drivers.script.session import Session, current
-
-    if (outer := current()) is not None and outer.is_ours():
+    is_nested = script_run.current is not None and script_run.current.is_ours()
+    if is_nested or (session := _begin(root)) is None:
         yield Recording()
         return
-    session = Session(root)
+    # A daemon thread never leaves its `with` statement.
+    at_exit = functools.partial(session.close, SystemExit("Python ended while record() was open"))
+    atexit.register(at_exit)
     try:
         yield Recording()
     except BaseException as exception:
         session.close(exception)
         raise
-    session.close(None)
+    else:
+        session.close(None)
+    finally:
+        atexit.unregister(at_exit)
+
+
+def _begin(root: str) -> Session | None:
+    try:
+        from lightning_memprof._drivers.script.session import Session
+
+        return Session(root)
+    except BaseException as error:
+        _faults.warn_stopped(error)
+        return None

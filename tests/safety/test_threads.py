@@ -1,0 +1,31 @@
+"""The job's other threads never stop the recording, and the recording never crashes them."""
+
+import pytest
+from forked import Job, merge_here
+
+STEPS = 30
+PLACES = [
+    "batch deque",
+    "batch dict",
+    "bounded deque",
+    "optimizer state",
+    "buffers",
+    "submodules",
+    "sys.modules",
+]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_container_may_change_while_it_is_read(tmp_path, place):
+    job = Job(tmp_path, "threaded.changing", place).finish()
+    assert job.said("warning") == []
+    report = merge_here(tmp_path)
+    assert (report["ranks"][0]["status"], report["ranks"][0]["steps"]) == ("finished", STEPS)
+    assert "model.kept[*]" in [finding["holder"] for finding in report["findings"]]
+
+
+def test_python_may_end_around_an_open_recording_and_its_daemon_thread(tmp_path):
+    Job(tmp_path, "threaded.record_left_open").finish()
+    (stage,) = merge_here(tmp_path)["ranks"][0]["stages"]
+    assert stage["status"] == "unfinished"
+    assert "while record() was open" in stage["error"]

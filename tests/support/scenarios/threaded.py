@@ -1,0 +1,120 @@
+"""Jobs whose other threads change what we read, or are still at work when Python ends."""
+
+import collections
+import os
+import sys
+import threading
+import time
+import types
+
+import jobs
+import planted
+import torch
+
+import lightning_memprof
+
+STEPS, ITEMS = 30, 300
+
+
+def churn(change):
+    """Calls `change` with a new key and the key to drop, for ever, and takes the GIL as often as it can."""
+
+    def loop():
+        for number in range(ITEMS, sys.maxsize):
+            change(f"key{number}", None)
+            time.sleep(0)
+            change(None, f"key{number - ITEMS}")
+            time.sleep(0)
+
+    for number in range(ITEMS):
+        change(f"key{number}", None)
+    sys.setswitchinterval(1e-6)
+    threading.Thread(target=loop, daemon=True).start()
+
+
+def in_a_dict(table, make=lambda: torch.ones(1)):
+    item = make()
+    return lambda new, old: table.pop(old) if new is None else table.update({new: item})
+
+
+def in_a_deque(queue):
+    item = torch.ones(1)
+    return lambda new, old: queue.popleft() if new is None else queue.append(item)
+
+
+class Batch:
+    def __init__(self):
+        self.data, self.queue, self.table = torch.ones(2, 8), collections.deque(), {}
+
+
+class Model(planted.Tiny):
+    def __init__(self):
+        super().__init__()
+        self.spare = torch.nn.Module()
+        self.bounded = collections.deque(maxlen=2 * ITEMS)
+        self.optimizer = torch.optim.SGD(self.layer.parameters(), momentum=0.9)
+
+    def training_step(self, batch, batch_idx):
+        self.kept.append(torch.empty(1 << 20))
+        return self.layer(batch.data).sum()
+
+    def configure_optimizers(self):
+        return self.optimizer
+
+
+def changing(place):
+    """The change lasts from before the first step to the loop's end: outside that, Lightning reads too."""
+    batch, model = Batch(), Model()
+    changes = {
+        "batch deque": lambda: in_a_deque(batch.queue),
+        "batch dict": lambda: in_a_dict(batch.table),
+        "bounded deque": lambda: in_a_deque(model.bounded),
+        "optimizer state": lambda: in_a_dict(model.optimizer.state[model.layer.weight]),
+        "buffers": lambda: in_a_dict(model.spare._buffers),
+        "submodules": lambda: in_a_dict(model.spare._modules, torch.nn.Identity),
+        "sys.modules": lambda: in_a_dict(sys.modules, lambda: types.ModuleType("made")),
+    }
+    change, is_on = changes[place](), threading.Lock()
+
+    def unless_over(new, old):
+        with is_on:
+            change(new, old)
+
+    model.on_train_start = lambda: churn(unless_over)
+    model.on_train_end = is_on.acquire
+    jobs.trainer().fit(model, (batch for _ in range(STEPS)))
+
+
+class LastToDie:
+    """Waits for the crash. Then it exits, since torch's own destructors would not survive the thread."""
+
+    def __init__(self):
+        self.sleep, self.exit = time.sleep, os._exit
+
+    def __del__(self):
+        self.sleep(0.5)
+        self.exit(0)
+
+
+def record_left_open():
+    """A daemon thread is in one endless call of torch's, which allocates throughout, while Python ends."""
+
+    def work(depth):
+        if depth:
+            return work(depth - 1)
+        source = "def spin(x):\n  while bool(x.sum() > 0):\n    x = x + 0\n  return x\n"
+        spin = torch.jit.CompilationUnit(source).spin
+        spin(torch.zeros(4))
+        working.set()
+        return spin(torch.ones(4))
+
+    def recorded():
+        with lightning_memprof.record():
+            # So deep that its frames have memory of their own, which Python then unmaps.
+            work(600)
+
+    working = threading.Event()
+    sys.modules["slow"] = LastToDie()
+    threading.Thread(target=recorded, daemon=True).start()
+    assert working.wait(60)
+    time.sleep(0.3)
