@@ -1,34 +1,36 @@
 //! Merges the ranks of a recording into one [`Report`], and renders it.
 //!
 //! This crate knows a job only through its files. What they do not hold is `None`, never zero.
+//!
+//! Each layer imports only from those above it, which `tests/layers.rs` enforces:
+//!
+//! | Layer | Its job |
+//! |---|---|
+//! | `model`, `words` | The report's types, and how their values are spelled |
+//! | `read` | Turns files into facts |
+//! | `evidence` | Derives measures from the facts |
+//! | `advice` | The wording that diagnoses share |
+//! | `diagnoses` | Each turns evidence into findings, and knows of no other |
+//! | `findings` | Relates findings to each other |
+//! | `merge` | Runs the layers above over all ranks |
+//! | `diff`, `check` | Compare a report with another, or with limits |
+//! | `render`, `cli` | Text, JSON and HTML, and the command that prints them |
 
-mod causes;
+mod advice;
 mod check;
 pub mod cli;
-mod dating;
 pub mod diagnoses;
 mod diff;
-mod error;
 mod evidence;
-mod gpus;
-mod imbalance;
-mod in_job;
-mod ledger;
-mod mean;
+mod findings;
 mod merge;
 pub mod model;
-mod progress;
-mod rank;
-mod recording;
+mod read;
 pub mod render;
-mod runs;
-mod series;
 mod words;
 
-pub use error::Error;
-pub use in_job::{alarm, summary};
-pub use merge::merge;
+pub use cli::in_job::{alarm, summary};
+pub use merge::{ArrowTable, MergedRun, Progress, merge};
 pub use model::Report;
-pub use progress::Progress;
-pub use recording::{ArrowTable, Recording};
-pub use runs::list;
+pub use read::ReportError;
+pub use read::runs::list;

@@ -1,51 +1,20 @@
 //! Validation, an epoch's end or a checkpoint needs well more than the training steps do.
 
-use memprof_format::tables::{BlockGroup, PeakRow};
-use memprof_format::{Bytes, Category, Phase};
+use memprof_format::Phase;
 
-use super::by_size;
-use crate::evidence::{Case, Keeper, Pile, piled};
-use crate::model::Finding;
-use crate::words;
+use crate::advice::{by_size, finding_at};
+use crate::evidence::{DeviceEvidence, GrowthGroup, Spike};
+use crate::model::{Finding, FindingCode};
 
-const WORTH_A_WORD: Bytes = Bytes(4 << 20);
+/// Lightning's hooks that run in the validation phase after its last batch, where a smaller batch does not
+/// help.
+const AFTER_THE_BATCHES: [&str; 2] = ["on_validation_epoch_end", "on_validation_end"];
 
-pub struct Spike<'a> {
-    peak: &'a PeakRow,
-    training: &'a PeakRow,
-    excess: Bytes,
-    /// What was kept through an epoch, and is worked on all at once in the spike.
-    pub gathered: Option<&'a Pile<'a>>,
-}
-
-fn new_blocks(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
-    peak.blocks.iter().filter(|group| matches!(group.category, Category::Temporaries | Category::Inputs))
-}
-
-pub fn find<'a>(case: &'a Case<'a>) -> Option<Spike<'a>> {
-    let training = case.training_peak().filter(|_| case.trains_here)?;
-    let peak =
-        case.highest(|peak| matches!(peak.phase, Phase::Validation | Phase::Checkpoint | Phase::Between))?;
-    let new: Bytes = new_blocks(peak).map(BlockGroup::bytes).sum();
-    // Growth alone raises every later phase, and is no spike.
-    let within_an_epoch = |pile: &&Pile<'_>| {
-        pile.keeper == Keeper::Variable && pile.growth.is_some_and(|growth| !growth.outlived_an_epoch)
+pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+    let Some(spike @ Spike { peak, training, excess, gathered }) = Spike::find(evidence) else {
+        return Vec::new();
     };
-    let gathered = case.piles.iter().find(within_an_epoch).filter(|pile| {
-        let kept = piled(pile, &peak.blocks);
-        kept * 10 >= peak.bytes && new * 2 >= kept && new > words::bytes(pile.bytes_per_step * 2.0)
-    });
-    let level = |peak: &PeakRow| {
-        peak.bytes - case.piled(&peak.blocks) + gathered.map_or(Bytes::ZERO, |pile| piled(pile, &peak.blocks))
-    };
-    let excess = (level(peak) - level(training)).min(peak.bytes - training.bytes);
-    let stands_out = excess >= WORTH_A_WORD && excess * 4 >= training.bytes && new * 4 >= excess;
-    stands_out.then_some(Spike { peak, training, excess, gathered })
-}
-
-pub fn check(case: &Case<'_>) -> Vec<Finding> {
-    let Some(Spike { peak, training, excess, gathered }) = find(case) else { return Vec::new() };
-    let line = case.largest_line(new_blocks(peak).map(|group| (group.site, group.bytes())));
+    let line = evidence.largest_line(spike.new_blocks());
     let what = match peak.phase {
         Phase::Validation => "Validation",
         Phase::Checkpoint => "Saving a checkpoint",
@@ -56,12 +25,11 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
         peak.bytes, peak.step, training.bytes
     );
     if let Some((site, bytes)) = line {
-        message = format!("{message} {} makes {bytes} of it.", case.spell(site));
+        message = format!("{message} {} makes {bytes} of it.", evidence.spell(site));
     }
-    let stack = line.map(|(site, _)| case.code.stack(site)).unwrap_or_default();
-    let at_the_end =
-        stack.iter().any(|frame| matches!(&*frame.function, "on_validation_epoch_end" | "on_validation_end"));
-    let holder = gathered.and_then(Pile::path);
+    let stack = line.map(|(site, _)| evidence.sites.stack(site)).unwrap_or_default();
+    let at_the_end = stack.iter().any(|frame| AFTER_THE_BATCHES.contains(&&*frame.function));
+    let holder = gathered.and_then(GrowthGroup::path);
     let fix = match (&holder, peak.phase) {
         (Some(holder), _) => {
             message = format!("{message} It works on all that {holder} has gathered.");
@@ -87,6 +55,6 @@ pub fn check(case: &Case<'_>) -> Vec<Finding> {
             ("step", peak.step.0),
         ]
         .into(),
-        ..case.finding(line.map(|(site, _)| site))
+        ..finding_at(FindingCode::PhaseSpike, evidence, line.map(|(site, _)| site))
     }]
 }

@@ -1,26 +1,32 @@
-//! How a rank's host figures moved over one segment.
+//! How a rank's host figures moved over one segment: its descriptors, its shared memory, and the private
+//! memory of its data loaders' workers. Memory is bounded however many samples and workers there are.
 
 use std::collections::BTreeMap;
 
 use memprof_format::tables::HostSampleRow;
 use memprof_format::{Bytes, Step};
 
-use super::trend::{Rise, Trend};
+use super::trend::{FloorRise, Trend};
 
-/// Beside persistent workers, those of each validation come and go without end.
-const MAX_CREW: usize = 1024;
+/// A set of workers is ended once it has this many. While training's workers persist the set would never end
+/// by itself, and each validation would add its own short-lived workers to it.
+const MAX_WORKERS: usize = 1024;
+/// Until each worker has made this many batches it is still loading its libraries, which is no trend.
+const WARM_UP_BATCHES: i64 = 2;
 
-/// One set of workers, from its start to its end.
+/// The workers that ran together. The set ends at the first sample that has none of them.
 #[derive(Default)]
-struct Crew {
+struct WorkerSet {
     started: Step,
+    /// By process id.
     private: BTreeMap<i64, Trend>,
+    /// The rank's own RSS.
     parent: Trend,
 }
 
 /// How the private memory of each of a set of workers rose, and the parent's RSS meanwhile.
-pub struct CrewRise {
-    pub workers: Vec<Rise>,
+pub struct WorkerSetRise {
+    pub workers: Vec<FloorRise>,
     pub parent: i64,
 }
 
@@ -30,8 +36,8 @@ pub struct HostTrends {
     /// What the process has mapped of shared memory, and what the node uses.
     pub shared: [Trend; 2],
     pub last: Option<HostSampleRow>,
-    crew: Crew,
-    worst_crew: Option<CrewRise>,
+    workers: WorkerSet,
+    worst_workers: Option<WorkerSetRise>,
 }
 
 impl HostTrends {
@@ -47,44 +53,43 @@ impl HostTrends {
                 trend.add(row.step, value);
             }
         }
-        if self.crew.private.len() > MAX_CREW
-            || !row.workers.iter().any(|worker| self.crew.private.contains_key(&worker.pid))
+        if self.workers.private.len() > MAX_WORKERS
+            || !row.workers.iter().any(|worker| self.workers.private.contains_key(&worker.pid))
         {
-            self.end_crew();
-            self.crew.started = row.step;
+            self.end_worker_set();
+            self.workers.started = row.step;
         }
-        // Until each has made a few batches, a worker is still loading its libraries.
         let count = i64::try_from(row.workers.len()).unwrap_or(0);
-        let settled = row.step.0.saturating_sub(self.crew.started.0) >= 2 * count;
+        let settled = row.step.0.saturating_sub(self.workers.started.0) >= WARM_UP_BATCHES * count;
         for worker in &row.workers {
-            let trend = self.crew.private.entry(worker.pid).or_default();
-            worker
-                .private_bytes
-                .filter(|_| settled)
-                .into_iter()
-                .for_each(|bytes| trend.add(row.step, bytes.0));
+            let trend = self.workers.private.entry(worker.pid).or_default();
+            if let Some(bytes) = worker.private_bytes.filter(|_| settled) {
+                trend.add(row.step, bytes.0);
+            }
         }
         if let Some(rss) = row.process.rss_bytes.filter(|_| settled && count > 0) {
-            self.crew.parent.add(row.step, rss.0);
+            self.workers.parent.add(row.step, rss.0);
         }
-        // The list of workers is reused.
+        // The buffer of the list of workers is reused, so that no sample costs an allocation.
         let mut workers = self.last.take().map(|last| last.workers).unwrap_or_default();
         workers.clone_from(&row.workers);
         self.last = Some(HostSampleRow { process: row.process.clone(), workers, ..*row });
     }
 
     /// The set of workers that grew the most.
-    pub fn worst_crew(&self) -> Option<&CrewRise> {
-        self.worst_crew.as_ref()
+    pub fn worst_workers(&self) -> Option<&WorkerSetRise> {
+        self.worst_workers.as_ref()
     }
 
-    pub fn end_crew(&mut self) {
-        let crew = std::mem::take(&mut self.crew);
-        let workers: Vec<_> = crew.private.values().filter_map(Trend::rise).collect();
-        let weight = |workers: &[Rise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
-        if weight(&workers) > self.worst_crew.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers)) {
-            self.worst_crew =
-                Some(CrewRise { workers, parent: crew.parent.rise().map_or(0, |rise| rise.total) });
+    /// Must be called after the last sample too, or the last set is not counted.
+    pub fn end_worker_set(&mut self) {
+        let set = std::mem::take(&mut self.workers);
+        let workers: Vec<_> = set.private.values().filter_map(Trend::rise).collect();
+        let weight = |workers: &[FloorRise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
+        if weight(&workers) > self.worst_workers.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers))
+        {
+            self.worst_workers =
+                Some(WorkerSetRise { workers, parent: set.parent.rise().map_or(0, |rise| rise.total) });
         }
     }
 

@@ -5,7 +5,11 @@ use memprof_format::Step;
 /// The first samples are all kept, since a process's start is sampled densely on purpose.
 const EARLY: usize = 24;
 const MAX_POINTS: usize = 96;
+/// A figure can jump once or twice for good reasons, as when a library is first used. A steady rise is what
+/// remains without this many of the largest jumps.
+const EXCUSED_JUMPS: usize = 2;
 
+/// Samples of one figure, thinned out evenly whenever there are too many.
 #[derive(Clone, Default)]
 pub struct Trend {
     points: Vec<(Step, i64)>,
@@ -15,15 +19,15 @@ pub struct Trend {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rise {
+pub struct FloorRise {
     pub steps: (Step, Step),
     pub total: i64,
-    /// Without the two largest jumps.
+    /// `total` without its largest jumps.
     pub steady: i64,
     pub last: i64,
 }
 
-impl Rise {
+impl FloorRise {
     pub fn per_step(self) -> f64 {
         self.total as f64 / self.steps.1.0.saturating_sub(self.steps.0.0).max(1) as f64
     }
@@ -44,8 +48,9 @@ impl Trend {
         }
     }
 
-    /// Follows the floor: at each sample, the least that the figure is from then on.
-    pub fn rise(&self) -> Option<Rise> {
+    /// Measures the figure's floor, which at each sample is the least that it is from then on. So memory that
+    /// is taken and given back is no rise.
+    pub fn rise(&self) -> Option<FloorRise> {
         let (last_step, last) = self.last?;
         let (mut floor, mut first_step, mut jumps) = (last, last_step, Vec::new());
         for &(step, value) in self.points.iter().rev() {
@@ -55,8 +60,8 @@ impl Trend {
             }
         }
         jumps.sort_unstable_by(|a, b| b.cmp(a));
-        let steady = jumps.iter().skip(2).fold(0, |sum: i64, jump| sum.saturating_add(*jump));
-        Some(Rise { steps: (first_step, last_step), total: last.saturating_sub(floor), steady, last })
+        let steady = jumps.iter().skip(EXCUSED_JUMPS).fold(0, |sum: i64, jump| sum.saturating_add(*jump));
+        Some(FloorRise { steps: (first_step, last_step), total: last.saturating_sub(floor), steady, last })
     }
 }
 
@@ -64,7 +69,7 @@ impl Trend {
 mod tests {
     use super::*;
 
-    fn rise(samples: i64, value: impl Fn(i64) -> i64) -> Rise {
+    fn rise(samples: i64, value: impl Fn(i64) -> i64) -> FloorRise {
         let mut trend = Trend::default();
         (0..samples).for_each(|step| trend.add(Step(step), value(step)));
         assert!(trend.points.len() <= MAX_POINTS);

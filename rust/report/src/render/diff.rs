@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Category, Phase, Status};
+use memprof_format::{Bytes, Phase, Status};
 
 use super::text::page::Page;
-use crate::diff::{Change, Diff, LineChange, Located, ModuleChange, Side};
+use crate::diff::{Diff, LineChange, Located, ModuleChange, Side, SizeChange};
+use crate::model::Label;
 use crate::words;
 
 /// Wider than other pages, since there are figures and source side by side.
@@ -57,7 +58,7 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
     for (name, own, other) in [("A", &diff.a, &diff.b), ("B", &diff.b, &diff.a)] {
         let codes: Vec<_> = own.findings.difference(&other.findings).copied().collect();
         if !codes.is_empty() {
-            page.paragraph(&format!("Findings only in {name}: {}.", codes.join(", ")));
+            page.paragraph(&format!("Findings only in {name}: {}.", words::list(codes)));
         }
     }
     page.finish().trim_end().to_owned() + "\n"
@@ -89,7 +90,7 @@ fn caveats(diff: &Diff, sides: [(&str, Side); 2]) -> Vec<String> {
     let mut caveats = Vec::new();
     let adopted = |side: Side| {
         let mut rows = side.peak.held.by_line.iter().flatten();
-        rows.any(|row| row.place.label.as_deref() == Some(&words::category(Category::BeforeRecording)))
+        rows.any(|row| row.place.known_label() == Some(Label::BeforeRecording))
     };
     let only_one_adopted = diff.by_line.is_some() && adopted(sides[0].1) != adopted(sides[1].1);
     for (name, side) in sides {
@@ -127,7 +128,7 @@ fn header(last: &str) -> Vec<String> {
 }
 
 /// The largest changes, and one row for all the rest, so that each column adds up.
-fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<String>)>) {
+fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (SizeChange, Vec<String>)>) {
     let mut rows: Vec<_> = rows.collect();
     let changed = rows.iter().take_while(|(change, _)| change.change_bytes != Bytes::ZERO).count();
     if changed == 0 {
@@ -135,8 +136,8 @@ fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<St
     }
     if rows.len() > changed.min(MAX_ROWS) + 1 {
         let rest = rows.split_off(changed.min(MAX_ROWS));
-        let sum = |part: fn(&Change) -> Bytes| rest.iter().map(|(change, _)| part(change)).sum();
-        let total = Change {
+        let sum = |part: fn(&SizeChange) -> Bytes| rest.iter().map(|(change, _)| part(change)).sum();
+        let total = SizeChange {
             a_bytes: sum(|change| change.a_bytes),
             b_bytes: sum(|change| change.b_bytes),
             change_bytes: sum(|change| change.change_bytes),
@@ -154,7 +155,7 @@ fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (Change, Vec<St
 }
 
 /// Numbered layers with the same figures are one row, or a deep model's would crowd out all else.
-fn modules(rows: &[ModuleChange]) -> Vec<(Change, Vec<String>)> {
+fn modules(rows: &[ModuleChange]) -> Vec<(SizeChange, Vec<String>)> {
     let mut alike = BTreeMap::<_, Vec<&str>>::new();
     for ModuleChange { module, change } in rows {
         let names = module.split('.').map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
@@ -168,7 +169,7 @@ fn modules(rows: &[ModuleChange]) -> Vec<(Change, Vec<String>)> {
             _ => format!("{pattern} ({})", words::count(modules.len(), "module")),
         };
         let total = |each| modules.iter().map(|_| each).sum();
-        (Change::new(total(a), total(b)), vec![name])
+        (SizeChange::new(total(a), total(b)), vec![name])
     });
     let mut rows: Vec<_> = rows.collect();
     rows.sort_by_key(|(change, _)| change.order());

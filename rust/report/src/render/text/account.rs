@@ -7,13 +7,18 @@ use memprof_format::{Bytes, Device};
 
 use super::overview::{gaps_in_measurement, trouble};
 use super::page::Page;
-use super::{findings, gpus, holders, host, phases, words};
-use crate::model::{DeviceReport, LargeBlock, ModuleBytes, Peak, RankReport, Report, SourceText};
+use super::{findings, gpus, holders, host, phases};
+use crate::model::{DeviceReport, LargeBlock, ModuleBytes, PeakReport, RankReport, Report, SourceText};
+use crate::words;
 
 const MAX_LINES: usize = 10;
 const MAX_BLOCKS: usize = 10;
 const MAX_MODULES: usize = 16;
 const MAX_SIBLINGS: usize = 3;
+/// For a device that the rank does not train on.
+const MAX_LINES_ELSEWHERE: usize = 3;
+/// In columns. It leaves a block's row room for its shape and its type.
+const MAX_NAME_WIDTH: usize = 44;
 
 pub fn account(report: &Report, rank: &RankReport) -> String {
     let mut page = Page::default();
@@ -34,7 +39,7 @@ pub fn account(report: &Report, rank: &RankReport) -> String {
             held(&mut page, peak, &report.source);
             phases::of_device(&mut page, device);
         } else if let Some(rows) = &peak.held.by_line {
-            holders::lines(&mut page, rows, &report.source, 3, false);
+            holders::lines(&mut page, rows, &report.source, MAX_LINES_ELSEWHERE, false);
         }
         if device.device != Device::Cpu {
             ledger(&mut page, device, peak);
@@ -53,7 +58,7 @@ pub fn account(report: &Report, rank: &RankReport) -> String {
     page.finish().trim_end().to_owned() + "\n"
 }
 
-fn held(page: &mut Page, peak: &Peak, source: &SourceText) {
+fn held(page: &mut Page, peak: &PeakReport, source: &SourceText) {
     let total = peak.at_least_bytes;
     if let Some(categories) = &peak.held.by_category {
         page.heading("The peak by category");
@@ -92,7 +97,7 @@ fn block(block: &LargeBlock) -> Vec<String> {
             let shape = block.shape.as_ref().map(|shape| format!(" {shape:?}")).unwrap_or_default();
             format!(
                 "{}{shape} {}",
-                words::shorten_start(name, 44),
+                words::shorten_start(name, MAX_NAME_WIDTH),
                 block.dtype.as_deref().unwrap_or_default()
             )
         }
@@ -150,7 +155,7 @@ fn add_children(
     }
 }
 
-fn ledger(page: &mut Page, device: &DeviceReport, peak: &Peak) {
+fn ledger(page: &mut Page, device: &DeviceReport, peak: &PeakReport) {
     if let Some(ledger) = &device.ledger {
         page.heading(&format!(
             "From tensors to nvidia-smi on {}, at the end of step {}",
