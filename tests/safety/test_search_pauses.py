@@ -12,20 +12,21 @@ KNOT = line_of(SCENARIOS / "many_objects.py", "knot")
 
 
 def run(folder, function, count, age):
-    (steps,) = Job(folder, f"many_objects.{function}", count, age, STEPS).finish().said("steps")
+    job = Job(folder, f"many_objects.{function}", count, age, STEPS).finish()
+    (steps,) = job.said("steps")
     assert max(steps) < MAX_PAUSE_S
     report = merge_here(folder)
     (finding,) = [each for each in report["findings"] if each["code"] in ("leak", "reference-cycle")]
     assert finding["stack"][0]["line"] == KNOT
-    return steps, report, finding, " ".join(report["ranks"][0]["notes"])
+    return len(job.said("pass")), report, finding, " ".join(report["ranks"][0]["notes"])
 
 
-@pytest.mark.parametrize(("count", "age"), [(MANY, "old"), (TOO_MANY, "young")])
-def test_a_cycle_is_searched_for_once_and_named(tmp_path, count, age):
-    steps, _, finding, notes = run(tmp_path, "fit", count, age)
+@pytest.mark.parametrize(("count", "age", "whole_passes"), [(MANY, "old", 1), (TOO_MANY, "young", 0)])
+def test_a_cycle_is_searched_for_once_and_named(tmp_path, count, age, whole_passes):
+    passes, _, finding, notes = run(tmp_path, "fit", count, age)
     assert (finding["code"], finding["holder"]) == ("reference-cycle", "Knot")
     assert "holder" not in notes
-    assert sum(steps) < 1.5
+    assert passes == whole_passes
 
 
 def test_an_old_cycle_among_too_many_objects_keeps_its_line_and_gets_a_note(tmp_path):

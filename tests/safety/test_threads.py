@@ -2,6 +2,7 @@
 
 import pytest
 from forked import Job, merge_here
+from product import run
 
 STEPS = 30
 PLACES = [
@@ -25,7 +26,8 @@ def test_a_container_may_change_while_it_is_read(tmp_path, place):
 
 
 def test_python_may_end_around_an_open_recording_and_its_daemon_thread(tmp_path):
-    Job(tmp_path, "threaded.record_left_open").finish()
+    # Python then overwrites what it frees, so that reading a freed thread state crashes.
+    run("record_left_open.py", tmp_path, env={"PYTHONMALLOC": "debug"})
     (stage,) = merge_here(tmp_path)["ranks"][0]["stages"]
     assert stage["status"] == "unfinished"
     assert "while record() was open" in stage["error"]

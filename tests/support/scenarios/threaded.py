@@ -1,7 +1,6 @@
-"""Jobs whose other threads change what we read, or are still at work when Python ends."""
+"""Jobs whose other threads change what we read."""
 
 import collections
-import os
 import sys
 import threading
 import time
@@ -10,8 +9,6 @@ import types
 import jobs
 import planted
 import torch
-
-import lightning_memprof
 
 STEPS, ITEMS = 30, 300
 
@@ -83,38 +80,3 @@ def changing(place):
     model.on_train_start = lambda: churn(unless_over)
     model.on_train_end = is_on.acquire
     jobs.trainer().fit(model, (batch for _ in range(STEPS)))
-
-
-class LastToDie:
-    """Waits for the crash. Then it exits, since torch's own destructors would not survive the thread."""
-
-    def __init__(self):
-        self.sleep, self.exit = time.sleep, os._exit
-
-    def __del__(self):
-        self.sleep(0.5)
-        self.exit(0)
-
-
-def record_left_open():
-    """A daemon thread is in one endless call of torch's, which allocates throughout, while Python ends."""
-
-    def work(depth):
-        if depth:
-            return work(depth - 1)
-        source = "def spin(x):\n  while bool(x.sum() > 0):\n    x = x + 0\n  return x\n"
-        spin = torch.jit.CompilationUnit(source).spin
-        spin(torch.zeros(4))
-        working.set()
-        return spin(torch.ones(4))
-
-    def recorded():
-        with lightning_memprof.record():
-            # So deep that its frames have memory of their own, which Python then unmaps.
-            work(600)
-
-    working = threading.Event()
-    sys.modules["slow"] = LastToDie()
-    threading.Thread(target=recorded, daemon=True).start()
-    assert working.wait(60)
-    time.sleep(0.3)
