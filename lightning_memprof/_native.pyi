@@ -105,7 +105,8 @@ class Recorder:
         markers: Sequence[Marker],
         obstacles: Obstacles,
         nvml_library: str | None,
-        cells: Sequence[tuple[str, str]] = (),
+        cells: Sequence[tuple[str, str | None, str]] = (),
+        code: Sequence[tuple[str, bool]] = (),
     ) -> None: ...
     @property
     def segment(self) -> int: ...

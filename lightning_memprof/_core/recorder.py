@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lightning_memprof import _native
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
-from lightning_memprof._options import Options
+from lightning_memprof._options import Options, inherited_code_overrides
 from lightning_memprof._probes import frame_rules, selfcheck
 from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
@@ -61,7 +61,13 @@ class SegmentRecorder:
         paths, markers = frame_rules.paths(driver.libraries), frame_rules.markers(driver.libraries)
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
         self.native = native = _native.Recorder(
-            identity, paths, markers, obstacles, nvml_library, frame_rules.cells()
+            identity,
+            paths,
+            markers,
+            obstacles,
+            nvml_library,
+            frame_rules.cells(),
+            (*inherited_code_overrides(), *options.code),
         )
         try:
             if obstacles.transfers is not None:

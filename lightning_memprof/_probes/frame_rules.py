@@ -66,14 +66,24 @@ def markers(libraries: Sequence[Library]) -> list[Marker]:
     ]
 
 
-def cells() -> list[tuple[str, str]]:
-    """Source that is in no file, by name. IPython keeps its cells in `linecache`, with no time of change."""
+def cells() -> list[tuple[str, str | None, str]]:
+    """Source that is in no file: its stand-in for a file's name, its name for people, and its text.
+
+    IPython keeps its cells in `linecache`, with no time of change.
+    """
     entries = ((name, entry) for name, entry in linecache.cache.copy().items() if isinstance(name, str))
     return [
-        (_valid(name), "".join(entry[2]).encode(errors="replace").decode())
+        (_valid(name), _cell_name(name), "".join(entry[2]).encode(errors="replace").decode())
         for name, entry in entries
         if len(entry) == 4 and entry[1] is None and not name.startswith("<eval_with_key>")
     ]
+
+
+def _cell_name(file: str) -> str | None:
+    """As in IPython's tracebacks: "Cell In[3]"."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    words = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return " ".join(words) if words else None
 
 
 def _folders(package: str) -> list[str]:

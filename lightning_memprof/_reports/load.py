@@ -24,7 +24,7 @@ _FRAME = (
 
 @dataclass(frozen=True)
 class StackLine:
-    """One of your lines in a stack."""
+    """One of the lines in a stack."""
 
     file: str
     line: int
@@ -49,6 +49,8 @@ class Finding:
     kind: str | None
     cause: str | None
     """The code of the finding that this one is a symptom of. A symptom's severity is `info`."""
+    own_line: StackLine | None = None
+    """The innermost line of `stack` that is in your own code."""
 
     def __str__(self) -> str:
         symptom = f", a symptom of {self.cause}" if self.cause else ""
@@ -148,6 +150,7 @@ def load(path: str | os.PathLike[str], run: str | None = None) -> Report:
 
 def _finding(row: dict[str, Any]) -> Finding:
     row |= {"ranks": tuple(row["ranks"]), "stack": tuple(StackLine(**line) for line in row["stack"])}
+    row["own_line"] = row["own_line"] and StackLine(**row["own_line"])
     return Finding(**{known.name: row[known.name] for known in fields(Finding)})
 
 

@@ -149,6 +149,6 @@ def test_a_notebook_shows_the_page_with_the_lines_of_its_cells(tmp_path):
         assert frame.inner_text("h1") == "Tensors peak at 160.0 MiB"
         assert frame.evaluate("origin") == "null"
         frame.click("nav >> text=Source")
-        assert frame.inner_text("article .place").endswith(".py:5")
+        assert frame.inner_text("article .place") == "Cell In[2]:5"
         assert frame.inner_text("#source .badge") == "leak"
         assert 'torch.ones(1 << 20))  # "typed" in a <cell> &amp;' in frame.inner_text("#source")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_memprof import _faults
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._internals import lightning as lightning_internals
-from lightning_memprof._options import Options
+from lightning_memprof._options import Code, Options, code_overrides
 
 if TYPE_CHECKING:
     from lightning_memprof._drivers.lightning.driver import LightningDriver
@@ -25,6 +25,8 @@ class MemProfCallback(bases.Callback):
         tap: With False, torch's libraries are left unpatched. A GPU is then measured by torch's
             counters at phase boundaries, with no lines, and the CPU is not measured.
         log_metrics: Send peaks and totals to the Trainer's loggers, at its logging interval.
+        own_code: Packages or paths whose lines are yours, though they are installed.
+        library_code: Packages or paths whose lines are a library's, though they are not installed.
     """
 
     # Checkpoints can hold a pickle of the callback, so that names only what will never move.
@@ -37,9 +39,13 @@ class MemProfCallback(bases.Callback):
         *,
         tap: bool = True,
         log_metrics: bool = True,
+        own_code: Code = (),
+        library_code: Code = (),
     ) -> None:
         bases.bind()
-        self._options = Options.checked(dirpath, traffic, tap, log_metrics)
+        self._options = Options.checked(
+            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code)
+        )
         self._driver: LightningDriver | None = None
 
     def __getstate__(self) -> dict[str, Any]:

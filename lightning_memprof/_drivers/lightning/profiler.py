@@ -8,7 +8,7 @@ from typing import Any
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._drivers.lightning.callback import MemProfCallback
 from lightning_memprof._internals import lightning as lightning_internals
-from lightning_memprof._options import Options
+from lightning_memprof._options import Code, Options
 
 
 class MemLabProfiler(bases.Profiler):
@@ -28,11 +28,15 @@ class MemLabProfiler(bases.Profiler):
         *,
         tap: bool = True,
         log_metrics: bool = True,
+        own_code: Code = (),
+        library_code: Code = (),
     ) -> None:
         # Lightning's base class may only be bound later, so its `__init__` is not called, and
         # every method that relies on that is overridden.
         self.dirpath = self.filename = None
-        self._callback = MemProfCallback(dirpath, traffic, tap=tap, log_metrics=log_metrics)
+        self._callback = MemProfCallback(
+            dirpath, traffic, tap=tap, log_metrics=log_metrics, own_code=own_code, library_code=library_code
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         bases.bind()
@@ -52,6 +56,7 @@ class MemLabProfiler(bases.Profiler):
             theirs.traffic or ours.traffic,
             theirs.tap and ours.tap,
             theirs.log_metrics and ours.log_metrics,
+            tuple(dict.fromkeys((*theirs.code, *ours.code))),
         )
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import json
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import NoReturn
 
 from lightning_memprof._core import script_run
 from lightning_memprof._drivers.script.exits import ExitWatch
+from lightning_memprof._options import CODE_VARIABLE, code_overrides
 from lightning_memprof._storage import urls
 
 # The rank that the nearest recorded ancestor has. Its helper processes inherit that, and are not ranks.
@@ -25,6 +27,10 @@ def run(arguments: list[str]) -> NoReturn:
         epilog="With torchrun: torchrun --nproc-per-node 2 -m lightning_memprof run train.py",
     )
     parser.add_argument("--dir", default=".", help="where the memprof folder goes (default: here)")
+    for flag, meaning in (("--own-code", "yours, though it is installed"), ("--library-code", "a library's")):
+        parser.add_argument(
+            flag, action="append", default=[], metavar="CODE", help=f"a package or path that is {meaning}"
+        )
     parser.add_argument("script", help="the Python file")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
     options = parser.parse_args(arguments)
@@ -32,11 +38,17 @@ def run(arguments: list[str]) -> NoReturn:
         is_python = Path(options.script).name.startswith("python")
         hint = ". Leave that word out, as in `lightning-memprof run train.py`" if is_python else ""
         parser.error(f"there is no script {options.script!r}{hint}")
+    try:
+        code = code_overrides(options.own_code, options.library_code)
+    except ValueError as error:
+        parser.error(str(error))
     # From the script's name on, as typed: argparse would drop a `--` after it.
     first = len(arguments) - len(options.args) - 1
     command = arguments[first if arguments[first] == options.script else first - 1 :]
     path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {script_run.ROOT_VARIABLE: urls.absolute(options.dir), "PYTHONPATH": os.pathsep.join(path)}
+    if code:
+        added[CODE_VARIABLE] = json.dumps(code)
     os.execve(sys.executable, [sys.executable, *command], os.environ | added | {_CLAIM_VARIABLE: ""})
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, cast, get_args
 
-from lightning_memprof._options import Options
+from lightning_memprof._options import Code, CodeOverrides, Options, code_overrides
 from lightning_memprof._vocabulary import Phase
 
 if TYPE_CHECKING:
@@ -40,16 +40,21 @@ class Recording:
         return block
 
 
-def record(dirpath: str | os.PathLike[str] = ".") -> AbstractContextManager[Recording]:
+def record(
+    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = (), library_code: Code = ()
+) -> AbstractContextManager[Recording]:
     """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
 
-    Inside another `record()`, or under the `run` command, it is part of that recording.
+    Inside another `record()`, or under the `run` command, it is part of that recording. The other
+    arguments are those of `MemProfCallback`.
     """
-    return _record(Options.checked(dirpath, False, True, False).dirpath or ".")
+    return _record(
+        Options.checked(dirpath, False, True, False).dirpath or ".", code_overrides(own_code, library_code)
+    )
 
 
 @contextmanager
-def _record(root: str) -> Iterator[Recording]:
+def _record(root: str, code: CodeOverrides) -> Iterator[Recording]:
     # Under the `run` command, this import is what starts the recording.
     import torch  # noqa: F401
 
@@ -58,7 +63,7 @@ def _record(root: str) -> Iterator[Recording]:
     if (outer := current()) is not None and outer.is_ours():
         yield Recording()
         return
-    session = Session(root)
+    session = Session(root, code)
     try:
         yield Recording()
     except BaseException as exception:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 
 from lightning_memprof import _faults
@@ -11,11 +12,12 @@ from lightning_memprof._core.segment import Segment
 from lightning_memprof._drivers.script import ranks
 from lightning_memprof._drivers.script.driver import ScriptDriver
 from lightning_memprof._drivers.script.hooks import GlobalHooks
+from lightning_memprof._options import CODE_VARIABLE, CodeOverrides
 from lightning_memprof._storage import runs, urls
 
 
 class Session:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, code: CodeOverrides = ()) -> None:
         self.root = urls.absolute(root)
         self._pid = os.getpid()
         self._driver: ScriptDriver | None = None
@@ -23,6 +25,8 @@ class Session:
         self._hooks: GlobalHooks | None = None
         self._had_a_stage = False
         script_run.current = self
+        if code:
+            os.environ[CODE_VARIABLE] = json.dumps(code)
         self._begin(None)
 
     def is_ours(self) -> bool:
@@ -52,6 +56,7 @@ class Session:
     def close(self, exception: BaseException | None) -> None:
         script_run.current = None
         os.environ.pop(script_run.RUN_ID_VARIABLE, None)
+        os.environ.pop(CODE_VARIABLE, None)
         ended_well = isinstance(exception, SystemExit) and not exception.code
         self._end(None if ended_well else exception)
 

@@ -1,13 +1,14 @@
 //! The recorder as a Python class.
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
 use memprof_recorder::{
-    AllocatorStats, Config, Engine, HostFacts, Location, Marker, NvmlConfig, Position, Rules,
+    AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Location, Marker, NvmlConfig, Position,
+    Rules,
 };
 use memprof_tap::Interpreter;
 use pyo3::exceptions::PyValueError;
@@ -18,6 +19,14 @@ use crate::runtime_error;
 
 pub fn parse<T: FromStr>(name: &str) -> PyResult<T> {
     name.parse().map_err(|_| PyValueError::new_err(format!("unknown name {name:?}")))
+}
+
+fn code_override((text, own): (String, bool)) -> CodeOverride {
+    if Path::new(&text).is_absolute() {
+        CodeOverride::Path { path: text.into(), own }
+    } else {
+        CodeOverride::Package { name: text.replace('.', "/"), own }
+    }
 }
 
 /// `Identity` in `lightning_memprof/_core/identity.py`.
@@ -73,14 +82,15 @@ impl Recorder {
 #[pymethods]
 impl Recorder {
     #[new]
-    #[pyo3(signature = (identity, paths, markers, obstacles, nvml_library, cells = Vec::new()))]
+    #[pyo3(signature = (identity, paths, markers, obstacles, nvml_library, cells = Vec::new(), code = Vec::new()))]
     fn new(
         identity: Identity,
         paths: Vec<(String, bool)>,
         markers: Vec<(String, Option<String>, String, String)>,
         obstacles: Obstacles,
         nvml_library: Option<PathBuf>,
-        cells: Vec<(String, String)>,
+        cells: Vec<(String, Option<String>, String)>,
+        code: Vec<(String, bool)>,
     ) -> PyResult<Self> {
         let markers = markers
             .into_iter()
@@ -91,7 +101,8 @@ impl Recorder {
             tap_cuda: obstacles.cuda.is_none(),
             tap_transfers: obstacles.transfers.is_none(),
             nvml: NvmlConfig { whole_node: identity.local_rank == 0, library: nvml_library },
-            cells,
+            cells: cells.into_iter().map(|(file, name, text)| Cell { file, name, text }).collect(),
+            code_overrides: code.into_iter().map(code_override).collect(),
             run_folder: identity.run_folder,
             segment: SegmentRow {
                 run_id: identity.run_id,

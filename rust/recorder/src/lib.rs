@@ -4,6 +4,7 @@
 //! not call torch, wait for the GIL, or do I/O. The disk, NVML and `/proc` each have a thread, which may
 //! stall for ever without holding up training.
 
+mod authorship;
 mod devices;
 mod engine;
 mod events;
@@ -20,6 +21,7 @@ mod transfers;
 mod warnings;
 mod writer;
 
+pub use authorship::CodeOverride;
 pub use devices::{AllocatorStats, Devices, LiveBlock, RecentFigures};
 pub use engine::Engine;
 pub use growth::set_collecting;
@@ -27,5 +29,6 @@ pub use leak_search::{FoundStorage, Holder, LeakSearch};
 pub use recorder::{Config, Fault, Recorder};
 pub use samplers::{HostFacts, NvmlConfig};
 pub use sites::{Location, Marker, MarkerKind, Rules};
+pub use source::Cell;
 pub use tapped::{Owner, Tag};
 pub use timeline::Position;

@@ -14,7 +14,7 @@ use memprof_tap::{Event, Interpreter, Sink, Subscription};
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, host, nvml};
 use crate::source::SourceReader;
 use crate::warnings::{PATIENCE, Stopwatch, Warnings};
-use crate::{Engine, Rules, writer};
+use crate::{Cell, CodeOverride, Engine, Rules, writer};
 
 /// How long the job is made to wait for a sample, for a flush, and for the final seal.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,8 +32,8 @@ pub struct Config {
     pub tap_cuda: bool,
     pub tap_transfers: bool,
     pub nvml: NvmlConfig,
-    /// Source that is in no file, as a notebook's is: each name and its text.
-    pub cells: Vec<(String, String)>,
+    pub cells: Vec<Cell>,
+    pub code_overrides: Vec<CodeOverride>,
 }
 
 /// Why a recording stopped. What had been written until then stays readable.
@@ -150,7 +150,8 @@ impl Recorder {
             disk: Stopwatch::default(),
             nvml: Stopwatch::default(),
         });
-        let (source, folder) = (SourceReader::new(config.cells), config.run_folder.clone());
+        let (source, folder) =
+            (SourceReader::new(config.cells, config.code_overrides), config.run_folder.clone());
         // Even making the folder can hang, on a mount whose server has gone.
         let (created, creation) = mpsc::channel();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {

@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::time::SystemTime;
 
-use memprof_format::tables::SourceRow;
+use memprof_format::tables::{FileRow, Rows, SourceRow};
 use memprof_tap::Function;
 use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::authorship::{Authorship, CodeOverride};
 
 /// Of a longer function, only the lines that allocate are kept.
 const MAX_FUNCTION_LINES: i32 = 400;
@@ -29,36 +31,57 @@ impl Excerpt {
     }
 }
 
+/// Source that is in no file, as a notebook's is.
+pub struct Cell {
+    /// What its code has in the place of a file's name.
+    pub file: String,
+    pub name: Option<String>,
+    pub text: String,
+}
+
 pub struct SourceReader {
     started: SystemTime,
-    cells: FxHashMap<String, String>,
+    cells: FxHashMap<String, Cell>,
+    authorship: Authorship,
     seen: FxHashMap<String, FxHashSet<i32>>,
 }
 
 impl SourceReader {
-    pub fn new(cells: Vec<(String, String)>) -> Self {
-        Self { started: SystemTime::now(), cells: cells.into_iter().collect(), seen: FxHashMap::default() }
+    pub fn new(cells: Vec<Cell>, overrides: Vec<CodeOverride>) -> Self {
+        Self {
+            started: SystemTime::now(),
+            cells: cells.into_iter().map(|cell| (cell.file.clone(), cell)).collect(),
+            authorship: Authorship::new(overrides),
+            seen: FxHashMap::default(),
+        }
     }
 
-    /// The lines of `excerpts` that have not been read before.
-    pub fn read(&mut self, excerpts: &[Excerpt]) -> Vec<SourceRow> {
+    /// Adds the files and the lines of `excerpts` that have not been read before.
+    pub fn read(&mut self, excerpts: &[Excerpt], rows: &mut Rows) {
         let mut wanted = BTreeMap::<&str, Vec<i32>>::new();
         for Excerpt { file, lines: (first, last) } in excerpts {
-            let seen = self.seen.entry(file.clone()).or_default();
+            let seen = self.seen.entry(file.clone()).or_insert_with(|| {
+                let row = self.authorship.describe(file);
+                rows.files.push(FileRow {
+                    name: self.cells.get(file).and_then(|cell| cell.name.clone()).or(row.name),
+                    ..row
+                });
+                FxHashSet::default()
+            });
             wanted.entry(file).or_default().extend((*first..=*last).filter(|line| seen.insert(*line)));
         }
-        let mut rows = Vec::new();
         for (file, numbers) in wanted.into_iter().filter(|(_, numbers)| !numbers.is_empty()) {
-            let Some(text) = self.cells.get(file).cloned().or_else(|| self.unchanged_text(file)) else {
+            let Some(text) =
+                self.cells.get(file).map(|cell| cell.text.clone()).or_else(|| self.unchanged_text(file))
+            else {
                 continue;
             };
             let lines: Vec<_> = text.lines().collect();
-            rows.extend(numbers.into_iter().filter_map(|line| {
+            rows.source.extend(numbers.into_iter().filter_map(|line| {
                 let text = lines.get(usize::try_from(line - 1).ok()?)?.chars().take(MAX_LINE_CHARACTERS);
                 Some(SourceRow { file: file.to_owned(), line, text: text.collect() })
             }));
         }
-        rows
     }
 
     /// A file that was edited while the job ran no longer matches its line numbers.

@@ -61,6 +61,6 @@ fn flush(
     all: bool,
 ) -> Result<(), Fault> {
     let (mut rows, excerpts) = shared.with(|engine| engine.take_rows(all))?;
-    rows.source = source.read(&excerpts);
+    source.read(&excerpts, &mut rows);
     Ok(writer.append(&rows.frame()?)?)
 }

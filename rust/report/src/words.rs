@@ -5,13 +5,17 @@ use std::path::Path;
 use memprof_format::{Bytes, Category, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
-use crate::model::{Label, PeakReport, Place, SourceText};
+use crate::model::{Finding, Label, OwnCaller, PeakReport, Place, SourceText};
 
 const MAX_RANGES: usize = 8;
 /// A file's folder is left out if the two names together are longer than this.
 const MAX_FOLDER_AND_FILE: usize = 32;
 /// In columns. It leaves a table's row room for the line's text.
 const MAX_PLACE_WIDTH: usize = 40;
+/// Of a longer path in a package, the folders between the package and the file are left out.
+const MAX_PACKAGE_PATH: usize = 34;
+/// In columns. Such a path is not cut at its start, which names the package, unless it is absurd.
+const MAX_INSTALLED_PLACE_WIDTH: usize = 64;
 
 /// Spells out characters that would move the cursor, restyle the terminal or reorder the line.
 pub fn clean(text: &str) -> String {
@@ -66,16 +70,21 @@ pub fn about(number: i64, noun: &str) -> String {
 
 /// Ascending ranks, as "rank 3" or "ranks 0-2, 7".
 pub fn ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
-    let ranks: Vec<_> = ranks.into_iter().collect();
-    let ranges: Vec<_> = ranks.chunk_by(|a, b| a.0 + 1 == b.0).collect();
-    let spell = |range: &&[Rank]| match range {
+    let numbers: Vec<_> = ranks.into_iter().map(|rank| rank.0.unsigned_abs()).collect();
+    format!("rank{} {}", if numbers.len() == 1 { "" } else { "s" }, ranges(&numbers))
+}
+
+/// Ascending numbers, as "0-2, 7".
+pub fn ranges(numbers: &[u32]) -> String {
+    let ranges: Vec<_> = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).collect();
+    let spell = |range: &&[u32]| match range {
         [first, .., last] => format!("{first}-{last}"),
         _ => range[0].to_string(),
     };
     let shown: Vec<_> = ranges.iter().take(MAX_RANGES).map(spell).collect();
     let hidden: usize = ranges.iter().skip(MAX_RANGES).map(|range| range.len()).sum();
     let more = if hidden > 0 { format!(" and {hidden} more") } else { String::new() };
-    format!("rank{} {}{more}", if ranks.len() == 1 { "" } else { "s" }, shown.join(", "))
+    format!("{}{more}", shown.join(", "))
 }
 
 /// "leak, oom".
@@ -145,15 +154,61 @@ pub fn moment_of(peak: &PeakReport) -> String {
     }
 }
 
-/// A file's last two names and the line, or a label in brackets.
+/// A line after its file's name, or a label in brackets. An installed file keeps its package's name, and
+/// any other its last two names.
 pub fn place(place: &Place) -> String {
     let Some((file, line)) = place.file.as_ref().zip(place.line) else {
         return format!("[{}]", place.label.as_deref().unwrap_or("no line"));
     };
-    let start = file.rmatch_indices(['/', '\\']).nth(1).map_or(0, |(index, _)| index + 1);
-    let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
-    let short = if file.len() - start > MAX_FOLDER_AND_FILE { name } else { &file[start..] };
-    shorten_start(&format!("{short}:{line}"), MAX_PLACE_WIDTH)
+    let last = file.rsplit(['/', '\\']).next().unwrap_or(file);
+    let short = match file.name().map(|name| (name, name.split_once('/'))) {
+        Some((name, Some((package, below)))) if name.len() > MAX_PACKAGE_PATH && below != last => {
+            &format!("{package}/.../{last}")
+        }
+        Some((name, _)) => name,
+        None => {
+            let start = file.rmatch_indices(['/', '\\']).nth(1).map_or(0, |(index, _)| index + 1);
+            if file.len() - start > MAX_FOLDER_AND_FILE { last } else { &file[start..] }
+        }
+    };
+    shorten_start(
+        &format!("{short}:{line}"),
+        if file.name().is_some() { MAX_INSTALLED_PLACE_WIDTH } else { MAX_PLACE_WIDTH },
+    )
+}
+
+/// "from train.py:12", to follow a library's line.
+pub fn caller(caller: &OwnCaller) -> String {
+    format!("{}from {}", if caller.alone { "" } else { "most " }, place(&caller.line.place()))
+}
+
+/// A finding's message, with the user's own line if the message has only a library's.
+pub fn message(finding: &Finding) -> String {
+    let own = finding.own_caller().map(|own| format!(" Your line is {}.", place(&own.place())));
+    format!("{}{}", finding.message, own.unwrap_or_default())
+}
+
+/// The first `most` lines of a finding's stack, and the user's own if it is not among them. Each is
+/// "at train.py:12" with that line's text.
+pub fn stack(finding: &Finding, most: usize, text: &SourceText) -> Vec<[String; 2]> {
+    let shown = &finding.stack[..most.min(finding.stack.len())];
+    let own = finding.own_caller().filter(|own| !shown.contains(own));
+    let lines = shown.iter().map(|line| ("at", line)).chain(own.map(|line| ("from", line)));
+    lines
+        .map(|(word, line)| [format!("{word} {}", place(&line.place())), source(&line.place(), text)])
+        .collect()
+}
+
+/// The names in a module's path, without those of the wrappers that torch.compile, FSDP, checkpointing
+/// and Lightning's strategies put around the user's modules.
+pub fn module_names(path: &str) -> impl Iterator<Item = &str> {
+    const WRAPPERS: [&str; 4] =
+        ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"];
+    path.split_terminator('.').filter(|name| !WRAPPERS.contains(name))
+}
+
+pub fn module(path: &str) -> String {
+    module_names(path).collect::<Vec<_>>().join(".")
 }
 
 /// The text of a line, or what a label stands for.
@@ -168,6 +223,7 @@ pub fn source(place: &Place, source: &SourceText) -> String {
         (.., Some(Label::ModelToDevice)) => "Lightning moving the model",
         (.., Some(Label::BatchToDevice)) => "Lightning moving the batch",
         (.., Some(Label::Ddp | Label::Fsdp)) => "buffers for communication",
+        (.., Some(Label::LibraryCode)) => "no line of yours led here",
         (.., Some(Label::Lightning)) => "Lightning's own loop",
         (.., Some(Label::Unexplained)) => "counted by torch, but not seen by the tap",
         _ => "",

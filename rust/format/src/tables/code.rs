@@ -44,6 +44,20 @@ impl Table for StackRow {
     const NAME: &'static str = "stacks";
 }
 
+/// A file that has one of the lines.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileRow {
+    pub file: String,
+    /// It is the user's own code, and not a library's.
+    pub own: bool,
+    /// What people call it, if not by its path: an installed file's path from its package, or a cell's number.
+    pub name: Option<String>,
+}
+
+impl Table for FileRow {
+    const NAME: &'static str = "files";
+}
+
 /// One line of source text, so that a report reads the same where the source is absent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceRow {

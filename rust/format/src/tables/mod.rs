@@ -86,4 +86,5 @@ tables! {
     capacity: CapacityRow,
     scaling: ScalingRow,
     settings: SettingsRow,
+    files: FileRow,
 }

@@ -6,7 +6,7 @@ use memprof_format::{Bytes, Rank};
 
 use crate::merge::merge_segment;
 use crate::model::Severity;
-use crate::render;
+use crate::{render, words};
 
 /// A few lines on one stage of one rank, with what tells whether they say more than an earlier stage's.
 pub struct StageSummary {
@@ -35,6 +35,8 @@ pub fn alarm(run_folder: &Path, rank: Rank, segment: i32) -> Option<String> {
         merge_segment(run_folder, rank, segment).findings.into_iter().find(|finding| finding.urgent)?;
     Some(render::clean(&format!(
         "lightning-memprof: {} on rank {rank}. {} {}",
-        finding.code, finding.message, finding.fix
+        finding.code,
+        words::message(&finding),
+        finding.fix
     )))
 }

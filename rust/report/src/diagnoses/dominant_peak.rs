@@ -195,7 +195,7 @@ fn one_module(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant>
         bytes,
         site: None,
         holder: Some(format!("model.{module}")),
-        what: format!("the parameters, gradients and optimizer state of {module}"),
+        what: format!("the parameters, gradients and optimizer state of {}", words::module(module)),
         fix: fixes::for_model_state(evidence),
     })
 }

@@ -120,11 +120,14 @@ fn checkpointing(evidence: &DeviceEvidence<'_>) -> Option<String> {
     let all: Bytes = layers.values().copied().sum();
     let mut layers: Vec<_> = layers
         .into_iter()
-        .filter(|(name, bytes)| !name.is_empty() && *bytes >= WORTH_CHECKPOINTING.of(all))
+        .filter(|(name, bytes)| !words::module(name).is_empty() && *bytes >= WORTH_CHECKPOINTING.of(all))
         .collect();
     layers.sort_by_key(|(_, bytes)| Reverse(*bytes));
-    let named: Vec<_> =
-        layers.iter().take(MAX_MODULES).map(|(name, bytes)| format!("{name} ({bytes})")).collect();
+    let named: Vec<_> = layers
+        .iter()
+        .take(MAX_MODULES)
+        .map(|(name, bytes)| format!("{} ({bytes})", words::module(name)))
+        .collect();
     (!named.is_empty()).then(|| {
         format!("For more room, checkpoint the modules that save the most activations: {}.", named.join(", "))
     })

@@ -77,7 +77,7 @@ fn finding(device: &DeviceReport, place: Option<&Place>, rows: &[&Transfer]) -> 
             false,
             "Showing a value in the progress bar reads it from the GPU. Leave out prog_bar=True, or refresh the bar less often.",
         ),
-        Some(place) if place.is_installed() => (
+        Some(place) if place.is_in_a_library() => (
             up + down >= WARNS_FROM,
             "It is in a library. Look for an option that avoids it, such as validate_args=False in torchmetrics.",
         ),

@@ -39,6 +39,9 @@ pub fn relate_in_run(mut of_run: Vec<Finding>, mut of_ranks: Vec<Finding>) -> Ve
     superseded::drop_ooms_that_are_explained(&mut of_run, &of_ranks);
     of_run.append(&mut of_ranks);
     let mut findings = unite(of_run);
+    for finding in &mut findings {
+        finding.own_line = finding.stack.iter().find(|line| line.file.is_own()).cloned();
+    }
     symptoms::relate_rank_imbalance(&mut findings);
     // The bytes of `headroom` are free ones, so they do not rank it above a problem.
     findings.sort_by_key(|finding| {

@@ -45,6 +45,7 @@ pub struct PeakReport {
 pub struct PeakContents {
     pub by_category: Option<BTreeMap<Category, Bytes>>,
     pub by_line: Option<Vec<LineBytes>>,
+    pub by_own_line: Option<Vec<LineBytes>>,
     pub by_module: Option<Vec<ModuleBytes>>,
     pub largest_blocks: Option<Vec<LargeBlock>>,
     pub untracked_bytes: Option<Bytes>,
@@ -115,10 +116,15 @@ pub struct Flow {
 }
 
 impl DeviceReport {
-    /// The stack of a finding that knows only its line. It is empty for a label.
+    /// The stack of a finding that knows only its line. It is empty for a label. A library's line is
+    /// followed by the user's own that led to it, where the peak or a transfer shows that.
     pub fn stack_of(&self, place: &Place) -> Vec<StackLine> {
         let totals = self.lines.iter().flatten().find(|line| line.place == *place);
         let function = totals.and_then(|line| line.function.as_deref());
-        place.stack_line(function.unwrap_or_default()).into_iter().collect()
+        let at_peak = self.peak.iter().flat_map(|peak| peak.held.by_line.iter().flatten());
+        let at_peak =
+            at_peak.filter(|row| row.place == *place).find_map(|row| Some(&row.caller.as_ref()?.line));
+        let own = self.movement.own_callers.get(place).or(at_peak).cloned();
+        place.stack_line(function.unwrap_or_default()).into_iter().chain(own).collect()
     }
 }

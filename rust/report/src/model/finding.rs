@@ -32,6 +32,8 @@ pub struct Finding {
     pub fix: String,
     /// Where the memory was allocated, innermost line first.
     pub stack: Vec<StackLine>,
+    /// The innermost line of `stack` that is in the user's own code.
+    pub own_line: Option<StackLine>,
     /// The message's other numbers, by the names on the diagnosis's page.
     pub figures: BTreeMap<&'static str, i64>,
     /// Which of the diagnosis's kinds this is, where its page lists some.
@@ -57,6 +59,11 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// The user's own line, if the message names a library's.
+    pub fn own_caller(&self) -> Option<&StackLine> {
+        self.own_line.as_ref().filter(|own| self.stack.first() != Some(own))
+    }
+
     /// A finding for information that says nothing yet, for a diagnosis to fill in.
     pub fn new(code: FindingCode) -> Self {
         Self {
@@ -69,6 +76,7 @@ impl Finding {
             message: String::new(),
             fix: String::new(),
             stack: Vec::new(),
+            own_line: None,
             figures: BTreeMap::new(),
             kind: None,
             cause: None,

@@ -9,10 +9,10 @@ mod movement;
 mod place;
 mod rank;
 mod ratio;
+mod source_file;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 pub use code::{FindingCode, FindingKind};
 pub use device::{
@@ -24,11 +24,12 @@ pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
 use memprof_format::{Micros, Rank, StageKind, Status};
 pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
 pub(crate) use place::sum_by_line;
-pub use place::{HeldLine, Label, LineBytes, Place, StackLine};
+pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
 pub use rank::{HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
 use serde::Serialize;
+pub use source_file::SourceFile;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -45,7 +46,7 @@ pub struct Report {
 }
 
 /// Text by file and line.
-pub type SourceText = BTreeMap<Arc<str>, BTreeMap<i32, String>>;
+pub type SourceText = BTreeMap<SourceFile, BTreeMap<i32, String>>;
 
 #[derive(Debug, Serialize)]
 pub struct RunInfo {

@@ -1,12 +1,13 @@
 //! The report's part on bytes that move. Copies cross between devices. Traffic stays in one
 //! device's memory, and is what NVML's memory utilization follows.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use memprof_format::{Bytes, Direction, Phase, Step};
 use serde::Serialize;
 
-use super::Place;
+use super::{Place, StackLine};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Movement {
@@ -22,6 +23,9 @@ pub struct Movement {
     pub traffic_reason: Option<String>,
     /// NVML's figures over the longest stage.
     pub activity: Option<Vec<Activity>>,
+    /// For each line of a library that copies or waits, the user's own line that led to it most often.
+    #[serde(skip)]
+    pub own_callers: BTreeMap<Place, StackLine>,
 }
 
 /// A line's copies in one direction, or its waits, in one phase.

@@ -7,10 +7,12 @@ use memprof_format::Bytes;
 use serde::Serialize;
 use strum::{EnumString, IntoStaticStr};
 
+use super::SourceFile;
+
 /// A line, or the label of work that has none.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Place {
-    pub file: Option<Arc<str>>,
+    pub file: Option<SourceFile>,
     pub line: Option<i32>,
     pub label: Option<Arc<str>>,
 }
@@ -26,6 +28,8 @@ pub enum Label {
     Dataloader,
     Ddp,
     Fsdp,
+    #[strum(serialize = "library code")]
+    LibraryCode,
     Lightning,
     Logging,
     ModelToDevice,
@@ -49,9 +53,9 @@ impl Place {
         known.iter().flatten().any(|label| labels.contains(label))
     }
 
-    /// Whether the line is in `site-packages` or `dist-packages`, and so not the user's to edit.
-    pub fn is_installed(&self) -> bool {
-        self.file.as_deref().is_some_and(|file| file.contains("-packages/"))
+    /// Whether the line is a library's, and so not the user's to edit.
+    pub fn is_in_a_library(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| !file.is_own())
     }
 
     /// `None` for a label.
@@ -62,7 +66,7 @@ impl Place {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct StackLine {
-    pub file: Arc<str>,
+    pub file: SourceFile,
     pub line: i32,
     pub function: Arc<str>,
 }
@@ -87,6 +91,16 @@ pub struct LineBytes {
     #[serde(flatten)]
     pub place: Place,
     pub bytes: Bytes,
+    #[serde(skip)]
+    pub caller: Option<OwnCaller>,
+}
+
+/// The user's own line that led to the most of a library line's bytes.
+#[derive(Clone, Debug)]
+pub struct OwnCaller {
+    pub line: StackLine,
+    /// It led to all of them.
+    pub alone: bool,
 }
 
 /// Adds up the rows of each place, drops those that come to nothing, and puts the largest first.
@@ -96,7 +110,7 @@ pub(crate) fn sum_by_line(rows: impl IntoIterator<Item = (Place, Bytes)>) -> Vec
         *sums.entry(place).or_default() += bytes;
     }
     let sums = sums.into_iter().filter(|(_, bytes)| *bytes != Bytes::ZERO);
-    let mut rows: Vec<_> = sums.map(|(place, bytes)| LineBytes { place, bytes }).collect();
+    let mut rows: Vec<_> = sums.map(|(place, bytes)| LineBytes { place, bytes, caller: None }).collect();
     rows.sort_by_key(|row| std::cmp::Reverse(row.bytes));
     rows
 }

@@ -15,6 +15,7 @@ mod mean;
 mod migrate;
 mod movement;
 mod nvml;
+pub mod own_lines;
 mod peak_contents;
 mod phase_peaks;
 mod pool;

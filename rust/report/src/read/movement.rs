@@ -9,7 +9,9 @@ use memprof_format::{Bytes, Device, Direction, Phase, Step};
 
 use super::SiteIndex;
 use super::activity::ActivityFold;
-use crate::model::{Label, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Place, Transfer};
+use crate::model::{
+    Label, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Place, StackLine, Transfer,
+};
 
 /// Why the recorder did not measure something.
 #[derive(Default)]
@@ -31,6 +33,8 @@ struct TrafficSums {
 pub struct MovementFold {
     /// Count, bytes and nanoseconds.
     transfers: BTreeMap<TransferKey, (i64, Bytes, i64)>,
+    /// Each with the count of its site.
+    own_callers: BTreeMap<Place, (i64, StackLine)>,
     /// The last sampled step, with its segment.
     traffic: Option<((i32, Step), TrafficSums)>,
     activity: BTreeMap<i32, ActivityFold>,
@@ -45,6 +49,11 @@ impl MovementFold {
             .entry((site.place.clone(), site.via.clone(), site.phase, row.direction))
             .or_default();
         *sum = (sum.0.saturating_add(row.count), sum.1 + row.bytes, sum.2.saturating_add(row.blocked_ns));
+        if let Some(own) = sites.own_line(row.site).filter(|_| site.place.is_in_a_library())
+            && self.own_callers.get(&site.place).is_none_or(|(count, _)| row.count > *count)
+        {
+            self.own_callers.insert(site.place.clone(), (row.count, own));
+        }
     }
 
     pub fn add_traffic(&mut self, segment: i32, row: TrafficRow, sites: &SiteIndex) {
@@ -75,7 +84,8 @@ impl MovementFold {
     ) -> Movement {
         let activity =
             self.activity.into_values().max_by_key(|series| series.samples).map(ActivityFold::finish);
-        let mut movement = Movement { activity, ..Movement::default() };
+        let own_callers = self.own_callers.into_iter().map(|(place, (_, own))| (place, own)).collect();
+        let mut movement = Movement { activity, own_callers, ..Movement::default() };
         movement.transfers_reason = reasons.transfers.clone().filter(|_| device != Device::Cpu);
         if movement.transfers_reason.is_none() {
             let mut rows: Vec<_> =

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use memprof_format::Bytes;
 use memprof_format::tables::{BlockGroup, PeakRow};
 
-use super::SiteIndex;
-use crate::model::{LargeBlock, ModuleBytes, PeakContents, sum_by_line};
+use super::{SiteIndex, own_lines};
+use crate::model::{LargeBlock, ModuleBytes, PeakContents};
 
 const LARGEST_BLOCKS: usize = 20;
 
@@ -16,10 +16,10 @@ pub fn peak_contents(peak: &PeakRow, sites: &SiteIndex) -> PeakContents {
     for group in &peak.blocks {
         *by_category.entry(group.category).or_default() += group.bytes();
     }
-    let lines = peak.blocks.iter().map(|group| (sites.site(group.site).place.clone(), group.bytes()));
     PeakContents {
         by_category: Some(by_category),
-        by_line: Some(sum_by_line(lines)),
+        by_line: Some(own_lines::by_line(&peak.blocks, sites)),
+        by_own_line: Some(own_lines::by_own_line(&peak.blocks, sites)),
         by_module: Some(by_module(&peak.blocks, sites)),
         largest_blocks: Some(largest(&peak.blocks, sites)),
         untracked_bytes: Some(peak.untracked_bytes),

@@ -63,7 +63,7 @@ pub fn read_rank<'a, O: SampleObserver + Default>(
         let rows = segment.rows::<SourceRow>();
         let mut source = source.lock().unwrap_or_else(PoisonError::into_inner);
         for row in rows {
-            source.entry(row.file.into()).or_default().entry(row.line).or_insert(row.text);
+            source.entry(row.file.as_str().into()).or_default().entry(row.line).or_insert(row.text);
         }
     }
     (fold.identity.is_some() || !fold.devices.is_empty()).then(|| fold.finish(rank))

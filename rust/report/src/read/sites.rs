@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use memprof_format::tables::{SiteRow, StackRow};
+use memprof_format::tables::{FileRow, SiteRow, StackRow};
 use memprof_format::{Phase, SegmentReader, SiteId, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{Label, Place, StackLine};
+use crate::model::{Label, Place, SourceFile, StackLine};
 
 const MAX_STACK: usize = 32;
 
@@ -31,7 +31,7 @@ pub struct SourceFrame {
     pub place: Place,
     pub function: Arc<str>,
     parent: Option<StackId>,
-    /// The nearest frame in the user's own code: this one or a caller.
+    /// The nearest frame that is a line: this one or a caller.
     nearest_line: Option<StackId>,
 }
 
@@ -52,10 +52,15 @@ impl SiteIndex {
                 shared
             })
         };
+        let described =
+            segment.rows::<FileRow>().into_iter().map(|row| (row.file.clone(), SourceFile::from(row)));
+        let mut files: FxHashMap<_, _> = described.collect();
+        let mut file =
+            |path: String| files.entry(path).or_insert_with_key(|path| path.as_str().into()).clone();
         let (mut sites, mut frames) = (FxHashMap::default(), FxHashMap::default());
         segment.scan(|row: SiteRow| {
             let place =
-                Place { file: row.file.map(&mut share), line: row.line, label: row.label.map(&mut share) };
+                Place { file: row.file.map(&mut file), line: row.line, label: row.label.map(&mut share) };
             sites.insert(
                 row.site,
                 CallSite {
@@ -69,7 +74,7 @@ impl SiteIndex {
             );
         });
         segment.scan(|row: StackRow| {
-            let place = Place { file: Some(share(row.file)), line: Some(row.line), label: None };
+            let place = Place { file: Some(file(row.file)), line: Some(row.line), label: None };
             // Ids only fall along these links, so that a corrupt file cannot make a walk endless.
             let parent = row.parent.filter(|parent| *parent < row.stack);
             let nearest_line = row.line_frame.filter(|line| *line <= row.stack);
@@ -107,10 +112,20 @@ impl SiteIndex {
         self.by_id.entry(id).and_modify(|site| site.growth_site = Some(growth_site));
     }
 
-    /// As [`Self::lines`], for a finding.
+    /// As [`Self::lines`], for a finding. However deep the stack is, it has the user's own line.
     pub fn stack(&self, id: SiteId) -> Vec<StackLine> {
         let line = |frame: &SourceFrame| frame.place.stack_line(&frame.function);
-        self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
+        let mut stack: Vec<_> = self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect();
+        if !stack.iter().any(|line| line.file.is_own()) {
+            stack.extend(self.own_line(id));
+        }
+        stack
+    }
+
+    /// The innermost of the site's lines that is in the user's own code.
+    pub fn own_line(&self, id: SiteId) -> Option<StackLine> {
+        let frame = self.lines(self.site(id)).find(|frame| !frame.place.is_in_a_library())?;
+        frame.place.stack_line(&frame.function)
     }
 
     /// The site's line, and then each line that called it.

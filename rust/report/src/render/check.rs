@@ -26,10 +26,7 @@ pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
                 for text in related {
                     paragraph(&mut page, INDENT, text);
                 }
-                let frames = finding.stack.iter().take(MAX_LINES).map(|frame| {
-                    let place = frame.place();
-                    vec![format!("at {}", words::place(&place)), words::source(&place, &report.source)]
-                });
+                let frames = words::stack(finding, MAX_LINES, &report.source).into_iter().map(Vec::from);
                 indented(&mut page, |table| table.table("<", frames));
                 paragraph(&mut page, INDENT, &format!("Fix: {}", finding.fix));
             }

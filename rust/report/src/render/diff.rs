@@ -158,14 +158,15 @@ fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (SizeChange, Ve
 fn modules(rows: &[ModuleChange]) -> Vec<(SizeChange, Vec<String>)> {
     let mut alike = BTreeMap::<_, Vec<&str>>::new();
     for ModuleChange { module, change } in rows {
-        let names = module.split('.').map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
+        let names =
+            words::module_names(module).map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
         let pattern = names.collect::<Vec<_>>().join(".");
         alike.entry((pattern, change.a_bytes, change.b_bytes)).or_default().push(module);
     }
     let rows = alike.into_iter().map(|((pattern, a, b), modules)| {
         let name = match modules[..] {
-            [""] => "(outside any submodule)".to_owned(),
-            [module] => module.to_owned(),
+            [module] if words::module(module).is_empty() => "(outside any submodule)".to_owned(),
+            [module] => words::module(module),
             _ => format!("{pattern} ({})", words::count(modules.len(), "module")),
         };
         let total = |each| modules.iter().map(|_| each).sum();

@@ -4,6 +4,7 @@ mod check;
 mod diff;
 mod explain;
 mod html;
+mod module_tree;
 mod text;
 
 pub(crate) use check::check;

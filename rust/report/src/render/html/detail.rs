@@ -24,6 +24,11 @@ pub fn placed(row: impl Serialize, place: &Place, source: &SourceText) -> Value 
     if let Some(fields) = row.as_object_mut() {
         fields.retain(|key, _| !["file", "line", "label"].contains(&key.as_str()));
     }
+    for key in ["module", "name"] {
+        if let Some(path) = row[key].as_str() {
+            row[key] = words::module(path).into();
+        }
+    }
     row["place"] = words::place(place).into();
     row["text"] = words::shorten(&words::source(place, source), MAX_LINE_WIDTH).into();
     row

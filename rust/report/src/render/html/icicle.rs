@@ -1,4 +1,4 @@
-//! A peak as two trees, by module and by stack. Their leaves are categories, and every node's
+//! A peak as three trees: by module, by stack, and by the user's own lines in the stack. Their leaves are categories, and every node's
 //! children sum to it.
 
 use std::cmp::Reverse;
@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::model::{DeviceReport, Place, SourceText};
 use crate::read::SiteIndex;
+use crate::render::module_tree::{self, ModuleNode};
 use crate::words;
 
 /// Of a deeper path, the middle is left out.
@@ -21,7 +22,7 @@ const MAX_TEXT_WIDTH: usize = 120;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum IcicleName<'a> {
-    Module(&'a str),
+    Module(String),
     Line(&'a Place, Option<&'a str>),
     Skipped,
     Category(Category),
@@ -46,21 +47,32 @@ pub fn of_peak(reader: &RankReader, device: &DeviceReport, source: &SourceText) 
         }
     });
     let (found, sites) = (found?, SiteIndex::read(segment));
-    let (mut modules, mut stacks) = (IcicleNode::default(), IcicleNode::default());
+    let (mut stacks, mut own) = (IcicleNode::default(), IcicleNode::default());
     for group in &found.blocks {
         let site = sites.site(group.site);
-        let module = group.module.as_deref().unwrap_or(&site.module);
-        let path = module.split('.').filter(|name| !name.is_empty()).map(IcicleName::Module);
-        modules.add(path.collect(), group.category, group.bytes());
         let mut path: Vec<_> =
             sites.lines(site).map(|frame| IcicleName::Line(&frame.place, Some(&frame.function))).collect();
         path.reverse();
         if !matches!(path.last(), Some(IcicleName::Line(place, _)) if **place == site.place) {
             path.push(IcicleName::Line(&site.place, None));
         }
+        let is_own =
+            |name: &IcicleName<'_>| !matches!(name, IcicleName::Line(place, _) if place.is_in_a_library());
+        own.add(path.iter().filter(|name| is_own(name)).cloned().collect(), group.category, group.bytes());
         stacks.add(path, group.category, group.bytes());
     }
-    Some(json!({"module": modules.tree(source), "stack": stacks.tree(source)}))
+    let modules = found.blocks.iter().map(|group| {
+        (
+            group.module.as_deref().unwrap_or(&sites.site(group.site).module),
+            Some(group.category),
+            group.bytes(),
+        )
+    });
+    let mut by_module = IcicleNode::default();
+    by_module.add_modules(&module_tree::fold(modules), &[]);
+    let has_library_lines = found.blocks.iter().any(|group| sites.site(group.site).place.is_in_a_library());
+    let own = has_library_lines.then(|| own.tree(source));
+    Some(json!({"module": by_module.tree(source), "stack": stacks.tree(source), "own": own}))
 }
 
 impl<'a> IcicleNode<'a> {
@@ -73,6 +85,15 @@ impl<'a> IcicleNode<'a> {
         for name in path.into_iter().chain([IcicleName::Category(category)]) {
             node = node.children.entry(name).or_default();
             node.bytes += bytes;
+        }
+    }
+
+    fn add_modules(&mut self, module: &ModuleNode, path: &[IcicleName<'a>]) {
+        for (category, bytes) in &module.own {
+            self.add(path.to_vec(), category.unwrap_or(Category::Unexplained), *bytes);
+        }
+        for child in &module.children {
+            self.add_modules(child, &[path, &[IcicleName::Module(child.title(module))]].concat());
         }
     }
 
@@ -92,11 +113,7 @@ impl<'a> IcicleNode<'a> {
     fn children(&self, too_small: Bytes, source: &SourceText) -> Vec<Value> {
         let (mut shown, rest): (Vec<_>, Vec<_>) =
             self.children.iter().partition(|(_, node)| node.bytes > too_small);
-        // Layers of one size keep their order, with 2 before 10.
-        let layer = |name: &IcicleName| {
-            if let IcicleName::Module(name) = name { name.parse::<u32>().ok() } else { None }
-        };
-        shown.sort_by_key(|(name, node)| (Reverse(node.bytes), layer(name)));
+        shown.sort_by_key(|(_, node)| Reverse(node.bytes));
         let shown = shown.into_iter().map(|(name, node)| {
             let mut value = match name {
                 IcicleName::Category(category) => return json!({"category": category, "bytes": node.bytes}),

@@ -94,7 +94,14 @@ fn lines(report: &Report, rows: &[LineBytes]) -> Vec<Value> {
     let bytes: Bytes = rest.iter().map(|row| row.bytes).sum();
     let rest =
         (!rest.is_empty()).then(|| json!({"bytes": bytes, "place": words::count(rest.len(), "more line")}));
-    rows.iter().map(|row| placed(row, &row.place, &report.source)).chain(rest).collect()
+    let shown = |row: &&LineBytes| {
+        placed(
+            json!({"bytes": row.bytes, "from": row.caller.as_ref().map(words::caller)}),
+            &row.place,
+            &report.source,
+        )
+    };
+    rows.iter().map(shown).chain(rest).collect()
 }
 
 fn imbalance(report: &Report, gap: &Imbalance) -> Value {
@@ -118,6 +125,7 @@ fn findings(report: &Report) -> Vec<Value> {
             "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
             "holder": finding.holder, "message": finding.message, "fix": finding.fix,
             "stack": stack.collect::<Vec<_>>(), "cause": findings::cause_of(shown, finding),
+            "own": finding.own_caller().map(|own| placed(json!({}), &own.place(), &report.source)),
             "live": finding.by_line.as_ref().map(|rows| lines(report, rows)),
         })
     };

@@ -1,20 +1,15 @@
 //! `merge --rank`: all that one rank holds, from its tensors up to nvidia-smi's figure.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
-
 use memprof_format::{Bytes, Device};
 
 use super::overview::{gaps_in_measurement, trouble};
 use super::page::Page;
-use super::{findings, gpus, holders, host, phases};
-use crate::model::{DeviceReport, LargeBlock, ModuleBytes, PeakReport, RankReport, Report, SourceText};
+use super::{findings, gpus, holders, host, modules, phases};
+use crate::model::{DeviceReport, LargeBlock, PeakReport, RankReport, Report, SourceText};
 use crate::words;
 
 const MAX_LINES: usize = 10;
 const MAX_BLOCKS: usize = 10;
-const MAX_MODULES: usize = 16;
-const MAX_SIBLINGS: usize = 3;
 /// For a device that the rank does not train on.
 const MAX_LINES_ELSEWHERE: usize = 3;
 /// In columns. It leaves a block's row room for its shape and its type.
@@ -79,9 +74,14 @@ fn held(page: &mut Page, peak: &PeakReport, source: &SourceText) {
         page.heading("The peak by line");
         holders::lines(page, rows, source, MAX_LINES, false);
     }
+    let has_library_lines = peak.held.by_line.iter().flatten().any(|row| row.place.is_in_a_library());
+    if let Some(rows) = peak.held.by_own_line.as_ref().filter(|_| has_library_lines) {
+        page.heading("The peak by your own line");
+        holders::lines(page, rows, source, MAX_LINES, false);
+    }
     if let Some(modules) = &peak.held.by_module {
         page.heading("The peak by module");
-        module_tree(page, modules);
+        modules::tree(page, modules);
     }
     if let Some(blocks) = &peak.held.largest_blocks {
         page.heading("The largest blocks at the peak");
@@ -97,62 +97,14 @@ fn block(block: &LargeBlock) -> Vec<String> {
             let shape = block.shape.as_ref().map(|shape| format!(" {shape:?}")).unwrap_or_default();
             format!(
                 "{}{shape} {}",
-                words::shorten_start(name, MAX_NAME_WIDTH),
+                words::shorten_start(&words::module(name), MAX_NAME_WIDTH),
                 block.dtype.as_deref().unwrap_or_default()
             )
         }
-        None if block.module.is_empty() => words::place(&block.place),
-        None => format!("{} in {}", words::place(&block.place), block.module),
+        None if words::module(&block.module).is_empty() => words::place(&block.place),
+        None => format!("{} in {}", words::place(&block.place), words::module(&block.module)),
     };
     vec![size, words::category(block.category), what]
-}
-
-/// The modules that hold the most, under their parents. What is left out is summed for each parent.
-fn module_tree(page: &mut Page, modules: &[ModuleBytes]) {
-    let mut ranked: Vec<_> = modules.iter().collect();
-    // A parent holds at least what its child does, so with this tiebreak it is always met first.
-    ranked.sort_by_key(|row| (Reverse(row.inclusive_bytes), row.module.len(), &row.module));
-    let mut children = BTreeMap::<Option<&str>, (Vec<&ModuleBytes>, Vec<&ModuleBytes>)>::new();
-    let mut open = BTreeSet::from([None]);
-    let mut count = 0;
-    for row in ranked {
-        let parent =
-            (!row.module.is_empty()).then(|| row.module.rsplit_once('.').map_or("", |(parent, _)| parent));
-        let (shown, hidden) = children.entry(parent).or_default();
-        if !open.contains(&parent) || count >= MAX_MODULES || shown.len() >= MAX_SIBLINGS {
-            hidden.push(row);
-            continue;
-        }
-        // Numbered siblings are layers that are much alike, so only the largest is opened.
-        let numbered = |row: &ModuleBytes| row.module.ends_with(|last: char| last.is_ascii_digit());
-        if !(numbered(row) && shown.iter().any(|sibling| numbered(sibling))) {
-            open.insert(Some(&row.module));
-        }
-        shown.push(row);
-        count += 1;
-    }
-    let mut rows = vec![["inclusive", "own", "module"].map(str::to_owned).to_vec()];
-    add_children(&mut rows, &children, None, 0);
-    page.table(">><", rows);
-}
-
-fn add_children(
-    rows: &mut Vec<Vec<String>>,
-    children: &BTreeMap<Option<&str>, (Vec<&ModuleBytes>, Vec<&ModuleBytes>)>,
-    parent: Option<&str>,
-    depth: usize,
-) {
-    let Some((shown, hidden)) = children.get(&parent).filter(|(shown, _)| !shown.is_empty()) else { return };
-    let indent = "  ".repeat(depth);
-    for row in shown {
-        let name = row.module.rsplit('.').next().filter(|name| !name.is_empty()).unwrap_or("(the model)");
-        rows.push(vec![row.inclusive_bytes.to_string(), row.bytes.to_string(), format!("{indent}{name}")]);
-        add_children(rows, children, Some(&row.module), depth + 1);
-    }
-    if !hidden.is_empty() {
-        let bytes: Bytes = hidden.iter().map(|row| row.inclusive_bytes).sum();
-        rows.push(vec![bytes.to_string(), String::new(), format!("{indent}({} more)", hidden.len())]);
-    }
 }
 
 fn ledger(page: &mut Page, device: &DeviceReport, peak: &PeakReport) {

@@ -66,10 +66,9 @@ fn in_full(page: &mut Page, report: &Report, finding: &Finding, figures_of: Opti
     }
     // The lines that make up a gap have a table of their own.
     let frames = if finding.code == FindingCode::RankImbalance { 0 } else { MAX_FRAMES };
-    let frames = finding.stack.iter().take(frames).map(|frame| {
-        let place = frame.place();
-        vec![format!("  at {}", words::place(&place)), words::source(&place, &report.source)]
-    });
+    let frames = words::stack(finding, frames, &report.source)
+        .into_iter()
+        .map(|[at, text]| vec![format!("  {at}"), text]);
     page.table("<", frames);
     if let Some(rows) =
         finding.by_line.as_ref().filter(|rows| !rows.is_empty() && finding.severity > Severity::Info)
@@ -87,7 +86,7 @@ fn in_short(page: &mut Page, findings: &[&Finding]) {
     }
     page.gap();
     for finding in findings.iter().take(MAX_IN_SHORT) {
-        page.hanging(&format!("{}: {}: {}", finding.severity, finding.code, finding.message));
+        page.hanging(&format!("{}: {}: {}", finding.severity, finding.code, words::message(finding)));
     }
     if let Some(more) = findings.len().checked_sub(MAX_IN_SHORT).filter(|more| *more > 0) {
         page.paragraph(&format!("--rank N shows {}.", words::count(more, "more finding")));

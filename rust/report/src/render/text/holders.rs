@@ -19,9 +19,14 @@ pub fn lines(page: &mut Page, rows: &[LineBytes], source: &SourceText, limit: us
     rows.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
     let rest = rows.split_off(if rows.len() > limit + 1 { limit } else { rows.len() });
     rows.sort_by_key(|row| Reverse(row.bytes));
-    let shown = rows
-        .iter()
-        .map(|row| vec![size(row.bytes), words::place(&row.place), words::source(&row.place, source)]);
+    let shown = rows.iter().map(|row| {
+        let text = words::source(&row.place, source);
+        let text = row
+            .caller
+            .as_ref()
+            .map_or_else(|| text.clone(), |own| format!("({}) {text}", words::caller(own)));
+        vec![size(row.bytes), words::place(&row.place), text]
+    });
     let rest = (!rest.is_empty())
         .then(|| vec![size(rest.iter().map(|row| row.bytes).sum()), words::count(rest.len(), "more line")]);
     page.table("><", shown.chain(rest));

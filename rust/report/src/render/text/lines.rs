@@ -61,7 +61,9 @@ fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText, conte
     });
     for (file, lines) in files {
         page.gap();
-        page.verbatim(file.map_or("Work with no line of yours", |file| file));
+        page.verbatim(file.map_or("Work with no line of yours", |file| {
+            file.name().filter(|name| !file.ends_with(name)).unwrap_or(file)
+        }));
         let header =
             ["allocated", "released", "net", "held", "peak", if file.is_some() { "line" } else { "" }];
         let rows = match file {

@@ -7,6 +7,7 @@ pub(crate) mod holders;
 mod host;
 mod lines;
 mod list;
+mod modules;
 pub(crate) mod overview;
 pub(crate) mod page;
 mod phases;

@@ -90,7 +90,11 @@ fn estimate(page: &mut Page, rank: &RankReport, device: &DeviceReport, source: &
     });
     table(page, "line", MAX_LINES, lines.collect());
     let modules = movement.traffic_by_module.iter().flatten();
-    let name = |module: &str| if module.is_empty() { "(outside any submodule)" } else { module }.to_owned();
+    let name = |module: &str| {
+        Some(words::module(module))
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| "(outside any submodule)".to_owned())
+    };
     table(page, "module", MAX_OTHERS, modules.map(|row| (row.moved, name(&row.module))).collect());
     let operators = movement.traffic_by_operator.iter().flatten();
     let operators =

@@ -49,7 +49,7 @@ const note = (...children) => el("p", { class: "note" }, children);
 const swatch = (name) => el("i", { class: "swatch", style: { background: colour(name) } });
 /** Text in which backticks mark code. */
 const prose = (text) => text.split("`").map((piece, index) => (index % 2 ? code(piece) : piece));
-const placeAndText = (row) => [el("span", { class: "place" }, row.place), row.text && code(row.text)];
+const placeAndText = (row) => [el("span", { class: "place" }, row.place), row.from && ` (${row.from}) `, row.text && code(row.text)];
 
 /** `align` has "<" or ">" for each column, and "~" for the one that takes the room that is left. */
 function table(align, header, rows) {

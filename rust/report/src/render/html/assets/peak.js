@@ -2,6 +2,7 @@
 
 const ICICLE_ROW = 27;
 const BLOCKS_SHOWN = 8;
+const TREES = [["module", "by module"], ["stack", "by stack"], ["own", "by your own lines"]];
 
 function peakSection() {
   const peak = device()?.peak;
@@ -17,10 +18,10 @@ function peakSection() {
     el("div", { class: "legend" }, categories.map(entry)),
     trees && [
       el("div", { class: "controls" },
-        tabs([["module", "by module"], ["stack", "by stack"]], state.tree, (tree) => update({ tree })),
+        tabs(TREES.filter(([name]) => trees[name]), trees[state.tree] ? state.tree : "stack", (tree) => update({ tree })),
         note("Click a box to zoom in, and one above it to zoom out."),
       ),
-      icicle(trees[state.tree]),
+      icicle(trees[state.tree] ?? trees.stack),
     ],
     blocks?.length > 0 && largestBlocks(blocks),
     [device().icicles, device().blocks].includes(OMITTED) && leftOut(),

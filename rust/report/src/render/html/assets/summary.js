@@ -65,7 +65,7 @@ function findingBody(finding) {
       el("p", {}, prose(other.message)),
       symptoms(other)));
   return [
-    frames.length > 0 && el("ol", { class: "stack" }, frames[0]),
+    frames.length > 0 && el("ol", { class: "stack" }, frames[0], finding.own && el("li", {}, "from your ", placeAndText(finding.own))),
     frames.length > 1 &&
       el("details", { class: "callers" }, el("summary", {}, count(frames.length - 1, "caller")), el("ol", { class: "stack" }, frames.slice(1))),
     finding.live?.length > 0 && [el("h4", {}, "Live at that instant"), lineTable(finding.live, size)],
