@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast, get_args
 
 from lightning_memprof import _faults
 from lightning_memprof._core import script_run
-from lightning_memprof._options import Options
+from lightning_memprof._options import Code, CodeOverrides, Options, code_overrides
 from lightning_memprof._vocabulary import Phase
 
 if TYPE_CHECKING:
@@ -47,21 +47,26 @@ class Recording:
         return block
 
 
-def record(dirpath: str | os.PathLike[str] = ".") -> AbstractContextManager[Recording]:
+def record(
+    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = (), library_code: Code = ()
+) -> AbstractContextManager[Recording]:
     """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
 
-    Inside another `record()`, or under the `run` command, it is part of that recording.
+    Inside another `record()`, or under the `run` command, it is part of that recording. The other
+    arguments are those of `MemProfCallback`.
     """
-    return _record(Options.checked(dirpath, False, True, False).dirpath or ".")
+    return _record(
+        Options.checked(dirpath, False, True, False).dirpath or ".", code_overrides(own_code, library_code)
+    )
 
 
 @contextmanager
-def _record(root: str) -> Iterator[Recording]:
+def _record(root: str, code: CodeOverrides) -> Iterator[Recording]:
     # Under the `run` command, this import is what starts the recording.
     import torch  # noqa: F401
 
     is_nested = script_run.current is not None and script_run.current.is_ours()
-    if is_nested or (session := _begin(root)) is None:
+    if is_nested or (session := _begin(root, code)) is None:
         yield Recording()
         return
     # A daemon thread never leaves its `with` statement.
@@ -78,11 +83,11 @@ def _record(root: str) -> Iterator[Recording]:
         atexit.unregister(at_exit)
 
 
-def _begin(root: str) -> Session | None:
+def _begin(root: str, code: CodeOverrides) -> Session | None:
     try:
         from lightning_memprof._drivers.script.session import Session
 
-        return Session(root)
+        return Session(root, code)
     except BaseException as error:
         _faults.warn_stopped(error)
         return None
