@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lightning_memprof import _native
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
+from lightning_memprof._core.repeats import BRIEF_S, Repeat
 from lightning_memprof._options import Options, inherited_code_overrides
 from lightning_memprof._probes import frame_rules, selfcheck
 from lightning_memprof._probes.alarm import Alarm
@@ -55,6 +56,7 @@ class SegmentRecorder:
         options: Options,
         earlier: SegmentRecorder | None,
         phase: Phase,
+        repeat: Repeat,
     ) -> None:
         """It begins in `phase`, and takes over the live blocks of `earlier`, which must still be running."""
         obstacles = selfcheck.obstacles() if options.tap else selfcheck.TURNED_OFF
@@ -68,7 +70,11 @@ class SegmentRecorder:
             nvml_library,
             frame_rules.cells(),
             (*inherited_code_overrides(), *options.code),
+            repeat.first_free_segment,
+            BRIEF_S if repeat.is_routine else 0.0,
         )
+        self._repeat = repeat
+        repeat.took_segment(native.segment)
         try:
             if obstacles.transfers is not None:
                 native.note("transfers", obstacles.transfers)
@@ -79,7 +85,13 @@ class SegmentRecorder:
             if earlier is not None:
                 native.inherit(earlier.native)
             self.gpus = Gpus(native, obstacles.cuda)
-            self.tagger = Tagger(native, driver.model, driver.optimizers, adopt_cpu=obstacles.cpu is None)
+            self.tagger = Tagger(
+                native,
+                driver.model,
+                driver.optimizers,
+                adopt_cpu=obstacles.cpu is None,
+                is_settled=repeat.is_routine,
+            )
             self._host = Host(native)
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
             wants_traffic = options.traffic and identity.stage == "fit"
@@ -90,7 +102,8 @@ class SegmentRecorder:
                 _native.alarm, identity.run_folder, identity.global_rank, native.segment
             )
             foreign = tuple(prefix for prefix, _ in paths)
-            self.leak_search = LeakSearch(native, driver.model, driver.roots, foreign, Alarm(native, verdict))
+            alarm = Alarm(native, verdict)
+            self.leak_search = LeakSearch(native, driver.model, driver.roots, foreign, alarm, repeat.is_brief)
             _running[self] = os.getpid()
         except Exception as error:
             native.close("unfinished", f"the recording stopped: {error}")
@@ -103,7 +116,15 @@ class SegmentRecorder:
         self.gpus.read_allocators()
         self._host.update_if_due()
 
-    def take_last_sample(self) -> None:
+    def end_loop(self) -> None:
+        self.leak_search.end_loop()
+        if self._repeat.is_brief():
+            self.tagger.update()
+            self.gpus.read_allocators()
+        else:
+            self._take_last_sample()
+
+    def _take_last_sample(self) -> None:
         """With this thread waiting, NVML and torch describe the same instant, however short the run."""
         self.tagger.refresh()
         self._host.update()
@@ -119,16 +140,21 @@ class SegmentRecorder:
             self.native.flush()
 
     def close(self, status: Status, error: str | None) -> None:
+        """Each part is closed whatever becomes of the others."""
         try:
             _running.pop(self, None)
-            self.leak_search.close()
-            if self.traffic is not None:
-                self.traffic.close()
+            try:
+                self.leak_search.close()
+            finally:
+                if self.traffic is not None:
+                    self.traffic.close()
             self.gpus.read_counters()
-            if status == "finished":
-                self.tagger.refresh()
-            else:
+            if status != "finished":
                 self.leak_search.after_exception()
-                self.take_last_sample()
+                self._take_last_sample()
+            elif self._repeat.is_brief():
+                self.tagger.update()
+            else:
+                self.tagger.refresh()
         finally:
-            self.native.close(status, error)
+            self.native.close(status, error, status != "finished" or self._repeat.needs_sealing())

@@ -19,6 +19,7 @@ from lightning_memprof import _faults, _native
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.recorder import SegmentRecorder
+from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._core.steps import StepMachine
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._options import Options
@@ -66,7 +67,10 @@ class Segment:
         """It takes over the live blocks of `earlier`. With `detailed`, its summary has annotated source."""
         self.identity = identity
         inherited = None if earlier is None else earlier.recorder
-        self.recorder: SegmentRecorder = SegmentRecorder(identity, driver, options, inherited, phase)
+        self.repeat = Repeat(identity, is_remote=spool is not None)
+        self.recorder: SegmentRecorder = SegmentRecorder(
+            identity, driver, options, inherited, phase, self.repeat
+        )
         self.steps = StepMachine(self.recorder, self._after_batch)
         self.is_open = True
         self._driver = driver
@@ -123,7 +127,7 @@ class Segment:
         if fault is not None and str(fault) not in self._warned:
             _faults.warn_stopped(fault)
         speaks = self.identity.global_rank == 0 or outcome.status in ("failed", "oom")
-        summary = self._summary() if speaks and fault is None and not quietly else ""
+        summary = self._summary(outcome.status) if speaks and fault is None and not quietly else ""
         if self._uploader is not None:
             uploaded = self._uploader.close()
             self._warn_once(self._uploader.take_warnings())
@@ -146,14 +150,15 @@ class Segment:
                 self._warned.add(message)
                 _faults.warn(message)
 
-    def _summary(self) -> str:
+    def _summary(self, status: Status) -> str:
         try:
-            return _native.summary(
+            text, peak, problems = _native.summary(
                 self.identity.run_folder,
                 self.identity.global_rank,
                 self.recorder.native.segment,
                 self._detailed,
-            )[0]
+            )
+            return text if self.repeat.is_news(peak, problems) or status != "finished" else ""
         except BaseException as error:
             _faults.raise_if_the_jobs_own(error)
             _faults.warn(f"its summary could not be made: {error}")

@@ -115,8 +115,7 @@ class StepMachine:
 
     def end_loop(self) -> None:
         """To be called while the model is still on its device."""
-        self._recorder.leak_search.end_loop()
-        self._recorder.take_last_sample()
+        self._recorder.end_loop()
 
     def start_traffic_sample(self, is_typical: Callable[[], bool]) -> None:
         """Offers the step for the traffic estimate. Its end must be called in the same scope."""

@@ -41,8 +41,13 @@ class LeakSearch:
         roots: Callable[[], Sequence[holders.Root]],
         foreign: tuple[str, ...],
         alarm: Alarm,
+        is_brief: Callable[[], bool],
     ) -> None:
-        """The variables of code in the `foreign` folders are not the job's."""
+        """The variables of code in the `foreign` folders are not the job's.
+
+        While the stage `is_brief`, earlier ones like it have had the walks that no growth has asked for.
+        """
+        self._is_brief = is_brief
         self._recorder = recorder
         self._growth = _native.Growth(recorder)
         self._model = model
@@ -53,6 +58,7 @@ class LeakSearch:
         self._walks = 0
         self._next_walk = 0.0
         self._urgent_bytes = _ALWAYS_WORTH_A_WALK
+        self._awaits_first_walk = True
         self._walk_is_due = False
         self._failures = 0
         self._obstacles: set[str] = set()
@@ -68,7 +74,9 @@ class LeakSearch:
 
     def end_batch(self, batch: object, batch_bytes: int) -> None:
         self._batches += 1
-        self._walk_is_due |= self._growth.look(batch_bytes) or self._batches == _FIRST_WALK_BATCH
+        self._walk_is_due |= self._growth.look(batch_bytes)
+        if self._awaits_first_walk and self._batches >= _FIRST_WALK_BATCH and not self._is_brief():
+            self._awaits_first_walk, self._walk_is_due = False, True
         if self._batches.bit_count() == 1:
             self._count_received()
         if not self._walk_is_due:
@@ -86,7 +94,8 @@ class LeakSearch:
 
     def end_loop(self) -> None:
         wanted = self._growth.look(None) or self._growth.suspect_bytes() > 0
-        if wanted or self._walk_is_due or self._received_grew or (self._batches > 0 and self._walks == 0):
+        never_walked = self._batches > 0 and self._walks == 0 and not self._is_brief()
+        if wanted or self._walk_is_due or self._received_grew or never_walked:
             self._walk()
         else:
             capacity.record(self._recorder)

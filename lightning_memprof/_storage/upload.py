@@ -193,11 +193,12 @@ class Uploader:
         self._gave_up = not self._complete
         if self._gave_up:
             return False
-        # The recorder numbers a stage by the files that it finds, so each leaves its smallest.
-        for name in self._mirror.sealed:
-            if not name.startswith("segments-"):
-                with contextlib.suppress(OSError):
-                    (self._spool.folder / name).unlink()
+        # The recorder numbers a stage by the files that it finds, so the last leaves its smallest.
+        markers = (name for name in self._mirror.sealed if name.startswith("segments-"))
+        last = max(markers, key=lambda name: int(name.split("-")[1]), default=None)
+        for name in self._mirror.sealed - {last}:
+            with contextlib.suppress(OSError):
+                (self._spool.folder / name).unlink()
         return True
 
     def _is_overdue(self) -> bool:

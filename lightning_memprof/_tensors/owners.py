@@ -46,7 +46,9 @@ class Tagger:
         model: Model,
         optimizers: Callable[[], Sequence[Any]],
         adopt_cpu: bool,
+        is_settled: bool,
     ) -> None:
+        """The model `is_settled` if it has been through stages like this one, and so has no lazy state left."""
         self._recorder = recorder
         self._model = model
         self._tags = Tags(recorder, adopt_cpu)
@@ -56,7 +58,7 @@ class Tagger:
         self._addresses: list[tuple[int, str]] | None = None
         self._modules: dict[str, weakref.ref[torch.nn.Module]] = {}
         self.batch_bytes = 0
-        self._steps = 0
+        self._early_steps = 0 if is_settled else _EARLY_STEPS
         self._next_refresh = 0.0
         self._spare_refreshes = _SPARE_REFRESHES
         # A tensor of the model's was freed, and what replaced it has not been found.
@@ -82,10 +84,10 @@ class Tagger:
 
     def update(self) -> None:
         """Called just before a step ends."""
-        self._steps += 1
+        self._early_steps -= 1
         has_new_peak = self._recorder.has_new_peak()
         in_budget = time.monotonic() >= self._next_refresh
-        if self._steps <= _EARLY_STEPS or (has_new_peak and in_budget):
+        if self._early_steps >= 0 or (has_new_peak and in_budget):
             self.refresh()
             return
         if lost := self._recorder.take_lost_owners():

@@ -16,6 +16,8 @@ WARNINGS = {
     "stalled_disk_for_good": "is not answering",
     "stalled_disk_that_recovers": "is not answering",
     "deleted_folder": "No such file or directory",
+    "hooks_that_do_not_come_off": "it will not close",
+    "search_that_does_not_close": "it will not close",
     "hung_nvml": "NVML did not answer within 10 s",
     "lost_gpu": "NVML gave no memory figures",
     "panic_at_the_start": "This is a bug in lightning-memprof",
@@ -75,6 +77,16 @@ def test_what_was_written_before_the_fault_is_read(ended, fault, steps):
     (rank,) = report["ranks"]
     assert (rank["status"], rank["steps"], report["warnings"]) == ("unfinished", steps, [])
     assert device(report)["peak"]["bytes"] // MIB == 4 * (steps + 1)
+
+
+@pytest.mark.parametrize("fault", ["hooks_that_do_not_come_off", "search_that_does_not_close"])
+def test_a_fault_in_closing_still_closes_the_recording(ended, fault):
+    job = ended(fault)
+    (left,) = job.said("left")
+    assert [each for each in left if "memprof" in each or "note_collection" in each] == []
+    (rank,) = merge_here(job.folder)["ranks"]
+    assert (rank["status"], rank["steps"]) == ("finished", STEPS)
+    assert list(job.folder.glob("**/journal-*")) == []
 
 
 def test_rows_dropped_during_a_stall_are_counted_and_shown(ended):

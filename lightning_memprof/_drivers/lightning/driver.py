@@ -96,9 +96,9 @@ class LightningDriver:
 
     def detach(self, status: Status) -> None:
         self._at_exit.cancel()
-        self._step_hooks.remove()
         if self._trainer.profiler is self._relay:
             self._trainer.profiler = self._profiler
+        self._step_hooks.remove()
         if self._script is not None and status == "finished":
             self._script.resume(self.segment)
 

@@ -43,7 +43,8 @@ class ScriptDriver:
     ) -> None:
         """`stage` is the Trainer's stage that is just ending, if the script goes on from one."""
         self.model = models
-        models.find()
+        if stage is None or not stage.repeat.is_brief():
+            models.find()
         self._optimizers: dict[int, weakref.ref[Any]] = {}
         self._clock = StepClock()
         self._searches = 0
@@ -65,7 +66,7 @@ class ScriptDriver:
         return [Root("optimizers", self.optimizers(), "optimizer", "model")]
 
     def detach(self, status: Status) -> None:
-        if self._searches == 0:
+        if self._searches == 0 and not self.segment.repeat.is_brief():
             self._find_models()
         if self._steps.finished:
             # The optimizer's step ended the last step, and the rest of that turn may have kept something.

@@ -82,7 +82,10 @@ impl Recorder {
 #[pymethods]
 impl Recorder {
     #[new]
-    #[pyo3(signature = (identity, paths, markers, obstacles, nvml_library, cells = Vec::new(), code = Vec::new()))]
+    #[pyo3(signature = (
+        identity, paths, markers, obstacles, nvml_library, cells = Vec::new(), code = Vec::new(),
+        first_free_segment = None, first_sample_after_s = 0.0
+    ))]
     fn new(
         py: Python<'_>,
         identity: Identity,
@@ -92,6 +95,8 @@ impl Recorder {
         nvml_library: Option<PathBuf>,
         cells: Vec<(String, Option<String>, String)>,
         code: Vec<(String, bool)>,
+        first_free_segment: Option<i32>,
+        first_sample_after_s: f64,
     ) -> PyResult<Self> {
         let markers = markers
             .into_iter()
@@ -104,6 +109,8 @@ impl Recorder {
             nvml: NvmlConfig { whole_node: identity.local_rank == 0, library: nvml_library },
             cells: cells.into_iter().map(|(file, name, text)| Cell { file, name, text }).collect(),
             code_overrides: code.into_iter().map(code_override).collect(),
+            first_free_segment,
+            first_sample_after: std::time::Duration::from_secs_f64(first_sample_after_s),
             run_folder: identity.run_folder,
             segment: SegmentRow {
                 run_id: identity.run_id,
@@ -325,8 +332,9 @@ impl Recorder {
         py.detach(|| self.0.flush()).map_err(runtime_error)
     }
 
-    fn close(&self, py: Python<'_>, status: &str, error: Option<String>) -> PyResult<()> {
+    #[pyo3(signature = (status, error, seal = true))]
+    fn close(&self, py: Python<'_>, status: &str, error: Option<String>, seal: bool) -> PyResult<()> {
         let status = parse(status)?;
-        py.detach(|| self.0.close(status, error)).map_err(runtime_error)
+        py.detach(|| self.0.close(status, error, seal)).map_err(runtime_error)
     }
 }

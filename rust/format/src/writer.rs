@@ -11,7 +11,7 @@ use crate::journal::JournalWriter;
 use crate::names::{FileName, PartId, rank_folder};
 use crate::seal::seal;
 use crate::tables::SegmentRow;
-use crate::{Error, Frame};
+use crate::{Error, Frame, Table};
 
 /// The size at which a journal is sealed and the next one begun.
 pub const JOURNAL_LIMIT: u64 = 256 << 20;
@@ -32,11 +32,27 @@ pub struct SegmentWriter {
 impl SegmentWriter {
     /// Begins the rank's next segment in `run_folder`, with `segment` already on disk.
     pub fn create(run_folder: &Path, segment: &SegmentRow, limit: u64) -> Result<Self, Error> {
+        Self::create_from(run_folder, segment, limit, None)
+    }
+
+    /// As [`Self::create`]. If the caller knows that no number below `first_free` is free, the folder is not
+    /// listed, which takes longer with each segment.
+    pub fn create_from(
+        run_folder: &Path,
+        segment: &SegmentRow,
+        limit: u64,
+        first_free: Option<i32>,
+    ) -> Result<Self, Error> {
         let folder = run_folder.join(rank_folder(segment.global_rank));
         fs::create_dir_all(&folder).map_err(Error::io(&folder))?;
-        let files = fs::read_dir(&folder).map_err(Error::io(&folder))?.flatten();
-        let last = files.filter_map(|file| FileName::parse(&file.path())).map(|name| name.id.segment).max();
-        let mut id = PartId { segment: last.map_or(0, |last| last.saturating_add(1)), part: 0 };
+        let first_part = |segment| PartId { segment, part: 0 };
+        let is_sealed =
+            |&number: &i32| folder.join(first_part(number).parquet_name(SegmentRow::NAME)).exists();
+        // Another process of the rank, such as a forked worker, may have written stages in between.
+        let mut id = first_part(match first_free.filter(|number| !is_sealed(number)) {
+            Some(number) => number,
+            None => after_the_last(&folder)?,
+        });
         let mut first = Frame::default();
         first.push(std::slice::from_ref(segment))?;
         let journal = loop {
@@ -44,7 +60,7 @@ impl SegmentWriter {
                 Err(Error::Io { source, .. })
                     if source.kind() == ErrorKind::AlreadyExists && id.segment < i32::MAX =>
                 {
-                    id.segment += 1;
+                    id.segment = after_the_last(&folder)?.max(id.segment + 1);
                 }
                 journal => break journal?,
             }
@@ -90,4 +106,10 @@ impl SegmentWriter {
         self.sealing = self.disk.begin(move || seal(&folder, full));
         Ok(())
     }
+}
+
+fn after_the_last(folder: &Path) -> Result<i32, Error> {
+    let files = fs::read_dir(folder).map_err(Error::io(folder))?.flatten();
+    let last = files.filter_map(|file| FileName::parse(&file.path())).map(|name| name.id.segment).max();
+    Ok(last.map_or(0, |last| last.saturating_add(1)))
 }

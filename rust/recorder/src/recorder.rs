@@ -11,7 +11,7 @@ use memprof_format::tables::{NoteRow, SegmentRow};
 use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
 use memprof_tap::{Event, Interpreter, Sink, Subscription, reserve};
 
-use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, host, nvml};
+use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, Schedule, host, nvml};
 use crate::source::SourceReader;
 use crate::warnings::{PATIENCE, Stopwatch, Warnings};
 use crate::{Cell, CodeOverride, Engine, Rules, writer};
@@ -25,6 +25,10 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Config {
     pub run_folder: PathBuf,
     pub segment: SegmentRow,
+    /// No lower number is free. Without it, the rank's folder is listed.
+    pub first_free_segment: Option<i32>,
+    /// Until then, NVML and the host are only sampled on request.
+    pub first_sample_after: Duration,
     /// `None` records without lines.
     pub interpreter: Option<Interpreter>,
     pub rules: Rules,
@@ -163,7 +167,10 @@ impl Recorder {
         // Even making the folder can hang, on a mount whose server has gone.
         let (created, creation) = mpsc::channel();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
-            match catch_panic(|| SegmentWriter::create(&config.run_folder, &config.segment, JOURNAL_LIMIT)) {
+            let (folder, first_free) = (&config.run_folder, config.first_free_segment);
+            match catch_panic(|| {
+                SegmentWriter::create_from(folder, &config.segment, JOURNAL_LIMIT, first_free)
+            }) {
                 Ok(Ok(journal)) if created.send(Ok(journal.segment())).is_ok() => {
                     writer::run(shared, journal, source, requests);
                 }
@@ -174,11 +181,13 @@ impl Recorder {
         })?;
         let segment = creation.recv_timeout(PATIENCE).map_err(|_| Fault::Silent(folder.clone()))??;
         // A sampler only fails if the recording already has.
+        let delay = config.first_sample_after;
         let gpu_sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
-            let _ = nvml::run(shared, &config.nvml, requests);
+            let _ =
+                Schedule::after(delay, requests).map(|schedule| nvml::run(shared, &config.nvml, schedule));
         })?;
-        let host_sampler = spawn("memprof-host", &shared, |shared, requests| {
-            let _ = host::run(shared, requests);
+        let host_sampler = spawn("memprof-host", &shared, move |shared, requests| {
+            let _ = Schedule::after(delay, requests).map(|schedule| host::run(shared, schedule));
         })?;
         let running = Running {
             subscription: Mutex::new(Some(memprof_tap::subscribe(shared.clone()))),
@@ -252,8 +261,8 @@ impl Recorder {
         running.shared.check()
     }
 
-    /// Stops the tap, ends the segment and seals it. Later calls do nothing.
-    pub fn close(&self, status: Status, error: Option<String>) -> Result<(), Fault> {
+    /// Stops the tap and ends the segment. Unless it is sealed, it stays one journal. Later calls do nothing.
+    pub fn close(&self, status: Status, error: Option<String>, seal: bool) -> Result<(), Fault> {
         let running = self.running()?;
         if running.subscription.lock()?.take().is_none() {
             return Ok(());
@@ -263,7 +272,7 @@ impl Recorder {
         }
         running.shared.with(|engine| engine.end(status, error))?;
         let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };
-        if !ask(&running.writer, writer::WriteRequest::Close, timeout) {
+        if !ask(&running.writer, |done| writer::WriteRequest::Close { done, seal }, timeout) {
             return Err(Fault::Stalled(running.folder.clone()));
         }
         running.shared.check()

@@ -16,7 +16,7 @@ const SYNC_EVERY: Duration = Duration::from_secs(30);
 /// Each is answered by dropping its sender.
 pub enum WriteRequest {
     Flush(Sender<()>),
-    Close(Sender<()>),
+    Close { done: Sender<()>, seal: bool },
 }
 
 pub fn run(
@@ -47,8 +47,11 @@ pub fn run(
             (Ok(()), Err(RecvTimeoutError::Timeout)) => None,
             (Ok(()), Ok(WriteRequest::Flush(done))) => Some(done),
             (Ok(()), Err(RecvTimeoutError::Disconnected)) => return,
-            (Ok(()), Ok(WriteRequest::Close(_done))) => {
-                return writer.close().unwrap_or_else(|error| shared.fail(error.into()));
+            (Ok(()), Ok(WriteRequest::Close { done, seal })) => {
+                if seal && let Err(error) = writer.close() {
+                    shared.fail(error.into());
+                }
+                return drop(done);
             }
         };
     }

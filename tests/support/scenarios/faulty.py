@@ -1,17 +1,21 @@
 """Jobs in which something that the profiler needs goes wrong. tests/support/faults.c does the harm."""
 
 import ctypes
+import gc
 import os
 import shutil
 import threading
 import time
+from pathlib import Path
 
 import jobs
 import planted
 import torch
 
 from lightning_memprof import _native
+from lightning_memprof._drivers.optimizer_hooks import StepHooks
 from lightning_memprof._probes import selfcheck
+from lightning_memprof._probes.alarm import Alarm
 
 NONE, FULL_DISK, STALLED_DISK, PANIC_IN_JOB_THREAD, PANIC_IN_OUR_THREADS = range(5)
 STEPS, PAUSE = 140, 0.1
@@ -84,6 +88,28 @@ def stalled_disk_that_recovers():
         time.sleep(2)
 
     fit({5: stall, STEPS - 5: harm(NONE)}, model=Busy)
+
+
+def hooks_that_do_not_come_off():
+    StepHooks.remove = refuse
+    fit({}, pause=0)
+    say_what_is_left()
+
+
+def search_that_does_not_close():
+    Alarm.wait = refuse
+    fit({}, pause=0)
+    say_what_is_left()
+
+
+def refuse(_):
+    raise RuntimeError("it will not close")
+
+
+def say_what_is_left():
+    time.sleep(2)
+    names = (task.read_text() for task in Path("/proc/self/task").glob("*/comm"))
+    jobs.say("left", [*(name for name in names if name.startswith("memprof")), *map(repr, gc.callbacks)])
 
 
 def deleted_folder():

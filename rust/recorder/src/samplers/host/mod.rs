@@ -5,13 +5,12 @@ mod cgroup;
 #[cfg(target_os = "linux")]
 mod linux;
 
-use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use memprof_format::Bytes;
 use memprof_format::tables::HostSampleRow;
 
-use super::SampleRequest;
+use super::Schedule;
 use crate::recorder::{Fault, Shared};
 
 /// For PSS the kernel walks a process's page tables, under a lock that its allocations need. So a
@@ -35,8 +34,8 @@ fn read(_: &HostFacts) -> HostSampleRow {
     HostSampleRow::default()
 }
 
-pub fn run(shared: &Shared, requests: &Receiver<SampleRequest>) -> Result<(), Fault> {
-    super::repeat(requests, || {
+pub fn run(shared: &Shared, schedule: Schedule<'_>) -> Result<(), Fault> {
+    schedule.repeat(|| {
         let facts = shared.host_facts.lock()?.clone();
         let step = shared.with(|engine| engine.timeline().position().step)?;
         let started = Instant::now();

@@ -6,14 +6,13 @@
 mod driver;
 
 use std::path::PathBuf;
-use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use driver::{NvmlGpu, Refusals};
 use memprof_format::tables::NoteRow;
 use nvml_wrapper::Nvml;
 
-use super::SampleRequest;
+use super::Schedule;
 use crate::recorder::{Fault, Shared};
 
 /// Which GPUs a rank samples.
@@ -25,7 +24,7 @@ pub struct NvmlConfig {
     pub library: Option<PathBuf>,
 }
 
-pub fn run(shared: &Shared, config: &NvmlConfig, requests: &Receiver<SampleRequest>) -> Result<(), Fault> {
+pub fn run(shared: &Shared, config: &NvmlConfig, schedule: Schedule<'_>) -> Result<(), Fault> {
     let nvml = match shared.nvml.time(|| driver::open(config.library.as_deref())) {
         Ok(nvml) => nvml,
         Err(reason) => return shared.with(|engine| engine.note(NoteRow::NVML, reason)),
@@ -33,9 +32,8 @@ pub fn run(shared: &Shared, config: &NvmlConfig, requests: &Receiver<SampleReque
     let mut refusals = Refusals::default();
     let found = shared.nvml.time(|| NvmlGpu::all(&nvml, &mut refusals));
     let mut sampler = GpuSampler { gpus: found, nvml: &nvml, refusals, described: Vec::new() };
-    super::repeat(requests, || {
-        shared.nvml.time(|| sampler.sample(shared, config.whole_node)).map(|()| Duration::ZERO)
-    })
+    schedule
+        .repeat(|| shared.nvml.time(|| sampler.sample(shared, config.whole_node)).map(|()| Duration::ZERO))
 }
 
 struct GpuSampler<'a> {
