@@ -82,7 +82,7 @@ class Sized(planted.Tiny):
 
 def predict(trainer, model, capfd, mib):
     """Returns what the stage printed."""
-    trainer.predict(model, [torch.tensor(mib)])
+    trainer.predict(model, iter([torch.tensor(mib)]))
     return capfd.readouterr().err
 
 
@@ -95,7 +95,7 @@ def test_repeated_stages_are_quiet_until_they_have_something_new_to_say(tmp_path
     with pytest.raises(ValueError, match="bad request"):
         predict(trainer, model, capfd, -1)
     assert "a bad request" in capfd.readouterr().err
-    trainer.validate(model, [torch.ones(8)], verbose=False)
+    trainer.validate(model, planted.loader(1), verbose=False)
     assert "lightning-memprof:" in capfd.readouterr().err
 
 

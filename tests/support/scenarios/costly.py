@@ -122,7 +122,7 @@ class Stages(Job):
 
     def run(self, trainer):
         for _ in range(self.steps):
-            trainer.predict(self, [torch.ones(4, 8)])
+            trainer.predict(self, iter([torch.ones(4, 8)]))
 
 
 JOBS = {
