@@ -37,9 +37,9 @@ def warn_stopped(error: BaseException) -> None:
     raise_if_the_jobs_own(error)
     reason = str(error) or repr(error)
     if isinstance(error, AttributeError | ImportError):
-        if reason in _missing_names:
+        if (name := error.name or reason) in _missing_names:
             return
-        _missing_names.add(reason)
+        _missing_names.add(name)
         reason += ". This version of lightning-memprof may be too old for this torch or Lightning"
     if _is_panic(error):
         reason = f"the recorder panicked: {reason}. This is a bug in lightning-memprof"

@@ -14,7 +14,7 @@ CHOSEN = {
     "_init_profiler": ["by_name"],
     "_lightning_module": ["by_name", "profiler"],
     "_python_dispatch": ENTRIES,
-    "_wrapped_call_impl": ["record"],
+    "_buffers": ["record"],
     "_data_fetcher": ["callback", "run"],
 }
 
