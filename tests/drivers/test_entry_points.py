@@ -294,11 +294,12 @@ def test_an_error_of_the_jobs_signal_handler_is_not_taken_for_ours(tmp_path):
         raise TimeoutError
 
     class Model(planted.Tiny):
-        def named_modules(self, *args, **kwargs):
+        @property
+        def automatic_optimization(self):
             if self.kept and sys._getframe(1).f_globals["__name__"].startswith("lightning_memprof"):
                 self.kept.clear()
                 signal.raise_signal(signal.SIGUSR2)
-            return super().named_modules(*args, **kwargs)
+            return True
 
         def on_train_start(self):
             self.kept.append("armed")
