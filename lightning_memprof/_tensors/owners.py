@@ -48,7 +48,7 @@ class Tagger:
         adopt_cpu: bool,
         is_settled: bool,
     ) -> None:
-        """The model `is_settled` if it has been through stages like this one, and so has no lazy state left."""
+        """The model `is_settled` if it has been through stages like this one, and has no lazy state left."""
         self._recorder = recorder
         self._model = model
         self._tags = Tags(recorder, adopt_cpu)
