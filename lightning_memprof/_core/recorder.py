@@ -11,13 +11,14 @@ from lightning_memprof import _native
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._options import Options
-from lightning_memprof._probes import frame_rules, selfcheck
+from lightning_memprof._probes import compiled, frame_rules, selfcheck
 from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
 from lightning_memprof._probes.host import Host
 from lightning_memprof._probes.leak_search import LeakSearch
 from lightning_memprof._probes.traffic import Traffic
 from lightning_memprof._tensors.owners import Tagger
+from lightning_memprof._tensors.saved import SavedTensors
 from lightning_memprof._vocabulary import Phase, Status
 
 NVML_LIBRARY_VARIABLE = "LIGHTNING_MEMPROF_NVML_LIBRARY"
@@ -74,6 +75,7 @@ class SegmentRecorder:
                 native.inherit(earlier.native)
             self.gpus = Gpus(native, obstacles.cuda)
             self.tagger = Tagger(native, driver.model, driver.optimizers, adopt_cpu=obstacles.cpu is None)
+            self.saved = SavedTensors(native)
             self._host = Host(native)
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
             wants_traffic = options.traffic and identity.stage == "fit"
@@ -96,6 +98,7 @@ class SegmentRecorder:
         self.gpus.read_counters()
         self.gpus.read_allocators()
         self._host.update_if_due()
+        compiled.find_sources(self.native)
 
     def take_last_sample(self) -> None:
         """With this thread waiting, NVML and torch describe the same instant, however short the run."""
@@ -107,6 +110,7 @@ class SegmentRecorder:
     def save_now(self) -> None:
         """Called while an exception is handled. The process may not live to close the recording."""
         self.tagger.refresh()
+        compiled.find_sources(self.native)
         self.native.flush()
         if self.leak_search.after_exception():
             self.native.sample()
@@ -119,6 +123,7 @@ class SegmentRecorder:
             if self.traffic is not None:
                 self.traffic.close()
             self.gpus.read_counters()
+            compiled.find_sources(self.native)
             if status == "finished":
                 self.tagger.refresh()
             else:

@@ -80,6 +80,10 @@ class StepMachine:
     def see_batch(self, batch: object) -> None:
         self._recorder.tagger.tag_batch(batch)
 
+    def see_loss(self, loss: object) -> None:
+        """Backward is about to be called on this."""
+        self._recorder.saved.describe(loss)
+
     def see_gradients(self) -> None:
         self._recorder.tagger.tag_gradients()
 

@@ -23,8 +23,15 @@ _MARKERS = (
     Marker("utils/data/", None, "dataloader", "names"),
     Marker("optim/swa_utils.py", None, "weight averaging", "names"),
     Marker("amp/grad_scaler.py", None, "grad scaler", "names"),
-    Marker("_inductor/", None, COMPILED, "names"),
-    Marker("_functorch/_aot_autograd/", None, COMPILED, "names"),
+    Marker("autograd/graph.py", "_engine_run_backward", "backward", "differentiates"),
+    Marker("utils/checkpoint.py", "backward", "", "recomputes"),
+    Marker("utils/checkpoint.py", "recompute_fn", "", "recomputes"),
+    Marker("_dynamo/convert_frame.py", "_compile", "compilation", "compiles"),
+    # Backward is compiled, and a kernel tuned, when it first runs.
+    Marker("_inductor/compile_fx.py", "compile_fx_inner", "compilation", "compiles"),
+    Marker("_inductor/runtime/triton_heuristics.py", "autotune_to_one_config", "compilation", "compiles"),
+    Marker("_inductor/", None, COMPILED, "compiled"),
+    Marker("_functorch/_aot_autograd/", None, COMPILED, "compiled"),
     Marker("nn/parallel/distributed.py", None, "ddp", "communicates"),
     Marker("distributed/fsdp/", None, "fsdp", "communicates"),
     Marker("distributed/_composable/fsdp/", None, "fsdp", "communicates"),
@@ -170,20 +177,6 @@ def current_dispatch_mode() -> object:
 
 def schema(operator: Any) -> Any:
     return operator._schema
-
-
-def running_autograd_node() -> int | None:
-    """The sequence number of the node that backward is running on this thread."""
-    import torch
-
-    node = torch._C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
-
-
-def newest_autograd_node() -> int:
-    import torch
-
-    return torch._C._autograd._get_sequence_nr() - 1
 
 
 def graph_of(tensor: torch.Tensor) -> Any:

@@ -55,7 +55,7 @@ def markers(libraries: Sequence[Library]) -> list[Marker]:
     return [
         dataclass_constructors,
         Marker(_valid(traffic.__file__), "__torch_dispatch__", "", "watches"),
-        Marker("<eval_with_key>", None, torch_internals.COMPILED, "names"),
+        Marker("<eval_with_key>", None, torch_internals.COMPILED, "compiled"),
         *(
             marker._replace(path=_valid(folder + marker.path.replace("/", os.sep)))
             for library in (torch_internals.LIBRARY, *libraries)

@@ -27,8 +27,6 @@ class _Watcher(torch_internals.dispatch_mode_class()):  # type: ignore[misc]
     def __init__(self, recorder: _native.Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        # The site of the forward operator that made each autograd node.
-        self._forward_sites: dict[int, int] = {}
         self.totals: dict[tuple[str, int, bool, str], list[int]] = defaultdict(lambda: [0, 0, 0])
         self.obstacle: str | None = None
 
@@ -50,7 +48,7 @@ class _Watcher(torch_internals.dispatch_mode_class()):  # type: ignore[misc]
 
     def _count(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = torch_internals.schema(operator).name.removeprefix("aten::")
-        site, backward = self._site()
+        site, backward = self._recorder.operator_site()
         devices = set()
         for device, read, written in operator_bytes.accesses(operator, args, kwargs, result):
             if device.type in ("cpu", "cuda") and read + written:
@@ -59,18 +57,6 @@ class _Watcher(torch_internals.dispatch_mode_class()):  # type: ignore[misc]
                 total[1] += read
                 total[2] += written
                 devices.add(device)
-
-    def _site(self) -> tuple[int, bool]:
-        """Backward has no line of its own, so it takes that of the forward operator behind it."""
-        running = torch_internals.running_autograd_node()
-        # With gradients on inside backward, a checkpoint is running its forward again.
-        if running is not None and not torch.is_grad_enabled():
-            site = self._forward_sites.get(running)
-            return self._recorder.site() if site is None else site, True
-        site = self._recorder.site()
-        # An operator's node is made just before it runs. A later operator may have made none.
-        self._forward_sites.setdefault(torch_internals.newest_autograd_node(), site)
-        return site, running is not None
 
 
 class Traffic:

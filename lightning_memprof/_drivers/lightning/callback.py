@@ -124,7 +124,7 @@ class MemProfCallback(bases.Callback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         if self._driver is not None:
-            self._driver.backward_start()
+            self._driver.backward_start(loss)
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self._driver is not None:

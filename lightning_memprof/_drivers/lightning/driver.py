@@ -146,8 +146,10 @@ class LightningDriver:
                 self._series.log_if_due()
 
     @event
-    def backward_start(self) -> None:
+    def backward_start(self, loss: object = None) -> None:
         self._steps.enter("backward")
+        if loss is not None:
+            self._steps.see_loss(loss)
 
     @event
     def backward_end(self) -> None:

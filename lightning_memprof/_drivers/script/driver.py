@@ -66,7 +66,7 @@ class ScriptDriver:
         self.segment.recorder.native.note("script", _NO_STEPS)
 
     @event
-    def backward_start(self) -> None:
+    def backward_start(self, loss: object) -> None:
         self._clock.work_began()
         self._steps.enter("backward")
         if not self._saw_backward:
@@ -74,6 +74,7 @@ class ScriptDriver:
             self._clock.first_backward()
             self._steps.describe(Settings())
             self._find_models()
+        self._steps.see_loss(loss)
 
     @event
     def backward_end(self) -> None:

@@ -15,7 +15,7 @@ from lightning_memprof._internals import torch as torch_internals
 
 
 class LoopEvents(OptimizerEvents, Protocol):
-    def backward_start(self) -> None: ...
+    def backward_start(self, loss: object, /) -> None: ...
     def backward_end(self) -> None: ...
     def optimizer_made(self) -> None: ...
     def optimizer_used(self, optimizer: Any, /, *, in_backward: bool) -> None: ...
@@ -69,7 +69,7 @@ class GlobalHooks(StepHooks):
         # Activation checkpointing calls it again from inside.
         if self._in_backward:
             return self._original(*args, **kwargs)
-        self._loop.backward_start()
+        self._loop.backward_start(args[0] if args else kwargs.get("tensors"))
         self._in_backward = True
         try:
             self._original(*args, **kwargs)

@@ -61,6 +61,9 @@ type Recent = ([Option<i64>; 4], Vec<(&'static str, i64)>);
 /// A device, a site, whether in backward and an operator; then calls, bytes read and bytes written.
 type OperatorTotals = ((String, i32, bool, String), [i64; 3]);
 
+/// A site, and the files and lines of its innermost frames.
+type CompiledSite = (i32, Vec<(String, i32)>);
+
 #[pyclass(frozen)]
 pub struct Recorder(memprof_recorder::Recorder);
 
@@ -270,8 +273,17 @@ impl Recorder {
         self.with(|engine| engine.sites().has_seen(label))
     }
 
-    fn site(&self) -> PyResult<i32> {
-        self.with(|engine| engine.current_site().0)
+    fn operator_site(&self) -> PyResult<(i32, bool)> {
+        self.with(Engine::operator_site).map(|(site, in_backward)| (site.0, in_backward))
+    }
+
+    fn take_compiled(&self) -> PyResult<Vec<CompiledSite>> {
+        let sites = self.with(|engine| engine.sites().take_compiled())?;
+        Ok(sites.into_iter().map(|(site, frames)| (site.0, frames)).collect())
+    }
+
+    fn set_source(&self, site: i32, source: Vec<(String, i32, String)>) -> PyResult<()> {
+        self.with(|engine| engine.sites().set_source(SiteId(site), &source))
     }
 
     fn set_sampled(&self, sampled: bool) -> PyResult<()> {

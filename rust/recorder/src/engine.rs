@@ -5,7 +5,7 @@
 
 use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
 use memprof_format::{Bytes, Device, Phase, SiteId, Status};
-use memprof_tap::{Event, Interpreter};
+use memprof_tap::{AutogradKey, Event, Interpreter};
 use rustc_hash::FxHashMap;
 
 use crate::devices::{Devices, LiveBlock, Meters};
@@ -98,11 +98,15 @@ impl Engine {
         self.rows.settings.push(settings);
     }
 
-    /// The site of the calling thread.
-    pub fn current_site(&mut self) -> SiteId {
-        let phase = self.timeline.phase();
-        let stack = self.sites.capture(phase);
-        self.sites.of(stack, phase).id
+    /// The site that the calling thread's operator is booked to, and whether it runs in backward.
+    pub fn operator_site(&mut self) -> (SiteId, bool) {
+        let (site, in_backward) = self.sites.of_operator(self.timeline.phase());
+        (site.id, in_backward)
+    }
+
+    #[inline]
+    pub(crate) fn node_made(&mut self, key: AutogradKey) {
+        self.sites.node_made(key, self.timeline.phase());
     }
 
     /// Books the rows to the open step.

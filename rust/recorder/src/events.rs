@@ -4,9 +4,10 @@
 //! caches. So a hook only names its stack, and events are booked a few hundred at a time. Whatever
 //! reads or changes the engine first books those that wait, so no reader sees the delay.
 
-use memprof_tap::{Event, NodeId};
+use memprof_tap::Event;
 
 use crate::growth::Collection;
+use crate::sites::Caller;
 
 const MAX_QUEUED: usize = 512;
 
@@ -14,7 +15,7 @@ const MAX_QUEUED: usize = 512;
 #[derive(Clone, Copy)]
 pub struct QueuedEvent {
     pub event: Event,
-    pub stack: Option<NodeId>,
+    pub stack: Caller,
     pub collection: Option<Collection>,
 }
 
@@ -24,10 +25,10 @@ pub struct EventQueue(Vec<QueuedEvent>);
 impl EventQueue {
     /// Returns whether the queue must be booked now.
     #[inline]
-    pub fn push(&mut self, event: Event, stack: impl FnOnce() -> Option<NodeId>) -> bool {
+    pub fn push(&mut self, event: Event, stack: impl FnOnce() -> Caller) -> bool {
         // The entry is written first, so that the processor fetches its place while the stack is read.
         let index = self.0.len();
-        self.0.push(QueuedEvent { event, stack: None, collection: Collection::running() });
+        self.0.push(QueuedEvent { event, stack: Caller::default(), collection: Collection::running() });
         self.0[index].stack = stack();
         // A failure is timed when it is booked, and its time says which rank failed first.
         self.0.len() >= MAX_QUEUED || matches!(event, Event::OutOfMemory { .. })

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use memprof_format::tables::{NoteRow, SegmentRow};
 use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
-use memprof_tap::{Event, Interpreter, Sink, Subscription};
+use memprof_tap::{AutogradKey, Event, Interpreter, Sink, Subscription};
 
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, host, nvml};
 use crate::source::SourceReader;
@@ -116,6 +116,10 @@ impl Sink for Shared {
     fn event(&self, event: Event) {
         // The job hears of a fault at its next call.
         let _ = self.locked(|engine| engine.event(event));
+    }
+
+    fn node_made(&self, key: AutogradKey) {
+        let _ = self.locked(|engine| engine.node_made(key));
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use memprof_format::{Bytes, Category, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
-use crate::model::{Label, PeakReport, Place, SourceText};
+use crate::model::{Label, PeakReport, Place, SourceText, Work};
 
 const MAX_RANGES: usize = 8;
 /// A file's folder is left out if the two names together are longer than this.
@@ -162,7 +162,8 @@ pub fn source(place: &Place, source: &SourceText) -> String {
         (Some(file), Some(line), _) => {
             source.get(file).and_then(|file| file.get(&line)).map_or("", |text| text.trim())
         }
-        (.., Some(Label::BeforeRecording)) => "made before the stage began",
+        (.., Some(Label::BeforeRecording | Label::Parameters | Label::Buffers | Label::Gradients | Label::OptimizerState)) => "made before the stage began",
+        (.., Some(Label::Compilation)) => "torch.compile compiling and tuning",
         (.., Some(Label::Backward)) => "autograd's work: gradients and scratch",
         (.., Some(Label::OptimizerStep)) => "the optimizer's state and scratch",
         (.., Some(Label::ModelToDevice)) => "Lightning moving the model",
@@ -173,6 +174,22 @@ pub fn source(place: &Place, source: &SourceText) -> String {
         _ => "",
     };
     text.to_owned()
+}
+
+/// As [`source`], marked with the work that is done for the line.
+pub fn source_for(work: Option<Work>, place: &Place, text: &SourceText) -> String {
+    work.map(|work| format!("[{work}] ")).unwrap_or_default() + &source(place, text)
+}
+
+/// "the backward of train.py:41".
+pub fn work_for(work: Option<Work>, line: &Place) -> String {
+    let what = match work {
+        Some(Work::Backward) => "the backward of ",
+        Some(Work::Recomputed) => "the recomputation of ",
+        Some(Work::Compiled) => "the compiled code of ",
+        None => "",
+    };
+    format!("{what}{}", place(line))
 }
 
 /// A path as a shell takes it.

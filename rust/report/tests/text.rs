@@ -73,6 +73,9 @@ fn memory(frame: &mut Frame, job: RankPlan) -> Result<(), Error> {
             label: None,
             via: None,
             growth_site: None,
+node: None,
+forward_site: None,
+recomputed: None,
         }])?;
         frame.push(&[SourceRow { file: file.clone(), line, text: text.into() }])?;
         let group = BlockGroup {
@@ -85,6 +88,7 @@ fn memory(frame: &mut Frame, job: RankPlan) -> Result<(), Error> {
             shape: None,
             dtype: None,
             averaged: None,
+saved_by: None,
         };
         blocks.extend((size > 0).then_some(group));
     }

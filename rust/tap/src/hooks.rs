@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use crate::sinks::dispatch;
 use crate::slot::{Slot, imports_of};
-use crate::{Allocator, Event, TorchTotals, Unavailable, runtime};
+use crate::{Allocator, Event, TorchTotals, Unavailable, autograd, runtime};
 
 /// What can be tapped: each allocator, and the CUDA runtime's copies and waits.
 #[derive(Clone, Debug)]
@@ -24,7 +24,8 @@ pub fn install() -> &'static Hooks {
     static HOOKS: OnceLock<Hooks> = OnceLock::new();
     HOOKS.get_or_init(|| {
         let slots = [&REPORT, &REPORT_FAILURE, &CPU_FAILED, &CPU_NEW, &CPU_DELETE];
-        let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED));
+        let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED).chain(autograd::HOOKED));
+        autograd::install(imports);
         // SAFETY: each hook is declared with the signature that its symbol's mangled name spells.
         unsafe {
             // Without these, a post-mortem only lacks the request.

@@ -5,6 +5,7 @@
 //! take the GIL, call torch, or use a thread-local that has a destructor.
 #![allow(unsafe_code)]
 
+mod autograd;
 mod event;
 mod hooks;
 mod modes;
@@ -15,6 +16,7 @@ mod slot;
 mod stacks;
 mod system;
 
+pub use autograd::{AutogradClass, AutogradKey, RunningNode, autograd_obstacle, running_node};
 pub use event::{Allocator, CopyDirection, Event, TorchTotals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
@@ -35,6 +37,9 @@ pub enum Unavailable {
     /// A hook could send torch to another definition than the one that it calls now.
     #[error("another library has replaced {0}")]
     Ambiguous(&'static str),
+    /// No word of a running node had the number that it was made with.
+    #[error("the autograd nodes of this build of torch are not laid out as expected")]
+    NodeLayout,
     /// The layout of this interpreter's frames is unknown.
     #[error("the frames of Python {0} cannot be read")]
     Python(String),

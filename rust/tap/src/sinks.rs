@@ -5,11 +5,14 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Once, PoisonError, RwLock};
 
-use crate::{Event, system};
+use crate::{AutogradKey, Event, system};
 
 /// Receives events on the thread that caused them, under the allocator's lock.
 pub trait Sink: Send + Sync {
     fn event(&self, event: Event);
+
+    /// The calling thread is making an autograd node.
+    fn node_made(&self, _key: AutogradKey) {}
 }
 
 type Sinks = RwLock<Vec<Arc<dyn Sink>>>;
@@ -79,9 +82,14 @@ pub fn observe<R>(action: impl FnOnce() -> R) -> (R, Vec<Event>) {
 
 #[inline]
 pub(crate) fn dispatch(event: Event) {
+    each_sink(|sink| sink.event(event));
+}
+
+#[inline]
+pub(crate) fn each_sink(tell: impl Fn(&dyn Sink)) {
     let Some(sinks) = sinks() else { return };
     for sink in sinks.read().unwrap_or_else(PoisonError::into_inner).iter() {
         // A panic must not unwind into torch. The sink learns of it from its poisoned lock.
-        let _ = catch_unwind(AssertUnwindSafe(|| sink.event(event)));
+        let _ = catch_unwind(AssertUnwindSafe(|| tell(&**sink)));
     }
 }

@@ -117,6 +117,9 @@ impl Stacks {
     pub const SHORTENED: &'static str = "<callers not kept>";
     pub const TOO_MANY: &'static str = "<too many stacks>";
 
+    /// The part of a function under which no frames are kept. A compiler's would soon fill the tree.
+    pub const OPAQUE: u8 = 7;
+
     /// Without an interpreter, every stack is empty.
     pub fn new(interpreter: Option<Interpreter>) -> Self {
         Self { interpreter, ..Self::default() }
@@ -153,7 +156,7 @@ impl Stacks {
     }
 
     #[cold]
-    fn walk(&mut self, root: Option<NodeId>, part_of: impl PartOf) -> Option<NodeId> {
+    fn walk(&mut self, root: Option<NodeId>, mut part_of: impl PartOf) -> Option<NodeId> {
         let interpreter = self.interpreter?;
         let mut frames = std::mem::take(&mut self.frames);
         interpreter.walk(self.watched, &mut frames);
@@ -173,8 +176,12 @@ impl Stacks {
                 stack = Some(short.unwrap_or_else(|| self.made_up(None, Self::TOO_MANY)));
                 break;
             };
-            self.last.push((*frame, node));
             stack = Some(node);
+            let code = self.node(node).code;
+            if part_of(code, self.code(code)) == Some(Self::OPAQUE) {
+                break;
+            }
+            self.last.push((*frame, node));
         }
         self.frames = frames;
         stack
@@ -246,6 +253,19 @@ impl Stacks {
             CodeId(last_index(&self.codes))
         });
         self.intern(Node { parent, code, line: 0, receiver: None })
+    }
+
+    /// A frame that is known by its names, and was not seen running. `None` if there is no room.
+    pub fn described(&mut self, parent: Option<NodeId>, file: &str, name: &str, line: i32) -> Option<NodeId> {
+        let text = |text: &str| (text.as_bytes().into(), 1);
+        let identity = Identity { file: text(file), function: text(name), first_line: line, ..Identity::default() };
+        let code = *self.code_like.entry(identity).or_insert_with_key(|identity| {
+            let (file, function, identity) = (file.to_owned(), name.to_owned(), identity.clone());
+            let lines = LineTable::default();
+            self.codes.push(Function { file, function, first_line: line, last_line: line, lines, identity });
+            CodeId(last_index(&self.codes))
+        });
+        self.intern_within(Node { parent, code, line, receiver: None }, self.limit())
     }
 
     pub fn nodes(&self) -> &[Node] {

@@ -22,10 +22,27 @@ pub struct SiteRow {
     /// The site under whose id this one's growth is followed: the first that had the same lines in its
     /// stack and the same module, in any phase. Null in recordings that followed each site by itself.
     pub growth_site: Option<SiteId>,
+    /// The class of the autograd node that was running.
+    pub node: Option<String>,
+    /// The site that made that node. Its id is the lower.
+    pub forward_site: Option<SiteId>,
+    /// Whether a checkpoint was running its forward again. Null where nodes were not followed.
+    pub recomputed: Option<bool>,
 }
 
 impl Table for SiteRow {
     const NAME: &'static str = "sites";
+}
+
+/// A site in code that torch.compile generated, and a site for the source that it was compiled from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CompiledRow {
+    pub site: SiteId,
+    pub source_site: SiteId,
+}
+
+impl Table for CompiledRow {
+    const NAME: &'static str = "compiled";
 }
 
 /// A frame and the stack that called it. A parent's id is lower than its child's.

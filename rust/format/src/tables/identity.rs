@@ -74,6 +74,7 @@ impl NoteRow {
     pub const NVML: &'static str = "nvml";
     pub const HOST: &'static str = "host";
     pub const LIMIT: &'static str = "limit";
+    pub const NODES: &'static str = "nodes";
     pub const STACKS: &'static str = "stacks";
     pub const TRANSFERS: &'static str = "transfers";
     pub const TRAFFIC: &'static str = "traffic";

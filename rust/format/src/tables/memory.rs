@@ -135,6 +135,8 @@ pub struct BlockGroup {
     pub dtype: Option<String>,
     /// True where these are the smaller of very many blocks that differ, and `block_bytes` is their mean.
     pub averaged: Option<bool>,
+    /// The autograd node that saved the tensor of `shape` and `dtype`, in a block that has no owner.
+    pub saved_by: Option<String>,
 }
 
 impl BlockGroup {

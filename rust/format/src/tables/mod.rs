@@ -72,6 +72,7 @@ tables! {
     site_totals: SiteTotalRow,
     site_live: SiteLiveRow,
     sites: SiteRow,
+    compiled: CompiledRow,
     stacks: StackRow,
     source: SourceRow,
     gpus: GpuRow,

@@ -2,8 +2,11 @@
 //!
 //! What a stack is booked to is worked out once, from its parent's booking and its own frame.
 
+mod backward;
+mod compiled;
 mod growth_sites;
 mod modules;
+mod nodes;
 mod rules;
 mod site;
 
@@ -14,6 +17,7 @@ use memprof_format::tables::{NoteRow, Rows, SiteRow, StackRow};
 use memprof_format::{Phase, SiteId, StackId};
 use memprof_tap::{Interpreter, Node, NodeId, Receiver, Stacks, ThreadKind, thread_kind};
 use modules::Modules;
+pub use nodes::Caller;
 pub use rules::{Marker, MarkerKind, Rules};
 use rules::{Role, Roles};
 use rustc_hash::FxHashMap;
@@ -22,13 +26,16 @@ pub use site::{GrowthSite, Location, Purpose, Site, slot};
 use crate::source::Excerpt;
 
 /// Made-up frames at the root of threads that torch runs, and their labels.
-const AUTOGRAD_THREAD: (&str, &str) = ("<autograd thread>", "backward");
+const AUTOGRAD_THREAD: (&str, &str) = ("<autograd thread>", backward::BACKWARD);
 const COLLECTIVE_THREAD: (&str, &str) = ("<collective thread>", "ddp");
 /// The label of work that no line and no marker answers for.
 const NO_LINE: &str = "no Python line";
+/// Sites stop having nodes at this many for each frame that stacks may take. A frame makes about one.
+const SITES_PER_FRAME: usize = 3;
 
 /// What the frames from a stack's root down to one of them add up to.
 #[derive(Clone, Default)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a separate fact about the frames")]
 struct Booking {
     /// The innermost frame that is a line.
     line: Option<(NodeId, CallChain)>,
@@ -39,6 +46,9 @@ struct Booking {
     module: Option<u32>,
     in_a_module: bool,
     communicates: bool,
+    recomputed: bool,
+    /// Compiled code is running, and no line under it.
+    compiled: bool,
     /// The caller of the operator that the profiler is watching, while no line runs under it.
     watched_from: Option<NodeId>,
 }
@@ -61,9 +71,11 @@ pub struct Sites {
     modules: Modules,
     locations: FxHashMap<Location, u32>,
     growth: GrowthSites,
-    by_stack: FxHashMap<(Option<NodeId>, Phase), Site>,
+    by_stack: FxHashMap<(Caller, Phase), Site>,
     /// Each site with its stack, by the site's number.
-    all: Vec<(Site, Option<NodeId>)>,
+    all: Vec<(Site, Caller)>,
+    nodes: nodes::Nodes,
+    compiled: compiled::Compiled,
     /// The root of autograd's threads in the backward phase, once one has asked for it.
     backward_root: Option<NodeId>,
     backward_line: Option<NodeId>,
@@ -71,6 +83,7 @@ pub struct Sites {
     stack_rows: Vec<StackRow>,
     excerpts: Vec<Excerpt>,
     has_noted_limit: bool,
+    has_noted_nodes: bool,
 }
 
 impl Sites {
@@ -85,6 +98,9 @@ impl Sites {
             growth: GrowthSites::default(),
             by_stack: FxHashMap::default(),
             all: Vec::new(),
+            nodes: nodes::Nodes::default(),
+            compiled: compiled::Compiled::default(),
+            has_noted_nodes: false,
             backward_root: None,
             backward_line: None,
             site_rows: Vec::new(),
@@ -96,7 +112,7 @@ impl Sites {
             [("before recording", Purpose::BeforeRecording), ("unexplained", Purpose::Other)]
         {
             sites.add(
-                None,
+                Caller::default(),
                 Phase::Setup,
                 purpose,
                 &Booking { label: Some(label.into()), ..Booking::default() },
@@ -134,6 +150,8 @@ impl Sites {
     pub(crate) fn take_rows(&mut self, rows: &mut Rows) -> Vec<Excerpt> {
         rows.sites = std::mem::take(&mut self.site_rows);
         rows.stacks = std::mem::take(&mut self.stack_rows);
+        rows.compiled = std::mem::take(&mut self.compiled.rows);
+        self.note_if_nodes_are_missing(rows);
         if self.stacks.has_shortened() && !std::mem::replace(&mut self.has_noted_limit, true) {
             let message = "The job made more different stacks than are kept, as recursion can. The later ones have their line and their module, and not their callers";
             rows.notes.push(NoteRow { topic: NoteRow::LIMIT.to_owned(), message: message.to_owned() });
@@ -149,18 +167,18 @@ impl Sites {
 
     /// A site for blocks that an earlier segment of this process saw being made.
     pub(crate) fn inherit(&mut self, earlier: &Self, site: Site) -> Site {
-        let Some(stack) = earlier.all[site.id.0.unsigned_abs() as usize].1 else {
+        let Some(stack) = earlier.all[site.id.0.unsigned_abs() as usize].1.stack else {
             return Site::BEFORE_RECORDING;
         };
         let stack = self.stacks.graft(&earlier.stacks, stack);
         let booking = self.booking(stack);
         self.request_source(booking.line_frame());
-        self.add(stack, Phase::Setup, Purpose::BeforeRecording, &booking)
+        self.add(Caller { stack, origin: None }, Phase::Setup, Purpose::BeforeRecording, &booking)
     }
 
     /// The stack of the calling thread.
     #[inline]
-    pub(crate) fn capture(&mut self, phase: Phase) -> Option<NodeId> {
+    fn capture_stack(&mut self, phase: Phase) -> Option<NodeId> {
         let root = match thread_kind() {
             ThreadKind::Autograd if phase == Phase::Backward => {
                 let new = || self.stacks.made_up(self.backward_line, AUTOGRAD_THREAD.0);
@@ -178,26 +196,32 @@ impl Sites {
         self.stacks.capture(root, |code, function: &_| self.roles.part_in_booking(code, function))
     }
 
-    pub(crate) fn of(&mut self, stack: Option<NodeId>, phase: Phase) -> Site {
-        if let Some(site) = self.by_stack.get(&(stack, phase)) {
+    pub(crate) fn of(&mut self, caller: Caller, phase: Phase) -> Site {
+        if let Some(site) = self.by_stack.get(&(caller, phase)) {
             return *site;
         }
-        let booking = self.booking(stack);
+        let booking = self.booking(caller.stack);
         let purpose = match phase {
             _ if booking.communicates => Purpose::Communication,
             Phase::Forward => Purpose::Forward,
             _ => Purpose::Other,
         };
         let site = match booking.watched_from {
-            Some(caller) => self.of(Some(caller), phase),
-            None => self.add(stack, phase, purpose, &booking),
+            Some(frame) => self.of(Caller { stack: Some(frame), ..caller }, phase),
+            // Stacks and origins are each bounded, and this bounds their pairs.
+            None if caller.origin.is_some() && self.all.len() >= SITES_PER_FRAME * self.stacks.limit() => {
+                return self.of(Caller { origin: None, ..caller }, phase);
+            }
+            None => self.add(caller, phase, purpose, &booking),
         };
-        self.by_stack.insert((stack, phase), site);
+        self.by_stack.insert((caller, phase), site);
         self.request_source(booking.line_frame());
         site
     }
 
-    fn add(&mut self, stack: Option<NodeId>, phase: Phase, purpose: Purpose, booking: &Booking) -> Site {
+    fn add(&mut self, caller: Caller, phase: Phase, purpose: Purpose, booking: &Booking) -> Site {
+        let (node, forward_site) = self.node_columns(caller);
+        self.lead_growth(caller, phase, purpose, booking);
         let id = SiteId(i32::try_from(self.all.len()).unwrap_or(i32::MAX));
         // An inherited block is no part of what the same lines go on to make in this segment.
         let growth =
@@ -213,7 +237,7 @@ impl Sites {
         let via = booking.label.as_deref().filter(|_| file.is_some() && booking.labelled_under_line);
         self.site_rows.push(SiteRow {
             site: id,
-            stack: stack.map(stack_id),
+            stack: caller.stack.map(stack_id),
             phase,
             module: booking.module.map(|module| self.modules.path(module).to_owned()).unwrap_or_default(),
             file,
@@ -221,11 +245,15 @@ impl Sites {
             label,
             via: via.map(str::to_owned),
             growth_site: Some(growth),
+            node,
+            forward_site,
+            recomputed: memprof_tap::autograd_obstacle().is_none().then_some(booking.recomputed),
         });
+        self.compiled.waiting.extend(booking.compiled.then_some(id));
         let next = u32::try_from(self.locations.len()).unwrap_or(u32::MAX);
         let site =
             Site { id, growth, location: *self.locations.entry(location).or_insert(next), purpose, phase };
-        self.all.push((site, stack));
+        self.all.push((site, caller));
         site
     }
 
@@ -277,13 +305,14 @@ impl Sites {
             booking.label =
                 Some(thread.map_or(code.function.trim_matches(['<', '>']), |(_, label)| label).into());
             booking.communicates = thread == Some(COLLECTIVE_THREAD);
+            booking.labelled_under_line |= thread == Some(AUTOGRAD_THREAD);
         }
         match self.roles.of(node.code, code) {
             Role::Line => {
                 let chain = self.growth.chain(booking.line.map(|(_, callers)| callers), node.code, node.line);
                 booking.line = Some((id, chain));
                 (booking.labelled_under_line, booking.communicates) = (false, false);
-                booking.watched_from = None;
+                (booking.watched_from, booking.compiled) = (None, false);
             }
             Role::Library | Role::Wrapper => {}
             Role::Watcher => {
@@ -294,10 +323,13 @@ impl Sites {
             }
             Role::Marker(index) => {
                 let marker = self.roles.marker(index);
-                booking.label = Some(marker.label.as_str().into());
-                booking.labelled_under_line = true;
-                booking.line = booking.line.filter(|_| marker.kind != MarkerKind::Starts);
-                booking.communicates = marker.kind == MarkerKind::Communicates;
+                if booking.pass(marker) {
+                    booking.label = Some(marker.label.as_str().into());
+                    booking.labelled_under_line = true;
+                    let starts = matches!(marker.kind, MarkerKind::Starts | MarkerKind::Compiles);
+                    booking.line = booking.line.filter(|_| !starts);
+                    booking.communicates = marker.kind == MarkerKind::Communicates;
+                }
             }
         }
         booking

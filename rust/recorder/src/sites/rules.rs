@@ -1,6 +1,6 @@
 //! Says whose code a function is. The rules come from the caller, which knows torch and Lightning.
 
-use memprof_tap::{CodeId, Function};
+use memprof_tap::{CodeId, Function, Stacks};
 use rustc_hash::FxHashMap;
 
 /// How frames are booked.
@@ -33,6 +33,14 @@ pub enum MarkerKind {
     Names,
     /// As `Names`, and its blocks are for communication between ranks.
     Communicates,
+    /// As `Names`, and it runs a backward.
+    Differentiates,
+    /// A checkpoint runs its forward again. The label is not used.
+    Recomputes,
+    /// As `Names`, and it runs compiled code. In backward the label is not used.
+    Compiled,
+    /// As `Starts`, and the frames under it are not kept.
+    Compiles,
     /// A library wrote this code, though its file does not show that. The label is not used.
     Generated,
     /// The profiler's own frame around an operator. A stack counts as it would be without it.
@@ -71,7 +79,13 @@ impl Roles {
     pub fn part_in_booking(&mut self, code: CodeId, function: &Function) -> Option<u8> {
         match self.of(code, function) {
             Role::Line => Some(0),
-            Role::Marker(index) => Some(if self.marker(index).kind == MarkerKind::Starts { 1 } else { 2 }),
+            Role::Marker(index) => Some(match self.marker(index).kind {
+                MarkerKind::Starts => 1,
+                MarkerKind::Recomputes => 3,
+                MarkerKind::Differentiates => 4,
+                MarkerKind::Compiles => Stacks::OPAQUE,
+                _ => 2,
+            }),
             Role::Library | Role::Watcher | Role::Wrapper => None,
         }
     }
@@ -101,7 +115,7 @@ impl Rules {
                 MarkerKind::Generated => Role::Library,
                 MarkerKind::Watches => Role::Watcher,
                 MarkerKind::Wraps => Role::Wrapper,
-                MarkerKind::Starts | MarkerKind::Names | MarkerKind::Communicates => Role::Marker(marker),
+                _ => Role::Marker(marker),
             };
         }
         let paths = self.paths.iter().filter(|(prefix, _)| file.starts_with(prefix));

@@ -17,7 +17,7 @@ pub struct BlockKind {
 
 impl BlockKind {
     pub fn owner_category(&self) -> Option<Category> {
-        self.tag.as_ref().map(|tag| tag.category)
+        self.tag.as_ref().filter(|tag| !tag.is_saved()).map(|tag| tag.category)
     }
 }
 

@@ -18,6 +18,14 @@ pub struct Owner {
     pub dtype: Option<String>,
 }
 
+impl Owner {
+    /// Whether this only describes a tensor that autograd has saved. Its name is then the node's, and the block
+    /// keeps the category that its site and its age give it.
+    pub fn is_saved(&self) -> bool {
+        self.category == Category::Activations
+    }
+}
+
 /// An owner that many blocks can carry. Tags of equal owners are equal. They are compared by a digest,
 /// since that happens several times for each gradient in each step.
 #[derive(Clone, Debug)]

@@ -233,7 +233,7 @@ fn describe(live: &LiveSet) -> Vec<BlockGroup> {
         let category = category(kind, true, true);
         if *averaged {
             let group = group(kind, category, *count);
-            groups.push(BlockGroup { name: None, shape: None, dtype: None, averaged: Some(true), ..group });
+            groups.push(BlockGroup { name: None, saved_by: None, shape: None, dtype: None, averaged: Some(true), ..group });
         } else {
             *exact.entry((kind.clone(), category)).or_default() += count;
         }
@@ -249,7 +249,8 @@ fn group(kind: &BlockKind, category: Category, count: i64) -> BlockGroup {
         category,
         block_bytes: kind.size,
         count,
-        name: owner.map(|owner| owner.name.clone()),
+        name: owner.filter(|owner| !owner.is_saved()).map(|owner| owner.name.clone()),
+        saved_by: owner.filter(|owner| owner.is_saved()).map(|owner| owner.name.clone()),
         module: owner.and_then(|owner| owner.module.clone()),
         shape: owner.and_then(|owner| owner.shape.clone()),
         dtype: owner.and_then(|owner| owner.dtype.clone()),

@@ -62,6 +62,7 @@ impl MadeUpRank {
             shape: None,
             dtype: None,
             averaged: None,
+saved_by: None,
         };
         let of_a_module =
             [(Category::Parameters, 25), (Category::OptimizerState, 50), (Category::Activations, 100)];
@@ -114,6 +115,9 @@ pub fn code(frame: &mut Frame) -> Written {
             label: None,
             via: None,
             growth_site: None,
+node: None,
+forward_site: None,
+recomputed: None,
         }
     });
     frame.push(&sites.collect::<Vec<_>>())

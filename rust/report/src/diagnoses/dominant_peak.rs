@@ -166,7 +166,7 @@ fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Domina
     let (bytes, count) = large
         .iter()
         .fold((Bytes::ZERO, 0), |sum, group| (sum.0 + group.bytes(), group.count.saturating_add(sum.1)));
-    let on_a_line = large.iter().copied().filter(|group| evidence.place(group.site).file.is_some());
+    let on_a_line = large.iter().copied().filter(|group| evidence.sites.origin(group.site).site.place.file.is_some());
     let (site, _) = evidence.largest_line(on_a_line)?;
     (bytes >= LINE_SHARE.of(peak.bytes)).then(|| Dominant {
         kind: FindingKind::Line,

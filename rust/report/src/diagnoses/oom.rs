@@ -9,7 +9,7 @@ use crate::advice::{finding_at, fixes, growth};
 use crate::evidence::{
     DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, bytes_in, is_the_jobs_doing, stranded_bytes,
 };
-use crate::model::{Finding, FindingCode, FindingKind, Ratio, Report, Severity, sum_by_line};
+use crate::model::{Finding, FindingCode, FindingKind, Ratio, Report, Severity, Work};
 use crate::words;
 
 /// What a CUDA context with its libraries may take. Only what a process holds beyond it can be a cause.
@@ -43,9 +43,12 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let fatal = if tunes { stage.status == Status::Oom } else { stopped_there };
     let blocks = failure.blocks.as_deref().unwrap_or_default();
     let cause = cause(evidence, failure, blocks);
+    let recomputes = evidence.sites.origin(failure.site).work == Some(Work::Recomputed);
+    let node = evidence.sites.site(failure.site).node.as_ref().filter(|_| !recomputes);
     let request = format!(
-        "{} asked for {} on {} {}, with {} in tensors",
+        "{}{} asked for {} on {} {}, with {} in tensors",
         evidence.spell(failure.site),
+        node.map(|node| format!(" ({node})")).unwrap_or_default(),
         failure.requested_bytes,
         evidence.device,
         if tunes { "in a trial".to_owned() } else { words::moment(failure.phase, failure.step) },
@@ -88,9 +91,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         fix,
         figures: figures.into_iter().filter_map(|(name, figure)| Some((name, figure?))).collect(),
         kind: Some(cause.kind),
-        by_line: Some(sum_by_line(
-            blocks.iter().map(|group| (evidence.place(group.site).clone(), group.bytes())),
-        )),
+        by_line: Some(evidence.sites.by_line(blocks)),
         by_category: Some(by_category),
         subject: subject(fatal),
         // The first rank to fail is the cause of the others' trouble.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::tables::BlockGroup;
 use memprof_format::{Bytes, Category, SiteId};
 
-use crate::model::Place;
+use crate::model::{Place, Work};
 use crate::read::SiteIndex;
 
 /// What the model needs whatever the batch is.
@@ -33,11 +33,11 @@ pub fn bytes_in(blocks: &[BlockGroup], categories: &[Category]) -> Bytes {
 pub fn line_sums(
     sites: &SiteIndex,
     sizes: impl IntoIterator<Item = (SiteId, Bytes)>,
-) -> BTreeMap<&Place, LineSum> {
+) -> BTreeMap<(&Place, Option<Work>), LineSum> {
     let mut lines = BTreeMap::new();
     for (site, bytes) in sizes {
         let empty = LineSum { bytes: Bytes::ZERO, largest: (bytes, site) };
-        let line = lines.entry(&sites.site(site).place).or_insert(empty);
+        let line = lines.entry(sites.origin(site).line()).or_insert(empty);
         line.bytes += bytes;
         line.largest = line.largest.max((bytes, site));
     }

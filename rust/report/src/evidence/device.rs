@@ -116,9 +116,10 @@ impl<'a> DeviceEvidence<'a> {
         &self.sites.site(site).place
     }
 
-    /// "train.py:41", or a label.
+    /// "train.py:41", "the backward of train.py:41", or a label.
     pub fn spell(&self, site: SiteId) -> String {
-        words::place(self.place(site))
+        let origin = self.sites.origin(site);
+        words::work_for(origin.work, &origin.site.place)
     }
 
     /// The line that made the most of `blocks`, as its largest site and its total.

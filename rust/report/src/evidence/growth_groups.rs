@@ -146,7 +146,7 @@ fn group<'a>(key: GroupKey<'_>, mut members: Vec<GroupMember<'a>>, sites: &'a Si
         _ => Retention::Variable,
     };
     let lines = line_sums(sites, members.iter().map(|member| (member.site, member.bytes)));
-    members.sort_by_key(|member| Reverse((lines[&sites.site(member.site).place].bytes, member.bytes)));
+    members.sort_by_key(|member| Reverse((lines[&sites.origin(member.site).line()].bytes, member.bytes)));
     GrowthGroup {
         retention,
         holder: members.iter().find_map(|member| member.holder),

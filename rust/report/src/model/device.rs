@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Category, Device, Phase, Source, StageKind, Step};
 use serde::Serialize;
 
-use super::{GpuLedger, LineBytes, Movement, Place, StackLine};
+use super::{BackwardBytes, GpuLedger, LineBytes, Movement, Place, ShownLine, StackLine, Work};
 
 #[derive(Debug, Serialize)]
 pub struct DeviceReport {
@@ -48,6 +48,12 @@ pub struct PeakContents {
     pub by_module: Option<Vec<ModuleBytes>>,
     pub largest_blocks: Option<Vec<LargeBlock>>,
     pub untracked_bytes: Option<Bytes>,
+    /// The blocks that `by_line` books to `backward`, or to the line that called it.
+    pub backward: Option<Vec<BackwardBytes>>,
+    /// Why those are not split, where the peak's blocks are known.
+    pub backward_reason: Option<&'static str>,
+    /// The blocks of recomputation and of compiled forward code, by the line that they are for.
+    pub indirect: Option<Vec<ShownLine>>,
 }
 
 #[derive(Debug, Serialize)]
@@ -70,6 +76,20 @@ pub struct LargeBlock {
     pub module: String,
     #[serde(flatten)]
     pub place: Place,
+    /// The autograd node that made it.
+    pub node: Option<String>,
+    /// The node that saved it for backward.
+    pub saved_by: Option<String>,
+    pub origin: BlockOrigin,
+}
+
+/// The line and the module that a block is for. They differ from where it is booked if there is `work`.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct BlockOrigin {
+    #[serde(flatten)]
+    pub place: Place,
+    pub module: String,
+    pub work: Option<Work>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -103,6 +123,9 @@ pub struct LineTotals {
     pub held_peak_bytes: Bytes,
     /// With the lines that it calls.
     pub inclusive: Flow,
+    /// What was done for the line while it was not running. That is in the figures of other rows.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub indirect: BTreeMap<Work, Flow>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -112,6 +135,15 @@ pub struct Flow {
     pub freed_bytes: Bytes,
     pub net_bytes: Bytes,
     pub peak_bytes: Bytes,
+}
+
+impl LargeBlock {
+    /// "made by `MmBackward0`", or "saved by" a node. A recomputed block is no work of the node that needs it.
+    pub fn role(&self) -> Option<String> {
+        let node = self.node.as_ref().filter(|_| self.origin.work != Some(Work::Recomputed));
+        let saved = self.saved_by.as_ref().map(|node| format!("saved by {node}"));
+        saved.or_else(|| node.map(|node| format!("made by {node}")))
+    }
 }
 
 impl DeviceReport {

@@ -9,6 +9,7 @@ mod movement;
 mod place;
 mod rank;
 mod ratio;
+mod work;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 
 pub use code::{FindingCode, FindingKind};
 pub use device::{
-    AllocatorSummary, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents, PeakReport,
+    AllocatorSummary, BlockOrigin, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents, PeakReport,
     PhaseSummary,
 };
 pub use finding::{Finding, Severity};
@@ -28,6 +29,7 @@ pub use place::{HeldLine, Label, LineBytes, Place, StackLine};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
 pub use rank::{HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
+pub use work::{BackwardBytes, ShownLine, Work};
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]

@@ -7,6 +7,8 @@ use memprof_format::Bytes;
 use serde::Serialize;
 use strum::{EnumString, IntoStaticStr};
 
+use super::Work;
+
 /// A line, or the label of work that has none.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Place {
@@ -23,14 +25,22 @@ pub enum Label {
     BatchToDevice,
     #[strum(serialize = "before recording")]
     BeforeRecording,
+    Buffers,
+    Compilation,
+    #[strum(serialize = "torch.compile")]
+    Compiled,
     Dataloader,
     Ddp,
     Fsdp,
+    Gradients,
     Lightning,
     Logging,
     ModelToDevice,
+    #[strum(serialize = "optimizer state")]
+    OptimizerState,
     #[strum(serialize = "optimizer.step")]
     OptimizerStep,
+    Parameters,
     #[strum(serialize = "progress bar")]
     ProgressBar,
     Unexplained,
@@ -87,6 +97,9 @@ pub struct LineBytes {
     #[serde(flatten)]
     pub place: Place,
     pub bytes: Bytes,
+    /// What is shown in this row's place, if anything. The sizes sum to `bytes`.
+    #[serde(skip)]
+    pub parts: Vec<(Place, Option<Work>, Bytes)>,
 }
 
 /// Adds up the rows of each place, drops those that come to nothing, and puts the largest first.
@@ -96,7 +109,7 @@ pub(crate) fn sum_by_line(rows: impl IntoIterator<Item = (Place, Bytes)>) -> Vec
         *sums.entry(place).or_default() += bytes;
     }
     let sums = sums.into_iter().filter(|(_, bytes)| *bytes != Bytes::ZERO);
-    let mut rows: Vec<_> = sums.map(|(place, bytes)| LineBytes { place, bytes }).collect();
+    let mut rows: Vec<_> = sums.map(|(place, bytes)| LineBytes { place, bytes, parts: Vec::new() }).collect();
     rows.sort_by_key(|row| std::cmp::Reverse(row.bytes));
     rows
 }

@@ -30,6 +30,12 @@ impl LineFold {
                 add(&mut line.inclusive, row);
             }
         }
+        let origin = sites.origin(row.site);
+        if let Some(work) = origin.work.filter(|_| origin.site.place.file.is_some()) {
+            let line = self.line(&origin.site.place);
+            line.function = line.function.take().or_else(|| Some(sites.lines(origin.site).next()?.function.to_string()));
+            add(line.indirect.entry(work).or_default(), row);
+        }
     }
 
     /// Those that hold the most come first.
@@ -46,6 +52,7 @@ impl LineFold {
             own: Flow::default(),
             held_peak_bytes: Bytes::ZERO,
             inclusive: Flow::default(),
+            indirect: BTreeMap::new(),
         })
     }
 }

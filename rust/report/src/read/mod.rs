@@ -15,6 +15,7 @@ mod mean;
 mod migrate;
 mod movement;
 mod nvml;
+mod origins;
 mod peak_contents;
 mod phase_peaks;
 mod pool;
@@ -25,6 +26,7 @@ mod sites;
 mod stage;
 
 pub use error::ReportError;
+pub use origins::{Origin, shown_place};
 pub use phase_peaks::{ByStep, phase_peaks};
 pub use pool::in_own_pool;
 pub use rank::{RankFacts, read_rank};

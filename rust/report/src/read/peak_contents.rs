@@ -7,7 +7,8 @@ use memprof_format::Bytes;
 use memprof_format::tables::{BlockGroup, PeakRow};
 
 use super::SiteIndex;
-use crate::model::{LargeBlock, ModuleBytes, PeakContents, sum_by_line};
+use super::origins::shown_place;
+use crate::model::{BlockOrigin, LargeBlock, ModuleBytes, PeakContents, ShownLine, Work};
 
 const LARGEST_BLOCKS: usize = 20;
 
@@ -16,10 +17,15 @@ pub fn peak_contents(peak: &PeakRow, sites: &SiteIndex) -> PeakContents {
     for group in &peak.blocks {
         *by_category.entry(group.category).or_default() += group.bytes();
     }
-    let lines = peak.blocks.iter().map(|group| (sites.site(group.site).place.clone(), group.bytes()));
+    let (by_line, backward) = (sites.by_line(&peak.blocks), sites.backward(&peak.blocks));
+    let mut indirect = ShownLine::of(&by_line);
+    indirect.retain(|row| matches!(row.work, Some(Work::Recomputed | Work::Compiled)));
     PeakContents {
         by_category: Some(by_category),
-        by_line: Some(sum_by_line(lines)),
+        by_line: Some(by_line),
+backward_reason: backward.as_ref().err().copied(),
+backward: backward.ok(),
+indirect: Some(indirect),
         by_module: Some(by_module(&peak.blocks, sites)),
         largest_blocks: Some(largest(&peak.blocks, sites)),
         untracked_bytes: Some(peak.untracked_bytes),
@@ -61,8 +67,10 @@ fn largest(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<LargeBlock> {
         group.category != memprof_format::Category::Unexplained && group.averaged != Some(true)
     };
     for group in blocks.iter().filter(has_a_true_size) {
-        let place = &sites.site(group.site).place;
-        let key = (Reverse(group.block_bytes), group.category, &group.name, module(group, sites), place);
+        let (site, origin) = (sites.site(group.site), sites.origin(group.site));
+        let made = (&site.place, &origin.site.place, origin.module, origin.work, &site.node);
+        let tensor = (&group.name, module(group, sites), made, &group.shape, &group.dtype, &group.saved_by);
+        let key = (Reverse(group.block_bytes), group.category, tensor);
         let (_, count) = alike.entry(key).or_insert((group, 0));
         *count = count.saturating_add(group.count);
     }
@@ -75,6 +83,15 @@ fn largest(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<LargeBlock> {
         dtype: group.dtype.clone(),
         module: module(group, sites).to_owned(),
         place: sites.site(group.site).place.clone(),
+        node: sites.site(group.site).node.as_deref().map(str::to_owned),
+        saved_by: group.saved_by.clone(),
+        origin: origin(group, sites),
     });
     rows.collect()
+}
+
+fn origin(group: &BlockGroup, sites: &SiteIndex) -> BlockOrigin {
+    let origin = sites.origin(group.site);
+    let module = group.module.as_deref().unwrap_or(origin.module).to_owned();
+    BlockOrigin { place: shown_place(origin.site, group.category), module, work: origin.work }
 }

@@ -92,6 +92,7 @@ impl RankFold {
         segment.scan(|row: NoteRow| match row.topic.as_str() {
             NoteRow::NVML => self.note(format!("{GPU_NOTE}{}", row.message)),
             NoteRow::STACKS => self.note(format!("Lines are missing: {}", row.message)),
+            NoteRow::NODES => self.note(format!("Backward is not split by forward line: {}", row.message)),
             NoteRow::TRANSFERS => self.reasons.transfers = Some(row.message),
             NoteRow::TRAFFIC => self.reasons.traffic = Some(row.message),
             _ => self.note(row.message),

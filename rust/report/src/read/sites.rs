@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memprof_format::tables::{SiteRow, StackRow};
+use memprof_format::tables::{CompiledRow, SiteRow, StackRow};
 use memprof_format::{Phase, SegmentReader, SiteId, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -18,6 +18,12 @@ pub struct CallSite {
     pub via: Option<Arc<str>>,
     stack: Option<StackId>,
     pub(super) growth_site: Option<SiteId>,
+    /// The autograd node that was running.
+    pub node: Option<Arc<str>>,
+    pub(super) forward_site: Option<SiteId>,
+    pub(super) recomputed: Option<bool>,
+    /// For compiled code, the site of its source.
+    pub(super) source_site: Option<SiteId>,
 }
 
 impl CallSite {
@@ -65,8 +71,19 @@ impl SiteIndex {
                     via: row.via.map(&mut share),
                     stack: row.stack,
                     growth_site: row.growth_site,
+                    node: row.node.map(&mut share),
+                    // Ids only fall along this link, so that a corrupt file cannot make a walk endless.
+                    forward_site: row.forward_site.filter(|forward| *forward < row.site),
+                    recomputed: row.recomputed,
+                    source_site: None,
                 },
             );
+        });
+        segment.scan(|row: CompiledRow| {
+            // A source ends the walk.
+            if sites.get(&row.source_site).is_some_and(|source| source.forward_site.is_none()) {
+                sites.entry(row.site).and_modify(|site| site.source_site = Some(row.source_site));
+            }
         });
         segment.scan(|row: StackRow| {
             let place = Place { file: Some(share(row.file)), line: Some(row.line), label: None };
@@ -89,6 +106,10 @@ impl SiteIndex {
                 via: None,
                 stack: None,
                 growth_site: None,
+                node: None,
+                forward_site: None,
+                recomputed: None,
+                source_site: None,
             },
         }
     }
@@ -107,10 +128,10 @@ impl SiteIndex {
         self.by_id.entry(id).and_modify(|site| site.growth_site = Some(growth_site));
     }
 
-    /// As [`Self::lines`], for a finding.
+    /// As [`Self::lines`] of the site's [origin](Self::origin), for a finding.
     pub fn stack(&self, id: SiteId) -> Vec<StackLine> {
         let line = |frame: &SourceFrame| frame.place.stack_line(&frame.function);
-        self.lines(self.site(id)).filter_map(line).take(MAX_STACK).collect()
+        self.lines(self.origin(id).site).filter_map(line).take(MAX_STACK).collect()
     }
 
     /// The site's line, and then each line that called it.

@@ -7,7 +7,7 @@ use memprof_format::{Bytes, Rank};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::model::{DeviceReport, Flow, Moved, Place, RankReport, Report, SourceText};
+use crate::model::{DeviceReport, Flow, LargeBlock, Moved, Place, RankReport, Report, SourceText};
 use crate::words;
 
 const MAX_LINES: usize = 1000;
@@ -25,16 +25,21 @@ pub fn placed(row: impl Serialize, place: &Place, source: &SourceText) -> Value 
         fields.retain(|key, _| !["file", "line", "label"].contains(&key.as_str()));
     }
     row["place"] = words::place(place).into();
-    row["text"] = words::shorten(&words::source(place, source), MAX_LINE_WIDTH).into();
+    let work = row.get("work").and_then(Value::as_str).map(|work| format!("[{work}] ")).unwrap_or_default();
+    row["text"] = words::shorten(&(work + &words::source(place, source)), MAX_LINE_WIDTH).into();
     row
 }
 
 pub fn blocks(device: &DeviceReport) -> Value {
     let blocks = device.peak.as_ref().and_then(|peak| peak.held.largest_blocks.as_ref());
-    let no_text = SourceText::new();
-    blocks
-        .map(|blocks| blocks.iter().map(|block| placed(block, &block.place, &no_text)).collect::<Vec<_>>())
-        .into()
+    let row = |block: &LargeBlock| {
+        json!({
+            "bytes": block.bytes, "count": block.count, "category": block.category, "name": block.name,
+            "shape": block.shape, "dtype": block.dtype, "module": block.origin.module, "node": block.role(),
+            "place": words::work_for(block.origin.work, &block.origin.place),
+        })
+    };
+    blocks.map(|blocks| blocks.iter().map(row).collect::<Vec<_>>()).into()
 }
 
 /// By file, in the report's order: the file with the line that holds the most is first.

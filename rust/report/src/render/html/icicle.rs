@@ -4,12 +4,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use memprof_format::tables::PeakRow;
+use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, RankReader};
 use serde_json::{Value, json};
 
-use crate::model::{DeviceReport, Place, SourceText};
-use crate::read::SiteIndex;
+use crate::model::{DeviceReport, Place, SourceText, Work};
+use crate::read::{Origin, SiteIndex, shown_place};
 use crate::words;
 
 /// Of a deeper path, the middle is left out.
@@ -23,6 +23,8 @@ const MAX_TEXT_WIDTH: usize = 120;
 enum IcicleName<'a> {
     Module(&'a str),
     Line(&'a Place, Option<&'a str>),
+    /// Work for the line above it, with its autograd node.
+    Work(Work, Option<&'a str>),
     Skipped,
     Category(Category),
 }
@@ -46,18 +48,22 @@ pub fn of_peak(reader: &RankReader, device: &DeviceReport, source: &SourceText) 
         }
     });
     let (found, sites) = (found?, SiteIndex::read(segment));
+    let place = |group: &BlockGroup| shown_place(sites.origin(group.site).site, group.category);
+    let places: Vec<_> = found.blocks.iter().map(place).collect();
     let (mut modules, mut stacks) = (IcicleNode::default(), IcicleNode::default());
-    for group in &found.blocks {
+    for (group, place) in found.blocks.iter().zip(&places) {
         let site = sites.site(group.site);
         let module = group.module.as_deref().unwrap_or(&site.module);
         let path = module.split('.').filter(|name| !name.is_empty()).map(IcicleName::Module);
         modules.add(path.collect(), group.category, group.bytes());
+        let Origin { site: shown, work, .. } = sites.origin(group.site);
         let mut path: Vec<_> =
-            sites.lines(site).map(|frame| IcicleName::Line(&frame.place, Some(&frame.function))).collect();
+            sites.lines(shown).map(|frame| IcicleName::Line(&frame.place, Some(&frame.function))).collect();
         path.reverse();
-        if !matches!(path.last(), Some(IcicleName::Line(place, _)) if **place == site.place) {
-            path.push(IcicleName::Line(&site.place, None));
+        if !matches!(path.last(), Some(IcicleName::Line(place, _)) if **place == shown.place) {
+            path.push(IcicleName::Line(place, None));
         }
+        path.extend(work.map(|work| IcicleName::Work(work, site.node.as_deref().filter(|_| work == Work::Backward))));
         stacks.add(path, group.category, group.bytes());
     }
     Some(json!({"module": modules.tree(source), "stack": stacks.tree(source)}))
@@ -101,6 +107,7 @@ impl<'a> IcicleNode<'a> {
             let mut value = match name {
                 IcicleName::Category(category) => return json!({"category": category, "bytes": node.bytes}),
                 IcicleName::Module(name) => json!({"name": name}),
+                IcicleName::Work(work, node) => json!({"name": format!("[{work}]"), "text": node}),
                 IcicleName::Skipped => json!({"name": "..."}),
                 IcicleName::Line(place, function) => json!({
                     "name": words::place(place), "function": function,

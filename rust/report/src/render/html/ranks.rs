@@ -138,6 +138,7 @@ fn figures(rank: &RankReport) -> Value {
                 "bytes": peak.at_least_bytes, "exact": peak.bytes.is_some(), "moment": words::moment_of(peak),
                 "segment": peak.segment, "step": peak.step, "phase": peak.phase,
                 "categories": peak.held.by_category, "untracked": peak.held.untracked_bytes,
+                "backward_reason": peak.held.backward_reason,
             })
         });
         json!({

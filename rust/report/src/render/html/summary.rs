@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::detail::placed;
 use super::timeline::MAX_STAGES;
 use crate::merge::MergedRun;
-use crate::model::{Finding, Imbalance, LineBytes, RankReport, Report};
+use crate::model::{ShownLine, Finding, Imbalance, LineBytes, RankReport, Report};
 use crate::render::text::overview::{gaps_in_measurement, trouble};
 use crate::{findings, words};
 
@@ -85,7 +85,7 @@ fn bounded(mut sentences: impl Iterator<Item = String>) -> Vec<String> {
 
 /// The largest, and one row for the rest.
 fn lines(report: &Report, rows: &[LineBytes]) -> Vec<Value> {
-    let mut rows: Vec<_> = rows.iter().collect();
+    let mut rows = ShownLine::of(rows);
     rows.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
     let whole: u64 = rows.iter().map(|row| row.bytes.0.unsigned_abs()).fold(0, u64::saturating_add);
     let large = rows.iter().take_while(|row| row.bytes.0.unsigned_abs() >= whole / SHOWN_FROM_ONE_IN).count();

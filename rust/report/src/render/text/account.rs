@@ -78,6 +78,9 @@ fn held(page: &mut Page, peak: &PeakReport, source: &SourceText) {
     if let Some(rows) = &peak.held.by_line {
         page.heading("The peak by line");
         holders::lines(page, rows, source, MAX_LINES, false);
+        if let Some(reason) = peak.held.backward_reason {
+            page.indented(&format!("Backward is not split by forward line: {reason}."));
+        }
     }
     if let Some(modules) = &peak.held.by_module {
         page.heading("The peak by module");
@@ -85,13 +88,15 @@ fn held(page: &mut Page, peak: &PeakReport, source: &SourceText) {
     }
     if let Some(blocks) = &peak.held.largest_blocks {
         page.heading("The largest blocks at the peak");
-        page.table("><", blocks.iter().take(MAX_BLOCKS).map(block));
+        page.table("><", blocks.iter().take(MAX_BLOCKS).flat_map(block));
     }
 }
 
-fn block(block: &LargeBlock) -> Vec<String> {
+/// A row, and for a block that has no name, a second that says what is known of it.
+fn block(block: &LargeBlock) -> Vec<Vec<String>> {
     let size =
         if block.count > 1 { format!("{} x {}", block.count, block.bytes) } else { block.bytes.to_string() };
+    let made = words::work_for(block.origin.work, &block.origin.place);
     let what = match &block.name {
         Some(name) => {
             let shape = block.shape.as_ref().map(|shape| format!(" {shape:?}")).unwrap_or_default();
@@ -101,10 +106,13 @@ fn block(block: &LargeBlock) -> Vec<String> {
                 block.dtype.as_deref().unwrap_or_default()
             )
         }
-        None if block.module.is_empty() => words::place(&block.place),
-        None => format!("{} in {}", words::place(&block.place), block.module),
+        None if block.origin.module.is_empty() => made,
+        None => format!("{made} in {}", block.origin.module),
     };
-    vec![size, words::category(block.category), what]
+    let tensor = block.shape.as_ref().zip(block.dtype.as_ref()).map(|(shape, dtype)| format!("{shape:?} {dtype}"));
+    let known = words::list(tensor.into_iter().chain(block.role()));
+    let known = (block.name.is_none() && !known.is_empty()).then(|| vec![String::new(), String::new(), format!("  {known}")]);
+    [vec![size, words::category(block.category), what]].into_iter().chain(known).collect()
 }
 
 /// The modules that hold the most, under their parents. What is left out is summed for each parent.

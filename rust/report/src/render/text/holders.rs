@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Category};
 
 use super::page::Page;
-use crate::model::{LineBytes, Ratio, SourceText};
+use crate::model::{LineBytes, Ratio, ShownLine, SourceText};
 use crate::words;
 
 /// Categories under this share of the whole are shown together, as "the rest".
@@ -15,13 +15,13 @@ const NAMED_CATEGORY: Ratio = Ratio::new(1, 100);
 /// The `limit` rows that matter most, and one for the rest, so that the column still adds up.
 pub fn lines(page: &mut Page, rows: &[LineBytes], source: &SourceText, limit: usize, signed: bool) {
     let size = |bytes: Bytes| if signed { format!("{bytes:+}") } else { bytes.to_string() };
-    let mut rows: Vec<_> = rows.iter().collect();
+    let mut rows = ShownLine::of(rows);
     rows.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
     let rest = rows.split_off(if rows.len() > limit + 1 { limit } else { rows.len() });
     rows.sort_by_key(|row| Reverse(row.bytes));
     let shown = rows
         .iter()
-        .map(|row| vec![size(row.bytes), words::place(&row.place), words::source(&row.place, source)]);
+        .map(|row| vec![size(row.bytes), words::place(&row.place), words::source_for(row.work, &row.place, source)]);
     let rest = (!rest.is_empty())
         .then(|| vec![size(rest.iter().map(|row| row.bytes).sum()), words::count(rest.len(), "more line")]);
     page.table("><", shown.chain(rest));

@@ -27,7 +27,8 @@ pub fn lines(rank: &RankReport, device: &DeviceReport, source: &SourceText) -> S
     page.paragraph(&format!(
         "Rank {}, {}, summed over the whole run. Bytes are booked to the line that allocated or released them. \
          \"held\" is the most that a line's own blocks held at once, and \"peak\" the highest total that it took \
-         the device to. A row marked \"with calls\" adds the lines that this one calls.",
+         the device to. A row marked \"with calls\" adds the lines that this one calls. One marked [backward], [recomputed] or [compiled] is work of that kind for the \
+         line above it, which is also counted where it is booked.",
         rank.rank, device.device,
     ));
     annotate(&mut page, lines.iter().collect(), source, CONTEXT);
@@ -105,6 +106,7 @@ fn file_rows(lines: &[&LineTotals], text: Option<&BTreeMap<i32, String>>, contex
         if line.inclusive != line.own {
             rows.push(row(Some(line.inclusive), None, String::new(), "^ with calls".to_owned()));
         }
+        rows.extend(line.indirect.iter().map(|(work, flow)| row(Some(*flow), None, String::new(), format!("^ [{work}]"))));
     }
     rows
 }

@@ -249,6 +249,7 @@ impl MadeUp {
             shape: None,
             dtype: None,
             averaged: None,
+saved_by: None,
         });
         groups.collect()
     }

@@ -208,6 +208,9 @@ impl MadeUp {
             label,
             via: None,
             growth_site: None,
+node: None,
+forward_site: None,
+recomputed: None,
         });
         self.site_names.push(name);
         self.site_names.len() - 1

@@ -13,6 +13,7 @@ function peakSection() {
   const [trees, blocks] = [part(device().icicles), part(device().blocks)];
   return [
     note(when, peak.untracked > 0 && ` Another ${size(peak.untracked)} is in tensors that no allocator reports.`),
+    peak.backward_reason && note(`Backward is not split by forward line: ${peak.backward_reason}.`),
     stackedBar(categories.map(([name, bytes]) => [name, spaced(name), bytes])),
     el("div", { class: "legend" }, categories.map(entry)),
     trees && [
@@ -82,7 +83,7 @@ function largestBlocks(blocks) {
     number(block.count),
     [swatch(block.category), spaced(block.category)],
     el("span", { class: "place" }, block.place),
-    [block.name ?? block.module, block.shape && " ", block.shape && code(shape(block))],
+    [block.name ?? block.module, block.shape && " ", block.shape && code(shape(block)), block.node && ` ${block.node}`],
   ];
   const shown = state.allBlocks ? blocks : blocks.slice(0, BLOCKS_SHOWN);
   return [

@@ -1,0 +1,223 @@
+//! Says when autograd makes a node, and which node each thread is running.
+//!
+//! A node takes its number from a counter of the thread that makes it, and keeps that number and the thread's
+//! id. One hook hears the counter, and another reads the pair back from the node that is about to run.
+//!
+//! Where a node keeps the pair depends on torch's version. It is found from the job's own nodes, and not by a
+//! trial: the first backward of a process starts autograd's threads, after which a fork cannot run one.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use crate::Unavailable;
+use crate::sinks::each_sink;
+use crate::slot::Slot;
+use crate::system::Imports;
+
+/// Names a node for as long as the process lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AutogradKey {
+    pub thread: u64,
+    pub number: u64,
+}
+
+/// A node's C++ class, by the address of its table of virtual functions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AutogradClass(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RunningNode {
+    pub class: AutogradClass,
+    /// `AccumulateGrad` has no number. In a nested backward it has the key of the node that began that.
+    pub key: Option<AutogradKey>,
+}
+
+const LIBRARY: &CStr = c"libtorch_cpu.so";
+static NEXT_NUMBER: Slot = Slot::new(
+    LIBRARY,
+    c"_ZN2at15sequence_number17get_and_incrementEv",
+    "at::sequence_number::get_and_increment",
+);
+static THREAD_ID: Slot =
+    Slot::new(LIBRARY, c"_ZN2at14RecordFunction15currentThreadIdEv", "at::RecordFunction::currentThreadId");
+static EVALUATE: Slot = Slot::new(
+    LIBRARY,
+    c"_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE",
+    "torch::autograd::Engine::evaluate_function",
+);
+pub(crate) const HOOKED: [&Slot; 2] = [&NEXT_NUMBER, &EVALUATE];
+
+type Counter = unsafe extern "C-unwind" fn() -> u64;
+type Evaluate = unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, *const NodeHead, *mut c_void, *mut c_void);
+
+/// A node's first words. It has several times as many.
+type NodeHead = [u64; 7];
+/// The words that a node's number can be in: after an intrusive count, or after a weak pointer to itself.
+const NUMBER_WORDS: [usize; 2] = [2, 3];
+/// The thread's id comes this many words after the number.
+const WORDS_TO_THREAD: usize = 3;
+/// The layout is reported as unknown once this many nodes have fitted none. A few can fit none in any version:
+/// `AccumulateGrad`, and those that are older than the hooks.
+const MAX_MISFITS: u64 = 100;
+
+static INSTALLED: OnceLock<Result<(), Unavailable>> = OnceLock::new();
+/// One of `NUMBER_WORDS`, or 0 until it is known.
+static NUMBER_WORD: AtomicUsize = AtomicUsize::new(0);
+// These three are only kept up until then.
+static HIGHEST_NUMBER: AtomicU64 = AtomicU64::new(0);
+static HIGHEST_THREAD: AtomicU64 = AtomicU64::new(0);
+static MISFITS: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static RUNNING: Cell<Option<RunningNode>> = const { Cell::new(None) };
+}
+
+pub(crate) fn install(imports: &mut Imports) {
+    let _ = INSTALLED.get_or_init(|| {
+        THREAD_ID.resolve()?;
+        // SAFETY: each hook has the arguments that its symbol's mangled name spells, and its header's result.
+        unsafe {
+            NEXT_NUMBER.patch(imports, next_number as Counter as usize)?;
+            EVALUATE.patch(imports, evaluate as Evaluate as usize)
+        }
+    });
+}
+
+/// Why nodes are not followed. That can turn out at the process's first backward.
+pub fn autograd_obstacle() -> Option<Unavailable> {
+    let unreadable = NUMBER_WORD.load(Relaxed) == 0 && MISFITS.load(Relaxed) >= MAX_MISFITS;
+    INSTALLED.get()?.clone().err().or(unreadable.then_some(Unavailable::NodeLayout))
+}
+
+/// The innermost node that the calling thread is running, with its hooks and the summing of its results.
+#[inline]
+pub fn running_node() -> Option<RunningNode> {
+    RUNNING.get()
+}
+
+unsafe extern "C-unwind" fn next_number() -> u64 {
+    // SAFETY: both were resolved before the hook was installed. The node's constructor calls the second next.
+    let key = unsafe {
+        AutogradKey { number: NEXT_NUMBER.original::<Counter>()(), thread: THREAD_ID.original::<Counter>()() }
+    };
+    if NUMBER_WORD.load(Relaxed) == 0 {
+        HIGHEST_NUMBER.fetch_max(key.number, Relaxed);
+        HIGHEST_THREAD.fetch_max(key.thread, Relaxed);
+    }
+    each_sink(|sink| sink.node_made(key));
+    key.number
+}
+
+unsafe extern "C-unwind" fn evaluate(
+    engine: *mut c_void,
+    task: *mut c_void,
+    node: *const NodeHead,
+    inputs: *mut c_void,
+    queue: *mut c_void,
+) {
+    /// Also runs when a C++ exception passes through.
+    struct Restore(Option<RunningNode>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            RUNNING.set(self.0);
+        }
+    }
+    let outer = Restore(RUNNING.get());
+    // SAFETY: the engine keeps the node alive during this call, and a node is larger than its head. The read is
+    // volatile because the head has padding, and counts that other threads change. Neither is used.
+    let (head, class) = unsafe { (node.read_volatile(), AutogradClass(node.cast::<usize>().read())) };
+    RUNNING.set(number_word(&head).map(|word| {
+        let key = Some(key_at(&head, word)).filter(|key| key.number != u64::MAX);
+        RunningNode { class, key: key.or_else(|| outer.0?.key) }
+    }));
+    // SAFETY: `patch` stored the address of the function that has this signature.
+    unsafe { EVALUATE.original::<Evaluate>()(engine, task, node, inputs, queue) }
+}
+
+fn key_at(head: &NodeHead, word: usize) -> AutogradKey {
+    AutogradKey { number: head[word], thread: head[word + WORDS_TO_THREAD] }
+}
+
+fn number_word(head: &NodeHead) -> Option<usize> {
+    let known = NUMBER_WORD.load(Relaxed);
+    if known != 0 {
+        return Some(known);
+    }
+    let highest = AutogradKey { thread: HIGHEST_THREAD.load(Relaxed), number: HIGHEST_NUMBER.load(Relaxed) };
+    let found = only_fit(head, highest);
+    match found {
+        Some(word) => NUMBER_WORD.store(word, Relaxed),
+        None => drop(MISFITS.fetch_add(u64::from(highest.thread > 0), Relaxed)),
+    }
+    found
+}
+
+/// The one word at which `head` has a number and a thread that have been given out. Threads count from 1.
+fn only_fit(head: &NodeHead, highest: AutogradKey) -> Option<usize> {
+    let mut fits = NUMBER_WORDS.into_iter().filter(|word| {
+        let key = key_at(head, *word);
+        key.number <= highest.number && (1..=highest.thread).contains(&key.thread)
+    });
+    fits.next().filter(|_| fits.next().is_none())
+}
+
+impl AutogradClass {
+    /// Such as `MmBackward0`. Every `torch.autograd.Function` that is written in Python is a `PyNode`.
+    pub fn name(self) -> String {
+        // SAFETY: the address is that of a live node's table, in a library that Python never unloads. By the
+        // Itanium ABI the word before it is null or points to a `type_info`, whose second word is its name.
+        let mangled = unsafe {
+            let info = (self.0 as *const *const *const c_char).sub(1).read();
+            (!info.is_null()).then(|| CStr::from_ptr(info.add(1).read()).to_string_lossy())
+        };
+        mangled.as_deref().and_then(last_identifier).unwrap_or("Node").to_owned()
+    }
+}
+
+/// That is the class's own name, or for `CppNode<T>` the name of `T`.
+fn last_identifier(mut mangled: &str) -> Option<&str> {
+    let mut last = None;
+    while let Some(start) = mangled.find(|letter: char| letter.is_ascii_digit()) {
+        let rest = mangled[start..].trim_start_matches(|letter: char| letter.is_ascii_digit());
+        let length = mangled[start..mangled.len() - rest.len()].parse().ok()?;
+        // `S1_` refers back to an earlier name, and its digits are no length.
+        let refers_back = mangled[..start].ends_with('S') && rest.starts_with('_');
+        mangled = if refers_back {
+            rest
+        } else {
+            last = rest.get(..length);
+            rest.get(length..)?
+        };
+    }
+    last
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_is_named_without_its_namespaces() {
+        for (mangled, name) in [
+            ("N5torch8autograd9generated11MmBackward0E", Some("MmBackward0")),
+            ("N5torch8autograd7CppNodeIN6vision3ops12_GLOBAL__N_18ROIAlignEEE", Some("ROIAlign")),
+            ("N5torch8autograd7CppNodeINS0_5ScaleEEE", Some("Scale")),
+            ("N5torch99ShortE", None),
+        ] {
+            assert_eq!(last_identifier(mangled), name);
+        }
+    }
+
+    #[test]
+    fn the_number_is_found_in_either_layout_and_in_no_other() {
+        const POINTER: u64 = 0x7f00_0000_1000;
+        let fit = |head| only_fit(&head, AutogradKey { thread: 1, number: 40 });
+        assert_eq!(fit([POINTER, POINTER, POINTER, 40, 7, 1, 1]), Some(3));
+        assert_eq!(fit([POINTER, 1 << 32, 40, 7, 1, 1, 0]), Some(2));
+        assert_eq!(fit([POINTER, 40, 7, 1, 1, 0, 0]), None);
+        assert_eq!(fit([POINTER, 0, 1, 1, 1, 1, 1]), None);
+    }
+}
