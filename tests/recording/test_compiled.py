@@ -25,6 +25,7 @@ class Model(planted.Tiny):
         self.net = torch.compile(Products(), backend=backend)
 
     def training_step(self, batch, batch_idx):
+        self.out = None
         self.out = self.net(batch.repeat(256, 1))  # calls
         return self.out.sum()
 
