@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from lightning_memprof import _native
+from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import quick_tags, storages
 from lightning_memprof._tensors.optimizer_state import OptimizerState
@@ -173,7 +174,7 @@ def _members(
     """Parameters or buffers, with their modules and keys. A tied one belongs to the first that has it."""
     members: dict[int, tuple[torch.nn.Module, str, tuple[torch.Tensor, str, str]]] = {}
     for path, module in modules:
-        for key, tensor in list(own(module).items()):
+        for key, tensor in containers.items(own(module)):
             if tensor is not None:
                 members.setdefault(id(tensor), (module, key, (tensor, _join(path, key), path)))
     return list(members.values())

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from lightning_memprof import _faults
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._drivers.lightning.callback import MemProfCallback
 from lightning_memprof._internals import lightning as lightning_internals
-from lightning_memprof._options import Options
+from lightning_memprof._options import Code, Options
 
 
 class MemLabProfiler(bases.Profiler):
@@ -20,6 +21,7 @@ class MemLabProfiler(bases.Profiler):
 
     # Checkpoints can hold a pickle of the profiler, so that names only what will never move.
     __module__ = "lightning_memprof"
+    _has_attached = False
 
     def __init__(
         self,
@@ -28,11 +30,15 @@ class MemLabProfiler(bases.Profiler):
         *,
         tap: bool = True,
         log_metrics: bool = True,
+        own_code: Code = (),
+        library_code: Code = (),
     ) -> None:
         # Lightning's base class may only be bound later, so its `__init__` is not called, and
         # every method that relies on that is overridden.
         self.dirpath = self.filename = None
-        self._callback = MemProfCallback(dirpath, traffic, tap=tap, log_metrics=log_metrics)
+        self._callback = MemProfCallback(
+            dirpath, traffic, tap=tap, log_metrics=log_metrics, own_code=own_code, library_code=library_code
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         bases.bind()
@@ -43,7 +49,9 @@ class MemLabProfiler(bases.Profiler):
 
     def _attach(self, trainer: Any) -> None:
         if not any(isinstance(callback, MemProfCallback) for callback in trainer.callbacks):
-            lightning_internals.add_callback(trainer, self._callback)
+            # Checkpoint callbacks stay last, as Lightning keeps them.
+            trainer.callbacks = sorted([*trainer.callbacks, self._callback], key=bases.is_checkpoint)
+        self._has_attached = True
 
     def _combined_with(self, theirs: Options) -> Options:
         ours = self._callback._options
@@ -52,12 +60,18 @@ class MemLabProfiler(bases.Profiler):
             theirs.traffic or ours.traffic,
             theirs.tap and ours.tap,
             theirs.log_metrics and ours.log_metrics,
+            tuple(dict.fromkeys((*theirs.code, *ours.code))),
         )
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self.dirpath = log_dir
         # Already done when the Trainer was made, unless the entry points are not installed.
-        self._attach(lightning_internals.trainer_of_profiler(self))
+        try:
+            self._attach(lightning_internals.trainer_of_profiler(self))
+        except Exception as error:
+            _faults.raise_if_the_jobs_own(error)
+            if not self._has_attached:
+                _faults.warn_stopped(error)
 
     def start(self, action_name: str) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 
 from lightning_memprof import _faults
@@ -11,18 +12,23 @@ from lightning_memprof._core.segment import Segment
 from lightning_memprof._drivers.script import ranks
 from lightning_memprof._drivers.script.driver import ScriptDriver
 from lightning_memprof._drivers.script.hooks import GlobalHooks
+from lightning_memprof._drivers.script.models import Models
+from lightning_memprof._options import CODE_VARIABLE, CodeOverrides
 from lightning_memprof._storage import runs, urls
 
 
 class Session:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, code: CodeOverrides = ()) -> None:
         self.root = urls.absolute(root)
         self._pid = os.getpid()
         self._driver: ScriptDriver | None = None
         # They outlast a fault, which may come while torch is going through its table of hooks.
         self._hooks: GlobalHooks | None = None
         self._had_a_stage = False
+        self._models = Models()
         script_run.current = self
+        if code:
+            os.environ[CODE_VARIABLE] = json.dumps(code)
         self._begin(None)
 
     def is_ours(self) -> bool:
@@ -52,6 +58,7 @@ class Session:
     def close(self, exception: BaseException | None) -> None:
         script_run.current = None
         os.environ.pop(script_run.RUN_ID_VARIABLE, None)
+        os.environ.pop(CODE_VARIABLE, None)
         ended_well = isinstance(exception, SystemExit) and not exception.code
         self._end(None if ended_well else exception)
 
@@ -70,7 +77,7 @@ class Session:
             if known is not None:
                 folder, spool = runs.place(self.root, run_id, known.global_rank)
                 identity = Identity(str(folder), run_id, *known, stage="script", framework="script")
-                self._driver = ScriptDriver(identity, spool, stage)
+                self._driver = ScriptDriver(identity, spool, stage, self._models)
                 self._hooks = GlobalHooks(self._driver)
         except BaseException as error:
             _faults.warn_stopped(error)

@@ -73,9 +73,9 @@ fn memory(frame: &mut Frame, job: RankPlan) -> Result<(), Error> {
             label: None,
             via: None,
             growth_site: None,
-node: None,
-forward_site: None,
-recomputed: None,
+            node: None,
+            forward_site: None,
+            recomputed: None,
         }])?;
         frame.push(&[SourceRow { file: file.clone(), line, text: text.into() }])?;
         let group = BlockGroup {
@@ -88,7 +88,7 @@ recomputed: None,
             shape: None,
             dtype: None,
             averaged: None,
-saved_by: None,
+            saved_by: None,
         };
         blocks.extend((size > 0).then_some(group));
     }

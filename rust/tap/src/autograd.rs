@@ -51,7 +51,8 @@ static EVALUATE: Slot = Slot::new(
 pub(crate) const HOOKED: [&Slot; 2] = [&NEXT_NUMBER, &EVALUATE];
 
 type Counter = unsafe extern "C-unwind" fn() -> u64;
-type Evaluate = unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, *const NodeHead, *mut c_void, *mut c_void);
+type Evaluate =
+    unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, *const NodeHead, *mut c_void, *mut c_void);
 
 /// A node's first words. It has several times as many.
 type NodeHead = [u64; 7];

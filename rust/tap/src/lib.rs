@@ -10,6 +10,7 @@ mod event;
 mod hooks;
 mod modes;
 mod python;
+pub mod reserve;
 mod runtime;
 mod sinks;
 mod slot;
@@ -20,7 +21,7 @@ pub use autograd::{AutogradClass, AutogradKey, RunningNode, autograd_obstacle, r
 pub use event::{Allocator, CopyDirection, Event, TorchTotals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
-pub use python::Interpreter;
+pub use python::{Interpreter, stop_reading_stacks};
 pub use sinks::{Sink, Subscription, forks, observe, subscribe};
 pub use stacks::{CodeId, Function, Node, NodeId, PartOf, Receiver, Stacks};
 pub use system::{ThreadKind, thread_kind};
@@ -40,6 +41,9 @@ pub enum Unavailable {
     /// No word of a running node had the number that it was made with.
     #[error("the autograd nodes of this build of torch are not laid out as expected")]
     NodeLayout,
+    /// What was read from torch's stack of dispatch modes is not the mode that is on it.
+    #[error("this build of torch keeps its dispatch modes in an unknown way")]
+    Modes,
     /// The layout of this interpreter's frames is unknown.
     #[error("the frames of Python {0} cannot be read")]
     Python(String),

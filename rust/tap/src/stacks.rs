@@ -258,7 +258,8 @@ impl Stacks {
     /// A frame that is known by its names, and was not seen running. `None` if there is no room.
     pub fn described(&mut self, parent: Option<NodeId>, file: &str, name: &str, line: i32) -> Option<NodeId> {
         let text = |text: &str| (text.as_bytes().into(), 1);
-        let identity = Identity { file: text(file), function: text(name), first_line: line, ..Identity::default() };
+        let identity =
+            Identity { file: text(file), function: text(name), first_line: line, ..Identity::default() };
         let code = *self.code_like.entry(identity).or_insert_with_key(|identity| {
             let (file, function, identity) = (file.to_owned(), name.to_owned(), identity.clone());
             let lines = LineTable::default();

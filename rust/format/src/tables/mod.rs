@@ -87,4 +87,5 @@ tables! {
     capacity: CapacityRow,
     scaling: ScalingRow,
     settings: SettingsRow,
+    files: FileRow,
 }

@@ -19,7 +19,9 @@ impl Booking {
         match marker.kind {
             MarkerKind::Recomputes => self.recomputed = true,
             // Reentrant checkpointing goes on to differentiate what it has recomputed.
-            MarkerKind::Differentiates | MarkerKind::Compiles => (self.recomputed, self.compiled) = (false, false),
+            MarkerKind::Differentiates | MarkerKind::Compiles => {
+                (self.recomputed, self.compiled) = (false, false)
+            }
             MarkerKind::Compiled => self.compiled = true,
             _ => {}
         }
@@ -75,7 +77,8 @@ impl Sites {
         let next = SiteId(i32::try_from(self.all.len()).unwrap_or(i32::MAX));
         let leads = |sites: &mut Self| sites.growth_site(next, phase, booking) == next;
         if (of_a_node || booking.compiled) && purpose != Purpose::BeforeRecording && leads(self) {
-            let plain = Booking { compiled: false, recomputed: booking.recomputed && !of_a_node, ..booking.clone() };
+            let plain =
+                Booking { compiled: false, recomputed: booking.recomputed && !of_a_node, ..booking.clone() };
             self.add(Caller { origin: None, ..caller }, phase, purpose, &plain);
         }
     }

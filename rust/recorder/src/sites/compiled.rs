@@ -65,7 +65,8 @@ impl Sites {
         let frame = self.stacks.node(line?);
         let code = self.stacks.code(frame.code);
         // After a graph break, the function's name is wrapped in one of the compiler's.
-        let replaced = source.iter().any(|(file, _, name)| *file == code.file && code.function.contains(name));
+        let replaced =
+            source.iter().any(|(file, _, name)| *file == code.file && code.function.contains(name));
         if replaced { frame.parent } else { line }
     }
 

@@ -57,7 +57,11 @@ impl<T: Copy> Rings<T> {
             if self.0.len() == THREADS {
                 self.0.remove(0);
             }
-            self.0.push(known.unwrap_or(Ring { thread: key.thread, first: key.number, items: VecDeque::new() }));
+            self.0.push(known.unwrap_or(Ring {
+                thread: key.thread,
+                first: key.number,
+                items: VecDeque::new(),
+            }));
         }
         let Some(ring) = self.0.last_mut() else { return };
         // A library that was loaded after the hooks takes numbers unheard, and leaves a gap.
@@ -122,7 +126,8 @@ impl Nodes {
 
     #[cold]
     fn intern(&mut self, origin: Origin) -> OriginId {
-        let depth = origin.made.and_then(|(caller, _)| caller.origin).map_or(0, |outer| self.depth(outer) + 1);
+        let depth =
+            origin.made.and_then(|(caller, _)| caller.origin).map_or(0, |outer| self.depth(outer) + 1);
         *self.ids.entry(origin).or_insert_with(|| {
             self.origins.push((origin, depth));
             OriginId(u32::try_from(self.origins.len() - 1).unwrap_or(u32::MAX))

@@ -233,7 +233,14 @@ fn describe(live: &LiveSet) -> Vec<BlockGroup> {
         let category = category(kind, true, true);
         if *averaged {
             let group = group(kind, category, *count);
-            groups.push(BlockGroup { name: None, saved_by: None, shape: None, dtype: None, averaged: Some(true), ..group });
+            groups.push(BlockGroup {
+                name: None,
+                saved_by: None,
+                shape: None,
+                dtype: None,
+                averaged: Some(true),
+                ..group
+            });
         } else {
             *exact.entry((kind.clone(), category)).or_default() += count;
         }

@@ -166,7 +166,8 @@ fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Domina
     let (bytes, count) = large
         .iter()
         .fold((Bytes::ZERO, 0), |sum, group| (sum.0 + group.bytes(), group.count.saturating_add(sum.1)));
-    let on_a_line = large.iter().copied().filter(|group| evidence.sites.origin(group.site).site.place.file.is_some());
+    let on_a_line =
+        large.iter().copied().filter(|group| evidence.sites.origin(group.site).site.place.file.is_some());
     let (site, _) = evidence.largest_line(on_a_line)?;
     (bytes >= LINE_SHARE.of(peak.bytes)).then(|| Dominant {
         kind: FindingKind::Line,
@@ -195,7 +196,7 @@ fn one_module(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant>
         bytes,
         site: None,
         holder: Some(format!("model.{module}")),
-        what: format!("the parameters, gradients and optimizer state of {module}"),
+        what: format!("the parameters, gradients and optimizer state of {}", words::module(module)),
         fix: fixes::for_model_state(evidence),
     })
 }

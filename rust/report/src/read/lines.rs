@@ -33,7 +33,8 @@ impl LineFold {
         let origin = sites.origin(row.site);
         if let Some(work) = origin.work.filter(|_| origin.site.place.file.is_some()) {
             let line = self.line(&origin.site.place);
-            line.function = line.function.take().or_else(|| Some(sites.lines(origin.site).next()?.function.to_string()));
+            line.function =
+                line.function.take().or_else(|| Some(sites.lines(origin.site).next()?.function.to_string()));
             add(line.indirect.entry(work).or_default(), row);
         }
     }

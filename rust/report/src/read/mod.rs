@@ -16,6 +16,7 @@ mod migrate;
 mod movement;
 mod nvml;
 mod origins;
+pub mod own_lines;
 mod peak_contents;
 mod phase_peaks;
 mod pool;

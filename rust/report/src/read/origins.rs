@@ -10,7 +10,7 @@ use memprof_format::{Bytes, Category, SiteId};
 
 use super::SiteIndex;
 use super::sites::CallSite;
-use crate::model::{BackwardBytes, Label, LineBytes, Place, Work, sum_by_line};
+use crate::model::{BackwardBytes, Label, Place, Work};
 use crate::words;
 
 const NOT_RECORDED: &str = "this recording does not have autograd's nodes";
@@ -64,45 +64,30 @@ impl SiteIndex {
         Origin { site: found.unwrap_or(site), module, work }
     }
 
-    /// The blocks by the line that they are booked to. Each row has the parts that are shown in its place.
-    pub fn by_line(&self, blocks: &[BlockGroup]) -> Vec<LineBytes> {
-        let mut parts = BTreeMap::<&Place, BTreeMap<(Place, Option<Work>), Bytes>>::new();
-        for group in blocks {
-            let (booked, origin) = (&self.site(group.site).place, self.origin(group.site));
-            let shown = shown_place(origin.site, group.category);
-            *parts.entry(booked).or_default().entry((shown, origin.work)).or_default() += group.bytes();
-        }
-        let mut rows = sum_by_line(blocks.iter().map(|group| (self.site(group.site).place.clone(), group.bytes())));
-        for row in &mut rows {
-            let parts = parts.remove(&row.place).unwrap_or_default();
-            if parts.keys().any(|(place, work)| *place != row.place || work.is_some()) {
-                row.parts = parts.into_iter().map(|((place, work), bytes)| (place, work, bytes)).collect();
-            }
-        }
-        rows
-    }
-
     /// Backward's own blocks, by the forward line and the node. The error says why they cannot be split.
     pub(super) fn backward(&self, blocks: &[BlockGroup]) -> Result<Vec<BackwardBytes>, &'static str> {
         let mut sums = BTreeMap::<_, Bytes>::new();
         for group in blocks.iter().filter(|group| self.site(group.site).is_backwards_own()) {
             let (site, origin) = (self.site(group.site), self.origin(group.site));
             let recomputed = site.recomputed.ok_or(NOT_RECORDED)?;
-            let accumulates = site.node.as_deref() == Some("AccumulateGrad") && group.category == Category::Gradients;
-            let parameter = group.name.as_deref().filter(|_| accumulates).and_then(|name| name.strip_suffix(".grad"));
+            let accumulates =
+                site.node.as_deref() == Some("AccumulateGrad") && group.category == Category::Gradients;
+            let parameter =
+                group.name.as_deref().filter(|_| accumulates).and_then(|name| name.strip_suffix(".grad"));
             let module = group.module.as_deref().filter(|_| accumulates).unwrap_or(origin.module);
             let line = (!origin.site.is_backwards_own()).then_some(&origin.site.place);
             *sums.entry((line, &site.node, module, parameter, recomputed)).or_default() += group.bytes();
         }
-        let rows = sums.into_iter().map(|((line, node, module, parameter, recomputed), bytes)| BackwardBytes {
-            file: line.and_then(|line| line.file.clone()),
-            line: line.and_then(|line| line.line),
-            node: node.clone(),
-            module: module.to_owned(),
-            parameter: parameter.map(str::to_owned),
-            recomputed,
-            bytes,
-        });
+        let rows =
+            sums.into_iter().map(|((line, node, module, parameter, recomputed), bytes)| BackwardBytes {
+                file: line.and_then(|line| line.file.clone()),
+                line: line.and_then(|line| line.line),
+                node: node.clone(),
+                module: module.to_owned(),
+                parameter: parameter.map(str::to_owned),
+                recomputed,
+                bytes,
+            });
         let mut rows: Vec<_> = rows.collect();
         rows.sort_by_key(|row| std::cmp::Reverse(row.bytes));
         Ok(rows)

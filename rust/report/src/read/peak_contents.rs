@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use memprof_format::Bytes;
 use memprof_format::tables::{BlockGroup, PeakRow};
 
-use super::SiteIndex;
 use super::origins::shown_place;
+use super::{SiteIndex, own_lines};
 use crate::model::{BlockOrigin, LargeBlock, ModuleBytes, PeakContents, ShownLine, Work};
 
 const LARGEST_BLOCKS: usize = 20;
@@ -17,15 +17,16 @@ pub fn peak_contents(peak: &PeakRow, sites: &SiteIndex) -> PeakContents {
     for group in &peak.blocks {
         *by_category.entry(group.category).or_default() += group.bytes();
     }
-    let (by_line, backward) = (sites.by_line(&peak.blocks), sites.backward(&peak.blocks));
+    let (by_line, backward) = (own_lines::by_line(&peak.blocks, sites), sites.backward(&peak.blocks));
     let mut indirect = ShownLine::of(&by_line);
     indirect.retain(|row| matches!(row.work, Some(Work::Recomputed | Work::Compiled)));
     PeakContents {
         by_category: Some(by_category),
         by_line: Some(by_line),
-backward_reason: backward.as_ref().err().copied(),
-backward: backward.ok(),
-indirect: Some(indirect),
+        backward_reason: backward.as_ref().err().copied(),
+        backward: backward.ok(),
+        indirect: Some(indirect),
+        by_own_line: Some(own_lines::by_own_line(&peak.blocks, sites)),
         by_module: Some(by_module(&peak.blocks, sites)),
         largest_blocks: Some(largest(&peak.blocks, sites)),
         untracked_bytes: Some(peak.untracked_bytes),

@@ -24,6 +24,11 @@ pub fn placed(row: impl Serialize, place: &Place, source: &SourceText) -> Value 
     if let Some(fields) = row.as_object_mut() {
         fields.retain(|key, _| !["file", "line", "label"].contains(&key.as_str()));
     }
+    for key in ["module", "name"] {
+        if let Some(path) = row[key].as_str() {
+            row[key] = words::module(path).into();
+        }
+    }
     row["place"] = words::place(place).into();
     let work = row.get("work").and_then(Value::as_str).map(|work| format!("[{work}] ")).unwrap_or_default();
     row["text"] = words::shorten(&(work + &words::source(place, source)), MAX_LINE_WIDTH).into();
@@ -34,8 +39,8 @@ pub fn blocks(device: &DeviceReport) -> Value {
     let blocks = device.peak.as_ref().and_then(|peak| peak.held.largest_blocks.as_ref());
     let row = |block: &LargeBlock| {
         json!({
-            "bytes": block.bytes, "count": block.count, "category": block.category, "name": block.name,
-            "shape": block.shape, "dtype": block.dtype, "module": block.origin.module, "node": block.role(),
+            "bytes": block.bytes, "count": block.count, "category": block.category, "name": block.name.as_deref().map(words::module),
+            "shape": block.shape, "dtype": block.dtype, "module": words::module(&block.origin.module), "node": block.role(),
             "place": words::work_for(block.origin.work, &block.origin.place),
         })
     };

@@ -62,7 +62,9 @@ fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText, conte
     });
     for (file, lines) in files {
         page.gap();
-        page.verbatim(file.map_or("Work with no line of yours", |file| file));
+        page.verbatim(file.map_or("Work with no line of yours", |file| {
+            file.name().filter(|name| !file.ends_with(name)).unwrap_or(file)
+        }));
         let header =
             ["allocated", "released", "net", "held", "peak", if file.is_some() { "line" } else { "" }];
         let rows = match file {
@@ -106,7 +108,11 @@ fn file_rows(lines: &[&LineTotals], text: Option<&BTreeMap<i32, String>>, contex
         if line.inclusive != line.own {
             rows.push(row(Some(line.inclusive), None, String::new(), "^ with calls".to_owned()));
         }
-        rows.extend(line.indirect.iter().map(|(work, flow)| row(Some(*flow), None, String::new(), format!("^ [{work}]"))));
+        rows.extend(
+            line.indirect
+                .iter()
+                .map(|(work, flow)| row(Some(*flow), None, String::new(), format!("^ [{work}]"))),
+        );
     }
     rows
 }
