@@ -5,7 +5,18 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 # `MarkerKind` in rust/recorder/src/sites/rules.rs says what each means.
-MarkerKind = Literal["starts", "names", "communicates", "differentiates", "recomputes", "compiled", "compiles", "generated", "watches", "wraps"]
+MarkerKind = Literal[
+    "starts",
+    "names",
+    "communicates",
+    "differentiates",
+    "recomputes",
+    "compiled",
+    "compiles",
+    "generated",
+    "watches",
+    "wraps",
+]
 
 
 class Marker(NamedTuple):

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-import torch
-
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._probes import operator_bytes

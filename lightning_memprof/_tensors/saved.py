@@ -1,7 +1,8 @@
 """Gives blocks the shape and dtype of the tensors that autograd has saved in them.
 
-Just before backward, the loss's graph holds the step's activations. Each block is described from its own tensor,
-and never from another step's, so a shape is right or absent. Only a step that is setting a peak is looked at.
+Just before backward, the loss's graph holds the step's activations. Each block is described from its own
+tensor, and never from another step's, so a shape is right or absent. Only a step that is setting a peak is
+looked at.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import storages
 
-# A job whose steps repeat has set its peaks within this many backward passes, which are exempt from the budget.
+# A job whose steps repeat sets its peaks within this many looks, which are exempt from the budget.
 _FREE_LOOKS = 4
 # Later looks take at most one part in this many of the time.
 _BUDGET = 1000
@@ -43,7 +44,7 @@ class SavedTensors:
         owners: dict[int, _native.Owner] = {}
         with torch_internals.without_torch_function():
             for node, tensor in _saved(losses):
-                # A tensor that has no memory of its own, such as one inside vmap, refuses some of these reads.
+                # A tensor with no memory of its own, as inside vmap, refuses some of these reads.
                 with suppress(RuntimeError):
                     if _fills_a_large_block(tensor) and (address := storages.address(tensor)):
                         dtype = str(tensor.dtype).removeprefix("torch.")

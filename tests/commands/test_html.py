@@ -1,11 +1,9 @@
 """The HTML report, in a real browser."""
 
 import base64
-import json
 import random
 import runpy
 import shutil
-import zlib
 
 import browser as browsing
 import made_up
@@ -13,7 +11,7 @@ import planted
 import pytest
 import troubled
 from made_up import PEAK, SPIKE
-from product import MIB, cli, device, merge, table
+from product import MIB, cli, device, embedded, merge, table
 
 MARKUP = "<img src=x onerror=alert(1)>"
 HOSTILE_SOURCE = f"""
@@ -65,13 +63,6 @@ def hover(page, selector, across, down=0.5):
     box = page.locator(selector).bounding_box()
     page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
     return page.inner_text("#tip")
-
-
-def embedded(file, rank, name):
-    """A part of a rank's training device, as the page has it."""
-    data = json.loads(file.read_text().partition('id="data">')[2].partition("</script>")[0])
-    packed = data["parts"][data["job"]["ranks"][rank]["devices"][0][name]]
-    return json.loads(zlib.decompress(base64.b64decode(packed)))
 
 
 def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):

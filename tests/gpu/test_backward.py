@@ -11,7 +11,11 @@ from product import MIB, assert_peak_adds_up, cli, device, merge, start, table
 pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
 
 ACCELERATOR = os.environ.get("BACKWARD_TEST_DEVICE", "cuda")
-EAGER = [f"{name}{change}" for name in ("gpt2", "resnet50", "llama") for change in ("", "+checkpoint", "+reentrant")]
+EAGER = [
+    f"{name}{change}"
+    for name in ("gpt2", "resnet50", "llama")
+    for change in ("", "+checkpoint", "+reentrant")
+]
 COMPILED = "vit+compile"
 
 
@@ -84,11 +88,16 @@ def test_a_compiled_models_blocks_have_source_lines(trained):
     groups = [(group, sites[group["site"]]) for group in peak["blocks"]]
     forward = [(group, site) for group, site in groups if site["via"] == "torch.compile"]
     shares = {}
-    for name, groups in (("forward", forward), ("backward", [pair for pair in backward if pair[1]["node"] == "PyNode"])):
+    for name, groups in (
+        ("forward", forward),
+        ("backward", [pair for pair in backward if pair[1]["node"] == "PyNode"]),
+    ):
         found = [(group, site) for group, site in groups if site["site"] in source]
         lines = {(source[site["site"]]["file"], source[site["site"]]["line"]) for _, site in found}
         shares[name] = (size(found) / max(size(groups), 1), len(lines))
-        print(f"compiled {name}: {shares[name][0]:.2%} of {size(groups) / MIB:.1f} MiB, on {len(lines)} lines")
+        print(
+            f"compiled {name}: {shares[name][0]:.2%} of {size(groups) / MIB:.1f} MiB, on {len(lines)} lines"
+        )
     assert shares["forward"][0] >= 0.9
     assert shares["forward"][1] >= 5
     assert shares["backward"][0] >= 0.9

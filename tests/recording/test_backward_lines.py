@@ -8,7 +8,7 @@ from collections import Counter
 import planted
 import pytest
 import torch
-from product import MIB, ROOT, cli, device, labelled, line_of, merge, python, row_at, table
+from product import MIB, ROOT, cli, device, embedded, labelled, line_of, merge, python, row_at, table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from verdicts import on_each_device
@@ -25,7 +25,9 @@ def fit(folder, model, accelerator="cpu", **options):
 
 def large(rows):
     """The rows of a MiB or more, as their mark, node, module and MiB."""
-    marks = dict(enumerate((text.rpartition("# ")[2] for text in (ROOT / __file__).read_text().splitlines()), 1))
+    marks = dict(
+        enumerate((text.rpartition("# ")[2] for text in (ROOT / __file__).read_text().splitlines()), 1)
+    )
     return {
         (marks.get(row["line"]), row["node"], row["module"], row["bytes"] // MIB)
         for row in rows
@@ -54,7 +56,7 @@ class Double(torch.autograd.Function):
 
 
 class Varied(planted.Tiny):
-    """Gives each node a hook that allocates a size of its own, and notes the line that anomaly mode has for it."""
+    """Has each node allocate a size of its own, and notes the line that anomaly mode has for it."""
 
     def __init__(self):
         super().__init__()
@@ -97,7 +99,9 @@ class Varied(planted.Tiny):
 @on_each_device
 def test_every_node_has_the_line_that_anomaly_mode_stores(tmp_path, accelerator):
     fit(tmp_path, model := Varied(), accelerator)
-    assert {"PyNode", "CopySlices", "CosBackward0", "NativeLayerNormBackward0"} < {name for name, _ in model.truth}
+    assert {"PyNode", "CopySlices", "CosBackward0", "NativeLayerNormBackward0"} < {
+        name for name, _ in model.truth
+    }
     assert allocated(tmp_path, lambda site: site["line"] == line_of(__file__, "hook")) == model.truth
 
 
@@ -108,7 +112,7 @@ class Slicer(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(mebibytes * FLOATS))
 
-    def forward(self):
+    def forward(self, _=None):
         return self.weight[:4].sum()  # slices
 
 
@@ -134,11 +138,20 @@ def test_the_peak_splits_backwards_row_by_line_node_and_module(tmp_path, acceler
     assert peak["backward"][0]["parameter"] == "summed.0"
     assert sum(row["bytes"] for row in peak["backward"]) == labelled(peak["by_line"], "backward")["bytes"]
     line = row_at(gpu["lines"], __file__, "slices")
-    assert (line["allocated_bytes"] // MIB, line["indirect"]["backward"]["allocated_bytes"] // MIB) == (0, 240)
+    assert (line["allocated_bytes"] // MIB, line["indirect"]["backward"]["allocated_bytes"] // MIB) == (
+        0,
+        240,
+    )
     number = line_of(__file__, "slices")
-    assert re.search(rf"60.0 MiB +\S+:{number} +\[backward\] return self.weight", cli("merge", tmp_path).stdout)
+    assert re.search(
+        rf"60.0 MiB +\S+:{number} +\[backward\] return self.weight", cli("merge", tmp_path).stdout
+    )
     assert re.search(r"240.0 MiB .*\^ \[backward\]", cli("lines", tmp_path).stdout)
-    assert "SliceBackward0" in lightning_memprof.load(tmp_path).to_html()
+    cli("merge", tmp_path, "--output", page := tmp_path / "page.html")
+    (calls,) = [box for box in embedded(page, 0, "icicles")["stack"]["children"] if "calls" in box["text"]]
+    (work,) = calls["children"][0]["children"][:1]
+    assert (work["name"], work["text"], work["bytes"] // MIB) == ("[backward]", "SliceBackward0", 60)
+    assert "made by SliceBackward0" in [block["node"] for block in embedded(page, 0, "blocks")]
 
 
 @on_each_device
@@ -177,7 +190,9 @@ def test_recomputation_is_named_and_its_nodes_have_their_lines(tmp_path, acceler
     model.wide = Wide()
     peak = fit(tmp_path, model, accelerator)["peak"]
     # The sine's backward makes a cosine, and its product with the gradient.
-    assert {row for row in large(peak["backward"]) if row[0] == "bends"} == {("bends", "SinBackward0", "wide", 20)}
+    assert {row for row in large(peak["backward"]) if row[0] == "bends"} == {
+        ("bends", "SinBackward0", "wide", 20)
+    }
     again = row_at(peak["indirect"], __file__, "widens")
     assert (again["work"], again["bytes"]) == ("recomputed", 10 * MIB)
     assert "[recomputed] wide = x.repeat" in cli("merge", tmp_path).stdout
@@ -208,7 +223,7 @@ def test_an_exception_in_backward_leaves_no_node_behind(tmp_path):
             planted.spike(1)
 
     fit(tmp_path, Raising())
-    assert [row["node"] for row in table(tmp_path, "sites") if row["file"] == planted.__file__][0] is None
+    assert row_at(table(tmp_path, "sites"), planted.__file__, "spike")["node"] is None
 
 
 def test_a_node_from_before_the_recording_has_its_name_and_no_line(tmp_path):
@@ -217,6 +232,37 @@ def test_a_node_from_before_the_recording_has_its_name_and_no_line(tmp_path):
     with lightning_memprof.record(tmp_path / "later"):
         loss.backward()
     assert large(device(merge(tmp_path / "later"))["peak"]["backward"]) == {(None, "SliceBackward0", "", 5)}
+
+
+@pytest.mark.usefixtures("no_other_models")
+def test_under_ddp_a_communication_hook_runs_in_the_parameters_node(tmp_path):
+    def hook(_, bucket):
+        torch.empty(3 * MIB, dtype=torch.uint8)
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with lightning_memprof.record(tmp_path):
+            model = nn.parallel.DistributedDataParallel(nn.Sequential(Slicer(2)))
+            model.register_comm_hook(None, hook)
+            model(None).backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    sizes = {key: size // MIB for key, size in allocated(tmp_path).items() if size >= MIB}
+    assert sizes == {("SliceBackward0", line_of(__file__, "slices")): 2, ("AccumulateGrad", None): 3}
+
+
+def test_what_backward_leaks_is_followed_as_one_and_blamed_on_no_forward_line(tmp_path):
+    class Keeping(Sliced):
+        def on_after_backward(self):
+            self.kept += [self.a.weight.grad, self.b.weight.grad]
+
+    model = Keeping()
+    model.a, model.b, model.summed[0] = Slicer(1), Slicer(2), torch.ones(1)
+    planted.trainer(tmp_path).fit(model, planted.loader(16))
+    (leak,) = [finding for finding in merge(tmp_path)["findings"] if finding["code"] == "leak"]
+    assert "3.0 MiB a step from [backward]." in leak["message"]
 
 
 def test_more_steps_make_no_more_sites(tmp_path):
@@ -240,7 +286,7 @@ def test_a_request_that_fails_in_backward_names_its_forward_line(tmp_path):
 
 def test_where_the_hooks_cannot_be_set_backward_stays_whole_and_a_note_says_why(tmp_path):
     (tmp_path / "counter.c").write_text(
-        "long _ZN2at15sequence_number17get_and_incrementEv(void) { static __thread long next; return next++; }"
+        "long _ZN2at15sequence_number17get_and_incrementEv(void) { static __thread long n; return n++; }"
     )
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "counter.so", "counter.c"], cwd=tmp_path, check=True)
     job = """
@@ -250,7 +296,10 @@ with lightning_memprof.record(sys.argv[1]):
 """
     python("-c", job, tmp_path, env={"LD_PRELOAD": str(tmp_path / "counter.so")})
     report = merge(tmp_path)
-    assert any(note.startswith("Backward is not split by forward line: another") for note in report["ranks"][0]["notes"])
+    assert any(
+        note.startswith("Backward is not split by forward line: another")
+        for note in report["ranks"][0]["notes"]
+    )
     assert device(report)["peak"]["by_line"][0]["bytes"] // MIB == 8
     assert device(report)["peak"]["backward"] is None
     assert "does not have autograd's nodes" in device(report)["peak"]["backward_reason"]

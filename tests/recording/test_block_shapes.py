@@ -7,7 +7,8 @@ from product import MIB, cli, device, labelled, line_of, merge
 from verdicts import on_each_device
 
 shows_saved_tensors = pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch only shows them through their hooks"
+    not hasattr(torch._C._autograd.SavedTensor, "data"),
+    reason="this torch only shows them through their hooks",
 )
 
 

@@ -12,7 +12,8 @@ class Products(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Parameter(torch.ones(8, 1024)), nn.Parameter(torch.ones(1024, 2048))
+        self.first = nn.Parameter(torch.ones(8, 1024), requires_grad=False)
+        self.second = nn.Parameter(torch.ones(1024, 2048))
 
     def forward(self, x):
         hidden = x @ self.first  # first
@@ -45,9 +46,9 @@ def test_inductors_blocks_have_their_source_lines_forward_apart_from_backward(tm
     assert_peak_adds_up(peak)
     forward = [row_at(peak["indirect"], __file__, mark) for mark in ("first", "second")]
     assert [(row["work"], row["bytes"]) for row in forward] == [("compiled", 2 * MIB), ("compiled", 4 * MIB)]
-    # The gradients of the second weight and of `hidden`.
+    # The only gradient is that of the second weight.
     second = row_at(peak["backward"], __file__, "second")
-    assert (second["bytes"], second["module"]) == (10 * MIB, "net._orig_mod")
+    assert (second["bytes"], second["module"]) == (8 * MIB, "net._orig_mod")
     assert sum(row["bytes"] for row in peak["backward"]) == labelled(peak["by_line"], "backward")["bytes"]
     assert "[compiled] return hidden @ self.second" in cli("merge", tmp_path).stdout
 
@@ -61,6 +62,10 @@ def test_without_inductor_they_have_their_region_and_compilation_has_a_label(tmp
     region = range(line_of(__file__, "first") - 1, line_of(__file__, "second") + 1)
     (forward,), backward = cpu["peak"]["indirect"], cpu["peak"]["backward"][0]
     assert (forward["line"] in region, forward["work"], forward["bytes"]) == (True, "compiled", 6 * MIB)
-    assert (backward["line"] in region, backward["node"], backward["bytes"] >= 10 * MIB) == (True, "PyNode", True)
+    assert (backward["line"] in region, backward["node"], backward["bytes"] >= 8 * MIB) == (
+        True,
+        "PyNode",
+        True,
+    )
     assert labelled(cpu["lines"], "compilation")["allocated_bytes"] >= MIB
     assert not any("symbolic_convert" in row["file"] for row in table(tmp_path, "stacks"))

@@ -1,10 +1,12 @@
 """Runs the product as a user does, and reads what it wrote."""
 
+import base64
 import json
 import os
 import socket
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -37,6 +39,13 @@ def device(report, rank=0):
 def table(folder, name, rank=0):
     files = sorted(Path(folder).glob(f"**/rank={rank}/{name}-*.parquet"))
     return [row for file in files for row in pq.ParquetFile(file).read().to_pylist()]
+
+
+def embedded(file, rank, name):
+    """A part of a rank's training device, as the page has it."""
+    data = json.loads(file.read_text().partition('id="data">')[2].partition("</script>")[0])
+    packed = data["parts"][data["job"]["ranks"][rank]["devices"][0][name]]
+    return json.loads(zlib.decompress(base64.b64decode(packed)))
 
 
 def line_of(file, mark):

@@ -41,8 +41,8 @@ class ViT(workloads.ResNet):
         import timm
 
         workloads.Workload.__init__(self)
-        self.shape = (4, 3, 32, 32) if TINY else (64, 3, 224, 224)
-        self.net = timm.create_model("vit_tiny_patch16_224", depth=1, img_size=self.shape[-1])
+        self.shape = (4, 3, 32, 32) if TINY else (64, 3, 56, 56)
+        self.net = timm.create_model("vit_tiny_patch16_224", depth=1, patch_size=4, img_size=self.shape[-1])
 
 
 def build(name):

@@ -20,7 +20,7 @@ impl Booking {
             MarkerKind::Recomputes => self.recomputed = true,
             // Reentrant checkpointing goes on to differentiate what it has recomputed.
             MarkerKind::Differentiates | MarkerKind::Compiles => {
-                (self.recomputed, self.compiled) = (false, false)
+                (self.recomputed, self.compiled) = (false, false);
             }
             MarkerKind::Compiled => self.compiled = true,
             _ => {}

@@ -155,7 +155,8 @@ mod tests {
     #[test]
     fn numbers_that_were_not_heard_are_unknown() {
         let mut rings = Rings::default();
-        [0, 3].into_iter().for_each(|number| rings.insert(key(1, number), number));
+        rings.insert(key(1, 0), 0);
+        rings.insert(key(1, 3), 3);
         assert_eq!([0, 1, 2, 3].map(|number| rings.get(key(1, number))), [Some(0), None, None, Some(3)]);
         rings.insert(key(1, 1 << 40), 7);
         assert_eq!([3, 1 << 40].map(|number| rings.get(key(1, number))), [None, Some(7)]);

@@ -143,7 +143,11 @@ impl LargeBlock {
     pub fn role(&self) -> Option<String> {
         let node = self.node.as_ref().filter(|_| self.origin.work != Some(Work::Recomputed));
         let saved = self.saved_by.as_ref().map(|node| format!("saved by {node}"));
-        saved.or_else(|| node.map(|node| format!("made by {node}")))
+        saved.or_else(|| {
+            node.map(|node| {
+                format!("made by {}", if node == "PyNode" { "an autograd.Function" } else { node })
+            })
+        })
     }
 }
 
