@@ -10,7 +10,6 @@ use crate::evidence::{
     DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, bytes_in, is_the_jobs_doing, stranded_bytes,
 };
 use crate::model::{Finding, FindingCode, FindingKind, Ratio, Report, Severity, Work};
-use crate::read::own_lines;
 use crate::words;
 
 /// What a CUDA context with its libraries may take. Only what a process holds beyond it can be a cause.
@@ -92,7 +91,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         fix,
         figures: figures.into_iter().filter_map(|(name, figure)| Some((name, figure?))).collect(),
         kind: Some(cause.kind),
-        by_line: Some(own_lines::by_line(blocks, evidence.sites)),
+        by_line: Some(evidence.by_line(blocks)),
         by_category: Some(by_category),
         subject: subject(fatal),
         // The first rank to fail is the cause of the others' trouble.

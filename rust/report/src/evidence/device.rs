@@ -12,8 +12,8 @@ use super::blocks::line_sums;
 use super::host::HostTrends;
 use super::samples::GpuTrend;
 use super::{GrowthGroup, SampleTrends, growth_groups};
-use crate::model::{HeldLine, Place, StageReport};
-use crate::read::{SegmentFacts, SiteIndex};
+use crate::model::{HeldLine, LineBytes, Place, StageReport};
+use crate::read::{SegmentFacts, SiteIndex, own_lines};
 use crate::words;
 
 /// Of one device in one segment. A finding names one, so a few of the largest are enough to choose from.
@@ -120,6 +120,10 @@ impl<'a> DeviceEvidence<'a> {
     pub fn spell(&self, site: SiteId) -> String {
         let origin = self.sites.origin(site);
         words::work_for(origin.work, &origin.site.place)
+    }
+
+    pub fn by_line(&self, blocks: &[BlockGroup]) -> Vec<LineBytes> {
+        own_lines::by_line(blocks, self.sites)
     }
 
     /// The line that made the most of `blocks`, as its largest site and its total.
