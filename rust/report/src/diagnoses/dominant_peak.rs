@@ -168,7 +168,9 @@ fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Domina
         .fold((Bytes::ZERO, 0), |sum, group| (sum.0 + group.bytes(), group.count.saturating_add(sum.1)));
     let on_a_line =
         large.iter().copied().filter(|group| evidence.sites.origin(group.site).site.place.file.is_some());
-    let (site, _) = evidence.largest_line(on_a_line)?;
+    // The gradients are as large as they are because of a tensor of forward, which is the one to split.
+    let of_forward = on_a_line.clone().filter(|group| !evidence.sites.site(group.site).is_backwards_own());
+    let (site, _) = evidence.largest_line(of_forward).or_else(|| evidence.largest_line(on_a_line))?;
     (bytes >= LINE_SHARE.of(peak.bytes)).then(|| Dominant {
         kind: FindingKind::Line,
         bytes,
