@@ -12,13 +12,14 @@ from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.repeats import BRIEF_S, Repeat
 from lightning_memprof._options import Options, inherited_code_overrides
-from lightning_memprof._probes import frame_rules, selfcheck
+from lightning_memprof._probes import compiled, frame_rules, selfcheck
 from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
 from lightning_memprof._probes.host import Host
 from lightning_memprof._probes.leak_search import LeakSearch
 from lightning_memprof._probes.traffic import Traffic
 from lightning_memprof._tensors.owners import Tagger
+from lightning_memprof._tensors.saved import SavedTensors
 from lightning_memprof._vocabulary import Phase, Status
 
 NVML_LIBRARY_VARIABLE = "LIGHTNING_MEMPROF_NVML_LIBRARY"
@@ -92,6 +93,7 @@ class SegmentRecorder:
                 adopt_cpu=obstacles.cpu is None,
                 is_settled=repeat.is_routine,
             )
+            self.saved = SavedTensors(native)
             self._host = Host(native)
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
             wants_traffic = options.traffic and identity.stage == "fit"
@@ -115,6 +117,7 @@ class SegmentRecorder:
         self.gpus.read_counters()
         self.gpus.read_allocators()
         self._host.update_if_due()
+        compiled.find_sources(self.native)
 
     def end_loop(self) -> None:
         self.leak_search.end_loop()
@@ -134,6 +137,7 @@ class SegmentRecorder:
     def save_now(self) -> None:
         """Called while an exception is handled. The process may not live to close the recording."""
         self.tagger.refresh()
+        compiled.find_sources(self.native)
         self.native.flush()
         if self.leak_search.after_exception():
             self.native.sample()
@@ -149,6 +153,7 @@ class SegmentRecorder:
                 if self.traffic is not None:
                     self.traffic.close()
             self.gpus.read_counters()
+            compiled.find_sources(self.native)
             if status != "finished":
                 self.leak_search.after_exception()
                 self._take_last_sample()

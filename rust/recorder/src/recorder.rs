@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use memprof_format::tables::{NoteRow, SegmentRow};
 use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
-use memprof_tap::{Event, Interpreter, Sink, Subscription, reserve};
+use memprof_tap::{AutogradKey, Event, Interpreter, Sink, Subscription, reserve};
 
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, Schedule, host, nvml};
 use crate::source::SourceReader;
@@ -125,6 +125,10 @@ impl Sink for Shared {
     fn event(&self, event: Event) {
         // The job hears of a fault at its next call.
         let _ = self.locked(|engine| engine.event(event));
+    }
+
+    fn node_made(&self, key: AutogradKey) {
+        let _ = self.locked(|engine| engine.node_made(key));
     }
 }
 

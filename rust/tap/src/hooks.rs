@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use crate::sinks::dispatch;
 use crate::slot::{Slot, imports_of};
-use crate::{Allocator, Event, TorchTotals, Unavailable, reserve, runtime};
+use crate::{Allocator, Event, TorchTotals, Unavailable, autograd, reserve, runtime};
 
 /// What can be tapped: each allocator, and the CUDA runtime's copies and waits.
 #[derive(Clone, Debug)]
@@ -25,7 +25,8 @@ pub fn install() -> &'static Hooks {
     reserve::cushions::lay();
     HOOKS.get_or_init(|| {
         let slots = [&REPORT, &REPORT_FAILURE, &CPU_FAILED, &CPU_NEW, &CPU_DELETE];
-        let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED));
+        let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED).chain(autograd::HOOKED));
+        autograd::install(imports);
         // SAFETY: each hook is declared with the signature that its symbol's mangled name spells.
         unsafe {
             // Without these, a post-mortem only lacks the request.

@@ -10,14 +10,15 @@ mod place;
 mod rank;
 mod ratio;
 mod source_file;
+mod work;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub use code::{FindingCode, FindingKind};
 pub use device::{
-    AllocatorSummary, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents, PeakReport,
-    PhaseSummary,
+    AllocatorSummary, BlockOrigin, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents,
+    PeakReport, PhaseSummary,
 };
 pub use finding::{Finding, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
@@ -30,6 +31,7 @@ pub use rank::{HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
 use serde::Serialize;
 pub use source_file::SourceFile;
+pub use work::{BackwardBytes, ShownLine, Work};
 
 #[derive(Debug, Serialize)]
 pub struct Report {

@@ -7,7 +7,7 @@ use memprof_format::Bytes;
 use serde::Serialize;
 use strum::{EnumString, IntoStaticStr};
 
-use super::SourceFile;
+use super::{ShownLine, SourceFile};
 
 /// A line, or the label of work that has none.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -25,16 +25,24 @@ pub enum Label {
     BatchToDevice,
     #[strum(serialize = "before recording")]
     BeforeRecording,
+    Buffers,
+    Compilation,
+    #[strum(serialize = "torch.compile")]
+    Compiled,
     Dataloader,
     Ddp,
     Fsdp,
+    Gradients,
     #[strum(serialize = "library code")]
     LibraryCode,
     Lightning,
     Logging,
     ModelToDevice,
+    #[strum(serialize = "optimizer state")]
+    OptimizerState,
     #[strum(serialize = "optimizer.step")]
     OptimizerStep,
+    Parameters,
     #[strum(serialize = "progress bar")]
     ProgressBar,
     Unexplained,
@@ -91,6 +99,9 @@ pub struct LineBytes {
     #[serde(flatten)]
     pub place: Place,
     pub bytes: Bytes,
+    /// What is shown in this row's place, if anything. The sizes sum to `bytes`.
+    #[serde(skip)]
+    pub parts: Vec<ShownLine>,
     #[serde(skip)]
     pub caller: Option<OwnCaller>,
 }
@@ -110,7 +121,8 @@ pub(crate) fn sum_by_line(rows: impl IntoIterator<Item = (Place, Bytes)>) -> Vec
         *sums.entry(place).or_default() += bytes;
     }
     let sums = sums.into_iter().filter(|(_, bytes)| *bytes != Bytes::ZERO);
-    let mut rows: Vec<_> = sums.map(|(place, bytes)| LineBytes { place, bytes, caller: None }).collect();
+    let mut rows: Vec<_> =
+        sums.map(|(place, bytes)| LineBytes { place, bytes, caller: None, parts: Vec::new() }).collect();
     rows.sort_by_key(|row| std::cmp::Reverse(row.bytes));
     rows
 }

@@ -15,6 +15,7 @@ mod mean;
 mod migrate;
 mod movement;
 mod nvml;
+mod origins;
 pub mod own_lines;
 mod peak_contents;
 mod phase_peaks;
@@ -26,6 +27,7 @@ mod sites;
 mod stage;
 
 pub use error::ReportError;
+pub use origins::{Origin, shown_place};
 pub use phase_peaks::{ByStep, phase_peaks};
 pub use pool::in_own_pool;
 pub use rank::{RankFacts, read_rank};

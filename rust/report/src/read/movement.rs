@@ -49,7 +49,7 @@ impl MovementFold {
             .entry((site.place.clone(), site.via.clone(), site.phase, row.direction))
             .or_default();
         *sum = (sum.0.saturating_add(row.count), sum.1 + row.bytes, sum.2.saturating_add(row.blocked_ns));
-        if let Some(own) = sites.own_line(row.site).filter(|_| site.place.is_in_a_library())
+        if let Some(own) = sites.own_line(site).filter(|_| site.place.is_in_a_library())
             && self.own_callers.get(&site.place).is_none_or(|(count, _)| row.count > *count)
         {
             self.own_callers.insert(site.place.clone(), (row.count, own));
