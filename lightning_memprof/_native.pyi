@@ -123,6 +123,9 @@ class Recorder:
     def set_settings(
         self, settings: Settings, cudnn_benchmark: bool, expandable_segments: bool, workspaces: Sequence[int]
     ) -> None: ...
+    def set_segments(
+        self, device: str, segments: Sequence[tuple[tuple[int, int, int], bool, bool, tuple[int, int]]] | None
+    ) -> None: ...
     def set_capacity(self, device: str, room: int, capped: bool, allocated: int | None) -> None: ...
     def live_blocks(
         self, device: str

@@ -16,6 +16,7 @@ from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
 from lightning_memprof._probes.host import Host
 from lightning_memprof._probes.leak_search import LeakSearch
+from lightning_memprof._probes.segments import Segments
 from lightning_memprof._probes.traffic import Traffic
 from lightning_memprof._tensors.owners import Tagger
 from lightning_memprof._vocabulary import Phase, Status
@@ -75,6 +76,7 @@ class SegmentRecorder:
             self.gpus = Gpus(native, obstacles.cuda)
             self.tagger = Tagger(native, driver.model, driver.optimizers, adopt_cpu=obstacles.cpu is None)
             self._host = Host(native)
+            self._segments = Segments(native, trains=identity.stage in ("fit", "script"))
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
             wants_traffic = options.traffic and identity.stage == "fit"
             self.traffic = (
@@ -95,6 +97,7 @@ class SegmentRecorder:
         self.tagger.update()
         self.gpus.read_counters()
         self.gpus.read_allocators()
+        self._segments.update(self.gpus.turnover)
         self._host.update_if_due()
 
     def take_last_sample(self) -> None:

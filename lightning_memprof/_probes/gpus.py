@@ -32,6 +32,8 @@ class Gpus:
         self.tap_obstacle = tap_obstacle
         self._gpus: dict[int, _Gpu] = {}
         self.counted: list[int] = []
+        # For each tapped GPU, the bytes that torch had ever reserved and ever given back at the last reading.
+        self.turnover: dict[int, tuple[int, int]] = {}
         self._device_count: int | None = None
         self._discover()
         if any(gpu.tapped for gpu in self._gpus.values()):
@@ -54,6 +56,8 @@ class Gpus:
             events = self._recorder.read_allocator(
                 gpu.name, sizes, stats["num_alloc_retries"], stats["num_ooms"]
             )
+            if gpu.tapped:
+                self.turnover[index] = reserved["allocated"], reserved["freed"]
             if gpu.tapped and events == 0 and allocated["allocated"] > gpu.allocated_at_start:
                 self._use_counters(index, "torch allocated on this GPU, and the tap saw nothing")
 

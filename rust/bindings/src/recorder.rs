@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TrafficRow};
+use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TraceSegment, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
 use memprof_recorder::{
     AllocatorStats, Config, Engine, HostFacts, Location, Marker, NvmlConfig, Position, Rules,
@@ -60,6 +60,9 @@ type DescribedBlock = (usize, i64, String, Option<String>, Option<i32>, Option<S
 type Recent = ([Option<i64>; 4], Vec<(&'static str, i64)>);
 /// A device, a site, whether in backward and an operator; then calls, bytes read and bytes written.
 type OperatorTotals = ((String, i32, bool, String), [i64; 3]);
+
+/// An address, a size and a stream; whether it is small, whether expandable, and its pool.
+type CudaSegment = ([u64; 3], bool, bool, [u64; 2]);
 
 #[pyclass(frozen)]
 pub struct Recorder(memprof_recorder::Recorder);
@@ -172,8 +175,19 @@ impl Recorder {
             mixed_precision,
             cudnn_benchmark,
             expandable_segments,
+            workspace_bytes: Some(workspaces.into_iter().map(Bytes).collect()),
         };
-        self.with(|engine| engine.set_settings(row, workspaces.into_iter().map(Bytes).collect()))
+        self.with(|engine| engine.set_settings(row))
+    }
+
+    fn set_segments(&self, device: &str, segments: Option<Vec<CudaSegment>>) -> PyResult<()> {
+        let convert = |(figures, small, expandable, pool): CudaSegment| {
+            let ([address, bytes, stream], pool) =
+                (figures.map(u64::cast_signed), pool.map(u64::cast_signed));
+            TraceSegment { address, bytes: Bytes(bytes), stream, small, expandable, pool: pool.into() }
+        };
+        let (device, segments) = (parse(device)?, segments.map(|all| all.into_iter().map(convert).collect()));
+        self.with(|engine| engine.devices().set_segments(device, segments))
     }
 
     fn set_capacity(&self, device: &str, room: i64, capped: bool, allocated: Option<i64>) -> PyResult<()> {

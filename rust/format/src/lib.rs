@@ -20,6 +20,7 @@ mod seal;
 mod sealed;
 mod table;
 pub mod tables;
+mod trace_reader;
 mod units;
 mod vocabulary;
 mod writer;

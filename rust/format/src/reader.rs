@@ -17,7 +17,7 @@ use crate::journal::JournalReader;
 use crate::names::{FileName, PartId};
 use crate::phase_totals::{self, PhaseTotal, PhaseTotals};
 use crate::pieces::Piece;
-use crate::sealed::Sealed;
+use crate::sealed::{Sealed, Selection};
 use crate::tables::{self, PhaseRow, SegmentRow};
 use crate::{Error, Table, catch_panic};
 
@@ -208,10 +208,19 @@ impl SegmentReader {
         &self,
         table: &str,
         dictionaries: &[&str],
+        visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
+    ) {
+        self.scan_selected(table, Selection::All(dictionaries), visit);
+    }
+
+    pub(crate) fn scan_selected(
+        &self,
+        table: &str,
+        selection: Selection<'_>,
         mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
     ) {
         for part in self.parts.values() {
-            self.scan_part(part, table, dictionaries, &mut visit);
+            self.scan_part(part, table, selection, &mut visit);
         }
     }
 
@@ -219,13 +228,11 @@ impl SegmentReader {
         &self,
         part: &Part,
         table: &str,
-        dictionaries: &[&str],
+        selection: Selection<'_>,
         mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
     ) {
         let scanned = match (self.sealed(part, table), &part.journal) {
-            (Some(file), _) => {
-                guarded(&file.path, || file.scan(dictionaries, |batch| visit(&file.path, batch)))
-            }
+            (Some(file), _) => guarded(&file.path, || file.scan(selection, |batch| visit(&file.path, batch))),
             (None, Some(journal)) => guarded(&journal.path, || {
                 journal.batches(table).try_for_each(|batch| visit(&journal.path, &batch?))
             }),
@@ -247,7 +254,7 @@ impl SegmentReader {
                 let add = |path: &Path, batch: &RecordBatch| {
                     visit_rows(path, batch, |row: Cow<'_, PhaseRow>| totals.add(&row))
                 };
-                self.scan_part(part, PhaseRow::NAME, PhaseRow::DICTIONARIES, add);
+                self.scan_part(part, PhaseRow::NAME, Selection::All(PhaseRow::DICTIONARIES), add);
                 totals.finish()
             })
         })

@@ -16,7 +16,7 @@ use arrow_select::filter::filter_record_batch;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use crate::error::Failure;
 use crate::journal::JournalReader;
@@ -54,14 +54,15 @@ pub fn seal(folder: &Path, id: PartId) -> Result<(), Error> {
 }
 
 fn write_table(journal: &JournalReader, table: &str, path: &Path) -> Result<(), Failure> {
-    let thinning = tables::ALL.iter().find(|entry| entry.name == table).and_then(|entry| entry.thinning);
+    let entry = tables::ALL.iter().find(|entry| entry.name == table);
+    let thinning = entry.and_then(|entry| entry.thinning);
     let mut thinner = thinning.map(|thinning| Thinner::count(journal, table, thinning)).transpose()?;
     let mut batches = journal.batches(table).peekable();
     let schema = match batches.peek() {
         Some(Ok(batch)) => batch.schema(),
         _ => return Err("the journal changed while it was being sealed".into()),
     };
-    let properties = properties(&schema, &journal.tables());
+    let properties = properties(&schema, &journal.tables(), entry.is_some_and(|entry| entry.bulky));
     let mut writer = ArrowWriter::try_new(File::create(path)?, schema, Some(properties))?;
     let mut totals = (table == PhaseRow::NAME).then(PhaseTotals::default);
     for batch in batches {
@@ -83,7 +84,7 @@ fn write_table(journal: &JournalReader, table: &str, path: &Path) -> Result<(), 
     Ok(file.sync_all()?)
 }
 
-fn properties(schema: &Schema, tables: &[&str]) -> WriterProperties {
+fn properties(schema: &Schema, tables: &[&str], bulky: bool) -> WriterProperties {
     let metadata = vec![
         KeyValue::new(VERSION_KEY.to_owned(), VERSION.to_string()),
         KeyValue::new(TABLES_KEY.to_owned(), tables.join(",")),
@@ -91,8 +92,12 @@ fn properties(schema: &Schema, tables: &[&str]) -> WriterProperties {
     ];
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
-        .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
+        .set_max_row_group_row_count(Some(if bulky { 1 } else { ROW_GROUP_ROWS }))
         .set_key_value_metadata(Some(metadata));
+    // In such a row, the same sizes come again layer after layer. zstd finds that in plain values.
+    if bulky {
+        properties = properties.set_dictionary_enabled(false).set_statistics_enabled(EnabledStatistics::None);
+    }
     // Times and steps only rise, so their differences are far smaller than a dictionary of them.
     for field in schema.fields() {
         if field.data_type() == &DataType::Int64 && ["time_us", "step"].contains(&field.name().as_str()) {

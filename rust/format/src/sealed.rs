@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Schema};
 use bytes::Bytes;
+use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
@@ -20,6 +21,16 @@ use crate::{Error, checksum, limits};
 const BATCH_ROWS: usize = 2048;
 /// Up to this size a file is read whole, which is quicker than page by page.
 const SMALL_BYTES: u64 = 128 << 10;
+
+/// The part of a table that a scan needs. It may be shown more.
+#[derive(Clone, Copy)]
+pub enum Selection<'a> {
+    /// Every row, with the text columns of these names as dictionaries.
+    All(&'a [&'a str]),
+    Columns(&'a [&'a str]),
+    /// The last row group in which these columns pass the test.
+    LastGroup(&'a [&'a str], &'a dyn Fn(&Path, &RecordBatch) -> Result<bool, Error>),
+}
 
 pub struct Sealed {
     pub path: PathBuf,
@@ -85,13 +96,46 @@ impl Sealed {
 
     pub fn scan(
         &self,
-        dictionaries: &[&str],
+        selection: Selection<'_>,
         mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let footer = self.with_dictionaries(dictionaries).unwrap_or_else(|| self.footer.clone());
-        let batches = match contents(&self.path)? {
-            Contents::Small(file) => batches(file, footer),
-            Contents::Large(file) => batches(file, footer),
+        let (contents, mut footer) = (contents(&self.path)?, self.footer.clone());
+        let (mut columns, mut group) = (None, None);
+        match selection {
+            Selection::All(dictionaries) => footer = self.with_dictionaries(dictionaries).unwrap_or(footer),
+            Selection::Columns(names) => columns = Some(names),
+            Selection::LastGroup(names, is_wanted) => {
+                for index in (0..footer.metadata().num_row_groups()).rev() {
+                    self.read(&contents, footer.clone(), Some(names), Some(index), |batch| {
+                        group = group.or(is_wanted(&self.path, batch)?.then_some(index));
+                        Ok(())
+                    })?;
+                    if group.is_some() {
+                        break;
+                    }
+                }
+                if group.is_none() {
+                    return Ok(());
+                }
+            }
+        }
+        self.read(&contents, footer, columns, group, &mut visit)
+    }
+
+    /// `None` reads all columns, or all row groups.
+    fn read(
+        &self,
+        contents: &Contents,
+        footer: ArrowReaderMetadata,
+        columns: Option<&[&str]>,
+        group: Option<usize>,
+        mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let batches = match contents {
+            Contents::Small(file) => batches(file.clone(), footer, columns, group),
+            Contents::Large(file) => {
+                batches(file.try_clone().map_err(Error::io(&self.path))?, footer, columns, group)
+            }
         };
         for batch in batches.map_err(|error| Error::damaged(&self.path, error))? {
             visit(&batch.map_err(|error| Error::damaged(&self.path, error))?)?;
@@ -103,8 +147,18 @@ impl Sealed {
 fn batches(
     file: impl ChunkReader + 'static,
     footer: ArrowReaderMetadata,
+    columns: Option<&[&str]>,
+    group: Option<usize>,
 ) -> parquet::errors::Result<ParquetRecordBatchReader> {
-    ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer).with_batch_size(BATCH_ROWS).build()
+    let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer);
+    if let Some(names) = columns {
+        let mask = ProjectionMask::columns(builder.parquet_schema(), names.iter().copied());
+        builder = builder.with_projection(mask);
+    }
+    if let Some(group) = group {
+        builder = builder.with_row_groups(vec![group]);
+    }
+    builder.with_batch_size(BATCH_ROWS).build()
 }
 
 enum Contents {

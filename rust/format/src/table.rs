@@ -19,6 +19,8 @@ pub trait Table: Clone + Serialize + DeserializeOwned {
     /// Set for tables that gain rows with every step or sample, and that no other row refers to. Their
     /// rows may be dropped while the disk is stalled.
     const DROPPABLE: bool = false;
+    /// Set for tables of a few large rows. Each is sealed as a row group, so that it can be read alone.
+    const BULKY: bool = false;
 
     /// Columns of a few names, which [`Self::read_columns`] takes as dictionaries.
     const DICTIONARIES: &'static [&'static str] = &[];

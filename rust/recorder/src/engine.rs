@@ -4,7 +4,7 @@
 //! the parts that need it, and lends callers a view of the part that they ask about.
 
 use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
-use memprof_format::{Bytes, Device, Phase, SiteId, Status};
+use memprof_format::{Device, Phase, SiteId, Status};
 use memprof_tap::{Event, Interpreter};
 use rustc_hash::FxHashMap;
 
@@ -13,7 +13,6 @@ use crate::events::{EventQueue, QueuedEvent};
 use crate::leak_search::{LeakSearch, SearchState};
 use crate::sites::{Rules, Sites};
 use crate::source::Excerpt;
-use crate::tapped::{BatchIndependent, is_split_by_batch};
 use crate::timeline::{Position, Timeline};
 use crate::transfers::Transfers;
 
@@ -28,7 +27,6 @@ pub struct Engine {
     /// `None` where copies and waits are not recorded.
     transfers: Option<Transfers>,
     search: SearchState,
-    batch_independent: BatchIndependent,
     rows: Rows,
     dropped_rows: usize,
     steps_since_flush: u32,
@@ -48,7 +46,6 @@ impl Engine {
             meters: Meters::new(tap_cuda),
             transfers: tap_transfers.then(Transfers::default),
             search: SearchState::default(),
-            batch_independent: BatchIndependent::default(),
             rows: Rows::default(),
             dropped_rows: 0,
             steps_since_flush: 0,
@@ -85,16 +82,14 @@ impl Engine {
     pub fn next_step(&mut self, position: Position, phase: Phase) {
         self.end_step();
         self.timeline.next_step(position, phase);
-        self.meters.open_step(position, phase, is_split_by_batch(&self.timeline));
+        self.meters.open_step(position, phase);
     }
 
     pub fn note(&mut self, topic: &str, message: String) {
         self.rows.notes.push(NoteRow { topic: topic.to_owned(), message });
     }
 
-    /// `workspaces` are the sizes of cuBLAS's workspaces.
-    pub fn set_settings(&mut self, settings: SettingsRow, workspaces: Vec<Bytes>) {
-        self.batch_independent = BatchIndependent { autocast: settings.mixed_precision, workspaces };
+    pub fn set_settings(&mut self, settings: SettingsRow) {
         self.rows.settings.push(settings);
     }
 
@@ -155,25 +150,25 @@ impl Engine {
         self.queue = queue;
     }
 
-    fn book(&mut self, QueuedEvent { event, stack, collection }: QueuedEvent) {
+    fn book(&mut self, QueuedEvent { event, stack, collection, stamp }: QueuedEvent) {
         let (step, phase) = (self.timeline.position().step, self.timeline.phase());
         let mut site = || self.sites.of(stack, phase);
         let (meters, timeline, rows) = (&mut self.meters, &self.timeline, &mut self.rows);
         match event {
             Event::Allocate { allocator, address, size, totals } => {
                 if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
-                    meter.allocate(step, address, size.into(), site(), totals);
+                    meter.stamp(stamp).allocate(step, address, size.into(), site(), totals);
                 }
             }
             Event::Free { allocator, address, totals } => {
                 if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
-                    meter.free(phase, address, site, collection, totals);
+                    meter.stamp(stamp).free(phase, address, site, collection, totals);
                 }
             }
             Event::OutOfMemory { allocator, size, totals } => {
                 self.search.count_failure();
                 if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
-                    meter.fail(step, size.into(), site(), totals);
+                    meter.stamp(stamp).fail(step, size.into(), site(), totals);
                 }
             }
             Event::Transfer { device, copy, blocked } => {
@@ -192,7 +187,13 @@ impl Engine {
 
     pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
         self.end_step();
+        self.hurry_traces();
         self.timeline.end(status, error);
+    }
+
+    /// The process may be about to end, so the next flush takes every trace that waits.
+    pub(crate) fn hurry_traces(&mut self) {
+        self.meters.hurry_traces();
     }
 
     /// Takes the rows for one flush, and the source that the writer should read for them. Without
@@ -213,7 +214,7 @@ impl Engine {
     }
 
     fn end_step(&mut self) {
-        self.meters.end_step(self.timeline.position(), &self.batch_independent, &mut self.rows);
+        self.meters.end_step(self.timeline.position(), &mut self.rows);
         self.steps_since_flush = self.steps_since_flush.saturating_add(1);
         self.dropped_rows += self.rows.drop_excess(MAX_QUEUED_ROWS);
     }

@@ -7,6 +7,7 @@
 use memprof_tap::{Event, NodeId};
 
 use crate::growth::Collection;
+use crate::tapped::Stamp;
 
 const MAX_QUEUED: usize = 512;
 
@@ -16,6 +17,7 @@ pub struct QueuedEvent {
     pub event: Event,
     pub stack: Option<NodeId>,
     pub collection: Option<Collection>,
+    pub stamp: Stamp,
 }
 
 #[derive(Default)]
@@ -27,7 +29,12 @@ impl EventQueue {
     pub fn push(&mut self, event: Event, stack: impl FnOnce() -> Option<NodeId>) -> bool {
         // The entry is written first, so that the processor fetches its place while the stack is read.
         let index = self.0.len();
-        self.0.push(QueuedEvent { event, stack: None, collection: Collection::running() });
+        self.0.push(QueuedEvent {
+            event,
+            stack: None,
+            collection: Collection::running(),
+            stamp: Stamp::now(),
+        });
         self.0[index].stack = stack();
         // A failure is timed when it is booked, and its time says which rank failed first.
         self.0.len() >= MAX_QUEUED || matches!(event, Event::OutOfMemory { .. })

@@ -237,6 +237,7 @@ impl Recorder {
     /// Writes all that is known now, because the process may be about to die.
     pub fn flush(&self) -> Result<(), Fault> {
         let running = self.running()?;
+        running.shared.with(Engine::hurry_traces)?;
         if let Err(panic) = catch_panic(|| ask(&running.writer, writer::WriteRequest::Flush, FLUSH_TIMEOUT)) {
             running.shared.fail(Fault::Panicked(panic));
         }

@@ -16,9 +16,6 @@ pub struct Timeline {
     position: Position,
     phase: Phase,
     finished_steps: i64,
-    /// The steps that have had an optimizer phase, not counting the open one.
-    updates: u32,
-    step_updates: bool,
     awaits_forward: bool,
     has_found_forward: bool,
     /// Set once the segment has ended, with the error that ended it.
@@ -31,8 +28,6 @@ impl Timeline {
             position: Position::default(),
             phase: Phase::Setup,
             finished_steps: 0,
-            updates: 0,
-            step_updates: false,
             awaits_forward: false,
             has_found_forward: false,
             outcome: None,
@@ -47,20 +42,13 @@ impl Timeline {
         self.phase
     }
 
-    /// How many steps before the open one had an optimizer phase.
-    pub fn updates(&self) -> u32 {
-        self.updates
-    }
-
     /// Returns whether another phase was open.
     pub(crate) fn enter(&mut self, phase: Phase) -> bool {
         self.awaits_forward = false;
-        self.step_updates |= phase == Phase::Optimizer;
         std::mem::replace(&mut self.phase, phase) != phase
     }
 
     pub(crate) fn next_step(&mut self, position: Position, phase: Phase) {
-        self.updates = self.updates.saturating_add(std::mem::take(&mut self.step_updates).into());
         (self.position, self.phase, self.awaits_forward) = (position, phase, false);
     }
 

@@ -175,6 +175,18 @@ pub fn source(place: &Place, source: &SourceText) -> String {
     text.to_owned()
 }
 
+/// The numbered layer that a module is in, or else the module itself.
+pub fn layer(module: &str) -> &str {
+    let mut end = 0;
+    for name in module.split('.') {
+        end += name.len() + 1;
+        if name.parse::<u32>().is_ok() {
+            break;
+        }
+    }
+    &module[..end - 1]
+}
+
 /// A path as a shell takes it.
 pub fn quoted(path: &Path) -> String {
     let text = path.to_string_lossy();

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use crate::sinks::dispatch;
 use crate::slot::{Slot, imports_of};
-use crate::{Allocator, Event, TorchTotals, Unavailable, runtime};
+use crate::{Allocator, Event, TorchTotals, Unavailable, requests, runtime};
 
 /// What can be tapped: each allocator, and the CUDA runtime's copies and waits.
 #[derive(Clone, Debug)]
@@ -24,7 +24,8 @@ pub fn install() -> &'static Hooks {
     static HOOKS: OnceLock<Hooks> = OnceLock::new();
     HOOKS.get_or_init(|| {
         let slots = [&REPORT, &REPORT_FAILURE, &CPU_FAILED, &CPU_NEW, &CPU_DELETE];
-        let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED));
+        let imports = &mut imports_of(slots.into_iter().chain(runtime::HOOKED).chain(requests::HOOKED));
+        requests::install(imports);
         // SAFETY: each hook is declared with the signature that its symbol's mangled name spells.
         unsafe {
             // Without these, a post-mortem only lacks the request.
@@ -96,6 +97,7 @@ unsafe extern "C-unwind" fn report(
             Ok(size) => Event::Allocate { allocator, address, size, totals },
             Err(_) => Event::Free { allocator, address, totals },
         });
+        requests::close();
     }
     // SAFETY: `patch` stored the address of the function that has this signature.
     unsafe { REPORT.original::<ReportUsage>()(block, change, allocated, reserved, device) }
@@ -123,6 +125,7 @@ unsafe extern "C-unwind" fn report_failure(
 ) {
     if let Some((allocator, size)) = device.cuda().zip(usize::try_from(request).ok()) {
         dispatch(Event::OutOfMemory { allocator, size, totals: Some(TorchTotals { allocated, reserved }) });
+        requests::close();
     }
     // SAFETY: `patch` stored the address of the function that has this signature.
     unsafe { REPORT_FAILURE.original::<ReportFailure>()(request, allocated, reserved, device) }

@@ -178,7 +178,8 @@ impl Table for CapacityRow {
     const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device"]));
 }
 
-/// A moment of an early training step that is the peak at some batch size.
+/// A moment of an early training step that is the peak at some batch size. Only recordings without traces
+/// have these rows. For the others, the report derives them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ScalingRow {
     pub device: Device,
@@ -206,6 +207,8 @@ pub struct SettingsRow {
     pub mixed_precision: bool,
     pub cudnn_benchmark: bool,
     pub expandable_segments: bool,
+    /// The sizes of cuBLAS's workspaces, in the versions of torch that take one anew for each call.
+    pub workspace_bytes: Option<Vec<Bytes>>,
 }
 
 impl Table for SettingsRow {

@@ -9,6 +9,7 @@ mod identity;
 mod memory;
 mod movement;
 mod nvml;
+mod traces;
 
 use arrow_schema::FieldRef;
 pub use code::*;
@@ -18,6 +19,7 @@ pub use identity::*;
 pub use memory::*;
 pub use movement::*;
 pub use nvml::*;
+pub use traces::*;
 
 use crate::table::Thinning;
 use crate::{Error, Frame, Table};
@@ -27,6 +29,7 @@ pub struct Entry {
     pub name: &'static str,
     pub fields: fn() -> Result<Vec<FieldRef>, Error>,
     pub(crate) thinning: Option<Thinning>,
+    pub(crate) bulky: bool,
 }
 
 fn drop_excess<T: Table>(rows: &mut Vec<T>, most: usize) -> usize {
@@ -37,7 +40,7 @@ macro_rules! tables {
     ($($field:ident: $row:ty,)*) => {
         /// Every table.
         pub const ALL: &[Entry] =
-            &[$(Entry { name: <$row>::NAME, fields: <$row>::fields, thinning: <$row>::THINNING }),*];
+            &[$(Entry { name: <$row>::NAME, fields: <$row>::fields, thinning: <$row>::THINNING, bulky: <$row>::BULKY }),*];
 
         /// Rows of every table that are yet to be written.
         #[derive(Default)]
@@ -86,4 +89,5 @@ tables! {
     capacity: CapacityRow,
     scaling: ScalingRow,
     settings: SettingsRow,
+    traces: TraceRow,
 }

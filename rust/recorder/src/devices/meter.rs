@@ -9,7 +9,7 @@ use super::shortages::{AllocationRequest, Shortages};
 use super::tally::Tally;
 use crate::growth::{Collection, GrowthClock};
 use crate::sites::Site;
-use crate::tapped::Tapped;
+use crate::tapped::{Stamp, Tapped};
 use crate::timeline::Position;
 
 /// One reading of the statistics of torch's CUDA allocator.
@@ -112,7 +112,7 @@ impl Meter {
 
     pub fn open_step(&mut self, position: Position, phase: Phase, now: Micros) {
         if let Some(tapped) = self.blocks() {
-            tapped.open_step(position.step);
+            tapped.open_step(position);
         }
         self.open_phase(phase, now);
     }
@@ -120,6 +120,7 @@ impl Meter {
     pub fn open_phase(&mut self, phase: Phase, now: Micros) {
         let total = match &mut self.method {
             Method::Tap(tapped) => {
+                tapped.traces.stamp.time = now;
                 tapped.open_phase(phase);
                 Some(tapped.total())
             }
@@ -131,6 +132,15 @@ impl Meter {
         if self.blocks().is_some_and(|tapped| tapped.is_sampled()) {
             self.tally.mark_sampled(phase);
         }
+    }
+
+    /// Comes before each event of the tap.
+    #[inline]
+    pub fn stamp(&mut self, stamp: Stamp) -> &mut Self {
+        if let Some(tapped) = self.blocks() {
+            tapped.traces.stamp = stamp;
+        }
+        self
     }
 
     pub fn set_sampled(&mut self, phase: Phase, sampled: bool) {
@@ -163,6 +173,7 @@ impl Meter {
         if let Method::Tap(tapped) = &mut self.method {
             rows.peaks.extend(tapped.peaks.take_rows(self.device, all));
             self.shortages.take_rows(self.device, tapped.peaks.take_failure(), &mut rows.shortages);
+            tapped.take_traces(self.device, &mut rows.traces);
             tapped.growth.take_rows(self.device, clock, all, rows);
             if all {
                 rows.site_totals.extend(tapped.totals.take_total_rows(self.device));
@@ -202,7 +213,7 @@ impl Meter {
             self.see_reserved(reserved);
         }
         if let Method::Tap(tapped) = &mut self.method {
-            tapped.fail(torch.map(|torch| torch.allocated.into()));
+            tapped.fail(size, site, torch.map(|torch| torch.allocated.into()));
             self.shortages.fail(
                 self.device,
                 AllocationRequest { step, site, size, allocated: tapped.total(), reserved },
@@ -277,6 +288,9 @@ impl Meter {
     }
 
     fn see_reserved(&mut self, reserved: Bytes) {
+        if let Some(tapped) = self.blocks() {
+            tapped.traces.reserved = Some(reserved);
+        }
         if reserved != self.reserved {
             self.reserved = reserved;
             self.reserve_mark.0 += 1;

@@ -5,7 +5,7 @@ use memprof_format::{Device, Micros, Phase, Source};
 
 use super::meter::Meter;
 use crate::growth::GrowthClock;
-use crate::tapped::{BatchIndependent, Tapped};
+use crate::tapped::Tapped;
 use crate::timeline::{Position, Timeline};
 
 pub struct Meters {
@@ -64,19 +64,17 @@ impl Meters {
         self.all.iter_mut().for_each(|meter| meter.open_phase(phase, now));
     }
 
-    /// With `split`, the step's memory will be split into what grows with the batch and what does not.
-    pub fn open_step(&mut self, position: Position, phase: Phase, split: bool) {
+    pub fn open_step(&mut self, position: Position, phase: Phase) {
         let now = Micros::now();
         self.all.iter_mut().for_each(|meter| meter.open_step(position, phase, now));
-        if split {
-            self.all_tapped().for_each(|(_, tapped)| tapped.trace_step());
-        }
     }
 
-    pub fn end_step(&mut self, position: Position, independent: &BatchIndependent, rows: &mut Rows) {
-        for (device, tapped) in self.all_tapped() {
-            rows.scaling.extend(tapped.split_step(device, position.step, independent));
-        }
+    /// Has the next flush take every trace that waits.
+    pub fn hurry_traces(&mut self) {
+        self.all_tapped().for_each(|(_, tapped)| tapped.traces.hurry());
+    }
+
+    pub fn end_step(&mut self, position: Position, rows: &mut Rows) {
         self.all.iter_mut().for_each(|meter| meter.end_step(position, rows));
     }
 

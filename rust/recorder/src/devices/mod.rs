@@ -6,7 +6,7 @@ mod meters;
 mod shortages;
 mod tally;
 
-use memprof_format::tables::{CapacityRow, DeviceRow, GpuSampleRow, Rows};
+use memprof_format::tables::{CapacityRow, DeviceRow, GpuSampleRow, Rows, TraceSegment};
 use memprof_format::{Bytes, Category, Device};
 #[cfg(test)]
 pub use meter::Meter;
@@ -93,6 +93,13 @@ impl<'a> Devices<'a> {
     pub fn set_untracked(&mut self, device: Device, bytes: Bytes) {
         if let Some(tapped) = self.meters.tapped(device) {
             tapped.untracked = bytes;
+        }
+    }
+
+    /// Sets the segments that the next steps start with. `None` says that they are unknown.
+    pub fn set_segments(&mut self, device: Device, segments: Option<Vec<TraceSegment>>) {
+        if let Some(tapped) = self.meters.tapped(device) {
+            tapped.traces.segments = segments.map(Into::into);
         }
     }
 

@@ -82,6 +82,14 @@ impl Blocks {
         self.young.values()
     }
 
+    pub fn young_with_addresses(&self) -> impl Iterator<Item = (usize, &Block)> {
+        self.young.iter().map(|(address, block)| (*address, block))
+    }
+
+    pub fn old_count(&self) -> usize {
+        self.old.len()
+    }
+
     pub fn list_old(&self) -> Vec<Counted> {
         self.census.list()
     }

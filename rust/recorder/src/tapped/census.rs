@@ -26,14 +26,14 @@ pub struct Counted {
 }
 
 /// The blocks of one site that have the same category and module.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Family {
     total: Live,
     kinds: BTreeMap<(Bytes, Option<Tag>), i64>,
 }
 
 /// A family that has no blocks left stays, as the next step is likely to bring it back.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Census(FxHashMap<(Site, Option<u64>), Family>);
 
 impl Census {

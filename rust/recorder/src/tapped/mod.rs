@@ -9,21 +9,22 @@ mod census;
 mod model_test;
 mod owner;
 mod peaks;
-mod scaling;
 mod totals;
+mod traces;
 
 use blocks::{Block, BlockKind, Blocks};
-use memprof_format::tables::ScalingRow;
-use memprof_format::{Bytes, Category, Device, Phase, Step};
+use memprof_format::tables::{TraceAction, TraceRow};
+use memprof_format::{Bytes, Category, Device, Phase};
 pub use owner::{Owner, Tag};
 use peaks::{Level, Peaks};
 use rustc_hash::FxHashSet;
-use scaling::Trace;
-pub use scaling::{BatchIndependent, is_split_by_batch};
 use totals::SiteTotals;
+pub use traces::Stamp;
+use traces::{Logged, Traces};
 
 use crate::growth::{Collection, Growth};
 use crate::sites::Site;
+use crate::timeline::Position;
 
 #[derive(Default)]
 pub struct Tapped {
@@ -31,7 +32,7 @@ pub struct Tapped {
     pub peaks: Peaks,
     pub totals: SiteTotals,
     pub growth: Growth,
-    trace: Option<Trace>,
+    pub traces: Traces,
     /// The number of the latest event.
     event: i64,
     /// Counts the steps, validation's batches included.
@@ -53,18 +54,24 @@ impl Tapped {
 
     fn next_level(&mut self) -> Level {
         self.event += 1;
+        self.level()
+    }
+
+    fn level(&self) -> Level {
         Level { event: self.event, bytes: self.total(), unexplained: self.unexplained, doubt: self.doubt }
     }
 
-    pub fn open_step(&mut self, step: Step) {
+    pub fn open_step(&mut self, position: Position) {
         self.event += 1;
         self.steps = self.steps.saturating_add(1);
-        self.peaks.open_step(step, self.event);
+        self.peaks.open_step(position.step, self.event);
+        self.traces.open_step(position, self.event);
     }
 
     pub fn open_phase(&mut self, phase: Phase) {
         let level = self.next_level();
         self.peaks.open_phase(phase, level);
+        self.traces.open_phase(phase, level);
     }
 
     /// While traffic is sampled, each Python number given to an operator becomes a CPU tensor twice.
@@ -78,26 +85,16 @@ impl Tapped {
         self.doubt > Bytes::ZERO
     }
 
-    /// Has the open step split by [`Self::split_step`].
-    pub fn trace_step(&mut self) {
-        self.trace = Some(Trace::default());
-    }
-
-    pub fn split_step(
-        &mut self,
-        device: Device,
-        step: Step,
-        independent: &BatchIndependent,
-    ) -> Vec<ScalingRow> {
-        let split = |trace: Trace| trace.split(device, (step, self.steps), &self.blocks, independent);
-        self.trace.take().map(split).unwrap_or_default()
+    pub fn take_traces(&mut self, device: Device, rows: &mut Vec<TraceRow>) {
+        self.traces.take_rows(device, &self.blocks, rows);
     }
 
     /// A request has failed.
-    pub fn fail(&mut self, torch: Option<Bytes>) {
+    pub fn fail(&mut self, size: Bytes, site: Site, torch: Option<Bytes>) {
         self.agree(torch);
         let level = self.next_level();
         self.peaks.fail(level);
+        self.traces.log(Logged { site: Some(site.id), size, ..Logged::bare(TraceAction::Fail) }, level);
     }
 
     /// The site and the size of the block at `address`.
@@ -115,6 +112,7 @@ impl Tapped {
     pub fn end_step(&mut self) {
         self.peaks.list_pending(&self.blocks, self.untracked);
         self.peaks.close_step();
+        self.traces.end_step(&self.blocks);
         self.blocks.end_step();
     }
 
@@ -125,10 +123,12 @@ impl Tapped {
 
     pub fn allocate(&mut self, phase: Phase, address: usize, size: Bytes, site: Site, torch: Option<Bytes>) {
         // Only an adopted block whose release is never reported can still be at this address.
-        self.forget(address, None);
+        if let Some((_, born)) = self.forget(address, None) {
+            self.traces.log(Logged { born: Some(born), ..Logged::bare(TraceAction::Free) }, self.level());
+        }
         self.tracked += size;
         self.agree(torch);
-        self.insert(phase, address, size, site);
+        self.insert(TraceAction::Allocate, phase, address, size, site);
         self.totals.allocated(site, size, self.total());
     }
 
@@ -142,11 +142,16 @@ impl Tapped {
         torch: Option<Bytes>,
     ) -> Bytes {
         let before = self.total();
-        let known = self.forget(address, collection);
+        let (known, born) = self.forget(address, collection).unzip();
         self.agree(torch);
         let size = known.unwrap_or((before - self.total()).max(Bytes::ZERO));
-        if size > Bytes::ZERO {
-            self.totals.freed(site(), size);
+        let site = (size > Bytes::ZERO).then(site);
+        if let Some(site) = site {
+            self.totals.freed(site, size);
+        }
+        if born.is_some() || self.total() != before {
+            let site = site.map(|site| site.id);
+            self.traces.log(Logged { born, site, ..Logged::bare(TraceAction::Free) }, self.level());
         }
         if self.total() > before {
             let level = self.next_level();
@@ -160,7 +165,7 @@ impl Tapped {
         if self.blocks.get(address).is_none() {
             self.tracked += size;
             self.unexplained -= size.min(self.unexplained.max(Bytes::ZERO));
-            self.insert(phase, address, size, site);
+            self.insert(TraceAction::Adopt, phase, address, size, site);
         }
     }
 
@@ -184,20 +189,22 @@ impl Tapped {
         }
     }
 
-    fn insert(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
+    fn insert(&mut self, action: TraceAction, phase: Phase, address: usize, size: Bytes, site: Site) {
         let level = self.next_level();
         self.blocks.insert(
             address,
             Block { kind: BlockKind { size, site, tag: None }, born: level.event, step: self.steps },
         );
+        self.traces.log(Logged { action, born: Some(level.event), site: Some(site.id), size }, level);
         self.totals.hold(site, size, 1);
         self.growth.hold(site.growth_site(), size, 1);
         self.peaks.reach(phase, level);
     }
 
-    fn forget(&mut self, address: usize, collection: Option<Collection>) -> Option<Bytes> {
+    /// Returns the block's size, and the number of the event that made it.
+    fn forget(&mut self, address: usize, collection: Option<Collection>) -> Option<(Bytes, i64)> {
         let block = self.blocks.remove(address)?;
-        let size = block.kind.size;
+        let (size, born) = (block.kind.size, block.born);
         self.event += 1;
         self.tracked -= size;
         self.totals.hold(block.kind.site, size, -1);
@@ -214,10 +221,8 @@ impl Tapped {
                 collection,
             );
         }
-        if let Some(trace) = &mut self.trace {
-            trace.free(&block, self.event);
-        }
+        self.traces.release(address, &block);
         self.peaks.free(block, self.event);
-        Some(size)
+        Some((size, born))
     }
 }

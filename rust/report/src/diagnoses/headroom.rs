@@ -1,6 +1,6 @@
 //! The largest batch that would fit.
 //!
-//! The recorder splits the memory of a few early steps into a fixed part and a part that scales with the
+//! The memory of a steady step is split into a fixed part and a part that scales with the
 //! batch, at each moment that could be the peak. The moment that allows the smallest batch decides.
 
 use std::cmp::Reverse;
@@ -43,7 +43,7 @@ fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     // Near its limit, CUDA's allocator has about one of the largest blocks stranded in split segments.
     let strands = evidence.device != Device::Cpu && !evidence.settings.expandable_segments;
     let late = late_state(evidence);
-    // If a later step peaked above the steps that were split, with longer inputs say, the excess is taken to
+    // If a later step peaked above the step that was split, with longer inputs say, the excess is taken to
     // scale with the batch.
     let traced = evidence.scaling.iter().map(|row| row.fixed_bytes + row.scaling_bytes).max()?;
     let added = (peak.bytes - traced - late).max(Bytes::ZERO) * i64::from(peak.phase != Phase::Optimizer);
@@ -81,7 +81,7 @@ fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     })
 }
 
-/// Fixed memory that the job took after the steps that were split: a cache, or the state of an optimizer that
+/// Fixed memory that the job took after the step that was split: a cache, or the state of an optimizer that
 /// first stepped later. It is measured at the optimizer's peak, where few of the batch's tensors are live.
 fn late_state(evidence: &DeviceEvidence<'_>) -> Bytes {
     let Some(peak) = evidence.highest(|peak| peak.phase == Phase::Optimizer && !peak.first_step) else {
@@ -99,23 +99,11 @@ fn late_state(evidence: &DeviceEvidence<'_>) -> Bytes {
     (peak.bytes - transient - traced).max(Bytes::ZERO)
 }
 
-/// The numbered layer that a module is in, or else the module itself.
-fn layer(module: &str) -> &str {
-    let mut end = 0;
-    for name in module.split('.') {
-        end += name.len() + 1;
-        if name.parse::<u32>().is_ok() {
-            break;
-        }
-    }
-    &module[..end - 1]
-}
-
 fn checkpointing(evidence: &DeviceEvidence<'_>) -> Option<String> {
     let peak = evidence.highest(|peak| peak.phase == Phase::Forward)?;
     let mut layers = BTreeMap::<&str, Bytes>::new();
     for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
-        *layers.entry(layer(&evidence.sites.site(group.site).module)).or_default() += group.bytes();
+        *layers.entry(words::layer(&evidence.sites.site(group.site).module)).or_default() += group.bytes();
     }
     let all: Bytes = layers.values().copied().sum();
     let mut layers: Vec<_> = layers

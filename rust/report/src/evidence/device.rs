@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use super::blocks::line_sums;
 use super::host::HostTrends;
 use super::samples::GpuTrend;
-use super::{GrowthGroup, SampleTrends, growth_groups};
+use super::{GrowthGroup, SampleTrends, growth_groups, scaling};
 use crate::model::{HeldLine, Place, StageReport};
 use crate::read::{SegmentFacts, SiteIndex};
 use crate::words;
@@ -32,7 +32,8 @@ pub struct DeviceEvidence<'a> {
     /// What every walk over Python's objects found.
     pub holders: Vec<&'a HolderRow>,
     pub shortages: Vec<&'a ShortageRow>,
-    pub scaling: Vec<&'a ScalingRow>,
+    /// The moments of a steady step that are the peak at some batch size.
+    pub scaling: Vec<ScalingRow>,
     pub limit: Option<TensorLimit>,
     pub host: &'a HostTrends,
     pub gpu: Option<&'a GpuTrend>,
@@ -69,7 +70,7 @@ impl<'a> DeviceEvidence<'a> {
             peaks,
             holders,
             shortages: on(device, &facts.shortages, |row| row.device),
-            scaling: on(device, &facts.scaling, |row| row.device),
+            scaling: scaling::moments(facts, device),
             limit: capacity.map(|row| limit(row, &trends.host)),
             host: &trends.host,
             gpu: trends.gpus.get(&device),

@@ -23,6 +23,7 @@ pub mod runs;
 mod segment;
 mod sites;
 mod stage;
+mod trace;
 
 pub use error::ReportError;
 pub use phase_peaks::{ByStep, phase_peaks};
@@ -30,3 +31,4 @@ pub use pool::in_own_pool;
 pub use rank::{RankFacts, read_rank};
 pub use segment::{SampleObserver, SegmentFacts};
 pub use sites::SiteIndex;
+pub use trace::{Life, Trace};

@@ -1,0 +1,75 @@
+"""Tells the recorder which segments torch's CUDA allocator has when a step opens, for the step's trace.
+
+Only a snapshot of the allocator lists them, and that takes time in proportion to the live blocks. So one
+is taken only when a segment has come or gone, which is never in a steady state, and within a budget.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from lightning_memprof import _native
+
+# Snapshots take at most one part in this many of the process's time.
+_TIME_BUDGET = 200
+# The seconds that the budget can save up: the reserve changes in most of a job's first steps.
+_MOST_SAVED = 0.1
+# A stage that does not train has no snapshot until this many of its steps have ended, counting setup as
+# one. Such a stage is often a single batch, and is repeated thousands of times.
+_UNLISTED_STEPS = 2
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._saved = _MOST_SAVED
+        self._updated = time.monotonic()
+
+    def has_room(self) -> bool:
+        now = time.monotonic()
+        self._saved = min(self._saved + (now - self._updated) / _TIME_BUDGET, _MOST_SAVED)
+        self._updated = now
+        return self._saved > 0
+
+    def spend_since_asked(self) -> None:
+        self._saved -= time.monotonic() - self._updated
+
+
+_budget = _Budget()
+
+
+class Segments:
+    def __init__(self, recorder: _native.Recorder, trains: bool) -> None:
+        self._recorder = recorder
+        self._steps_to_skip = 0 if trains else _UNLISTED_STEPS
+        self._listed: dict[int, tuple[int, int]] = {}
+
+    def update(self, turnover: Mapping[int, tuple[int, int]]) -> None:
+        """Called between two steps, with the bytes that each GPU has ever reserved and ever given back."""
+        if self._steps_to_skip:
+            self._steps_to_skip -= 1
+            return
+        if turnover == self._listed:
+            return
+        if not _budget.has_room():
+            for index in self._listed:
+                self._recorder.set_segments(f"cuda:{index}", None)
+            self._listed = {}
+            return
+        found = defaultdict(list)
+        for segment in torch.cuda.memory_snapshot():
+            found[segment["device"]].append(
+                (
+                    (segment["address"], segment["total_size"], segment["stream"]),
+                    segment["segment_type"] == "small",
+                    segment.get("is_expandable", False),
+                    segment.get("segment_pool_id", (0, 0)),
+                )
+            )
+        for index in turnover:
+            self._recorder.set_segments(f"cuda:{index}", found[index])
+        self._listed = dict(turnover)
+        _budget.spend_since_asked()

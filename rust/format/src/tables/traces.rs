@@ -1,0 +1,196 @@
+//! Every event of a few chosen steps. A trace is one row, so it is always read and replaced whole.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumCount, EnumString, VariantNames};
+
+use crate::columns::Columns;
+use crate::table::Thinning;
+use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step, Table};
+
+/// Why a step's trace was kept. A device has at most one of each in a segment.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumCount,
+    EnumString,
+    VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum TraceRole {
+    First,
+    /// An early step in which the optimizer's state is complete.
+    Steady,
+    /// The step with the highest peak after the first.
+    Worst,
+    /// The validation batch with the highest peak, inside a fit.
+    Evaluation,
+    /// Setup, or what follows a validation, where that peaked above every batch.
+    Outside,
+    /// The latest step in which a request failed.
+    Oom,
+}
+
+/// The columns of a trace that say which step it is of. They can be read without the rest.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TraceHead {
+    pub device: Device,
+    pub role: TraceRole,
+    pub step: Step,
+    pub validation_batch: Option<i64>,
+    pub peak_bytes: Bytes,
+}
+
+impl TraceHead {
+    pub(crate) const COLUMNS: &[&str] = &["device", "role", "step", "validation_batch", "peak_bytes"];
+}
+
+/// One step on one device. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TraceRow {
+    pub device: Device,
+    pub role: TraceRole,
+    pub step: Step,
+    pub validation_batch: Option<i64>,
+    /// The step's highest total, counting the events that were cut.
+    pub peak_bytes: Bytes,
+    /// When the step opened.
+    pub time_us: Micros,
+    /// How many events after the last one here were left out.
+    pub cut_events: i64,
+    /// Traffic was being estimated, which adds a few small blocks on the CPU.
+    pub sampled: bool,
+    /// The first one opens a phase, and has the totals at the start.
+    pub events: Vec<TraceEvent>,
+    /// All that were live at some event. Those that no event makes were live at the start.
+    pub blocks: Vec<TraceBlock>,
+    pub owners: Vec<TraceOwner>,
+    /// The CUDA allocator's segments at the start, if they are known.
+    pub segments: Option<Vec<TraceSegment>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum TraceAction {
+    /// A phase opens.
+    Phase,
+    Allocate,
+    Free,
+    /// A block that is older than the recording becomes known.
+    Adopt,
+    /// A request is refused.
+    Fail,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TraceEvent {
+    pub action: TraceAction,
+    /// Since the trace's `time_us`. It never falls.
+    pub elapsed_us: i64,
+    pub phase: Phase,
+    /// An index into `blocks`. A release has none if the tap never saw the block.
+    pub block: Option<i32>,
+    /// Where the allocation, the release or the failed request happened.
+    pub site: Option<SiteId>,
+    /// The size that an allocation or a failed request asked for, before CUDA's allocator rounded it.
+    pub requested_bytes: Option<Bytes>,
+    /// The `cudaStream_t` of that request.
+    pub stream: Option<i64>,
+    /// The device's total after the event. What the live blocks do not add up to is unexplained.
+    pub total_bytes: Bytes,
+    pub reserved_bytes: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TraceBlock {
+    /// Null where old blocks were too many to list one by one. This entry then stands for `count` of them.
+    pub address: Option<i64>,
+    /// Of each. Where `averaged`, it is their mean.
+    pub bytes: Bytes,
+    pub count: i64,
+    pub averaged: bool,
+    pub site: SiteId,
+    pub category: Category,
+    /// An index into `owners`.
+    pub owner: Option<i32>,
+}
+
+/// The tensor that a block is the storage of.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TraceOwner {
+    pub name: String,
+    pub module: Option<String>,
+    pub shape: Option<Vec<i64>>,
+    pub dtype: Option<String>,
+}
+
+/// One `cudaMalloc`, or one mapped range of an expandable segment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TraceSegment {
+    pub address: i64,
+    pub bytes: Bytes,
+    pub stream: i64,
+    /// It serves requests of up to 1 MiB.
+    pub small: bool,
+    pub expandable: bool,
+    /// torch's id of the private pool that it is in, as two numbers. They are zeros for the common pool.
+    pub pool: Vec<i64>,
+}
+
+impl Table for TraceRow {
+    const NAME: &'static str = "traces";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "role"]));
+    const BULKY: bool = true;
+}
+
+impl TraceEvent {
+    pub(crate) fn read_columns(items: Columns<'_>) -> Option<Vec<Self>> {
+        let (action, phase) = (items.names("action")?, items.names("phase")?);
+        let (elapsed, total) = (items.numbers("elapsed_us")?, items.numbers("total_bytes")?);
+        let (requested, reserved) = (items.nullable("requested_bytes")?, items.nullable("reserved_bytes")?);
+        let (stream, ids) =
+            (items.nullable("stream")?, items.small("block")?.iter().zip(items.small("site")?));
+        let events = items.rows().zip(ids).map(|(row, (block, site))| Self {
+            action: action[row],
+            elapsed_us: elapsed[row],
+            phase: phase[row],
+            block,
+            site: site.map(SiteId),
+            requested_bytes: requested.bytes(row),
+            stream: stream.get(row),
+            total_bytes: Bytes(total[row]),
+            reserved_bytes: reserved.bytes(row),
+        });
+        Some(events.collect())
+    }
+}
+
+impl TraceBlock {
+    pub(crate) fn read_columns(items: Columns<'_>) -> Option<Vec<Self>> {
+        let (address, bytes, count) =
+            (items.nullable("address")?, items.numbers("bytes")?, items.numbers("count")?);
+        let (averaged, category) = (items.flags("averaged")?, items.names("category")?);
+        let ids = items.small("site")?.iter().zip(items.small("owner")?);
+        let blocks = items.rows().zip(ids).map(|(row, (site, owner))| {
+            Some(Self {
+                address: address.get(row),
+                bytes: Bytes(bytes[row]),
+                count: count[row],
+                averaged: averaged.value(row),
+                site: SiteId(site?),
+                category: category[row],
+                owner,
+            })
+        });
+        blocks.collect()
+    }
+}

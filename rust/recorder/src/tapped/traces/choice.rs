@@ -1,0 +1,110 @@
+//! Decides which steps' traces are kept, and when each is written.
+
+use memprof_format::tables::TraceRole;
+use memprof_format::{Bytes, Phase};
+use strum::EnumCount;
+
+use super::log::Outline;
+
+/// The steady step is the one in which the optimizer steps for this time. By then its state is complete,
+/// and DDP has rebuilt its buckets. In a stage that does not train, it is the batch with this number.
+const STEADY_UPDATE: u32 = 3;
+/// No later step is waited for, in a job that accumulates gradients for long or never steps an optimizer.
+const LAST_STEADY_STEP: u64 = 128;
+/// A trace that replaces a written one waits until the job has run this many times as many steps, or until
+/// its peak is higher by one part in [`NOTABLE_RISE`]. So a leak rewrites its worst step ever more rarely.
+const REWRITE_AGE: u64 = 2;
+const NOTABLE_RISE: i64 = 10;
+
+#[derive(Default)]
+pub struct Choice {
+    /// All that have ended, with setup and validation's batches.
+    steps: u64,
+    /// Those of the stage's own batches.
+    batches: u64,
+    trains: bool,
+    updates: u32,
+    steady_has_update: bool,
+    worst: Option<Bytes>,
+    worst_evaluation: Option<Bytes>,
+    highest_in_batches: Bytes,
+    highest_outside: Bytes,
+    /// For each role: the value of `steps` when it was last written, and that trace's peak.
+    written: [Option<(u64, Bytes)>; TraceRole::COUNT],
+}
+
+/// Returns whether `peak` is the highest so far.
+fn raise(highest: &mut Option<Bytes>, peak: Bytes) -> bool {
+    let rises = Some(peak) > *highest;
+    *highest = (*highest).max(Some(peak));
+    rises
+}
+
+fn trains(step: &Outline) -> bool {
+    [Phase::Forward, Phase::Backward, Phase::Optimizer].into_iter().any(|phase| step.has(phase))
+}
+
+/// Setup has a `validation` phase too, where it leads into the sanity check.
+fn evaluates(step: &Outline) -> bool {
+    step.has(Phase::Test)
+        || step.has(Phase::Predict)
+        || step.has(Phase::Validation) && !matches!(step.first_phase, Some(Phase::Setup | Phase::Between))
+}
+
+impl Choice {
+    /// The roles that a step takes over as it ends.
+    pub fn roles(&mut self, step: &Outline) -> Vec<TraceRole> {
+        self.steps += 1;
+        self.trains |= trains(step);
+        let mut roles = Vec::from_iter(step.has_failure.then_some(TraceRole::Oom));
+        if step.position.validation_batch.is_some() {
+            self.highest_in_batches = self.highest_in_batches.max(step.peak);
+            roles.extend(raise(&mut self.worst_evaluation, step.sure_peak).then_some(TraceRole::Evaluation));
+        } else if trains(step) || !self.trains && evaluates(step) {
+            self.highest_in_batches = self.highest_in_batches.max(step.peak);
+            self.add_batch(step, &mut roles);
+        } else if step.peak > self.highest_outside.max(self.highest_in_batches) {
+            self.highest_outside = step.peak;
+            roles.push(TraceRole::Outside);
+        }
+        // A device that holds nothing has nothing to show.
+        roles.retain(|role| step.peak > Bytes::ZERO || *role == TraceRole::Oom);
+        roles
+    }
+
+    fn add_batch(&mut self, step: &Outline, roles: &mut Vec<TraceRole>) {
+        let has_update = step.has(Phase::Optimizer) || !self.trains;
+        if self.batches == 0 {
+            roles.push(TraceRole::First);
+        } else {
+            let is_early = self.updates < STEADY_UPDATE && self.batches <= LAST_STEADY_STEP;
+            // Under accumulation, only the step with the update shows all that training needs.
+            if is_early && (has_update || !self.steady_has_update) {
+                self.steady_has_update = has_update;
+                roles.push(TraceRole::Steady);
+            }
+            roles.extend(raise(&mut self.worst, step.sure_peak).then_some(TraceRole::Worst));
+        }
+        self.batches += 1;
+        self.updates = self.updates.saturating_add(has_update.into());
+    }
+
+    pub fn peaks_outside_batches(&self) -> bool {
+        self.highest_outside > self.highest_in_batches
+    }
+
+    /// Whether a flush that is not urgent writes this trace.
+    pub fn is_due(&self, role: TraceRole, peak: Bytes) -> bool {
+        // Setup is the highest so far in every job, and is nearly always outdone by the first batch.
+        let may_be_outdone = role == TraceRole::Outside && self.batches == 0;
+        !may_be_outdone
+            && self.written[role as usize].is_none_or(|(steps, written)| {
+                self.steps >= steps.saturating_mul(REWRITE_AGE)
+                    || peak - written > Bytes(written.0 / NOTABLE_RISE)
+            })
+    }
+
+    pub fn mark_written(&mut self, role: TraceRole, peak: Bytes) {
+        self.written[role as usize] = Some((self.steps, peak));
+    }
+}

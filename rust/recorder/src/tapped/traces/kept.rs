@@ -1,0 +1,178 @@
+//! A step's log with all of its blocks, from the step's end until it becomes a row.
+//!
+//! The old blocks that outlive the step are not copied when it ends, since the next step may well take its
+//! place. They are found when the row is made: they are those that are still live, and those that have been
+//! released since.
+
+use std::sync::Arc;
+
+use memprof_format::tables::{TraceAction, TraceBlock, TraceEvent, TraceOwner, TraceRole, TraceRow};
+use memprof_format::{Bytes, Category, Device, Micros};
+use rustc_hash::FxHashMap;
+
+use super::log::{Entry, Life, StepLog};
+use crate::tapped::blocks::{Block, BlockKind, Blocks};
+use crate::tapped::census::Counted;
+use crate::tapped::owner::Tag;
+use crate::tapped::peaks::category;
+
+/// More old blocks than this are counted by kind, and lose their addresses. It leaves room for a model of
+/// 10,000 parameter tensors, each with a gradient and Adam's state.
+pub const MAX_LISTED_OLD: usize = if cfg!(test) { 8 } else { 50_000 };
+
+/// The old blocks that outlived the step.
+#[derive(Clone)]
+enum Lasting {
+    /// The device's live blocks have the others.
+    ReleasedSince(Vec<Life>),
+    Counted(Arc<[Counted]>),
+}
+
+#[derive(Clone)]
+pub struct KeptTrace {
+    log: Arc<StepLog>,
+    lasting: Lasting,
+}
+
+fn surviving((address, block): (usize, &Block)) -> Life {
+    Life { address, block: block.clone(), outlived_its_phase: true }
+}
+
+impl KeptTrace {
+    /// The young ones among `blocks` must be those that the step made.
+    pub fn new(mut log: StepLog, blocks: &Blocks) -> Self {
+        let horizon = log.horizon;
+        log.released
+            .extend(blocks.young_with_addresses().filter(|(_, block)| block.born <= horizon).map(surviving));
+        let lasting = if blocks.old_count() > MAX_LISTED_OLD {
+            Lasting::Counted(blocks.list_old().into())
+        } else {
+            Lasting::ReleasedSince(Vec::new())
+        };
+        Self { log: Arc::new(log), lasting }
+    }
+
+    pub fn peak(&self) -> Bytes {
+        self.log.outline.peak
+    }
+
+    /// A block has been released after the step's end.
+    #[inline]
+    pub fn release_later(&mut self, address: usize, block: &Block) {
+        if let Lasting::ReleasedSince(released) = &mut self.lasting
+            && block.born < self.log.opened
+        {
+            released.push(surviving((address, block)));
+        }
+    }
+
+    pub fn row(&self, device: Device, role: TraceRole, blocks: &Blocks) -> TraceRow {
+        let log = &*self.log;
+        let (mut lasting, mut counted) = (Vec::new(), log.unlisted.list());
+        match &self.lasting {
+            Lasting::ReleasedSince(released) => {
+                lasting.extend(blocks.all().filter(|(_, block)| block.born < log.opened).map(surviving));
+                lasting.extend_from_slice(released);
+            }
+            Lasting::Counted(kinds) => counted.extend_from_slice(kinds),
+        }
+        let mut lives: Vec<_> = lasting.iter().chain(&log.released).collect();
+        lives.sort_unstable_by_key(|life| life.block.born);
+        let mut owners = Owners::default();
+        let mut listed = Vec::with_capacity(lives.len() + counted.len());
+        for Life { address, block, outlived_its_phase } in &lives {
+            let category = category(&block.kind, block.born < log.opened, *outlived_its_phase);
+            listed.push(TraceBlock {
+                address: i64::try_from(*address).ok(),
+                ..owners.block(&block.kind, category)
+            });
+        }
+        for Counted { kind, count, averaged } in counted {
+            let category = category(&kind, true, true);
+            // An averaged kind has the tag of only one of its blocks.
+            let kind = BlockKind { tag: kind.tag.filter(|_| !averaged), ..kind };
+            listed.push(TraceBlock { count, averaged, ..owners.block(&kind, category) });
+        }
+        let started = log.entries.first().map_or(Micros(0), |entry| entry.time);
+        let mut elapsed = 0;
+        let events = log.entries.iter().map(|entry| {
+            // The clock can be set back, and a phase is timed before the events that waited for it.
+            elapsed = entry.time.0.saturating_sub(started.0).max(elapsed);
+            let block = lives.binary_search_by_key(&entry.born, |life| life.block.born).ok();
+            event(entry, device, elapsed, block.and_then(|index| index.try_into().ok()))
+        });
+        TraceRow {
+            device,
+            role,
+            step: log.outline.position.step,
+            validation_batch: log.outline.position.validation_batch,
+            peak_bytes: log.outline.peak,
+            time_us: started,
+            cut_events: log.cut_events,
+            sampled: log.outline.sampled,
+            events: events.collect(),
+            blocks: listed,
+            owners: owners.listed,
+            segments: log.segments.as_deref().map(<[_]>::to_vec),
+        }
+    }
+}
+
+fn event(entry: &Entry, device: Device, elapsed_us: i64, block: Option<i32>) -> TraceEvent {
+    let known = |figure: i64| (figure >= 0).then_some(figure);
+    let is_request = matches!(entry.action, TraceAction::Allocate | TraceAction::Fail);
+    let (requested, stream) = match device {
+        _ if !is_request => (None, None),
+        Device::Cpu => (Some(entry.size.0), None),
+        Device::Cuda(_) => {
+            // A size above the block's is of another request. A failure's own size is better than none.
+            let requested = known(entry.requested).filter(|requested| *requested <= entry.size.0);
+            (requested.or((entry.action == TraceAction::Fail).then_some(entry.size.0)), known(entry.stream))
+        }
+    };
+    TraceEvent {
+        action: entry.action,
+        elapsed_us,
+        phase: entry.phase,
+        block,
+        site: (entry.site.0 >= 0).then_some(entry.site),
+        requested_bytes: requested.map(Bytes),
+        stream,
+        total_bytes: entry.total,
+        reserved_bytes: known(entry.reserved.0).map(Bytes),
+    }
+}
+
+/// Each owner is listed once. A gradient has two blocks in a step: the last step's, and the new one.
+#[derive(Default)]
+struct Owners {
+    indices: FxHashMap<Tag, i32>,
+    listed: Vec<TraceOwner>,
+}
+
+impl Owners {
+    /// One block of `kind`, without an address.
+    fn block(&mut self, kind: &BlockKind, category: Category) -> TraceBlock {
+        let owner = kind.tag.as_ref().map(|tag| {
+            *self.indices.entry(tag.clone()).or_insert_with(|| {
+                let (name, module) = (tag.name.clone(), tag.module.clone());
+                self.listed.push(TraceOwner {
+                    name,
+                    module,
+                    shape: tag.shape.clone(),
+                    dtype: tag.dtype.clone(),
+                });
+                i32::try_from(self.listed.len() - 1).unwrap_or(i32::MAX)
+            })
+        });
+        TraceBlock {
+            address: None,
+            bytes: kind.size,
+            count: 1,
+            averaged: false,
+            site: kind.site.id,
+            category,
+            owner,
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Logs every event of the open step, and keeps the logs of a few steps until they are written.
+//!
+//! Nobody knows that a step is the worst until it ends, so each step is logged, into buffers that the
+//! next one reuses. Keeping a log takes no longer after a million old blocks than after a hundred: in a
+//! leak, every step is the worst so far.
+
+mod choice;
+mod kept;
+mod log;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use choice::Choice;
+use kept::KeptTrace;
+use log::StepLog;
+pub use log::{Logged, Stamp};
+use memprof_format::tables::{TraceAction, TraceRole, TraceRow, TraceSegment};
+use memprof_format::{Bytes, Device, Phase};
+
+use super::blocks::{Block, Blocks};
+use super::peaks::Level;
+use crate::timeline::Position;
+
+/// The most events and blocks that one flush takes of all traces. A frame of the journal has room for
+/// about twice as many.
+const MAX_FLUSHED_ENTRIES: usize = 2_000_000;
+
+#[derive(Default)]
+pub struct Traces {
+    /// Of the event that is being booked.
+    pub stamp: Stamp,
+    /// torch's reserve, as last seen.
+    pub reserved: Option<Bytes>,
+    /// The segments that the next step will start with.
+    pub segments: Option<Arc<[TraceSegment]>>,
+    open: StepLog,
+    choice: Choice,
+    /// The traces that are yet to be written. There is at most one for each role.
+    waiting: Vec<(TraceRole, KeptTrace)>,
+    is_urgent: bool,
+}
+
+impl Traces {
+    /// `event` is below the number of any block that the step will make.
+    pub fn open_step(&mut self, position: Position, event: i64) {
+        self.open.restart(position, event, self.segments.clone());
+    }
+
+    pub fn open_phase(&mut self, phase: Phase, level: Level) {
+        self.open.open_phase(phase, level.event);
+        self.log(Logged::bare(TraceAction::Phase), level);
+    }
+
+    /// `level` is the device's after the event.
+    #[inline]
+    pub fn log(&mut self, event: Logged, level: Level) {
+        self.open.push(event, level, self.stamp, self.reserved);
+    }
+
+    /// Called before the release itself is logged.
+    #[inline]
+    pub fn release(&mut self, address: usize, block: &Block) {
+        self.open.release(address, block);
+        for (_, trace) in &mut self.waiting {
+            trace.release_later(address, block);
+        }
+    }
+
+    /// Called before the step's blocks grow old.
+    pub fn end_step(&mut self, blocks: &Blocks) {
+        let roles = self.choice.roles(&self.open.outline);
+        let is_outdone = |role| role == TraceRole::Outside && !self.choice.peaks_outside_batches();
+        self.waiting.retain(|(role, _)| !roles.contains(role) && !is_outdone(*role));
+        if roles.is_empty() {
+            self.open.outline.has_failure = false;
+        } else {
+            let trace = KeptTrace::new(self.open.take(), blocks);
+            self.waiting.extend(roles.into_iter().map(|role| (role, trace.clone())));
+        }
+    }
+
+    /// The process may be about to end, so the next flush takes all that there is. That includes the open
+    /// step, if a request failed in it.
+    pub fn hurry(&mut self) {
+        self.is_urgent = true;
+    }
+
+    pub fn take_rows(&mut self, device: Device, blocks: &Blocks, rows: &mut Vec<TraceRow>) {
+        let is_urgent = std::mem::take(&mut self.is_urgent);
+        if is_urgent && self.open.outline.has_failure {
+            self.waiting.retain(|(role, _)| *role != TraceRole::Oom);
+            self.waiting.push((TraceRole::Oom, KeptTrace::new(self.open.clone(), blocks)));
+        }
+        self.waiting.sort_by_key(|(role, _)| *role != TraceRole::Oom);
+        self.waiting.retain(|(role, trace)| {
+            let taken: usize = rows.iter().map(|row| row.events.len() + row.blocks.len()).sum();
+            let is_due =
+                taken < MAX_FLUSHED_ENTRIES && (is_urgent || self.choice.is_due(*role, trace.peak()));
+            if is_due {
+                self.choice.mark_written(*role, trace.peak());
+                rows.push(trace.row(device, *role, blocks));
+            }
+            !is_due
+        });
+    }
+}
