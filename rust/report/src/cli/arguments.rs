@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use memprof_format::Device;
 
+use super::export::ExportArguments;
 use crate::check::{Limit, Trigger};
 
 /// Reports on the memory that a PyTorch Lightning job used.
@@ -66,6 +67,12 @@ Examples:
 GB is 1000^3 bytes. GiB and G are 1024^3. A run never passes if a rank is missing, did not finish \
 or has no exact peak. The exit code is 0 for a pass, 1 for a failure, and 2 for bad usage or nothing readable.")]
     Check(CheckArguments),
+    /// Write one step's trace for Perfetto, or for torch's memory_viz
+    #[command(after_help = "\
+Examples:
+  lightning-memprof export logs/ --format perfetto --output step.pftrace
+  lightning-memprof export logs/ --format snapshot --output step.pickle --trace steady --rank 3")]
+    Export(ExportArguments),
     /// Explain a finding's code, or list the codes
     Explain {
         /// A code that `merge` printed, such as leak

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod choice;
+mod export;
 pub(crate) mod in_job;
 mod terminal;
 
@@ -36,6 +37,8 @@ enum CommandError {
     NoDevice { rank: Rank, wanted: String, known: String },
     #[error("rank {rank} of run {run} measured no memory on {device}, so there is nothing to compare.")]
     NoPeak { run: String, rank: Rank, device: Device },
+    #[error("rank {rank} has no trace of {device} to export: {reason}.")]
+    NoTrace { rank: Rank, device: Device, reason: String },
     #[error(
         "B is run {run}, and {folder} has no run before it to be A. Give two folders, or choose the runs \
          with --run-a and --run-b; `list` shows their ids."
@@ -76,6 +79,7 @@ fn run(command: Command) -> Result<u8, CommandError> {
         Command::Traffic(which) => show_device(&which, render::traffic)?,
         Command::Diff(which) => compare(&which)?,
         Command::Check(arguments) => return gate(arguments),
+        Command::Export(arguments) => export::export(&arguments)?,
         Command::Explain { code: None } => terminal::show(&render::codes())?,
         Command::Explain { code: Some(code) } => {
             let page = check::trigger::code(&code).map(diagnoses::page);

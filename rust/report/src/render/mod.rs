@@ -1,10 +1,12 @@
-//! Turns a report into text, JSON or a web page. Only the page reads more than the report holds.
+//! Turns a report into text, JSON or a web page. Only the page and the traces read more than the report
+//! holds.
 
 mod check;
 mod diff;
 mod explain;
 mod html;
 mod text;
+pub(crate) mod traces;
 
 pub(crate) use check::check;
 pub(crate) use diff::diff;
