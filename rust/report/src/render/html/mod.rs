@@ -11,6 +11,7 @@ mod ranks;
 mod series;
 mod summary;
 mod timeline;
+mod trace;
 
 use memprof_format::Rank;
 use serde_json::{Value, json};
@@ -23,13 +24,15 @@ const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 
                       base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'";
 const STYLE: &str = include_str!("assets/page.css");
 /// They share one scope. Only the last does anything when it loads.
-const SCRIPTS: [&str; 9] = [
+const SCRIPTS: [&str; 11] = [
     include_str!("assets/dom.js"),
     include_str!("assets/chart.js"),
     include_str!("assets/summary.js"),
     include_str!("assets/timeline.js"),
     include_str!("assets/heat.js"),
     include_str!("assets/peak.js"),
+    include_str!("assets/lives.js"),
+    include_str!("assets/step.js"),
     include_str!("assets/source.js"),
     include_str!("assets/machine.js"),
     include_str!("assets/page.js"),

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::parts::{PackedPart, PackedParts};
 use super::series::StepSeries;
 use super::timeline::{self, MAX_STAGES, StageKey};
+use super::trace::{self, TraceShare};
 use super::{detail, icicle};
 use crate::merge::{MergedRun, Progress};
 use crate::model::{RankReport, Report};
@@ -25,6 +26,8 @@ const FINE_RANKS: usize = 4;
 const FINE_BUCKETS: usize = 4096;
 const SHARED_BUCKETS: usize = 48 * 1024;
 const LEAST_BUCKETS: usize = 32;
+/// The first rank gets all traces of a stage, and this many after it get one.
+const RANKS_WITH_ONE_TRACE: usize = 7;
 const MAX_HEAT_CELLS: usize = 128 * 1024;
 const MAX_HEAT_COLUMNS: usize = 256;
 
@@ -52,8 +55,13 @@ pub fn read(recording: &MergedRun, first: Option<Rank>, progress: &Progress) -> 
     let mut heat = BTreeMap::<StageKey, BTreeMap<Rank, StepSeries>>::new();
     let coarse = (SHARED_BUCKETS / order.len()).clamp(LEAST_BUCKETS, FINE_BUCKETS);
     let buckets = iter::repeat_n(FINE_BUCKETS, FINE_RANKS).chain(iter::repeat(coarse));
-    for some in order.iter().zip(buckets).collect::<Vec<_>>().chunks(RANKS_AT_ONCE) {
-        let read = some.par_iter().map(|(rank, buckets)| (rank.rank, of_rank(recording, rank, *buckets)));
+    let shares = iter::once(TraceShare::All)
+        .chain(iter::repeat_n(TraceShare::One, RANKS_WITH_ONE_TRACE))
+        .chain(iter::repeat(TraceShare::None));
+    for some in order.iter().zip(buckets).zip(shares).collect::<Vec<_>>().chunks(RANKS_AT_ONCE) {
+        let read = some
+            .par_iter()
+            .map(|((rank, buckets), share)| (rank.rank, of_rank(recording, rank, *buckets, *share)));
         for (rank, mut read) in read.inspect(|_| progress.advance()).collect::<Vec<_>>() {
             for (pointer, part) in read.parts {
                 if let Some(slot) = read.figures.pointer_mut(&pointer) {
@@ -93,7 +101,7 @@ fn by_interest(report: &Report, first: Option<Rank>) -> Vec<&RankReport> {
     order
 }
 
-fn of_rank(recording: &MergedRun, rank: &RankReport, buckets: usize) -> RankDetail {
+fn of_rank(recording: &MergedRun, rank: &RankReport, buckets: usize, share: TraceShare) -> RankDetail {
     let source = &recording.report.source;
     let reader = recording.reader(rank.rank);
     let mut stages = timeline::read(rank, &reader, buckets.max(MAX_HEAT_COLUMNS));
@@ -115,6 +123,7 @@ fn of_rank(recording: &MergedRun, rank: &RankReport, buckets: usize) -> RankDeta
             ("blocks", detail::blocks(device)),
             ("lines", detail::lines(device, source)),
             ("movement", detail::movement(device, source)),
+            ("traces", trace::of_device(&reader, (rank, device), share, source).unwrap_or_default()),
         ];
         parts.extend(own.map(|(name, part)| (format!("/devices/{index}/{name}"), part)));
     }
@@ -130,7 +139,8 @@ fn of_rank(recording: &MergedRun, rank: &RankReport, buckets: usize) -> RankDeta
     }
 }
 
-/// Each part's slot is null until it has a number, and stays so if it was not measured.
+/// Each part's slot is null until it has a number, and stays so if it was not measured. Traces are
+/// read for a few ranks only, so theirs starts as left out.
 fn figures(rank: &RankReport) -> Value {
     let devices = rank.devices.iter().map(|device| {
         let peak = device.peak.as_ref().map(|peak| {
@@ -144,6 +154,7 @@ fn figures(rank: &RankReport) -> Value {
             "device": device.device, "uuid": device.uuid, "reason": device.reason, "peak": peak,
             "ledger": device.ledger, "allocator": device.allocator,
             "timeline": null, "icicles": null, "blocks": null, "lines": null, "movement": null,
+            "traces": "omitted",
         })
     });
     json!({

@@ -8,12 +8,13 @@ const OMITTED = "omitted";
 
 const slots = (each) => [
   each.host_timeline, each.host_memory,
-  ...each.devices.flatMap(({ timeline, icicles, blocks, lines, movement }) => [timeline, icicles, blocks, lines, movement]),
+  ...each.devices.flatMap(({ timeline, icicles, blocks, lines, movement, traces }) => [timeline, icicles, blocks, lines, movement, traces]),
 ];
 
 const state = {
   rank: job.first, device: 0, segment: null,
   heat: "peak", tree: "module", calls: false, traffic: "line", allBlocks: false,
+  trace: null, colours: "category",
   memory: { zoom: null, hidden: new Set() },
   host: { zoom: null, hidden: new Set(["shm", "cgroup"]) },
 };
@@ -38,6 +39,7 @@ const SECTIONS = [
   { id: "ranks", short: "Ranks", title: "Ranks by step", draw: heatSection, uses: ["segment", "heat"] },
   { id: "ledger", short: "Ledger", title: "From tensors to nvidia-smi", draw: ledgerSection, of: ofDevice, uses: [] },
   { id: "peak", short: "Peak", title: "What holds the peak", draw: peakSection, of: ofDevice, uses: ["tree", "allBlocks"] },
+  { id: "step", short: "Step", title: "Inside one step", draw: stepSection, of: ofDevice, uses: ["trace", "colours"] },
   { id: "source", short: "Source", title: "Source", draw: sourceSection, of: ofDevice, uses: ["calls"] },
   { id: "traffic", short: "Traffic", title: "Copies and traffic", draw: movementSection, of: ofDevice, uses: ["traffic"] },
   { id: "host", short: "Host", title: "Host memory", draw: hostSection, of: () => [ofRank(), rank().host].filter(Boolean).join(", "), uses: ["segment"] },

@@ -1,0 +1,157 @@
+"""The page's picture of one step, in a real browser."""
+
+import shutil
+
+import browser as browsing
+import planted
+import pytest
+import torch
+import traces
+from product import TESTS, cli, device, line_of, merge
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with browsing.chromium() as browser:
+        yield browser
+
+
+def page_of(folder):
+    cli("merge", folder, "--output", folder / "report.html")
+    return folder / "report.html"
+
+
+@pytest.fixture(scope="module")
+def layered(tmp_path_factory):
+    return page_of(traces.fit(tmp_path_factory.mktemp("layered")))
+
+
+def point(page, x, share):
+    """Moves to `x` on the page, at that share of the picture's height."""
+    box = page.locator("#step canvas").bounding_box()
+    page.mouse.move(x, box["y"] + box["height"] * (1 - share))
+
+
+def peak_x(page):
+    page.locator("#step canvas").scroll_into_view_if_needed()
+    box = page.locator("#step .mark").first.bounding_box()
+    return box["x"] + box["width"] / 2
+
+
+def test_it_opens_on_the_peak_and_names_the_block_under_the_pointer(browser, layered):
+    peak = device(merge(layered.parent))["peak"]
+    with browsing.visit(browser, layered) as page:
+        assert (
+            page.inner_text("#step [aria-pressed=true]")
+            == f"step {traces.WORST_STEP} (worst after the first)"
+        )
+        spelled = page.evaluate("size", peak["bytes"])
+        assert page.text_content("#step .strong") == f"peak: {spelled}"
+        assert page.inner_text("#step h3").endswith(f"in forward: {spelled}")
+        assert {"forward", "backward", "optimizer"} <= set(
+            page.locator("#step .phase text").all_text_contents()
+        )
+        rows = page.evaluate(
+            "() => { const lives = livesOf(part(device().traces).traces[0]);"
+            "return liveAt(lives, lives.highest).map((row) => [row.origin.category, row.bytes]) }"
+        )
+        sums = {name: sum(size for category, size in rows if category == name) for name, _ in rows}
+        assert sums == peak["by_category"]
+
+        point(page, peak_x(page), 0.7)
+        tip = page.inner_text("#tip")
+        assert "24.0 MiB of temporaries" in tip
+        assert f"traces.py:{line_of(traces.__file__, 'worst step')}" in tip
+        assert "Made in forward, released in forward." in tip
+        point(page, peak_x(page), 0.004)
+        assert "Made earlier, and still live at the end." in page.inner_text("#tip")
+
+
+def test_an_instant_a_zoom_a_colouring_and_a_step_can_be_chosen(browser, layered):
+    steady = traces.by_role(layered.parent)["steady"]
+    with browsing.visit(browser, layered) as page:
+        x = peak_x(page)
+        point(page, x - 60, 0.5)
+        page.mouse.down()
+        point(page, x + 60, 0.5)
+        page.mouse.up()
+        assert (
+            0 < int(page.get_attribute("#step input", "min")) < int(page.get_attribute("#step input", "max"))
+        )
+        page.click("text=Show the whole step")
+        assert page.get_attribute("#step input", "min") == "0"
+
+        page.click("#step >> text=by module")
+        assert "blocks.3" in page.locator("#step .legend span").all_inner_texts()
+        page.click("text=step 2 (steady)")
+        box = page.locator("#step canvas").bounding_box()
+        at = len(steady["events"]) // 3
+        page.mouse.click(box["x"] + box["width"] * (at + 0.5) / len(steady["events"]), box["y"] + 20)
+        for instant in (at, at + 1):
+            event = steady["events"][instant]
+            assert page.inner_text("#step h3").startswith(f"Live after event {instant},")
+            assert page.inner_text("#step h3").endswith(
+                f"{event['phase']}: {page.evaluate('size', event['total_bytes'])}"
+            )
+            page.press("#step input", "ArrowRight")
+
+
+def test_it_fits_a_dark_phone(browser, layered):
+    with browsing.visit(
+        browser, layered, viewport={"width": 380, "height": 800}, color_scheme="dark"
+    ) as page:
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        point(page, peak_x(page), 0.7)
+        assert "24.0 MiB" in page.inner_text("#tip")
+
+
+def test_a_failure_is_marked_and_users_text_stays_text(browser, tmp_path):
+    model = traces.Starved()
+    model.add_module(MARKUP, torch.nn.Linear(2048, 2048, bias=False))
+    with pytest.raises(RuntimeError, match="memory"):
+        traces.fit(tmp_path, model)
+    with browsing.visit(browser, page_of(tmp_path)) as page:
+        assert "a request for 1024.00 TiB failed" in page.locator("#step .strong").all_text_contents()
+        page.click("#step >> text=by module")
+        assert MARKUP in page.inner_text("#step .legend")
+        point(page, peak_x(page) - 100, 0.4)
+        assert f"tensor: {MARKUP}.weight float32[2048, 2048]" in page.inner_text("#tip")
+
+
+def test_a_step_too_long_for_its_trace_is_cut_and_drawn_quickly(browser, tmp_path):
+    class Busy(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            for _ in range(2):
+                held = [torch.empty(64) for _ in range(110_000)]
+                held.clear()
+            planted.spike(64)
+            return super().training_step(batch, batch_idx)
+
+    planted.trainer(tmp_path).fit(Busy(), planted.loader(1))
+    file = page_of(tmp_path)
+    assert file.stat().st_size < 1_000_000
+    with browsing.visit(browser, file) as page:
+        said = page.inner_text("#step .left-out")
+        assert said.startswith("The trace was cut after 400,000 events, and lacks the last 40,0")
+        assert said.endswith("The whole step peaked at 64.0 MiB.")
+        assert page.text_content("#step .strong") == "highest before the cut: 26.9 MiB"
+        assert "110,000" in page.inner_text("#step tbody tr")
+        redraw = "() => { const start = performance.now(); update({ trace: null }); return performance.now() - start }"
+        milliseconds = min(page.evaluate(redraw) for _ in range(5))
+        print(f"a redraw of 220,000 blocks takes {milliseconds:.0f} ms")
+        assert milliseconds < 250
+
+
+def test_what_is_missing_is_said(browser, layered, tmp_path):
+    old = shutil.copytree(TESTS / "fixtures/format-1", tmp_path / "old")
+    damaged = shutil.copytree(layered.parent, tmp_path / "damaged")
+    traces.rewrite(damaged, lambda trace: trace["role"] == "worst" and trace["blocks"].clear())
+    for folder, said, pictures in (
+        (old, "by a release without traces", 0),
+        (damaged, "worst trace is damaged", 1),
+    ):
+        with browsing.visit(browser, page_of(folder)) as page:
+            assert said in page.inner_text("#step")
+            assert page.locator("#step canvas").count() == pictures
