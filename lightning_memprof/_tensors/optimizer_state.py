@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import torch
 
+from lightning_memprof._internals import containers
 from lightning_memprof._tensors import storages
 from lightning_memprof._tensors.tags import Named
 
@@ -30,7 +30,7 @@ class OptimizerState:
             added = len(table) - self._lengths.get(id(table), 0)
             self._lengths[id(table)] = len(table)
             if added > 0:
-                yield from self._named(optimizer, list(islice(reversed(dict.items(table)), added))[::-1])
+                yield from self._named(optimizer, containers.last_items(table, added)[::-1])
 
     def of(self, parameters: Sequence[torch.Tensor]) -> Iterator[Named]:
         for optimizer, table in self._tables():
@@ -39,7 +39,7 @@ class OptimizerState:
     def _tables(self) -> Iterator[tuple[str, dict[Any, Any]]]:
         for optimizer in self._optimizers():
             # Wrappers such as ZeroRedundancyOptimizer keep the state in an optimizer inside them.
-            for candidate in (optimizer, *vars(optimizer).values()):
+            for candidate in (optimizer, *vars(optimizer).copy().values()):
                 if isinstance(candidate, torch.optim.Optimizer) and isinstance(
                     table := vars(candidate).get("state"), dict
                 ):
@@ -48,6 +48,6 @@ class OptimizerState:
     def _named(self, optimizer: str, entries: Iterable[tuple[Any, Any]]) -> Iterator[Named]:
         for parameter, state in entries:
             name, path = self.parameters.get(id(parameter), ("<parameter>", None))
-            for key, value in list(state.items()) if isinstance(state, dict) else [("state", state)]:
+            for key, value in containers.items(state) if isinstance(state, dict) else [("state", state)]:
                 for found, tensor in storages.tensors_in(value, f"{optimizer}.{name}.{key}", objects=False):
                     yield tensor, found, path

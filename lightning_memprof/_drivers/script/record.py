@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, cast, get_args
 
-from lightning_memprof._options import Options
+from lightning_memprof import _faults
+from lightning_memprof._core import script_run
+from lightning_memprof._options import Code, CodeOverrides, Options, code_overrides
 from lightning_memprof._vocabulary import Phase
 
 if TYPE_CHECKING:
     from lightning_memprof._drivers.script.driver import ScriptDriver
+    from lightning_memprof._drivers.script.session import Session
 
 
 def _driver() -> ScriptDriver | None:
+    if script_run.current is None:
+        return None
     from lightning_memprof._drivers.script import session
 
     return None if (running := session.current()) is None else running.driver()
@@ -40,28 +47,47 @@ class Recording:
         return block
 
 
-def record(dirpath: str | os.PathLike[str] = ".") -> AbstractContextManager[Recording]:
+def record(
+    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = (), library_code: Code = ()
+) -> AbstractContextManager[Recording]:
     """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
 
-    Inside another `record()`, or under the `run` command, it is part of that recording.
+    Inside another `record()`, or under the `run` command, it is part of that recording. The other
+    arguments are those of `MemProfCallback`.
     """
-    return _record(Options.checked(dirpath, False, True, False).dirpath or ".")
+    return _record(
+        Options.checked(dirpath, False, True, False).dirpath or ".", code_overrides(own_code, library_code)
+    )
 
 
 @contextmanager
-def _record(root: str) -> Iterator[Recording]:
+def _record(root: str, code: CodeOverrides) -> Iterator[Recording]:
     # Under the `run` command, this import is what starts the recording.
     import torch  # noqa: F401
 
-    from lightning_memprof._drivers.script.session import Session, current
-
-    if (outer := current()) is not None and outer.is_ours():
+    is_nested = script_run.current is not None and script_run.current.is_ours()
+    if is_nested or (session := _begin(root, code)) is None:
         yield Recording()
         return
-    session = Session(root)
+    # A daemon thread never leaves its `with` statement.
+    at_exit = functools.partial(session.close, SystemExit("Python ended while record() was open"))
+    atexit.register(at_exit)
     try:
         yield Recording()
     except BaseException as exception:
         session.close(exception)
         raise
-    session.close(None)
+    else:
+        session.close(None)
+    finally:
+        atexit.unregister(at_exit)
+
+
+def _begin(root: str, code: CodeOverrides) -> Session | None:
+    try:
+        from lightning_memprof._drivers.script.session import Session
+
+        return Session(root, code)
+    except BaseException as error:
+        _faults.warn_stopped(error)
+        return None

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use memprof_format::tables::{NoteRow, SegmentRow};
 use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
-use memprof_tap::{Event, Interpreter, Sink, Subscription};
+use memprof_tap::{Event, Interpreter, Sink, Subscription, reserve};
 
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, host, nvml};
 use crate::source::SourceReader;
 use crate::warnings::{PATIENCE, Stopwatch, Warnings};
-use crate::{Engine, Rules, writer};
+use crate::{Cell, CodeOverride, Engine, Rules, writer};
 
 /// How long the job is made to wait for a sample, for a flush, and for the final seal.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,8 +32,8 @@ pub struct Config {
     pub tap_cuda: bool,
     pub tap_transfers: bool,
     pub nvml: NvmlConfig,
-    /// Source that is in no file, as a notebook's is: each name and its text.
-    pub cells: Vec<(String, String)>,
+    pub cells: Vec<Cell>,
+    pub code_overrides: Vec<CodeOverride>,
 }
 
 /// Why a recording stopped. What had been written until then stays readable.
@@ -43,6 +43,8 @@ pub enum Fault {
     Write(Arc<memprof_format::Error>),
     #[error("could not start a thread: {0}")]
     Thread(Arc<std::io::Error>),
+    #[error("the process is so near its limit on memory that there is none left to record with")]
+    OutOfMemory,
     #[error("{} did not answer for {} s", .0.display(), PATIENCE.as_secs())]
     Silent(PathBuf),
     #[error(
@@ -92,6 +94,9 @@ impl Shared {
         self.check()?;
         let mut engine = self.engine.lock()?;
         // The fault is set before the lock is released, so nobody sees a half-changed engine.
+        if !reserve::is_sufficient() {
+            self.fail(Fault::OutOfMemory);
+        }
         self.check()?;
         catch_panic(|| action(&mut engine))
             .map_err(|panic| self.fault.get_or_init(|| Fault::Panicked(panic)).clone())
@@ -141,6 +146,9 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn start(config: Config) -> Result<Self, Fault> {
+        if !reserve::set_aside() {
+            return Err(Fault::OutOfMemory);
+        }
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
         let shared = Arc::new(Shared {
             engine: Mutex::new(engine),
@@ -150,7 +158,8 @@ impl Recorder {
             disk: Stopwatch::default(),
             nvml: Stopwatch::default(),
         });
-        let (source, folder) = (SourceReader::new(config.cells), config.run_folder.clone());
+        let (source, folder) =
+            (SourceReader::new(config.cells, config.code_overrides), config.run_folder.clone());
         // Even making the folder can hang, on a mount whose server has gone.
         let (created, creation) = mpsc::channel();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
@@ -279,6 +288,9 @@ fn spawn<T: Send + 'static>(
     shared: &Arc<Shared>,
     work: impl FnOnce(&Shared, &mpsc::Receiver<T>) + Send + 'static,
 ) -> Result<Sender<T>, Fault> {
+    if !reserve::has_room_for_a_thread() {
+        return Err(Fault::OutOfMemory);
+    }
     let (shared, (sender, receiver)) = (Arc::clone(shared), mpsc::channel());
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
         if let Err(panic) = catch_panic(|| work(&shared, &receiver)) {

@@ -90,4 +90,5 @@ tables! {
     scaling: ScalingRow,
     settings: SettingsRow,
     traces: TraceRow,
+    files: FileRow,
 }

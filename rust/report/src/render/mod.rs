@@ -5,6 +5,7 @@ mod check;
 mod diff;
 mod explain;
 mod html;
+mod module_tree;
 mod text;
 pub(crate) mod traces;
 
