@@ -138,7 +138,7 @@ def test_a_step_too_long_for_its_trace_is_cut_and_drawn_quickly(browser, tmp_pat
         assert said.endswith("The whole step peaked at 64.0 MiB.")
         assert page.text_content("#step .strong") == "highest before the cut: 26.9 MiB"
         assert "110,000" in page.inner_text("#step tbody tr")
-        redraw = "() => { const start = performance.now(); update({ trace: null }); return performance.now() - start }"
+        redraw = "() => { const at = Date.now(); update({ trace: null }); return Date.now() - at }"
         milliseconds = min(page.evaluate(redraw) for _ in range(5))
         print(f"a redraw of 220,000 blocks takes {milliseconds:.0f} ms")
         assert milliseconds < 250

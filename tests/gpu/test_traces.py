@@ -1,4 +1,4 @@
-"""GPT-2's traces: their events against torch's history, their peak, and their size. `-s` prints the figures."""
+"""GPT-2's traces: their events against torch's history, their peak and size. `-s` prints the figures."""
 
 import os
 import pickle
@@ -29,7 +29,7 @@ def test_gpt2(tmp_path):
     for role, trace in kept.items():
         requests = [event for event in trace["events"] if event["action"] == "allocate"]
         print(
-            f"{role}: step {trace['step']}, {len(trace['events']):,} events, {len(trace['blocks']):,} blocks, "
+            f"{role}: step {trace['step']}, {len(trace['events']):,} events, "
             f"peak {trace['peak_bytes']:,}, {trace['segments'] and len(trace['segments'])} segments; of "
             f"{len(requests):,} requests, {sum(event['stream'] is not None for event in requests):,} have a "
             f"stream and {sum(event['requested_bytes'] is not None for event in requests):,} a size"

@@ -73,7 +73,7 @@ pub fn export(arguments: &ExportArguments) -> Result<(), CommandError> {
     let mut caveats = traces::caveats(&trace);
     match arguments.format {
         ExportFormat::Perfetto => {
-            fs::write(output, traces::perfetto(&trace, &descriptions, &title)).map_err(unwritable)?
+            fs::write(output, traces::perfetto(&trace, &descriptions, &title)).map_err(unwritable)?;
         }
         ExportFormat::Snapshot => {
             let file = BufWriter::new(File::create(output).map_err(unwritable)?);

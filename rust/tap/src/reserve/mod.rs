@@ -50,7 +50,13 @@ fn need() -> usize {
 /// Whether the reserve covers one more piece of bounded work. It is filled up if it must be and can be.
 #[inline]
 pub fn is_sufficient() -> bool {
-    let need = need();
+    covers(0)
+}
+
+/// As [`is_sufficient`], for work that needs `extra` bytes more than that.
+#[inline]
+pub fn covers(extra: usize) -> bool {
+    let need = need() + extra;
     !system::MAPS_MEMORY || pool::free() >= need || pool::grow_to(need + SPARE) || pool::grow_to(need)
 }
 

@@ -56,6 +56,15 @@ impl KeptTrace {
         self.log.outline.peak
     }
 
+    /// About how many events and blocks its row will have.
+    pub fn entries(&self, blocks: &Blocks) -> usize {
+        let lasting = match &self.lasting {
+            Lasting::ReleasedSince(released) => released.len() + blocks.old_count().min(MAX_LISTED_OLD),
+            Lasting::Counted(kinds) => kinds.len(),
+        };
+        self.log.entries.len() + self.log.released.len() + lasting
+    }
+
     /// A block has been released after the step's end.
     #[inline]
     pub fn release_later(&mut self, address: usize, block: &Block) {

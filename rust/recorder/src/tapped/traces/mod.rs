@@ -18,6 +18,7 @@ use log::StepLog;
 pub use log::{Logged, Stamp};
 use memprof_format::tables::{TraceAction, TraceRole, TraceRow, TraceSegment};
 use memprof_format::{Bytes, Device, Phase};
+use memprof_tap::reserve;
 
 use super::blocks::{Block, Blocks};
 use super::peaks::Level;
@@ -26,6 +27,8 @@ use crate::timeline::Position;
 /// The most events and blocks that one flush takes of all traces. A frame of the journal has room for
 /// about twice as many.
 const MAX_FLUSHED_ENTRIES: usize = 2_000_000;
+/// An entry is copied several times on its way to the journal, and an allocation that fails would abort the job.
+const BYTES_TO_WRITE_AN_ENTRY: usize = 400;
 
 #[derive(Default)]
 pub struct Traces {
@@ -96,8 +99,9 @@ impl Traces {
         self.waiting.sort_by_key(|(role, _)| *role != TraceRole::Oom);
         self.waiting.retain(|(role, trace)| {
             let taken: usize = rows.iter().map(|row| row.events.len() + row.blocks.len()).sum();
-            let is_due =
-                taken < MAX_FLUSHED_ENTRIES && (is_urgent || self.choice.is_due(*role, trace.peak()));
+            let is_due = (is_urgent || self.choice.is_due(*role, trace.peak()))
+                && taken < MAX_FLUSHED_ENTRIES
+                && reserve::covers((taken + trace.entries(blocks)) * BYTES_TO_WRITE_AN_ENTRY);
             if is_due {
                 self.choice.mark_written(*role, trace.peak());
                 rows.push(trace.row(device, *role, blocks));

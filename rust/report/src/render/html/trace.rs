@@ -12,7 +12,7 @@ use crate::read::{SiteIndex, Trace};
 use crate::render::traces::{self, BlockDescription, Descriptions, Span};
 use crate::words;
 
-/// Of a block's stack, the innermost.
+/// Of a block's stack, the innermost. The user's own line is shown however deep it is.
 const MAX_LINES: usize = 6;
 /// In columns, of a line's source text.
 const MAX_TEXT_WIDTH: usize = 100;
@@ -103,7 +103,7 @@ fn columns(trace: &Trace, descriptions: &Descriptions, source: &SourceText) -> V
     lines.sort_unstable_by_key(|(number, _)| *number);
     let lines = lines.into_iter().map(|(_, line)| {
         let text = words::shorten(&words::source(&line.place(), source), MAX_TEXT_WIDTH);
-        json!({"place": words::place(&line.place()), "text": text})
+        json!({"place": words::place(&line.place()), "text": text, "own": line.file.is_own()})
     });
     json!({
         "title": traces::title(trace), "role": trace.row.role, "caveats": traces::caveats(trace),
@@ -139,9 +139,12 @@ fn origin<'a>(
     description: &'a BlockDescription,
     lines: &mut BTreeMap<(&'a str, i32), (usize, &'a StackLine)>,
 ) -> Value {
-    let stack = description.stack.iter().take(MAX_LINES).map(|line| {
+    let own = description.stack.iter().position(|line| line.file.is_own());
+    let shown =
+        description.stack.iter().enumerate().filter(|(depth, _)| *depth < MAX_LINES || Some(*depth) == own);
+    let stack = shown.map(|(_, line)| line).map(|line| {
         let next = lines.len();
-        lines.entry((&line.file, line.line)).or_insert((next, line)).0
+        lines.entry((&*line.file, line.line)).or_insert((next, line)).0
     });
     json!({
         "place": words::place(&description.place), "stack": stack.collect::<Value>(), "category": description.category,

@@ -1,7 +1,5 @@
 //! What the page and both exports say of a trace's block.
 
-use std::sync::Arc;
-
 use memprof_format::Category;
 use memprof_format::tables::TraceBlock;
 
@@ -16,7 +14,7 @@ pub struct BlockDescription {
     pub stack: Vec<StackLine>,
     pub category: Category,
     /// Its tensor's module, or else the one that was being called.
-    pub module: Arc<str>,
+    pub module: String,
     /// All else that is known of it, as names and values. Every output shows each of them.
     pub facts: Vec<(&'static str, String)>,
 }
@@ -24,15 +22,14 @@ pub struct BlockDescription {
 /// It depends only on the block's site, category and owner, so such blocks share one.
 fn describe(trace: &Trace, block: &TraceBlock, sites: &SiteIndex) -> BlockDescription {
     let (site, owner) = (sites.site(block.site), trace.owner(block));
-    let module =
-        owner.and_then(|owner| owner.module.as_deref()).map_or_else(|| site.module.clone(), Arc::from);
+    let module = words::module(owner.and_then(|owner| owner.module.as_deref()).unwrap_or(&site.module));
     let tensor = owner.map(|owner| match &owner.shape {
         Some(shape) => {
             format!("{} {}[{}]", owner.name, owner.dtype.as_deref().unwrap_or(""), words::list(shape))
         }
         None => owner.name.clone(),
     });
-    let facts = [("tensor", tensor), ("module", (!module.is_empty()).then(|| module.to_string()))];
+    let facts = [("tensor", tensor), ("module", (!module.is_empty()).then(|| module.clone()))];
     BlockDescription {
         place: site.place.clone(),
         stack: sites.stack(block.site),

@@ -118,8 +118,9 @@ function liveAt(lives, instant) {
   const rows = new Map();
   lives.origins.forEach((origin, index) => {
     if (!blocks[index]) return;
-    const key = `${origin.category} ${origin.stack[0]} ${origin.place}`;
-    const row = rows.get(key) ?? rows.set(key, { origin, bytes: 0, blocks: 0 }).get(key);
+    const own = origin.stack.find((line) => lives.lines[line].own);
+    const key = `${origin.category} ${origin.stack[0]} ${own} ${origin.place}`;
+    const row = rows.get(key) ?? rows.set(key, { origin, own, bytes: 0, blocks: 0 }).get(key);
     row.bytes += bytes[index];
     row.blocks += blocks[index];
   });

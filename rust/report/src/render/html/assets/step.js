@@ -180,9 +180,11 @@ function liveTable(lives, instant) {
   const [rows, total, unexplained] = [liveAt(lives, instant), lives.totals[instant], lives.unexplained[instant]];
   const rest = rows.splice(LIVE_ROWS);
   const figure = (bytes) => metered(size(bytes), bytes / total);
-  const row = ({ origin, bytes, blocks }) => {
+  const row = ({ origin, own, bytes, blocks }) => {
     const line = lives.lines[origin.stack[0]];
-    return [figure(bytes), number(blocks), [swatch(origin.category), spaced(origin.category)], placeAndText(line?.place === origin.place ? line : origin)];
+    const caller = own != null && lives.lines[own].place !== origin.place && el("span", { class: "place" }, `from ${lives.lines[own].place}`);
+    const [place, text] = placeAndText(line?.place === origin.place ? line : origin);
+    return [figure(bytes), number(blocks), [swatch(origin.category), spaced(origin.category)], [place, caller, text || null]];
   };
   const restOf = (key) => sum(rest.map((each) => each[key]));
   return [
