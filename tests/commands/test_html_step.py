@@ -53,6 +53,7 @@ def test_it_opens_on_the_peak_and_names_the_block_under_the_pointer(browser, lay
         assert {"forward", "backward", "optimizer"} <= set(
             page.locator("#step .phase text").all_text_contents()
         )
+        assert "torch.empty(24 * MIB" in page.inner_text("#step tbody tr")
         rows = page.evaluate(
             "() => { const lives = livesOf(part(device().traces).traces[0]);"
             "return liveAt(lives, lives.highest).map((row) => [row.origin.category, row.bytes]) }"

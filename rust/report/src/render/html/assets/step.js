@@ -182,9 +182,9 @@ function liveTable(lives, instant) {
   const figure = (bytes) => metered(size(bytes), bytes / total);
   const row = ({ origin, own, bytes, blocks }) => {
     const line = lives.lines[origin.stack[0]];
-    const caller = own != null && lives.lines[own].place !== origin.place && el("span", { class: "place" }, `from ${lives.lines[own].place}`);
-    const [place, text] = placeAndText(line?.place === origin.place ? line : origin);
-    return [figure(bytes), number(blocks), [swatch(origin.category), spaced(origin.category)], [place, caller, text || null]];
+    const from = own != null && lives.lines[own].place !== origin.place && `from ${lives.lines[own].place}`;
+    const place = placeAndText({ ...(line?.place === origin.place ? line : origin), from });
+    return [figure(bytes), number(blocks), [swatch(origin.category), spaced(origin.category)], place];
   };
   const restOf = (key) => sum(rest.map((each) => each[key]));
   return [
