@@ -94,7 +94,9 @@ class SegmentRecorder:
                 is_settled=repeat.is_routine,
             )
             self._host = Host(native)
-            self._segments = Segments(native, trains=identity.stage in ("fit", "script"))
+            self._segments = Segments(
+                native, from_the_start=identity.stage in ("fit", "script") and not repeat.is_routine
+            )
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
             wants_traffic = options.traffic and identity.stage == "fit"
             self.traffic = (

@@ -18,8 +18,8 @@ from lightning_memprof import _native
 _TIME_BUDGET = 200
 # The seconds that the budget can save up: the reserve changes in most of a job's first steps.
 _MOST_SAVED = 0.1
-# A stage that does not train has no snapshot until this many of its steps have ended, counting setup as
-# one. Such a stage is often a single batch, and is repeated thousands of times.
+# A stage that does not train, or is one of many, has no snapshot until this many of its steps have ended,
+# counting setup as one. Such a stage is often a single batch, and is repeated thousands of times.
 _UNLISTED_STEPS = 2
 
 
@@ -42,9 +42,9 @@ _budget = _Budget()
 
 
 class Segments:
-    def __init__(self, recorder: _native.Recorder, trains: bool) -> None:
+    def __init__(self, recorder: _native.Recorder, from_the_start: bool) -> None:
         self._recorder = recorder
-        self._steps_to_skip = 0 if trains else _UNLISTED_STEPS
+        self._steps_to_skip = 0 if from_the_start else _UNLISTED_STEPS
         self._listed: dict[int, tuple[int, int]] = {}
 
     def update(self, turnover: Mapping[int, tuple[int, int]]) -> None:

@@ -83,6 +83,7 @@ def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
             "ranks": ["rank 0", "rank 3"],
             "ledger": ["11.72 GiB\treserved by torch", "600.0 MiB\tCUDA context", "12.32 GiB\tused"],
             "peak": ["activations4.69 GiB", "net.layers.0.attention"],
+            "step": ["No step was traced"],
             "source": ["2.34 GiB", "x = x + self.attention(x)"],
             "traffic": ["24,000 ms", "to host", "67%", "90%"],
             "host": ["3.91 GiB", "worker 4", "Pinned: 256.0 MiB"],

@@ -1,5 +1,6 @@
 """Which steps are traced, and that each trace is its step's."""
 
+import time
 from collections import Counter
 
 import planted
@@ -7,11 +8,12 @@ import pyarrow as pa
 import pytest
 import torch
 import traces
-from product import MIB, device, line_of, merge, table
+from product import MIB, cli, device, line_of, merge, start, table
 from verdicts import on_each_device
 
 import lightning_memprof
 from lightning_memprof._core.recorder import SegmentRecorder
+from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._probes import segments
 
 
@@ -80,6 +82,24 @@ def test_the_step_that_ran_out_of_memory_is_on_disk_before_the_job_ends(tmp_path
         traces.assert_has_the_recorded_peak(tmp_path, trace)
 
 
+def test_a_killed_job_has_the_traces_of_the_steps_that_ended(tmp_path):
+    with start("killed.py", tmp_path) as job:
+        try:
+            assert job.stdout.readline() == "hanging\n"
+            time.sleep(2)
+        finally:
+            job.kill()
+    kept = {
+        row["role"]: row for row in pa.table(lightning_memprof.load(tmp_path).tables["traces"]).to_pylist()
+    }
+    # Each step keeps 4 MiB more, and step 5 never ended.
+    assert {role: max(traces.totals(kept[role])) // MIB for role in ("first", "worst")} == {
+        "first": 4,
+        "worst": 20,
+    }
+    assert "step 4 (worst" in cli("export", tmp_path, "--format", "perfetto", "-o", tmp_path / "step").stderr
+
+
 def test_a_peak_in_setup_has_a_trace(tmp_path):
     class Loads(planted.Tiny):
         def configure_optimizers(self):
@@ -95,6 +115,15 @@ def test_a_stage_that_does_not_train_has_traces_of_its_batches(tmp_path):
     kept = traces.by_role(tmp_path)
     assert {role: trace["step"] for role, trace in kept.items()} == {"first": 0, "steady": 2, "worst": 1}
     traces.assert_has_the_recorded_peak(tmp_path, kept["worst"])
+
+
+def test_a_brief_stage_in_a_loop_is_traced_ever_more_rarely(tmp_path, monkeypatch):
+    monkeypatch.setattr(Repeat, "is_brief", lambda repeat: repeat.is_routine)
+    model, trainer = planted.Tiny(), planted.trainer(tmp_path)
+    for _ in range(10):
+        trainer.validate(model, planted.loader(1), verbose=False)
+    rows = pa.table(lightning_memprof.load(tmp_path).tables["traces"])
+    assert set(rows["segment"].to_pylist()) == {0, 1, 2, 3, 7}
 
 
 @pytest.mark.gpu

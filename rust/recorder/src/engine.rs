@@ -196,6 +196,10 @@ impl Engine {
         self.meters.hurry_traces();
     }
 
+    pub(crate) fn forgo_traces(&mut self) {
+        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.forgo());
+    }
+
     /// Takes the rows for one flush, and the source that the writer should read for them. Without
     /// `all`, the bulky rows that a post-mortem can do without wait for a later flush.
     pub(crate) fn take_rows(&mut self, all: bool) -> (Rows, Vec<Excerpt>) {

@@ -271,7 +271,13 @@ impl Recorder {
         for sampler in [&running.gpu_sampler, &running.host_sampler] {
             sampler.lock()?.take();
         }
-        running.shared.with(|engine| engine.end(status, error))?;
+        running.shared.with(|engine| {
+            engine.end(status, error);
+            // A journal is left unsealed for a brief stage in a loop, whose earlier turns have traces.
+            if !seal {
+                engine.forgo_traces();
+            }
+        })?;
         let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };
         if !ask(&running.writer, |done| writer::WriteRequest::Close { done, seal }, timeout) {
             return Err(Fault::Stalled(running.folder.clone()));

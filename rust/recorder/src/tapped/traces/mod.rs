@@ -90,6 +90,11 @@ impl Traces {
         self.is_urgent = true;
     }
 
+    /// Drops the traces that wait, except that of a failure.
+    pub fn forgo(&mut self) {
+        self.waiting.retain(|(role, _)| *role == TraceRole::Oom);
+    }
+
     pub fn take_rows(&mut self, device: Device, blocks: &Blocks, rows: &mut Vec<TraceRow>) {
         let is_urgent = std::mem::take(&mut self.is_urgent);
         if is_urgent && self.open.outline.has_failure {
