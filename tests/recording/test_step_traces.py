@@ -92,12 +92,17 @@ def test_a_killed_job_has_the_traces_of_the_steps_that_ended(tmp_path):
     kept = {
         row["role"]: row for row in pa.table(lightning_memprof.load(tmp_path).tables["traces"]).to_pylist()
     }
-    # Each step keeps 4 MiB more, and step 5 never ended.
+    # Each step keeps 4 MiB more, and step 5 never ended. An earlier worst step may not have been replaced.
+    step = kept["worst"]["step"]
+    assert 2 <= step <= 4
     assert {role: max(traces.totals(kept[role])) // MIB for role in ("first", "worst")} == {
         "first": 4,
-        "worst": 20,
+        "worst": 4 * (step + 1),
     }
-    assert "step 4 (worst" in cli("export", tmp_path, "--format", "perfetto", "-o", tmp_path / "step").stderr
+    assert (
+        f"step {step} (worst"
+        in cli("export", tmp_path, "--format", "perfetto", "-o", tmp_path / "step").stderr
+    )
 
 
 def test_a_peak_in_setup_has_a_trace(tmp_path):

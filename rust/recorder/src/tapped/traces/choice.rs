@@ -15,6 +15,18 @@ const LAST_STEADY_STEP: u64 = 128;
 /// its peak is higher by one part in [`NOTABLE_RISE`]. So a leak rewrites its worst step ever more rarely.
 const REWRITE_AGE: u64 = 2;
 const NOTABLE_RISE: i64 = 10;
+/// A higher peak is no reason to hurry once the trace is longer by one part in this many than the role's
+/// first. Old blocks are then piling up, and every rewrite would list them all.
+const NOTABLE_LENGTHENING: usize = 4;
+
+/// When a role's trace was last written.
+#[derive(Clone, Copy)]
+struct Written {
+    steps: u64,
+    peak: Bytes,
+    /// The events and blocks of the first that was.
+    first_entries: usize,
+}
 
 #[derive(Default)]
 pub struct Choice {
@@ -29,8 +41,7 @@ pub struct Choice {
     worst_evaluation: Option<Bytes>,
     highest_in_batches: Bytes,
     highest_outside: Bytes,
-    /// For each role: the value of `steps` when it was last written, and that trace's peak.
-    written: [Option<(u64, Bytes)>; TraceRole::COUNT],
+    written: [Option<Written>; TraceRole::COUNT],
 }
 
 /// Returns whether `peak` is the highest so far.
@@ -93,18 +104,21 @@ impl Choice {
         self.highest_outside > self.highest_in_batches
     }
 
-    /// Whether a flush that is not urgent writes this trace.
-    pub fn is_due(&self, role: TraceRole, peak: Bytes) -> bool {
+    /// Whether a flush that is not urgent writes a trace that has this peak, and this many events and blocks.
+    pub fn is_due(&self, role: TraceRole, peak: Bytes, entries: usize) -> bool {
         // Setup is the highest so far in every job, and is nearly always outdone by the first batch.
         let may_be_outdone = role == TraceRole::Outside && self.batches == 0;
         !may_be_outdone
-            && self.written[role as usize].is_none_or(|(steps, written)| {
-                self.steps >= steps.saturating_mul(REWRITE_AGE)
-                    || peak - written > Bytes(written.0 / NOTABLE_RISE)
+            && self.written[role as usize].is_none_or(|written| {
+                let has_risen = peak - written.peak > Bytes(written.peak.0 / NOTABLE_RISE);
+                let is_no_longer =
+                    entries <= written.first_entries + written.first_entries / NOTABLE_LENGTHENING;
+                self.steps >= written.steps.saturating_mul(REWRITE_AGE) || has_risen && is_no_longer
             })
     }
 
-    pub fn mark_written(&mut self, role: TraceRole, peak: Bytes) {
-        self.written[role as usize] = Some((self.steps, peak));
+    pub fn mark_written(&mut self, role: TraceRole, peak: Bytes, entries: usize) {
+        let first_entries = self.written[role as usize].map_or(entries, |written| written.first_entries);
+        self.written[role as usize] = Some(Written { steps: self.steps, peak, first_entries });
     }
 }

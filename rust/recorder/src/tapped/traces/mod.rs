@@ -104,11 +104,12 @@ impl Traces {
         self.waiting.sort_by_key(|(role, _)| *role != TraceRole::Oom);
         self.waiting.retain(|(role, trace)| {
             let taken: usize = rows.iter().map(|row| row.events.len() + row.blocks.len()).sum();
-            let is_due = (is_urgent || self.choice.is_due(*role, trace.peak()))
+            let entries = trace.entries(blocks);
+            let is_due = (is_urgent || self.choice.is_due(*role, trace.peak(), entries))
                 && taken < MAX_FLUSHED_ENTRIES
-                && reserve::covers((taken + trace.entries(blocks)) * BYTES_TO_WRITE_AN_ENTRY);
+                && reserve::covers((taken + entries) * BYTES_TO_WRITE_AN_ENTRY);
             if is_due {
-                self.choice.mark_written(*role, trace.peak());
+                self.choice.mark_written(*role, trace.peak(), entries);
                 rows.push(trace.row(device, *role, blocks));
             }
             !is_due

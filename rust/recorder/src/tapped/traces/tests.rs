@@ -212,6 +212,21 @@ fn a_leak_rewrites_its_worst_step_ever_more_rarely() {
 }
 
 #[test]
+fn a_much_higher_step_is_written_at_once_unless_old_blocks_pile_up() {
+    let written = |kept_blocks| {
+        let mut job = Job::new(Phase::Forward);
+        for step in 0..12 {
+            (0..2).for_each(|_| job.toggle(0, if step == 11 { 2000 } else { 1000 + step }));
+            (0..kept_blocks).for_each(|block| job.toggle(1 + step * kept_blocks + block, 1 + step));
+            job.next_step();
+            job.flush(false);
+        }
+        job.written.traces.iter().rfind(|row| row.role == TraceRole::Worst).unwrap().step.0
+    };
+    assert_eq!([written(0), written(1)], [11, 7]);
+}
+
+#[test]
 fn releasing_very_many_old_blocks_keeps_a_trace_bounded() {
     let mut job = Job::new(Phase::Forward);
     (0..1000).for_each(|address| job.toggle(address, 1));
