@@ -17,6 +17,7 @@ from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
 from lightning_memprof._probes.host import Host
 from lightning_memprof._probes.leak_search import LeakSearch
+from lightning_memprof._probes.segments import Segments
 from lightning_memprof._probes.traffic import Traffic
 from lightning_memprof._tensors.owners import Tagger
 from lightning_memprof._tensors.saved import SavedTensors
@@ -95,6 +96,9 @@ class SegmentRecorder:
             )
             self.saved = SavedTensors(native)
             self._host = Host(native)
+            self._segments = Segments(
+                native, from_the_start=identity.stage in ("fit", "script") and not repeat.is_routine
+            )
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
             wants_traffic = options.traffic and identity.stage == "fit"
             self.traffic = (
@@ -116,6 +120,7 @@ class SegmentRecorder:
         self.tagger.update()
         self.gpus.read_counters()
         self.gpus.read_allocators()
+        self._segments.update(self.gpus.turnover)
         self._host.update_if_due()
         compiled.find_sources(self.native)
 

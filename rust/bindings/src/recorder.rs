@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TrafficRow};
+use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TraceSegment, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
 use memprof_recorder::{
     AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Location, Marker, NvmlConfig, Position,
@@ -72,6 +72,8 @@ type OperatorTotals = ((String, i32, bool, String), [i64; 3]);
 
 /// A site, and the files and lines of its innermost frames.
 type CompiledSite = (i32, Vec<(String, i32)>);
+/// An address, a size and a stream; whether it is small, whether expandable, and its pool.
+type CudaSegment = ([u64; 3], bool, bool, [u64; 2]);
 
 #[pyclass(frozen)]
 pub struct Recorder(memprof_recorder::Recorder);
@@ -194,8 +196,19 @@ impl Recorder {
             mixed_precision,
             cudnn_benchmark,
             expandable_segments,
+            workspace_bytes: Some(workspaces.into_iter().map(Bytes).collect()),
         };
-        self.with(|engine| engine.set_settings(row, workspaces.into_iter().map(Bytes).collect()))
+        self.with(|engine| engine.set_settings(row))
+    }
+
+    fn set_segments(&self, device: &str, segments: Option<Vec<CudaSegment>>) -> PyResult<()> {
+        let convert = |(figures, small, expandable, pool): CudaSegment| {
+            let ([address, bytes, stream], pool) =
+                (figures.map(u64::cast_signed), pool.map(u64::cast_signed));
+            TraceSegment { address, bytes: Bytes(bytes), stream, small, expandable, pool: pool.into() }
+        };
+        let (device, segments) = (parse(device)?, segments.map(|all| all.into_iter().map(convert).collect()));
+        self.with(|engine| engine.devices().set_segments(device, segments))
     }
 
     fn set_capacity(&self, device: &str, room: i64, capped: bool, allocated: Option<i64>) -> PyResult<()> {

@@ -8,6 +8,7 @@ use memprof_tap::Event;
 
 use crate::growth::Collection;
 use crate::sites::Caller;
+use crate::tapped::Stamp;
 
 const MAX_QUEUED: usize = 512;
 
@@ -17,6 +18,7 @@ pub struct QueuedEvent {
     pub event: Event,
     pub stack: Caller,
     pub collection: Option<Collection>,
+    pub stamp: Stamp,
 }
 
 #[derive(Default)]
@@ -28,7 +30,12 @@ impl EventQueue {
     pub fn push(&mut self, event: Event, stack: impl FnOnce() -> Caller) -> bool {
         // The entry is written first, so that the processor fetches its place while the stack is read.
         let index = self.0.len();
-        self.0.push(QueuedEvent { event, stack: Caller::default(), collection: Collection::running() });
+        self.0.push(QueuedEvent {
+            event,
+            stack: Caller::default(),
+            collection: Collection::running(),
+            stamp: Stamp::now(),
+        });
         self.0[index].stack = stack();
         // A failure is timed when it is booked, and its time says which rank failed first.
         self.0.len() >= MAX_QUEUED || matches!(event, Event::OutOfMemory { .. })

@@ -259,6 +259,7 @@ impl Recorder {
     /// Writes all that is known now, because the process may be about to die.
     pub fn flush(&self) -> Result<(), Fault> {
         let running = self.running()?;
+        running.shared.with(Engine::hurry_traces)?;
         if let Err(panic) = catch_panic(|| ask(&running.writer, writer::WriteRequest::Flush, FLUSH_TIMEOUT)) {
             running.shared.fail(Fault::Panicked(panic));
         }
@@ -274,7 +275,13 @@ impl Recorder {
         for sampler in [&running.gpu_sampler, &running.host_sampler] {
             sampler.lock()?.take();
         }
-        running.shared.with(|engine| engine.end(status, error))?;
+        running.shared.with(|engine| {
+            engine.end(status, error);
+            // A journal is left unsealed for a brief stage in a loop, whose earlier turns have traces.
+            if !seal {
+                engine.forgo_traces();
+            }
+        })?;
         let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };
         if !ask(&running.writer, |done| writer::WriteRequest::Close { done, seal }, timeout) {
             return Err(Fault::Stalled(running.folder.clone()));

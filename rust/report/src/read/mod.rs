@@ -25,6 +25,7 @@ pub mod runs;
 mod segment;
 mod sites;
 mod stage;
+mod trace;
 
 pub use error::ReportError;
 pub use origins::{Origin, shown_place};
@@ -33,3 +34,4 @@ pub use pool::in_own_pool;
 pub use rank::{RankFacts, read_rank};
 pub use segment::{SampleObserver, SegmentFacts};
 pub use sites::SiteIndex;
+pub use trace::{Life, Trace};
