@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from lightning_memprof._core.identity import Identity
-from lightning_memprof._internals.library import Marker
+from lightning_memprof._probes.frame_rules import Code
 from lightning_memprof._probes.selfcheck import Obstacles
 from lightning_memprof._probes.settings import Settings
 from lightning_memprof._tensors.holders.trail import Trail
@@ -106,12 +106,9 @@ class Recorder:
     def __init__(
         self,
         identity: Identity,
-        paths: Sequence[tuple[str, bool]],
-        markers: Sequence[Marker],
+        code: Code,
         obstacles: Obstacles,
         nvml_library: str | None,
-        cells: Sequence[tuple[str, str | None, str]] = (),
-        code: Sequence[tuple[str, bool]] = (),
         first_free_segment: int | None = None,
         first_sample_after_s: float = 0.0,
     ) -> None: ...

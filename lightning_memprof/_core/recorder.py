@@ -66,12 +66,11 @@ class SegmentRecorder:
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
         self.native = native = _native.Recorder(
             identity,
-            paths,
-            markers,
+            frame_rules.Code(
+                paths, markers, frame_rules.cells(), (*inherited_code_overrides(), *options.code)
+            ),
             obstacles,
             nvml_library,
-            frame_rules.cells(),
-            (*inherited_code_overrides(), *options.code),
             repeat.first_free_segment,
             BRIEF_S if repeat.is_routine else 0.0,
         )

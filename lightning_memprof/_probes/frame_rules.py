@@ -15,12 +15,23 @@ import tempfile
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.library import Library, Marker
 from lightning_memprof._probes import traffic
 
 _OURS = Library((__name__.partition(".")[0],), (), ())
+
+
+class Code(NamedTuple):
+    """All that the recorder is told of the job's code."""
+
+    paths: Sequence[tuple[str, bool]] = ()
+    markers: Sequence[Marker] = ()
+    cells: Sequence[tuple[str, str | None, str]] = ()
+    # Folders and packages, each with whether the user calls it their own.
+    overrides: Sequence[tuple[str, bool]] = ()
 
 
 def paths(libraries: Sequence[Library]) -> list[tuple[str, bool]]:

@@ -89,6 +89,14 @@ def test_perfetto_has_the_peak_its_categories_and_each_life(recorded):
     (spike,) = [block for block in live if block["bytes"] == 24 * MIB]
     assert spike["stack"] == f"{traces.__file__}:{line_of(traces.__file__, 'worst step')} in training_step"
     assert "blocks.0.0.weight float32[256, 256]" in [block.get("tensor") for block in live]
+    made = [event for _, event in tracks["blocks of gradients"]]
+    said = [{each.name: each.string_value for each in event.debug_annotations} for event in made]
+    (weight,) = {
+        (block.get("node"), block.get("made by", "").partition(" of ")[0])
+        for block in said
+        if block.get("tensor", "").startswith("blocks.0.0.weight.grad")
+    }
+    assert weight == ("AddmmBackward0", "the backward")
 
 
 @on_each_device

@@ -185,10 +185,10 @@ def test_the_icicle_zooms_by_module_and_by_stack(browser, gpu_job):
 
         whole = box("the peak 10.74 GiB").bounding_box()["width"]
         assert box("net 8.20 GiB").bounding_box()["width"] == pytest.approx(whole * 8400 / 11000, abs=1)
-        box("7 350.0 MiB").click()
-        assert box("attention 175.0 MiB").bounding_box()["width"] == pytest.approx(whole / 2, abs=1)
+        box("* (24 x 350.0 MiB) 8.20 GiB").click()
+        assert box("attention 4.10 GiB").bounding_box()["width"] == pytest.approx(whole / 2, abs=1)
         box("the peak 10.74 GiB").click()
-        assert box("attention 175.0 MiB").count() == 24
+        assert box("attention 4.10 GiB").bounding_box()["width"] == pytest.approx(whole * 4200 / 11000, abs=1)
         page.click("text=by stack")
         caller, called = (box(f"project/model.py:{name}") for name in ("1 8.20 GiB", "2 4.10 GiB"))
         assert caller.bounding_box()["y"] < called.bounding_box()["y"]

@@ -12,6 +12,7 @@ from product import MIB, cli, device, merge, search_path, table
 
 from lightning_memprof import _native
 from lightning_memprof._core.identity import Identity
+from lightning_memprof._probes.frame_rules import Code
 from lightning_memprof._probes.selfcheck import Obstacles
 
 
@@ -29,7 +30,7 @@ def pretend_rank(folder, uuid, rank=0, world_size=1, move_reserve=False):
     """Stands in for torch on a GPU: cuda:0 has 800 MiB reserved, 500 allocated and 100 fragmented."""
     identity = Identity(str(folder), "run", rank, rank, world_size, "fit", "lightning", "cuda:0", host="node")
     library = os.environ["LIGHTNING_MEMPROF_NVML_LIBRARY"]
-    recorder = _native.Recorder(identity, [], [], Obstacles(None, None, None, None), library)
+    recorder = _native.Recorder(identity, Code(), Obstacles(None, None, None, None), library)
     recorder.declare("cuda:0", None, uuid)
     recorder.adopt("cuda:0", [(4096, 500 * MIB)])
     recorder.next_step(7, None, "forward")

@@ -45,6 +45,15 @@ struct Identity {
     framework: String,
 }
 
+/// `Code` in `lightning_memprof/_probes/frame_rules.py`.
+#[derive(FromPyObject)]
+struct Code {
+    paths: Vec<(String, bool)>,
+    markers: Vec<(String, Option<String>, String, String)>,
+    cells: Vec<(String, Option<String>, String)>,
+    overrides: Vec<(String, bool)>,
+}
+
 /// `Obstacles` in `lightning_memprof/_probes/selfcheck.py`.
 #[derive(FromPyObject)]
 struct Obstacles {
@@ -87,22 +96,17 @@ impl Recorder {
 #[pymethods]
 impl Recorder {
     #[new]
-    #[pyo3(signature = (
-        identity, paths, markers, obstacles, nvml_library, cells = Vec::new(), code = Vec::new(),
-        first_free_segment = None, first_sample_after_s = 0.0
-    ))]
+    #[pyo3(signature = (identity, code, obstacles, nvml_library, first_free_segment = None, first_sample_after_s = 0.0))]
     fn new(
         py: Python<'_>,
         identity: Identity,
-        paths: Vec<(String, bool)>,
-        markers: Vec<(String, Option<String>, String, String)>,
+        code: Code,
         obstacles: Obstacles,
         nvml_library: Option<PathBuf>,
-        cells: Vec<(String, Option<String>, String)>,
-        code: Vec<(String, bool)>,
         first_free_segment: Option<i32>,
         first_sample_after_s: f64,
     ) -> PyResult<Self> {
+        let Code { paths, markers, cells, overrides } = code;
         let markers = markers
             .into_iter()
             .map(|(path, function, label, kind)| Ok(Marker { path, function, label, kind: parse(&kind)? }));
@@ -113,7 +117,7 @@ impl Recorder {
             tap_transfers: obstacles.transfers.is_none(),
             nvml: NvmlConfig { whole_node: identity.local_rank == 0, library: nvml_library },
             cells: cells.into_iter().map(|(file, name, text)| Cell { file, name, text }).collect(),
-            code_overrides: code.into_iter().map(code_override).collect(),
+            code_overrides: overrides.into_iter().map(code_override).collect(),
             first_free_segment,
             first_sample_after: std::time::Duration::from_secs_f64(first_sample_after_s),
             run_folder: identity.run_folder,

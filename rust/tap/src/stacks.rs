@@ -13,9 +13,9 @@ use crate::python::{CodeView, LineTable, RawFrame, Text, deaths};
 
 /// Some programs never stop making new stacks, as with recursion that depends on the data. Once there are
 /// this many frames, new stacks are shortened. With all that is kept for it, a frame takes about 500 bytes.
-const WHOLE_STACK_NODES: usize = 40_000;
+const WHOLE_STACK_NODES: usize = 12_000;
 /// A large model has that many in its ordinary stacks, so the limit rises with each known receiver.
-const NODES_PER_RECEIVER: usize = 16;
+const NODES_PER_RECEIVER: usize = 64;
 /// Shortened stacks may add this many frames. Only code that is generated without end gets that far.
 const SHORT_STACK_NODES: usize = 20_000;
 /// Each shortcut by address is begun afresh at this size, or at the limit on frames if that is higher.

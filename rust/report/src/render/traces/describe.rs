@@ -4,11 +4,11 @@ use memprof_format::Category;
 use memprof_format::tables::TraceBlock;
 
 use crate::model::{Place, StackLine};
-use crate::read::{SiteIndex, Trace};
+use crate::read::{SiteIndex, Trace, shown_place};
 use crate::words;
 
 pub struct BlockDescription {
-    /// The line that made it, or a label.
+    /// The line that made it, or whose backward did, or a label.
     pub place: Place,
     /// That line, and then each line that called it.
     pub stack: Vec<StackLine>,
@@ -21,17 +21,23 @@ pub struct BlockDescription {
 
 /// It depends only on the block's site, category and owner, so such blocks share one.
 fn describe(trace: &Trace, block: &TraceBlock, sites: &SiteIndex) -> BlockDescription {
-    let (site, owner) = (sites.site(block.site), trace.owner(block));
-    let module = words::module(owner.and_then(|owner| owner.module.as_deref()).unwrap_or(&site.module));
+    let (site, origin, owner) = (sites.site(block.site), sites.origin(block.site), trace.owner(block));
+    let place = shown_place(origin.site, block.category);
+    let module = words::module(owner.and_then(|owner| owner.module.as_deref()).unwrap_or(origin.module));
     let tensor = owner.map(|owner| match &owner.shape {
         Some(shape) => {
             format!("{} {}[{}]", owner.name, owner.dtype.as_deref().unwrap_or(""), words::list(shape))
         }
         None => owner.name.clone(),
     });
-    let facts = [("tensor", tensor), ("module", (!module.is_empty()).then(|| module.clone()))];
+    let facts = [
+        ("tensor", tensor),
+        ("module", (!module.is_empty()).then(|| module.clone())),
+        ("node", site.node.as_deref().map(str::to_owned)),
+        ("made by", origin.work.map(|work| words::work_for(Some(work), &place))),
+    ];
     BlockDescription {
-        place: site.place.clone(),
+        place,
         stack: sites.stack(block.site),
         category: block.category,
         module,
