@@ -11,7 +11,7 @@ from pathlib import Path
 # Hands a script's `own_code` and `library_code` to its Trainers and to the ranks that it launches.
 CODE_VARIABLE = "LIGHTNING_MEMPROF_CODE"
 
-Code = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Code = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 # Each package's name or absolute path, with whether it is the user's own.
 CodeOverrides = tuple[tuple[str, bool], ...]
 
@@ -45,6 +45,8 @@ class Options:
 def code_overrides(own_code: Code, library_code: Code) -> CodeOverrides:
     found = []
     for argument, given in (("own_code", own_code), ("library_code", library_code)):
+        if given is None:
+            continue
         for item in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
             if not isinstance(item, str | os.PathLike):
                 raise TypeError(f"{argument} takes packages' names and paths, not {item!r}")

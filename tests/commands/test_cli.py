@@ -112,7 +112,18 @@ def test_the_files_name_gives_the_format(recorded, tmp_path, name, start):
 def test_help_lists_every_command_and_each_has_its_own():
     listed = cli("--help").stdout.partition("Commands:\n")[2].partition("\n\n")[0]
     commands = [line.split()[0] for line in listed.splitlines() if line[2] != " "]
-    assert commands == ["merge", "list", "lines", "traffic", "diff", "check", "explain", "run", "help"]
+    assert commands == [
+        "merge",
+        "list",
+        "lines",
+        "traffic",
+        "diff",
+        "check",
+        "export",
+        "explain",
+        "run",
+        "help",
+    ]
     for command in commands[:-1]:
         text = cli("help", command).stdout
         assert f"Usage: lightning-memprof {command}" in text

@@ -5,7 +5,8 @@ import pytest
 import torch
 from product import MIB, QUIET, assert_peak_adds_up, device, labelled, merge, row_at, table
 
-from lightning_memprof import MemProfCallback, _devices
+from lightning_memprof import MemProfCallback
+from lightning_memprof._probes import gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
 
@@ -142,4 +143,4 @@ def test_running_out_of_memory_is_the_status_and_is_counted(tmp_path):
 
 @pytest.mark.hardware
 def test_the_driver_gives_the_uuid_that_torch_does():
-    assert _devices.uuid_from_driver(0) == str(torch.cuda.get_device_properties(0).uuid)
+    assert gpus.uuid_from_driver(0) == str(torch.cuda.get_device_properties(0).uuid)

@@ -210,7 +210,9 @@ def test_a_second_derivative_leads_back_to_the_forward_line(tmp_path, accelerato
     peak = fit(tmp_path, model, accelerator)["peak"]
     assert peak["phase"] == "backward"
     assert ("bends", "CosBackward0", "wide") in {row[:3] for row in large(peak["backward"])}
-    assert {row[0] for row in large(peak["backward"])} <= {"bends", "widens"}
+    # On a GPU, the first matrix product on autograd's thread also takes cuBLAS's workspace.
+    others = [row for row in large(peak["backward"]) if row[0] not in ("bends", "widens")]
+    assert [row[1:3] for row in others] in ([], [("AddmmBackward0", "layer")] * (accelerator == "cuda"))
 
 
 def test_an_exception_in_backward_leaves_no_node_behind(tmp_path):

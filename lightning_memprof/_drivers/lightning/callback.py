@@ -39,8 +39,8 @@ class MemProfCallback(bases.Callback):
         *,
         tap: bool = True,
         log_metrics: bool = True,
-        own_code: Code = (),
-        library_code: Code = (),
+        own_code: Code = None,
+        library_code: Code = None,
     ) -> None:
         bases.bind()
         self._options = Options.checked(

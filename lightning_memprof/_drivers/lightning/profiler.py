@@ -30,8 +30,8 @@ class MemLabProfiler(bases.Profiler):
         *,
         tap: bool = True,
         log_metrics: bool = True,
-        own_code: Code = (),
-        library_code: Code = (),
+        own_code: Code = None,
+        library_code: Code = None,
     ) -> None:
         # Lightning's base class may only be bound later, so its `__init__` is not called, and
         # every method that relies on that is overridden.

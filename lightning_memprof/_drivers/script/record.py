@@ -48,7 +48,7 @@ class Recording:
 
 
 def record(
-    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = (), library_code: Code = ()
+    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = None, library_code: Code = None
 ) -> AbstractContextManager[Recording]:
     """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
 

@@ -146,6 +146,9 @@ class Tenths(L.Callback):
     def mark(self):
         started = time.process_time()
         self.times.append(started - self.own_time)
+        if len(self.times) in (6, 11):
+            # At each half's end, the writer gets the time to save it.
+            time.sleep(1.5)
         self.sizes.append(sum(file.stat().st_size for file in self.folder.glob("memprof/*/*/[a-z]*")))
         self.own_time += time.process_time() - started
 
