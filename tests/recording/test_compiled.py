@@ -3,7 +3,7 @@
 import planted
 import pytest
 import torch
-from product import MIB, assert_peak_adds_up, cli, device, labelled, line_of, merge, row_at, table
+from product import MIB, assert_peak_adds_up, cli, device, labelled, line_of, merge, python, row_at, table
 from torch import nn
 
 
@@ -32,7 +32,8 @@ class Model(planted.Tiny):
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
     torch.compiler.reset()
 
 
@@ -51,6 +52,36 @@ def test_inductors_blocks_have_their_source_lines_forward_apart_from_backward(tm
     assert (second["bytes"], second["module"]) == (8 * MIB, "net._orig_mod")
     assert sum(row["bytes"] for row in peak["backward"]) == labelled(peak["by_line"], "backward")["bytes"]
     assert "[compiled] return hidden @ self.second" in cli("merge", tmp_path).stdout
+
+
+JOB = """
+import sys, planted, torch
+
+@torch.compile
+def products(x, weight):
+    return x @ weight  # product
+
+class Model(planted.Tiny):
+    def training_step(self, batch, batch_idx):
+        self.out = products(batch.repeat(256, 1), torch.ones(8, 4096))
+        return self.layer(batch).sum()
+
+planted.trainer(sys.argv[1]).fit(Model(), planted.loader())
+"""
+
+
+def test_the_lines_in_inductors_cache_are_only_used_while_they_are_true(tmp_path):
+    def compiled_at(name, text):
+        (script := tmp_path / name).write_text(text)
+        python(script, folder := tmp_path / f"logs-{len(list(tmp_path.iterdir()))}")
+        (row,) = [row for row in device(merge(folder))["peak"]["indirect"] if row["bytes"] >= 4 * MIB]
+        return row["file"], row["line"] - line_of(script, "product")
+
+    assert compiled_at("job.py", JOB) == (str(tmp_path / "job.py"), 0)
+    # The region's own line is its decorator or its `def`.
+    for name, text in (("twin.py", JOB), ("job.py", "\n" * 20 + JOB)):
+        file, offset = compiled_at(name, text)
+        assert (file, offset in (-2, -1, 0)) == (str(tmp_path / name), True)
 
 
 def test_without_inductor_they_have_their_region_and_compilation_has_a_label(tmp_path):
