@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import sys
+import types
 
 import lightning as L
 import planted
@@ -226,6 +228,18 @@ def test_an_earlier_folds_optimizer_in_a_results_list(tmp_path, accelerator):
     assert left["stack"] == []
     assert "lightning-memprof run" in left["fix"]
     assert_healthy(folds(tmp_path / "dropped", keep=False), "leftover")
+
+
+def test_the_globals_of_a_large_project_do_not_hide_a_local_variable(tmp_path, monkeypatch, accelerator):
+    tables = types.ModuleType("tables")
+    tables.__file__ = str(tmp_path / "tables.py")
+    vars(tables).update({f"table{index}": [[[]] for _ in range(500)] for index in range(100)})
+    monkeypatch.setitem(sys.modules, "tables", tables)
+    results = [{"fold": {"weights": torch.ones(16 * MIB, device=accelerator)}}]
+    planted.trainer(tmp_path, accelerator=accelerator).fit(planted.Tiny(), planted.loader())
+    left = found(merge(tmp_path), "leftover")
+    assert (left["holder"], left["bytes"]) == ('results[*]["fold"]["weights"]', 64 * MIB)
+    del results
 
 
 def test_a_checkpoint_that_set_up_loaded_and_kept(fit, accelerator):

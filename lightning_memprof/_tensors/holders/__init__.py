@@ -26,6 +26,8 @@ __all__ = ["Root", "record"]
 _SEARCH_S = 0.35
 # Each stage may take this part of the time that is left, so that one large object cannot take it all.
 _SHARE = 0.5
+# The variables of the running code are likelier holders than those of the other modules.
+_RUNNING_SHARE = 0.8
 # The walks from all roots together leave this much of the time to autograd's graphs and to garbage.
 _AFTER_THE_ROOTS_S = 0.12
 # Garbage is only searched for once this much growth has no holder.
@@ -64,8 +66,9 @@ def _record(
     for root in roots:
         walk.visit([root], for_roots.share(_SHARE))
     package = python_internals.package_of(type(model.root)) if isinstance(model, ModuleTree) else "__main__"
-    variables = [Root(name, value, "variable") for name, value in scopes.variables(package, foreign)]
-    walk.visit(variables, for_roots.share(1), variables=True)
+    for variables, share in zip(scopes.variables(package, foreign), (_RUNNING_SHARE, 1), strict=True):
+        named = [Root(name, value, "variable") for name, value in variables]
+        walk.visit(named, for_roots.share(share), variables=True)
     walk.follow_graphs(deadline.share(_SHARE))
     obstacle = _search_garbage(growth, walk, deadline) if _is_unexplained(growth, walk) else None
     if obstacle is None and walk.ran_out_of_time and _is_unexplained(growth, walk):

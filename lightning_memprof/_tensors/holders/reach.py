@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 def instances_of(kind: type[_T], foreign: tuple[str, ...]) -> list[_T]:
     """The variables of code in the `foreign` folders are not the job's."""
     deadline = Deadline(_SEARCH_S)
-    queue = deque((value, 0) for _, value in scopes.variables("__main__", foreign))
+    queue = deque((value, 0) for variables in scopes.variables("__main__", foreign) for _, value in variables)
     seen, found = {}, []
     while queue:
         value, depth = queue.popleft()

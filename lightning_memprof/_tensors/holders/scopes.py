@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterator
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_memprof._internals import containers
 from lightning_memprof._tensors import storages
@@ -15,7 +14,14 @@ from lightning_memprof._tensors.holders import links
 _MAX_FRAMES = 200
 
 
-def variables(package: str, foreign: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+class Variables(NamedTuple):
+    # The locals up the stack, and the globals of those functions' modules.
+    running: list[tuple[str, Any]]
+    # The globals of the job's other modules, of which a large project has very many.
+    imported: list[tuple[str, Any]]
+
+
+def variables(package: str, foreign: tuple[str, ...]) -> Variables:
     """Code in the `foreign` folders is left out, apart from `package`, which is the model's."""
 
     def is_own(scope: dict[str, Any]) -> bool:
@@ -23,16 +29,19 @@ def variables(package: str, foreign: tuple[str, ...]) -> Iterator[tuple[str, Any
         own_package = type(name) is str and name.partition(".")[0] in ("__main__", package)
         return own_package or (type(file) is str and not file.startswith(foreign))
 
-    seen = set()
+    seen, found = set(), Variables([], [])
     for frame in _frames():
         if is_own(frame.f_globals):
-            yield from links.variables(frame).items()
+            found.running.extend(links.variables(frame).items())
             if id(frame.f_globals) not in seen:
                 seen.add(id(frame.f_globals))
-                yield from _public(frame.f_globals, "")
+                found.running.extend(_public(frame.f_globals, ""))
     for name, module in containers.items(sys.modules):
         if type(module) is ModuleType and id(vars(module)) not in seen and is_own(vars(module)):
-            yield from _public(storages.attributes(module), "" if name == "__main__" else f"{name}.")
+            found.imported.extend(
+                _public(storages.attributes(module), "" if name == "__main__" else f"{name}.")
+            )
+    return found
 
 
 def _frames() -> list[FrameType]:
