@@ -8,6 +8,7 @@ from types import ModuleType
 
 from lightning_memprof import _native
 from lightning_memprof._internals import compiler
+from lightning_memprof._probes import frame_rules
 
 
 def find_sources(recorder: _native.Recorder) -> None:
@@ -35,5 +36,4 @@ def _loaded_files() -> set[object]:
     modules = (each for each in sys.modules.copy().values() if issubclass(type(each), ModuleType))
     # A lazy module would load itself if it were asked.
     files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
-    cells = (name for name, entry in linecache.cache.copy().items() if len(entry) == 4 and entry[1] is None)
-    return {*(file for file in files if isinstance(file, str)), *cells}
+    return {*(file for file in files if isinstance(file, str)), *frame_rules.source_in_no_file()}

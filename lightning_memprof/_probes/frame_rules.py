@@ -77,16 +77,18 @@ def markers(libraries: Sequence[Library]) -> list[Marker]:
     ]
 
 
-def cells() -> list[tuple[str, str | None, str]]:
-    """Source that is in no file: its stand-in for a file's name, its name for people, and its text.
-
-    IPython keeps its cells in `linecache`, with no time of change.
-    """
+def source_in_no_file() -> dict[str, list[str]]:
+    """Its lines, by its stand-in for a file's name. `linecache` has it with no time of change."""
     entries = ((name, entry) for name, entry in linecache.cache.copy().items() if isinstance(name, str))
+    return {name: entry[2] for name, entry in entries if len(entry) == 4 and entry[1] is None}
+
+
+def cells() -> list[tuple[str, str | None, str]]:
+    """IPython's cells and their like: the stand-in for a file's name, the name for people, and the text."""
     return [
-        (_valid(name), _cell_name(name), "".join(entry[2]).encode(errors="replace").decode())
-        for name, entry in entries
-        if len(entry) == 4 and entry[1] is None and not name.startswith("<eval_with_key>")
+        (_valid(name), _cell_name(name), "".join(lines).encode(errors="replace").decode())
+        for name, lines in source_in_no_file().items()
+        if not name.startswith("<eval_with_key>")
     ]
 
 
