@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeVar
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._probes.frame_rules import Code
 from lightning_memprof._probes.selfcheck import Obstacles
-from lightning_memprof._probes.settings import Settings
 from lightning_memprof._tensors.holders.trail import Trail
 from lightning_memprof._vocabulary import Category, Phase, Status
 
@@ -125,9 +124,7 @@ class Recorder:
     def take_recent(self, device: str) -> tuple[list[int | None], list[tuple[Phase, int]]]:
         """The peak since the last call, allocated, reserved and the card's use; then each phase's peak."""
 
-    def set_settings(
-        self, settings: Settings, cudnn_benchmark: bool, expandable_segments: bool, workspaces: Sequence[int]
-    ) -> None: ...
+    def set_settings(self, row: str) -> None: ...
     def set_segments(
         self, device: str, segments: Sequence[tuple[tuple[int, int, int], bool, bool, tuple[int, int]]] | None
     ) -> None: ...

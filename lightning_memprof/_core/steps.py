@@ -7,7 +7,7 @@ recorder alone, since that can open `forward` from inside torch's allocator.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from lightning_memprof._core.recorder import SegmentRecorder
@@ -39,8 +39,8 @@ class StepMachine:
     def phase(self) -> Phase:
         return self._native.phase()
 
-    def describe(self, job: settings.Settings) -> None:
-        settings.record(self._native, job)
+    def describe(self, job: settings.Settings, optimizers: Iterable[object]) -> None:
+        settings.record(self._native, job, optimizers)
 
     def enter(self, phase: Phase) -> None:
         """Opens `phase` in the open step. No interruption that is still open will return."""

@@ -1,29 +1,84 @@
-"""Records how the job is set up, as far as the diagnoses need to know."""
+"""Records how the job is set up, as far as the diagnoses and `plan` need to know."""
 
 from __future__ import annotations
 
+import json
 import os
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
 
+# torch reads the first of these that is set.
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# How many tensors of its own size each parameter has in an optimizer's state, whatever the arguments are.
+_MOMENTS = {"SGD": 0, "Adagrad": 1, "RMSprop": 1, "Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2}
+# Each of these arguments adds one more.
+_MORE_MOMENTS = ("amsgrad", "momentum", "centered")
+_FUSED = ("Adam", "AdamW", "SGD")
+
 
 class Settings(NamedTuple):
-    """What only a driver knows. None where it is unknown or has no bound."""
+    """What only a driver knows, by the names of the table's columns. None is unknown, or has no bound."""
 
     batch_size: int | None = None
+    eval_batch_size: int | None = None
     epoch_steps: int | None = None
     validation_steps: int | None = None
     total_steps: int | None = None
     mixed_precision: bool = False
+    precision: str | None = None
+    accumulation: int | None = None
+    manual_optimization: bool | None = None
+    clips_gradients: bool | None = None
+    bucket_view: bool | None = None
 
 
-def record(recorder: _native.Recorder, settings: Settings) -> None:
-    benchmark = bool(torch.backends.cudnn.benchmark)
-    recorder.set_settings(settings, benchmark, _has_expandable_segments(), _workspace_sizes())
+def record(recorder: _native.Recorder, settings: Settings, optimizers: Iterable[Any]) -> None:
+    variable = next((name for name in _ALLOCATOR_VARIABLES if name in os.environ), _ALLOCATOR_VARIABLES[0])
+    told = torch_internals.allocator_settings() or os.environ.get(variable, "")
+    allocator = "".join(told.encode(errors="replace").decode().split())
+    with torch_internals.without_torch_function():
+        described = [_describe(optimizer) for optimizer in optimizers]
+    row = settings._asdict() | {
+        "cudnn_benchmark": bool(torch.backends.cudnn.benchmark),
+        "workspace_bytes": _workspace_sizes(),
+        "expandable_segments": "expandable_segments:True" in allocator,
+        "allocator": allocator,
+        "allocator_variable": variable,
+        "optimizers": described,
+    }
+    recorder.set_settings(json.dumps(row))
+
+
+def _describe(optimizer: Any) -> dict[str, Any]:
+    kind = type(optimizer)
+    is_torchs = getattr(torch.optim, kind.__name__, None) is kind
+    name = kind.__name__ if is_torchs else f"{kind.__module__}.{kind.__name__}"
+    # Another class may keep anything under the names of torch's arguments, or have no groups yet.
+    groups = vars(optimizer).get("param_groups", [])
+    arguments = groups[0] if is_torchs and groups else {}
+    trainable = [
+        tensor
+        for group in groups
+        for tensor in group.get("params", ())
+        if isinstance(tensor, torch.Tensor) and tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor)
+    ]
+    fused, foreach = (None if (given := arguments.get(key)) is None else bool(given) for key in ("fused", "foreach"))
+    more_moments = sum(bool(arguments.get(key)) for key in _MORE_MOMENTS)
+    return {
+        "name": name,
+        "fused": fused,
+        "foreach": foreach,
+        "can_fuse": name in _FUSED
+        and not arguments.get("differentiable")
+        and all(tensor.dtype.is_floating_point for tensor in trainable),
+        "trainable_bytes": sum(tensor.numel() * tensor.element_size() for tensor in trainable),
+        "moments": _MOMENTS[name] + more_moments if name in _MOMENTS else None,
+    }
 
 
 def _workspace_sizes() -> list[int]:
@@ -32,10 +87,3 @@ def _workspace_sizes() -> list[int]:
         getattr(torch.backends.cuda, f"{name}_workspace_size", None) for name in ("cublas", "cublaslt")
     )
     return [getter() for getter in getters if getter is not None and torch.cuda.is_initialized()]
-
-
-def _has_expandable_segments() -> bool:
-    variables = (os.environ.get(name, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
-    return "expandable_segments:True" in ",".join([*variables, torch_internals.allocator_settings()]).replace(
-        " ", ""
-    )

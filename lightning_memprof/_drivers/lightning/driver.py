@@ -51,7 +51,8 @@ class LightningDriver:
         self._looping = False
         # Inside `training_step` or its like.
         self._in_step = False
-        self._described = False
+        # The size of the first batch of training, and of evaluation. A key says whether that batch trains.
+        self._batch_sizes: dict[bool, int | None] = {}
         self._step_hooks = StepHooks(self)
         # In a spawned or forked worker, any action may be the only witness of an exception.
         self.watches_every_action = multiprocessing.parent_process() is not None
@@ -133,9 +134,11 @@ class LightningDriver:
     def batch_start(self, batch: Any) -> None:
         self._steps.reach_batch(self._work)
         self._steps.see_batch(batch)
-        if not self._described and not self._steps.validating:
-            self._described = True
-            self._steps.describe(job.settings(self._trainer, self._stage, batch))
+        if (trains := self._work == "forward" and not self._steps.validating) not in self._batch_sizes:
+            sizes = self._batch_sizes
+            sizes[trains] = job.batch_size(self._trainer, self._stage, batch, trains=trains)
+            settings = job.settings(self._trainer, self._stage, sizes.get(True), sizes.get(False))
+            self._steps.describe(settings, self._trainer.optimizers if self._fitting else ())
         if self._fitting and not self._module.automatic_optimization:
             self._step_hooks.watch(self._trainer.optimizers)
 

@@ -6,12 +6,17 @@ import math
 from collections import Counter
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._probes.settings import Settings
 from lightning_memprof._tensors import storages
 from lightning_memprof._tensors.holders import Root
 from lightning_memprof._vocabulary import StageKind
+
+# How the Trainer's attributes begin, for the evaluation that a stage does.
+_PREFIXES = {"fit": "val", "validate": "val", "test": "test", "predict": "predict", "tune": "val"}
 
 
 def roots(trainer: Any, model: Any) -> list[Root]:
@@ -34,25 +39,29 @@ def roots(trainer: Any, model: Any) -> list[Root]:
     ]
 
 
-def settings(trainer: Any, stage: StageKind, batch: Any) -> Settings:
-    mixed = str(trainer.precision).endswith("mixed")
+def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int | None) -> Settings:
+    precision = str(trainer.precision)
+    common = Settings(eval_batch_size=eval_batch, mixed_precision=precision.endswith("mixed"), precision=precision)
     if stage != "fit":
-        batches = {
-            "validate": "num_val_batches",
-            "test": "num_test_batches",
-            "predict": "num_predict_batches",
-        }
-        steps = _count(getattr(trainer, batches.get(stage, ""), math.inf))
-        return Settings(None, steps, None, steps, mixed)
+        steps = _count(math.inf if stage == "tune" else getattr(trainer, f"num_{_PREFIXES[stage]}_batches"))
+        return common._replace(epoch_steps=steps, total_steps=steps)
     epoch = _count(trainer.num_training_batches)
     limits = []
     if epoch is not None and (trainer.max_epochs or -1) >= 0:
         limits.append((trainer.max_epochs - trainer.current_epoch) * epoch)
     if trainer.max_steps >= 0:
         limits.append((trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
-    size = _batch_size(trainer.train_dataloader, batch)
-    return Settings(
-        size, epoch, _count(trainer.num_val_batches), _count(min(limits, default=math.inf)), mixed
+    wrapper = trainer.strategy.model
+    is_ddp = isinstance(wrapper, DistributedDataParallel)
+    return common._replace(
+        batch_size=batch,
+        epoch_steps=epoch,
+        validation_steps=_count(trainer.num_val_batches),
+        total_steps=_count(min(limits, default=math.inf)),
+        accumulation=_count(trainer.accumulate_grad_batches),
+        manual_optimization=not trainer.lightning_module.automatic_optimization,
+        clips_gradients=bool(trainer.gradient_clip_val),
+        bucket_view=bool(wrapper.gradient_as_bucket_view) if is_ddp else None,
     )
 
 
@@ -61,7 +70,8 @@ def _count(batches: float | list[float]) -> int | None:
     return int(total) if 0 < total < 2**62 else None
 
 
-def _batch_size(loader: Any, batch: Any) -> int | None:
+def batch_size(trainer: Any, stage: StageKind, batch: Any, *, trains: bool) -> int | None:
+    loader = trainer.train_dataloader if trains else getattr(trainer, f"{_PREFIXES[stage]}_dataloaders")
     with torch_internals.without_torch_function():
         tensors = storages.tensors_in(batch, "", objects=True)
         shapes = [tuple(tensor.shape) for _, tensor in tensors if not tensor.is_nested and tensor.dim() > 0]

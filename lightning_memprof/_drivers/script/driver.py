@@ -55,7 +55,7 @@ class ScriptDriver:
             identity, self, _OPTIONS, spool, earlier=stage, phase="setup" if stage is None else "between"
         )
         self._steps = self.segment.steps
-        self._steps.describe(Settings())
+        self._steps.describe(Settings(), ())
         self._steps.await_forward()
 
     def optimizers(self) -> Sequence[Any]:
@@ -87,7 +87,7 @@ class ScriptDriver:
             self._saw_backward = True
             optimizers = self.model.search.instances_of(torch.optim.Optimizer)
             self._clock.first_backward(has_optimizer=bool(optimizers))
-            self._steps.describe(Settings())
+            self._steps.describe(Settings(), optimizers)
             self._find_models()
         self._steps.see_loss(loss)
 

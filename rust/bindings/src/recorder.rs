@@ -62,16 +62,6 @@ struct Obstacles {
     stacks: Option<String>,
 }
 
-/// `Settings` in `lightning_memprof/_probes/settings.py`.
-#[derive(FromPyObject)]
-struct Settings {
-    batch_size: Option<i64>,
-    epoch_steps: Option<i64>,
-    validation_steps: Option<i64>,
-    total_steps: Option<i64>,
-    mixed_precision: bool,
-}
-
 /// An address, a size, a category, and a file and a line or else a label.
 type DescribedBlock = (usize, i64, String, Option<String>, Option<i32>, Option<String>);
 /// The peak, allocated, reserved and the card's use; then each phase's peak.
@@ -184,24 +174,9 @@ impl Recorder {
         self.with(|engine| engine.timeline().finish_batch())
     }
 
-    fn set_settings(
-        &self,
-        settings: Settings,
-        cudnn_benchmark: bool,
-        expandable_segments: bool,
-        workspaces: Vec<i64>,
-    ) -> PyResult<()> {
-        let Settings { batch_size, epoch_steps, validation_steps, total_steps, mixed_precision } = settings;
-        let row = SettingsRow {
-            batch_size,
-            epoch_steps,
-            validation_steps,
-            total_steps,
-            mixed_precision,
-            cudnn_benchmark,
-            expandable_segments,
-            workspace_bytes: Some(workspaces.into_iter().map(Bytes).collect()),
-        };
+    /// `row` is a row of the table `settings`, as JSON.
+    fn set_settings(&self, row: &str) -> PyResult<()> {
+        let row: SettingsRow = serde_json::from_str(row).map_err(super::runtime_error)?;
         self.with(|engine| engine.set_settings(row))
     }
 

@@ -55,6 +55,8 @@ pub struct StackRow {
     pub function: String,
     /// The nearest frame that is a line and answers for this one: itself, a caller, or none.
     pub line_frame: Option<StackId>,
+    /// The path of the module that this frame calls, if it is the frame of such a call.
+    pub module: Option<String>,
 }
 
 impl Table for StackRow {

@@ -195,22 +195,3 @@ pub struct ScalingRow {
 impl Table for ScalingRow {
     const NAME: &'static str = "scaling";
 }
-
-/// How the job was set up. Null where that is unknown or has no bound.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SettingsRow {
-    pub batch_size: Option<i64>,
-    pub epoch_steps: Option<i64>,
-    pub validation_steps: Option<i64>,
-    /// The batches that the stage was set to run.
-    pub total_steps: Option<i64>,
-    pub mixed_precision: bool,
-    pub cudnn_benchmark: bool,
-    pub expandable_segments: bool,
-    /// The sizes of cuBLAS's workspaces, in the versions of torch that take one anew for each call.
-    pub workspace_bytes: Option<Vec<Bytes>>,
-}
-
-impl Table for SettingsRow {
-    const NAME: &'static str = "settings";
-}

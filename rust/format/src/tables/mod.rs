@@ -9,6 +9,7 @@ mod identity;
 mod memory;
 mod movement;
 mod nvml;
+mod settings;
 mod traces;
 
 use arrow_schema::FieldRef;
@@ -19,6 +20,7 @@ pub use identity::*;
 pub use memory::*;
 pub use movement::*;
 pub use nvml::*;
+pub use settings::*;
 pub use traces::*;
 
 use crate::table::Thinning;

@@ -280,6 +280,10 @@ impl Sites {
                 line: node.line,
                 function: code.function.clone(),
                 line_frame: booking.line_frame().map(stack_id),
+                module: match node.receiver {
+                    Some(Receiver::Known(module)) => Some(self.modules.path(module).to_owned()),
+                    _ => None,
+                },
             });
             self.bookings.push(booking);
         }

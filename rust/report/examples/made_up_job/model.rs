@@ -97,6 +97,7 @@ pub fn code(frame: &mut Frame) -> Written {
         line,
         function: function.into(),
         line_frame: Some(StackId(line)),
+        module: None,
     });
     frame.push(&stacks.collect::<Vec<_>>())?;
     let sites = (0..=2 * LAYERS).map(|site| {

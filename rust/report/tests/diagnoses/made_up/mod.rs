@@ -195,6 +195,7 @@ impl MadeUp {
             line,
             function: "step".into(),
             line_frame: Some(StackId(id)),
+            module: None,
         }));
         let label = line.is_none().then(|| place.trim_matches(['[', ']']).to_owned());
         let (file, line) = line.unzip();

@@ -1,0 +1,55 @@
+//! How a job was set up: what decides whether a change to it is legal, useful or already made.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Table};
+
+/// A later row replaces an earlier one. A column is null where that is unknown or has no bound.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SettingsRow {
+    pub batch_size: Option<i64>,
+    pub epoch_steps: Option<i64>,
+    pub validation_steps: Option<i64>,
+    /// The batches that the stage was set to run.
+    pub total_steps: Option<i64>,
+    pub mixed_precision: bool,
+    pub cudnn_benchmark: bool,
+    pub expandable_segments: bool,
+    /// The sizes of cuBLAS's workspaces, in the versions of torch that take one anew for each call.
+    pub workspace_bytes: Option<Vec<Bytes>>,
+    /// Of validation inside a fit, or of a stage that does not train.
+    pub eval_batch_size: Option<i64>,
+    /// As Lightning spells it.
+    pub precision: Option<String>,
+    /// The batches whose gradients make one step of the optimizer.
+    pub accumulation: Option<i64>,
+    /// The job's own code steps its optimizers.
+    pub manual_optimization: Option<bool>,
+    /// The framework has been asked to clip gradients.
+    pub clips_gradients: Option<bool>,
+    /// DDP's `gradient_as_bucket_view`. Null without DDP.
+    pub bucket_view: Option<bool>,
+    /// What torch's CUDA allocator was told, in its own syntax, and the variable that it reads.
+    pub allocator: Option<String>,
+    pub allocator_variable: Option<String>,
+    pub optimizers: Option<Vec<OptimizerSettings>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct OptimizerSettings {
+    /// `AdamW` for one of torch's own classes, and with its module for any other.
+    pub name: String,
+    /// Those two arguments. Null where they were left to torch, or the class does not have them.
+    pub fused: Option<bool>,
+    pub foreach: Option<bool>,
+    /// The class takes `fused=True`, and its parameters and its other arguments allow that.
+    pub can_fuse: bool,
+    /// Of its parameters that need a gradient.
+    pub trainable_bytes: Bytes,
+    /// How many tensors as large as a parameter it keeps for each, for the classes where that is known.
+    pub moments: Option<i32>,
+}
+
+impl Table for SettingsRow {
+    const NAME: &'static str = "settings";
+}

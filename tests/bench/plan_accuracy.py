@@ -1,0 +1,182 @@
+"""Holds `plan` against reruns in which each change is made for real. It needs a GPU.
+
+    python tests/bench/plan_accuracy.py FOLDER [--processes 12] [--models gpt2 ...] [--parts changes caps]
+
+Every run has a process of its own, and its result stays in FOLDER. A run that is already there is not repeated.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import traceback
+from collections import defaultdict
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+# Asking torch whether there is a GPU would otherwise start the driver, which a fork cannot use.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import changed
+import zoo
+from changed import Job
+from product import free_port
+
+import lightning_memprof
+
+MIXED = "bf16-mixed"
+RESNET = [f"model.net.layer{number}.*" for number in range(1, 5)]
+# Each job, and the modules to checkpoint.
+JOBS = {
+    "gpt2": (Job("gpt2", 8, MIXED), ["model.net.transformer.h.*"]),
+    "gpt2-fp32": (Job("gpt2", 1, eval_batch=16), ["model.net.transformer.h.*"]),
+    "llama": (Job("llama", 4, MIXED), ["model.net.model.layers.*"]),
+    "llama-ddp": (Job("llama", 8, ddp=True), ["model.net.model.layers.*"]),
+    "lora": (Job("lora", 8, MIXED, varying=True), ["model.net.model.layers.*"]),
+    "bert": (Job("bert", 32, MIXED, varying=True), ["model.net.bert.encoder.layer.*"]),
+    "t5": (Job("t5", 8, varying=True), ["model.net.encoder.block.*", "model.net.decoder.block.*"]),
+    "resnet50": (Job("resnet50", 32, MIXED), RESNET),
+    "resnet50-ddp": (Job("resnet50", 8, ddp=True), RESNET),
+    "vit": (Job("vit", 32, eval_batch=64), ["model.net.encoder.layers.*"]),
+    "unet": (Job("unet", 8), ["model.net.down.*", "model.net.up.*"]),
+    "lstm": (Job("lstm", 32, varying=True), []),
+}
+ALLOCATORS = ("expandable_segments:True", "max_split_size_mb:64", "roundup_power2_divisions:4")
+# The caps for `--fit`, as shares of what the recorded job needs.
+CAPS = (0.9, 0.75, 0.6, 0.45)
+# The cap under which the largest batch is searched for, likewise.
+ROOMY = 2.5
+
+
+def variants(job, patterns):
+    """Yields the row of the table that each belongs to, and its changes."""
+    sizes = [job.batch // 4 or 2, job.batch * 4]
+    simple = [*(f"batch={size}" for size in sizes), "zero-grad-first", "optimizer=fused", "optimizer=single"]
+    simple += ["accumulate=2", *["bucket-view"] * job.ddp, *[f"eval-batch={job.eval_batch * 3}"] * bool(job.eval_batch)]
+    yield from ((change.partition("=")[0], [change]) for change in simple)
+    recomputed = {"checkpoint": [f"checkpoint={pattern}" for pattern in patterns]}
+    recomputed["chunk"] = ["chunk=8"] * (job.model in ("gpt2", "llama", "lora"))
+    yield from ((row, changes) for row, changes in recomputed.items() if changes)
+    everything = [*recomputed["checkpoint"], *recomputed["chunk"], "optimizer=fused"]
+    yield "combination", [*everything, "zero-grad-first"]
+    yield "combination", [*everything, f"batch={job.batch * 2}", "accumulate=2"]
+    yield from (("precision", [f"precision={each}"]) for each in (MIXED, "bf16-true") if job.precision != MIXED)
+    if job.model in ("gpt2", "llama", "bert", "vit"):
+        yield "shard", ["shard=2"]
+    yield from (("allocator", [f"allocator={each}"]) for each in ALLOCATORS)
+
+
+def place(folder, name, changes=(), cap=None):
+    return folder / name / "_".join(["run", *changes, *[f"cap={cap}"] * bool(cap)]).replace("*", "#")[:200]
+
+
+def run_once(order):
+    where, job, changes, cap = order
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    where.mkdir(parents=True, exist_ok=True)
+    if "shard=2" in changes:
+        # NCCL takes two ranks on one card if each seems to have a host of its own.
+        rank = int(os.fork() == 0)
+        loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "LOCAL_RANK": "0"}
+        os.environ.update(loopback, NCCL_HOSTID=f"node{rank}", NODE_RANK=str(rank))
+        if rank:
+            try:
+                changed.train(where, job, changes, cap)
+            finally:
+                os._exit(0)
+    with (where / "log").open("w") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+        try:
+            (where / "truth.json").write_text(json.dumps(changed.train(where, job, changes, cap)))
+        except Exception:
+            traceback.print_exc()
+
+
+class Runs:
+    def __init__(self, folder, processes):
+        self.folder, self.processes = folder, processes
+
+    def __call__(self, wanted):
+        """The truth for each name, changes and cap. It is None out of memory, and False after another error."""
+        orders = [(place(self.folder, name, *rest), JOBS[name][0], *rest) for name, *rest in wanted]
+        with multiprocessing.get_context("fork").Pool(self.processes or 1, maxtasksperchild=1) as pool:
+            new = {order[0]: order for order in orders if self.processes and not order[0].exists()}
+            pool.map(run_once, new.values(), chunksize=1)
+        files = [order[0] / "truth.json" for order in orders]
+        return [file.exists() and json.loads(file.read_text()) for file in files]
+
+    def plan(self, name, *changes, **options):
+        return lightning_memprof.load(place(self.folder, name)).plan(*changes, **options)
+
+
+def compare_changes(runs, names):
+    cases = [(name, *each) for name in names for each in variants(*JOBS[name])]
+    errors = defaultdict(list)
+    truths = runs([(name, changes, None) for name, _, changes in cases])
+    for (name, row, changes), truth in zip(cases, truths, strict=True):
+        try:
+            (option,) = runs.plan(name, *changes).options
+        except ValueError as refusal:
+            print(f"{name:13} refused: {refusal}")
+            continue
+        if truth:
+            peak, reserve = option.peak_bytes / truth["allocated"] - 1, option.reserved_bytes / truth["reserved"] - 1
+            print(f"{name:13} peak {peak:+7.2%}  reserve {reserve:+7.2%}  {' '.join(changes)}"[:130])
+            errors[row].append((abs(reserve if row == "allocator" else peak), name))
+    for row, found in errors.items():
+        median, (worst, name) = statistics.median(error for error, _ in found), max(found)
+        print(f"| `{row}` | {len(found)} | {median:.2%} | {worst:.2%} | {name} |")
+
+
+def try_caps(runs, names):
+    needs = {name: runs.plan(name).recorded.needs_bytes for name in names}
+    trials = []
+    for name in names:
+        for cap in (int(needs[name] * share) >> 21 << 21 for share in CAPS):
+            plan = runs.plan(name, fit=cap + runs.plan(name).outside_bytes)
+            # Only the decoders have a loss that the benchmark can run in pieces.
+            if plan.chosen and ("chunk" not in str(plan.chosen.changes) or JOBS[name][0].model in ("gpt2", "llama", "lora")):
+                trials.append((name, list(plan.chosen.changes), cap))
+    results = runs(trials)
+    for (name, changes, cap), result in zip(trials, results, strict=True):
+        print(f"{name:13} {cap >> 20:6} MiB {'ran' if result else 'FAILED'}  {' '.join(changes)}"[:170])
+    print(f"{sum(map(bool, results))} of {len(results)} choices ran to the end")
+    # The prediction must fit, and a batch that is 3% and one sample larger must not.
+    trials = []
+    for name in names:
+        cap = int(needs[name] * ROOMY) >> 21 << 21
+        largest = runs.plan(name, fit=cap + runs.plan(name).outside_bytes).largest_batch
+        trials += [(name, [f"batch={size}"], cap) for size in (largest, max(largest + 1, int(largest * 1.03)) + 1)]
+    for (name, (batch,), cap), result in zip(trials, runs(trials), strict=True):
+        print(f"{name:13} {cap >> 20:6} MiB {batch:10} {'ran' if result else 'ran out'}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--processes", type=int, default=12, help="0 only reads the runs that are there")
+    parser.add_argument("--models", nargs="+", default=list(JOBS), choices=JOBS)
+    parser.add_argument("--parts", nargs="+", default=["changes", "caps"], choices=["runs", "changes", "caps"])
+    arguments = parser.parse_args()
+    runs, names = Runs(arguments.folder.absolute(), arguments.processes), arguments.models
+    # This imports each model's code once, and not in every process.
+    for name in names if arguments.processes else ():
+        zoo.BY_NAME[JOBS[name][0].model](small=True)
+    truths = runs([(name, [], None) for name in names])
+    if "runs" in arguments.parts:
+        runs([(name, changes, None) for name in names for _, changes in variants(*JOBS[name])])
+        return
+    for name, truth in zip(names, truths, strict=True):
+        plan = runs.plan(name)
+        peak, reserve = plan.recorded.peak_bytes - truth["allocated"], plan.recorded.reserved_bytes - truth["reserved"]
+        print(f"{name:13} recorded: peak {peak:+} B, reserve {reserve:+} B, replay exact: {plan.replay_is_exact}")
+    for part, measure in (("changes", compare_changes), ("caps", try_caps)):
+        if part in arguments.parts:
+            measure(runs, names)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Trains a model of the zoo with some of `plan`'s changes made for real, and says what torch measured."""
+
+import functools
+import re
+from typing import NamedTuple
+
+import lightning as L
+import planted
+import torch
+import zoo
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+# Each batch's length as a share of the longest, in a job whose lengths vary.
+VARYING = (0.5, 0.75, 0.625, 0.875, 1, 0.5, 0.75, 1)
+
+
+class Job(NamedTuple):
+    model: str
+    batch: int
+    precision: str = "32-true"
+    varying: bool = False
+    eval_batch: int = 0
+    ddp: bool = False
+    small: bool = False
+    device: str = "cuda"
+
+
+class Module(L.LightningModule):
+    def __init__(self, model, changes):
+        super().__init__()
+        self.model, self.changes = model, changes
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if "zero-grad-first" in self.changes:
+            self.zero_grad()
+
+    def training_step(self, batch, batch_idx):
+        return self.model(**batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.model(**batch)
+
+    def configure_optimizers(self):
+        ways = {"fused": {"fused": True}, "single": {"foreach": False}, None: {}}
+        trainable = [each for each in self.parameters() if each.requires_grad]
+        return torch.optim.AdamW(trainable, 1e-5, **ways[self.changes.get("optimizer")])
+
+
+def matching(root, patterns):
+    spelled = "|".join(re.escape(pattern).replace(r"\*", "[^.]+") for pattern in patterns)
+    return [module for name, module in root.named_modules() if patterns and re.fullmatch(spelled, name)]
+
+
+def loader(model, size, shares):
+    return DataLoader(shares, batch_size=None, collate_fn=lambda share: model.sample(size, share))
+
+
+def train(folder, job, changes=(), cap=None):
+    """Returns torch's peaks on a GPU, or None if the job ran out of memory under a cap of that many bytes."""
+    pairs = [change.partition("=")[::2] for change in changes]
+    named = dict(pairs)
+    if "allocator" in named:
+        torch.cuda.memory._set_allocator_settings(named["allocator"])
+    if cap is not None:
+        torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+    torch.manual_seed(0)
+    model = zoo.BY_NAME[job.model](job.small).train()
+    model.chunks = int(named.get("chunk", 1))
+    module = Module(model, named)
+    for layer in matching(module, [value for name, value in pairs if name == "checkpoint"]):
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    options = {"precision": named.get("precision", job.precision), "accelerator": job.device}
+    options["accumulate_grad_batches"] = accumulation = int(named.get("accumulate", 1))
+    if "shard" in named:
+        layers = {type(each) for name, each in module.named_modules() if name.rpartition(".")[2].isdigit()}
+        options |= {"strategy": FSDPStrategy(auto_wrap_policy=layers), "num_nodes": int(named["shard"])}
+    elif job.ddp:
+        options["strategy"] = DDPStrategy(gradient_as_bucket_view="bucket-view" in named)
+    shares = list(VARYING if job.varying else [1] * 4)
+    shares = (shares * accumulation)[: max(len(shares), 2 * accumulation + 1)]
+    loaders = [loader(model, int(named.get("batch", job.batch)), shares)]
+    if job.eval_batch:
+        loaders.append(loader(model, int(named.get("eval-batch", job.eval_batch)), [1, 1]))
+        options |= {"num_sanity_val_steps": 1, "max_epochs": 2}
+    try:
+        planted.trainer(folder, limit_val_batches=2 * bool(job.eval_batch), **options).fit(module, *loaders)
+    except torch.cuda.OutOfMemoryError:
+        return None
+    if job.device == "cpu":
+        return {}
+    return {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}

@@ -1,0 +1,175 @@
+"""Nine real models, each at a size for a GPU and a small one for the CPU. Nothing is downloaded."""
+
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+
+class Language(nn.Module):
+    """A decoder of transformers. `chunks` is how many pieces its head and its loss run in."""
+
+    chunks = 1
+
+    def __init__(self, net, length):
+        super().__init__()
+        self.net, self.length = net, length
+
+    def sample(self, size, share):
+        return {"tokens": torch.randint(1, self.net.config.vocab_size, (size, int(self.length * share)))}
+
+    def forward(self, tokens):
+        if self.chunks == 1 or not self.training:
+            return self.net(tokens, labels=tokens).loss
+        hidden, targets = self.net.base_model(tokens)[0].flatten(0, 1), tokens.roll(-1, 1).flatten()
+        pieces = zip(hidden.chunk(self.chunks), targets.chunk(self.chunks), strict=True)
+        return sum(checkpoint(self.piece, *piece, use_reentrant=False) for piece in pieces) / len(targets)
+
+    def piece(self, hidden, targets):
+        return functional.cross_entropy(self.net.lm_head(hidden).float(), targets, reduction="sum")
+
+
+class Padded(Language):
+    """An encoder with labels of its own kind, and a mask."""
+
+    def sample(self, size, share):
+        tokens = super().sample(size, share)["tokens"]
+        mask = torch.ones_like(tokens)
+        mask[0, -3:] = 0
+        is_encoder = not self.net.config.model_type.startswith("t5")
+        labels = torch.zeros(size, dtype=torch.long) if is_encoder else tokens[:, ::2].clone()
+        return {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+
+    def forward(self, **batch):
+        return self.net(**batch).loss
+
+
+class Vision(nn.Module):
+    def __init__(self, net, pixels, per_pixel=False):
+        super().__init__()
+        self.net, self.pixels, self.per_pixel = net, pixels, per_pixel
+
+    def sample(self, size, share):
+        sides = (self.pixels, self.pixels)
+        return {"images": torch.randn(size, 3, *sides), "labels": torch.randint(8, (size, *sides * self.per_pixel))}
+
+    def forward(self, images, labels):
+        return functional.cross_entropy(self.net(images), labels)
+
+
+class UNet(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        widths = [width * 2**level for level in range(4)]
+        self.down = nn.ModuleList(map(self.convolutions, [3, *widths], widths))
+        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * each, each, 2, 2) for each in widths[-2::-1])
+        self.up = nn.ModuleList(self.convolutions(2 * each, each) for each in widths[-2::-1])
+        self.head = nn.Conv2d(width, 8, 1)
+
+    @staticmethod
+    def convolutions(before, after):
+        def one(channels):
+            return nn.Conv2d(channels, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU(True)
+
+        return nn.Sequential(*one(before), *one(after))
+
+    def forward(self, x):
+        skips = []
+        for level, block in enumerate(self.down):
+            x = block(functional.max_pool2d(x, 2) if level else x)
+            skips.append(x)
+        for widen, block, skip in zip(self.widen, self.up, skips[-2::-1], strict=True):
+            x = block(torch.cat([skip, widen(x)], 1))
+        return self.head(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, words, width, length):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(words, width), nn.Linear(width, words)
+        self.lstm = nn.LSTM(width, width, 2, batch_first=True)
+        self.length = length
+
+    def sample(self, size, share):
+        return {"tokens": torch.randint(self.embed.num_embeddings, (size, int(self.length * share)))}
+
+    def forward(self, tokens):
+        return functional.cross_entropy(self.head(self.lstm(self.embed(tokens))[0]).flatten(0, 1), tokens.flatten())
+
+
+class LowRank(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.down, self.up = nn.Linear(base.in_features, 8, False), nn.Linear(8, base.out_features, False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def gpt2(small):
+    sizes = {"n_layer": 3, "n_embd": 96, "vocab_size": 2001} if small else {"n_layer": 6}
+    config = transformers.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
+    return Language(transformers.GPT2LMHeadModel(config), 64 if small else 256)
+
+
+def llama(small):
+    """A batch of 4 has as many tokens as the model is wide, so that activations are as large as weights."""
+    width = 128 if small else 1024
+    config = transformers.LlamaConfig(
+        vocab_size=16 * width,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=3 if small else 6,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    return Language(transformers.LlamaForCausalLM(config), width // 4)
+
+
+def lora(small):
+    model = llama(small).requires_grad_(False)
+    model.length *= 2
+    for layer in model.net.model.layers:
+        attention = layer.self_attn
+        attention.q_proj, attention.v_proj = LowRank(attention.q_proj), LowRank(attention.v_proj)
+    return model
+
+
+def bert(small):
+    sizes = {"hidden_size": 96, "intermediate_size": 384, "vocab_size": 999} if small else {}
+    config = transformers.BertConfig(num_hidden_layers=3 if small else 6, **sizes)
+    return Padded(transformers.BertForSequenceClassification(config), 64 if small else 384)
+
+
+def t5(small):
+    sizes = {"d_model": 64, "d_ff": 256, "d_kv": 8, "num_layers": 2, "vocab_size": 999} if small else {}
+    config = transformers.T5Config(use_cache=False, decoder_start_token_id=0, **sizes)
+    return Padded(transformers.T5ForConditionalGeneration(config), 64 if small else 320)
+
+
+def resnet50(small):
+    import torchvision
+
+    blocks = torchvision.models.resnet.Bottleneck, [1, 1, 1, 1] if small else [3, 4, 6, 3]
+    return Vision(torchvision.models.ResNet(*blocks, width_per_group=8 if small else 64), 64 if small else 224)
+
+
+def vit(small):
+    import torchvision
+
+    sizes = (32, 4, 3, 4, 64, 256) if small else (224, 16, 8, 6, 384, 1536)
+    return Vision(torchvision.models.VisionTransformer(*sizes), sizes[0])
+
+
+def unet(small):
+    return Vision(UNet(8 if small else 32), 48 if small else 256, per_pixel=True)
+
+
+def lstm(small):
+    return Recurrent(*((500, 96, 40) if small else (10_000, 1024, 200)))
+
+
+BY_NAME = {build.__name__: build for build in (gpt2, llama, lora, bert, t5, resnet50, vit, unet, lstm)}
