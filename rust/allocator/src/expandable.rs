@@ -1,0 +1,93 @@
+//! Expandable segments: a pool has one long range of addresses, whose pages are mapped as they are needed
+//! and unmapped when the cache is emptied.
+
+use crate::allocator::Allocator;
+use crate::heap::{Cached, PoolId, SpanId, State};
+
+/// The addresses of one expandable segment. torch takes 9/8 of the card's memory, which the model does not
+/// know. It matters only to a job that spreads its blocks over more addresses than that.
+pub(crate) const SEGMENT_ADDRESSES: u64 = 1 << 40;
+
+impl Allocator {
+    /// Chooses among cached spans that are all large enough, given the smallest first. A span counts with
+    /// the unmapped one after it, so the end of a segment is used last. The search stops at the first
+    /// span that the next does not beat, as torch's does.
+    pub(crate) fn best_fit_with_growth(&self, large_enough: &[Cached]) -> Option<usize> {
+        let grown = |entry: &Cached| {
+            let next = self.heap[entry.id].next.map(|next| &self.heap[next]);
+            entry.bytes + next.filter(|next| next.state == State::Unmapped).map_or(0, |next| next.bytes)
+        };
+        let is_beaten =
+            |pair: &&[Cached]| self.heap[pair[0].id].expandable && grown(&pair[1]) < grown(&pair[0]);
+        (!large_enough.is_empty()).then(|| large_enough.windows(2).take_while(is_beaten).count())
+    }
+
+    /// Maps pages at the lowest place where `bytes` fit, and returns the span there, unlisted.
+    pub(crate) fn expand(&mut self, pool: PoolId, bytes: u64, address: Option<u64>) -> Option<SpanId> {
+        let mut id = self.lowest_gap(pool, bytes).or_else(|| self.add_expandable(pool, bytes, address))?;
+        if self.heap[id].state == State::Unmapped {
+            self.map(id, bytes);
+        }
+        while self.heap[id].bytes < bytes {
+            let missing = bytes - self.heap[id].bytes;
+            id = self.heap[id].next?;
+            self.map(id, missing);
+        }
+        self.heap.unlist(id);
+        Some(id)
+    }
+
+    /// Unmaps the whole pages within a cached span, and drops the segment if none of it is left mapped.
+    pub(crate) fn unmap(&mut self, id: SpanId) {
+        let span = self.heap[id];
+        let page = self.sizes.page(self.heap[span.pool].small);
+        let before = span.offset_in_segment().next_multiple_of(page) - span.offset_in_segment();
+        let bytes = span.bytes.saturating_sub(before) / page * page;
+        if bytes == 0 {
+            return;
+        }
+        self.heap.unlist(id);
+        let id = self.heap.carve(id, span.address + before, bytes);
+        self.heap.merge_as(id, State::Unmapped);
+        self.reserved.now -= bytes;
+        if self.heap[id].is_whole_segment() {
+            self.addresses.release(self.heap[id].address);
+            self.heap.remove_segment(id);
+        }
+    }
+
+    /// The start of the lowest run of unmapped and cached spans that holds `bytes`.
+    fn lowest_gap(&self, pool: PoolId, bytes: u64) -> Option<SpanId> {
+        let is_vacant = |&id: &SpanId| self.heap[id].state != State::Live;
+        let starts = self.heap[pool].unmapped.iter();
+        starts.map(|&id| self.heap[id].previous.filter(is_vacant).unwrap_or(id)).find(|&start| {
+            let mut total = 0;
+            std::iter::successors(Some(start), |&id| self.heap[id].next).take_while(is_vacant).any(|id| {
+                total += self.heap[id].bytes;
+                total >= bytes
+            })
+        })
+    }
+
+    fn add_expandable(&mut self, pool: PoolId, bytes: u64, address: Option<u64>) -> Option<SpanId> {
+        let page = self.sizes.page(self.heap[pool].small);
+        // Real segments are closer together than the model's, so one at a given address is cut short.
+        let vacant = address.map(|address| self.addresses.vacant_from(address).min(SEGMENT_ADDRESSES));
+        let at_address = vacant.map(|vacant| vacant / page * page).filter(|&length| length >= bytes);
+        let length = at_address.unwrap_or(bytes.max(SEGMENT_ADDRESSES).next_multiple_of(page));
+        let address = self.addresses.take(length, address)?;
+        let id = self.heap.add_segment(pool, address, length, true);
+        self.heap.list(id);
+        Some(id)
+    }
+
+    /// Maps the first pages of an unmapped span, up to `bytes`. The id then names the cached span they are in.
+    fn map(&mut self, id: SpanId, bytes: u64) {
+        let span = self.heap[id];
+        let bytes = bytes.next_multiple_of(self.sizes.page(self.heap[span.pool].small)).min(span.bytes);
+        self.heap.unlist(id);
+        self.heap.carve(id, span.address, bytes);
+        self.heap.merge_as(id, State::Cached);
+        self.reserved.add(bytes);
+    }
+}
