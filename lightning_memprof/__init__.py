@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_memprof._drivers.lightning.profiler import MemLabProfiler
     from lightning_memprof._drivers.script.record import Recording, record
     from lightning_memprof._reports.load import Finding, Report, StackLine, Table, load
+    from lightning_memprof._reports.plan import Plan
 
 # Pickles from the first release name modules that have moved since. That folder stands in for them.
 __path__.append(str(Path(__file__).with_name("_old_pickles")))
@@ -20,6 +21,7 @@ __all__ = [
     "Finding",
     "MemLabProfiler",
     "MemProfCallback",
+    "Plan",
     "Recording",
     "Report",
     "StackLine",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "MemLabProfiler": "_drivers.lightning.profiler",
     "MemProfCallback": "_drivers.lightning.callback",
+    "Plan": "_reports.plan",
     **dict.fromkeys(["Finding", "Report", "StackLine", "Table", "load"], "_reports.load"),
     **dict.fromkeys(["Recording", "record"], "_drivers.script.record"),
 }

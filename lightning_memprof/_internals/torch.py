@@ -138,6 +138,11 @@ def without_torch_function() -> AbstractContextManager[Any]:
     return disabled
 
 
+def caches_casts(autocast: object) -> bool | None:
+    enabled: bool | None = vars(autocast).get("_cache_enabled")
+    return enabled
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     import torch
 

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     total_steps: int | None = None
     mixed_precision: bool = False
     precision: str | None = None
+    autocast_cache: bool | None = None
     accumulation: int | None = None
     manual_optimization: bool | None = None
     clips_gradients: bool | None = None

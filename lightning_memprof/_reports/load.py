@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning_memprof import _native
+from lightning_memprof._reports.plan import Plan
 from lightning_memprof._storage.download import local_folder
 from lightning_memprof._text import printable
 
@@ -51,6 +52,10 @@ class Finding:
     """The code of the finding that this one is a symptom of. A symptom's severity is `info`."""
     own_line: StackLine | None = None
     """The innermost line of `stack` that is in your own code."""
+    changes: tuple[str, ...] = ()
+    """What `fix` advises first, as `Report.plan()` takes it."""
+    saves_bytes: int | None = None
+    """How far `changes` lower the peak."""
 
     def __str__(self) -> str:
         symptom = f", a symptom of {self.cause}" if self.cause else ""
@@ -118,6 +123,23 @@ class Report:
         report: dict[str, Any] = json.loads(self._merged.json())
         return report
 
+    def plan(
+        self, *changes: str, fit: int | str | None = None, rank: int | None = None, stage: int | None = None
+    ) -> Plan:
+        """What the job would need after `changes`, or with none, after each change that helps.
+
+        Args:
+            changes: Such as `"batch=8"` and `"checkpoint=net.layers.*"`. They are made together.
+            fit: Bytes, or a size such as `"24GiB"`. The plan's `chosen` then has the cheapest changes that fit.
+            rank: The default is the first that ran out of memory, or else the heaviest.
+            stage: Which call of fit, validate, test or predict, from 1. The default has the peak.
+
+        Raises:
+            ValueError: A change is malformed or cannot be made, or the recording has no traces.
+        """
+        size = fit if fit is None or isinstance(fit, str) else f"{fit} B"
+        return Plan(*self._merged.plan(changes, size, rank, stage))
+
     def to_html(self) -> str:
         """The page that `merge --format html` writes."""
         page, problems = self._merged.html()
@@ -149,7 +171,8 @@ def load(path: str | os.PathLike[str], run: str | None = None) -> Report:
 
 
 def _finding(row: dict[str, Any]) -> Finding:
-    row |= {"ranks": tuple(row["ranks"]), "stack": tuple(StackLine(**line) for line in row["stack"])}
+    row |= {"ranks": tuple(row["ranks"]), "changes": tuple(row["changes"])}
+    row |= {"stack": tuple(StackLine(**line) for line in row["stack"])}
     row["own_line"] = row["own_line"] and StackLine(**row["own_line"])
     return Finding(**{known.name: row[known.name] for known in fields(Finding)})
 

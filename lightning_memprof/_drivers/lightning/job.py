@@ -58,11 +58,18 @@ def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int 
         epoch_steps=epoch,
         validation_steps=_count(trainer.num_val_batches),
         total_steps=_count(min(limits, default=math.inf)),
+        autocast_cache=_caches_casts(trainer.precision_plugin),
         accumulation=_count(trainer.accumulate_grad_batches),
         manual_optimization=not trainer.lightning_module.automatic_optimization,
         clips_gradients=bool(trainer.gradient_clip_val),
         bucket_view=bool(wrapper.gradient_as_bucket_view) if is_ddp else None,
     )
+
+
+def _caches_casts(plugin: Any) -> bool | None:
+    """Only Lightning's own plugin is asked, since a subclass's method is the job's code."""
+    is_lightnings = type(plugin).__name__ == "MixedPrecision"
+    return torch_internals.caches_casts(plugin.autocast_context_manager()) if is_lightnings else None
 
 
 def _count(batches: float | list[float]) -> int | None:

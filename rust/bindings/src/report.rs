@@ -68,6 +68,20 @@ impl Merged {
         render::overview(&self.0.report)
     }
 
+    /// As JSON, and as text.
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+    fn plan(
+        &self,
+        py: Python<'_>,
+        changes: Vec<String>,
+        fit: Option<&str>,
+        rank: Option<i32>,
+        stage: Option<i32>,
+    ) -> PyResult<(String, String)> {
+        let plan = py.detach(|| memprof_report::plan(&self.0, rank, stage, &changes, fit));
+        plan.map(|plan| (render::json(&plan), render::plan(&plan))).map_err(PyValueError::new_err)
+    }
+
     fn html(&self, py: Python<'_>) -> PyResult<(String, Vec<String>)> {
         let html = py.detach(|| render::html(&self.0, None, &Progress::default())).map_err(exception)?;
         Ok((html.page, html.warnings))

@@ -9,7 +9,8 @@
 //! | `model`, `words` | The report's types, and how their values are spelled |
 //! | `read` | Turns files into facts |
 //! | `evidence` | Derives measures from the facts |
-//! | `advice` | The wording that diagnoses share |
+//! | `plan` | Says what a job would need after a change |
+//! | `advice` | The wording that diagnoses share, and the fixes that `plan` works out |
 //! | `diagnoses` | Each turns evidence into findings, and knows of no other |
 //! | `findings` | Relates findings to each other |
 //! | `merge` | Runs the layers above over all ranks |
@@ -25,11 +26,13 @@ mod evidence;
 mod findings;
 mod merge;
 pub mod model;
+mod plan;
 mod read;
 pub mod render;
 mod words;
 
 pub use cli::in_job::{StageSummary, alarm, summary};
+pub use cli::plan::plan;
 pub use merge::{ArrowTable, MergedRun, Progress, merge};
 pub use model::Report;
 pub use read::ReportError;

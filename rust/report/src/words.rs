@@ -5,7 +5,7 @@ use std::path::Path;
 use memprof_format::{Bytes, Category, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
-use crate::model::{Finding, Label, OwnCaller, PeakReport, Place, SourceText, Work};
+use crate::model::{Finding, Label, OwnCaller, PeakReport, Place, PlanOption, SourceText, Work};
 
 const MAX_RANGES: usize = 8;
 /// A file's folder is left out if the two names together are longer than this.
@@ -267,6 +267,15 @@ pub fn layer(module: &str) -> &str {
         }
     }
     &module[..end - 1]
+}
+
+/// "`batch=4` and `accumulate=2`".
+pub fn changes(option: &PlanOption) -> String {
+    let quoted: Vec<_> = option.changes.iter().map(|change| format!("`{change}`")).collect();
+    match quoted.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
+        _ => quoted.concat(),
+    }
 }
 
 /// A path as a shell takes it.

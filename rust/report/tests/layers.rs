@@ -4,19 +4,20 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each layer, and what it may import besides `model` and `words`.
-const LAYERS: [(&str, &[&str]); 12] = [
+const LAYERS: [(&str, &[&str]); 13] = [
     ("model", &[]),
     ("words", &[]),
     ("read", &[]),
     ("evidence", &["read"]),
-    ("advice", &["evidence"]),
+    ("plan", &["read"]),
+    ("advice", &["evidence", "plan"]),
     ("diagnoses", &["evidence", "advice"]),
     ("findings", &["evidence"]),
-    ("merge", &["read", "evidence", "diagnoses", "findings"]),
+    ("merge", &["read", "evidence", "plan", "advice", "diagnoses", "findings"]),
     ("diff", &[]),
     ("check", &["findings"]),
     ("render", &["read", "diagnoses", "findings", "merge", "diff", "check"]),
-    ("cli", &["read", "diagnoses", "merge", "diff", "check", "render"]),
+    ("cli", &["read", "plan", "diagnoses", "merge", "diff", "check", "render"]),
 ];
 
 fn files(folder: &Path) -> Vec<PathBuf> {

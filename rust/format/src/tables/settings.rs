@@ -21,6 +21,8 @@ pub struct SettingsRow {
     pub eval_batch_size: Option<i64>,
     /// As Lightning spells it.
     pub precision: Option<String>,
+    /// Whether the framework's autocast keeps its copies of the weights until forward ends.
+    pub autocast_cache: Option<bool>,
     /// The batches whose gradients make one step of the optimizer.
     pub accumulation: Option<i64>,
     /// The job's own code steps its optimizers.

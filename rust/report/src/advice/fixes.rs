@@ -1,9 +1,11 @@
-//! What would lower a live set, going by what most of it is.
+//! What would lower a live set, going by what most of it is. It is all that a recording without traces can say,
+//! so it names nothing that could be illegal or harmful for some job. `planned` replaces it where it can.
 
-use memprof_format::{Bytes, Framework, Phase};
+use memprof_format::{Bytes, Device, Framework, Phase};
 
 use crate::evidence::DeviceEvidence;
 use crate::model::Ratio;
+use crate::words;
 
 /// Backward begins with all that its forward has saved, so a training forward never peaks far above it. One
 /// that peaks above this, relative to every backward, may be evaluation that records a graph for nothing.
@@ -11,45 +13,55 @@ const FORWARD_WITHOUT_BACKWARD: Ratio = Ratio::new(5, 4);
 
 pub const NONE_NEEDED: &str = "Nothing needs to change.";
 
-pub const FOR_THE_OPTIMIZER: &str = "A smaller batch will not help. Give the optimizer fused=True, which needs no scratch, or else foreach=False.";
+pub const FOR_THE_OPTIMIZER: &str =
+    "Use an optimizer that needs less scratch. torch's own need little with foreach=False.";
 
 pub fn for_model_state(evidence: &DeviceEvidence<'_>) -> String {
     let first = match evidence.stage.framework {
-        Framework::Lightning => "Shard with strategy=\"fsdp\"",
-        Framework::Script => "Release any model that you have finished with, shard with FSDP",
+        Framework::Lightning => "Freeze",
+        Framework::Script => "Release any model that you have finished with, freeze",
     };
-    format!(
-        "A smaller batch will not help. {first}, freeze some layers, or use an optimizer with less state."
-    )
+    format!("{first} some layers, use an optimizer with less state, or shard the model over several GPUs.")
 }
 
 /// For a step that needs `bytes` in `phase`.
 pub fn for_the_step(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -> String {
-    if !evidence.stage.trains() {
-        return "Use a smaller batch.".to_owned();
+    match may_be_evaluation(evidence, phase, bytes) {
+        Some(backward) => format!(
+            "No backward pass has needed more than {backward}. If this is evaluation, run it under torch.no_grad(). \
+             Otherwise give it a smaller batch."
+        ),
+        None => "Use a smaller batch, or smaller inputs.".to_owned(),
     }
-    match evidence.stage.framework {
-        Framework::Lightning => {
-            let precision = if evidence.settings.mixed_precision { "" } else { " precision=\"bf16-mixed\"," };
-            format!(
-                "Use a smaller batch with accumulate_grad_batches,{precision} or activation checkpointing."
-            )
-        }
-        // A plain loop does not say when it evaluates, so that is in the forward phase too.
-        Framework::Script => match evidence.highest(|peak| peak.phase == Phase::Backward) {
-            Some(backward)
-                if phase == Phase::Forward && bytes > FORWARD_WITHOUT_BACKWARD.of(backward.bytes) =>
-            {
-                format!(
-                    "No backward pass has needed more than {}. If this is evaluation, run it under torch.no_grad(). \
-                 Otherwise give it a smaller batch.",
-                    backward.bytes
-                )
-            }
-            _ => "Use a smaller batch and accumulate gradients, torch.autocast, or activation checkpointing."
-                .to_owned(),
-        },
-    }
+}
+
+/// A plain loop does not say when it evaluates, so that is in the forward phase too. If it may be, this is the
+/// highest peak of backward.
+pub fn may_be_evaluation(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -> Option<Bytes> {
+    let backward = evidence.highest(|peak| peak.phase == Phase::Backward)?.bytes;
+    let in_a_loop = evidence.stage.trains() && evidence.stage.framework == Framework::Script;
+    (in_a_loop && phase == Phase::Forward && bytes > FORWARD_WITHOUT_BACKWARD.of(backward))
+        .then_some(backward)
+}
+
+pub fn headroom(
+    largest: i64,
+    batch: i64,
+    (limit, device): (Bytes, Device),
+    (per_sample, phase, fixed): (Bytes, Phase, Bytes),
+) -> String {
+    format!(
+        "A training batch of up to {} should fit in the {limit} that {device} can give, against {batch} now. Each \
+         sample adds {per_sample} in {phase}, on top of {fixed}.",
+        words::count(largest, "sample"),
+    )
+}
+
+pub fn ddp_buckets(buckets: Bytes, saved: Bytes, peak: Bytes) -> String {
+    format!(
+        "DDP's buckets hold a second copy of the gradients, {buckets}. Sharing them would lower the peak by {saved} ({}).",
+        words::percent(saved, peak),
+    )
 }
 
 pub fn for_fragmentation(evidence: &DeviceEvidence<'_>) -> String {
@@ -57,5 +69,6 @@ pub fn for_fragmentation(evidence: &DeviceEvidence<'_>) -> String {
     if evidence.settings.expandable_segments {
         return order.to_owned();
     }
-    format!("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. Or else {}", order.to_lowercase())
+    let variable = evidence.settings.allocator_variable.as_deref().unwrap_or("PYTORCH_CUDA_ALLOC_CONF");
+    format!("Set {variable}=expandable_segments:True. Or else {}", order.to_lowercase())
 }

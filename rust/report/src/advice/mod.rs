@@ -4,11 +4,12 @@
 
 pub mod fixes;
 pub mod growth;
+pub mod planned;
 
 use memprof_format::{Bytes, Device, SiteId};
 
 use crate::evidence::DeviceEvidence;
-use crate::model::{Finding, FindingCode, Severity};
+use crate::model::{Asks, Finding, FindingCode, Question, Severity};
 
 /// A finding on memory warns from this size, however large the device is.
 pub const WARNS_FROM: Bytes = Bytes(32 << 20);
@@ -21,6 +22,11 @@ pub fn by_size(bytes: Bytes) -> Severity {
 pub fn finding_at(code: FindingCode, evidence: &DeviceEvidence<'_>, site: Option<SiteId>) -> Finding {
     let stack = site.map(|site| evidence.sites.stack(site)).unwrap_or_default();
     Finding { device: Some(evidence.device), stack, ..Finding::new(code) }
+}
+
+/// Leaves the fix to the planner, which knows only the training device.
+pub fn ask(evidence: &DeviceEvidence<'_>, asks: Asks) -> Option<Question> {
+    evidence.trains_here.then_some(Question { segment: evidence.stage.segment, asks })
 }
 
 /// The subject of a finding on what the variable `root` holds. It tells the CPU from a GPU, but not one GPU

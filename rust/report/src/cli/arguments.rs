@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use memprof_format::Device;
 
 use super::export::ExportArguments;
+use super::plan::PlanArguments;
 use crate::check::{Limit, Trigger};
 
 /// Reports on the memory that a PyTorch Lightning job used.
@@ -21,11 +22,12 @@ use crate::check::{Limit, Trigger};
     after_help = "\
 Examples:
   lightning-memprof merge logs/                        which rank is heavier, and why
+  lightning-memprof plan logs/ --fit 24GiB             what to change so that it fits
   lightning-memprof merge logs/ --output report.html   a page to explore and to send
   lightning-memprof diff before/ after/                what a change cost
   lightning-memprof check logs/ --max-peak 12GiB       a gate for CI
 
-The exit code is 0, or 1 if a check failed, or 2 for bad usage or nothing readable."
+The exit code is 0, or 1 if a check failed or nothing fits, or 2 for bad usage or nothing readable."
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -42,6 +44,26 @@ Examples:
   lightning-memprof merge logs/ --format html --output report.html
   lightning-memprof merge logs/ --format json | jq .imbalance")]
     Merge(MergeArguments),
+    /// Say what to change, and how much it will save
+    #[command(after_help = "\
+Examples:
+  lightning-memprof plan logs/                                    each change that helps
+  lightning-memprof plan logs/ --fit 24GiB                        the cheapest that fit
+  lightning-memprof plan logs/ --with batch=64 --with 'checkpoint=net.layers.*'
+
+Changes:
+  batch=N, eval-batch=N   That many samples in a batch of training, or of evaluation
+  accumulate=N            Gradients are accumulated over N batches
+  checkpoint=PATTERN      Those modules run again in backward. * is one name of a path
+  chunk=N                 The logits and their loss are computed in N pieces
+  zero-grad-first         Gradients are released before forward
+  optimizer=fused         fused=True. optimizer=single is foreach=False
+  bucket-view             DDP's gradient_as_bucket_view=True
+  allocator=SETTINGS      In torch's syntax: allocator=expandable_segments:True
+  precision=P, shard=N    Estimates: Lightning's precision, and FSDP over N ranks
+
+The exit code is 1 if nothing fits, and 2 for a change that is malformed or cannot be made.")]
+    Plan(PlanArguments),
     /// List the recorded runs, newest first
     List {
         /// A log folder, or any folder above or inside one
@@ -202,7 +224,7 @@ pub fn join_units(arguments: Vec<OsString>) -> Vec<OsString> {
         let text =
             |from_end| joined.iter().rev().nth(from_end).and_then(|word| word.to_str()).unwrap_or_default();
         let option = text(0).split_once('=').map_or(text(1), |(option, _)| option);
-        let is_unit = ["--max-peak", "--max-imbalance"].contains(&option)
+        let is_unit = ["--max-peak", "--max-imbalance", "--fit"].contains(&option)
             && text(0).ends_with(|last: char| last.is_ascii_digit())
             && argument.to_str().is_some_and(Limit::is_unit)
             && !Path::new(&argument).is_dir();

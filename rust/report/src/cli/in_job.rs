@@ -18,7 +18,7 @@ pub struct StageSummary {
 
 /// `detailed` adds annotated source.
 pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> StageSummary {
-    let report = merge_segment(run_folder, rank, segment);
+    let report = merge_segment(run_folder, rank, segment, Some(Severity::Warning));
     let serious = report.findings.iter().filter(|finding| finding.severity > Severity::Info);
     StageSummary {
         text: render::summary(&report, run_folder, detailed),
@@ -32,7 +32,7 @@ pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> S
 /// A warning for a running job, if it has a leak that will exhaust its memory.
 pub fn alarm(run_folder: &Path, rank: Rank, segment: i32) -> Option<String> {
     let finding =
-        merge_segment(run_folder, rank, segment).findings.into_iter().find(|finding| finding.urgent)?;
+        merge_segment(run_folder, rank, segment, None).findings.into_iter().find(|finding| finding.urgent)?;
     Some(render::clean(&format!(
         "lightning-memprof: {} on rank {rank}. {} {}",
         finding.code,

@@ -4,6 +4,7 @@ mod arguments;
 mod choice;
 mod export;
 pub(crate) mod in_job;
+pub(crate) mod plan;
 mod terminal;
 
 use std::ffi::OsString;
@@ -16,7 +17,7 @@ use clap::Parser;
 use memprof_format::{Device, Rank};
 
 use crate::check::{self, Limits, UnknownTotal};
-use crate::merge::Progress;
+use crate::merge::{PlanError, Progress};
 use crate::model::{DeviceReport, FindingCode, RankReport, SourceText};
 use crate::read::{ReportError, runs};
 use crate::{diagnoses, diff, render};
@@ -31,6 +32,8 @@ enum CommandError {
     Report(#[from] ReportError),
     #[error(transparent)]
     UnknownTotal(#[from] UnknownTotal),
+    #[error(transparent)]
+    Plan(#[from] PlanError),
     #[error("run {run} has no rank {wanted}. It has {known}.")]
     NoRank { run: String, wanted: i32, known: String },
     #[error("rank {rank} recorded no {wanted}. It has: {known}.")]
@@ -79,6 +82,7 @@ fn run(command: Command) -> Result<u8, CommandError> {
         Command::Traffic(which) => show_device(&which, render::traffic)?,
         Command::Diff(which) => compare(&which)?,
         Command::Check(arguments) => return gate(arguments),
+        Command::Plan(arguments) => return plan::run(arguments),
         Command::Export(arguments) => export::export(&arguments)?,
         Command::Explain { code: None } => terminal::show(&render::codes())?,
         Command::Explain { code: Some(code) } => {

@@ -3,10 +3,9 @@
 use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Phase};
 
-use crate::advice::finding_at;
+use crate::advice::{ask, finding_at, fixes};
 use crate::evidence::DeviceEvidence;
-use crate::model::{Finding, FindingCode, Label, Ratio};
-use crate::words;
+use crate::model::{Asks, Finding, FindingCode, Label, Ratio};
 
 /// Views are worth a change of strategy if they lower the peak by this size and by this share.
 const MIN_SAVING: Bytes = Bytes(1 << 20);
@@ -38,11 +37,8 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     }
     vec![Finding {
         bytes: Some(saved),
-        message: format!(
-            "DDP's buckets hold a second copy of the gradients, {}. Sharing them would lower the peak by {saved} ({}).",
-            buckets(highest),
-            words::percent(saved, highest.bytes),
-        ),
+        message: fixes::ddp_buckets(buckets(highest), saved, highest.bytes),
+        question: ask(evidence, Asks::BucketViews),
         fix: "Use strategy=DDPStrategy(gradient_as_bucket_view=True). It takes effect from the second step."
             .to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),

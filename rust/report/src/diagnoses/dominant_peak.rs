@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Phase, SiteId};
 
-use crate::advice::{finding_at, fixes};
+use crate::advice::{ask, finding_at, fixes};
 use crate::evidence::{DeviceEvidence, MODEL_STATE, OF_THE_STEP, bytes_in, is_the_jobs_doing};
-use crate::model::{Finding, FindingCode, FindingKind, Ratio};
+use crate::model::{Asks, Finding, FindingCode, FindingKind, Ratio};
 use crate::words;
 
 /// A smaller peak is not worth explaining.
@@ -66,6 +66,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             dominant.what
         ),
         fix: dominant.fix,
+        question: ask(evidence, Asks::LowerPeak).filter(|_| is_plannable(evidence, dominant.kind, peak)),
         figures: [("peak_bytes", peak.bytes.0)].into(),
         kind: Some(dominant.kind),
         subject: format!(
@@ -77,6 +78,13 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         ..finding_at(FindingCode::DominantPeak, evidence, dominant.site)
     });
     finding.into_iter().collect()
+}
+
+/// The other peaks come from a fault in the job's code, whose fix is none of the planner's changes.
+fn is_plannable(evidence: &DeviceEvidence<'_>, kind: FindingKind, peak: &PeakRow) -> bool {
+    !matches!(kind, FindingKind::Kept | FindingKind::FirstStep | FindingKind::Recast)
+        && (kind != FindingKind::Activations
+            || fixes::may_be_evaluation(evidence, peak.phase, peak.bytes).is_none())
 }
 
 /// A cache or a table that a step made once. A variable must hold it, or it may be a library's workspace.

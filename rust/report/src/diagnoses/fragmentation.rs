@@ -1,8 +1,8 @@
 //! There was enough free memory for a request, but in pieces that torch could not give back.
 
-use crate::advice::{by_size, finding_at, fixes};
+use crate::advice::{ask, by_size, finding_at, fixes};
 use crate::evidence::{DeviceEvidence, stranded_bytes};
-use crate::model::{Finding, FindingCode, FindingKind};
+use crate::model::{Asks, Finding, FindingCode, FindingKind};
 use crate::words;
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
@@ -21,6 +21,10 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
                 words::moment(row.phase, row.step),
             ),
             fix: fixes::for_fragmentation(evidence),
+            question: ask(
+                evidence,
+                Asks::LessFragmentation(evidence.limit.filter(|_| row.failed).map(|limit| limit.bytes)),
+            ),
             figures: [("requested_bytes", row.requested_bytes.0), ("step", row.step.0)].into(),
             kind: Some(if row.failed { FindingKind::Failure } else { FindingKind::Retry }),
             ..finding_at(FindingCode::Fragmentation, evidence, Some(row.site))

@@ -1,28 +1,21 @@
 //! The largest batch that would fit.
 //!
-//! The memory of a steady step is split into a fixed part and a part that scales with the
-//! batch, at each moment that could be the peak. The moment that allows the smallest batch decides.
+//! The planner works it out from a step's trace. A recording without traces has the moments of a steady step
+//! that could be the peak, each split into a fixed part and one that scales with the batch. There, the moment
+//! that allows the smallest batch decides.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
-use memprof_format::tables::BlockGroup;
+use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Category, Device, Phase, Status};
 
-use crate::advice::{finding_at, fixes};
+use crate::advice::{ask, finding_at, fixes};
 use crate::evidence::{DeviceEvidence, OF_THE_STEP};
-use crate::model::{Finding, FindingCode, Ratio};
-use crate::words;
+use crate::model::{Asks, Finding, FindingCode};
 
 /// If less than this scales with the batch, the allocator's rounding would decide the answer. A leak of this
 /// size withholds the answer too.
 const MEASURABLE: Bytes = Bytes(1 << 20);
 /// The part of the limit that is left free, as a margin for the estimate's error.
 const SPARE_PERCENT: i64 = 3;
-/// A module is suggested for checkpointing from this share of all activations. It is not a share of the
-/// peak, since at a larger batch activations will be more of the peak than they are now.
-const WORTH_CHECKPOINTING: Ratio = Ratio::new(1, 100);
-const MAX_MODULES: usize = 3;
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     find(evidence).into_iter().collect()
@@ -38,6 +31,27 @@ fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     }
     let (batch, limit, peak) =
         (evidence.settings.batch_size?, evidence.limit?.bytes, evidence.training_peak()?);
+    let finding = Finding {
+        bytes: Some((limit - peak.bytes).max(Bytes::ZERO)),
+        fix: fixes::NONE_NEEDED.to_owned(),
+        figures: [("batch_size", batch), ("limit_bytes", limit.0)].into(),
+        ..finding_at(FindingCode::Headroom, evidence, None)
+    };
+    if evidence.scaling.is_empty() {
+        // Of several ranks, the one with the least room decides.
+        let (question, weight) = (ask(evidence, Asks::LargestBatch(limit)), Some((peak.bytes - limit).0));
+        return Some(Finding { question, weight, ..finding });
+    }
+    from_moments(evidence, finding, batch, limit, peak)
+}
+
+fn from_moments(
+    evidence: &DeviceEvidence<'_>,
+    mut finding: Finding,
+    batch: i64,
+    limit: Bytes,
+    peak: &PeakRow,
+) -> Option<Finding> {
     evidence.scaling.iter().find(|row| row.scaling_bytes >= MEASURABLE)?;
     let usable = limit - Bytes(limit.0 / 100 * SPARE_PERCENT);
     // Near its limit, CUDA's allocator has about one of the largest blocks stranded in split segments.
@@ -58,27 +72,13 @@ fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     // The margin must not turn down the batch that has just run.
     let largest = largest.max(batch);
     let per_sample = Bytes(scaling.0 / batch.max(1));
-    Some(Finding {
-        bytes: Some((limit - peak.bytes).max(Bytes::ZERO)),
-        message: format!(
-            "A training batch of up to {} should fit in the {limit} that {} can give, against {batch} now. Each \
-             sample adds {per_sample} in {phase}, on top of {fixed}.",
-            words::count(largest, "sample"),
-            evidence.device,
-        ),
-        fix: checkpointing(evidence).unwrap_or_else(|| fixes::NONE_NEEDED.to_owned()),
-        figures: [
-            ("largest_batch", largest),
-            ("batch_size", batch),
-            ("bytes_per_sample", per_sample.0),
-            ("fixed_bytes", fixed.0),
-            ("limit_bytes", limit.0),
-        ]
-        .into(),
-        // Of several ranks, the one with the least room decides.
-        weight: Some(-largest),
-        ..finding_at(FindingCode::Headroom, evidence, None)
-    })
+    finding.message = fixes::headroom(largest, batch, (limit, evidence.device), (per_sample, phase, fixed));
+    finding.figures.extend([
+        ("largest_batch", largest),
+        ("bytes_per_sample", per_sample.0),
+        ("fixed_bytes", fixed.0),
+    ]);
+    Some(Finding { weight: Some(-largest), ..finding })
 }
 
 /// Fixed memory that the job took after the step that was split: a cache, or the state of an optimizer that
@@ -97,26 +97,4 @@ fn late_state(evidence: &DeviceEvidence<'_>) -> Bytes {
     };
     let transient: Bytes = evidence.transient(peak, transient).map(BlockGroup::bytes).sum();
     (peak.bytes - transient - traced).max(Bytes::ZERO)
-}
-
-fn checkpointing(evidence: &DeviceEvidence<'_>) -> Option<String> {
-    let peak = evidence.highest(|peak| peak.phase == Phase::Forward)?;
-    let mut layers = BTreeMap::<&str, Bytes>::new();
-    for group in peak.blocks.iter().filter(|group| group.category == Category::Activations) {
-        *layers.entry(words::layer(&evidence.sites.site(group.site).module)).or_default() += group.bytes();
-    }
-    let all: Bytes = layers.values().copied().sum();
-    let mut layers: Vec<_> = layers
-        .into_iter()
-        .filter(|(name, bytes)| !words::module(name).is_empty() && *bytes >= WORTH_CHECKPOINTING.of(all))
-        .collect();
-    layers.sort_by_key(|(_, bytes)| Reverse(*bytes));
-    let named: Vec<_> = layers
-        .iter()
-        .take(MAX_MODULES)
-        .map(|(name, bytes)| format!("{} ({bytes})", words::module(name)))
-        .collect();
-    (!named.is_empty()).then(|| {
-        format!("For more room, checkpoint the modules that save the most activations: {}.", named.join(", "))
-    })
 }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{BlockGroup, ShortageRow};
 use memprof_format::{Bytes, Device, Phase, StageKind, Status};
 
-use crate::advice::{finding_at, fixes, growth};
+use crate::advice::{ask, finding_at, fixes, growth};
 use crate::evidence::{
     DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, bytes_in, is_the_jobs_doing, stranded_bytes,
 };
-use crate::model::{Finding, FindingCode, FindingKind, Ratio, Report, Severity, Work};
+use crate::model::{Asks, Finding, FindingCode, FindingKind, Ratio, Report, Severity, Work};
 use crate::words;
 
 /// What a CUDA context with its libraries may take. Only what a process holds beyond it can be a cause.
@@ -30,6 +30,8 @@ struct OomCause {
     /// A sentence for the message.
     why: String,
     fix: String,
+    /// What the planner can say in the place of `fix`.
+    asks: Option<Asks>,
 }
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
@@ -89,6 +91,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         holder: cause.holder,
         message,
         fix,
+        question: cause.asks.filter(|_| !tunes).and_then(|asks| ask(evidence, asks)),
         figures: figures.into_iter().filter_map(|(name, figure)| Some((name, figure?))).collect(),
         kind: Some(cause.kind),
         by_line: Some(evidence.by_line(blocks)),
@@ -142,6 +145,7 @@ fn cause(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGr
         holder: None,
         why: format!("The cause is fragmentation: {bytes} was free, in pieces."),
         fix: fixes::for_fragmentation(evidence),
+        asks: Some(Asks::LessFragmentation(evidence.limit.map(|limit| limit.bytes))),
     });
     let causes = [leak(evidence, blocks), outside(evidence, failure), fragmented].into_iter().flatten();
     let causes = causes
@@ -166,6 +170,7 @@ fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause
             growth::lines(evidence, group)
         ),
         fix: "Fix the leak. A smaller batch would only put this off.".to_owned(),
+        asks: None,
     })
 }
 
@@ -195,6 +200,7 @@ fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCa
                 process.pid
             ),
             fix: "Stop that process, or choose a free GPU with CUDA_VISIBLE_DEVICES.".to_owned(),
+            asks: None,
         },
         None => OomCause {
             kind: if own.is_some() { FindingKind::OutsideAllocator } else { FindingKind::OtherProcess },
@@ -210,6 +216,7 @@ fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCa
                 unknown + CONTEXT,
             ),
             fix: "Find it with nvidia-smi, and stop it or limit its pool.".to_owned(),
+            asks: None,
         },
     })
 }
@@ -229,14 +236,16 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
     let (state, step) = (bytes_in(blocks, MODEL_STATE), bytes_in(blocks, OF_THE_STEP));
     let kept = failure.allocated_bytes - state - step;
     let exceeds_the_limit = evidence.limit.is_some_and(|limit| failure.requested_bytes > limit.bytes);
+    let holds_most = held.filter(|_| kept > state.max(step) || evidence.stage.is_idle_script());
+    let needed = failure.allocated_bytes + failure.requested_bytes;
+    let is_a_fault =
+        holds_most.is_some() || fixes::may_be_evaluation(evidence, failure.phase, needed).is_some();
     let (why, fix) = if exceeds_the_limit {
         (
             "That one request is more than all there is.".to_owned(),
             "Check the shapes on that line: a broadcast can make a huge tensor.".to_owned(),
         )
-    } else if let Some((bytes, (_, path))) =
-        held.filter(|_| kept > state.max(step) || evidence.stage.is_idle_script())
-    {
+    } else if let Some((bytes, (_, path))) = holds_most {
         (
             format!("Much of it is being kept: {path} holds {bytes}."),
             format!(
@@ -257,7 +266,7 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
         let fix = if failure.phase == Phase::Validation {
             "Use a smaller validation batch.".to_owned()
         } else {
-            fixes::for_the_step(evidence, failure.phase, failure.allocated_bytes + failure.requested_bytes)
+            fixes::for_the_step(evidence, failure.phase, needed)
         };
         (format!("The cause is true demand: this step's tensors are {step}."), fix)
     };
@@ -267,5 +276,9 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
         holder: held.map(|(_, (_, path))| path.to_owned()),
         why,
         fix,
+        asks: evidence
+            .limit
+            .filter(|_| !is_a_fault && !exceeds_the_limit)
+            .map(|limit| Asks::Fit(limit.bytes)),
     }
 }

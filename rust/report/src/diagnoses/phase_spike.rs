@@ -2,9 +2,9 @@
 
 use memprof_format::Phase;
 
-use crate::advice::{by_size, finding_at};
+use crate::advice::{ask, by_size, finding_at};
 use crate::evidence::{DeviceEvidence, GrowthGroup, Spike};
-use crate::model::{Finding, FindingCode};
+use crate::model::{Asks, Finding, FindingCode};
 
 /// Lightning's hooks that run in the validation phase after its last batch, where a smaller batch does not
 /// help.
@@ -30,12 +30,14 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let stack = line.map(|(site, _)| evidence.sites.stack(site)).unwrap_or_default();
     let at_the_end = stack.iter().any(|frame| AFTER_THE_BATCHES.contains(&&*frame.function));
     let holder = gathered.and_then(GrowthGroup::path);
+    let in_a_batch = holder.is_none() && peak.phase == Phase::Validation && !at_the_end;
+    let batch = evidence.settings.eval_batch_size.filter(|_| in_a_batch);
     let fix = match (&holder, peak.phase) {
         (Some(holder), _) => {
             message = format!("{message} It works on all that {holder} has gathered.");
             "Reduce each batch as it comes, or gather on the CPU. torchmetrics has thresholds= and compute_on_cpu=True."
         }
-        (None, Phase::Validation) if !at_the_end => {
+        (None, Phase::Validation) if in_a_batch => {
             "Use a smaller validation batch. Training's batch can stay as it is."
         }
         (None, Phase::Checkpoint) => {
@@ -49,6 +51,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         holder,
         message,
         fix: fix.to_owned(),
+        question: batch.and_then(|size| ask(evidence, Asks::SmallerEvaluation(size))),
         figures: [
             ("peak_bytes", peak.bytes.0),
             ("training_peak_bytes", training.bytes.0),

@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use super::blocks::line_sums;
 use super::host::HostTrends;
 use super::samples::GpuTrend;
-use super::{GrowthGroup, SampleTrends, growth_groups, scaling};
+use super::{GrowthGroup, SampleTrends, growth_groups};
 use crate::model::{HeldLine, LineBytes, Place, StageReport};
 use crate::read::{SegmentFacts, SiteIndex, own_lines};
 use crate::words;
@@ -32,8 +32,8 @@ pub struct DeviceEvidence<'a> {
     /// What every walk over Python's objects found.
     pub holders: Vec<&'a HolderRow>,
     pub shortages: Vec<&'a ShortageRow>,
-    /// The moments of a steady step that are the peak at some batch size.
-    pub scaling: Vec<ScalingRow>,
+    /// The moments of a steady step that are the peak at some batch size. Only recordings without traces have them.
+    pub scaling: Vec<&'a ScalingRow>,
     pub limit: Option<TensorLimit>,
     pub host: &'a HostTrends,
     pub gpu: Option<&'a GpuTrend>,
@@ -70,7 +70,7 @@ impl<'a> DeviceEvidence<'a> {
             peaks,
             holders,
             shortages: on(device, &facts.shortages, |row| row.device),
-            scaling: scaling::moments(facts, device),
+            scaling: on(device, &facts.scaling, |row| row.device),
             limit: capacity.map(|row| limit(row, &trends.host)),
             host: &trends.host,
             gpu: trends.gpus.get(&device),

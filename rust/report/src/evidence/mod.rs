@@ -12,7 +12,6 @@ mod kept_growth;
 mod onset;
 mod outlook;
 mod samples;
-mod scaling;
 mod shortage;
 mod spike;
 mod trend;

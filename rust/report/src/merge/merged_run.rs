@@ -15,7 +15,7 @@ use crate::read::{ReportError, in_own_pool};
 
 pub struct MergedRun {
     pub report: Report,
-    run: Run,
+    pub(super) run: Run,
 }
 
 /// One table of the format, for all ranks.

@@ -4,6 +4,7 @@
 //! their reports and findings in memory, and never their evidence.
 
 mod merged_run;
+mod planning;
 mod progress;
 mod rank;
 
@@ -14,12 +15,13 @@ use memprof_format::tables::SegmentRow;
 use memprof_format::{Rank, RankReader, Run, SegmentReader, rank_folder};
 pub(crate) use merged_run::gone;
 pub use merged_run::{ArrowTable, MergedRun};
+pub use planning::{PlanError, PlanRequest};
 pub use progress::Progress;
 use rank::DiagnosedRank;
 use rayon::prelude::*;
 
 use crate::evidence::imbalance;
-use crate::model::{Imbalance, RankReport, Report, RunInfo, SourceText};
+use crate::model::{Imbalance, RankReport, Report, RunInfo, Severity, SourceText};
 use crate::read::{ReportError, gpus, in_own_pool, runs};
 use crate::{diagnoses, findings};
 
@@ -58,14 +60,29 @@ fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result
             missing_ranks: run.missing_ranks(),
             other_runs: runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect(),
         };
-        Ok(Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(&run, ranks)) })
+        let mut report =
+            Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(&run, ranks)) };
+        planning::advise(&mut report, Some(Severity::Info), &|rank, segment, visit| {
+            with_segment(&run, rank, segment, visit)
+        });
+        Ok(report)
     })?
     .map(|report| (report, run))
 }
 
+fn with_segment(run: &Run, rank: Rank, segment: i32, visit: &mut dyn FnMut(&SegmentReader)) {
+    let reader = RankReader::open(&run.ranks[&rank]);
+    reader.segments.iter().filter(|reader| reader.number == segment).for_each(visit);
+}
+
 /// Reports on one segment of one rank from inside the job. It goes by that rank's files alone, since the
-/// other ranks may still be writing.
-pub(crate) fn merge_segment(run_folder: &Path, rank: Rank, segment: i32) -> Report {
+/// other ranks may still be writing. Only findings from the severity `planned` up get the planner's fixes.
+pub(crate) fn merge_segment(
+    run_folder: &Path,
+    rank: Rank,
+    segment: i32,
+    planned: Option<Severity>,
+) -> Report {
     let reader = SegmentReader::open(&run_folder.join(rank_folder(rank)), segment);
     let SegmentRow { run_id, world_size, .. } = reader.last().unwrap_or_default();
     let info = RunInfo { id: run_id, world_size, missing_ranks: Vec::new(), other_runs: Vec::new() };
@@ -75,6 +92,7 @@ pub(crate) fn merge_segment(run_folder: &Path, rank: Rank, segment: i32) -> Repo
     if world_size > 1 {
         findings::drop_those_about_unread_ranks(&mut report.findings);
     }
+    planning::advise(&mut report, planned, &|_, _, visit| visit(&reader));
     report
 }
 
@@ -96,6 +114,7 @@ fn assemble(
         gpus,
         findings: Vec::new(),
         warnings: Vec::new(),
+        plan: None,
         source: source.into_inner().unwrap_or_else(PoisonError::into_inner),
     };
     report.findings =

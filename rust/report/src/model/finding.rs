@@ -18,6 +18,27 @@ pub enum Severity {
     Error,
 }
 
+/// What a diagnosis leaves to the planner, which only runs for the rank whose figures a finding ends up with.
+#[derive(Clone, Copy, Debug)]
+pub struct Question {
+    pub segment: i32,
+    pub asks: Asks,
+}
+
+/// A size is the most that torch can reserve.
+#[derive(Clone, Copy, Debug)]
+pub enum Asks {
+    LowerPeak,
+    Fit(Bytes),
+    /// The finding says nothing until this is answered.
+    LargestBatch(Bytes),
+    /// With the recorded batch's size.
+    SmallerEvaluation(i64),
+    /// With the limit that a request failed under.
+    LessFragmentation(Option<Bytes>),
+    BucketViews,
+}
+
 /// One cause, on all the ranks that have it. The figures are those of the worst of them.
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
@@ -30,6 +51,14 @@ pub struct Finding {
     pub holder: Option<String>,
     pub message: String,
     pub fix: String,
+    /// The changes that `fix` names first, as `plan` spells them, and how far they lower the peak.
+    pub changes: Vec<String>,
+    pub saves_bytes: Option<Bytes>,
+    /// What to type for `changes`.
+    #[serde(skip)]
+    pub code_to_type: Option<String>,
+    #[serde(skip)]
+    pub question: Option<Question>,
     /// Where the memory was allocated, innermost line first.
     pub stack: Vec<StackLine>,
     /// The innermost line of `stack` that is in the user's own code.
@@ -75,6 +104,10 @@ impl Finding {
             holder: None,
             message: String::new(),
             fix: String::new(),
+            changes: Vec::new(),
+            saves_bytes: None,
+            code_to_type: None,
+            question: None,
             stack: Vec::new(),
             own_line: None,
             figures: BTreeMap::new(),

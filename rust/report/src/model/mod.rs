@@ -7,6 +7,7 @@ mod finding;
 mod gpu;
 mod movement;
 mod place;
+mod plan;
 mod rank;
 mod ratio;
 mod source_file;
@@ -20,12 +21,13 @@ pub use device::{
     AllocatorSummary, BlockOrigin, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents,
     PeakReport, PhaseSummary,
 };
-pub use finding::{Finding, Severity};
+pub use finding::{Asks, Finding, Question, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
 use memprof_format::{Micros, Rank, StageKind, Status};
 pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
 pub(crate) use place::sum_by_line;
 pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
+pub use plan::{Demand, Plan, PlanOption, RefusedChange};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
 pub use rank::{HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
@@ -45,6 +47,9 @@ pub struct Report {
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub source: SourceText,
+    /// The best options of the rank that `plan` would choose.
+    #[serde(skip)]
+    pub plan: Option<Plan>,
 }
 
 /// Text by file and line.

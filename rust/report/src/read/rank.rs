@@ -59,7 +59,6 @@ pub fn read_rank<'a, O: SampleObserver + Default>(
         facts.training_device = fold.training_device();
         facts.devices =
             fold.devices.keys().copied().chain(facts.training_device).chain([Device::Cpu]).collect();
-        facts.read_steady_trace(segment);
         visit(&facts, observer);
         let rows = segment.rows::<SourceRow>();
         let mut source = source.lock().unwrap_or_else(PoisonError::into_inner);

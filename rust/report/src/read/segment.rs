@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use memprof_format::tables::{
     CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow, PeakRow, ScalingRow,
-    SettingsRow, ShortageRow, TraceRole,
+    SettingsRow, ShortageRow,
 };
-use memprof_format::{Bytes, Device, SegmentReader, SiteId, Status};
+use memprof_format::{Bytes, Device, SegmentReader, SiteId};
 use rustc_hash::FxHashMap;
 
-use super::{SiteIndex, Trace, migrate};
+use super::{SiteIndex, migrate};
 use crate::model::StageReport;
 
 /// The rows of all devices. Where a later row replaces an earlier one, only the last is here.
@@ -24,8 +24,6 @@ pub struct SegmentFacts {
     pub capacity: Vec<CapacityRow>,
     /// Only recordings without traces have these.
     pub scaling: Vec<ScalingRow>,
-    /// The training device's steady step, where the largest batch can be asked for.
-    pub steady: Option<Trace>,
     /// Empty for the Tuner's trials, unless the rank ran nothing else. So is `allocations`.
     pub peaks: Vec<PeakRow>,
     /// How many blocks each site has made.
@@ -44,7 +42,7 @@ pub trait SampleObserver {
 }
 
 impl SegmentFacts {
-    /// Leaves `steady` and the fields after it to the caller, which knows the training device, and reads
+    /// Leaves `peaks` and the fields after it to the caller, which knows the training device, and reads
     /// the others' tables for the rank's report anyway.
     pub(super) fn read(segment: &SegmentReader, stage: StageReport) -> Self {
         Self {
@@ -57,24 +55,10 @@ impl SegmentFacts {
             shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),
             capacity: segment.last_of_each(|row: &CapacityRow| row.device),
             scaling: segment.rows(),
-            steady: None,
             peaks: Vec::new(),
             allocations: FxHashMap::default(),
             training_device: None,
             devices: BTreeSet::new(),
-        }
-    }
-
-    /// A trace is the bulkiest thing that a merge reads, so it is left alone unless the largest batch can be
-    /// worked out: that takes a batch size, a limit, and a step that showed all that it needs.
-    pub(super) fn read_steady_trace(&mut self, segment: &SegmentReader) {
-        let has_limit = |device: &Device| self.capacity.iter().any(|row| row.device == *device);
-        if let Some(device) = self.training_device.filter(has_limit)
-            && self.settings.batch_size.is_some()
-            && self.stage.trains()
-            && self.stage.status != Status::Oom
-        {
-            self.steady = Trace::read(segment, device, TraceRole::Steady).ok();
         }
     }
 }

@@ -20,10 +20,10 @@ pub struct CallSite {
     pub(super) growth_site: Option<SiteId>,
     /// The autograd node that was running.
     pub node: Option<Arc<str>>,
-    pub(super) forward_site: Option<SiteId>,
-    pub(super) recomputed: Option<bool>,
+    pub forward_site: Option<SiteId>,
+    pub recomputed: Option<bool>,
     /// For compiled code, the site of its source.
-    pub(super) source_site: Option<SiteId>,
+    pub source_site: Option<SiteId>,
 }
 
 impl CallSite {
@@ -36,6 +36,8 @@ impl CallSite {
 pub struct SourceFrame {
     pub place: Place,
     pub function: Arc<str>,
+    /// The module that it calls, if it is the frame of such a call.
+    pub module: Option<Arc<str>>,
     parent: Option<StackId>,
     /// The nearest frame that is a line: this one or a caller.
     nearest_line: Option<StackId>,
@@ -97,7 +99,13 @@ impl SiteIndex {
             let nearest_line = row.line_frame.filter(|line| *line <= row.stack);
             frames.insert(
                 row.stack,
-                SourceFrame { place, function: share(row.function), parent, nearest_line },
+                SourceFrame {
+                    place,
+                    function: share(row.function),
+                    module: row.module.map(&mut share),
+                    parent,
+                    nearest_line,
+                },
             );
         });
         let lost = Place { file: None, line: None, label: Some("lost with a damaged file".into()) };
@@ -121,6 +129,16 @@ impl SiteIndex {
 
     pub fn site(&self, id: SiteId) -> &CallSite {
         self.by_id.get(&id).unwrap_or(&self.lost)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = SiteId> {
+        self.by_id.keys().copied()
+    }
+
+    /// Every frame of the site's stack, innermost first.
+    pub fn frames(&self, site: &CallSite) -> impl Iterator<Item = &SourceFrame> {
+        let frame = |stack: Option<StackId>| self.frames.get(&stack?);
+        std::iter::successors(frame(site.stack), move |called| frame(called.parent))
     }
 
     /// The id under which the `growth` and `collected` tables follow this site's blocks. Sites with the

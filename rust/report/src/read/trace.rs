@@ -72,6 +72,11 @@ impl Trace {
         self.row.owners.get(usize::try_from(block.owner?).ok()?)
     }
 
+    /// The index of the last event that is a failed request.
+    pub fn last_failure(&self) -> Option<usize> {
+        self.row.events.iter().rposition(|event| event.action == TraceAction::Fail)
+    }
+
     /// The index of the first event with the highest total.
     pub fn highest(&self) -> usize {
         let events = self.row.events.iter().enumerate();

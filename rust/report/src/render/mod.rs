@@ -14,7 +14,7 @@ pub(crate) use diff::diff;
 pub(crate) use explain::codes;
 pub use html::{Html, html};
 use serde::Serialize;
-pub use text::{account, clean, lines, list, overview, ranks, summary, traffic};
+pub use text::{account, clean, lines, list, overview, plan, ranks, summary, traffic};
 
 /// # Panics
 /// Never for a report or a diff, in which every key is a string.

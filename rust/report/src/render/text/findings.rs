@@ -77,6 +77,9 @@ fn in_full(page: &mut Page, report: &Report, finding: &Finding, figures_of: Opti
         holders::lines(page, rows, &report.source, MAX_LIVE_LINES, false);
     }
     page.indented(&format!("Fix: {}", finding.fix));
+    if let Some(code) = finding.code_to_type.as_ref().filter(|_| finding.severity > Severity::Info) {
+        super::plan::code(page, code);
+    }
     page.gap();
 }
 

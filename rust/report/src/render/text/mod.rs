@@ -11,6 +11,7 @@ mod modules;
 pub(crate) mod overview;
 pub(crate) mod page;
 mod phases;
+mod plan;
 mod summary;
 mod traffic;
 mod transfers;
@@ -19,6 +20,7 @@ pub use account::account;
 pub use lines::lines;
 pub use list::list;
 pub use overview::overview;
+pub use plan::plan;
 pub use summary::summary;
 pub use traffic::traffic;
 

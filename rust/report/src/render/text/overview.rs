@@ -6,7 +6,7 @@ use memprof_format::{Bytes, Rank, Source, StageKind, Status};
 
 use super::page::Page;
 use super::{findings, gpus, holders, phases, traffic};
-use crate::model::{FindingCode, Imbalance, PeakReport, RankReport, Ratio, Report, StageReport};
+use crate::model::{FindingCode, Imbalance, PeakReport, RankReport, Ratio, Report, Severity, StageReport};
 use crate::words;
 
 const MAX_LINES: usize = 5;
@@ -60,6 +60,14 @@ pub fn overview(report: &Report) -> String {
             (1, Some(device)) => phases::of_device(&mut page, device),
             _ => phases::across_ranks(&mut page, &weighed.iter().map(|(rank, _)| *rank).collect::<Vec<_>>()),
         }
+    }
+    // A problem's own fix comes first.
+    if let Some(plan) = report
+        .plan
+        .as_ref()
+        .filter(|_| report.findings.iter().all(|finding| finding.severity == Severity::Info))
+    {
+        super::plan::in_short(&mut page, plan);
     }
     gpus::by_process(&mut page, &report.gpus);
     if let Some((rank, peak, device)) =
@@ -253,7 +261,7 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
     }
     if let Some(rank) = heaviest {
         page.paragraph(&format!(
-            "For more, add --rank {rank}, or use the commands `lines`, `traffic` and `explain CODE`."
+            "For more, add --rank {rank}, or use the commands `plan`, `lines`, `traffic` and `explain CODE`."
         ));
     }
 }

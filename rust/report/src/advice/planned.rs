@@ -1,0 +1,174 @@
+//! Answers a finding's question with the planner's figures: what to change, and what that saves.
+
+use memprof_format::{Bytes, Phase};
+
+use super::fixes::{self, NONE_NEEDED};
+use crate::model::{Asks, Finding, PlanOption, Ratio};
+use crate::plan::{Change, Detail, Planner, expandable_segments};
+use crate::words;
+
+/// A fix names this many options. `plan` has the rest.
+const MAX_OPTIONS: usize = 2;
+/// Views of DDP's buckets are worth a change of strategy if they lower the peak by this share.
+const WORTH_BUCKET_VIEWS: Ratio = Ratio::new(1, 20);
+/// If a sample adds less than this to the peak, the allocator's rounding would decide the largest batch.
+const MEASURABLE: Bytes = Bytes(1 << 20);
+const NOTHING_HELPS: &str = "No change that `plan` knows lowers this peak by 1%.";
+
+/// Returns whether the finding stands. Without a planner, it keeps the fix that its diagnosis gave it.
+pub fn answer(finding: &mut Finding, planner: Option<&Planner>) -> bool {
+    let Some(asks) = finding.question.map(|question| question.asks) else { return true };
+    let Some(planner) = planner else { return !matches!(asks, Asks::LargestBatch(_)) };
+    match asks {
+        Asks::LowerPeak => lower_peak(finding, planner),
+        Asks::Fit(cap) => fit(finding, planner, cap),
+        Asks::LargestBatch(cap) => return largest_batch(finding, planner, cap).is_some(),
+        Asks::SmallerEvaluation(size) => smaller_evaluation(finding, planner, size),
+        Asks::LessFragmentation(cap) => less_fragmentation(finding, planner, cap),
+        Asks::BucketViews => return bucket_views(finding, planner),
+    }
+    true
+}
+
+fn adopt(finding: &mut Finding, option: &PlanOption, fix: String) {
+    (finding.fix, finding.saves_bytes) = (fix, Some(option.saves_bytes));
+    finding.changes.clone_from(&option.changes);
+    finding.code_to_type = Some(option.code.clone());
+}
+
+/// "`zero-grad-first` lowers the peak by 1.0 GiB, to 3.0 GiB, at no cost."
+fn lowers(option: &PlanOption) -> String {
+    let about = if option.estimate { "about " } else { "" };
+    let (saving, peak) = (option.saves_bytes, option.peak_bytes);
+    format!("{} lowers the peak by {about}{saving}, to {peak}{}.", words::changes(option), cost(option))
+}
+
+fn cost(option: &PlanOption) -> String {
+    if option.cost == "none" { ", at no cost".to_owned() } else { format!(" ({})", option.cost) }
+}
+
+fn best_options(planner: &Planner) -> Vec<PlanOption> {
+    let mut options = planner.survey(Detail::PeaksOnly).options;
+    // A saving that is free is worth knowing of beside the largest.
+    let free = options.iter().position(|option| option.cost == "none").filter(|free| *free >= MAX_OPTIONS);
+    free.into_iter().for_each(|free| options.swap(MAX_OPTIONS - 1, free));
+    options.truncate(MAX_OPTIONS);
+    options
+}
+
+fn lower_peak(finding: &mut Finding, planner: &Planner) {
+    let options = best_options(planner);
+    match options.first() {
+        Some(best) => adopt(finding, best, options.iter().map(lowers).collect::<Vec<_>>().join(" ")),
+        None if planner.knows_a_whole_step() => finding.fix = format!("{NOTHING_HELPS} {}", finding.fix),
+        None => {}
+    }
+}
+
+fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
+    if !planner.knows_a_whole_step() {
+        finding.fix = format!("{}.", words::capitalized(&planner.advice_without_a_whole_step(Some(cap))));
+        return;
+    }
+    let (cheapest, smaller) = rayon::join(|| planner.cheapest(&[], cap), || planner.smaller_batch(cap));
+    let whole = format!("The whole job would peak at {}.", planner.peak());
+    match cheapest {
+        // Something other than its steps took the room, so the diagnosis knows better.
+        Some(option) if option.changes.is_empty() => {}
+        Some(option) => {
+            let or = smaller.filter(|smaller| smaller.changes != option.changes);
+            let or = or.map(|smaller| {
+                format!(" So it does with {}, at {}.", words::changes(&smaller), smaller.peak_bytes)
+            });
+            let fits = if option.estimate { "should fit" } else { "fits" };
+            let fix = format!(
+                "{whole} It {fits} with {}, at {}{}.{}",
+                words::changes(&option),
+                option.peak_bytes,
+                cost(&option),
+                or.unwrap_or_default()
+            );
+            adopt(finding, &option, fix);
+        }
+        None => {
+            finding.fix = format!(
+                "{whole} No combination of the changes that `plan` knows brings it under {cap}. {}",
+                finding.fix
+            )
+        }
+    }
+}
+
+fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option<()> {
+    let batch = planner.batch_size()?;
+    // The margin must not turn down the batch that has just run.
+    let largest = planner.largest_batch(&[], cap)?.max(batch);
+    let at = |size| planner.option(&[Change::Batch(size)], Detail::PeaksOnly).ok();
+    // Over a wide span, since the allocator rounds.
+    let span = (largest / 8).max(1);
+    let (top, beyond) = (at(largest)?, at(largest + span)?);
+    let per_sample = Bytes((beyond.peak_bytes - top.peak_bytes).0 / span);
+    if per_sample * batch < MEASURABLE {
+        return None;
+    }
+    let fixed = (top.peak_bytes - per_sample * largest).max(Bytes::ZERO);
+    finding.message =
+        fixes::headroom(largest, batch, (cap, finding.device?), (per_sample, beyond.phase, fixed));
+    finding.figures.extend([
+        ("largest_batch", largest),
+        ("bytes_per_sample", per_sample.0),
+        ("fixed_bytes", fixed.0),
+    ]);
+    let keeps_the_batch =
+        |option: &PlanOption| !option.changes.iter().any(|change| change.starts_with("batch="));
+    match planner.survey(Detail::PeaksOnly).options.into_iter().find(keeps_the_batch) {
+        Some(best) => adopt(finding, &best, format!("For more room, {}", lowers(&best))),
+        None => NONE_NEEDED.clone_into(&mut finding.fix),
+    }
+    Some(())
+}
+
+/// The largest batch of evaluation, by halves, that no longer sets the peak.
+fn smaller_evaluation(finding: &mut Finding, planner: &Planner, recorded: i64) {
+    let sizes = std::iter::successors(Some(recorded / 2), |size| Some(size / 2)).take_while(|size| *size > 0);
+    let mut best = None;
+    for option in sizes.filter_map(|size| planner.option(&[Change::EvalBatch(size)], Detail::PeaksOnly).ok())
+    {
+        if best.insert(option).phase != Phase::Validation {
+            break;
+        }
+    }
+    if let Some(best) = best.filter(|best| best.saves_bytes >= MEASURABLE) {
+        adopt(
+            finding,
+            &best,
+            format!("Use a smaller validation batch: {} Training's batch can stay as it is.", lowers(&best)),
+        );
+    }
+}
+
+fn less_fragmentation(finding: &mut Finding, planner: &Planner, cap: Option<Bytes>) {
+    let needs = |changes: &[Change]| {
+        planner.option(changes, Detail::WithNeeds).ok().and_then(|option| Some((option.needs_bytes?, option)))
+    };
+    let Some(((before, _), (after, option))) = needs(&[]).zip(needs(&[expandable_segments()])) else {
+        return;
+    };
+    match cap {
+        Some(cap) if after > cap => fit(finding, planner, cap),
+        _ if after < before => {
+            let fix = format!("{} With that setting the job needs {after}, and not {before}.", finding.fix);
+            adopt(finding, &option, fix);
+        }
+        _ => {}
+    }
+}
+
+fn bucket_views(finding: &mut Finding, planner: &Planner) -> bool {
+    let Ok(option) = planner.option(&[Change::BucketView], Detail::PeaksOnly) else { return true };
+    let buckets = Bytes(finding.figures.get("bucket_bytes").copied().unwrap_or_default());
+    finding.message = fixes::ddp_buckets(buckets, option.saves_bytes, planner.peak());
+    finding.bytes = Some(option.saves_bytes);
+    adopt(finding, &option, finding.fix.clone());
+    option.saves_bytes >= WORTH_BUCKET_VIEWS.of(planner.peak())
+}

@@ -1,0 +1,81 @@
+//! `plan`: what to change, and how much it will save.
+#![allow(clippy::doc_markdown, reason = "help is plain text")]
+
+use clap::Args;
+
+use super::arguments::{DiffFormat, WhichRun};
+use super::{CHECK_FAILED, CommandError, DONE, choice, terminal};
+use crate::check::Limit;
+use crate::merge::{MergedRun, PlanRequest};
+use crate::model::{Plan, RankReport};
+use crate::plan::Change;
+use crate::render;
+
+#[derive(Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    run: WhichRun,
+    /// The rank to plan for [default: the first that ran out of memory, or else the heaviest]
+    #[arg(long, value_name = "N")]
+    rank: Option<i32>,
+    /// Which call of fit, validate, test or predict, from 1 [default: the one with the peak]
+    #[arg(long, value_name = "N")]
+    stage: Option<i32>,
+    /// Find the cheapest changes with which the process fits in this much: 24GiB, 24 GB, or 90% of the GPU
+    #[arg(long, value_name = "SIZE", value_parser = Limit::of_peak, allow_hyphen_values = true)]
+    fit: Option<Limit>,
+    /// Predict this change. Repeat it to combine several
+    #[arg(long = "with", value_name = "CHANGE")]
+    changes: Vec<Change>,
+    #[arg(long, value_enum, default_value_t = DiffFormat::Text, ignore_case = true)]
+    format: DiffFormat,
+}
+
+pub(super) fn run(arguments: PlanArguments) -> Result<u8, CommandError> {
+    let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
+    let plan = make(&recording, arguments.rank, arguments.stage, arguments.changes, arguments.fit.as_ref())?;
+    match arguments.format {
+        DiffFormat::Text => terminal::show(&render::plan(&plan))?,
+        DiffFormat::Json => terminal::emit(&render::json(&plan))?,
+    }
+    Ok(if plan.fit_bytes.is_some() && plan.chosen.is_none() { CHECK_FAILED } else { DONE })
+}
+
+/// As the command, for Python. The error is what the command would print.
+pub fn plan(
+    recording: &MergedRun,
+    rank: Option<i32>,
+    stage: Option<i32>,
+    changes: &[String],
+    fit: Option<&str>,
+) -> Result<Plan, String> {
+    let changes =
+        changes.iter().map(|text| text.parse().map_err(|cause| format!("invalid change {text:?}: {cause}")));
+    let fit = fit
+        .map(|text| Limit::of_peak(text).map_err(|cause| format!("invalid size {text:?}: {cause}")))
+        .transpose()?;
+    make(recording, rank, stage, changes.collect::<Result<_, _>>()?, fit.as_ref())
+        .map_err(|error| error.to_string())
+}
+
+fn make(
+    recording: &MergedRun,
+    rank: Option<i32>,
+    stage: Option<i32>,
+    changes: Vec<Change>,
+    fit: Option<&Limit>,
+) -> Result<Plan, CommandError> {
+    let report = &recording.report;
+    let rank = choice::rank(report, rank.or(report.rank_to_plan().map(|rank| rank.rank.0)))?;
+    let fit = fit.map(|limit| {
+        limit.bytes(total(recording, rank)).ok_or(CommandError::Usage(
+            "--fit takes a size here: a percentage needs a GPU whose size was recorded.",
+        ))
+    });
+    Ok(recording.plan(rank, &PlanRequest { changes, fit: fit.transpose()?, stage })?)
+}
+
+fn total(recording: &MergedRun, rank: &RankReport) -> Option<memprof_format::Bytes> {
+    let uuid = rank.training()?.uuid.as_ref()?;
+    recording.report.gpus.iter().find(|gpu| gpu.uuid == *uuid)?.total_bytes
+}

@@ -1,0 +1,182 @@
+//! Opens the planner on a stage of a merged run, for `plan` and for the findings whose fix it works out.
+//!
+//! A trace is the bulkiest thing in a recording. So only the ranks that the report speaks of are planned, once
+//! all have been read.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use memprof_format::{Bytes, Device, Rank, SegmentReader, StageKind, Status};
+
+use super::MergedRun;
+use crate::advice::planned;
+use crate::model::{FindingCode, Plan, RankReport, RefusedChange, Report, Severity, StageReport};
+use crate::plan::{Change, Detail, Planner};
+use crate::read::{ReportError, in_own_pool};
+
+/// What `plan` is asked.
+#[derive(Default)]
+pub struct PlanRequest {
+    pub changes: Vec<Change>,
+    /// A bound on all that the process holds on its device.
+    pub fit: Option<Bytes>,
+    /// From 1.
+    pub stage: Option<i32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    #[error(transparent)]
+    Report(#[from] ReportError),
+    #[error("rank {0} cannot be planned: {1}.")]
+    NoPlan(Rank, String),
+    #[error("{} cannot be planned: {}.", .0.change, .0.reason)]
+    Refused(RefusedChange),
+}
+
+/// Calls its last argument with the reader of a rank's segment.
+pub type WithSegment<'a> = &'a dyn Fn(Rank, i32, &mut dyn FnMut(&SegmentReader));
+
+fn open(
+    with_segment: WithSegment<'_>,
+    rank: &RankReport,
+    segment: i32,
+    device: Device,
+) -> Result<Planner, String> {
+    let stage = rank.stages.iter().find(|stage| stage.segment == segment).ok_or("it has no such stage")?;
+    let mut planner = Err("its files are gone".to_owned());
+    with_segment(rank.rank, segment, &mut |reader| planner = Planner::read(reader, stage, device));
+    planner
+}
+
+/// The stage that ran out of memory, or else the one with the peak. The Tuner runs out on purpose.
+fn stage_to_plan(rank: &RankReport) -> Option<i32> {
+    let ran_out = |stage: &&StageReport| stage.status == Status::Oom && !stage.is(StageKind::Tune);
+    rank.stages.iter().rfind(ran_out).map(|stage| stage.segment).or(rank.peak().map(|peak| peak.segment))
+}
+
+impl Report {
+    /// The rank whose request failed first, or else the heaviest.
+    pub fn rank_to_plan(&self) -> Option<&RankReport> {
+        let fatal = self
+            .findings
+            .iter()
+            .find(|finding| finding.code == FindingCode::Oom && finding.severity == Severity::Error);
+        let failed = fatal.and_then(|finding| self.rank(finding.figures_of?));
+        failed.or_else(|| self.by_weight().first().map(|(rank, _)| *rank)).or(self.ranks.first())
+    }
+}
+
+/// Works out the fix of each finding that is at least that severe and asks for it. At the lowest severity it
+/// also gives the report its best options.
+pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment: WithSegment<'_>) {
+    let mut planners = BTreeMap::new();
+    let mut findings = std::mem::take(&mut report.findings);
+    findings.retain_mut(|finding| {
+        let (Some(question), Some(rank), Some(device)) =
+            (finding.question, finding.figures_of, finding.device)
+        else {
+            return true;
+        };
+        let Some(rank) = report.rank(rank).filter(|_| least.is_some_and(|least| finding.severity >= least))
+        else {
+            return planned::answer(finding, None);
+        };
+        let key = (rank.rank, question.segment, device);
+        let planner =
+            planners.entry(key).or_insert_with(|| open(with_segment, rank, question.segment, device));
+        planned::answer(finding, planner.as_ref().ok())
+    });
+    report.findings = findings;
+    let Some(rank) = report.rank_to_plan().filter(|_| least == Some(Severity::Info)) else { return };
+    if let Some((segment, device)) = stage_to_plan(rank).zip(rank.training_device) {
+        let planner = planners
+            .remove(&(rank.rank, segment, device))
+            .unwrap_or_else(|| open(with_segment, rank, segment, device));
+        report.plan = planner.ok().map(|planner| planner.survey(Detail::PeaksOnly));
+    }
+}
+
+impl MergedRun {
+    pub fn plan(&self, rank: &RankReport, request: &PlanRequest) -> Result<Plan, PlanError> {
+        let no_plan = |reason: &str| PlanError::NoPlan(rank.rank, reason.to_owned());
+        let device =
+            rank.training().ok_or_else(|| no_plan("no memory was measured on its training device"))?;
+        if let Some(reason) = &device.reason {
+            return Err(no_plan(&format!("a plan needs the allocator tap, and {reason}")));
+        }
+        let segment = request.stage.map(|number| number.saturating_sub(1)).or_else(|| stage_to_plan(rank));
+        let segment = segment.ok_or_else(|| no_plan("no memory was measured on its training device"))?;
+        let outside = device.ledger.as_ref().and_then(|ledger| Some(ledger.process? - ledger.reserved));
+        let mut plan = in_own_pool(|| {
+            let with_segment = |rank, segment, visit: &mut dyn FnMut(&SegmentReader)| {
+                super::with_segment(&self.run, rank, segment, visit)
+            };
+            let planner =
+                open(&with_segment, rank, segment, device.device).map_err(|reason| no_plan(&reason))?;
+            let mut plan = if request.changes.is_empty() {
+                planner.survey(Detail::WithNeeds)
+            } else {
+                let option =
+                    planner.option(&request.changes, Detail::WithNeeds).map_err(PlanError::Refused)?;
+                Plan { options: vec![option], ..planner.outline(Detail::WithNeeds) }
+            };
+            if let Some(cap) = request.fit.map(|fit| fit - outside.unwrap_or_default()) {
+                let given = &request.changes;
+                (plan.chosen, plan.largest_batch) =
+                    rayon::join(|| planner.cheapest(given, cap), || planner.largest_batch(given, cap));
+            }
+            Ok::<_, PlanError>(plan)
+        })??;
+        (plan.fit_bytes, plan.outside_bytes) = (request.fit, outside);
+        if request.fit.is_some() && outside.is_none() && device.device != Device::Cpu {
+            plan.notes.push(
+                "What the process holds outside torch's allocator was not measured, and is not counted."
+                    .to_owned(),
+            );
+        }
+        plan.notes.extend(self.notes_on_the_rest(rank, segment, &plan));
+        Ok(plan)
+    }
+
+    /// What a plan of one stage's steps leaves out: growth, and the rank's other stages.
+    fn notes_on_the_rest(&self, rank: &RankReport, segment: i32, plan: &Plan) -> Vec<String> {
+        let growth = [FindingCode::Leak, FindingCode::RetainedGraph, FindingCode::ReferenceCycle];
+        let grows = self.report.findings.iter().find(|finding| {
+            growth.contains(&finding.code)
+                && finding.severity > Severity::Info
+                && finding.device == Some(plan.device)
+                && finding.ranks.contains(&rank.rank)
+        });
+        let grows = grows.map(|finding| {
+            format!(
+                "Memory grows from step to step, so a longer job needs more. `merge` has the {} finding.",
+                finding.code
+            )
+        });
+        let reader = self.reader(rank.rank);
+        let others = rank
+            .stages
+            .iter()
+            .filter(|stage| stage.segment != segment && !stage.is(StageKind::Tune))
+            .filter_map(|stage| {
+                let totals =
+                    reader.segments.iter().find(|reader| reader.number == stage.segment)?.trace_heads();
+                Some((
+                    totals
+                        .iter()
+                        .filter(|head| head.device == plan.device)
+                        .map(|head| head.peak_bytes)
+                        .max()?,
+                    Reverse(stage.segment),
+                    stage.kind,
+                ))
+            });
+        let lowest = plan.options.iter().chain(&plan.chosen).map(|option| option.peak_bytes).min();
+        let other = others.max().filter(|(peak, ..)| lowest.is_some_and(|lowest| *peak > lowest)).map(|(peak, Reverse(segment), kind)| {
+            let (stage, number) = (crate::words::stage(kind), segment.saturating_add(1));
+            format!("These figures are of one stage. Another, {stage}, peaks at {peak}, and --stage {number} plans it.")
+        });
+        grows.into_iter().chain(other).collect()
+    }
+}

@@ -1,0 +1,73 @@
+//! `accumulate=N`: a batch finds the gradients of the one before, and adds its own to them.
+
+use memprof_format::{Category, Phase};
+
+use super::{Outcome, Price, gradients, zero_grad};
+use crate::plan::change::Change;
+use crate::plan::job::{Job, Variant};
+use crate::plan::step::{Block, StepKind};
+
+pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> Outcome {
+    let (step, recorded) = (job.training_step()?, job.settings.accumulation.unwrap_or(1));
+    if job.settings.manual_optimization == Some(true) {
+        return Err("Lightning does not accumulate gradients under manual optimization".to_owned());
+    }
+    if batches == recorded && job.is_lightning() {
+        return Err("that is what the job does already".to_owned());
+    }
+    if batches == 1 {
+        return Err("record the job without accumulation to see that".to_owned());
+    }
+    // Lightning releases them as backward begins. A release at any other time is the job's own.
+    let is_kept_for_backward = step
+        .events
+        .iter()
+        .skip(zero_grad::start_of_forward(step))
+        .any(|event| event.phase == Phase::Backward && gradients::is_old(&step.blocks[event.block]));
+    let has_own = step.made(Category::Gradients).next().is_some() && job.settings.bucket_view != Some(true);
+    if job.is_lightning() && recorded == 1 && has_own && !step.is_first && !is_kept_for_backward {
+        return Err(
+            "the job releases its gradients itself in every batch, which would undo the accumulation"
+                .to_owned(),
+        );
+    }
+    if recorded == 1 && !all.contains(&Change::BucketView) {
+        add_later_batches(job, variant);
+    }
+    let has_batch = all.iter().any(|change| matches!(change, Change::Batch(_)));
+    let cost = if has_batch {
+        String::new()
+    } else {
+        format!("other numerics: {batches} batches in an optimizer's step, not {recorded}")
+    };
+    let code = if job.is_lightning() {
+        format!("Trainer(..., accumulate_grad_batches={batches})")
+    } else {
+        format!(
+            "(loss / {batches}).backward()\nif (step + 1) % {batches} == 0:\n    optimizer.step()\n    optimizer.zero_grad()"
+        )
+    };
+    Ok(Price::new(cost, code))
+}
+
+/// Each step becomes two batches. The first is as it was, without the optimizer. All later ones are alike.
+fn add_later_batches(job: &Job, variant: &mut Variant) {
+    let mut later = vec![None; variant.steps.len()];
+    for (index, later) in later.iter_mut().enumerate() {
+        let step = &mut variant.steps[index];
+        if step.kind != StepKind::Training || step.is_first || step.made(Category::Gradients).next().is_none()
+        {
+            continue;
+        }
+        let mut last = step.clone();
+        last.remove(|_, block| gradients::is_old(block));
+        for gradient in gradients::release_when_complete(job, &mut last) {
+            last.add(Block { old: true, ..gradient });
+        }
+        let end = step.events.iter().position(|event| event.phase == Phase::Optimizer);
+        step.events.truncate(end.unwrap_or(usize::MAX));
+        *later = Some(variant.steps.len());
+        variant.steps.push(last);
+    }
+    variant.order = variant.order.iter().flat_map(|index| [Some(*index), later[*index]]).flatten().collect();
+}

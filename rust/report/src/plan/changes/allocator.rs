@@ -1,0 +1,27 @@
+//! `allocator=SETTINGS`: the same requests, served under other settings.
+
+use memprof_format::Device;
+
+use super::{Outcome, Price, literal};
+use crate::plan::job::{Job, Variant};
+
+/// The settings are added to those that the job has, and the later of two wins.
+pub fn apply(job: &Job, variant: &mut Variant, added: &str) -> Outcome {
+    if job.device == Device::Cpu {
+        return Err("those settings are for a GPU, and this job ran on the CPU".to_owned());
+    }
+    let key = |setting: &str| setting.split(':').next().map(str::to_owned);
+    let recorded = job.settings.allocator.as_deref().unwrap_or_default().split(',');
+    let is_kept = |old: &&str| !old.is_empty() && added.split(',').all(|new| key(new) != key(old));
+    let text = recorded.filter(is_kept).chain([added]).collect::<Vec<_>>().join(",");
+    let settings = text.parse().map_err(|error| format!("{error}"))?;
+    if settings == variant.allocator {
+        return Err("the job has those settings already".to_owned());
+    }
+    (variant.allocator, variant.keeps_layout) = (settings, false);
+    let variable = job.settings.allocator_variable.as_deref().unwrap_or("PYTORCH_CUDA_ALLOC_CONF");
+    Ok(Price::new(
+        "",
+        format!("# Before torch is imported\nos.environ[{}] = {}", literal(variable), literal(&text)),
+    ))
+}

@@ -1,0 +1,47 @@
+//! `batch=N` and `eval-batch=N`: every size that follows the batch is scaled.
+
+use super::{Outcome, Price, accumulation};
+use crate::plan::change::Change;
+use crate::plan::job::{Job, Variant};
+use crate::plan::step::StepKind;
+
+pub fn of_training(job: &Job, variant: &mut Variant, size: i64, all: &[Change]) -> Outcome {
+    job.training_step()?;
+    let recorded = resize(job, variant, StepKind::Training, job.settings.batch_size, size)?;
+    let samples = [(recorded, accumulation(job, &[])), (size, accumulation(job, all))];
+    let [before, after] = samples.map(|(size, batches)| size.saturating_mul(batches));
+    let cost = match (before == after, job.has_batch_statistics()) {
+        (false, _) => format!("other numerics: {after} samples in an optimizer's step, not {before}"),
+        (true, true) => "smaller kernels, and BatchNorm sees fewer samples".to_owned(),
+        (true, false) => "smaller kernels".to_owned(),
+    };
+    Ok(Price::new(cost, format!("# For training\nDataLoader(..., batch_size={size})")))
+}
+
+pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
+    if variant.of_kind(StepKind::Evaluation).next().is_none() {
+        return Err("no batch of evaluation was recorded in this stage".to_owned());
+    }
+    resize(job, variant, StepKind::Evaluation, job.settings.eval_batch_size, size)?;
+    Ok(Price::new("", format!("# For evaluation\nDataLoader(..., batch_size={size})")))
+}
+
+/// Returns the recorded size.
+fn resize(
+    job: &Job,
+    variant: &mut Variant,
+    kind: StepKind,
+    from: Option<i64>,
+    to: i64,
+) -> Result<i64, String> {
+    let unknown = if job.is_lightning() {
+        "the batch has no tensor to count its samples by"
+    } else {
+        "a plain loop does not say how large its batch is"
+    };
+    let from = from.filter(|from| *from > 0).ok_or(unknown)?;
+    for block in variant.of_kind(kind).flat_map(|step| &mut step.blocks) {
+        *block = block.resized(from, to);
+    }
+    Ok(from)
+}

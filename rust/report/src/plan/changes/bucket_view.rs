@@ -1,0 +1,36 @@
+//! `bucket-view`: each gradient is released once it is in DDP's bucket, and the parameter keeps a view of that.
+
+use memprof_format::{Bytes, Category};
+
+use super::{Outcome, Price, gradients};
+use crate::plan::job::{Job, Variant};
+use crate::plan::step::{Block, Event};
+
+pub fn apply(job: &Job, variant: &mut Variant) -> Outcome {
+    let step = job.training_step()?;
+    let buckets = step.blocks.iter().filter(|block| block.old && block.category == Category::Communication);
+    let buckets: Vec<_> = buckets.copied().collect();
+    match job.settings.bucket_view {
+        Some(true) => return Err("the gradients are views of the buckets already".to_owned()),
+        None if job.is_lightning() || buckets.is_empty() => return Err("the job does not use DDP".to_owned()),
+        _ => {}
+    }
+    for step in &mut variant.steps {
+        step.remove(|_, block| gradients::is_old(block));
+        gradients::release_when_complete(job, step);
+        // DDP makes its buckets anew after the first step, while the views keep the first ones alive.
+        if let Some((last, bucket)) =
+            step.events.last().copied().zip(buckets.first()).filter(|_| step.is_first)
+        {
+            let bytes: Bytes = buckets.iter().map(|bucket| bucket.bytes).sum();
+            let block = step.add(Block { old: false, bytes, ..*bucket });
+            step.events.extend([false, true].map(|frees| Event { block, frees, ..last }));
+        }
+    }
+    let code = if job.is_lightning() {
+        "from lightning.pytorch.strategies import DDPStrategy\nTrainer(..., strategy=DDPStrategy(gradient_as_bucket_view=True))"
+    } else {
+        "DistributedDataParallel(..., gradient_as_bucket_view=True)"
+    };
+    Ok(Price::new("", job.spelled_for_its_package(code)))
+}

@@ -1,0 +1,129 @@
+//! Which modules a pattern means, and which are worth checkpointing.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use memprof_format::{Bytes, Phase};
+
+use crate::model::Ratio;
+use crate::plan::change::Change;
+use crate::plan::job::Job;
+use crate::plan::step::Step;
+use crate::words;
+
+/// A module that saves more than this of all activations is split into the modules that it calls, since its
+/// recomputation would bring most of the peak back.
+const TOO_LARGE: Ratio = Ratio::new(2, 5);
+/// One of a list of layers is only split if it saves nearly all.
+const TOO_LARGE_A_LAYER: Ratio = Ratio::new(2, 3);
+/// A module that saves less than this of all activations is not worth a line of code.
+const TOO_SMALL: Ratio = Ratio::new(1, 500);
+
+fn matches(pattern: &str, module: &str) -> bool {
+    let (wanted, names): (Vec<_>, Vec<_>) =
+        (words::module_names(pattern).collect(), words::module_names(module).collect());
+    wanted.len() == names.len() && wanted.iter().zip(names).all(|(wanted, name)| ["*", name].contains(wanted))
+}
+
+/// The modules that were called and that a pattern matches.
+pub fn matching(job: &Job, patterns: &[Change]) -> Result<Vec<Arc<str>>, String> {
+    let step = job.training_step()?;
+    let mut found = Vec::new();
+    for pattern in patterns
+        .iter()
+        .filter_map(|change| if let Change::Checkpoint(text) = change { Some(text) } else { None })
+    {
+        let before = found.len();
+        found.extend(job.code.callers.keys().filter(|module| matches(pattern, module)).cloned());
+        if found.len() == before {
+            return Err(no_match(job, step, pattern));
+        }
+    }
+    found.sort();
+    found.dedup();
+    for code in
+        step.events.iter().filter(|event| event.phase == Phase::Forward).map(|event| job.code.at(event.site))
+    {
+        let mut chosen = code.calls.iter().filter(|call| found.binary_search(call).is_ok());
+        let Some(module) = chosen.next().map(|module| words::module(module)) else { continue };
+        if code.compiled {
+            return Err(format!("{module} is compiled, and the compiler decides what it saves"));
+        } else if code.checkpointed {
+            return Err(format!("{module} is checkpointed already, in whole or in part"));
+        } else if let Some(inner) = chosen.map(|inner| words::module(inner)).find(|inner| *inner != module) {
+            return Err(format!("{inner} is called inside {module}. Choose one of them"));
+        }
+    }
+    Ok(found)
+}
+
+fn no_match(job: &Job, step: &Step, pattern: &str) -> String {
+    if job.is_compiled() {
+        return "the model is compiled, so its modules' calls cannot be seen".to_owned();
+    }
+    let within = format!("{pattern}.*");
+    let hint = if job.code.callers.keys().any(|module| matches(&within, module)) {
+        format!(" Its parts are, as checkpoint={within}")
+    } else {
+        let known: Vec<_> = as_changes(job, &worthwhile(job, step)).iter().map(ToString::to_string).collect();
+        if known.is_empty() { String::new() } else { format!(" Try {}", known.join(" ")) }
+    };
+    format!("no module that matches {pattern} was called.{hint}").trim_end_matches('.').to_owned()
+}
+
+/// The layers of the model: modules that call others, and together hold most activations. Those that save the
+/// most come first, and of equals the earliest, since the last layer is recomputed at once and gains nothing.
+pub fn worthwhile(job: &Job, step: &Step) -> Vec<Arc<str>> {
+    // For each module: the bytes that it saves, its first event, and whether it cannot be checkpointed.
+    let mut saved = BTreeMap::<&str, (Bytes, usize, bool)>::new();
+    let (mut all, lives) = (Bytes::ZERO, step.lives());
+    for (index, event) in
+        step.events.iter().enumerate().filter(|(_, event)| !event.frees && event.phase == Phase::Forward)
+    {
+        let code = job.code.at(event.site);
+        let is_saved =
+            lives[event.block].freed.is_some_and(|freed| job.code.at(step.events[freed].site).node.is_some());
+        let bytes = step.blocks[event.block].bytes * i64::from(is_saved);
+        all += bytes * i64::from(!code.calls.is_empty());
+        for call in &code.calls {
+            let module = saved.entry(call).or_insert((Bytes::ZERO, index, false));
+            *module = (module.0 + bytes, module.1, module.2 || code.checkpointed || code.compiled);
+        }
+    }
+    let (mut chosen, mut waiting) = (Vec::new(), job.code.called_by("").collect::<Vec<_>>());
+    // A damaged recording can make modules call each other, but then none of them is reached from the top.
+    while let Some(module) = waiting.pop() {
+        let Some(&(bytes, first, is_barred)) = saved.get(&**module) else { continue };
+        let parts: Vec<_> = job.code.called_by(module).collect();
+        let numbered = |module: &str| module.ends_with(|last: char| last.is_ascii_digit());
+        let holds_layers =
+            parts.iter().filter(|part| numbered(part) && job.code.called_by(part).next().is_some()).count()
+                > 1;
+        let is_layer = module.rsplit('.').next().is_some_and(|name| name.parse::<u32>().is_ok());
+        let too_large = if is_layer { TOO_LARGE_A_LAYER } else { TOO_LARGE };
+        if bytes > too_large.of(all) || holds_layers && !is_layer {
+            waiting.extend(parts);
+        } else if !parts.is_empty() && !is_barred && bytes >= TOO_SMALL.of(all) {
+            chosen.push((Reverse(bytes), first, module.clone()));
+        }
+    }
+    chosen.sort();
+    chosen.into_iter().map(|(.., module)| module).collect()
+}
+
+/// Spells the modules, with a `*` where they are all of their parent's.
+pub fn as_changes(job: &Job, modules: &[Arc<str>]) -> Vec<Change> {
+    let spell = |module: &Arc<str>| {
+        let all = module.rsplit_once('.').map(|(parent, _)| format!("{parent}.*"));
+        let is_whole = |all: &String| {
+            let siblings: Vec<_> = job.code.callers.keys().filter(|other| matches(all, other)).collect();
+            siblings.len() > 1 && siblings.iter().all(|other| modules.contains(other))
+        };
+        words::module(&all.filter(is_whole).unwrap_or_else(|| module.to_string()))
+    };
+    let mut patterns: Vec<_> = modules.iter().map(spell).collect();
+    patterns.sort_by_key(|pattern| (pattern.len(), pattern.clone()));
+    patterns.dedup();
+    patterns.into_iter().map(Change::Checkpoint).collect()
+}

@@ -1,0 +1,194 @@
+//! Rewrites a stretch of forward, and the stretch of backward that belongs to it, as a checkpoint runs them.
+//!
+//! A trace does not say which tensors a call takes and returns. But a block that one of the call's nodes
+//! releases was saved by it, and the call's input is the last large block that was made before it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use memprof_format::{Bytes, Phase};
+use rustc_hash::FxHashMap;
+
+use crate::plan::job::Job;
+use crate::plan::step::{Edits, Event, Step};
+use crate::read::Life;
+
+/// The tensor that a stretch of forward has just produced is among this many of its last live blocks,
+const RECENT_BLOCKS: usize = 6;
+/// and is at least one part in this many of the largest of them. A norm's statistics follow its output.
+const LIKE_THE_LARGEST: i64 = 8;
+/// Where nothing saves it, an operator's result is released once this many more have been made.
+const RESULTS_IN_FLIGHT: usize = 2;
+
+pub struct Region {
+    pub forward: Range<usize>,
+    pub backward: Range<usize>,
+}
+
+impl Region {
+    /// The calls of `modules` that saved something. The modules are sorted.
+    pub fn of_calls(job: &Job, step: &Step, lives: &[Life], modules: &[Arc<str>]) -> Vec<Self> {
+        let (mut calls, mut windows) =
+            (Vec::<(usize, Range<usize>)>::new(), Vec::<(usize, Range<usize>)>::new());
+        let (mut last, mut of_site) = (None, FxHashMap::default());
+        for (index, event) in step.events.iter().enumerate() {
+            let code = job.code.at(event.site);
+            // A parameter's own node belongs to no call, and runs among those of any.
+            if code.node.is_some() && code.maker.is_none() {
+                continue;
+            }
+            let module = *of_site
+                .entry(event.site)
+                .or_insert_with(|| code.calls.iter().find_map(|call| modules.binary_search(call).ok()));
+            let here = module.map(|module| (module, code.node.is_some()));
+            let runs = if code.node.is_some() { &mut windows } else { &mut calls };
+            match (module, runs.last_mut()) {
+                (Some(_), Some((_, run))) if here == last => run.end = index + 1,
+                (Some(module), _) if code.node.is_some() || event.phase == Phase::Forward => {
+                    runs.push((module, index..index + 1))
+                }
+                _ => {
+                    last = None;
+                    continue;
+                }
+            }
+            last = here;
+        }
+        let region = |(module, forward): (usize, Range<usize>)| {
+            let window_of = |event: &Event| {
+                let freed = lives[event.block].freed.filter(|_| !event.frees)?;
+                let window = windows.get(windows.partition_point(|(_, window)| window.end <= freed))?;
+                (window.0 == module && window.1.contains(&freed)).then(|| window.1.clone())
+            };
+            // A later call of the same module may save this one's result, and is differentiated earlier.
+            let own: Vec<_> = step.events[forward.clone()].iter().filter_map(window_of).collect();
+            let last = own.iter().max_by_key(|window| window.end)?;
+            let is_called_once = calls.iter().filter(|(other, _)| *other == module).count() == 1;
+            let first = own.iter().map(|window| window.start).min().filter(|_| is_called_once);
+            Some(Self { forward, backward: first.unwrap_or(last.start)..last.end })
+        };
+        calls.iter().cloned().filter_map(region).collect()
+    }
+}
+
+/// The last large block that was made for the batch among `events`, and is still live after them.
+pub fn latest_result(step: &Step, lives: &[Life], events: Range<usize>) -> Option<usize> {
+    let is_live = |block: &usize| lives[*block].freed.is_none_or(|freed| freed >= events.end);
+    let made = step.events[events.clone()].iter().rev().filter(|event| !event.frees).map(|event| event.block);
+    let recent: Vec<_> = made
+        .filter(is_live)
+        .filter(|block| step.blocks[*block].scaling > Bytes::ZERO)
+        .take(RECENT_BLOCKS)
+        .collect();
+    let largest = recent.iter().map(|block| step.blocks[*block].bytes).max()?;
+    recent.into_iter().find(|block| step.blocks[*block].bytes * LIKE_THE_LARGEST >= largest)
+}
+
+pub struct Rewrite {
+    /// As they were before the rewriting.
+    pub lives: Vec<Life>,
+    pub edits: Edits,
+    /// The blocks whose releases move, each with the index of the event that it now comes before.
+    releases: FxHashMap<usize, usize>,
+}
+
+impl Rewrite {
+    pub fn new(step: &Step) -> Self {
+        Self { lives: step.lives(), edits: Edits::default(), releases: FxHashMap::default() }
+    }
+
+    /// A checkpoint holds its inputs until its last node has run.
+    pub fn keep_inputs(&mut self, step: &Step, region: &Region) {
+        let Range { start, end } = region.forward;
+        // The caller drops what it passed in as soon as the call returns.
+        let dropped_until = end
+            + step.events[end..]
+                .iter()
+                .take_while(|event| event.frees && event.phase == Phase::Forward)
+                .count();
+        let dropped =
+            step.events[start..dropped_until].iter().filter(|event| event.frees).map(|event| event.block);
+        let is_input = |block: &usize| {
+            self.lives.get(*block).and_then(|life| life.born).is_some_and(|born| born < start)
+                && step.blocks[*block].scaling > Bytes::ZERO
+        };
+        let inputs: Vec<_> =
+            dropped.filter(is_input).chain(latest_result(step, &self.lives, 0..start)).collect();
+        for block in inputs {
+            let release = self.releases.get(&block).copied().or(self.lives[block].freed);
+            if release.is_some_and(|release| release < region.backward.end) {
+                self.releases.insert(block, region.backward.end);
+            }
+        }
+    }
+
+    /// Regions must be given in the order of forward.
+    pub fn checkpoint(&mut self, job: &Job, step: &mut Step, region: &Region) {
+        self.keep_inputs(step, region);
+        let made: Vec<_> = region.forward.clone().filter(|at| !step.events[*at].frees).collect();
+        let saved_until =
+            |block: usize| self.lives[block].freed.filter(|freed| region.backward.contains(freed));
+        let Some(last_saved) = made.iter().copied().rfind(|at| saved_until(step.events[*at].block).is_some())
+        else {
+            return;
+        };
+        let result = latest_result(step, &self.lives, region.forward.clone());
+        let end_of_forward = region.forward.end
+            + step.events[region.forward.end..]
+                .iter()
+                .take_while(|event| event.phase == Phase::Forward)
+                .count();
+        let mut copies = FxHashMap::default();
+        // Recomputation stops at the last tensor that backward needs.
+        for at in region.forward.start..=last_saved {
+            let event = step.events[at];
+            if !event.frees {
+                copies.insert(event.block, step.add(step.blocks[event.block]));
+            }
+            if let Some(&block) = copies.get(&event.block) {
+                self.edits.insert(region.backward.start, Event { block, phase: Phase::Backward, ..event });
+            }
+        }
+        for (position, &born) in made.iter().enumerate().filter(|(_, born)| **born <= last_saved) {
+            let block = step.events[born].block;
+            let Some(freed) = saved_until(block) else {
+                if self.lives[block].freed.is_none_or(|freed| freed > last_saved) {
+                    let event = Event {
+                        block: copies[&block],
+                        frees: true,
+                        phase: Phase::Backward,
+                        ..step.events[born]
+                    };
+                    self.edits.insert(region.backward.start, event);
+                }
+                continue;
+            };
+            self.edits.insert(freed, Event { block: copies[&block], ..step.events[freed] });
+            let is_like = |at: &&usize| {
+                step.blocks[step.events[**at].block].bytes * LIKE_THE_LARGEST >= step.blocks[block].bytes
+            };
+            let replaced = made[position + 1..].iter().filter(is_like).nth(RESULTS_IN_FLIGHT - 1);
+            let release = match step.blocks[block].is_cast {
+                true if job.caches_casts() => end_of_forward,
+                true => step.run_around(born).end,
+                // What comes next may save the call's result.
+                false if result == Some(block) => region.backward.start,
+                false => replaced.copied().unwrap_or(region.forward.end),
+            };
+            self.releases.insert(block, release);
+        }
+    }
+
+    pub fn finish(self, step: &mut Step) {
+        // Releases come first, so that a recomputation finds the room that they make.
+        let mut edits = Edits::default();
+        let mut releases: Vec<_> = self.releases.into_iter().collect();
+        releases.sort_unstable();
+        for (block, before) in releases {
+            self.lives[block].freed.into_iter().for_each(|freed| edits.drop(freed));
+            edits.free(step, block, before);
+        }
+        edits.append(self.edits);
+        edits.apply(step);
+    }
+}

@@ -1,0 +1,207 @@
+//! Chains a job's steps into one sequence of requests and releases, and plays it.
+//!
+//! What a step leaves live is matched with what the next one starts with. The difference is released and
+//! allocated between the two, and stands for the steps that have no trace.
+
+use memprof_allocator::Allocator;
+use memprof_format::{Bytes, Category, Device, Phase};
+
+use super::job::{Job, Variant};
+use super::replay::{self, unsigned};
+use super::step::{Block, Step, serves};
+
+/// torch takes memory from the driver in multiples of this.
+const PAGE: Bytes = Bytes(2 << 20);
+/// The search for the smallest cap goes down by one part in this many at a time.
+const CAP_STEP: i64 = 200;
+/// A job is taken to run under a cap only if it also runs under those up to one part in this many higher.
+/// Fragmentation is erratic: some caps work by a lucky layout that the real job may not repeat.
+const STEADY_BAND: i64 = 25;
+
+#[derive(Clone, Copy)]
+struct Request {
+    slot: usize,
+    /// `None` releases the slot.
+    bytes: Option<Bytes>,
+    stream: u64,
+    phase: Phase,
+    optional: bool,
+}
+
+pub struct Program<'a> {
+    job: &'a Job,
+    variant: &'a Variant,
+    /// The addresses of the first slots, where the job starts from its recorded layout.
+    start: Option<Vec<u64>>,
+    requests: Vec<Request>,
+    slots: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    pub peak: Bytes,
+    pub phase: Phase,
+    /// `None` on the CPU.
+    pub reserved: Option<Bytes>,
+}
+
+impl<'a> Program<'a> {
+    pub fn new(job: &'a Job, variant: &'a Variant) -> Self {
+        let mut program = Self { job, variant, start: None, requests: Vec::new(), slots: 0 };
+        let mut live = Vec::new();
+        if variant.keeps_layout && job.has_layout {
+            let (step, trace) = (&job.recorded.steps[0], &job.traces[job.recorded.steps[0].trace]);
+            let old = step.blocks.iter().filter(|block| block.old);
+            let placed =
+                old.filter_map(|block| Some((*block, trace.row.blocks.get(block.recorded)?.address?)));
+            let (blocks, addresses): (Vec<_>, Vec<_>) = placed.unzip();
+            program.slots = blocks.len();
+            program.start = Some(addresses.into_iter().map(i64::cast_unsigned).collect());
+            live = blocks.into_iter().zip(0..).collect();
+        }
+        for index in &variant.order {
+            program.add(&variant.steps[*index], &mut live);
+        }
+        program
+    }
+
+    fn allocate(&mut self, block: &Block, phase: Phase) -> usize {
+        let (slot, bytes) = (self.slots, Some(block.bytes));
+        self.requests.push(Request { slot, bytes, stream: block.stream, phase, optional: block.optional });
+        self.slots += 1;
+        slot
+    }
+
+    fn release(&mut self, slot: usize) {
+        self.requests.push(Request { slot, bytes: None, stream: 0, phase: Phase::Between, optional: false });
+    }
+
+    /// `live` has each live block with its slot.
+    fn add(&mut self, step: &Step, live: &mut Vec<(Block, usize)>) {
+        let mut held =
+            if step.is_overlay { vec![None; step.blocks.len()] } else { self.carry_over(step, live) };
+        for event in &step.events {
+            let block = step.blocks[event.block];
+            if !event.frees {
+                held[event.block] = Some((block, self.allocate(&block, event.phase)));
+            } else if let Some((_, slot)) = held[event.block].take() {
+                self.release(slot);
+            }
+        }
+        if step.is_overlay {
+            held.into_iter().flatten().for_each(|(_, slot)| self.release(slot));
+        } else {
+            live.extend(held.into_iter().flatten());
+        }
+    }
+
+    /// Empties `live`, and returns what stands for each of the step's old blocks.
+    fn carry_over(&mut self, step: &Step, live: &mut Vec<(Block, usize)>) -> Vec<Option<(Block, usize)>> {
+        let mut held = vec![None; step.blocks.len()];
+        let mut wanted: Vec<_> = (0..step.blocks.len()).filter(|index| step.blocks[*index].old).collect();
+        // The same tensor has the same site. Failing that, one of its kind and size will do.
+        for key in [|block: &Block| block.site.0, |block: &Block| block.category as i32] {
+            live.sort_by_key(|(block, _)| (key(block), block.bytes));
+            wanted.sort_by_key(|index| (key(&step.blocks[*index]), step.blocks[*index].bytes));
+            let (mut offered, mut unmatched) = (std::mem::take(live).into_iter().peekable(), Vec::new());
+            wanted.retain(|index| {
+                let old = &step.blocks[*index];
+                let fits = |block: &Block| key(block) == key(old) && serves(old.bytes, block.bytes);
+                let is_passed = |(block, _): &(Block, _)| {
+                    !fits(block) && (key(block), block.bytes) < (key(old), old.bytes)
+                };
+                unmatched.extend(std::iter::from_fn(|| offered.next_if(is_passed)));
+                held[*index] = offered.next_if(|(block, _)| fits(block));
+                held[*index].is_none()
+            });
+            live.extend(unmatched.into_iter().chain(offered));
+        }
+        live.drain(..).for_each(|(_, slot)| self.release(slot));
+        // In the order of their births, with the model before all that it has made.
+        wanted.sort_by_key(|index| (step.blocks[*index].category > Category::Buffers, *index));
+        for index in wanted {
+            held[index] = Some((step.blocks[index], self.allocate(&step.blocks[index], Phase::Setup)));
+        }
+        held
+    }
+
+    /// `None` if the job runs out of memory under `cap`.
+    pub fn play(&self, cap: Option<Bytes>) -> Option<Outcome> {
+        if self.job.device == Device::Cpu {
+            return Some(self.add_up()).filter(|outcome| cap.is_none_or(|cap| outcome.peak <= cap));
+        }
+        let (settings, ties) = (&self.variant.allocator, self.job.ties);
+        let first = &self.job.traces[self.job.recorded.steps[0].trace];
+        let restored = self.start.as_ref().and_then(|_| replay::restore(first, settings, ties, cap));
+        let mut allocator =
+            restored.unwrap_or_else(|| Allocator::new(settings.clone(), ties, cap.map(unsigned)));
+        if cap.is_some_and(|cap| allocator.reserved() > unsigned(cap)) {
+            allocator.empty_cache();
+        }
+        let mut addresses: Vec<_> = self.start.iter().flatten().copied().map(Some).collect();
+        addresses.resize(self.slots, None);
+        let (mut peak, mut reserved) = ((allocator.allocated(), Phase::Setup), allocator.reserved());
+        for request in &self.requests {
+            match request.bytes {
+                None => addresses[request.slot].into_iter().for_each(|address| allocator.free(address)),
+                Some(Bytes(..=0)) => {}
+                Some(bytes) => match allocator.allocate(unsigned(bytes), request.stream) {
+                    Ok(block) => addresses[request.slot] = Some(block.address),
+                    Err(_) if request.optional => {}
+                    Err(_) => return None,
+                },
+            }
+            if allocator.allocated() > peak.0 {
+                peak = (allocator.allocated(), request.phase);
+            }
+            reserved = reserved.max(allocator.reserved());
+        }
+        let outcome = Outcome { peak: peak.0.into(), phase: peak.1, reserved: Some(reserved.into()) };
+        cap.is_none_or(|cap| reserved <= unsigned(cap)).then_some(outcome)
+    }
+
+    /// The requests alone, as on the CPU. On a GPU the peak is a little higher.
+    pub fn add_up(&self) -> Outcome {
+        let first = &self.job.recorded.steps[0];
+        let start = first.blocks.iter().filter(|block| block.old && block.recorded != usize::MAX);
+        let mut sizes: Vec<_> =
+            start.take(self.start.as_ref().map_or(0, Vec::len)).map(|block| block.bytes).collect();
+        let mut total: Bytes = sizes.iter().copied().sum();
+        let mut outcome = Outcome { peak: total, phase: Phase::Setup, reserved: None };
+        sizes.resize(self.slots, Bytes::ZERO);
+        for request in
+            self.requests.iter().filter(|request| !request.optional || self.job.device == Device::Cpu)
+        {
+            total += request.bytes.unwrap_or(Bytes::ZERO - sizes[request.slot]);
+            sizes[request.slot] = request.bytes.unwrap_or_default();
+            if total > outcome.peak {
+                (outcome.peak, outcome.phase) = (total, request.phase);
+            }
+        }
+        outcome
+    }
+
+    /// The smallest cap under which the job runs, or on the CPU its peak. It gives up above `most`.
+    pub fn needs(&self, most: Option<Bytes>) -> Option<Bytes> {
+        let least = self.add_up().peak;
+        if most.is_some_and(|most| least > most) {
+            return None;
+        }
+        let Some(uncapped) = self.play(None)?.reserved else { return Some(least) };
+        let pages = |bytes: Bytes| Bytes(bytes.0 / PAGE.0 * PAGE.0);
+        // The lowest cap of the unbroken run of those that work, which ends at `cap`.
+        let mut lowest = None;
+        let mut cap = pages(least) + PAGE;
+        while cap < uncapped {
+            if most.is_some_and(|most| lowest.unwrap_or(cap) > most) {
+                return None;
+            }
+            lowest = self.play(Some(cap)).map(|_| lowest.unwrap_or(cap));
+            if lowest.is_some_and(|lowest| cap - lowest >= Bytes(lowest.0 / STEADY_BAND)) {
+                break;
+            }
+            cap += pages(Bytes(cap.0 / CAP_STEP)).max(PAGE);
+        }
+        Some(lowest.unwrap_or(uncapped)).filter(|needs| most.is_none_or(|most| *needs <= most))
+    }
+}

@@ -1,0 +1,212 @@
+//! Tells the sizes that follow the batch from the fixed ones.
+//!
+//! What forward and backward allocate follows the batch, unless it is a copy or a gradient of a weight. Size
+//! alone cannot tell those: with 2,048 tokens and a width of 2,048, an activation is as large as a weight. So a
+//! block must also be made by an operator of the module that owns the weight, and live as such a block does.
+
+use memprof_format::tables::SettingsRow;
+use memprof_format::{Bytes, Category, Phase, SiteId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::code::{Code, SiteCode};
+use super::step::{Step, StepKind, elements, serves};
+use crate::read::{Life, Trace};
+
+/// A library's workspace is released within this many events of being made.
+const EVENTS_OF_ONE_CALL: usize = 3;
+/// Autocast's copies have this many bytes for each element.
+const HALF: i64 = 2;
+
+#[derive(Clone, Copy)]
+struct Weight {
+    bytes: Bytes,
+    /// The size of its copy in half precision, if it is in single.
+    cast: Option<Bytes>,
+}
+
+pub struct Scaling<'a> {
+    code: &'a Code,
+    settings: &'a SettingsRow,
+    by_module: FxHashMap<&'a str, Vec<Weight>>,
+    /// One of each size.
+    all: Vec<Weight>,
+    pub autocast: bool,
+    /// The sites whose blocks outlive a steady step, as a loop's variables do, and are replaced in the next.
+    renewed: FxHashSet<SiteId>,
+}
+
+impl<'a> Scaling<'a> {
+    pub fn new(traces: &'a [Trace], steps: &[Step], code: &'a Code, settings: &'a SettingsRow) -> Self {
+        let (mut by_module, mut all) = (FxHashMap::<_, Vec<_>>::default(), Vec::new());
+        if let Some(step) = steps.iter().rfind(|step| step.kind != StepKind::Other) {
+            let trace = &traces[step.trace];
+            for block in
+                step.blocks.iter().filter(|block| block.old && block.category == Category::Parameters)
+            {
+                let owner = trace.row.blocks.get(block.recorded).and_then(|recorded| trace.owner(recorded));
+                let is_single = owner.and_then(elements).is_none_or(|(size, _)| size == 2 * HALF);
+                let weight =
+                    Weight { bytes: block.bytes, cast: is_single.then_some(Bytes(block.bytes.0 / HALF)) };
+                by_module
+                    .entry(owner.and_then(|owner| owner.module.as_deref()).unwrap_or(""))
+                    .or_default()
+                    .push(weight);
+                all.push(weight);
+            }
+        }
+        all.sort_by_key(|weight| weight.bytes);
+        all.dedup_by_key(|weight| weight.bytes);
+        let casts_gradients = |step: &Step| {
+            step.made(Category::Gradients).any(|(block, _)| code.at(step.blocks[block].site).runs("ToCopy"))
+        };
+        let mut renewed = FxHashSet::default();
+        for step in steps.iter().filter(|step| step.kind == StepKind::Training && !step.is_first) {
+            let lives = step.blocks.iter().zip(step.lives());
+            renewed.extend(
+                lives.filter(|(block, life)| block.old && life.freed.is_some()).map(|(block, _)| block.site),
+            );
+        }
+        let autocast = settings.mixed_precision || steps.iter().any(casts_gradients);
+        Self { code, settings, by_module, all, autocast, renewed }
+    }
+
+    pub fn classify(&self, step: &mut Step, trace: &Trace) {
+        let lives = step.lives();
+        let trains = step.kind == StepKind::Training;
+        let batch =
+            if trains { self.settings.batch_size } else { self.settings.eval_batch_size }.unwrap_or(1).max(1);
+        for (block, life) in step.blocks.iter_mut().zip(&lives) {
+            let works_on_batch = |phase| {
+                !matches!(phase, Phase::Setup | Phase::Optimizer | Phase::Checkpoint | Phase::Between)
+            };
+            let in_batch = life.born.is_some_and(|born| works_on_batch(step.events[born].phase));
+            let scales = match block.category {
+                _ if step.kind == StepKind::Other => false,
+                Category::Inputs => true,
+                Category::Retained => trains && self.renewed.contains(&block.site),
+                // What the first step leaves behind is made once, as a cache or cuBLAS's workspace is.
+                Category::Activations | Category::Temporaries => {
+                    in_batch && (life.freed.is_some() || !step.is_first || self.renewed.contains(&block.site))
+                }
+                _ => false,
+            };
+            let shape = trace
+                .row
+                .blocks
+                .get(block.recorded)
+                .and_then(|recorded| trace.owner(recorded)?.shape.as_ref());
+            let is_broadcast = shape.is_some_and(|shape| shape.iter().all(|side| side % batch != 0));
+            let is_workspace = lasts_one_call(*life)
+                && self.settings.workspace_bytes.iter().flatten().any(|size| *size == block.bytes);
+            block.scaling = block.bytes * i64::from(scales && !is_broadcast && !is_workspace);
+        }
+        let mut start = 0;
+        while start < step.events.len() {
+            let run = step.run_around(start);
+            start = run.end;
+            let made = step.events[run.clone()]
+                .iter()
+                .filter(|event| !event.frees)
+                .map(|event| event.block)
+                .collect();
+            self.find_weights(step, &lives, self.code.at(step.events[run.start].site), made);
+        }
+        self.follow_gradients(step, &lives);
+    }
+
+    /// `made` are the blocks of one operator, or of one node.
+    fn find_weights(&self, step: &mut Step, lives: &[Life], code: &SiteCode, made: Vec<usize>) {
+        let own = self.by_module.get(code.module()).filter(|_| !code.compiled);
+        let in_backward = code.node.is_some();
+        let is_leaf = || self.code.called_by(code.module()).next().is_none();
+        // A tied weight, or one that is used outside its module, can be any of the model's. Evaluation has no
+        // nodes to say which operators take one.
+        let borrows = code.uses_a_weight()
+            || code.compiled
+            || step.kind == StepKind::Evaluation && own.is_none() && is_leaf();
+        let weights = own.into_iter().flatten().filter(|_| !in_backward || borrows);
+        let mut sizes: Vec<_> = weights.filter_map(|weight| self.copy_size(*weight, in_backward)).collect();
+        let fits = |size: &Bytes| made.iter().any(|block| serves(*size, step.blocks[*block].bytes));
+        if borrows && (code.compiled || !sizes.iter().any(fits)) && (own.is_none() || !is_leaf()) {
+            let others =
+                self.all.iter().rev().filter_map(|weight| self.copy_size(*weight, in_backward)).filter(fits);
+            sizes.extend(others.take(if code.compiled { usize::MAX } else { 1 }));
+        }
+        let mut left = made;
+        for size in sizes {
+            let alike = (0..left.len()).filter(|at| serves(size, step.blocks[left[*at]].bytes));
+            // Backward needs a weight's copy after all else from its operator. A weight's gradient is either
+            // known as one, or is the first to go, as it is cast or added to another.
+            let found = alike.max_by_key(|at| {
+                let (block, life) = (&step.blocks[left[*at]], lives[left[*at]]);
+                let freed = i64::try_from(life.freed.unwrap_or(usize::MAX)).unwrap_or(i64::MAX);
+                let goes_late = !in_backward && step.kind == StepKind::Training;
+                let is_cast_back = life.freed.is_some_and(|freed| self.is_cast_to_a_gradient(step, freed));
+                (block.category == Category::Gradients, is_cast_back, if goes_late { freed } else { -freed })
+            });
+            if let Some(block) = found.map(|at| &mut step.blocks[left.remove(at)]) {
+                (block.scaling, block.is_cast) = (Bytes::ZERO, !in_backward);
+            }
+        }
+        // cuDNN's workspace is mostly its operands in another layout, and the weight is one of them.
+        let is_cudnns = code
+            .node
+            .iter()
+            .chain(&code.makes)
+            .any(|node| node.contains("Convolution") || node.contains("Rnn"));
+        let largest = own
+            .into_iter()
+            .flatten()
+            .map(|weight| weight.cast.filter(|_| self.autocast).unwrap_or(weight.bytes))
+            .max();
+        for block in left.into_iter().filter(|block| is_cudnns && lasts_one_call(lives[*block])) {
+            let block = &mut step.blocks[block];
+            block.scaling -= largest.filter(|weight| *weight <= block.scaling).unwrap_or_default();
+            // When it benchmarks, it asks for as much as its hungriest algorithm could use.
+            block.optional = self.settings.cudnn_benchmark && step.is_first;
+        }
+    }
+
+    /// The size of the copy that an operator makes of a weight, or of the gradient that its node makes.
+    fn copy_size(&self, weight: Weight, in_backward: bool) -> Option<Bytes> {
+        weight.cast.filter(|_| self.autocast).or(in_backward.then_some(weight.bytes))
+    }
+
+    /// Whether the block that the event at `freed` releases has just been cast to a parameter's gradient.
+    fn is_cast_to_a_gradient(&self, step: &Step, freed: usize) -> bool {
+        let Some(before) = freed.checked_sub(1).map(|before| step.events[before]) else { return false };
+        !before.frees
+            && step.blocks[before.block].category == Category::Gradients
+            && self.code.at(before.site).runs("ToCopy")
+    }
+
+    /// A weight's gradient is cast, summed with another, or added to the one that the parameter has. Each of
+    /// those makes or releases a block of the weight's size.
+    fn follow_gradients(&self, step: &mut Step, lives: &[Life]) {
+        for (index, event) in step.events.iter().enumerate().filter(|(_, event)| event.frees) {
+            let (code, released) = (self.code.at(event.site), step.blocks[event.block]);
+            let made_by_a_node =
+                lives[event.block].born.is_some() && self.code.at(released.site).node.is_some();
+            if made_by_a_node && code.runs("AccumulateGrad") {
+                step.blocks[event.block].scaling = Bytes::ZERO;
+            }
+            let recent = step.events[index.saturating_sub(2)..index]
+                .iter()
+                .rfind(|made| !made.frees && made.site == event.site);
+            let Some(made) = recent.filter(|_| made_by_a_node && released.scaling == Bytes::ZERO) else {
+                continue;
+            };
+            let made = &mut step.blocks[made.block];
+            let is_cast = code.runs("ToCopy") && made.bytes == released.bytes * HALF;
+            let is_sum =
+                made.bytes == released.bytes && self.all.iter().any(|weight| weight.bytes == made.bytes);
+            if is_cast || is_sum {
+                made.scaling = Bytes::ZERO;
+            }
+        }
+    }
+}
+
+pub fn lasts_one_call(life: Life) -> bool {
+    life.born.zip(life.freed).is_some_and(|(born, freed)| freed - born <= EVENTS_OF_ONE_CALL)
+}
