@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     manual_optimization: bool | None = None
     clips_gradients: bool | None = None
     bucket_view: bool | None = None
+    sanity_check: bool | None = None
 
 
 def record(recorder: _native.Recorder, settings: Settings, optimizers: Iterable[Any]) -> None:
@@ -50,6 +51,7 @@ def record(recorder: _native.Recorder, settings: Settings, optimizers: Iterable[
         "expandable_segments": "expandable_segments:True" in allocator,
         "allocator": allocator,
         "allocator_variable": variable,
+        "gpu_threads": _gpu_threads(),
         "optimizers": described,
     }
     recorder.set_settings(json.dumps(row))
@@ -80,6 +82,13 @@ def _describe(optimizer: Any) -> dict[str, Any]:
         "trainable_bytes": sum(tensor.numel() * tensor.element_size() for tensor in trainable),
         "moments": _MOMENTS[name] + more_moments if name in _MOMENTS else None,
     }
+
+
+def _gpu_threads() -> int | None:
+    if not torch.cuda.is_initialized():
+        return None
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return int(gpu.multi_processor_count * gpu.max_threads_per_multi_processor)
 
 
 def _workspace_sizes() -> list[int]:

@@ -27,7 +27,7 @@ class Option:
     needs_bytes: int | None
     """The smallest cap on torch's reserve under which the job runs. None on the CPU."""
     reserved_bytes: int | None
-    """Predicts `max_memory_reserved()` on a card with room to spare. None on the CPU."""
+    """Predicts `max_memory_reserved()` on a card with room to spare. None on the CPU, and where sizes vary."""
     saves_bytes: int
     phase: str
     estimate: bool

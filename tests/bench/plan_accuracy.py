@@ -28,6 +28,7 @@ import lightning_memprof
 
 MIXED = "bf16-mixed"
 RESNET = [f"model.net.layer{number}.*" for number in range(1, 5)]
+STAGES = [f"model.net.features.{number}.*" for number in (1, 3, 5, 7)]
 # Each job, and the modules to checkpoint.
 JOBS = {
     "gpt2": (Job("gpt2", 8, MIXED), ["model.net.transformer.h.*"]),
@@ -42,7 +43,12 @@ JOBS = {
     "vit": (Job("vit", 32, eval_batch=64), ["model.net.encoder.layers.*"]),
     "unet": (Job("unet", 8), ["model.net.down.*", "model.net.up.*"]),
     "lstm": (Job("lstm", 32, varying=True), []),
+    "neox": (Job("neox", 8, varying=True), ["model.net.gpt_neox.layers.*"]),
+    "convnext": (Job("convnext_tiny", 32, MIXED), STAGES),
+    "swin": (Job("swin_t", 16), STAGES),
 }
+# Only these have a loss that the benchmark can run in pieces.
+DECODERS = ("gpt2", "llama", "lora", "neox")
 ALLOCATORS = ("expandable_segments:True", "max_split_size_mb:64", "roundup_power2_divisions:4")
 # The caps for `--fit`, as shares of what the recorded job needs.
 CAPS = (0.9, 0.75, 0.6, 0.45)
@@ -57,19 +63,20 @@ def variants(job, patterns):
     simple += ["accumulate=2", *["bucket-view"] * job.ddp, *[f"eval-batch={job.eval_batch * 3}"] * bool(job.eval_batch)]
     yield from ((change.partition("=")[0], [change]) for change in simple)
     recomputed = {"checkpoint": [f"checkpoint={pattern}" for pattern in patterns]}
-    recomputed["chunk"] = ["chunk=8"] * (job.model in ("gpt2", "llama", "lora"))
+    recomputed["chunk"] = ["chunk=8"] * (job.model in DECODERS)
     yield from ((row, changes) for row, changes in recomputed.items() if changes)
     everything = [*recomputed["checkpoint"], *recomputed["chunk"], "optimizer=fused"]
     yield "combination", [*everything, "zero-grad-first"]
     yield "combination", [*everything, f"batch={job.batch * 2}", "accumulate=2"]
-    yield from (("precision", [f"precision={each}"]) for each in (MIXED, "bf16-true") if job.precision != MIXED)
-    if job.model in ("gpt2", "llama", "bert", "vit"):
+    yield from (("precision", [f"precision={each}"]) for each in [MIXED] if job.precision != MIXED)
+    if job.model in (*DECODERS, "t5") and job.precision != MIXED:
         yield "shard", ["shard=2"]
     yield from (("allocator", [f"allocator={each}"]) for each in ALLOCATORS)
 
 
 def place(folder, name, changes=(), cap=None):
-    return folder / name / "_".join(["run", *changes, *[f"cap={cap}"] * bool(cap)]).replace("*", "#")[:200]
+    words = "_".join(["run", *[f"cap={cap}"] * bool(cap), *changes])
+    return folder / name / words.replace("*", "#")[:200]
 
 
 def run_once(order):
@@ -123,35 +130,38 @@ def compare_changes(runs, names):
             print(f"{name:13} refused: {refusal}")
             continue
         if truth:
-            peak, reserve = option.peak_bytes / truth["allocated"] - 1, option.reserved_bytes / truth["reserved"] - 1
-            print(f"{name:13} peak {peak:+7.2%}  reserve {reserve:+7.2%}  {' '.join(changes)}"[:130])
-            errors[row].append((abs(reserve if row == "allocator" else peak), name))
+            figure, key = (option.reserved_bytes, "reserved") if row == "allocator" else (option.peak_bytes, "allocated")
+            if figure is not None:
+                error = figure / truth[key] - 1
+                print(f"{name:13} {key:9} {error:+7.2%}  {' '.join(changes)}"[:130])
+                errors[row].append((abs(error), name))
     for row, found in errors.items():
         median, (worst, name) = statistics.median(error for error, _ in found), max(found)
         print(f"| `{row}` | {len(found)} | {median:.2%} | {worst:.2%} | {name} |")
 
 
+def choose(order):
+    """The trials of one job: the choice of `--fit` under each cap, and the batches around the largest."""
+    runs, name = order
+    recorded = runs.plan(name)
+    caps = [int(recorded.recorded.needs_bytes * share) >> 21 << 21 for share in (*CAPS, ROOMY)]
+    *plans, roomy = (runs.plan(name, fit=cap + (recorded.outside_bytes or 0)) for cap in caps)
+    fits = [(name, list(plan.chosen.changes), cap) for plan, cap in zip(plans, caps, strict=False) if plan.chosen]
+    fits = [fit for fit in fits if "chunk=8" not in fit[1] or JOBS[name][0].model in DECODERS]
+    # The prediction must fit. The first batch that is more than 3% and one sample above it must not.
+    sizes = roomy.largest_batch, max(roomy.largest_batch + 1, int(roomy.largest_batch / 0.97)) + 1
+    return fits, [(name, [f"batch={size}"], caps[-1]) for size in sizes]
+
+
 def try_caps(runs, names):
-    needs = {name: runs.plan(name).recorded.needs_bytes for name in names}
-    trials = []
-    for name in names:
-        for cap in (int(needs[name] * share) >> 21 << 21 for share in CAPS):
-            plan = runs.plan(name, fit=cap + runs.plan(name).outside_bytes)
-            # Only the decoders have a loss that the benchmark can run in pieces.
-            if plan.chosen and ("chunk" not in str(plan.chosen.changes) or JOBS[name][0].model in ("gpt2", "llama", "lora")):
-                trials.append((name, list(plan.chosen.changes), cap))
-    results = runs(trials)
-    for (name, changes, cap), result in zip(trials, results, strict=True):
-        print(f"{name:13} {cap >> 20:6} MiB {'ran' if result else 'FAILED'}  {' '.join(changes)}"[:170])
-    print(f"{sum(map(bool, results))} of {len(results)} choices ran to the end")
-    # The prediction must fit, and a batch that is 3% and one sample larger must not.
-    trials = []
-    for name in names:
-        cap = int(needs[name] * ROOMY) >> 21 << 21
-        largest = runs.plan(name, fit=cap + runs.plan(name).outside_bytes).largest_batch
-        trials += [(name, [f"batch={size}"], cap) for size in (largest, max(largest + 1, int(largest * 1.03)) + 1)]
-    for (name, (batch,), cap), result in zip(trials, runs(trials), strict=True):
-        print(f"{name:13} {cap >> 20:6} MiB {batch:10} {'ran' if result else 'ran out'}")
+    with multiprocessing.get_context("fork").Pool(runs.processes or 1) as pool:
+        chosen = pool.map(choose, [(runs, name) for name in names])
+    for trials in ([trial for each in chosen for trial in each[part]] for part in (0, 1)):
+        results = runs(trials)
+        for (name, changes, cap), result in zip(trials, results, strict=True):
+            outcome = "ran" if result else "ran out" if result is None else "failed"
+            print(f"{name:13} {cap >> 20:6} MiB {outcome:8} {' '.join(changes)}".replace("model.net.", "")[:170])
+        print(f"{sum(map(bool, results))} of {len(results)} ran to the end")
 
 
 def main():

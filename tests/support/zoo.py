@@ -1,4 +1,6 @@
-"""Nine real models, each at a size for a GPU and a small one for the CPU. Nothing is downloaded."""
+"""Real models, each at a size for a GPU and a small one for the CPU. Nothing is downloaded."""
+
+import functools
 
 import torch
 import transformers
@@ -27,7 +29,7 @@ class Language(nn.Module):
         return sum(checkpoint(self.piece, *piece, use_reentrant=False) for piece in pieces) / len(targets)
 
     def piece(self, hidden, targets):
-        return functional.cross_entropy(self.net.lm_head(hidden).float(), targets, reduction="sum")
+        return functional.cross_entropy(self.net.get_output_embeddings()(hidden).float(), targets, reduction="sum")
 
 
 class Padded(Language):
@@ -172,4 +174,18 @@ def lstm(small):
     return Recurrent(*((500, 96, 40) if small else (10_000, 1024, 200)))
 
 
-BY_NAME = {build.__name__: build for build in (gpt2, llama, lora, bert, t5, resnet50, vit, unet, lstm)}
+def neox(small):
+    width = 64 if small else 512
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 40 * width}
+    config = transformers.GPTNeoXConfig(num_hidden_layers=6, num_attention_heads=8, use_cache=False, **sizes)
+    return Language(transformers.GPTNeoXForCausalLM(config), width)
+
+
+def from_torchvision(name, small):
+    import torchvision
+
+    return Vision(torchvision.models.get_model(name), 32 if small else 224)
+
+
+BY_NAME = {build.__name__: build for build in (gpt2, llama, lora, neox, bert, t5, resnet50, vit, unet, lstm)}
+BY_NAME |= {name: functools.partial(from_torchvision, name) for name in ("convnext_tiny", "swin_t")}

@@ -59,6 +59,7 @@ def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int 
         validation_steps=_count(trainer.num_val_batches),
         total_steps=_count(min(limits, default=math.inf)),
         autocast_cache=_caches_casts(trainer.precision_plugin),
+        sanity_check=bool(_count(trainer.num_sanity_val_batches)),
         accumulation=_count(trainer.accumulate_grad_batches),
         manual_optimization=not trainer.lightning_module.automatic_optimization,
         clips_gradients=bool(trainer.gradient_clip_val),

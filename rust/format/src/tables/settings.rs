@@ -34,6 +34,10 @@ pub struct SettingsRow {
     /// What torch's CUDA allocator was told, in its own syntax, and the variable that it reads.
     pub allocator: Option<String>,
     pub allocator_variable: Option<String>,
+    /// Lightning validates a few batches before it trains.
+    pub sanity_check: Option<bool>,
+    /// How many threads the GPU runs at once. It bounds the scratch of a reduction.
+    pub gpu_threads: Option<i64>,
     pub optimizers: Option<Vec<OptimizerSettings>>,
 }
 

@@ -48,7 +48,7 @@ fn cost(option: &PlanOption) -> String {
 }
 
 fn best_options(planner: &Planner) -> Vec<PlanOption> {
-    let mut options = planner.survey(Detail::PeaksOnly).options;
+    let mut options = planner.overview().options.clone();
     // A saving that is free is worth knowing of beside the largest.
     let free = options.iter().position(|option| option.cost == "none").filter(|free| *free >= MAX_OPTIONS);
     free.into_iter().for_each(|free| options.swap(MAX_OPTIONS - 1, free));
@@ -120,9 +120,9 @@ fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option
         ("fixed_bytes", fixed.0),
     ]);
     let keeps_the_batch =
-        |option: &PlanOption| !option.changes.iter().any(|change| change.starts_with("batch="));
-    match planner.survey(Detail::PeaksOnly).options.into_iter().find(keeps_the_batch) {
-        Some(best) => adopt(finding, &best, format!("For more room, {}", lowers(&best))),
+        |option: &&PlanOption| !option.changes.iter().any(|change| change.starts_with("batch="));
+    match planner.overview().options.iter().find(keeps_the_batch) {
+        Some(best) => adopt(finding, best, format!("For more room, {}", lowers(best))),
         None => NONE_NEEDED.clone_into(&mut finding.fix),
     }
     Some(())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{BlockGroup, ShortageRow};
-use memprof_format::{Bytes, Device, Phase, StageKind, Status};
+use memprof_format::{Bytes, Category, Device, Phase, StageKind, Status};
 
 use crate::advice::{ask, finding_at, fixes, growth};
 use crate::evidence::{
@@ -269,6 +269,12 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
             fixes::for_the_step(evidence, failure.phase, needed)
         };
         (format!("The cause is true demand: this step's tensors are {step}."), fix)
+    };
+    let gradients = bytes_in(blocks, &[Category::Gradients]);
+    let why = if failure.phase == Phase::Forward && gradients >= MIN_CAUSE.of(failure.allocated_bytes) {
+        format!("{why} {gradients} of gradients from earlier batches were still live.")
+    } else {
+        why
     };
     OomCause {
         kind: FindingKind::Demand,

@@ -93,7 +93,7 @@ pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment:
         let planner = planners
             .remove(&(rank.rank, segment, device))
             .unwrap_or_else(|| open(with_segment, rank, segment, device));
-        report.plan = planner.ok().map(|planner| planner.survey(Detail::PeaksOnly));
+        report.plan = planner.ok().map(|planner| planner.overview().clone());
     }
 }
 

@@ -43,7 +43,7 @@ pub struct PlanOption {
     pub peak_bytes: Bytes,
     /// The smallest cap on torch's reserve under which the job runs.
     pub needs_bytes: Option<Bytes>,
-    /// Predicts `max_memory_reserved()` on a card that has room to spare.
+    /// Predicts `max_memory_reserved()` on a card that has room to spare. `None` where sizes vary from step to step.
     pub reserved_bytes: Option<Bytes>,
     pub saves_bytes: Bytes,
     /// Where the new peak is.

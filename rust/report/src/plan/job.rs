@@ -1,8 +1,10 @@
 //! One stage of one rank on its training device, read for planning.
 
+use std::collections::BTreeSet;
+
 use memprof_allocator::{Settings, Ties};
 use memprof_format::tables::{PeakRow, SegmentRow, SettingsRow, TraceAction, TraceRole};
-use memprof_format::{Bytes, Device, Framework, Phase, SegmentReader};
+use memprof_format::{Bytes, Category, Device, Framework, Phase, SegmentReader};
 
 use super::code::Code;
 use super::scaling::Scaling;
@@ -199,6 +201,15 @@ impl Job {
             .any(|event| self.code.at(event.site).compiled)
     }
 
+    /// Whether the traced training steps differ in size, as with sequences of several lengths.
+    pub fn varies(&self) -> bool {
+        let training = self.recorded.steps.iter().filter(|step| step.kind == StepKind::Training);
+        let largest =
+            |step: &Step| step.made(Category::Activations).map(|(block, _)| step.blocks[block].scaling).max();
+        let sizes: BTreeSet<_> = training.map(largest).collect();
+        sizes.len() > 1
+    }
+
     /// Whether cuDNN tries its algorithms on this job.
     pub fn benchmarks(&self) -> bool {
         self.device != Device::Cpu
@@ -213,7 +224,7 @@ impl Job {
 
     /// Whether autocast keeps its copy of a trainable weight until forward ends. It does unless told otherwise.
     pub fn caches_casts(&self) -> bool {
-        self.settings.autocast_cache.unwrap_or(!self.is_lightning()) // TEMP
+        self.settings.autocast_cache.unwrap_or(true)
     }
 
     /// The highest reserve in the traces of a job that ran its steps to their ends.

@@ -18,6 +18,7 @@ mod step;
 mod unfinished;
 
 use std::cmp::Reverse;
+use std::sync::OnceLock;
 
 pub use candidates::expandable_segments;
 pub use change::Change;
@@ -47,6 +48,7 @@ pub struct Planner {
     /// The job's steps, played with no change.
     unchanged: Outcome,
     replay_is_exact: Option<bool>,
+    overview: OnceLock<Plan>,
 }
 
 impl Planner {
@@ -55,7 +57,7 @@ impl Planner {
         let job = Job::read(segment, stage, device)?;
         let unchanged =
             Program::new(&job, &job.recorded).play(None).ok_or("its trace has a size that cannot be")?;
-        Ok(Self { replay_is_exact: job.replay_is_exact(), job, unchanged })
+        Ok(Self { replay_is_exact: job.replay_is_exact(), job, unchanged, overview: OnceLock::new() })
     }
 
     pub fn batch_size(&self) -> Option<i64> {
@@ -108,7 +110,11 @@ impl Planner {
             changes: changes.iter().map(ToString::to_string).collect(),
             peak_bytes,
             needs_bytes: needs.map(|needs| (needs + self.untraced()).max(peak_bytes)),
-            reserved_bytes: outcome.reserved.map(|reserved| reserved + self.untraced()),
+            // Where sizes vary, each step that has no trace may have left a segment of its own in the cache.
+            reserved_bytes: outcome
+                .reserved
+                .filter(|_| variant.allocator.expandable_segments || !self.job.varies())
+                .map(|reserved| reserved + self.untraced()),
             saves_bytes: self.peak() - peak_bytes,
             phase: outcome.phase,
             estimate: price.estimate || !changes.is_empty() && notes::is_rough(self),
@@ -128,10 +134,7 @@ impl Planner {
             recorded: Demand {
                 peak_bytes: recorded.as_ref().map(|option| option.peak_bytes),
                 needs_bytes: recorded.as_ref().and_then(|option| option.needs_bytes),
-                reserved_bytes: recorded
-                    .as_ref()
-                    .and_then(|option| option.reserved_bytes)
-                    .map(|played| self.job.measured_reserve().unwrap_or(played)),
+                reserved_bytes: self.job.measured_reserve(),
                 at_least_bytes: notes::at_least(&self.job),
             },
             options: Vec::new(),
@@ -143,6 +146,11 @@ impl Planner {
             replay_is_exact: self.replay_is_exact,
             notes: notes::all(self),
         }
+    }
+
+    /// A [survey](Self::survey) of the peaks alone, which several findings and the overview share.
+    pub fn overview(&self) -> &Plan {
+        self.overview.get_or_init(|| self.survey(Detail::PeaksOnly))
     }
 
     /// Every change that helps, and the reason against each that cannot be made.

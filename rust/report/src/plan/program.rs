@@ -4,11 +4,12 @@
 //! allocated between the two, and stands for the steps that have no trace.
 
 use memprof_allocator::Allocator;
-use memprof_format::{Bytes, Category, Device, Phase};
+use memprof_format::tables::TraceSegment;
+use memprof_format::{Bytes, Category, Device, Phase, SiteId};
 
 use super::job::{Job, Variant};
 use super::replay::{self, unsigned};
-use super::step::{Block, Step, serves};
+use super::step::{Block, Step, StepKind, serves};
 
 /// torch takes memory from the driver in multiples of this.
 const PAGE: Bytes = Bytes(2 << 20);
@@ -60,13 +61,16 @@ impl<'a> Program<'a> {
             live = blocks.into_iter().zip(0..).collect();
         }
         for index in &variant.order {
+            if variant.steps[*index].is_first && program.start.is_none() {
+                program.set_up(&variant.steps[*index], &mut live);
+            }
             program.add(&variant.steps[*index], &mut live);
         }
         program
     }
 
     fn allocate(&mut self, block: &Block, phase: Phase) -> usize {
-        let (slot, bytes) = (self.slots, Some(block.bytes));
+        let (slot, bytes) = (self.slots, Some(block.request()));
         self.requests.push(Request { slot, bytes, stream: block.stream, phase, optional: block.optional });
         self.slots += 1;
         slot
@@ -74,6 +78,34 @@ impl<'a> Program<'a> {
 
     fn release(&mut self, slot: usize) {
         self.requests.push(Request { slot, bytes: None, stream: 0, phase: Phase::Between, optional: false });
+    }
+
+    /// Stands for what ran before the first step and has no trace, since the memory that it cached is still
+    /// reserved: Lightning's sanity check, and DDP's broadcast of the weights on a stream of its own.
+    fn set_up(&mut self, first: &Step, live: &mut Vec<(Block, usize)>) {
+        let held = self.carry_over(first, live);
+        live.extend(held.into_iter().flatten());
+        let trace = &self.job.traces[first.trace];
+        let is_used = |segment: &TraceSegment| {
+            let mut old = trace.blocks().filter(|(_, life)| life.born.is_none());
+            old.any(|(block, _)| block.address == Some(segment.address))
+        };
+        let cached =
+            trace.row.segments.iter().flatten().filter(|segment| segment.stream != 0 && !is_used(segment));
+        let block = |segment: &TraceSegment| Block {
+            stream: segment.stream.cast_unsigned(),
+            ..Block::new(SiteId(1), Category::Communication, segment.bytes)
+        };
+        let slots: Vec<_> = cached.map(|segment| self.allocate(&block(segment), Phase::Setup)).collect();
+        slots.into_iter().for_each(|slot| self.release(slot));
+        let later = self
+            .variant
+            .steps
+            .iter()
+            .find(|step| step.kind == StepKind::Evaluation && step.trace > first.trace);
+        if let Some(evaluation) = later.filter(|_| self.job.settings.sanity_check == Some(true)) {
+            self.add(&evaluation.as_overlay(), live);
+        }
     }
 
     /// `live` has each live block with its slot.

@@ -9,13 +9,16 @@ use memprof_format::{Bytes, Category, Phase, SiteId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::code::{Code, SiteCode};
-use super::step::{Step, StepKind, elements, serves};
+use super::step::{Block, Step, StepKind, elements, serves};
 use crate::read::{Life, Trace};
 
 /// A library's workspace is released within this many events of being made.
 const EVENTS_OF_ONE_CALL: usize = 3;
 /// Autocast's copies have this many bytes for each element.
 const HALF: i64 = 2;
+/// The most that a reduction's scratch has for each thread that the GPU can run, and its semaphores in all.
+const SCRATCH_OF_A_THREAD: i64 = 512;
+const MAX_SEMAPHORES: Bytes = Bytes(1 << 16);
 
 #[derive(Clone, Copy)]
 struct Weight {
@@ -63,7 +66,9 @@ impl<'a> Scaling<'a> {
         for step in steps.iter().filter(|step| step.kind == StepKind::Training && !step.is_first) {
             let lives = step.blocks.iter().zip(step.lives());
             renewed.extend(
-                lives.filter(|(block, life)| block.old && life.freed.is_some()).map(|(block, _)| block.site),
+                lives
+                    .filter(|(block, life)| block.category == Category::Retained && life.freed.is_some())
+                    .map(|(block, _)| block.site),
             );
         }
         let autocast = settings.mixed_precision || steps.iter().any(casts_gradients);
@@ -112,6 +117,7 @@ impl<'a> Scaling<'a> {
             self.find_weights(step, &lives, self.code.at(step.events[run.start].site), made);
         }
         self.follow_gradients(step, &lives);
+        self.find_reductions(step, &lives);
     }
 
     /// `made` are the blocks of one operator, or of one node.
@@ -164,6 +170,30 @@ impl<'a> Scaling<'a> {
             block.scaling -= largest.filter(|weight| *weight <= block.scaling).unwrap_or_default();
             // When it benchmarks, it asks for as much as its hungriest algorithm could use.
             block.optional = self.settings.cudnn_benchmark && step.is_first;
+        }
+    }
+
+    /// A sum over many rows, as for a bias's gradient, takes scratch of twice its input, up to what all the
+    /// GPU's threads can use. It is known by the small block of semaphores that comes and goes with it.
+    fn find_reductions(&self, step: &mut Step, lives: &[Life]) {
+        let Some(threads) = self.settings.gpu_threads else { return };
+        let (ceiling, mut input) = (Bytes(threads) * SCRATCH_OF_A_THREAD, Bytes::ZERO);
+        for (index, event) in step.events.iter().enumerate().filter(|(_, event)| !event.frees) {
+            let semaphores = step.events.get(index + 1).filter(|next| !next.frees).map(|next| next.block);
+            let is_reduction = lives[event.block].freed == Some(index + 3)
+                && semaphores.is_some_and(|next| {
+                    lives[next].freed == Some(index + 2) && step.blocks[next].bytes <= MAX_SEMAPHORES
+                });
+            let block = &mut step.blocks[event.block];
+            if !is_reduction || block.scaling == Bytes::ZERO || block.bytes > ceiling + Bytes(ceiling.0 / 10)
+            {
+                input = if block.scaling > MAX_SEMAPHORES { block.bytes } else { input };
+            } else if block.bytes < ceiling - Bytes(ceiling.0 / 10) {
+                block.ceiling = Some(ceiling);
+            } else {
+                let unbounded = block.bytes.max(input * 2);
+                *block = Block { ceiling: Some(block.bytes), bytes: unbounded, scaling: unbounded, ..*block };
+            }
         }
     }
 

@@ -24,6 +24,8 @@ pub struct Block {
     pub bytes: Bytes,
     /// The part of `bytes` that is in proportion to the batch.
     pub scaling: Bytes,
+    /// It is never larger than this, whatever `bytes` says.
+    pub ceiling: Option<Bytes>,
     pub stream: u64,
     pub site: SiteId,
     pub category: Category,
@@ -80,6 +82,15 @@ fn old_request(trace: &Trace, block: &TraceBlock) -> Bytes {
     exact.filter(|exact| exact.0 > 0 && serves(block.bytes, *exact)).unwrap_or(block.bytes) * block.count
 }
 
+fn old_stream(trace: &Trace, block: &TraceBlock) -> Option<i64> {
+    let address = block.address?;
+    // Nearly all segments are the default stream's, which needs no search.
+    let mut others = trace.row.segments.iter().flatten().filter(|segment| segment.stream != 0);
+    others
+        .find(|segment| (segment.address..segment.address.saturating_add(segment.bytes.0)).contains(&address))
+        .map(|segment| segment.stream)
+}
+
 impl Step {
     /// With `until_failure`, it ends at the trace's last failed request, and has that as an allocation.
     pub fn new(trace: &Trace, index: usize, kind: StepKind, until_failure: bool) -> Self {
@@ -90,7 +101,10 @@ impl Step {
                     || old_request(trace, block),
                     |made| made.requested_bytes.unwrap_or(block.bytes),
                 ),
-                stream: birth.and_then(|made| made.stream).unwrap_or(0).cast_unsigned(),
+                stream: birth
+                    .map_or_else(|| old_stream(trace, block), |made| made.stream)
+                    .unwrap_or(0)
+                    .cast_unsigned(),
                 old: birth.is_none(),
                 recorded,
                 ..Block::new(block.site, block.category, Bytes::ZERO)
@@ -137,6 +151,11 @@ impl Step {
         }
     }
 
+    /// The same work, on top of whatever is live at another time.
+    pub fn as_overlay(&self) -> Self {
+        Self { is_overlay: true, ..self.clone() }
+    }
+
     pub fn add(&mut self, block: Block) -> usize {
         self.blocks.push(block);
         self.blocks.len() - 1
@@ -181,6 +200,7 @@ impl Block {
         Self {
             bytes,
             scaling,
+            ceiling: None,
             stream: 0,
             site,
             category,
@@ -189,6 +209,10 @@ impl Block {
             optional: false,
             recorded,
         }
+    }
+
+    pub fn request(&self) -> Bytes {
+        self.ceiling.map_or(self.bytes, |ceiling| ceiling.min(self.bytes))
     }
 
     /// With `to` samples in place of `from`.

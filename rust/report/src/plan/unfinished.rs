@@ -49,10 +49,7 @@ pub fn complete(job: &mut Job, index: usize) -> Failure {
     // Only the sanity check has run, without the gradients and the state that a later validation finds.
     let steps = &mut job.recorded.steps;
     if steps[0].kind == StepKind::Evaluation && failure.kind == StepKind::Training {
-        let mut later = Step { is_overlay: true, ..steps[0].clone() };
-        let lives = later.lives();
-        later.remove(|block, _| lives[block].freed.is_none());
-        steps.push(later);
+        steps.push(steps[0].as_overlay());
     }
     failure
 }

@@ -19,23 +19,26 @@ pub fn apply(job: &Job, variant: &mut Variant, pieces: i64) -> Outcome {
         let (again, all) =
             (made_in_forward(step, region.forward.clone()), made_in_forward(step, 0..step.events.len()));
         recomputed = again.0 as f64 / all.0.max(1) as f64;
-        rewrite(step, &region, pieces);
+        rewrite(step, &region, pieces, job.caches_casts());
     }
     let (site, module) = (job.sites.site(head), job.path_in_its_model(job.code.at(head).module()));
     let line = job.sites.own_line(site).map_or_else(|| site.place.clone(), |own| own.place());
     let name = if module.is_empty() { "the last layer".to_owned() } else { words::module(module) };
     let code = format!(
-        "# In place of the logits and their loss, under {}. `head` is {}, and `hidden` is its input.
+        "# In place of the logits and their loss, under {}.
+# `head` is {}, `hidden` is its input, and `targets` has the right class for each row.
+# A causal language model's targets are its tokens shifted by one.
 from torch.utils.checkpoint import checkpoint
 def chunked_loss(head, hidden, targets):
     def piece(hidden, targets):
         return torch.nn.functional.cross_entropy(head(hidden).float(), targets, reduction=\"sum\")
     pieces = zip(hidden.flatten(0, -2).chunk({pieces}), targets.flatten().chunk({pieces}))
-    return sum(checkpoint(piece, *each, use_reentrant=False) for each in pieces) / (targets != -100).sum()",
+    total = sum(checkpoint(piece, *each, use_reentrant=False) for each in pieces)
+    return total / (targets != -100).sum()",
         words::clean(&words::place(&line)),
         words::clean(&name),
     );
-    let cost = format!("runs {name} and the loss again, and you write the loss yourself");
+    let cost = "runs the last layer and the loss again, in code that you write";
     Ok(Price { recomputed, ..Price::new(cost, code) })
 }
 
@@ -80,7 +83,7 @@ fn find(job: &Job, step: &Step) -> Result<Region, String> {
     Ok(Region { forward, backward: first..nodes.next_back().unwrap_or(first) + 1 })
 }
 
-fn rewrite(step: &mut Step, region: &Region, pieces: i64) {
+fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
     let mut rewrite = Rewrite::new(step);
     rewrite.keep_inputs(
         step,
@@ -106,9 +109,17 @@ fn rewrite(step: &mut Step, region: &Region, pieces: i64) {
     later_piece.sort_unstable();
     let in_forward = &split[..split.partition_point(|at| *at < region.forward.end)];
     let mut play = |events: &[usize], place: &dyn Fn(usize) -> usize, phase| {
-        let mut copies = FxHashMap::default();
+        let mut copies = FxHashMap::<usize, usize>::default();
         for &at in events {
             let event = step.events[at];
+            // Where nothing is saved, a weight's copy goes as soon as its operator has run.
+            if phase == Phase::Forward && !keeps_casts && event.site != step.events[region.forward.start].site
+            {
+                let casts: Vec<_> = copies.extract_if(|_, copy| step.blocks[*copy].is_cast).collect();
+                casts.into_iter().for_each(|(_, block)| {
+                    rewrite.edits.insert(place(at), Event { block, frees: true, ..event })
+                });
+            }
             let block = if event.frees {
                 copies.remove(&event.block)
             } else {

@@ -7,8 +7,7 @@ use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Edits, Event, Step, StepKind};
 
-const IN_LIGHTNING: &str =
-    "# In the LightningModule\ndef on_train_batch_start(self, batch, batch_idx):\n    self.zero_grad()";
+const IN_LIGHTNING: &str = "# In the LightningModule. Lightning itself keeps the last step's gradients through forward.\ndef on_train_batch_start(self, batch, batch_idx):\n    self.zero_grad()";
 const IN_A_LOOP: &str = "# Move this to before the forward pass\noptimizer.zero_grad()";
 
 pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
