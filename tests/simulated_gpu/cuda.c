@@ -58,6 +58,11 @@ static Mapping *find(const char *address) {
         if (address >= mapping->start && address < mapping->start + mapping->size) return mapping;
     return 0;
 }
+static void add_mapping(char *start, size_t size) {
+    Mapping *mapping = mappings;
+    while (mapping->size) mapping++;
+    *mapping = (Mapping){start, size, current};
+}
 static int succeed(void) { return 0; }
 static int handle(void **made) {
     static intptr_t count;
@@ -107,9 +112,7 @@ int cudaMalloc(void **made, size_t size) {
     if (size > CARD - used(current)) return last_error = cudaErrorMemoryAllocation;
     *made = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     pthread_mutex_lock(&lock);
-    Mapping *mapping = mappings;
-    while (mapping->size) mapping++;
-    *mapping = (Mapping){*made, size, current};
+    add_mapping(*made, size);
     own()->used[current] += size;
     return pthread_mutex_unlock(&lock);
 }
@@ -134,6 +137,49 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const voi
 int cudaMemcpy(void *to, const void *from, size_t size, int kind) { memmove(to, from, size); return 0; }
 int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind, void *stream) { memmove(to, from, size); return 0; }
 int cudaMemsetAsync(void *to, int value, size_t size, void *stream) { memset(to, value, size); return 0; }
+
+/* Virtual memory, for expandable segments. Addresses are reserved first and cost nothing. The card is
+ * charged for pages, which are then mapped there. Touching an address with no page is a fault, as on a GPU. */
+typedef struct { size_t size; int card; } Page;
+typedef struct { int type, handle_types, location_type, card; } PageProperties;
+
+static int replace(void *address, size_t size, int access) {
+    return mmap(address, size, access, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == MAP_FAILED;
+}
+int cuDeviceGet(int *device, int card) { *device = card; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int card) { return *value = 0; }
+int cuMemGetAllocationGranularity(size_t *size) { *size = 2 << 20; return 0; }
+int cuMemAddressReserve(void **made, size_t size) {
+    *made = mmap(0, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (*made == MAP_FAILED) return cudaErrorMemoryAllocation;
+    pthread_mutex_lock(&lock);
+    add_mapping(*made, size);
+    return pthread_mutex_unlock(&lock);
+}
+int cuMemAddressFree(void *address, size_t size) {
+    pthread_mutex_lock(&lock);
+    find(address)->size = 0;
+    munmap(address, size);
+    return pthread_mutex_unlock(&lock);
+}
+int cuMemCreate(Page **made, size_t size, const PageProperties *properties) {
+    make_context(properties->card);
+    if (size > CARD - used(properties->card)) return cudaErrorMemoryAllocation;
+    *made = malloc(sizeof(Page));
+    **made = (Page){size, properties->card};
+    pthread_mutex_lock(&lock);
+    own()->used[properties->card] += size;
+    return pthread_mutex_unlock(&lock);
+}
+int cuMemRelease(Page *page) {
+    pthread_mutex_lock(&lock);
+    own()->used[page->card] -= page->size;
+    free(page);
+    return pthread_mutex_unlock(&lock);
+}
+int cuMemMap(void *address, size_t size) { return replace(address, size, PROT_READ | PROT_WRITE); }
+int cuMemUnmap(void *address, size_t size) { return replace(address, size, PROT_NONE); }
+int cuMemSetAccess(void) { return 0; }
 
 /* Streams, events and kernels */
 int cudaStreamCreateWithPriority(void **stream, unsigned flags, int priority) { return handle(stream); }
