@@ -32,6 +32,12 @@ impl AddressSpace {
         self.taken.remove(self.count_above(start));
     }
 
+    /// Shortens the segment that has the byte before `end`.
+    pub fn end_at(&mut self, end: u64) {
+        let index = self.count_above(end - 1);
+        self.taken[index].end = end;
+    }
+
     /// The bytes from `address` to the next segment. Address 0 is the null pointer, and never vacant.
     pub fn vacant_from(&self, address: u64) -> u64 {
         let (above, below) = self.taken.split_at(self.count_above(address));

@@ -77,15 +77,16 @@ impl Allocator {
         self.serve(requested, stream, None)
     }
 
-    /// Like [`Self::allocate`], but a new segment starts at the given address, unless another is in the way.
-    /// The replay of a recorded step then breaks ties between blocks as the real run did.
+    /// Like [`Self::allocate`], for the replay of a recorded step under its own settings. Given the address
+    /// that the block really got, it breaks ties between blocks as the real run did: a new segment starts
+    /// there unless another is in the way, and the address settles a tie between restored segments.
     pub fn allocate_at(
         &mut self,
         requested: u64,
         stream: u64,
-        new_segment_address: u64,
+        real_address: u64,
     ) -> Result<Block, OutOfMemory> {
-        self.serve(requested, stream, Some(new_segment_address))
+        self.serve(requested, stream, Some(real_address))
     }
 
     /// Does nothing if no live block starts at the address.
@@ -119,7 +120,7 @@ impl Allocator {
         let bytes = self.sizes.round(requested.min(MAX_BYTES));
         let pool = self.heap.pool(stream, is_small(bytes), false);
         self.heap.large_requests += u64::from(!is_small(bytes));
-        let id = match self.take_cached(pool, bytes) {
+        let id = match self.take_cached(pool, bytes, address) {
             Some(id) => id,
             None => self.reserve_or_release(pool, bytes, address)?,
         };
@@ -139,7 +140,7 @@ impl Allocator {
         Block { address: span.address, bytes: span.bytes }
     }
 
-    fn take_cached(&mut self, pool: PoolId, bytes: u64) -> Option<SpanId> {
+    fn take_cached(&mut self, pool: PoolId, bytes: u64, address: Option<u64>) -> Option<SpanId> {
         let cached = &self.heap[pool].cached;
         let smallest = cached.partition_point(|entry| entry.bytes < bytes);
         let large_enough = &cached[smallest..];
@@ -147,7 +148,8 @@ impl Allocator {
             self.best_fit_with_growth(large_enough)?
         } else {
             // Expandable segments from before the setting was turned off serve no request.
-            large_enough.iter().position(|entry| !self.heap[entry.id].expandable)?
+            let best = large_enough.iter().position(|entry| !self.heap[entry.id].expandable)?;
+            best + address.and_then(|address| self.heap.tie_at(&large_enough[best..], address)).unwrap_or(0)
         };
         let may_serve = self.sizes.may_serve(large_enough[chosen].bytes, bytes);
         may_serve.then(|| self.heap[pool].cached.remove(smallest + chosen).id)

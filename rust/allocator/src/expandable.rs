@@ -2,11 +2,14 @@
 //! and unmapped when the cache is emptied.
 
 use crate::allocator::Allocator;
-use crate::heap::{Cached, PoolId, SpanId, State};
+use crate::heap::{Cached, PoolId, Span, SpanId, State};
 
 /// The addresses of one expandable segment. torch takes 9/8 of the card's memory, which the model does not
 /// know. It matters only to a job that spreads its blocks over more addresses than that.
 pub(crate) const SEGMENT_ADDRESSES: u64 = 1 << 40;
+/// Fewer than torch takes on any card that trains. A given address that leaves a segment fewer than this
+/// cannot be the start of a real expandable segment.
+const MIN_SEGMENT_ADDRESSES: u64 = 4 << 30;
 
 impl Allocator {
     /// Chooses among cached spans that are all large enough, given the smallest first. A span counts with
@@ -71,14 +74,34 @@ impl Allocator {
 
     fn add_expandable(&mut self, pool: PoolId, bytes: u64, address: Option<u64>) -> Option<SpanId> {
         let page = self.sizes.page(self.heap[pool].small);
-        // Real segments are closer together than the model's, so one at a given address is cut short.
+        // Real segments are shorter than the model's. To fit one in at its real address, it is cut short,
+        // and so is the one below it.
+        if let Some(address) = address {
+            self.end_segment_before(address);
+        }
         let vacant = address.map(|address| self.addresses.vacant_from(address).min(SEGMENT_ADDRESSES));
-        let at_address = vacant.map(|vacant| vacant / page * page).filter(|&length| length >= bytes);
+        let at_address = vacant.map(|vacant| vacant / page * page);
+        let at_address = at_address.filter(|&length| length >= bytes.max(MIN_SEGMENT_ADDRESSES));
         let length = at_address.unwrap_or(bytes.max(SEGMENT_ADDRESSES).next_multiple_of(page));
-        let address = self.addresses.take(length, address)?;
+        let address = self.addresses.take(length, at_address.and(address))?;
         let id = self.heap.add_segment(pool, address, length, true);
         self.heap.list(id);
         Some(id)
+    }
+
+    /// If the unmapped end of a segment covers `address`, shortens it so that it does not.
+    fn end_segment_before(&mut self, address: u64) {
+        let mut ends = self.heap.pools.iter().flat_map(|pool| &pool.unmapped).copied();
+        let covers =
+            |span: &Span| span.next.is_none() && (span.address..span.address + span.bytes).contains(&address);
+        let Some(id) = ends.find(|&id| covers(&self.heap[id])) else { return };
+        let span = self.heap[id];
+        let page = self.sizes.page(self.heap[span.pool].small);
+        let bytes = (address - span.address) / page * page;
+        if bytes > 0 && span.offset_in_segment() + bytes >= MIN_SEGMENT_ADDRESSES {
+            self.heap[id].bytes = bytes;
+            self.addresses.end_at(span.address + bytes);
+        }
     }
 
     /// Maps the first pages of an unmapped span, up to `bytes`. The id then names the cached span they are in.

@@ -92,11 +92,21 @@ pub(crate) struct Heap {
     spans: Vec<Span>,
     unused_ids: Vec<SpanId>,
     segments_made: u32,
+    /// Segments up to this rank came from a snapshot, which does not say in which order they were made.
+    last_guessed_rank: u32,
 }
 
 impl Heap {
     pub fn new(ties: Ties) -> Self {
-        Self { ties, pools: vec![], large_requests: 0, spans: vec![], unused_ids: vec![], segments_made: 0 }
+        Self {
+            ties,
+            pools: vec![],
+            large_requests: 0,
+            spans: vec![],
+            unused_ids: vec![],
+            segments_made: 0,
+            last_guessed_rank: 0,
+        }
     }
 
     /// Finds a pool, or makes it.
@@ -124,6 +134,19 @@ impl Heap {
             segment_start: address,
             segment_rank: if self.ties == Ties::OldestSegment { self.segments_made } else { 0 },
         })
+    }
+
+    /// Notes that the segments so far were not added in a known order.
+    pub fn mark_ranks_as_guessed(&mut self) {
+        self.last_guessed_rank = self.segments_made;
+    }
+
+    /// The place of the entry at `address`, if only a guess at the segments' ages put it behind the first.
+    pub fn tie_at(&self, entries: &[Cached], address: u64) -> Option<usize> {
+        let is_tied = |entry: &&Cached| {
+            entry.bytes == entries[0].bytes && (1..=self.last_guessed_rank).contains(&entry.segment_rank)
+        };
+        entries.iter().take_while(is_tied).position(|entry| entry.address == address)
     }
 
     /// Forgets a listed span that is a whole segment.

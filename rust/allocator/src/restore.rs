@@ -2,6 +2,7 @@
 //!
 //! A snapshot leaves out three things, which are guessed:
 //! - The order in which segments were made. The driver's addresses mostly descend, so higher counts as older.
+//!   `Allocator::allocate_at` overrules this guess.
 //! - How long each has been idle, which garbage collection goes by. All count as just used.
 //! - Unmapped pages at the start of an expandable segment. It is taken to start at its first mapped page.
 
@@ -73,6 +74,7 @@ impl Allocator {
         for ranges in segments.chunk_by(is_one_segment).rev() {
             self.restore_segment(ranges, &live);
         }
+        self.heap.mark_ranks_as_guessed();
         Ok(())
     }
 
