@@ -43,6 +43,25 @@ def newest_objects(generation: int, most: int) -> list[Any]: ...
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
 
+class AllocatorModel:
+    """The model of torch's CUDA allocator, for the tests that compare the two. Bad input is a ValueError."""
+
+    def __init__(self, settings: str, torch_version: tuple[int, int], cap: int | None) -> None: ...
+    def restore(
+        self,
+        segments: Sequence[tuple[tuple[int, int, int], bool, bool, tuple[int, int]]],
+        live: Sequence[tuple[int, int]],
+    ) -> None:
+        """Takes each segment's address, size and stream; whether it is small; expandable; its pool's id."""
+
+    def allocate(self, requested: int, stream: int, address: int | None) -> tuple[int, int] | None:
+        """The block's address and size, or None if memory ran out. `address` is the real run's."""
+
+    def free(self, address: int) -> None: ...
+    def empty_cache(self) -> None: ...
+    def totals(self) -> tuple[int, int, int, int]:
+        """The bytes that are allocated and reserved, and the peak of each."""
+
 class Line:
     """What the finished runs of one line add up to on one device."""
 

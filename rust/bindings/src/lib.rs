@@ -3,6 +3,7 @@
 //! Arguments are converted before the recorder's lock is taken, since converting can run Python,
 //! which can free a tensor, whose hook takes that lock.
 
+mod allocator;
 mod leak_search;
 mod memlab;
 mod objects;
@@ -106,6 +107,8 @@ fn alarm(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32) -> PyResu
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use super::allocator::AllocatorModel;
     #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
     #[pymodule_export]
