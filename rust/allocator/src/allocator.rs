@@ -143,16 +143,17 @@ impl Allocator {
     fn take_cached(&mut self, pool: PoolId, bytes: u64, address: Option<u64>) -> Option<SpanId> {
         let cached = &self.heap[pool].cached;
         let smallest = cached.partition_point(|entry| entry.bytes < bytes);
-        let large_enough = &cached[smallest..];
         let chosen = if self.sizes.expandable {
-            self.best_fit_with_growth(large_enough)?
+            self.best_fit_with_growth(pool, smallest)
         } else {
             // Expandable segments from before the setting was turned off serve no request.
-            let best = large_enough.iter().position(|entry| !self.heap[entry.id].expandable)?;
-            best + address.and_then(|address| self.heap.tie_at(&large_enough[best..], address)).unwrap_or(0)
+            let best = (smallest..cached.len()).find(|&place| !self.heap[cached[place].id].expandable)?;
+            address.and_then(|address| self.heap.tie_at(pool, best, address)).unwrap_or(best)
         };
-        let may_serve = self.sizes.may_serve(large_enough[chosen].bytes, bytes);
-        may_serve.then(|| self.heap[pool].cached.remove(smallest + chosen).id)
+        if !self.sizes.may_serve(cached.get(chosen)?.bytes, bytes) {
+            return None;
+        }
+        self.heap[pool].cached.remove(chosen).map(|entry| entry.id)
     }
 
     #[cold]

@@ -12,17 +12,22 @@ pub(crate) const SEGMENT_ADDRESSES: u64 = 1 << 40;
 const MIN_SEGMENT_ADDRESSES: u64 = 4 << 30;
 
 impl Allocator {
-    /// Chooses among cached spans that are all large enough, given the smallest first. A span counts with
-    /// the unmapped one after it, so the end of a segment is used last. The search stops at the first
-    /// span that the next does not beat, as torch's does.
-    pub(crate) fn best_fit_with_growth(&self, large_enough: &[Cached]) -> Option<usize> {
+    /// Chooses among the pool's cached spans, from the place of the smallest that is large enough. A span
+    /// counts with the unmapped one after it, so the end of a segment is used last. The search stops at the
+    /// first span that the next does not beat, as torch's does.
+    pub(crate) fn best_fit_with_growth(&self, pool: PoolId, mut place: usize) -> usize {
+        let cached = &self.heap[pool].cached;
         let grown = |entry: &Cached| {
             let next = self.heap[entry.id].next.map(|next| &self.heap[next]);
             entry.bytes + next.filter(|next| next.state == State::Unmapped).map_or(0, |next| next.bytes)
         };
-        let is_beaten =
-            |pair: &&[Cached]| self.heap[pair[0].id].expandable && grown(&pair[1]) < grown(&pair[0]);
-        (!large_enough.is_empty()).then(|| large_enough.windows(2).take_while(is_beaten).count())
+        while let Some(next) = cached.get(place + 1)
+            && self.heap[cached[place].id].expandable
+            && grown(next) < grown(&cached[place])
+        {
+            place += 1;
+        }
+        place
     }
 
     /// Maps pages at the lowest place where `bytes` fit, and returns the span there, unlisted.

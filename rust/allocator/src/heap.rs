@@ -3,6 +3,7 @@
 //!
 //! All of it is flat vectors of plain values, so that a clone is a few copies of memory.
 
+use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 /// Which of several cached blocks of one size torch takes.
@@ -77,8 +78,9 @@ pub(crate) struct Pool {
     pub small: bool,
     /// A CUDA graph's or a `MemPool`'s. It serves no ordinary request, and its segments are kept.
     pub private: bool,
-    /// The smallest first. A pool rarely has more than a few hundred, and then a vector beats a tree.
-    pub cached: Vec<Cached>,
+    /// The smallest first. A pool rarely has more than a thousand, and then shifting entries beats a tree.
+    /// A deque shifts those on the shorter side.
+    pub cached: VecDeque<Cached>,
     /// The lowest first.
     pub unmapped: Vec<SpanId>,
 }
@@ -113,7 +115,7 @@ impl Heap {
     pub fn pool(&mut self, stream: u64, small: bool, private: bool) -> PoolId {
         let is_it = |pool: &Pool| (pool.stream, pool.small, pool.private) == (stream, small, private);
         let index = self.pools.iter().position(is_it).unwrap_or_else(|| {
-            self.pools.push(Pool { stream, small, private, cached: vec![], unmapped: vec![] });
+            self.pools.push(Pool { stream, small, private, cached: VecDeque::new(), unmapped: vec![] });
             self.pools.len() - 1
         });
         PoolId(narrow(index))
@@ -141,12 +143,14 @@ impl Heap {
         self.last_guessed_rank = self.segments_made;
     }
 
-    /// The place of the entry at `address`, if only a guess at the segments' ages put it behind the first.
-    pub fn tie_at(&self, entries: &[Cached], address: u64) -> Option<usize> {
-        let is_tied = |entry: &&Cached| {
-            entry.bytes == entries[0].bytes && (1..=self.last_guessed_rank).contains(&entry.segment_rank)
+    /// The place of the pool's entry at `address`, if only a guess at the segments' ages put it behind `best`.
+    pub fn tie_at(&self, pool: PoolId, best: usize, address: u64) -> Option<usize> {
+        let cached = &self[pool].cached;
+        let is_tied = |&place: &usize| {
+            let entry = &cached[place];
+            entry.bytes == cached[best].bytes && (1..=self.last_guessed_rank).contains(&entry.segment_rank)
         };
-        entries.iter().take_while(is_tied).position(|entry| entry.address == address)
+        (best..cached.len()).take_while(is_tied).find(|&place| cached[place].address == address)
     }
 
     /// Forgets a listed span that is a whole segment.
@@ -220,11 +224,11 @@ impl Heap {
         let Span { state, pool, .. } = self[id];
         let place = self.place(id);
         let removed = if state == State::Unmapped {
-            self[pool].unmapped.remove(place)
+            Some(self[pool].unmapped.remove(place))
         } else {
-            self[pool].cached.remove(place).id
+            self[pool].cached.remove(place).map(|entry| entry.id)
         };
-        debug_assert_eq!(removed, id);
+        debug_assert_eq!(removed, Some(id));
     }
 
     /// Where a span is, or belongs, in its pool's list.
@@ -234,8 +238,12 @@ impl Heap {
         if span.state == State::Unmapped {
             return pool.unmapped.partition_point(|&other| self[other].address < span.address);
         }
-        let key = (span.bytes, span.segment_rank, span.address);
-        pool.cached.partition_point(|other| (other.bytes, other.segment_rank, other.address) < key)
+        // One subtraction with a borrow compares all three fields, with no branch for the CPU to mispredict.
+        let major = |bytes: u64, rank: u32| u128::from(bytes) << 64 | u128::from(rank);
+        let key = major(span.bytes, span.segment_rank);
+        pool.cached.partition_point(|other| {
+            major(other.bytes, other.segment_rank) < key + u128::from(other.address < span.address)
+        })
     }
 
     /// Forgets a neighbour if it is in `state`, and returns what it was.

@@ -68,7 +68,7 @@ impl Allocator {
         (self.allocated, self.reserved) = (Gauge::default(), Gauge::default());
         let pages = [false, true].map(|small| self.sizes.page(small));
         let is_one_segment = |low: &Segment, high: &Segment| {
-            let is_aligned = (high.address - low.address) % pages[usize::from(low.small)] == 0;
+            let is_aligned = (high.address - low.address).is_multiple_of(pages[usize::from(low.small)]);
             low.expandable && high.expandable && low.pool() == high.pool() && is_aligned
         };
         for ranges in segments.chunk_by(is_one_segment).rev() {

@@ -87,7 +87,9 @@ impl Settings {
             expected: expected.to_owned(),
         };
         let mib_from = |least: u64| {
-            let mib = value.parse().ok().filter(|&mib| mib >= least);
+            // torch stops reading at the end of the digits, so `128MB` works.
+            let digits = value.split(|character: char| !character.is_ascii_digit()).next().unwrap_or(value);
+            let mib = digits.parse().ok().filter(|&mib| mib >= least);
             mib.ok_or_else(|| bad(&format!("a whole number of MiB, {least} or more")))
         };
         let share = |is_valid: fn(&f64) -> bool, expected| {
@@ -137,6 +139,7 @@ fn entries(text: &str) -> Result<Vec<(&str, &str)>, SettingsError> {
 
 /// Takes one number for all sizes, or a list of `MIB:DIVISIONS`. The list's first entry also covers all
 /// smaller sizes, and `>` the sizes above the entry before it. An interval that it skips is not rounded.
+/// torch 2.4 differs: there, `>` also overwrites the entry before it.
 fn set_divisions(divisions: &mut [u64; ROUNDING_INTERVALS], value: &str) -> Option<()> {
     let power_of_two = |text: &str| text.parse::<u64>().ok().filter(|number| number.is_power_of_two());
     let Some(list) = value.strip_prefix('[') else {

@@ -42,6 +42,11 @@ fn what_moves_no_block_leaves_the_defaults() {
 }
 
 #[test]
+fn a_unit_after_a_size_is_overlooked() {
+    assert_eq!(parse("max_split_size_mb:128MB").max_split_size_mb, Some(128));
+}
+
+#[test]
 fn a_list_of_divisions_covers_the_sizes_below_its_first_entry_and_skips_its_gaps() {
     let settings = parse("roundup_power2_divisions:[4:1, 8:2, 32:4, >:8],max_split_size_mb:20");
     assert_eq!(settings.roundup_power2_divisions, [1, 1, 1, 2, 0, 4, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8]);
