@@ -23,23 +23,29 @@ class Case(NamedTuple):
 
 
 CAP = 600 * MIB
+NOT_IN_OLD_TORCH = [
+    # torch 2.4 fails an assertion of its own when it releases an oversize block of an expandable segment.
+    Case("expandable_segments:True,max_split_size_mb:64,garbage_collection_threshold:0.6", CAP),
+    Case("roundup_power2_divisions:[4:2,16:0,>:8]"),
+]
 CASES = [
     Case(""),
     Case("", streams=2),
     Case("", CAP),
     Case("", CAP, streams=2),
-    Case("max_split_size_mb:64"),
-    Case("max_split_size_mb:20", CAP),
+    Case("max_split_size_mb:64MB"),
+    Case("max_split_size_mb:21", CAP),
     Case("max_split_size_mb:32", CAP, streams=2),
     Case("roundup_power2_divisions:4"),
     Case("roundup_power2_divisions:1"),
-    Case("roundup_power2_divisions:[2:8,8:1,16:0,32:2,>:4]", CAP),
+    # In torch 2.4, `>` also overwrites the entry before it, so the two are equal here.
+    Case("roundup_power2_divisions:[2:8,8:1,16:2,32:4,>:4]", CAP),
     Case("garbage_collection_threshold:0.5", 2 * CAP),
     Case("garbage_collection_threshold:0.7, max_split_size_mb: 40", CAP, streams=2),
     Case("expandable_segments:True"),
     Case("expandable_segments:True", CAP),
     Case("expandable_segments:True", CAP, streams=2),
-    Case("expandable_segments:True,max_split_size_mb:64,garbage_collection_threshold:0.6", CAP),
+    *(NOT_IN_OLD_TORCH if TORCH >= (2, 11) else []),
     # torch keeps these two settings for the rest of the process, so they come last.
     Case("max_split_size_mb:32,max_non_split_rounding_mb:50", CAP),
     Case("large_segment_size_mb:32,max_split_size_mb:64", CAP),

@@ -8,6 +8,8 @@ import torch
 from product import MIB, table
 from torch import nn
 
+from lightning_memprof import _native
+
 WORST_STEP = 4
 
 
@@ -86,6 +88,43 @@ def assert_has_the_recorded_peak(folder, trace):
     assert max(totals(trace)) == trace["peak_bytes"] == max(row["peak_bytes"] for row in rows)
 
 
+def assert_the_model_replays(trace, settings):
+    """From the trace alone, the model of torch's allocator gives each block and the reserve after it."""
+    model = _native.AllocatorModel(settings, tuple(map(int, torch.__version__.split(".")[:2])), None)
+    made = {event["block"] for event in trace["events"] if event["action"] == "allocate"}
+    model.restore(
+        [
+            ((each["address"], each["bytes"], each["stream"]), each["small"], each["expandable"], (0, 0))
+            for each in trace["segments"]
+        ],
+        [(each["address"], each["bytes"]) for index, each in enumerate(trace["blocks"]) if index not in made],
+    )
+    for event in (event for event in trace["events"] if event["action"] != "phase"):
+        block = trace["blocks"][event["block"]]
+        if event["action"] == "allocate":
+            got = model.allocate(
+                event["requested_bytes"] or block["bytes"], event["stream"], block["address"]
+            )
+            assert got == (block["address"], block["bytes"])
+        else:
+            model.free(block["address"])
+        assert model.totals()[:2] == (event["total_bytes"], event["reserved_bytes"])
+
+
+def _map(ranges, address, size):
+    """Adds pages to an expandable segment's mapped ranges, which are sizes by address."""
+    start = next((start for start, length in ranges.items() if start + length == address), address)
+    ranges[start] = address - start + size + ranges.pop(address + size, 0)
+
+
+def _unmap(ranges, address, size):
+    start = max(start for start in ranges if start <= address)
+    end = start + ranges.pop(start)
+    for first, last in ((start, address), (address + size, end)):
+        if first < last:
+            ranges[first] = last - first
+
+
 class TorchHistory(L.Callback):
     """torch's own record of the allocator's events on GPU 0, with each training batch's place in it."""
 
@@ -102,7 +141,7 @@ class TorchHistory(L.Callback):
 
     @staticmethod
     def read():
-        actions = ("alloc", "free_requested", "segment_alloc", "segment_free")
+        actions = ("alloc", "free_requested", "segment_alloc", "segment_free", "segment_map", "segment_unmap")
         return [
             each for each in torch.cuda.memory._snapshot()["device_traces"][0] if each["action"] in actions
         ]
@@ -143,5 +182,9 @@ class TorchHistory(L.Callback):
                     segments[each["addr"]] = each["size"]
                 elif each["action"] == "segment_free":
                     del segments[each["addr"]]
+                elif each["action"] == "segment_map":
+                    _map(segments, each["addr"], each["size"])
+                elif each["action"] == "segment_unmap":
+                    _unmap(segments, each["addr"], each["size"])
             assert {each["address"]: each["bytes"] for each in trace["segments"]} == segments
         return len(ours)
