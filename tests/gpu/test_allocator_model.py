@@ -107,8 +107,13 @@ def test_no_real_address_is_needed_where_ties_do_not_go_by_the_drivers(case, rea
         assert totals == event["totals"], event
 
 
-# A snapshot does not say how long a segment has been idle, which garbage collection goes by.
-@pytest.mark.parametrize("case", [case for case in CASES if "garbage" not in case.settings], ids=name)
+def goes_by_age(case):
+    """Whether torch picks the segments to release by their age or idle time, which a snapshot lacks."""
+    releases_oversize = case.cap and "max_split_size_mb" in case.settings
+    return "garbage" in case.settings or (releases_oversize and TORCH >= (2, 13))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not goes_by_age(case)], ids=name)
 def test_a_model_restored_from_a_snapshot_goes_on_as_torch_does(case, real_runs):
     events = events_of(case, real_runs)
     (start,) = [index for index, event in enumerate(events) if event["action"] == "snapshot"]

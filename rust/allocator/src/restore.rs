@@ -2,7 +2,8 @@
 //!
 //! A snapshot leaves out three things, which are guessed:
 //! - The order in which segments were made. The driver's addresses mostly descend, so higher counts as older.
-//!   `Allocator::allocate_at` overrules this guess.
+//!   `Allocator::allocate_at` overrules this guess in choosing a block, but not in choosing which of two
+//!   equal oversize segments to release at the cap.
 //! - How long each has been idle, which garbage collection goes by. All count as just used.
 //! - Unmapped pages at the start of an expandable segment. It is taken to start at its first mapped page.
 
