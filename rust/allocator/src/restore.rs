@@ -2,6 +2,8 @@
 //!
 //! A snapshot leaves out three things, which are guessed:
 //! - The order in which segments were made. The driver's addresses mostly descend, so higher counts as older.
+//!   `Allocator::allocate_at` overrules this guess in choosing a block, but not in choosing which of two
+//!   equal oversize segments to release at the cap.
 //! - How long each has been idle, which garbage collection goes by. All count as just used.
 //! - Unmapped pages at the start of an expandable segment. It is taken to start at its first mapped page.
 
@@ -67,12 +69,13 @@ impl Allocator {
         (self.allocated, self.reserved) = (Gauge::default(), Gauge::default());
         let pages = [false, true].map(|small| self.sizes.page(small));
         let is_one_segment = |low: &Segment, high: &Segment| {
-            let is_aligned = (high.address - low.address) % pages[usize::from(low.small)] == 0;
+            let is_aligned = (high.address - low.address).is_multiple_of(pages[usize::from(low.small)]);
             low.expandable && high.expandable && low.pool() == high.pool() && is_aligned
         };
         for ranges in segments.chunk_by(is_one_segment).rev() {
             self.restore_segment(ranges, &live);
         }
+        self.heap.mark_ranks_as_guessed();
         Ok(())
     }
 
