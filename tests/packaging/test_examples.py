@@ -1,5 +1,8 @@
 """The examples run, and show what their first lines say."""
 
+import json
+
+import pytest
 from product import MIB, ROOT, cli, device, merge, python, run
 from verdicts import found, only_warning
 
@@ -29,6 +32,16 @@ def test_oom(tmp_path):
     assert done.returncode == 1
     assert "The cause is a leak: the graph of model.activity holds" in " ".join(done.stderr.split())
     assert "hidden.tanh()" in source(found(merge(tmp_path), "retained-graph")["stack"][0], "oom.py")
+
+
+def test_plan(tmp_path):
+    failed = run(EXAMPLES / "plan.py", tmp_path / "failed", check=False)
+    assert "layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)" in failed.stderr
+    assert found(merge(tmp_path / "failed"), "oom")["changes"][-1].startswith("checkpoint=blocks.")
+    planned = cli("plan", tmp_path / "failed", "--with", "checkpoint=blocks.*", "--format", "json")
+    run(EXAMPLES / "plan.py", tmp_path / "mended", "checkpoint")
+    peak = device(merge(tmp_path / "mended"))["peak"]["bytes"]
+    assert json.loads(planned.stdout)["options"][0]["peak_bytes"] == pytest.approx(peak, rel=0.05)
 
 
 def test_a_port_to_lightning_costs_ddps_buckets(tmp_path):

@@ -70,6 +70,7 @@ function findingBody(finding) {
       el("details", { class: "callers" }, el("summary", {}, count(frames.length - 1, "caller")), el("ol", { class: "stack" }, frames.slice(1))),
     finding.live?.length > 0 && [el("h4", {}, "Live at that instant"), lineTable(finding.live, size)],
     finding.fix && el("p", {}, el("b", {}, "Fix: "), prose(finding.fix)),
+    finding.code_to_type && snippet(finding.code_to_type),
     symptoms(finding),
   ];
 }

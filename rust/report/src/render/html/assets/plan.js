@@ -1,0 +1,24 @@
+// The changes that would lower the peak, each with what it saves and the code to type.
+
+const snippet = (lines) => el("pre", { class: "snippet" }, lines.join("\n"));
+
+function planSection() {
+  const { plan } = summary;
+  if (!plan || plan.options.length + plan.notes.length === 0) return null;
+  const row = (option) => {
+    const about = option.estimate ? "~" : "";
+    return [
+      el("details", {}, el("summary", {}, code(option.changes)), snippet(option.code)),
+      about + size(option.peak),
+      metered(about + size(option.saves), option.saves / plan.peak),
+      option.cost,
+    ];
+  };
+  return [
+    plan.notes.map((text) => el("p", {}, prose(text))),
+    plan.options.length > 0 && [
+      table("~>>~", ["Change", "Peak", `Saves, of ${size(plan.peak)}`, "Cost"], plan.options.map(row)),
+      note("Open a change for its code. Savings do not add up: ", code("lightning-memprof plan --fit SIZE"), " chooses a combination."),
+    ],
+  ];
+}

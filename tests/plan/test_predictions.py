@@ -1,0 +1,100 @@
+"""Each prediction is held against a rerun in which the change is made for real."""
+
+import changed
+import planted
+import pytest
+import torch
+from changed import Job
+from verdicts import on_each_device
+
+import lightning_memprof
+
+GPT2_LAYERS = "checkpoint=model.net.transformer.h.*"
+LLAMA_LAYERS = "checkpoint=model.net.model.layers.*"
+# The worst errors that docs/plan.md promises: where sizes are scaled or events moved, and under recomputation.
+SCALED, RECOMPUTED = 0.03, 0.05
+
+
+def measured(folder, job, changes=()):
+    if job.device == "cuda":
+        planted.empty_gpu()
+    truth = changed.train(folder, job, changes)
+    # On the CPU torch has no counter, and other tests hold the recorded peak against planted sizes.
+    return truth.get("allocated") or lightning_memprof.load(folder).to_dict()["ranks"][0]["devices"][0]["peak"]["bytes"]
+
+
+def compare(folder, job, cases):
+    peak = measured(folder / "recorded", job)
+    report = lightning_memprof.load(folder / "recorded")
+    plan = report.plan()
+    assert plan.recorded.peak_bytes == peak
+    assert plan.replay_is_exact is (None if job.device == "cpu" else True)
+    for number, changes in enumerate(case.split() for case in cases):
+        (option,) = report.plan(*changes).options
+        bound = RECOMPUTED if any(change.startswith(("checkpoint", "chunk")) for change in changes) else SCALED
+        truth = measured(folder / str(number), job, changes)
+        assert option.peak_bytes == pytest.approx(truth, rel=bound), changes
+        assert option.saves_bytes == peak - option.peak_bytes
+        assert not option.estimate
+
+
+@on_each_device
+def test_each_change_to_a_language_model(tmp_path, accelerator):
+    cases = ["batch=2", "batch=32", "zero-grad-first", "accumulate=2", GPT2_LAYERS, "chunk=8"]
+    cases.append(f"{GPT2_LAYERS} chunk=4 batch=16 accumulate=2")
+    compare(tmp_path, Job("gpt2", 8, small=True, device=accelerator), cases)
+
+
+@on_each_device
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_activations_that_are_as_large_as_weights_still_follow_the_batch(tmp_path, accelerator, precision):
+    compare(tmp_path, Job("llama", 4, precision, small=True, device=accelerator), ["batch=16", f"{LLAMA_LAYERS} batch=8"])
+
+
+@on_each_device
+def test_the_optimizers_scratch_from_a_batch_of_one(tmp_path, accelerator):
+    cases = ["optimizer=fused", "batch=4", "optimizer=fused zero-grad-first"]
+    cases += ["optimizer=single"] * (accelerator == "cuda")
+    compare(tmp_path, Job("llama", 1, small=True, device=accelerator), cases)
+
+
+@on_each_device
+def test_the_peak_moves_between_validation_and_training(tmp_path, accelerator):
+    job = Job("lora", 2, eval_batch=32, varying=True, small=True, device=accelerator)
+    compare(tmp_path, job, ["eval-batch=2", LLAMA_LAYERS])
+    report = lightning_memprof.load(tmp_path / "recorded")
+    (smaller,), (checkpointed,) = (report.plan(change).options for change in ("eval-batch=2", LLAMA_LAYERS))
+    assert (smaller.phase != "validation", checkpointed.phase) == (True, "validation")
+    (spike,) = [finding for finding in report.findings if finding.code == "phase-spike"]
+    assert spike.saves_bytes == pytest.approx(smaller.saves_bytes, rel=0.01)
+    assert spike.changes[0].startswith("eval-batch=")
+
+
+@pytest.mark.parametrize(
+    ("model", "patterns"),
+    [
+        ("unet", "checkpoint=model.net.down.* checkpoint=model.net.up.*"),
+        pytest.param("t5", "checkpoint=model.net.encoder.block.* checkpoint=model.net.decoder.block.*", marks=pytest.mark.thorough),
+        pytest.param("bert", "checkpoint=model.net.bert.encoder.layer.*", marks=pytest.mark.thorough),
+        pytest.param("vit", "checkpoint=model.net.encoder.layers.*", marks=pytest.mark.thorough),
+    ],
+)
+def test_the_layers_of_other_models_are_found(tmp_path, model, patterns):
+    compare(tmp_path, Job(model, 8, small=True, device="cpu"), ["batch=32", patterns])
+    options = lightning_memprof.load(tmp_path / "recorded").plan().options
+    assert set(patterns.split()) in [set(option.changes) for option in options]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["max_split_size_mb:21", "roundup_power2_divisions:4", "expandable_segments:True"])
+def test_the_reserve_under_another_setting(tmp_path, setting):
+    job = Job("gpt2", 96, small=True)
+    measured(tmp_path / "recorded", job)
+    (option,) = lightning_memprof.load(tmp_path / "recorded").plan(f"allocator={setting}").options
+    planted.empty_gpu()
+    try:
+        truth = changed.train(tmp_path / "changed", job, option.changes)
+    finally:
+        planted.empty_gpu()
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+    assert option.reserved_bytes == pytest.approx(truth["reserved"], rel=0.02)
