@@ -1,7 +1,7 @@
 //! The tap's events that have yet to be booked.
 //!
 //! Between two events torch runs enough code to push ours, and our tables, out of the processor's
-//! caches. So a hook only names its stack, and events are booked a few hundred at a time. Whatever
+//! caches. So a hook only names its stack, and events are booked many at a time. Whatever
 //! reads or changes the engine first books those that wait, so no reader sees the delay.
 
 use memprof_tap::Event;
@@ -10,7 +10,9 @@ use crate::growth::Collection;
 use crate::sites::Caller;
 use crate::tapped::Stamp;
 
-const MAX_QUEUED: usize = 512;
+/// A job that waits for its GPU in every step is least far ahead of it early in forward. This many let a
+/// forward like GPT-2's end before any is booked.
+const MAX_QUEUED: usize = 2048;
 
 /// An event, with what only its own thread could say at the time.
 #[derive(Clone, Copy)]
