@@ -150,6 +150,7 @@ class Recorder:
         """Tags nothing, and returns False, unless each address has an owner and a block to itself."""
 
     def has_new_peak(self) -> bool: ...
+    def take_demand_rose(self) -> bool: ...
     def take_lost_owners(self) -> list[tuple[Category, str | None]]:
         """The category and the module of each parameter, buffer and optimizer state that was freed."""
 

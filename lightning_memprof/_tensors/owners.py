@@ -87,7 +87,8 @@ class Tagger:
         self._early_steps -= 1
         has_new_peak = self._recorder.has_new_peak()
         in_budget = time.monotonic() >= self._next_refresh
-        if self._early_steps >= 0 or (has_new_peak and in_budget):
+        # A peak that only the allocator's padding has raised is no sign of a new tensor.
+        if self._early_steps >= 0 or (has_new_peak and in_budget and self._recorder.take_demand_rose()):
             self.refresh()
             return
         if lost := self._recorder.take_lost_owners():
@@ -113,6 +114,7 @@ class Tagger:
         """Goes through the whole model and all optimizer state."""
         started = time.monotonic()
         self._recorder.take_lost_owners()
+        self._recorder.take_demand_rose()
         self._is_stale = False
         modules = self.name_modules()
         self._modules = {path: weakref.ref(module) for path, module in modules}

@@ -6,6 +6,7 @@ import sys
 import time
 
 import planted
+import product
 import pytest
 import torch
 from product import MIB, SCENARIOS, assert_peak_adds_up, device, line_of, merge, run
@@ -53,6 +54,24 @@ def test_a_transfer_in_every_step(tmp_path, work, up, down):
     assert_at(transfer, __file__, work.__name__)
     assert transfer["figures"] == {"to_device_bytes": up, "to_host_bytes": down, "waits": 1}
     assert ("register_buffer" in transfer["fix"]) == (work is table)
+
+
+def test_a_kept_tensor_that_gets_ever_more_padding_does_not_grow(tmp_path):
+    totals = []
+
+    def refill_a_larger_hole(model, loss):
+        model.kept = None
+        torch.cuda.empty_cache()
+        hole = torch.empty(4 * MIB + 4096 * len(totals), dtype=torch.uint8, device="cuda")
+        fence = block(4)
+        del hole
+        model.kept = block(4)
+        del fence
+        totals.append(torch.cuda.memory_allocated())
+
+    fit(tmp_path, refill_a_larger_hole, steps=12)
+    assert totals[-1] - totals[-6] == 5 * 4096
+    assert not product.table(tmp_path, "growth")
 
 
 def test_the_progress_bars_wait_is_info(tmp_path):

@@ -277,6 +277,10 @@ impl Recorder {
         self.with(|engine| engine.devices().has_new_peak())
     }
 
+    fn take_demand_rose(&self) -> PyResult<bool> {
+        self.with(|engine| engine.devices().take_demand_rose())
+    }
+
     fn take_lost_owners(&self) -> PyResult<Vec<(String, Option<String>)>> {
         let lost = self.with(|engine| engine.devices().take_lost_owners())?;
         Ok(lost.iter().map(|owner| (owner.category.to_string(), owner.module.clone())).collect())

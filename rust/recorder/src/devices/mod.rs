@@ -84,6 +84,12 @@ impl<'a> Devices<'a> {
         self.tapped().any(|tapped| tapped.peaks.has_pending())
     }
 
+    /// Whether some phase has asked for more than ever, since the last call. On a GPU a peak can be new without
+    /// that, since the allocator pads the same requests differently from step to step.
+    pub fn take_demand_rose(&mut self) -> bool {
+        self.tapped().fold(false, |rose, tapped| rose | std::mem::take(&mut tapped.demand_rose))
+    }
+
     /// The parameters, buffers and optimizer state that have been freed since the last call.
     pub fn take_lost_owners(&mut self) -> Vec<Tag> {
         self.tapped().flat_map(|tapped| std::mem::take(&mut tapped.lost_owners)).collect()

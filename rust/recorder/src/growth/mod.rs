@@ -41,6 +41,8 @@ impl Live {
 #[derive(Clone, Copy, Default)]
 struct Balance {
     live: Live,
+    /// The part of the live bytes that the allocator added to the requests.
+    padding: Bytes,
     released: Bytes,
     changed: bool,
 }
@@ -62,10 +64,11 @@ pub struct Growth {
 }
 
 impl Growth {
-    /// The site's blocks gained or lost one: `blocks` is 1 or -1.
-    pub fn hold(&mut self, site: GrowthSite, size: Bytes, blocks: i64) {
+    /// The site's blocks gained or lost one: `blocks` is 1 or -1. Its `size` includes its `padding`.
+    pub fn hold(&mut self, site: GrowthSite, size: Bytes, padding: Bytes, blocks: i64) {
         let balance = slot(&mut self.balances, site.id.0.unsigned_abs());
         balance.live.add(size, blocks);
+        balance.padding += padding * blocks;
         if blocks < 0 {
             balance.released += size;
         }
@@ -88,7 +91,8 @@ impl Growth {
                 continue;
             }
             let track = self.tracks.entry(site).or_default();
-            if track.look(device, site, balance.live, clock) && track.rises() >= MIN_RISES {
+            let requested = balance.live.bytes - balance.padding;
+            if track.look(device, site, balance.live, requested, clock) && track.rises() >= MIN_RISES {
                 let new = Candidate { rises_at_last_walk: 0, written: None };
                 let walked = self.candidates.entry(site).or_insert(new).rises_at_last_walk;
                 has_doubled |= track.rises() >= walked * 2 && track.growing(device, site, clock).is_some();

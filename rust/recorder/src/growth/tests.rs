@@ -7,17 +7,30 @@ use super::*;
 const SITE: GrowthSite = GrowthSite { id: SiteId(2), in_validation: false };
 
 /// `at` gives a step's live bytes, its live blocks and its batch's size.
-fn verdict(steps: i64, epoch: i64, mut at: impl FnMut(i64) -> (i64, i64, i64)) -> Option<GrowthRow> {
+fn verdict(steps: i64, epoch: i64, at: impl FnMut(i64) -> (i64, i64, i64)) -> Option<GrowthRow> {
+    padded_verdict(steps, epoch, at, |_| 0)
+}
+
+/// `padding` gives what the allocator adds to a step's live bytes.
+fn padded_verdict(
+    steps: i64,
+    epoch: i64,
+    mut at: impl FnMut(i64) -> (i64, i64, i64),
+    mut padding: impl FnMut(i64) -> i64,
+) -> Option<GrowthRow> {
     let (mut growth, mut clock, mut rows) = (Growth::default(), GrowthClock::default(), Rows::default());
-    let mut before = (0, 0);
+    let mut before = (0, 0, 0);
     for step in 0..steps {
         let (bytes, blocks, batch) = at(step);
         clock.end_batch(Step(step), false, Bytes(batch));
         // The site replaces all its blocks: one takes the bytes, and the others are empty.
-        for (size, count) in [(before.0, -1), (0, 1 - before.1), (bytes, 1), (0, blocks - 1)] {
-            growth.hold(SITE, Bytes(size), count);
+        let padding = padding(step);
+        for (size, padding, count) in
+            [(before.0, before.2, -1), (0, 0, 1 - before.1), (bytes, padding, 1), (0, 0, blocks - 1)]
+        {
+            growth.hold(SITE, Bytes(size + padding), Bytes(padding), count);
         }
-        before = (bytes, blocks);
+        before = (bytes, blocks, padding);
         growth.look(Device::Cpu, &clock);
         clock.looked();
         growth.take_rows(Device::Cpu, &clock, true, &mut rows);
@@ -101,6 +114,16 @@ fn one_block_that_is_concatenated_to_is_growth_whatever_the_batches() {
         };
         assert!((95.0..105.0).contains(&rate(&verdict(200, 1000, appended).unwrap())), "{seed}");
     }
+}
+
+#[test]
+fn the_allocators_padding_is_not_growth_and_hides_none() {
+    for steps in 4..40 {
+        assert_eq!(padded_verdict(steps, 1000, |_| (10_000, 5, 1), |step| step), None);
+    }
+    let mut random = fastrand::Rng::with_seed(0);
+    let appended = padded_verdict(200, 1000, |step| (100 * (step + 1), 1, 1), |_| random.i64(0..50));
+    assert!((95.0..105.0).contains(&rate(&appended.unwrap())));
 }
 
 #[test]

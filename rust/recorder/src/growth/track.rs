@@ -12,6 +12,9 @@ use crate::sites::GrowthSite;
 pub struct Track {
     live: Live,
     climb: Option<Climb>,
+    /// The most that the site had asked for at any of the climb's rises. The sizes of the same tensors' blocks
+    /// wander from step to step on a GPU, so more bytes alone are no rise.
+    most_requested: Bytes,
     /// The highest level from which the site has come down inside an epoch.
     released_from: Bytes,
     /// The largest growth that an epoch's end has cleared.
@@ -29,16 +32,27 @@ impl Track {
         self.climb.as_ref().map_or(0, |climb| climb.rises)
     }
 
-    /// Takes the level of a site that has made or released blocks. Returns whether the level changed.
-    pub fn look(&mut self, device: Device, site: GrowthSite, live: Live, clock: &GrowthClock) -> bool {
+    /// Takes the level of a site that has made or released blocks, and how many of its bytes were asked for.
+    /// Returns whether the level changed.
+    pub fn look(
+        &mut self,
+        device: Device,
+        site: GrowthSite,
+        live: Live,
+        requested: Bytes,
+        clock: &GrowthClock,
+    ) -> bool {
         let (before, count) = (std::mem::replace(&mut self.live, live), clock.of(site));
         let Some(climb) = &mut self.climb else {
             self.climb = (live > before).then(|| Climb::new(before, live, clock.step, count));
+            self.most_requested = requested;
             return live != before;
         };
+        let needs_more = live.bytes > climb.high.bytes && requested > self.most_requested;
         if live == before {
             climb.turn_over();
-        } else if live.blocks > climb.high.blocks || live.bytes > climb.high.bytes {
+        } else if live.blocks > climb.high.blocks || needs_more {
+            self.most_requested = self.most_requested.max(requested);
             climb.rise(live, clock.step, count, live.blocks > climb.high.blocks || !clock.batch_grew);
         } else if climb.has_fallen_to(live) {
             let high = climb.high.bytes;
@@ -52,6 +66,7 @@ impl Track {
             // What is left after an epoch's end is the start of the next epoch's climb.
             let restarts = clock.epoch_ended && live.blocks > 0;
             self.climb = restarts.then(|| Climb::new(Live::default(), live, clock.step, count));
+            self.most_requested = requested;
         } else if (live.blocks, live.bytes) < (before.blocks, before.bytes) {
             climb.dip();
         }

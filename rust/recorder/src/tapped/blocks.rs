@@ -28,6 +28,9 @@ pub struct Block {
     pub born: i64,
     /// The number of the step that made it, in which validation's batches count too.
     pub step: u32,
+    /// The bytes that nobody asked for. CUDA's allocator leaves up to 1 MiB on a block where the rest of a free
+    /// one is not worth splitting off, so the same request gets other sizes from step to step.
+    pub padding: u32,
 }
 
 /// Addresses are aligned, and `FxHashMap` mixes their high bits down.

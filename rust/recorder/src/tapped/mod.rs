@@ -18,6 +18,7 @@ use memprof_format::{Bytes, Category, Device, Phase};
 pub use owner::{Owner, Tag};
 use peaks::{Level, Peaks};
 use rustc_hash::FxHashSet;
+use strum::EnumCount;
 use totals::SiteTotals;
 pub use traces::Stamp;
 use traces::{Logged, Traces};
@@ -38,6 +39,12 @@ pub struct Tapped {
     /// Counts the steps, validation's batches included.
     steps: u32,
     tracked: Bytes,
+    /// The part of `tracked` that is the blocks' padding.
+    padding: Bytes,
+    /// By phase, the highest total without padding.
+    highest_requested: [Bytes; Phase::COUNT],
+    /// One of those has risen, or a request has failed. Whoever reads this clears it.
+    pub demand_rose: bool,
     /// torch's total minus the sum of the known blocks.
     unexplained: Bytes,
     /// How much of the total may be the doing of the traffic estimate.
@@ -71,6 +78,7 @@ impl Tapped {
     pub fn open_phase(&mut self, phase: Phase) {
         let level = self.next_level();
         self.peaks.open_phase(phase, level);
+        self.note_demand(phase);
         self.traces.open_phase(phase, level);
     }
 
@@ -94,6 +102,7 @@ impl Tapped {
         self.agree(torch);
         let level = self.next_level();
         self.peaks.fail(level);
+        self.demand_rose = true;
         self.traces.log(Logged { site: Some(site.id), size, ..Logged::bare(TraceAction::Fail) }, level);
     }
 
@@ -128,7 +137,10 @@ impl Tapped {
         }
         self.tracked += size;
         self.agree(torch);
-        self.insert(TraceAction::Allocate, phase, address, size, site);
+        // Only CUDA's events have a total of torch's, and a request.
+        let requested = torch.and(self.traces.stamp.request.size).map_or(size, Bytes::from);
+        let padding = (size - requested).0.try_into().unwrap_or(0);
+        self.insert(TraceAction::Allocate, phase, address, (size, padding), site);
         self.totals.allocated(site, size, self.total());
     }
 
@@ -156,6 +168,7 @@ impl Tapped {
         if self.total() > before {
             let level = self.next_level();
             self.peaks.reach(phase, level);
+            self.note_demand(phase);
         }
         size
     }
@@ -165,7 +178,7 @@ impl Tapped {
         if self.blocks.get(address).is_none() {
             self.tracked += size;
             self.unexplained -= size.min(self.unexplained.max(Bytes::ZERO));
-            self.insert(TraceAction::Adopt, phase, address, size, site);
+            self.insert(TraceAction::Adopt, phase, address, (size, 0), site);
         }
     }
 
@@ -189,26 +202,44 @@ impl Tapped {
         }
     }
 
-    fn insert(&mut self, action: TraceAction, phase: Phase, address: usize, size: Bytes, site: Site) {
+    fn note_demand(&mut self, phase: Phase) {
+        let requested = self.total() - self.padding;
+        let highest = &mut self.highest_requested[phase as usize];
+        self.demand_rose |= requested > *highest;
+        *highest = requested.max(*highest);
+    }
+
+    fn insert(
+        &mut self,
+        action: TraceAction,
+        phase: Phase,
+        address: usize,
+        (size, padding): (Bytes, u32),
+        site: Site,
+    ) {
         let level = self.next_level();
         self.blocks.insert(
             address,
-            Block { kind: BlockKind { size, site, tag: None }, born: level.event, step: self.steps },
+            Block { kind: BlockKind { size, site, tag: None }, born: level.event, step: self.steps, padding },
         );
         self.traces.log(Logged { action, born: Some(level.event), site: Some(site.id), size }, level);
         self.totals.hold(site, size, 1);
-        self.growth.hold(site.growth_site(), size, 1);
+        let padding = Bytes(padding.into());
+        self.padding += padding;
+        self.growth.hold(site.growth_site(), size, padding, 1);
         self.peaks.reach(phase, level);
+        self.note_demand(phase);
     }
 
     /// Returns the block's size, and the number of the event that made it.
     fn forget(&mut self, address: usize, collection: Option<Collection>) -> Option<(Bytes, i64)> {
         let block = self.blocks.remove(address)?;
-        let (size, born) = (block.kind.size, block.born);
+        let (size, padding, born) = (block.kind.size, Bytes(block.padding.into()), block.born);
         self.event += 1;
         self.tracked -= size;
+        self.padding -= padding;
         self.totals.hold(block.kind.site, size, -1);
-        self.growth.hold(block.kind.site.growth_site(), size, -1);
+        self.growth.hold(block.kind.site.growth_site(), size, padding, -1);
         let is_state = |tag: &&Tag| {
             matches!(tag.category, Category::Parameters | Category::Buffers | Category::OptimizerState)
         };

@@ -264,3 +264,15 @@ fn bytes_that_only_torch_knows_of_are_unexplained() {
     assert_eq!(groups(130), [(Category::Activations, 100), (Category::Unexplained, 30)]);
     assert_eq!(groups(70), [(Category::Unexplained, 70)]);
 }
+
+#[test]
+fn a_peak_that_only_padding_raises_is_no_rise_in_demand() {
+    let mut tapped = Tapped::default();
+    let rose = [(1000, 1000), (1000, 1500), (1100, 1100), (1100, 2000)].map(|(requested, size)| {
+        tapped.traces.stamp.request.size = Some(requested);
+        tapped.allocate(Phase::Forward, 1, Bytes(size), site(1, Phase::Forward), Some(Bytes(size)));
+        tapped.free(Phase::Forward, 1, || site(1, Phase::Forward), None, Some(Bytes::ZERO));
+        std::mem::take(&mut tapped.demand_rose)
+    });
+    assert_eq!(rose, [true, false, true, false]);
+}
