@@ -23,7 +23,7 @@ CHOOSE = """async rank => {
 
 def measure(browser, folder, ranks, steps):
     file = folder / "report.html"
-    cli("merge", made_up.job(folder, ranks, steps), "--output", file)
+    cli("merge", made_up.job(folder, ranks, steps, traces=True), "--output", file)
     with browsing.visit(browser, file) as page:
         started = time.monotonic()
         page.reload()

@@ -1,8 +1,9 @@
 """Times `merge`, its start included, on made-up jobs, beside DuckDB's query for the spread by step.
 
-    python tests/bench/merge_speed.py [--rounds 5] [--spark] [RANKSxSTEPS...]
+    python tests/bench/merge_speed.py [--rounds 5] [--spark] [--no-traces] [RANKSxSTEPS...]
 
-The jobs are written by the real writer, in a release build. `--spark` needs pyspark and Java.
+The jobs are written by the real writer, in a release build, with traces as long as GPT-2's.
+`--spark` needs pyspark and Java.
 """
 
 import argparse
@@ -45,9 +46,9 @@ def measure(*arguments):
     return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, output
 
 
-def compare(folder, ranks, steps, rounds, spark):
+def compare(folder, ranks, steps, rounds, spark, traces):
     generate = ["cargo", "run", "--quiet", "--release", "--example", "made_up_job", folder, ranks, steps]
-    subprocess.run(generate, cwd=ROOT, check=True)
+    subprocess.run([*generate, *(["traces"] if traces else [])], cwd=ROOT, check=True)
     size = sum(file.stat().st_size for file in Path(folder).glob("*/*"))
     print(f"{ranks} ranks of {steps} steps: {size / 1e6:.0f} MB")
     heaviest, step = int(ranks) - 1, int(steps) * 2 // 3
@@ -73,7 +74,8 @@ if __name__ == "__main__":
     parser.add_argument("sizes", nargs="*", default=["8x10000", "8x100000", "1024x10000"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--spark", action="store_true")
+    parser.add_argument("--no-traces", dest="traces", action="store_false")
     options = parser.parse_args()
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(scratch, *size.split("x"), options.rounds, options.spark)
+            compare(scratch, *size.split("x"), options.rounds, options.spark, options.traces)

@@ -20,8 +20,9 @@ def program():
     return path
 
 
-def job(folder, ranks, steps, sealed=True):
-    subprocess.run([program(), folder, str(ranks), str(steps), *([] if sealed else ["journals"])], check=True)
+def job(folder, ranks, steps, sealed=True, traces=False):
+    options = [*([] if sealed else ["journals"]), *(["traces"] if traces else [])]
+    subprocess.run([program(), folder, str(ranks), str(steps), *options], check=True)
     return folder
 
 

@@ -1,12 +1,14 @@
 //! Writes a made-up GPU job through the real writer, for testing reports where there is no GPU and
-//! at sizes that no test could train: `made_up_job FOLDER RANKS STEPS [journals]`. With `journals`
-//! the files are left unsealed. The same arguments always give the same rows.
+//! at sizes that no test could train: `made_up_job FOLDER RANKS STEPS [journals] [traces]`. With
+//! `journals` the files are left unsealed. With `traces` each rank has traces as long as GPT-2's, and the
+//! batch size and the limit that `headroom` needs. The same arguments always give the same rows.
 //!
 //! Batches vary in length. With the longest, every rank holds 9,000 MiB in backward, plus its rank in
 //! KiB so that no two are alike. The last rank needs 2,000 MiB more in one step, two thirds into the run.
 
 mod model;
 mod steps;
+mod traces;
 
 use std::error::Error;
 use std::path::Path;
@@ -33,6 +35,7 @@ struct MadeUpRank {
     rank: i32,
     ranks: i32,
     steps: i64,
+    has_traces: bool,
 }
 
 impl MadeUpRank {
@@ -77,6 +80,7 @@ impl MadeUpRank {
         model::code(&mut frame)?;
         self.totals(&mut frame)?;
         self.peak(&mut frame)?;
+        self.limits(&mut frame)?;
         let devices = [(Device::Cpu, None), (GPU, Some(self.uuid()))];
         frame.push(&devices.map(|(device, uuid)| DeviceRow {
             device,
@@ -109,13 +113,17 @@ fn progress(status: Status, steps: i64) -> ProgressRow {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let (folder, ranks, steps, sealed) = match &arguments[..] {
-        [folder, ranks, steps] => (folder, ranks, steps, true),
-        [folder, ranks, steps, last] if last == "journals" => (folder, ranks, steps, false),
-        _ => return Err("expected FOLDER RANKS STEPS [journals]".into()),
+    let is_option = |word: &String| word == "journals" || word == "traces";
+    let (folder, ranks, steps, options) = match &arguments[..] {
+        [folder, ranks, steps, options @ ..] if options.iter().all(is_option) => {
+            (folder, ranks, steps, options)
+        }
+        _ => return Err("expected FOLDER RANKS STEPS [journals] [traces]".into()),
     };
+    let has = |option: &str| options.iter().any(|word| word == option);
+    let (sealed, has_traces) = (!has("journals"), has("traces"));
     let (folder, ranks, steps) = (Path::new(folder), ranks.parse()?, steps.parse()?);
     Ok((0..ranks)
         .into_par_iter()
-        .try_for_each(|rank| MadeUpRank { rank, ranks, steps }.write(folder, sealed))?)
+        .try_for_each(|rank| MadeUpRank { rank, ranks, steps, has_traces }.write(folder, sealed))?)
 }

@@ -8,7 +8,7 @@ use memprof_format::{Bytes, Category, Device, Direction, Frame, Phase, SiteId, S
 use crate::{GPU, HOST_BATCH, MadeUpRank, Written, mib};
 
 const FILE: &str = "project/model.py";
-const LAYERS: i32 = 24;
+pub const LAYERS: i32 = 24;
 /// The function and the text of each line, from 1. The first calls the second and the third.
 const LINES: [(&str, &str); 4] = [
     ("training_step", "        logits = self.net(tokens)"),

@@ -10,7 +10,7 @@ use memprof_format::{Bytes, Device, Frame, Micros, Phase, Step};
 
 use crate::{GPU, HOST_BATCH, MadeUpRank, Written, mib};
 
-const MAX_TOKENS: i64 = 2048;
+pub const MAX_TOKENS: i64 = 2048;
 /// The samplers run once a second.
 const STEPS_IN_A_SECOND: i64 = 4;
 /// What each phase's peak is with no tokens, what the most tokens add, and the change over it, in MiB.
@@ -35,6 +35,7 @@ impl MadeUpRank {
             let longest = step == 0 || step == self.steps * 2 / 3;
             let tokens = if longest { MAX_TOKENS } else { rng.i64(MAX_TOKENS * 3 / 4..MAX_TOKENS) };
             let scaled = |size| Bytes(mib(size).0 / MAX_TOKENS * tokens);
+            self.trace(frame, step, tokens)?;
             let mut time_us = Self::time(step);
             phases.extend(PHASES.map(|(phase, fixed, scaling, net)| {
                 time_us.0 += rng.i64(30_000..40_000);
@@ -82,7 +83,7 @@ impl MadeUpRank {
         frame.push(&host)
     }
 
-    fn reserved(self, step: i64) -> Bytes {
+    pub fn reserved(self, step: i64) -> Bytes {
         mib(if self.spike_step().is_some_and(|spike| step >= spike) { 12_000 } else { 10_000 })
     }
 
