@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import made_up
 import planted
 import pytest
-from product import ROOT, SUPPORT, cli, device, merge
+from product import ROOT, SUPPORT, cli, device, merge, table
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +166,21 @@ def test_a_flipped_bit_anywhere_in_a_large_file_is_noticed(tmp_path):
     for at in (100, (256 << 10) - 1, 256 << 10, len(whole) * 9 // 10):
         file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         assert "its checksum is wrong" in cli("merge", tmp_path).stderr
+
+
+def test_traces_are_read_only_when_they_are_asked_for(tmp_path):
+    job = made_up.job(tmp_path / "job", ranks=1, steps=9, traces=True)
+    assert {row["peak_bytes"] for row in table(job, "traces")} < {
+        row["peak_bytes"] for row in table(job, "phases")
+    }
+    export = ("export", job, "--format", "perfetto", "--output", tmp_path / "trace")
+    cli(*export)
+    # Without a batch size, `headroom` has no use for a trace.
+    made_up.replace_column(next(job.glob("rank=0/settings-*")), "batch_size", None)
+    (file,) = job.glob("rank=0/traces-*")
+    file.write_bytes(bytes(100) + file.read_bytes()[100:])
+    assert cli("merge", job).stderr == ""
+    assert f"{file.name} is damaged" in cli(*export, check=False).stderr
 
 
 def test_a_run_with_nothing_readable_exits_with_two(logs):

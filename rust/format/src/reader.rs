@@ -169,7 +169,8 @@ impl SegmentReader {
         }
     }
 
-    /// Warns of the files that do not open, and of those that the others show to be lost.
+    /// Warns of the files that do not open, and of those that the others show to be lost. Opening a file
+    /// reads all of it, so a bulky one that is not cut short is left alone until its rows are asked for.
     fn check_complete(&self, folder: &Path) {
         let missing = |part, table: &str| {
             let path = folder.join(PartId { segment: self.number, part }.parquet_name(table));
@@ -181,8 +182,12 @@ impl SegmentReader {
                 missing(expected, "*");
             }
             expected = number.saturating_add(1);
-            let good: Vec<_> = part.parquet.values().filter_map(|file| file.open(&self.warnings)).collect();
-            if let (Some(file), None) = (good.first(), &part.journal) {
+            let can_wait = |table, file: &ParquetFile| is_bulky(table) && Sealed::has_its_end(&file.path);
+            for (_, file) in part.parquet.iter().filter(|(table, file)| !can_wait(table, file)) {
+                file.open(&self.warnings);
+            }
+            let first = part.parquet.values().find_map(|file| file.open(&self.warnings));
+            if let (Some(file), None) = (first, &part.journal) {
                 let lost = file.tables_of_part().filter(|table| !part.parquet.contains_key(*table));
                 lost.for_each(|table| missing(number, table));
             }
@@ -279,6 +284,10 @@ impl SegmentReader {
         self.scan(|row| last = Some(row));
         last
     }
+}
+
+fn is_bulky(table: &str) -> bool {
+    tables::ALL.iter().any(|entry| entry.bulky && entry.name == table)
 }
 
 /// Opening anything but a regular file could block forever.

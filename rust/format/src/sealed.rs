@@ -1,7 +1,7 @@
 //! Reads one Parquet file, which is checked and has its footer parsed once however often it is scanned.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
@@ -43,6 +43,13 @@ impl Sealed {
             Contents::Small(file) => Self::load(path, &file),
             Contents::Large(file) => Self::load(path, &file),
         }
+    }
+
+    /// Whether the file ends as a Parquet file does. Nothing else of it is read.
+    pub fn has_its_end(path: &Path) -> bool {
+        let mut end = [0; 4];
+        let read = |mut file: File| file.seek(SeekFrom::End(-4)).and_then(|_| file.read_exact(&mut end));
+        File::open(path).and_then(read).is_ok() && &end == b"PAR1"
     }
 
     fn load(path: &Path, file: &impl ChunkReader) -> Result<Self, Error> {
