@@ -1,5 +1,6 @@
 """The page's picture of one step, in a real browser."""
 
+import itertools
 import shutil
 
 import browser as browsing
@@ -38,6 +39,19 @@ def peak_x(page):
     page.locator("#step canvas").scroll_into_view_if_needed()
     box = page.locator("#step .mark").first.bounding_box()
     return box["x"] + box["width"] / 2
+
+
+def test_the_source_has_backward_under_its_forward_line(browser, layered):
+    lines = [line for line in device(merge(layered.parent))["lines"] if line.get("indirect")]
+    assert lines
+    with browsing.visit(browser, layered) as page:
+        page.evaluate("document.querySelectorAll('#source details').forEach((file) => (file.open = true))")
+        page.wait_for_function("!document.querySelector('#source summary:only-child')")
+        rows = [row.split("\t") for row in page.locator("#source tbody tr").all_inner_texts()]
+        rows = [[cell.strip() for cell in row] for row in rows]
+        shown = {(above[5], row[1]) for above, row in itertools.pairwise(rows) if row[6] == "↑ [backward]"}
+        sizes = ((line["line"], line["indirect"]["backward"]["allocated_bytes"]) for line in lines)
+        assert shown == {(str(line), page.evaluate("size", size) if size else "") for line, size in sizes}
 
 
 def test_it_opens_on_the_peak_and_names_the_block_under_the_pointer(browser, layered):

@@ -59,7 +59,8 @@ pub fn lines(device: &DeviceReport, source: &SourceText) -> Value {
             .is_none()
             .then(|| [words::place(&line.place), words::source(&line.place, source)]);
         let calls = (line.inclusive != line.own).then(|| flow(line.inclusive));
-        let row = json!([line.place.line, line.held_peak_bytes, flow(line.own), calls, label]);
+        let indirect: Vec<_> = line.indirect.iter().map(|(work, done)| (work, flow(*done))).collect();
+        let row = json!([line.place.line, line.held_peak_bytes, flow(line.own), calls, label, indirect]);
         match files.iter_mut().find(|(file, _)| *file == &line.place.file) {
             Some((_, rows)) => rows.push(row),
             None => files.push((&line.place.file, vec![row])),

@@ -21,7 +21,8 @@ function sourceSection() {
   return [
     note(
       "“Held” is the most that a line's own blocks held at once. The other figures are for the whole run, booked to the " +
-        "line that allocated or released them, and “peak” is the highest total that the line took the device to.",
+        "line that allocated or released them, and “peak” is the highest total that the line took the device to. " +
+        "A row such as “[backward]” is work done for the line above while it was not running, and is in other rows too.",
     ),
     tabs([[false, "each line alone"], [true, "with the lines that it calls"]], state.calls, (calls) => update({ calls })),
     files.map(listing),
@@ -51,7 +52,9 @@ function sourceTable(file, rows, most) {
     const row = measured.get(line);
     const shown = el("pre", { class: !row && "context" }, text[line]?.slice(indent) ?? "(its source is not in this report)", named(line).map(badge));
     const cell = [...(row ? figures(row) : empty), el("span", { class: "context" }, String(line)), shown];
-    return index > 0 && numbers[index - 1] !== line - 1 ? [[...empty, "⋮", ""], cell] : [cell];
+    const gap = index > 0 && numbers[index - 1] !== line - 1 ? [[...empty, "⋮", ""]] : [];
+    const indirect = (row?.[5] ?? []).map(([work, flow]) => [...figures([line, 0, flow]), "", el("pre", { class: "context" }, `↑ [${work}]`)]);
+    return [...gap, cell, ...indirect];
   });
   return table(">>>>>>~", header, cells);
 }
