@@ -1,6 +1,7 @@
 """Step time with a profiler over step time without one.
 
-    python tests/bench/overhead.py [--rounds 3] [--peers] [--without PEER] [--json FILE] [WORKLOAD...]
+    python tests/bench/overhead.py [--rounds 3] [--turns N] [--peers] [--without PEER] [--json FILE]
+                                   [WORKLOAD...]
 
 `cpu-transformer` runs on one CPU thread, and the other workloads on a GPU. In a round, each profiler has
 a process, and so does the unprofiled job, whose libraries are unpatched. They take turns of about a
@@ -180,6 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(PLANS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--turns", type=int, help="in a round: more average out a noisy host")
     parser.add_argument("--peers", action="store_true", help="time other profilers too")
     parser.add_argument("--without", action="append", default=[], choices=PROFILERS, help="leave a peer out")
     parser.add_argument("--json", type=Path)
@@ -192,6 +194,7 @@ def main():
 
     results = {}
     for name in arguments.workloads:
+        PLANS[name] = PLANS[name]._replace(turns=arguments.turns or PLANS[name].turns)
         peers = ["no profiler", "DeviceStatsMonitor", "PyTorchProfiler"]
         if name != "cpu-transformer":
             peers += ["_record_memory_history", *filter(importlib.util.find_spec, ["pytorch_memlab"])]
