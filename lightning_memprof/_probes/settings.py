@@ -68,9 +68,13 @@ def _describe(optimizer: Any) -> dict[str, Any]:
         tensor
         for group in groups
         for tensor in group.get("params", ())
-        if isinstance(tensor, torch.Tensor) and tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor)
+        if isinstance(tensor, torch.Tensor)
+        and tensor.requires_grad
+        and not torch.nn.parameter.is_lazy(tensor)
     ]
-    fused, foreach = (None if (given := arguments.get(key)) is None else bool(given) for key in ("fused", "foreach"))
+    fused, foreach = (
+        None if (given := arguments.get(key)) is None else bool(given) for key in ("fused", "foreach")
+    )
     more_moments = sum(bool(arguments.get(key)) for key in _MORE_MOMENTS)
     return {
         "name": name,

@@ -60,7 +60,11 @@ def variants(job, patterns):
     """Yields the row of the table that each belongs to, and its changes."""
     sizes = [job.batch // 4 or 2, job.batch * 4]
     simple = [*(f"batch={size}" for size in sizes), "zero-grad-first", "optimizer=fused", "optimizer=single"]
-    simple += ["accumulate=2", *["bucket-view"] * job.ddp, *[f"eval-batch={job.eval_batch * 3}"] * bool(job.eval_batch)]
+    simple += [
+        "accumulate=2",
+        *["bucket-view"] * job.ddp,
+        *[f"eval-batch={job.eval_batch * 3}"] * bool(job.eval_batch),
+    ]
     yield from ((change.partition("=")[0], [change]) for change in simple)
     recomputed = {"checkpoint": [f"checkpoint={pattern}" for pattern in patterns]}
     recomputed["chunk"] = ["chunk=8"] * (job.model in DECODERS)
@@ -130,7 +134,11 @@ def compare_changes(runs, names):
             print(f"{name:13} refused: {refusal}")
             continue
         if truth:
-            figure, key = (option.reserved_bytes, "reserved") if row == "allocator" else (option.peak_bytes, "allocated")
+            figure, key = (
+                (option.reserved_bytes, "reserved")
+                if row == "allocator"
+                else (option.peak_bytes, "allocated")
+            )
             if figure is not None:
                 error = figure / truth[key] - 1
                 print(f"{name:13} {key:9} {error:+7.2%}  {' '.join(changes)}"[:130])
@@ -146,7 +154,9 @@ def choose(order):
     recorded = runs.plan(name)
     caps = [int(recorded.recorded.needs_bytes * share) >> 21 << 21 for share in (*CAPS, ROOMY)]
     *plans, roomy = (runs.plan(name, fit=cap + (recorded.outside_bytes or 0)) for cap in caps)
-    fits = [(name, list(plan.chosen.changes), cap) for plan, cap in zip(plans, caps, strict=False) if plan.chosen]
+    fits = [
+        (name, list(plan.chosen.changes), cap) for plan, cap in zip(plans, caps, strict=False) if plan.chosen
+    ]
     fits = [fit for fit in fits if "chunk=8" not in fit[1] or JOBS[name][0].model in DECODERS]
     # The prediction must fit. The first batch that is more than 3% and one sample above it must not.
     sizes = roomy.largest_batch, max(roomy.largest_batch + 1, int(roomy.largest_batch / 0.97)) + 1
@@ -160,7 +170,9 @@ def try_caps(runs, names):
         results = runs(trials)
         for (name, changes, cap), result in zip(trials, results, strict=True):
             outcome = "ran" if result else "ran out" if result is None else "failed"
-            print(f"{name:13} {cap >> 20:6} MiB {outcome:8} {' '.join(changes)}".replace("model.net.", "")[:170])
+            print(
+                f"{name:13} {cap >> 20:6} MiB {outcome:8} {' '.join(changes)}".replace("model.net.", "")[:170]
+            )
         print(f"{sum(map(bool, results))} of {len(results)} ran to the end")
 
 
@@ -169,7 +181,9 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--processes", type=int, default=12, help="0 only reads the runs that are there")
     parser.add_argument("--models", nargs="+", default=list(JOBS), choices=JOBS)
-    parser.add_argument("--parts", nargs="+", default=["changes", "caps"], choices=["runs", "changes", "caps"])
+    parser.add_argument(
+        "--parts", nargs="+", default=["changes", "caps"], choices=["runs", "changes", "caps"]
+    )
     arguments = parser.parse_args()
     runs, names = Runs(arguments.folder.absolute(), arguments.processes), arguments.models
     # This imports each model's code once, and not in every process.
@@ -181,8 +195,13 @@ def main():
         return
     for name, truth in zip(names, truths, strict=True):
         plan = runs.plan(name)
-        peak, reserve = plan.recorded.peak_bytes - truth["allocated"], plan.recorded.reserved_bytes - truth["reserved"]
-        print(f"{name:13} recorded: peak {peak:+} B, reserve {reserve:+} B, replay exact: {plan.replay_is_exact}")
+        peak, reserve = (
+            plan.recorded.peak_bytes - truth["allocated"],
+            plan.recorded.reserved_bytes - truth["reserved"],
+        )
+        print(
+            f"{name:13} recorded: peak {peak:+} B, reserve {reserve:+} B, replay exact: {plan.replay_is_exact}"
+        )
     for part, measure in (("changes", compare_changes), ("caps", try_caps)):
         if part in arguments.parts:
             measure(runs, names)

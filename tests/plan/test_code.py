@@ -59,7 +59,10 @@ def fit(folder, code="", batch_size=8, manual=False, **trainer):
             AdamW = staticmethod(lambda _, **more: model.optimizer_arguments.update(more))
 
     names = {"self": model, "torch": Torch, "os": os}
-    names |= {"Trainer": lambda _, **more: trainer.update(more), "DataLoader": lambda _, **more: loader.update(more)}
+    names |= {
+        "Trainer": lambda _, **more: trainer.update(more),
+        "DataLoader": lambda _, **more: loader.update(more),
+    }
     exec(code, names)
     model.loss = names.get("chunked_loss", model.loss)
     if "on_train_batch_start" in names:
@@ -108,7 +111,12 @@ def test_the_code_runs_and_saves_what_it_said(tmp_path, accelerator, job):
 
 @pytest.mark.parametrize(
     ("made", "reason"),
-    [("zero-grad-first", "before forward already"), ("optimizer=fused", "fused already"), ("checkpoint=layers.*", "checkpointed already"), ("chunk=8", "checkpoint already")],
+    [
+        ("zero-grad-first", "before forward already"),
+        ("optimizer=fused", "fused already"),
+        ("checkpoint=layers.*", "checkpointed already"),
+        ("chunk=8", "checkpoint already"),
+    ],
 )
 def test_a_change_that_has_been_made_is_not_advised_again(tmp_path, made, reason):
     fit(tmp_path / "before", accelerator="cpu")
@@ -130,7 +138,9 @@ def test_the_chunked_loss_is_the_same_loss(tmp_path):
     exec(lightning_memprof.load(tmp_path).plan("chunk=3").options[0].code, names)
     head, hidden, targets = nn.Linear(8, 20), torch.randn(2, 11, 8), torch.randint(20, (2, 11))
     targets[0, :4] = -100
-    torch.testing.assert_close(names["chunked_loss"](head, hidden, targets), Model.loss(head, hidden, targets))
+    torch.testing.assert_close(
+        names["chunked_loss"](head, hidden, targets), Model.loss(head, hidden, targets)
+    )
 
 
 def test_a_plain_loop_gets_code_for_a_plain_loop(tmp_path, no_other_models):
@@ -150,4 +160,6 @@ def test_a_plain_loop_gets_code_for_a_plain_loop(tmp_path, no_other_models):
     plan = lightning_memprof.load(tmp_path / "before").plan()
     assert [option.changes for option in plan.options] == [("checkpoint=*",), ("zero-grad-first",)]
     assert not [option for option in plan.options if "self" in option.code or "Trainer" in option.code]
-    assert plan.options[0].peak_bytes == pytest.approx(train(tmp_path / "after", plan.options[0].code), rel=0.05)
+    assert plan.options[0].peak_bytes == pytest.approx(
+        train(tmp_path / "after", plan.options[0].code), rel=0.05
+    )

@@ -47,7 +47,9 @@ def test_the_choice_runs_and_costs_more_only_as_the_cap_falls(tmp_path, train):
         assert chosen.needs_bytes <= cap
         assert train(str(share), JOB, chosen.changes, cap), chosen.changes
         kinds.append({change.partition("=")[0] for change in chosen.changes})
-    assert [kind & {"batch", "accumulate"} for kind in kinds] == [set(), set(), {"batch", "accumulate"}], kinds
+    assert [kind & {"batch", "accumulate"} for kind in kinds] == [set(), set(), {"batch", "accumulate"}], (
+        kinds
+    )
     assert fitting(report, MIB).chosen is None
 
 
@@ -88,7 +90,9 @@ def test_a_first_step_that_ran_out_gives_a_bound_and_a_smaller_run_to_plan_from(
 class Wide(planted.Tiny):
     def __init__(self, **arguments):
         super().__init__()
-        self.layer = torch.nn.Sequential(torch.nn.Linear(8, 2048), *(torch.nn.Linear(2048, 2048) for _ in range(8)))
+        self.layer = torch.nn.Sequential(
+            torch.nn.Linear(8, 2048), *(torch.nn.Linear(2048, 2048) for _ in range(8))
+        )
         self.arguments = arguments
 
     def configure_optimizers(self):

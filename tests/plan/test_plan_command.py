@@ -85,9 +85,13 @@ def test_a_recording_without_traces_says_so():
 
 def test_views_of_ddps_buckets_on_two_ranks(tmp_path):
     run("bucket_views.py", tmp_path / "before")
-    (finding,) = [each for each in lightning_memprof.load(tmp_path / "before").findings if each.code == "ddp-buckets"]
+    (finding,) = [
+        each for each in lightning_memprof.load(tmp_path / "before").findings if each.code == "ddp-buckets"
+    ]
     plan = lightning_memprof.load(tmp_path / "before").plan(*finding.changes)
     run("bucket_views.py", tmp_path / "after", plan.options[0].code)
     after = lightning_memprof.load(tmp_path / "after").plan()
-    assert plan.recorded.peak_bytes - finding.saves_bytes == pytest.approx(after.recorded.peak_bytes, rel=0.03)
+    assert plan.recorded.peak_bytes - finding.saves_bytes == pytest.approx(
+        after.recorded.peak_bytes, rel=0.03
+    )
     assert "already" in {each.change: each.reason for each in after.refused}["bucket-view"]

@@ -20,7 +20,10 @@ def measured(folder, job, changes=()):
         planted.empty_gpu()
     truth = changed.train(folder, job, changes)
     # On the CPU torch has no counter, and other tests hold the recorded peak against planted sizes.
-    return truth.get("allocated") or lightning_memprof.load(folder).to_dict()["ranks"][0]["devices"][0]["peak"]["bytes"]
+    return (
+        truth.get("allocated")
+        or lightning_memprof.load(folder).to_dict()["ranks"][0]["devices"][0]["peak"]["bytes"]
+    )
 
 
 def compare(folder, job, cases):
@@ -31,11 +34,13 @@ def compare(folder, job, cases):
     assert plan.replay_is_exact is (None if job.device == "cpu" else True)
     for number, changes in enumerate(case.split() for case in cases):
         (option,) = report.plan(*changes).options
-        bound = RECOMPUTED if any(change.startswith(("checkpoint", "chunk")) for change in changes) else SCALED
+        bound = (
+            RECOMPUTED if any(change.startswith(("checkpoint", "chunk")) for change in changes) else SCALED
+        )
         truth = measured(folder / str(number), job, changes)
         assert option.peak_bytes == pytest.approx(truth, rel=bound), changes
         assert option.saves_bytes == peak - option.peak_bytes
-        assert not option.estimate
+        assert option.estimate == (job.model == "unet" and changes[0].startswith("batch"))
 
 
 @on_each_device
@@ -48,7 +53,11 @@ def test_each_change_to_a_language_model(tmp_path, accelerator):
 @on_each_device
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_activations_that_are_as_large_as_weights_still_follow_the_batch(tmp_path, accelerator, precision):
-    compare(tmp_path, Job("llama", 4, precision, small=True, device=accelerator), ["batch=16", f"{LLAMA_LAYERS} batch=8"])
+    compare(
+        tmp_path,
+        Job("llama", 4, precision, small=True, device=accelerator),
+        ["batch=16", f"{LLAMA_LAYERS} batch=8"],
+    )
 
 
 @on_each_device
@@ -74,19 +83,26 @@ def test_the_peak_moves_between_validation_and_training(tmp_path, accelerator):
     ("model", "patterns"),
     [
         ("unet", "checkpoint=model.net.down.* checkpoint=model.net.up.*"),
-        pytest.param("t5", "checkpoint=model.net.encoder.block.* checkpoint=model.net.decoder.block.*", marks=pytest.mark.thorough),
+        pytest.param(
+            "t5",
+            "checkpoint=model.net.encoder.block.* checkpoint=model.net.decoder.block.*",
+            marks=pytest.mark.thorough,
+        ),
         pytest.param("bert", "checkpoint=model.net.bert.encoder.layer.*", marks=pytest.mark.thorough),
         pytest.param("vit", "checkpoint=model.net.encoder.layers.*", marks=pytest.mark.thorough),
     ],
 )
 def test_the_layers_of_other_models_are_found(tmp_path, model, patterns):
-    compare(tmp_path, Job(model, 8, small=True, device="cpu"), ["batch=32", patterns])
+    # Below 16 samples, the CPU runs some convolutions with another algorithm.
+    compare(tmp_path, Job(model, 16, small=True, device="cpu"), ["batch=32", patterns])
     options = lightning_memprof.load(tmp_path / "recorded").plan().options
-    assert set(patterns.split()) in [set(option.changes) for option in options]
+    assert any(set(patterns.split()) <= set(option.changes) for option in options)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["max_split_size_mb:21", "roundup_power2_divisions:4", "expandable_segments:True"])
+@pytest.mark.parametrize(
+    "setting", ["max_split_size_mb:21", "roundup_power2_divisions:4", "expandable_segments:True"]
+)
 def test_the_reserve_under_another_setting(tmp_path, setting):
     job = Job("gpt2", 96, small=True)
     measured(tmp_path / "recorded", job)

@@ -29,7 +29,9 @@ class Language(nn.Module):
         return sum(checkpoint(self.piece, *piece, use_reentrant=False) for piece in pieces) / len(targets)
 
     def piece(self, hidden, targets):
-        return functional.cross_entropy(self.net.get_output_embeddings()(hidden).float(), targets, reduction="sum")
+        return functional.cross_entropy(
+            self.net.get_output_embeddings()(hidden).float(), targets, reduction="sum"
+        )
 
 
 class Padded(Language):
@@ -54,7 +56,10 @@ class Vision(nn.Module):
 
     def sample(self, size, share):
         sides = (self.pixels, self.pixels)
-        return {"images": torch.randn(size, 3, *sides), "labels": torch.randint(8, (size, *sides * self.per_pixel))}
+        return {
+            "images": torch.randn(size, 3, *sides),
+            "labels": torch.randint(8, (size, *sides * self.per_pixel)),
+        }
 
     def forward(self, images, labels):
         return functional.cross_entropy(self.net(images), labels)
@@ -97,7 +102,9 @@ class Recurrent(nn.Module):
         return {"tokens": torch.randint(self.embed.num_embeddings, (size, int(self.length * share)))}
 
     def forward(self, tokens):
-        return functional.cross_entropy(self.head(self.lstm(self.embed(tokens))[0]).flatten(0, 1), tokens.flatten())
+        return functional.cross_entropy(
+            self.head(self.lstm(self.embed(tokens))[0]).flatten(0, 1), tokens.flatten()
+        )
 
 
 class LowRank(nn.Module):
@@ -156,7 +163,9 @@ def resnet50(small):
     import torchvision
 
     blocks = torchvision.models.resnet.Bottleneck, [1, 1, 1, 1] if small else [3, 4, 6, 3]
-    return Vision(torchvision.models.ResNet(*blocks, width_per_group=8 if small else 64), 64 if small else 224)
+    return Vision(
+        torchvision.models.ResNet(*blocks, width_per_group=8 if small else 64), 64 if small else 224
+    )
 
 
 def vit(small):

@@ -41,7 +41,9 @@ def roots(trainer: Any, model: Any) -> list[Root]:
 
 def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int | None) -> Settings:
     precision = str(trainer.precision)
-    common = Settings(eval_batch_size=eval_batch, mixed_precision=precision.endswith("mixed"), precision=precision)
+    common = Settings(
+        eval_batch_size=eval_batch, mixed_precision=precision.endswith("mixed"), precision=precision
+    )
     if stage != "fit":
         steps = _count(math.inf if stage == "tune" else getattr(trainer, f"num_{_PREFIXES[stage]}_batches"))
         return common._replace(epoch_steps=steps, total_steps=steps)

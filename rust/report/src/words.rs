@@ -269,9 +269,27 @@ pub fn layer(module: &str) -> &str {
     &module[..end - 1]
 }
 
+/// An option's changes, with each run of numbered layers as one: `checkpoint=layers.{0..5}`.
+pub fn change_list(option: &PlanOption) -> Vec<String> {
+    fn layer(change: &str) -> Option<(&str, u32)> {
+        change
+            .rsplit_once('.')
+            .and_then(|(parent, name)| Some((parent, name.parse().ok()?)))
+            .filter(|_| change.starts_with("checkpoint="))
+    }
+    let follows = |a: &String, b: &String| {
+        layer(a).zip(layer(b)).is_some_and(|(a, b)| a.0 == b.0 && a.1.checked_add(1) == Some(b.1))
+    };
+    let spell = |run: &[String]| match layer(&run[0]).zip(run[1..].last().and_then(|last| layer(last))) {
+        Some(((parent, first), (_, last))) => format!("{parent}.{{{first}..{last}}}"),
+        None => run[0].clone(),
+    };
+    option.changes.chunk_by(follows).map(spell).collect()
+}
+
 /// "`batch=4` and `accumulate=2`".
 pub fn changes(option: &PlanOption) -> String {
-    let quoted: Vec<_> = option.changes.iter().map(|change| format!("`{change}`")).collect();
+    let quoted: Vec<_> = change_list(option).iter().map(|change| format!("`{change}`")).collect();
     match quoted.split_last() {
         Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
         _ => quoted.concat(),

@@ -11,4 +11,4 @@ if __name__ == "__main__":
     model = planted.Tiny()
     model.layer = torch.nn.Sequential(torch.nn.Linear(8, 512), *(torch.nn.Linear(512, 512) for _ in range(8)))
     model.configure_optimizers = lambda: torch.optim.Adam(model.parameters())
-    planted.trainer(sys.argv[1], **arguments).fit(model, planted.loader(8))
+    planted.trainer(sys.argv[1], **arguments).fit(model, torch.utils.data.DataLoader(torch.ones(8 * 512, 8), batch_size=512))

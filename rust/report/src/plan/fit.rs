@@ -10,12 +10,15 @@ use super::change::{Change, MAX_COUNT};
 use super::changes::{self, checkpoint::modules};
 use super::job::Job;
 use super::program::Program;
+use super::step::StepKind;
 use super::{Planner, candidates};
 
-/// The thousandths of the limit that are left free for the model's own error. Scaled or reordered requests are
-/// nearly exact. Under recomputation the model has to guess when forward releases each block.
-const MARGIN: i64 = 10;
-const MARGIN_UNDER_RECOMPUTATION: i64 = 40;
+/// The hundredths of the limit that are left free for the model's own error. Scaled or reordered requests are
+/// nearly exact. Under recomputation and accumulation, the model has to guess when blocks are released.
+const MARGIN: i64 = 1;
+const MARGIN_OF_A_GUESS: i64 = 4;
+/// A guess also changes which segments the blocks share, which matters unless segments are expandable.
+const MARGIN_OF_A_GUESSED_LAYOUT: i64 = 12;
 
 /// The first of `range` that passes `test`, if all later ones do.
 fn first_that(range: std::ops::Range<usize>, test: impl Fn(usize) -> bool) -> Option<usize> {
@@ -47,10 +50,17 @@ impl<'a> Search<'a> {
     }
 
     pub fn fits(&self, more: &[Change]) -> bool {
-        changes::apply(self.job, &self.with(more)).is_ok_and(|(variant, price)| {
-            let margin =
-                if price.recomputed > 0.0 || price.estimate { MARGIN_UNDER_RECOMPUTATION } else { MARGIN };
-            let most = self.cap - Bytes(self.cap.0 / 1000 * margin) - self.planner.untraced();
+        let all = self.with(more);
+        changes::apply(self.job, &all).is_ok_and(|(variant, price)| {
+            let accumulates = all.iter().any(|change| matches!(change, Change::Accumulate(_)));
+            let margin = match price.recomputed > 0.0 || price.estimate || accumulates {
+                false => MARGIN,
+                true if self.job.device == Device::Cpu || variant.allocator.expandable_segments => {
+                    MARGIN_OF_A_GUESS
+                }
+                true => MARGIN_OF_A_GUESSED_LAYOUT,
+            };
+            let most = self.cap - Bytes(self.cap.0 / 100 * margin) - self.planner.untraced();
             Program::new(self.job, &variant).needs(Some(most)).is_some()
         })
     }
@@ -134,8 +144,8 @@ impl<'a> Search<'a> {
         else {
             return true;
         };
-        variant.order.retain(|index| variant.steps[*index].kind == super::step::StepKind::Evaluation);
-        let most = self.cap - Bytes(self.cap.0 / 1000 * 2 * MARGIN_UNDER_RECOMPUTATION);
+        variant.order.retain(|turn| variant.steps[turn.step].kind == StepKind::Evaluation);
+        let most = self.cap - Bytes(self.cap.0 / 100 * MARGIN_OF_A_GUESSED_LAYOUT);
         Program::new(self.job, &variant).needs(Some(most)).is_some()
     }
 

@@ -1,7 +1,5 @@
 //! One stage of one rank on its training device, read for planning.
 
-use std::collections::BTreeSet;
-
 use memprof_allocator::{Settings, Ties};
 use memprof_format::tables::{PeakRow, SegmentRow, SettingsRow, TraceAction, TraceRole};
 use memprof_format::{Bytes, Category, Device, Framework, Phase, SegmentReader};
@@ -16,6 +14,9 @@ use crate::read::{SiteIndex, Trace};
 /// A step was given up at a failed request if fewer allocations than this follow. cuDNN catches its own
 /// failures, and the step goes on.
 const ALLOCATIONS_AFTER_GIVING_UP: usize = 8;
+/// Where batches differ in length, these thousandths of the longest are played before each turn of it. What they
+/// leave behind, in segments of their own sizes, is what fragments such a job's memory.
+const SHORTER_BATCHES: [[i64; 2]; 2] = [[750, 875], [580, 930]];
 
 pub struct Job {
     pub device: Device,
@@ -39,11 +40,18 @@ pub struct Job {
 #[derive(Clone)]
 pub struct Variant {
     pub steps: Vec<Step>,
-    /// The indices of the steps, as they are played.
-    pub order: Vec<usize>,
+    pub order: Vec<Turn>,
     pub allocator: Settings,
     /// What was allocated before the first step lies where it did in the recording.
     pub keeps_layout: bool,
+}
+
+/// One step as it is played.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub step: usize,
+    /// How many thousandths of the step's size it has, where it stands for a shorter batch that has no trace.
+    pub thousandths: Option<i64>,
 }
 
 impl Variant {
@@ -161,7 +169,7 @@ impl Job {
 
     /// The steps in the order of time, and then again, since fragmentation takes a few steps to settle. The
     /// last training step also follows the first, where the job's untraced second step was.
-    fn order(&self) -> Vec<usize> {
+    fn order(&self) -> Vec<Turn> {
         let steps = &self.recorded.steps;
         let first = steps.iter().position(|step| step.is_first);
         let repeats =
@@ -174,7 +182,28 @@ impl Job {
         {
             order.insert(first + 1, *second);
         }
-        order
+        let longest = self.lengths().into_iter().max().filter(|_| self.varies()).map(|(_, step)| step);
+        let mut between = SHORTER_BATCHES.iter();
+        let turns = order.into_iter().flat_map(|step| {
+            let shorter = (longest == Some(step) && Some(step) != first).then(|| between.next()).flatten();
+            shorter
+                .into_iter()
+                .flatten()
+                .copied()
+                .map(Some)
+                .chain([None])
+                .map(move |thousandths| Turn { step, thousandths })
+        });
+        turns.collect()
+    }
+
+    /// For each training step, its largest activation, and its index.
+    fn lengths(&self) -> Vec<(Bytes, usize)> {
+        let training =
+            self.recorded.steps.iter().enumerate().filter(|(_, step)| step.kind == StepKind::Training);
+        let largest =
+            |step: &Step| step.made(Category::Activations).map(|(block, _)| step.blocks[block].scaling).max();
+        training.filter_map(|(index, step)| Some((largest(step)?, index))).collect()
     }
 
     /// Whether the model of the allocator reproduces every trace that can be played. `None` if none can.
@@ -203,11 +232,7 @@ impl Job {
 
     /// Whether the traced training steps differ in size, as with sequences of several lengths.
     pub fn varies(&self) -> bool {
-        let training = self.recorded.steps.iter().filter(|step| step.kind == StepKind::Training);
-        let largest =
-            |step: &Step| step.made(Category::Activations).map(|(block, _)| step.blocks[block].scaling).max();
-        let sizes: BTreeSet<_> = training.map(largest).collect();
-        sizes.len() > 1
+        self.lengths().windows(2).any(|pair| pair[0].0 != pair[1].0)
     }
 
     /// Whether cuDNN tries its algorithms on this job.
@@ -216,10 +241,11 @@ impl Job {
             && self.recorded.steps.iter().flat_map(|step| &step.blocks).any(|block| block.optional)
     }
 
-    pub fn has_batch_statistics(&self) -> bool {
+    /// Whether backward runs a node whose name has this in it.
+    pub fn runs(&self, node: &str) -> bool {
         self.recorded
             .typical()
-            .is_some_and(|step| step.events.iter().any(|event| self.code.at(event.site).runs("BatchNorm")))
+            .is_some_and(|step| step.events.iter().any(|event| self.code.at(event.site).runs(node)))
     }
 
     /// Whether autocast keeps its copy of a trainable weight until forward ends. It does unless told otherwise.

@@ -60,11 +60,19 @@ impl<'a> Program<'a> {
             program.start = Some(addresses.into_iter().map(i64::cast_unsigned).collect());
             live = blocks.into_iter().zip(0..).collect();
         }
-        for index in &variant.order {
-            if variant.steps[*index].is_first && program.start.is_none() {
-                program.set_up(&variant.steps[*index], &mut live);
+        for turn in &variant.order {
+            let step = &variant.steps[turn.step];
+            if step.is_first && program.start.is_none() {
+                program.set_up(step, &mut live);
             }
-            program.add(&variant.steps[*index], &mut live);
+            match turn.thousandths {
+                None => program.add(step, &mut live),
+                Some(_) if job.device == Device::Cpu => {}
+                Some(thousandths) => {
+                    let blocks = step.blocks.iter().map(|block| block.resized(1000, thousandths)).collect();
+                    program.add(&Step { blocks, events: step.events.clone(), ..*step }, &mut live);
+                }
+            }
         }
         program
     }

@@ -4,7 +4,7 @@ use memprof_format::{Category, Phase};
 
 use super::{Outcome, Price, gradients, zero_grad};
 use crate::plan::change::Change;
-use crate::plan::job::{Job, Variant};
+use crate::plan::job::{Job, Turn, Variant};
 use crate::plan::step::{Block, StepKind};
 
 pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> Outcome {
@@ -69,5 +69,6 @@ fn add_later_batches(job: &Job, variant: &mut Variant) {
         *later = Some(variant.steps.len());
         variant.steps.push(last);
     }
-    variant.order = variant.order.iter().flat_map(|index| [Some(*index), later[*index]]).flatten().collect();
+    let both = |turn: &Turn| [Some(*turn), later[turn.step].map(|step| Turn { step, ..*turn })];
+    variant.order = variant.order.iter().flat_map(both).flatten().collect();
 }

@@ -1,5 +1,7 @@
 //! `batch=N` and `eval-batch=N`: every size that follows the batch is scaled.
 
+use memprof_format::Device;
+
 use super::{Outcome, Price, accumulation};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
@@ -10,12 +12,14 @@ pub fn of_training(job: &Job, variant: &mut Variant, size: i64, all: &[Change]) 
     let recorded = resize(job, variant, StepKind::Training, job.settings.batch_size, size)?;
     let samples = [(recorded, accumulation(job, &[])), (size, accumulation(job, all))];
     let [before, after] = samples.map(|(size, batches)| size.saturating_mul(batches));
-    let cost = match (before == after, job.has_batch_statistics()) {
+    let cost = match (before == after, job.runs("BatchNorm")) {
         (false, _) => format!("other numerics: {after} samples in an optimizer's step, not {before}"),
         (true, true) => "smaller kernels, and BatchNorm sees fewer samples".to_owned(),
         (true, false) => "smaller kernels".to_owned(),
     };
-    Ok(Price::new(cost, format!("# For training\nDataLoader(..., batch_size={size})")))
+    // The CPU's convolutions change their algorithm, and so their scratch, with the size of the batch.
+    let estimate = job.device == Device::Cpu && job.runs("Convolution");
+    Ok(Price { estimate, ..Price::new(cost, format!("# For training\nDataLoader(..., batch_size={size})")) })
 }
 
 pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {

@@ -24,10 +24,11 @@ const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 
                       base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'";
 const STYLE: &str = include_str!("assets/page.css");
 /// They share one scope. Only the last does anything when it loads.
-const SCRIPTS: [&str; 11] = [
+const SCRIPTS: [&str; 12] = [
     include_str!("assets/dom.js"),
     include_str!("assets/chart.js"),
     include_str!("assets/summary.js"),
+    include_str!("assets/plan.js"),
     include_str!("assets/timeline.js"),
     include_str!("assets/heat.js"),
     include_str!("assets/peak.js"),

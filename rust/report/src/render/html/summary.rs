@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::detail::placed;
 use super::timeline::MAX_STAGES;
 use crate::merge::MergedRun;
-use crate::model::{Finding, Imbalance, LineBytes, RankReport, Report, ShownLine};
+use crate::model::{Finding, Imbalance, LineBytes, Plan, PlanOption, RankReport, Report, ShownLine};
 use crate::render::text::overview::{gaps_in_measurement, trouble};
 use crate::{findings, words};
 
@@ -51,6 +51,7 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
         "out_of_memory": (!ran_out.is_empty()).then(|| words::capitalized(&words::ranks(ran_out))),
         "imbalance": report.imbalance.as_ref().map(|gap| imbalance(report, gap)),
         "findings": findings(report),
+        "plan": report.plan.as_ref().map(plan),
         "more_findings": report.findings.len().saturating_sub(MAX_FINDINGS),
         "troubles": bounded(missing.into_iter().chain(troubles)),
         "notes": bounded(notes),
@@ -104,6 +105,24 @@ fn lines(report: &Report, rows: &[LineBytes]) -> Vec<Value> {
     rows.iter().map(shown).chain(rest).collect()
 }
 
+/// A line at a time, since the page's text has no control characters.
+fn code_lines(code: &str) -> Vec<&str> {
+    code.lines().collect()
+}
+
+fn plan(plan: &Plan) -> Value {
+    let option = |option: &PlanOption| {
+        json!({
+            "changes": words::change_list(option).join(" "), "peak": option.peak_bytes, "saves": option.saves_bytes,
+            "estimate": option.estimate, "cost": option.cost, "code": code_lines(&option.code),
+        })
+    };
+    json!({
+        "rank": plan.rank, "device": plan.device, "peak": plan.recorded.peak_bytes, "notes": plan.notes,
+        "options": plan.options.iter().map(option).collect::<Vec<_>>(),
+    })
+}
+
 fn imbalance(report: &Report, gap: &Imbalance) -> Value {
     json!({
         "heavy": gap.max_rank, "light": gap.min_rank, "spread": gap.spread_bytes,
@@ -124,6 +143,7 @@ fn findings(report: &Report) -> Vec<Value> {
             "code": finding.code, "severity": finding.severity, "bytes": finding.bytes, "device": finding.device,
             "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
             "holder": finding.holder, "message": finding.message, "fix": finding.fix,
+            "code_to_type": finding.code_to_type.as_deref().map(code_lines),
             "stack": stack.collect::<Vec<_>>(), "cause": findings::cause_of(shown, finding),
             "own": finding.own_caller().map(|own| placed(json!({}), &own.place(), &report.source)),
             "live": finding.by_line.as_ref().map(|rows| lines(report, rows)),

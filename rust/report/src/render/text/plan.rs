@@ -38,7 +38,7 @@ pub fn plan(plan: &Plan) -> String {
         table(&mut page, &plan.options);
     }
     for option in plan.options.iter().filter(|_| plan.chosen.is_none()) {
-        page.heading(&format!("{}. Cost: {}.", option.changes.join(" "), option.cost));
+        page.heading(&format!("{}. Cost: {}.", words::change_list(option).join(" "), option.cost));
         code(&mut page, &option.code);
     }
     if !plan.refused.is_empty() && plan.chosen.is_none() {
@@ -58,7 +58,7 @@ fn fit(page: &mut Page, plan: &Plan, limit: Bytes) {
         None => page.heading(&format!("No combination of changes fits in {limit}.")),
         Some(option) if option.changes.is_empty() => page.heading(&format!("It fits in {limit} as it is.")),
         Some(option) => {
-            page.heading(&format!("To fit in {limit}: {}", option.changes.join(" ")));
+            page.heading(&format!("To fit in {limit}: {}", words::change_list(option).join(" ")));
             let needs =
                 option.needs_bytes.map(|needs| format!(", and the job needs {needs}")).unwrap_or_default();
             page.indented(&format!(
@@ -82,6 +82,16 @@ pub fn code(page: &mut Page, code: &str) {
     code.lines().for_each(|line| page.verbatim(&format!("    {line}")));
 }
 
+fn in_a_cell(option: &PlanOption) -> String {
+    match &words::change_list(option)[..] {
+        [first, rest @ ..] if rest.len() > 1 || rest.concat().len() + first.len() > MAX_CHANGES_WIDTH => {
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            words::shorten(first, MAX_CHANGES_WIDTH) + &more
+        }
+        all => all.join(" "),
+    }
+}
+
 fn figure(option: &PlanOption, bytes: Bytes) -> String {
     format!("{}{bytes}", if option.estimate { "~" } else { "" })
 }
@@ -93,7 +103,7 @@ fn table(page: &mut Page, options: &[PlanOption]) {
     };
     let rows = options.iter().map(|option| {
         row([
-            words::shorten(&option.changes.join(" "), MAX_CHANGES_WIDTH),
+            in_a_cell(option),
             figure(option, option.peak_bytes),
             figure(option, option.saves_bytes),
             words::percent(option.saves_bytes, option.peak_bytes + option.saves_bytes),
@@ -116,7 +126,7 @@ pub fn in_short(page: &mut Page, plan: &Plan) {
     }
     page.heading("What would lower the peak (`plan` has the code)");
     let rows = plan.options.iter().take(MAX_IN_SHORT).map(|option| {
-        let changes = words::shorten(&option.changes.join(" "), MAX_CHANGES_WIDTH);
+        let changes = in_a_cell(option);
         vec![format!("-{}", figure(option, option.saves_bytes)), changes, format!("cost: {}", option.cost)]
     });
     page.table("><", rows);

@@ -40,7 +40,7 @@ pub fn apply(job: &Job, variant: &mut Variant, patterns: &[Change]) -> Outcome {
     if recomputed == 0.0 {
         return Err("those modules save nothing for backward".to_owned());
     }
-    let twice = if job.has_batch_statistics() { ", and BatchNorm updates its statistics twice" } else { "" };
+    let twice = if job.runs("BatchNorm") { ", and BatchNorm updates its statistics twice" } else { "" };
     let cost = format!("runs about {:.0}% of forward again{twice}", (recomputed * 100.0).max(1.0));
     Ok(Price { recomputed, ..Price::new(cost, code(job, &modules, fills_cache)) })
 }

@@ -17,13 +17,25 @@ use crate::words;
 const TOO_LARGE: Ratio = Ratio::new(2, 5);
 /// One of a list of layers is only split if it saves nearly all.
 const TOO_LARGE_A_LAYER: Ratio = Ratio::new(2, 3);
+/// One that has layers of its own, as a stage of a ResNet or a block of T5 has, is split from this much.
+const TOO_LARGE_A_STAGE: Ratio = Ratio::new(1, 3);
 /// A module that saves less than this of all activations is not worth a line of code.
 const TOO_SMALL: Ratio = Ratio::new(1, 500);
 
 fn matches(pattern: &str, module: &str) -> bool {
+    // The dots of `{0..5}` do not part two names.
+    let pattern = pattern.replace("..", "\u{2026}");
     let (wanted, names): (Vec<_>, Vec<_>) =
-        (words::module_names(pattern).collect(), words::module_names(module).collect());
-    wanted.len() == names.len() && wanted.iter().zip(names).all(|(wanted, name)| ["*", name].contains(wanted))
+        (words::module_names(&pattern).collect(), words::module_names(module).collect());
+    let in_range = |wanted: &str, name: &str| {
+        let (first, last) = wanted.strip_prefix('{')?.strip_suffix('}')?.split_once('\u{2026}')?;
+        Some((first.parse::<u32>().ok()?..=last.parse().ok()?).contains(&name.parse().ok()?))
+    };
+    wanted.len() == names.len()
+        && wanted
+            .iter()
+            .zip(names)
+            .all(|(wanted, name)| ["*", name].contains(wanted) || in_range(wanted, name) == Some(true))
 }
 
 /// The modules that were called and that a pattern matches.
@@ -102,7 +114,7 @@ pub fn worthwhile(job: &Job, step: &Step) -> Vec<Arc<str>> {
                 > 1;
         let is_layer = module.rsplit('.').next().is_some_and(|name| name.parse::<u32>().is_ok());
         let too_large = if is_layer { TOO_LARGE_A_LAYER } else { TOO_LARGE };
-        if bytes > too_large.of(all) || holds_layers && !is_layer {
+        if bytes > too_large.of(all) || holds_layers && (!is_layer || bytes > TOO_LARGE_A_STAGE.of(all)) {
             waiting.extend(parts);
         } else if !parts.is_empty() && !is_barred && bytes >= TOO_SMALL.of(all) {
             chosen.push((Reverse(bytes), first, module.clone()));
@@ -115,15 +127,18 @@ pub fn worthwhile(job: &Job, step: &Step) -> Vec<Arc<str>> {
 /// Spells the modules, with a `*` where they are all of their parent's.
 pub fn as_changes(job: &Job, modules: &[Arc<str>]) -> Vec<Change> {
     let spell = |module: &Arc<str>| {
-        let all = module.rsplit_once('.').map(|(parent, _)| format!("{parent}.*"));
+        let all = module.rsplit_once('.').map_or("*".to_owned(), |(parent, _)| format!("{parent}.*"));
         let is_whole = |all: &String| {
             let siblings: Vec<_> = job.code.callers.keys().filter(|other| matches(all, other)).collect();
             siblings.len() > 1 && siblings.iter().all(|other| modules.contains(other))
         };
-        words::module(&all.filter(is_whole).unwrap_or_else(|| module.to_string()))
+        words::module(&Some(all).filter(is_whole).unwrap_or_else(|| module.to_string()))
     };
     let mut patterns: Vec<_> = modules.iter().map(spell).collect();
-    patterns.sort_by_key(|pattern| (pattern.len(), pattern.clone()));
+    // So that layer 10 follows layer 9.
+    patterns.sort_by_key(|pattern| {
+        (pattern.rsplit_once('.').map(|(parent, _)| parent.to_owned()), pattern.len(), pattern.clone())
+    });
     patterns.dedup();
     patterns.into_iter().map(Change::Checkpoint).collect()
 }
