@@ -4,7 +4,7 @@
     lightning-memprof plan logs/
     python examples/plan.py logs/ checkpoint
 
-It caps its own memory at about 512 MiB. With `checkpoint`, it has the code that `plan` gives, and runs to the end.
+It caps its own memory at about 512 MiB. With `checkpoint` it takes the advice, and runs to the end.
 """
 
 import resource

@@ -27,7 +27,7 @@ class Option:
     needs_bytes: int | None
     """The smallest cap on torch's reserve under which the job runs. None on the CPU."""
     reserved_bytes: int | None
-    """Predicts `max_memory_reserved()` on a card with room to spare. None on the CPU, and where sizes vary."""
+    """Predicts `max_memory_reserved()` with room to spare. None on the CPU, and where sizes vary."""
     saves_bytes: int
     phase: str
     estimate: bool
@@ -68,4 +68,5 @@ class Plan:
 
 
 def _option(row: dict[str, Any]) -> Option:
-    return Option(**row | {"changes": tuple(row["changes"])})
+    row["changes"] = tuple(row["changes"])
+    return Option(**row)

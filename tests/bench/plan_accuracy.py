@@ -2,7 +2,7 @@
 
     python tests/bench/plan_accuracy.py FOLDER [--processes 12] [--models gpt2 ...] [--parts changes caps]
 
-Every run has a process of its own, and its result stays in FOLDER. A run that is already there is not repeated.
+Every run has a process of its own, and its result stays in FOLDER. A run that is there is not repeated.
 """
 
 import argparse
@@ -111,7 +111,7 @@ class Runs:
         self.folder, self.processes = folder, processes
 
     def __call__(self, wanted):
-        """The truth for each name, changes and cap. It is None out of memory, and False after another error."""
+        """The truth for each name, changes and cap. None is out of memory, and False another error."""
         orders = [(place(self.folder, name, *rest), JOBS[name][0], *rest) for name, *rest in wanted]
         with multiprocessing.get_context("fork").Pool(self.processes or 1, maxtasksperchild=1) as pool:
             new = {order[0]: order for order in orders if self.processes and not order[0].exists()}
@@ -200,7 +200,7 @@ def main():
             plan.recorded.reserved_bytes - truth["reserved"],
         )
         print(
-            f"{name:13} recorded: peak {peak:+} B, reserve {reserve:+} B, replay exact: {plan.replay_is_exact}"
+            f"{name:13} recorded: peak {peak:+} B, reserve {reserve:+} B, exact: {plan.replay_is_exact}"
         )
     for part, measure in (("changes", compare_changes), ("caps", try_caps)):
         if part in arguments.parts:

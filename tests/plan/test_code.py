@@ -55,7 +55,7 @@ def fit(folder, code="", batch_size=8, manual=False, **trainer):
     class Torch:
         nn = torch.nn
 
-        class optim:  # noqa: N801
+        class optim:
             AdamW = staticmethod(lambda _, **more: model.optimizer_arguments.update(more))
 
     names = {"self": model, "torch": Torch, "os": os}
@@ -69,14 +69,14 @@ def fit(folder, code="", batch_size=8, manual=False, **trainer):
         model.on_train_batch_start = names["on_train_batch_start"].__get__(model)
     if trainer["accelerator"] == "cuda":
         planted.empty_gpu()
-    tokens = torch.randint(WORDS, (5 * loader["batch_size"], 64))
+    tokens = torch.randint(WORDS, (4 * trainer.get("accumulate_grad_batches", 1) * loader["batch_size"], 64))
     planted.trainer(folder, **trainer).fit(model, torch.utils.data.DataLoader(tokens, **loader))
     return device(lightning_memprof.load(folder).to_dict())["peak"]["bytes"]
 
 
 JOBS = {
     "clipping": {"gradient_clip_val": 1.0, "batch_size": 2},
-    "mixed and clipping": {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "batch_size": 1},
+    "mixed and clipping": {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "batch_size": 8},
     "manual": {"manual": True},
     "true half": {"precision": "bf16-true"},
     "accumulating": {"accumulate_grad_batches": 2, "precision": "64-true"},

@@ -64,7 +64,8 @@ def test_a_step_that_ran_out_is_completed_from_a_shorter_one(tmp_path, train, ca
     job = JOB._replace(varying=True)
     whole = train("roomy", job)["allocated"]
     capsys.readouterr()
-    assert not train("failed", job, cap=(cap := int(whole * 0.95)))
+    cap = int(whole * 0.95)
+    assert not train("failed", job, cap=cap)
     oom, printed = oom_of(tmp_path / "failed"), " ".join(capsys.readouterr().err.split())
     plan = lightning_memprof.load(tmp_path / "failed").plan()
     assert plan.recorded.peak_bytes == pytest.approx(whole, rel=0.03)
@@ -76,7 +77,8 @@ def test_a_step_that_ran_out_is_completed_from_a_shorter_one(tmp_path, train, ca
 
 def test_a_first_step_that_ran_out_gives_a_bound_and_a_smaller_run_to_plan_from(tmp_path, train):
     whole = train("roomy", JOB)["allocated"]
-    assert not train("failed", JOB, cap=(cap := whole // 2))
+    cap = whole // 2
+    assert not train("failed", JOB, cap=cap)
     plan, oom = lightning_memprof.load(tmp_path / "failed").plan(), oom_of(tmp_path / "failed")
     assert (plan.recorded.peak_bytes, plan.options, oom.changes, oom.saves_bytes) == (None, (), (), None)
     assert cap * 0.8 < plan.recorded.at_least_bytes <= whole

@@ -11,7 +11,7 @@ import lightning_memprof
 
 GPT2_LAYERS = "checkpoint=model.net.transformer.h.*"
 LLAMA_LAYERS = "checkpoint=model.net.model.layers.*"
-# The worst errors that docs/plan.md promises: where sizes are scaled or events moved, and under recomputation.
+# The worst errors that are allowed: where sizes are scaled or events moved, and under recomputation.
 SCALED, RECOMPUTED = 0.03, 0.05
 
 

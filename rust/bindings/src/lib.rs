@@ -94,7 +94,12 @@ fn summary(
     detailed: bool,
 ) -> PyResult<(String, Option<i64>, Vec<String>)> {
     let rank = memprof_format::Rank(rank);
-    let summary = in_job(py, move || memprof_report::summary(&run_folder, rank, segment, detailed))?;
+    let summarize = |plans| {
+        let folder = run_folder.clone();
+        in_job(py, move || memprof_report::summary(&folder, rank, segment, detailed, plans))
+    };
+    // Traces take the most memory to read, and a post-mortem without them is better than none.
+    let summary = summarize(true).or_else(|_| summarize(false))?;
     Ok((summary.text, summary.peak.map(|bytes| bytes.0), summary.problems))
 }
 

@@ -1,4 +1,4 @@
-"""Two CPU ranks train eight wide layers with DDP: `FOLDER [CODE]`. The code may add arguments to the Trainer."""
+"""Two CPU ranks train eight wide layers with DDP: `FOLDER [CODE]`. The code may change the Trainer."""
 
 import sys
 
@@ -11,4 +11,6 @@ if __name__ == "__main__":
     model = planted.Tiny()
     model.layer = torch.nn.Sequential(torch.nn.Linear(8, 512), *(torch.nn.Linear(512, 512) for _ in range(8)))
     model.configure_optimizers = lambda: torch.optim.Adam(model.parameters())
-    planted.trainer(sys.argv[1], **arguments).fit(model, torch.utils.data.DataLoader(torch.ones(8 * 512, 8), batch_size=512))
+    planted.trainer(sys.argv[1], **arguments).fit(
+        model, torch.utils.data.DataLoader(torch.ones(8 * 512, 8), batch_size=512)
+    )

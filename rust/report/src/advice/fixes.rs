@@ -13,8 +13,12 @@ const FORWARD_WITHOUT_BACKWARD: Ratio = Ratio::new(5, 4);
 
 pub const NONE_NEEDED: &str = "Nothing needs to change.";
 
-pub const FOR_THE_OPTIMIZER: &str =
-    "Use an optimizer that needs less scratch. torch's own need little with foreach=False.";
+pub fn for_the_optimizer(evidence: &DeviceEvidence<'_>) -> String {
+    // Where the optimizers are known, the planner has tried that.
+    let may_be_foreach = evidence.device != Device::Cpu && evidence.settings.optimizers.is_none();
+    let hint = if may_be_foreach { " torch's own need little with foreach=False." } else { "" };
+    format!("Use an optimizer that needs less scratch.{hint}")
+}
 
 pub fn for_model_state(evidence: &DeviceEvidence<'_>) -> String {
     let first = match evidence.stage.framework {

@@ -11,7 +11,7 @@ use crate::words;
 const MAX_OPTIONS: usize = 2;
 /// Views of DDP's buckets are worth a change of strategy if they lower the peak by this share.
 const WORTH_BUCKET_VIEWS: Ratio = Ratio::new(1, 20);
-/// If a sample adds less than this to the peak, the allocator's rounding would decide the largest batch.
+/// If less than this follows the batch, the allocator's rounding would decide the largest batch.
 const MEASURABLE: Bytes = Bytes(1 << 20);
 const NOTHING_HELPS: &str = "No change that `plan` knows lowers this peak by 1%.";
 
@@ -51,7 +51,9 @@ fn best_options(planner: &Planner) -> Vec<PlanOption> {
     let mut options = planner.overview().options.clone();
     // A saving that is free is worth knowing of beside the largest.
     let free = options.iter().position(|option| option.cost == "none").filter(|free| *free >= MAX_OPTIONS);
-    free.into_iter().for_each(|free| options.swap(MAX_OPTIONS - 1, free));
+    if let Some(free) = free {
+        options.swap(MAX_OPTIONS - 1, free);
+    }
     options.truncate(MAX_OPTIONS);
     options
 }
@@ -94,7 +96,7 @@ fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
             finding.fix = format!(
                 "{whole} No combination of the changes that `plan` knows brings it under {cap}. {}",
                 finding.fix
-            )
+            );
         }
     }
 }
@@ -103,17 +105,9 @@ fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option
     let batch = planner.batch_size()?;
     // The margin must not turn down the batch that has just run.
     let largest = planner.largest_batch(&[], cap)?.max(batch);
-    let at = |size| planner.option(&[Change::Batch(size)], Detail::PeaksOnly).ok();
-    // Over a wide span, since the allocator rounds.
-    let span = (largest / 8).max(1);
-    let (top, beyond) = (at(largest)?, at(largest + span)?);
-    let per_sample = Bytes((beyond.peak_bytes - top.peak_bytes).0 / span);
-    if per_sample * batch < MEASURABLE {
-        return None;
-    }
-    let fixed = (top.peak_bytes - per_sample * largest).max(Bytes::ZERO);
-    finding.message =
-        fixes::headroom(largest, batch, (cap, finding.device?), (per_sample, beyond.phase, fixed));
+    let (per_sample, phase, fixed) =
+        planner.split_at(largest).filter(|(each, ..)| *each * batch >= MEASURABLE)?;
+    finding.message = fixes::headroom(largest, batch, (cap, finding.device?), (per_sample, phase, fixed));
     finding.figures.extend([
         ("largest_batch", largest),
         ("bytes_per_sample", per_sample.0),

@@ -161,7 +161,7 @@ fn optimizer(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> 
         site: Some(site),
         holder: None,
         what: "scratch of the optimizer's step".to_owned(),
-        fix: fixes::FOR_THE_OPTIMIZER.to_owned(),
+        fix: fixes::for_the_optimizer(evidence),
     })
 }
 

@@ -238,6 +238,7 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
     let exceeds_the_limit = evidence.limit.is_some_and(|limit| failure.requested_bytes > limit.bytes);
     let holds_most = held.filter(|_| kept > state.max(step) || evidence.stage.is_idle_script());
     let needed = failure.allocated_bytes + failure.requested_bytes;
+    let in_a_batch = !matches!(failure.phase, Phase::Setup | Phase::Checkpoint | Phase::Between);
     let is_a_fault =
         holds_most.is_some() || fixes::may_be_evaluation(evidence, failure.phase, needed).is_some();
     let (why, fix) = if exceeds_the_limit {
@@ -256,7 +257,7 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
     } else if failure.phase == Phase::Optimizer
         && step + failure.requested_bytes >= Bytes(MIN_OPTIMIZER_SCRATCH.truncated(state.0))
     {
-        ("The cause is true demand, in the optimizer's step.".to_owned(), fixes::FOR_THE_OPTIMIZER.to_owned())
+        ("The cause is true demand, in the optimizer's step.".to_owned(), fixes::for_the_optimizer(evidence))
     } else if state > step + failure.requested_bytes {
         (
             format!("The cause is true demand: the model's own state is {state}."),
@@ -284,7 +285,7 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
         fix,
         asks: evidence
             .limit
-            .filter(|_| !is_a_fault && !exceeds_the_limit)
+            .filter(|_| in_a_batch && !is_a_fault && !exceeds_the_limit)
             .map(|limit| Asks::Fit(limit.bytes)),
     }
 }

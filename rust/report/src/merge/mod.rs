@@ -63,7 +63,7 @@ fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result
         let mut report =
             Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(&run, ranks)) };
         planning::advise(&mut report, Some(Severity::Info), &|rank, segment, visit| {
-            with_segment(&run, rank, segment, visit)
+            with_segment(&run, rank, segment, visit);
         });
         Ok(report)
     })?

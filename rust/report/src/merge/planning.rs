@@ -12,7 +12,7 @@ use super::MergedRun;
 use crate::advice::planned;
 use crate::model::{FindingCode, Plan, RankReport, RefusedChange, Report, Severity, StageReport};
 use crate::plan::{Change, Detail, Planner};
-use crate::read::{ReportError, in_own_pool};
+use crate::read::{ReportError, in_own_pool, on_this_thread};
 
 /// What `plan` is asked.
 #[derive(Default)]
@@ -85,7 +85,8 @@ pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment:
         let key = (rank.rank, question.segment, device);
         let planner =
             planners.entry(key).or_insert_with(|| open(with_segment, rank, question.segment, device));
-        planned::answer(finding, planner.as_ref().ok())
+        let Ok(planner) = planner else { return planned::answer(finding, None) };
+        on_this_thread(|| planned::answer(finding, Some(planner)))
     });
     report.findings = findings;
     let Some(rank) = report.rank_to_plan().filter(|_| least == Some(Severity::Info)) else { return };
@@ -110,7 +111,7 @@ impl MergedRun {
         let outside = device.ledger.as_ref().and_then(|ledger| Some(ledger.process? - ledger.reserved));
         let mut plan = in_own_pool(|| {
             let with_segment = |rank, segment, visit: &mut dyn FnMut(&SegmentReader)| {
-                super::with_segment(&self.run, rank, segment, visit)
+                super::with_segment(&self.run, rank, segment, visit);
             };
             let planner =
                 open(&with_segment, rank, segment, device.device).map_err(|reason| no_plan(&reason))?;

@@ -42,9 +42,8 @@ pub fn all(job: &Job) -> Vec<Result<Vec<Change>, (&'static str, &'static str)>> 
         .collect();
     all.push(match job.settings.batch_size {
         Some(1) => Err(("batch=N", "the batch is one sample already")),
-        size => {
-            Ok(split_batch(job, (2..8).find(|parts| size.unwrap_or(2) % parts == 0).or(size).unwrap_or(2)))
-        }
+        None => Err(("batch=N", changes::batch::why_unknown(job))),
+        Some(size) => Ok(split_batch(job, (2..8).find(|parts| size % parts == 0).unwrap_or(size.max(1)))),
     });
     all.extend(
         job.settings

@@ -51,6 +51,7 @@ pub struct Code {
     unknown: SiteCode,
     /// Each submodule that was called, with the one that first called it. That is empty for the outermost.
     pub callers: BTreeMap<Arc<str>, Arc<str>>,
+    called: FxHashMap<Arc<str>, Vec<Arc<str>>>,
     /// In a script with several models, each path begins with its model's class.
     pub has_one_model: bool,
 }
@@ -93,7 +94,11 @@ impl Code {
             }
             sites.insert(id, code);
         }
-        Self { sites, unknown: SiteCode::default(), callers, has_one_model }
+        let mut called = FxHashMap::<_, Vec<_>>::default();
+        for (module, caller) in &callers {
+            called.entry(Arc::clone(caller)).or_default().push(Arc::clone(module));
+        }
+        Self { sites, unknown: SiteCode::default(), callers, called, has_one_model }
     }
 
     pub fn at(&self, site: SiteId) -> &SiteCode {
@@ -101,7 +106,7 @@ impl Code {
     }
 
     /// The submodules that `module` calls itself.
-    pub fn called_by<'a>(&'a self, module: &'a str) -> impl Iterator<Item = &'a Arc<str>> {
-        self.callers.iter().filter(move |(_, caller)| &***caller == module).map(|(called, _)| called)
+    pub fn called_by(&self, module: &str) -> impl Iterator<Item = &Arc<str>> {
+        self.called.get(module).into_iter().flatten()
     }
 }

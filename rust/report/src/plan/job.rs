@@ -65,13 +65,13 @@ impl Variant {
     }
 }
 
-fn kind_of(trace: &Trace) -> StepKind {
+fn kind_of(trace: &Trace, stage: &StageReport) -> StepKind {
     let has = |phases: &[Phase]| trace.row.events.iter().any(|event| phases.contains(&event.phase));
     match trace.row.role {
         TraceRole::Outside => StepKind::Other,
         _ if trace.row.validation_batch.is_some() => StepKind::Evaluation,
         _ if has(&[Phase::Forward, Phase::Backward, Phase::Optimizer]) => StepKind::Training,
-        TraceRole::Oom if has(&[Phase::Setup]) => StepKind::Other,
+        _ if stage.trains() || has(&[Phase::Setup]) => StepKind::Other,
         _ if has(&[Phase::Validation, Phase::Test, Phase::Predict]) => StepKind::Evaluation,
         _ => StepKind::Other,
     }
@@ -131,7 +131,7 @@ impl Job {
         let allocator: Settings =
             told.parse().map_err(|error| format!("its allocator cannot be modelled: {error}"))?;
         let steps = traces.iter().enumerate().map(|(index, trace)| {
-            let kind = kind_of(trace);
+            let kind = kind_of(trace, stage);
             let is_first = kind == StepKind::Training && trace.row.step.0 == 0;
             Step { is_first, ..Step::new(trace, index, kind, was_given_up(trace)) }
         });
@@ -162,7 +162,7 @@ impl Job {
             failure: None,
         };
         let given_up = job.traces.iter().rposition(was_given_up);
-        job.failure = given_up.map(|index| unfinished::complete(&mut job, index));
+        job.failure = given_up.and_then(|index| unfinished::complete(&mut job, index));
         job.recorded.order = job.order();
         Ok(job)
     }
@@ -237,8 +237,7 @@ impl Job {
 
     /// Whether cuDNN tries its algorithms on this job.
     pub fn benchmarks(&self) -> bool {
-        self.device != Device::Cpu
-            && self.recorded.steps.iter().flat_map(|step| &step.blocks).any(|block| block.optional)
+        self.recorded.steps.iter().flat_map(|step| &step.blocks).any(|block| block.optional)
     }
 
     /// Whether backward runs a node whose name has this in it.

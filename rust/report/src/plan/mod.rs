@@ -24,7 +24,7 @@ pub use candidates::expandable_segments;
 pub use change::Change;
 use fit::Search;
 use job::Job;
-use memprof_format::{Bytes, Device, SegmentReader};
+use memprof_format::{Bytes, Device, Phase, SegmentReader};
 use program::{Outcome, Program};
 use rayon::prelude::*;
 
@@ -200,6 +200,13 @@ impl Planner {
 
     pub fn largest_batch(&self, given: &[Change], cap: Bytes) -> Option<i64> {
         self.knows_a_whole_step().then(|| Search::new(self, given, cap).largest_batch())?
+    }
+
+    /// At the peak with that batch: what each sample adds, the phase, and what does not follow the batch.
+    pub fn split_at(&self, batch: i64) -> Option<(Bytes, Phase, Bytes)> {
+        let (variant, _) = changes::apply(&self.job, &[Change::Batch(batch)]).ok()?;
+        let (sum, scaling) = Program::new(&self.job, &variant).add_up_with_scaling();
+        Some((Bytes(scaling.0 / batch.max(1)), sum.phase, sum.peak - scaling + self.untraced()))
     }
 
     /// What to do about a job that [showed no whole step](Self::knows_a_whole_step) under `cap`.

@@ -82,7 +82,7 @@ pub fn at_least(job: &Job) -> Bytes {
 pub fn without_a_whole_step(planner: &Planner, cap: Option<Bytes>) -> String {
     let job = &planner.job;
     let known = format!(
-        "no whole step was recorded, so all that is known is that the job needs at least {}",
+        "no whole step like the one that failed was recorded, so the job is only known to need at least {}",
         at_least(job)
     );
     let state = model_state(job);
@@ -95,7 +95,7 @@ pub fn without_a_whole_step(planner: &Planner, cap: Option<Bytes>) -> String {
     let (name, size, change): (_, _, fn(i64) -> Change) = match job.failure.map(|failure| failure.kind) {
         Some(StepKind::Evaluation) => ("evaluation batch", job.settings.eval_batch_size, Change::EvalBatch),
         Some(StepKind::Training) => ("batch", job.settings.batch_size, Change::Batch),
-        _ => return format!("{known}, before or between its batches"),
+        _ => return known,
     };
     let Some(size) = size.filter(|size| *size > 1) else {
         return format!(

@@ -24,6 +24,8 @@ struct Request {
     slot: usize,
     /// `None` releases the slot.
     bytes: Option<Bytes>,
+    /// The part of `bytes` that follows the batch.
+    scaling: Bytes,
     stream: u64,
     phase: Phase,
     optional: bool,
@@ -32,8 +34,8 @@ struct Request {
 pub struct Program<'a> {
     job: &'a Job,
     variant: &'a Variant,
-    /// The addresses of the first slots, where the job starts from its recorded layout.
-    start: Option<Vec<u64>>,
+    /// The addresses and sizes of the first slots, where the job starts from its recorded layout.
+    start: Option<Vec<(u64, Bytes)>>,
     requests: Vec<Request>,
     slots: usize,
 }
@@ -55,9 +57,11 @@ impl<'a> Program<'a> {
             let old = step.blocks.iter().filter(|block| block.old);
             let placed =
                 old.filter_map(|block| Some((*block, trace.row.blocks.get(block.recorded)?.address?)));
-            let (blocks, addresses): (Vec<_>, Vec<_>) = placed.unzip();
+            let (blocks, addresses): (Vec<Block>, Vec<i64>) = placed.unzip();
             program.slots = blocks.len();
-            program.start = Some(addresses.into_iter().map(i64::cast_unsigned).collect());
+            program.start = Some(
+                addresses.iter().zip(&blocks).map(|(at, block)| (at.cast_unsigned(), block.bytes)).collect(),
+            );
             live = blocks.into_iter().zip(0..).collect();
         }
         for turn in &variant.order {
@@ -79,13 +83,27 @@ impl<'a> Program<'a> {
 
     fn allocate(&mut self, block: &Block, phase: Phase) -> usize {
         let (slot, bytes) = (self.slots, Some(block.request()));
-        self.requests.push(Request { slot, bytes, stream: block.stream, phase, optional: block.optional });
+        self.requests.push(Request {
+            slot,
+            bytes,
+            scaling: block.scaling.min(block.request()),
+            stream: block.stream,
+            phase,
+            optional: block.optional,
+        });
         self.slots += 1;
         slot
     }
 
     fn release(&mut self, slot: usize) {
-        self.requests.push(Request { slot, bytes: None, stream: 0, phase: Phase::Between, optional: false });
+        self.requests.push(Request {
+            slot,
+            bytes: None,
+            scaling: Bytes::ZERO,
+            stream: 0,
+            phase: Phase::Between,
+            optional: false,
+        });
     }
 
     /// Stands for what ran before the first step and has no trace, since the memory that it cached is still
@@ -105,7 +123,9 @@ impl<'a> Program<'a> {
             ..Block::new(SiteId(1), Category::Communication, segment.bytes)
         };
         let slots: Vec<_> = cached.map(|segment| self.allocate(&block(segment), Phase::Setup)).collect();
-        slots.into_iter().for_each(|slot| self.release(slot));
+        for slot in slots {
+            self.release(slot);
+        }
         let later = self
             .variant
             .steps
@@ -178,7 +198,7 @@ impl<'a> Program<'a> {
         if cap.is_some_and(|cap| allocator.reserved() > unsigned(cap)) {
             allocator.empty_cache();
         }
-        let mut addresses: Vec<_> = self.start.iter().flatten().copied().map(Some).collect();
+        let mut addresses: Vec<_> = self.start.iter().flatten().map(|(address, _)| Some(*address)).collect();
         addresses.resize(self.slots, None);
         let (mut peak, mut reserved) = ((allocator.allocated(), Phase::Setup), allocator.reserved());
         for request in &self.requests {
@@ -202,23 +222,24 @@ impl<'a> Program<'a> {
 
     /// The requests alone, as on the CPU. On a GPU the peak is a little higher.
     pub fn add_up(&self) -> Outcome {
-        let first = &self.job.recorded.steps[0];
-        let start = first.blocks.iter().filter(|block| block.old && block.recorded != usize::MAX);
-        let mut sizes: Vec<_> =
-            start.take(self.start.as_ref().map_or(0, Vec::len)).map(|block| block.bytes).collect();
-        let mut total: Bytes = sizes.iter().copied().sum();
-        let mut outcome = Outcome { peak: total, phase: Phase::Setup, reserved: None };
-        sizes.resize(self.slots, Bytes::ZERO);
-        for request in
-            self.requests.iter().filter(|request| !request.optional || self.job.device == Device::Cpu)
-        {
-            total += request.bytes.unwrap_or(Bytes::ZERO - sizes[request.slot]);
-            sizes[request.slot] = request.bytes.unwrap_or_default();
-            if total > outcome.peak {
-                (outcome.peak, outcome.phase) = (total, request.phase);
+        self.add_up_with_scaling().0
+    }
+
+    /// Also returns the part of the peak that follows the batch.
+    pub fn add_up_with_scaling(&self) -> (Outcome, Bytes) {
+        let mut sizes: Vec<_> = self.start.iter().flatten().map(|(_, bytes)| (*bytes, Bytes::ZERO)).collect();
+        let (mut total, mut scaling) = (sizes.iter().map(|(bytes, _)| *bytes).sum(), Bytes::ZERO);
+        let mut highest = (Outcome { peak: total, phase: Phase::Setup, reserved: None }, scaling);
+        sizes.resize(self.slots, Default::default());
+        for request in self.requests.iter().filter(|request| !request.optional) {
+            let new = (request.bytes.unwrap_or_default(), request.scaling);
+            let old = std::mem::replace(&mut sizes[request.slot], new);
+            (total, scaling) = (total + new.0 - old.0, scaling + new.1 - old.1);
+            if total > highest.0.peak {
+                highest = (Outcome { peak: total, phase: request.phase, reserved: None }, scaling);
             }
         }
-        outcome
+        highest
     }
 
     /// The smallest cap under which the job runs, or on the CPU its peak. It gives up above `most`.

@@ -87,7 +87,10 @@ impl<'a> Scaling<'a> {
             let in_batch = life.born.is_some_and(|born| works_on_batch(step.events[born].phase));
             let scales = match block.category {
                 _ if step.kind == StepKind::Other => false,
-                Category::Inputs => true,
+                // A batch can be a slice of a dataset that stays on the device.
+                Category::Inputs => {
+                    life.born.is_some() || life.freed.is_some() || is_whole_tensor(trace, block)
+                }
                 Category::Retained => trains && self.renewed.contains(&block.site),
                 // What the first step leaves behind is made once, as a cache or cuBLAS's workspace is.
                 Category::Activations | Category::Temporaries => {
@@ -169,7 +172,8 @@ impl<'a> Scaling<'a> {
             let block = &mut step.blocks[block];
             block.scaling -= largest.filter(|weight| *weight <= block.scaling).unwrap_or_default();
             // When it benchmarks, it asks for as much as its hungriest algorithm could use.
-            block.optional = self.settings.cudnn_benchmark && step.is_first;
+            block.optional =
+                self.settings.cudnn_benchmark && self.settings.gpu_threads.is_some() && step.is_first;
         }
     }
 
@@ -237,6 +241,13 @@ impl<'a> Scaling<'a> {
     }
 }
 
-pub fn lasts_one_call(life: Life) -> bool {
+fn is_whole_tensor(trace: &Trace, block: &Block) -> bool {
+    let owner = trace.row.blocks.get(block.recorded).and_then(|recorded| trace.owner(recorded));
+    owner
+        .and_then(elements)
+        .is_some_and(|(size, count)| count.is_some_and(|count| Bytes(count) * size == block.bytes))
+}
+
+fn lasts_one_call(life: Life) -> bool {
     life.born.zip(life.freed).is_some_and(|(born, freed)| freed - born <= EVENTS_OF_ONE_CALL)
 }

@@ -3,7 +3,7 @@
 //! An earlier step of the job shows what would have followed. Its blocks are paired with the failed step's by
 //! site, and take their sizes. A block that the failed step never reached grows as the others of its size did.
 
-use memprof_format::{Bytes, Category, Device, Phase, SiteId};
+use memprof_format::{Bytes, Category, Device, Phase, SiteId, Status};
 use rustc_hash::FxHashMap;
 
 use super::job::Job;
@@ -23,8 +23,9 @@ pub struct Failure {
     pub completed: bool,
 }
 
-/// Replaces the job's step of that index, and adds those that the job never came to.
-pub fn complete(job: &mut Job, index: usize) -> Failure {
+/// Replaces the job's step of that index, and adds those that the job never came to. `None` if the job got
+/// over a failure that cannot be completed, so that its steps stand as they ran.
+pub fn complete(job: &mut Job, index: usize) -> Option<Failure> {
     let (trace, steps) = (&job.traces[index], &job.recorded.steps);
     let failed = &steps[index];
     let event = &trace.row.events[trace.last_failure().unwrap_or(0)];
@@ -41,6 +42,10 @@ pub fn complete(job: &mut Job, index: usize) -> Failure {
         None => with_optimizer(job, failed),
     };
     let failure = Failure { kind: failed.kind, step: trace.row.step, reached, completed: whole.is_some() };
+    if whole.is_none() && job.stage.status == Status::Finished && steps.iter().any(|step| is_whole(&step)) {
+        job.recorded.steps[index].events.pop();
+        return None;
+    }
     if let Some(whole) = whole {
         let next = whole.is_first.then(|| after_the_first(job, &whole, None));
         job.recorded.steps[index] = whole;
@@ -51,7 +56,7 @@ pub fn complete(job: &mut Job, index: usize) -> Failure {
     if steps[0].kind == StepKind::Evaluation && failure.kind == StepKind::Training {
         steps.push(steps[0].as_overlay());
     }
-    failure
+    Some(failure)
 }
 
 /// The step that would follow the first. It finds the optimizer's state made, and the first step's gradients
@@ -95,6 +100,10 @@ fn resized(mut model: Step, failed: &Step) -> Option<Step> {
     for event in failed.events.iter().filter(|event| !event.frees) {
         let bytes = failed.blocks[event.block].bytes;
         let Some(partner) = unpaired.get_mut(&event.site).and_then(Vec::pop) else {
+            // The request that failed must be among those that the other step made.
+            if failed.blocks[event.block].recorded == usize::MAX {
+                return None;
+            }
             all += bytes;
             continue;
         };

@@ -30,7 +30,7 @@ mod trace;
 pub use error::ReportError;
 pub use origins::{Origin, shown_place};
 pub use phase_peaks::{ByStep, phase_peaks};
-pub use pool::in_own_pool;
+pub use pool::{in_own_pool, on_this_thread};
 pub use rank::{RankFacts, read_rank};
 pub use segment::{SampleObserver, SegmentFacts};
 pub use sites::SiteIndex;

@@ -197,13 +197,6 @@ fn batch_of_8(job: MadeUp, scaling: i64) -> MadeUp {
     job.scales(Backward, 400 * MIB, scaling, scaling / 4).peak(Backward, &[]).filled_to(400 * MIB + scaling)
 }
 
-fn with_layers(first: i64, second: i64) -> MadeUp {
-    let job = batch_of_8(fit(), 80 * MIB)
-        .site(LINE, |row| row.module = "layers.0.mlp".into())
-        .site("model.py:13", |row| row.module = "head".into());
-    job.peak(Forward, &[block(LINE, Activations, first), block("model.py:13", Activations, second)])
-}
-
 #[test]
 fn headroom() {
     let late = batch_of_8(fit(), 80 * MIB).peak(Optimizer, &[]).filled_to(GIB);
@@ -212,7 +205,6 @@ fn headroom() {
         [
             ("on a GPU", batch_of_8(fit(), 80 * MIB)),
             ("on the CPU, which strands nothing", batch_of_8(fit().on_cpu(), 80 * MIB)),
-            ("with layers to checkpoint", with_layers(60 * MIB, 20 * MIB)),
             ("with optimizer state that came late", late),
         ],
     );
@@ -224,9 +216,4 @@ fn headroom_needs_1_mib_that_scales_and_no_leak_of_as_much() {
     boundary("headroom", below(MIB), |leaked| {
         batch_of_8(fit(), 80 * MIB).grows(LINE, MIB).growth(|row| row.grown_bytes = Bytes(leaked))
     });
-}
-
-#[test]
-fn a_module_is_worth_checkpointing_from_a_hundredth_of_the_activations() {
-    boundary("head (", from(MIB / 2), |head| with_layers(50 * MIB - head, head));
 }

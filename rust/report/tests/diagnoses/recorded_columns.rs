@@ -88,6 +88,6 @@ fn the_kind_of_root_decides_and_not_the_path() {
 #[test]
 fn the_framework_decides_the_advice_and_not_the_stage() {
     let weights = |job: MadeUp| job.peak(Forward, &[block("init.py:3", Parameters, EACH)]);
-    assert_says("shard with FSDP", weights(fit().framework(Framework::Script)));
-    assert_says("strategy=\"fsdp\"", weights(script().framework(Framework::Lightning)));
+    assert_says("Release any model", weights(fit().framework(Framework::Script)));
+    assert_says("Fix: Freeze some layers", weights(script().framework(Framework::Lightning)));
 }

@@ -1,6 +1,6 @@
 //! `batch=N` and `eval-batch=N`: every size that follows the batch is scaled.
 
-use memprof_format::Device;
+use memprof_format::{Device, Framework};
 
 use super::{Outcome, Price, accumulation};
 use crate::plan::change::Change;
@@ -30,6 +30,14 @@ pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
     Ok(Price::new("", format!("# For evaluation\nDataLoader(..., batch_size={size})")))
 }
 
+pub fn why_unknown(job: &Job) -> &'static str {
+    match job.stage.framework {
+        Framework::Script => "a plain loop does not say how large its batch is",
+        Framework::Lightning if job.stage.trains() => "the batch has no tensor to count its samples by",
+        Framework::Lightning => "this stage does not train",
+    }
+}
+
 /// Returns the recorded size.
 fn resize(
     job: &Job,
@@ -38,12 +46,7 @@ fn resize(
     from: Option<i64>,
     to: i64,
 ) -> Result<i64, String> {
-    let unknown = if job.is_lightning() {
-        "the batch has no tensor to count its samples by"
-    } else {
-        "a plain loop does not say how large its batch is"
-    };
-    let from = from.filter(|from| *from > 0).ok_or(unknown)?;
+    let from = from.filter(|from| *from > 0).ok_or(why_unknown(job))?;
     for block in variant.of_kind(kind).flat_map(|step| &mut step.blocks) {
         *block = block.resized(from, to);
     }

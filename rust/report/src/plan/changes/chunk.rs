@@ -98,7 +98,9 @@ fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
         (of_forward || born.is_some_and(|born| region.backward.contains(&born))) && ends_inside(block)
     };
     let split: Vec<_> = (0..region.backward.end).filter(|at| is_split(step.events[*at].block)).collect();
-    split.iter().for_each(|at| rewrite.edits.drop(*at));
+    for at in &split {
+        rewrite.edits.drop(*at);
+    }
     // Every piece makes a whole gradient for the head's weight, which is then added to the first one's.
     let is_gradient = |at: &usize| {
         let event = step.events[*at];
@@ -115,10 +117,9 @@ fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
             // Where nothing is saved, a weight's copy goes as soon as its operator has run.
             if phase == Phase::Forward && !keeps_casts && event.site != step.events[region.forward.start].site
             {
-                let casts: Vec<_> = copies.extract_if(|_, copy| step.blocks[*copy].is_cast).collect();
-                casts.into_iter().for_each(|(_, block)| {
-                    rewrite.edits.insert(place(at), Event { block, frees: true, ..event })
-                });
+                for (_, block) in copies.extract_if(|_, copy| step.blocks[*copy].is_cast) {
+                    rewrite.edits.insert(place(at), Event { block, frees: true, ..event });
+                }
             }
             let block = if event.frees {
                 copies.remove(&event.block)
@@ -126,9 +127,9 @@ fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
                 let copy = step.add(step.blocks[event.block].resized(pieces, 1));
                 Some(*copies.entry(event.block).or_insert(copy))
             };
-            block
-                .into_iter()
-                .for_each(|block| rewrite.edits.insert(place(at), Event { block, phase, ..event }));
+            if let Some(block) = block {
+                rewrite.edits.insert(place(at), Event { block, phase, ..event });
+            }
         }
         let (mut left, last): (Vec<_>, _) =
             (copies.into_values().collect(), events.last().copied().unwrap_or(0));

@@ -2,7 +2,7 @@
 
 mod accumulate;
 mod allocator;
-mod batch;
+pub mod batch;
 mod bucket_view;
 pub mod checkpoint;
 mod chunk;

@@ -102,7 +102,9 @@ fn one_at_a_time(step: &mut Step, scratch: &[(usize, usize, usize)], is_adam: bo
             (next_is_another_call.then_some(*block), true),
         ];
         for (block, frees) in events {
-            block.into_iter().for_each(|block| edits.insert(*born, Event { block, frees, ..at }));
+            if let Some(block) = block {
+                edits.insert(*born, Event { block, frees, ..at });
+            }
         }
     }
 }

@@ -16,7 +16,7 @@ pub fn plan(plan: &Plan) -> String {
     let subject = format!("The {} of rank {} on {}", words::stage(plan.stage), plan.rank, plan.device);
     match (plan.recorded.peak_bytes, plan.recorded.needs_bytes) {
         (Some(peak), Some(needs)) => {
-            page.paragraph(&format!("{subject} peaks at {peak}, and needs {needs} with fragmentation."))
+            page.paragraph(&format!("{subject} peaks at {peak}, and needs {needs} with fragmentation."));
         }
         (Some(peak), None) => page.paragraph(&format!("{subject} peaks at {peak}.")),
         (None, _) => page.paragraph(&format!("{subject} ran out of memory.")),

@@ -44,7 +44,7 @@ pub struct MadeUp {
 
 #[derive(Default)]
 struct MadeUpRows {
-    settings: SettingsRow,
+    settings: Box<SettingsRow>,
     sites: Vec<SiteRow>,
     stacks: Vec<StackRow>,
     totals: Vec<SiteTotalRow>,
@@ -224,7 +224,7 @@ impl MadeUp {
             |&device: &Device| DeviceRow { device, source: Source::Tap, reason: None, uuid: uuid(device) };
         let (mut frame, rows) = (Frame::default(), self.rows);
         frame.push(&self.devices.iter().map(describe).collect::<Vec<_>>())?;
-        frame.push(&[rows.settings])?;
+        frame.push(&[*rows.settings])?;
         frame.push(&rows.sites)?;
         frame.push(&rows.stacks)?;
         frame.push(&rows.totals)?;

@@ -17,25 +17,27 @@ use crate::words;
 const TOO_LARGE: Ratio = Ratio::new(2, 5);
 /// One of a list of layers is only split if it saves nearly all.
 const TOO_LARGE_A_LAYER: Ratio = Ratio::new(2, 3);
-/// One that has layers of its own, as a stage of a ResNet or a block of T5 has, is split from this much.
+/// One that has layers of its own, as a stage of a `ResNet` or a block of T5 has, is split from this much.
 const TOO_LARGE_A_STAGE: Ratio = Ratio::new(1, 3);
 /// A module that saves less than this of all activations is not worth a line of code.
 const TOO_SMALL: Ratio = Ratio::new(1, 500);
 
-fn matches(pattern: &str, module: &str) -> bool {
+/// Returns whether a module's path matches.
+fn matcher(pattern: &str) -> impl Fn(&str) -> bool {
     // The dots of `{0..5}` do not part two names.
-    let pattern = pattern.replace("..", "\u{2026}");
-    let (wanted, names): (Vec<_>, Vec<_>) =
-        (words::module_names(&pattern).collect(), words::module_names(module).collect());
+    let wanted: Vec<_> = words::module_names(&pattern.replace("..", "\u{2026}")).map(str::to_owned).collect();
     let in_range = |wanted: &str, name: &str| {
         let (first, last) = wanted.strip_prefix('{')?.strip_suffix('}')?.split_once('\u{2026}')?;
         Some((first.parse::<u32>().ok()?..=last.parse().ok()?).contains(&name.parse().ok()?))
     };
-    wanted.len() == names.len()
-        && wanted
-            .iter()
-            .zip(names)
-            .all(|(wanted, name)| ["*", name].contains(wanted) || in_range(wanted, name) == Some(true))
+    move |module| {
+        let mut names = words::module_names(module);
+        let fits = |wanted: &String, name: &str| {
+            wanted == "*" || wanted == name || in_range(wanted, name) == Some(true)
+        };
+        wanted.iter().all(|wanted| names.next().is_some_and(|name| fits(wanted, name)))
+            && names.next().is_none()
+    }
 }
 
 /// The modules that were called and that a pattern matches.
@@ -46,8 +48,8 @@ pub fn matching(job: &Job, patterns: &[Change]) -> Result<Vec<Arc<str>>, String>
         .iter()
         .filter_map(|change| if let Change::Checkpoint(text) = change { Some(text) } else { None })
     {
-        let before = found.len();
-        found.extend(job.code.callers.keys().filter(|module| matches(pattern, module)).cloned());
+        let (before, matches) = (found.len(), matcher(pattern));
+        found.extend(job.code.callers.keys().filter(|module| matches(module)).cloned());
         if found.len() == before {
             return Err(no_match(job, step, pattern));
         }
@@ -75,7 +77,7 @@ fn no_match(job: &Job, step: &Step, pattern: &str) -> String {
         return "the model is compiled, so its modules' calls cannot be seen".to_owned();
     }
     let within = format!("{pattern}.*");
-    let hint = if job.code.callers.keys().any(|module| matches(&within, module)) {
+    let hint = if job.code.callers.keys().map(|module| &**module).any(matcher(&within)) {
         format!(" Its parts are, as checkpoint={within}")
     } else {
         let known: Vec<_> = as_changes(job, &worthwhile(job, step)).iter().map(ToString::to_string).collect();
@@ -126,13 +128,20 @@ pub fn worthwhile(job: &Job, step: &Step) -> Vec<Arc<str>> {
 
 /// Spells the modules, with a `*` where they are all of their parent's.
 pub fn as_changes(job: &Job, modules: &[Arc<str>]) -> Vec<Change> {
-    let spell = |module: &Arc<str>| {
-        let all = module.rsplit_once('.').map_or("*".to_owned(), |(parent, _)| format!("{parent}.*"));
-        let is_whole = |all: &String| {
-            let siblings: Vec<_> = job.code.callers.keys().filter(|other| matches(all, other)).collect();
-            siblings.len() > 1 && siblings.iter().all(|other| modules.contains(other))
-        };
-        words::module(&Some(all).filter(is_whole).unwrap_or_else(|| module.to_string()))
+    fn parent(module: &str) -> &str {
+        module.rsplit_once('.').map_or("", |(parent, _)| parent)
+    }
+    // For each parent: how many of its modules were called, and how many of those are chosen.
+    let mut counts = BTreeMap::<&str, (usize, usize)>::new();
+    job.code.callers.keys().for_each(|module| counts.entry(parent(module)).or_default().0 += 1);
+    for module in modules {
+        counts.entry(parent(module)).or_default().1 += 1;
+    }
+    let spell = |module: &Arc<str>| match counts[parent(module)] {
+        (called, chosen) if called > 1 && chosen == called => {
+            words::module(format!("{}.*", parent(module)).trim_start_matches('.'))
+        }
+        _ => words::module(module),
     };
     let mut patterns: Vec<_> = modules.iter().map(spell).collect();
     // So that layer 10 follows layer 9.

@@ -45,7 +45,7 @@ impl Region {
             match (module, runs.last_mut()) {
                 (Some(_), Some((_, run))) if here == last => run.end = index + 1,
                 (Some(module), _) if code.node.is_some() || event.phase == Phase::Forward => {
-                    runs.push((module, index..index + 1))
+                    runs.push((module, index..index + 1));
                 }
                 _ => {
                     last = None;
@@ -53,6 +53,10 @@ impl Region {
                 }
             }
             last = here;
+        }
+        let mut times_called = vec![0; modules.len()];
+        for (module, _) in &calls {
+            times_called[*module] += 1;
         }
         let region = |(module, forward): (usize, Range<usize>)| {
             let window_of = |event: &Event| {
@@ -63,11 +67,10 @@ impl Region {
             // A later call of the same module may save this one's result, and is differentiated earlier.
             let own: Vec<_> = step.events[forward.clone()].iter().filter_map(window_of).collect();
             let last = own.iter().max_by_key(|window| window.end)?;
-            let is_called_once = calls.iter().filter(|(other, _)| *other == module).count() == 1;
-            let first = own.iter().map(|window| window.start).min().filter(|_| is_called_once);
+            let first = own.iter().map(|window| window.start).min().filter(|_| times_called[module] == 1);
             Some(Self { forward, backward: first.unwrap_or(last.start)..last.end })
         };
-        calls.iter().cloned().filter_map(region).collect()
+        calls.into_iter().filter_map(region).collect()
     }
 }
 
@@ -90,11 +93,14 @@ pub struct Rewrite {
     pub edits: Edits,
     /// The blocks whose releases move, each with the index of the event that it now comes before.
     releases: FxHashMap<usize, usize>,
+    phase_starts: Vec<usize>,
 }
 
 impl Rewrite {
     pub fn new(step: &Step) -> Self {
-        Self { lives: step.lives(), edits: Edits::default(), releases: FxHashMap::default() }
+        let phase_starts =
+            (1..step.events.len()).filter(|at| step.events[*at].phase != step.events[at - 1].phase).collect();
+        Self { phase_starts, lives: step.lives(), edits: Edits::default(), releases: FxHashMap::default() }
     }
 
     /// A checkpoint holds its inputs until its last node has run.
@@ -133,11 +139,8 @@ impl Rewrite {
             return;
         };
         let result = latest_result(step, &self.lives, region.forward.clone());
-        let end_of_forward = region.forward.end
-            + step.events[region.forward.end..]
-                .iter()
-                .take_while(|event| event.phase == Phase::Forward)
-                .count();
+        let later = self.phase_starts.partition_point(|start| *start < region.forward.end);
+        let end_of_forward = self.phase_starts.get(later).copied().unwrap_or(step.events.len());
         let mut copies = FxHashMap::default();
         // Recomputation stops at the last tensor that backward needs.
         for at in region.forward.start..=last_saved {
