@@ -7,6 +7,7 @@
 It caps its own memory at about 512 MiB. With `checkpoint` it takes the advice, and runs to the end.
 """
 
+import ctypes
 import resource
 import sys
 from functools import partial
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader
 from lightning_memprof import MemProfCallback
 
 CAP = 1 << 29
+M_MMAP_THRESHOLD = -3
 WORDS, WIDTH = 256, 64
 
 
@@ -46,6 +48,8 @@ class Language(L.LightningModule):
         if self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
         else:
+            # As on a GPU, a released tensor must make room. glibc would keep those under 32 MiB for itself.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
             used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (used + CAP, resource.getrlimit(resource.RLIMIT_AS)[1]))
 

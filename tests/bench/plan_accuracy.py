@@ -199,9 +199,7 @@ def main():
             plan.recorded.peak_bytes - truth["allocated"],
             plan.recorded.reserved_bytes - truth["reserved"],
         )
-        print(
-            f"{name:13} recorded: peak {peak:+} B, reserve {reserve:+} B, exact: {plan.replay_is_exact}"
-        )
+        print(f"{name:13} recorded: peak {peak:+} B, reserve {reserve:+} B, exact: {plan.replay_is_exact}")
     for part, measure in (("changes", compare_changes), ("caps", try_caps)):
         if part in arguments.parts:
             measure(runs, names)

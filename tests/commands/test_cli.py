@@ -114,6 +114,7 @@ def test_help_lists_every_command_and_each_has_its_own():
     commands = [line.split()[0] for line in listed.splitlines() if line[2] != " "]
     assert commands == [
         "merge",
+        "plan",
         "list",
         "lines",
         "traffic",

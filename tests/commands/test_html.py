@@ -70,6 +70,7 @@ def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
         assert page.inner_text("h1") == "Rank 3 needs 1.95 GiB (22%) more than rank 0"
         sections = {
             "findings": ["+1.95 GiB", "self.samples.append(logits.cpu())"],
+            "plan": [],
             "timeline": ["peak: 10.74 GiB", "backward", "reserved by torch", "nvidia-smi", "16.00 GiB"],
             "ranks": ["rank 0", "rank 3"],
             "ledger": ["11.72 GiB\treserved by torch", "600.0 MiB\tCUDA context", "12.32 GiB\tused"],

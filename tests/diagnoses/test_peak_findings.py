@@ -147,7 +147,9 @@ class Heavy(planted.Tiny):
 def test_a_smaller_batch_is_not_advised_for_an_optimizers_peak(fit):
     peak = found(fit(Heavy()), "dominant-peak")
     assert (peak["kind"], peak["bytes"] // MIB) == ("optimizer", 32)
-    assert peak["fix"].startswith("A smaller batch will not help.")
+    # Of the 32 MiB, three tensors of 4 MiB stay. torch does not fuse an optimizer that has foreach=True.
+    assert (peak["changes"], round(peak["saves_bytes"] / MIB)) == (["optimizer=single"], 20)
+    assert "batch" not in peak["fix"]
 
 
 class Widening(planted.Tiny):
@@ -168,6 +170,7 @@ def test_a_validation_batch_four_times_the_size(fit):
     assert_at(spike, __file__, "wide")
     assert round(spike["bytes"] / MIB) == 96
     assert spike["fix"].startswith("Use a smaller validation batch.")
+    assert (spike["changes"], round(spike["saves_bytes"] / MIB)) == (["eval-batch=8"], 96)
     assert_healthy(fit(Widening(), samples(8), samples(8), folder="twin"), "phase-spike")
 
 
@@ -326,4 +329,4 @@ def test_headroom_predicts_the_peak_of_a_batch_sixteen_times_the_size(fit, preci
     assert figures["fixed_bytes"] + 256 * figures["bytes_per_sample"] == pytest.approx(larger, rel=0.05)
     needed = figures["fixed_bytes"] + figures["largest_batch"] * figures["bytes_per_sample"]
     assert 0.9 * figures["limit_bytes"] < needed < figures["limit_bytes"]
-    assert "checkpoint the modules that save the most activations: blocks." in room["fix"]
+    assert room["changes"] == ["checkpoint=blocks.*"]

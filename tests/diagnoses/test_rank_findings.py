@@ -1,7 +1,7 @@
 """`rank-imbalance` and `ddp-buckets`, on real two-process jobs."""
 
 import pytest
-from product import MIB, SCENARIOS, cli, device, merge, row_at, run, table
+from product import MIB, SCENARIOS, cli, device, merge, row_at, run
 from verdicts import assert_at, assert_healthy, found, only_warning
 
 SCRIPT = SCENARIOS / "uneven_ranks.py"
@@ -68,13 +68,8 @@ def test_views_save_what_was_said(folder):
         32,
     )
     assert_healthy(views, "ddp-buckets")
-
-    def steady_peak(name):
-        return max(row["peak_bytes"] for row in table(folder / name, "phases") if row["step"] == 3)
-
-    assert buckets["bytes"] == pytest.approx(
-        steady_peak("buckets") - steady_peak("buckets as views"), rel=0.15
-    )
+    saved = device(copies)["peak"]["bytes"] - device(views)["peak"]["bytes"]
+    assert buckets["bytes"] == buckets["saves_bytes"] == pytest.approx(saved, rel=0.03)
     assert device(copies)["peak"]["by_category"]["communication"] // MIB == 32
 
 

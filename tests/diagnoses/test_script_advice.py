@@ -11,7 +11,7 @@ pytestmark = on_each_device_if_thorough
 def test_a_plain_loop_that_validates_with_gradients_on(tmp_path, accelerator, validates):
     run("plain_loops.py", tmp_path, accelerator, "validates" if validates else "trains")
     fix = found(merge(tmp_path), "dominant-peak")["fix"]
-    assert ("torch.no_grad()" in fix, "activation checkpointing" in fix) == (validates, not validates)
+    assert ("torch.no_grad()" in fix, "Use a smaller batch" in fix) == (validates, not validates)
 
 
 def test_a_plain_loop_that_keeps_each_folds_model(tmp_path, accelerator):

@@ -1,9 +1,9 @@
 //! Answers a finding's question with the planner's figures: what to change, and what that saves.
 
-use memprof_format::{Bytes, Phase};
+use memprof_format::{Bytes, Device, Phase};
 
 use super::fixes::{self, NONE_NEEDED};
-use crate::model::{Asks, Finding, PlanOption, Ratio};
+use crate::model::{Asks, Finding, FindingKind, PlanOption, Ratio};
 use crate::plan::{Change, Detail, Planner, expandable_segments};
 use crate::words;
 
@@ -13,7 +13,8 @@ const MAX_OPTIONS: usize = 2;
 const WORTH_BUCKET_VIEWS: Ratio = Ratio::new(1, 20);
 /// If less than this follows the batch, the allocator's rounding would decide the largest batch.
 const MEASURABLE: Bytes = Bytes(1 << 20);
-const NOTHING_HELPS: &str = "No change that `plan` knows lowers this peak by 1%.";
+const NOTHING_HELPS: &str =
+    "Of the changes that `plan` can work out for this job, none lowers the peak by 1%.";
 
 /// Returns whether the finding stands. Without a planner, it keeps the fix that its diagnosis gave it.
 pub fn answer(finding: &mut Finding, planner: Option<&Planner>) -> bool {
@@ -36,11 +37,11 @@ fn adopt(finding: &mut Finding, option: &PlanOption, fix: String) {
     finding.code_to_type = Some(option.code.clone());
 }
 
-/// "`zero-grad-first` lowers the peak by 1.0 GiB, to 3.0 GiB, at no cost."
+/// "With `zero-grad-first` the peak falls by 1.0 GiB, to 3.0 GiB, at no cost."
 fn lowers(option: &PlanOption) -> String {
     let about = if option.estimate { "about " } else { "" };
     let (saving, peak) = (option.saves_bytes, option.peak_bytes);
-    format!("{} lowers the peak by {about}{saving}, to {peak}{}.", words::changes(option), cost(option))
+    format!("With {} the peak falls by {about}{saving}, to {peak}{}.", words::changes(option), cost(option))
 }
 
 fn cost(option: &PlanOption) -> String {
@@ -61,7 +62,18 @@ fn best_options(planner: &Planner) -> Vec<PlanOption> {
 fn lower_peak(finding: &mut Finding, planner: &Planner) {
     let options = best_options(planner);
     match options.first() {
-        Some(best) => adopt(finding, best, options.iter().map(lowers).collect::<Vec<_>>().join(" ")),
+        Some(best) => {
+            // Those kinds have remedies that are none of the planner's changes.
+            let has_more = match finding.kind {
+                Some(FindingKind::Line) => {
+                    !planner.overview().options.iter().any(|option| option.changes[0].starts_with("chunk"))
+                }
+                kind => matches!(kind, Some(FindingKind::Module | FindingKind::ModelState)),
+            };
+            let sentences: Vec<_> =
+                options.iter().map(lowers).chain(has_more.then(|| finding.fix.clone())).collect();
+            adopt(finding, best, sentences.join(" "));
+        }
         None if planner.knows_a_whole_step() => finding.fix = format!("{NOTHING_HELPS} {}", finding.fix),
         None => {}
     }
@@ -69,7 +81,12 @@ fn lower_peak(finding: &mut Finding, planner: &Planner) {
 
 fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
     if !planner.knows_a_whole_step() {
-        finding.fix = format!("{}.", words::capitalized(&planner.advice_without_a_whole_step(Some(cap))));
+        let advice = words::capitalized(&planner.advice_without_a_whole_step(Some(cap)));
+        finding.fix = if planner.took_another_path() {
+            format!("{advice}. {}", finding.fix)
+        } else {
+            format!("{advice}.")
+        };
         return;
     }
     let (cheapest, smaller) = rayon::join(|| planner.cheapest(&[], cap), || planner.smaller_batch(cap));
@@ -79,10 +96,11 @@ fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
         Some(option) if option.changes.is_empty() => {}
         Some(option) => {
             let or = smaller.filter(|smaller| smaller.changes != option.changes);
-            let or = or.map(|smaller| {
-                format!(" So it does with {}, at {}.", words::changes(&smaller), smaller.peak_bytes)
-            });
-            let fits = if option.estimate { "should fit" } else { "fits" };
+            let or = or
+                .map(|smaller| format!(" Or use {}, for {}.", words::changes(&smaller), smaller.peak_bytes));
+            // On the CPU, what malloc holds beside the tensors is not modelled.
+            let is_sure = !option.estimate && finding.device != Some(Device::Cpu);
+            let fits = if is_sure { "fits" } else { "should fit" };
             let fix = format!(
                 "{whole} It {fits} with {}, at {}{}.{}",
                 words::changes(&option),
@@ -116,7 +134,7 @@ fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option
     let keeps_the_batch =
         |option: &&PlanOption| !option.changes.iter().any(|change| change.starts_with("batch="));
     match planner.overview().options.iter().find(keeps_the_batch) {
-        Some(best) => adopt(finding, best, format!("For more room, {}", lowers(best))),
+        Some(best) => adopt(finding, best, format!("There is more room to be had. {}", lowers(best))),
         None => NONE_NEEDED.clone_into(&mut finding.fix),
     }
     Some(())
@@ -136,7 +154,7 @@ fn smaller_evaluation(finding: &mut Finding, planner: &Planner, recorded: i64) {
         adopt(
             finding,
             &best,
-            format!("Use a smaller validation batch: {} Training's batch can stay as it is.", lowers(&best)),
+            format!("Use a smaller validation batch. {} Training's batch can stay as it is.", lowers(&best)),
         );
     }
 }

@@ -39,8 +39,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         bytes: Some(saved),
         message: fixes::ddp_buckets(buckets(highest), saved, highest.bytes),
         question: ask(evidence, Asks::BucketViews),
-        fix: "Use strategy=DDPStrategy(gradient_as_bucket_view=True). It takes effect from the second step."
-            .to_owned(),
+        fix: "Use strategy=DDPStrategy(gradient_as_bucket_view=True).".to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),
         ..finding_at(FindingCode::DdpBuckets, evidence, None)
     }]

@@ -69,6 +69,11 @@ impl Planner {
         self.job.failure.is_none_or(|failure| failure.completed)
     }
 
+    /// The job has whole steps, but the one that ran out of memory ran other code.
+    pub fn took_another_path(&self) -> bool {
+        self.job.failure.is_some_and(|failure| !failure.completed && failure.has_whole_steps)
+    }
+
     /// What the job's peak had beyond its traces, where that is more than the allocator's rounding: a killed
     /// job's last steps, say. No change is taken to lower it.
     fn untraced(&self) -> Bytes {

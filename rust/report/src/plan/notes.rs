@@ -81,10 +81,14 @@ pub fn at_least(job: &Job) -> Bytes {
 /// A clause with no full stop. `cap` is the limit that the job ran into.
 pub fn without_a_whole_step(planner: &Planner, cap: Option<Bytes>) -> String {
     let job = &planner.job;
-    let known = format!(
-        "no whole step like the one that failed was recorded, so the job is only known to need at least {}",
-        at_least(job)
-    );
+    let known =
+        format!("no whole step was recorded, so the job is only known to need at least {}", at_least(job));
+    if planner.took_another_path() {
+        return format!(
+            "the step that failed ran other code than the whole ones, so the job is only known to need at least {}",
+            at_least(job)
+        );
+    }
     let state = model_state(job);
     if cap.is_some_and(|cap| state > cap) {
         return format!(
@@ -95,7 +99,12 @@ pub fn without_a_whole_step(planner: &Planner, cap: Option<Bytes>) -> String {
     let (name, size, change): (_, _, fn(i64) -> Change) = match job.failure.map(|failure| failure.kind) {
         Some(StepKind::Evaluation) => ("evaluation batch", job.settings.eval_batch_size, Change::EvalBatch),
         Some(StepKind::Training) => ("batch", job.settings.batch_size, Change::Batch),
-        _ => return known,
+        _ => {
+            return format!(
+                "memory ran out outside any batch, so the job is only known to need at least {}",
+                at_least(job)
+            );
+        }
     };
     let Some(size) = size.filter(|size| *size > 1) else {
         return format!(

@@ -77,6 +77,8 @@ impl<'a> Scaling<'a> {
 
     pub fn classify(&self, step: &mut Step, trace: &Trace) {
         let lives = step.lives();
+        let is_cut_short = trace.last_failure().is_some()
+            && step.events.last().is_some_and(|last| last.phase != Phase::Optimizer);
         let trains = step.kind == StepKind::Training;
         let batch =
             if trains { self.settings.batch_size } else { self.settings.eval_batch_size }.unwrap_or(1).max(1);
@@ -92,9 +94,13 @@ impl<'a> Scaling<'a> {
                     life.born.is_some() || life.freed.is_some() || is_whole_tensor(trace, block)
                 }
                 Category::Retained => trains && self.renewed.contains(&block.site),
-                // What the first step leaves behind is made once, as a cache or cuBLAS's workspace is.
+                // What a step leaves behind for good is made once, as a cache or cuBLAS's workspace is.
                 Category::Activations | Category::Temporaries => {
-                    in_batch && (life.freed.is_some() || !step.is_first || self.renewed.contains(&block.site))
+                    in_batch
+                        && (life.freed.is_some()
+                            || !trains
+                            || is_cut_short
+                            || self.renewed.contains(&block.site))
                 }
                 _ => false,
             };

@@ -21,6 +21,8 @@ pub struct Failure {
     pub reached: Bytes,
     /// The rest of the step could be worked out. Otherwise the job's figures are lower bounds.
     pub completed: bool,
+    /// Other steps of its kind ran to their ends.
+    pub has_whole_steps: bool,
 }
 
 /// Replaces the job's step of that index, and adds those that the job never came to. `None` if the job got
@@ -41,8 +43,14 @@ pub fn complete(job: &mut Job, index: usize) -> Option<Failure> {
         Some(model) => resized(model.clone(), failed),
         None => with_optimizer(job, failed),
     };
-    let failure = Failure { kind: failed.kind, step: trace.row.step, reached, completed: whole.is_some() };
-    if whole.is_none() && job.stage.status == Status::Finished && steps.iter().any(|step| is_whole(&step)) {
+    let failure = Failure {
+        kind: failed.kind,
+        step: trace.row.step,
+        reached,
+        completed: whole.is_some(),
+        has_whole_steps: model.is_some(),
+    };
+    if whole.is_none() && job.stage.status == Status::Finished && failure.has_whole_steps {
         job.recorded.steps[index].events.pop();
         return None;
     }

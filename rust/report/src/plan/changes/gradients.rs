@@ -24,7 +24,9 @@ pub fn release_when_complete(job: &Job, step: &mut Step) -> Vec<Block> {
         let owner = job.module_of(step, &step.blocks[block]);
         let is_borrowed = !owner.is_empty() && owner != job.code.at(step.events[born].site).module();
         let last = last_nodes.get(owner).filter(|_| is_borrowed).map_or(born, |last| born.max(*last));
-        let complete = step.run_around(last).end;
+        // Parameters' own nodes all share one site, so a run of those is several nodes.
+        let is_a_copy = job.code.at(step.events[last].site).runs("AccumulateGrad");
+        let complete = if is_a_copy { last + 1 } else { step.run_around(last).end };
         if lives[block].freed.is_none_or(|freed| freed > complete) {
             lives[block].freed.into_iter().for_each(|freed| edits.drop(freed));
             edits.free(step, block, complete);

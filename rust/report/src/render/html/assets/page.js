@@ -35,7 +35,7 @@ const leftOut = () =>
 /** `uses` names what a section depends on besides the rank and the device. */
 const SECTIONS = [
   { id: "findings", short: "Findings", title: "Findings", draw: findingsSection },
-  { id: "plan", short: "Plan", title: "What to change", draw: planSection, of: () => summary.plan && `rank ${summary.plan.rank}, ${summary.plan.device}` },
+  { id: "plan", short: "Plan", title: "What to change", draw: planSection },
   { id: "timeline", short: "Timeline", title: "Memory over time", draw: timelineSection, of: ofDevice, uses: ["segment"] },
   { id: "ranks", short: "Ranks", title: "Ranks by step", draw: heatSection, uses: ["segment", "heat"] },
   { id: "ledger", short: "Ledger", title: "From tensors to nvidia-smi", draw: ledgerSection, of: ofDevice, uses: [] },

@@ -18,7 +18,7 @@ function planSection() {
     plan.notes.map((text) => el("p", {}, prose(text))),
     plan.options.length > 0 && [
       table("~>>~", ["Change", "Peak", `Saves, of ${size(plan.peak)}`, "Cost"], plan.options.map(row)),
-      note("Open a change for its code. Savings do not add up: ", code("lightning-memprof plan --fit SIZE"), " chooses a combination."),
+      note(`These are rank ${plan.rank}'s figures on ${plan.device}. Open a change for its code. Savings do not add up: `, code("lightning-memprof plan --fit SIZE"), " chooses a combination."),
     ],
   ];
 }
