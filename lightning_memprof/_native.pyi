@@ -6,6 +6,10 @@ from typing import Any, Literal, TypeVar
 
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._probes.frame_rules import Code
+from lightning_memprof._probes.outside.search import Moment
+from lightning_memprof._probes.outside.shares import Share
+from lightning_memprof._probes.outside.watches import Stack
+from lightning_memprof._tensors.holders.scales import Scales, Weight
 from lightning_memprof._probes.selfcheck import Obstacles
 from lightning_memprof._probes.settings import Settings
 from lightning_memprof._tensors.holders.trail import Trail
@@ -40,6 +44,9 @@ def alarm(run_folder: str, rank: int, segment: int) -> str | None:
     """A warning, if what the segment has written so far shows a leak that will exhaust memory."""
 
 def newest_objects(generation: int, most: int) -> list[Any]: ...
+def unreachable_objects(generations: Sequence[int], most: int) -> list[Any]:
+    """The garbage among the newest objects of each generation. Nothing is released."""
+
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
 
@@ -131,7 +138,9 @@ class Recorder:
     def set_segments(
         self, device: str, segments: Sequence[tuple[tuple[int, int, int], bool, bool, tuple[int, int]]] | None
     ) -> None: ...
-    def set_capacity(self, device: str, room: int, capped: bool, allocated: int | None) -> None: ...
+    def set_capacity(self, device: str, room: int, capped: bool, sizes: Sequence[int | None]) -> None:
+        """`sizes` are the allocated bytes of a device with no tap, and the model's bytes in mapped files."""
+
     def live_blocks(
         self, device: str
     ) -> list[tuple[int, int, str, str | None, int | None, str | None]] | None: ...
@@ -158,7 +167,7 @@ class Recorder:
     def read_allocator(self, device: str, sizes: Sequence[int], retries: int, ooms: int) -> int:
         """Takes allocated, reserved, peak reserved and inactive split. Returns the tap's event count."""
 
-    def set_host(self, workers: Sequence[int], worker_name: str | None, pinned: int | None) -> None: ...
+    def set_host(self, workers: Sequence[int], other_children: Sequence[int], pinned: int | None, cgroup_root: str | None) -> None: ...
     def has_seen(self, label: str) -> bool: ...
     def operator_site(self) -> tuple[int, bool]:
         """The caller's site, or in backward that of the forward operator; and whether this is backward."""
@@ -201,3 +210,27 @@ class Growth:
         objects: Sequence[tuple[int, int]],
     ) -> None:
         """Takes the trails; then addresses with CPU sizes, and counts of objects, by index of those."""
+
+class Census:
+    def __init__(self, reserved: Sequence[object]) -> None:
+        """The `reserved` objects are only weighed as roots, and never by way of another."""
+
+    def weigh(
+        self, roots: Sequence[object], scales: Scales, in_libraries: bool, least: Weight
+    ) -> tuple[list[tuple[int, int | None, Any, list[float]]], bool]:
+        """The objects that reach any figure of `least`, and whether there was time for all. Each comes after
+        its number and its parent's, and before its weight. The roots have the first numbers."""
+
+class Outside:
+    """Takes the rows on memory outside torch's tensors."""
+
+    def __init__(self, recorder: Recorder) -> None: ...
+    def known_host_bytes(self) -> int:
+        """The CPU's blocks that the tap follows, and the recorder's own tables."""
+
+    def block_bytes(self, address: int) -> int | None: ...
+    def add_footprint(self, device: str, batches: int, gained: int, others: Sequence[int | None]) -> None: ...
+    def add_shares(self, device: str, worker: int | None, moment: Moment, shares: Sequence[Share]) -> None: ...
+    def add_line(self, device: str, in_worker: bool, path: str, stacks: Sequence[Stack]) -> None: ...
+    def add_large_data(self, path: str, size: int, digest: int) -> None: ...
+    def set_nccl(self, device: str, size: int) -> None: ...

@@ -60,3 +60,4 @@ RootKind = Literal[
     "garbage",
     "exception_frame",
 ]
+Contents = Literal["objects", "native", "graph", "garbage", "unknown"]

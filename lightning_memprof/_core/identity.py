@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import platform
+import re
 import socket
 import sys
 from dataclasses import dataclass, field
@@ -25,6 +27,12 @@ def _versions() -> str:
     return ", ".join(f"{name} {version}" for name, version in versions)
 
 
+def _local_ranks() -> int | None:
+    """As torchrun or Slurm gives it. Slurm's can be a list, as "4(x2),3"."""
+    given = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE"))
+    return next((int(match[1]) for text in given if (match := re.fullmatch(r"(\d{1,6})(\(x\d+\))?", text))), None)
+
+
 @dataclass(frozen=True)
 class Identity:
     run_folder: str
@@ -37,5 +45,7 @@ class Identity:
     # Both are empty where the framework cannot say.
     training_device: str = ""
     strategy: str = ""
+    # How many ranks the node has, where that is known.
+    local_ranks: int | None = field(default_factory=_local_ranks)
     host: str = field(default_factory=socket.gethostname)
     versions: str = field(default_factory=_versions)

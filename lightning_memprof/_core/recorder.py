@@ -17,6 +17,10 @@ from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
 from lightning_memprof._probes.host import Host
 from lightning_memprof._probes.leak_search import LeakSearch
+from lightning_memprof._probes.outside import workers
+from lightning_memprof._probes.outside.rank import OutsideSearches
+from lightning_memprof._probes.outside.window import CodeRules
+from lightning_memprof._tensors import holders
 from lightning_memprof._probes.segments import Segments
 from lightning_memprof._probes.traffic import Traffic
 from lightning_memprof._tensors.owners import Tagger
@@ -64,11 +68,10 @@ class SegmentRecorder:
         obstacles = selfcheck.obstacles() if options.tap else selfcheck.TURNED_OFF
         paths, markers = frame_rules.paths(driver.libraries), frame_rules.markers(driver.libraries)
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
+        overrides = (*inherited_code_overrides(), *options.code)
         self.native = native = _native.Recorder(
             identity,
-            frame_rules.Code(
-                paths, markers, frame_rules.cells(), (*inherited_code_overrides(), *options.code)
-            ),
+            frame_rules.Code(paths, markers, frame_rules.cells(), overrides),
             obstacles,
             nvml_library,
             repeat.first_free_segment,
@@ -94,7 +97,6 @@ class SegmentRecorder:
                 is_settled=repeat.is_routine,
             )
             self.saved = SavedTensors(native)
-            self._host = Host(native)
             self._segments = Segments(
                 native, from_the_start=identity.stage in ("fit", "script") and not repeat.is_routine
             )
@@ -109,6 +111,18 @@ class SegmentRecorder:
             foreign = tuple(prefix for prefix, _ in paths)
             alarm = Alarm(native, verdict)
             self.leak_search = LeakSearch(native, driver.model, driver.roots, foreign, alarm, repeat.is_brief)
+            self._rules = rules = CodeRules(
+                paths,
+                frame_rules.own_prefixes(holders.package_of(driver.model), overrides),
+                [(marker.path, marker.function) for marker in markers if marker.kind == "starts"],
+            )
+            has_peers = identity.world_size > 1 and not repeat.is_routine
+            self.outside = OutsideSearches(
+                native, driver.model, driver.roots, rules, alarm, lists_large_data=has_peers
+            )
+            self._mailbox = workers.mailbox(os.getpid())
+            self._host = Host(native, self._mailbox, self.outside.hear_worker)
+            self._mailbox.open(rules)
             _running[self] = os.getpid()
         except Exception as error:
             native.close("unfinished", f"the recording stopped: {error}")
@@ -124,6 +138,7 @@ class SegmentRecorder:
         compiled.find_sources(self.native)
 
     def end_loop(self) -> None:
+        self.outside.finish()
         self.leak_search.end_loop()
         if self._repeat.is_brief():
             self.tagger.update()
@@ -142,6 +157,7 @@ class SegmentRecorder:
         """Called while an exception is handled. The process may not live to close the recording."""
         self.tagger.refresh()
         compiled.find_sources(self.native)
+        self.outside.close()
         self.native.flush()
         if self.leak_search.after_exception():
             self.native.sample()
@@ -152,6 +168,8 @@ class SegmentRecorder:
         try:
             _running.pop(self, None)
             try:
+                self.outside.close()
+                self._mailbox.close(self._rules)
                 self.leak_search.close()
             finally:
                 if self.traffic is not None:

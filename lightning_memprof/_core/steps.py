@@ -99,6 +99,7 @@ class StepMachine:
     def look_for_growth(self, batch: object = None) -> None:
         """As at a batch's end, without counting a step."""
         self._recorder.leak_search.end_batch(batch, self._recorder.tagger.batch_bytes)
+        self._recorder.outside.tick(ends_batch=True)
 
     def start_validation(self) -> None:
         """Validation begins between two training steps."""
@@ -108,6 +109,7 @@ class StepMachine:
     def end_validation(self) -> None:
         self.validating = False
         self._recorder.leak_search.end_epoch(validation=True)
+        self._recorder.outside.tick(ends_batch=False)
         if self.finished:
             self._move(_Position(self.finished - 1), "between")
         else:
@@ -116,6 +118,7 @@ class StepMachine:
     def end_epoch(self) -> None:
         self.rest()
         self._recorder.leak_search.end_epoch(validation=False)
+        self._recorder.outside.tick(ends_batch=False)
 
     def end_loop(self) -> None:
         """To be called while the model is still on its device."""

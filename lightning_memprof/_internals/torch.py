@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
+from contextlib import suppress
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning_memprof._internals import containers
@@ -12,7 +14,6 @@ from lightning_memprof._internals.library import Library, Marker
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
-    from types import CodeType
 
     import torch
 
@@ -88,11 +89,26 @@ def hear_of_new_optimizers(hear: Callable[[], None]) -> Callable[[], None]:
     return undo
 
 
-def worker_process_name() -> str | None:
-    """What torch calls a data loader's worker, from version 2.5."""
-    import torch.multiprocessing
+def fetcher_classes() -> list[type]:
+    """Their `fetch` makes one batch. torchdata's loaders use them too."""
+    from torch.utils.data._utils import fetch
 
-    return "pt_data_worker" if hasattr(torch.multiprocessing, "_set_thread_name") else None
+    return [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
+
+
+def nccl_bytes() -> int | None:
+    """What NCCL says that its communicators hold. It can from version 2.29.7, through a recent torch."""
+    import torch
+
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    sizes = {}
+    for group in list(getattr(world, "pg_map", ())):
+        with suppress(RuntimeError, AttributeError, LookupError):
+            backend = group._get_backend(torch.device("cuda"))
+            # Asking a backend that has no communicator yet must not make one, which is a collective.
+            if type(backend).__name__ == "ProcessGroupNCCL" and backend._is_initialized():
+                sizes[group.group_name] = backend.memory_stats()["total"]
+    return sum(sizes.values()) or None
 
 
 def default_store() -> Any:
@@ -158,6 +174,25 @@ def skip_in_compiler(code: CodeType) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
 
 
+def skip_all_in_compiler(*owners: object) -> None:
+    """For a tracer's classes and functions. Between a compiled function's graphs, torch.compile takes every
+    new frame for the job's."""
+    for owner in owners:
+        if isinstance(owner, CodeType):
+            skip_in_compiler(owner)
+            skip_all_in_compiler(*owner.co_consts)
+        elif isinstance(owner, FunctionType):
+            skip_all_in_compiler(owner.__code__)
+        elif isinstance(owner, type):
+            skip_all_in_compiler(*vars(owner).values())
+
+
+def compilations() -> int:
+    """Rises whenever torch.compile compiles a function."""
+    counts = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COMPILE_COUNTER", {})
+    return sum(list(counts.values()))
+
+
 def compiler_switch() -> Callable[[Any], Any]:
     """It sets what compiles this thread's new frames, or None for nothing, and returns what did."""
     import torch
@@ -189,6 +224,11 @@ def graph_of(tensor: torch.Tensor) -> Any:
     import torch
 
     return vars(torch._C.TensorBase)["grad_fn"].__get__(tensor)
+
+
+def node_number(node: Any) -> int | None:
+    """Nodes are numbered as they are made. The one that stands for a parameter has no number."""
+    return None if type(node).__name__ == "AccumulateGrad" else int(node._sequence_nr())
 
 
 def gradient_of(leaf: torch.Tensor) -> torch.Tensor | None:

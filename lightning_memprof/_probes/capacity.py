@@ -10,18 +10,43 @@ import torch
 
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._internals import containers
+from lightning_memprof._tensors import storages
+from lightning_memprof._tensors.holders import pages
+from lightning_memprof._tensors.owners import Model
+
+_TABLES = (torch_internals.own_parameters, torch_internals.own_buffers)
 
 
-def record(recorder: _native.Recorder) -> None:
-    with suppress(OSError, LookupError):
-        recorder.set_capacity("cpu", *_of_host(), None)
+def record(recorder: _native.Recorder, model: Model) -> None:
+    record_host(recorder, model)
     # A GPU that has failed raises, and a pluggable allocator has no statistics.
     with suppress(RuntimeError, LookupError):
         # Only the current GPU: these calls would switch to another, or give it a context.
         if torch.cuda.is_initialized() and torch_internals.has_cuda_context(
             index := torch.cuda.current_device()
         ):
-            recorder.set_capacity(f"cuda:{index}", *_of_gpu(index))
+            room, capped, allocated = _of_gpu(index)
+            recorder.set_capacity(f"cuda:{index}", room, capped, (allocated, None))
+
+
+def record_host(recorder: _native.Recorder, model: Model) -> None:
+    with suppress(OSError, LookupError):
+        recorder.set_capacity("cpu", *_of_host(), (None, _mapped_bytes(recorder, model)))
+
+
+def _mapped_bytes(recorder: _native.Recorder, model: Model) -> int:
+    """What the model has in mapped files, as after `torch.load(mmap=True)`. Each step needs all of it."""
+    with torch_internals.without_torch_function(), suppress(RuntimeError):
+        tables = (read(module) for module in model.modules() for read in _TABLES)
+        tensors = (each for table in tables for _, each in containers.items(table) if each is not None)
+        parts = {storages.address(part): part for each in tensors if each.is_cpu for part in storages.dense_parts(each)}
+        addresses = [address for address in parts if address]
+        # The tap knows all that are in ordinary memory.
+        unknown = [addresses[index] for index in recorder.untagged("parameters", addresses)[1]]
+        sizes = {address: storages.on_the_cpu(parts[address])[0] or 0 for address in unknown}
+        return pages.unchanged_file_bytes(sizes) if sizes else 0
+    return 0
 
 
 def _of_host() -> tuple[int, bool]:

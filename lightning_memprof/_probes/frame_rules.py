@@ -77,6 +77,12 @@ def markers(libraries: Sequence[Library]) -> list[Marker]:
     ]
 
 
+def own_prefixes(package: str, overrides: Sequence[tuple[str, bool]]) -> tuple[str, ...]:
+    """Those of the model's package, and of what the user calls their own code."""
+    names = [package, *(text for text, own in overrides if own)]
+    return tuple(each for name in names for each in ([name] if Path(name).is_absolute() else _folders(name)))
+
+
 def source_in_no_file() -> dict[str, list[str]]:
     """Its lines, by its stand-in for a file's name. `linecache` has it with no time of change."""
     entries = ((name, entry) for name, entry in linecache.cache.copy().items() if isinstance(name, str))

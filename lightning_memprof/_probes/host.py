@@ -1,49 +1,73 @@
-"""Tells the host sampler what only Python knows: the loader's workers, and torch's pinned memory."""
+"""Tells the host sampler what only Python knows: the loaders' workers, and torch's pinned memory."""
 
 from __future__ import annotations
 
+import os
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
 from lightning_memprof import _native
 from lightning_memprof._internals import python as python_internals
-from lightning_memprof._internals import torch as torch_internals
 
+if TYPE_CHECKING:
+    from lightning_memprof._probes.outside.workers import Mailbox
+
+CGROUP_ROOT_VARIABLE = "LIGHTNING_MEMPROF_CGROUP_ROOT"
 _UPDATE_EVERY_S = 0.5
 _EARLY_SAMPLES = 48
+# A new child that has not said within so many steps that it is a worker is only asked now and then.
+_STEPS_TO_REPORT = 32
+# Each epoch may bring new workers. Once this many have searched themselves, the later ones do not.
+_MAX_WORKER_SEARCHES = 4
 
 
 class Host:
-    def __init__(self, recorder: _native.Recorder) -> None:
+    def __init__(self, recorder: _native.Recorder, mailbox: Mailbox, hear_worker: Callable[..., None]) -> None:
         self._recorder = recorder
-        self._workers: list[int] = []
+        self._mailbox = mailbox
+        self._hear_worker = hear_worker
+        self._children: list[int] = []
+        self._searchers: set[int] = set()
         self._next_update = 0.0
-        self._steps_with_workers = 0
+        self._steps_with_children = 0
         self._next_sample = 0
         self._early_samples = _EARLY_SAMPLES
+        self._cgroup_root = os.environ.get(CGROUP_ROOT_VARIABLE) or None
+        recorder.set_host([], [], None, self._cgroup_root)
 
     def update_if_due(self) -> None:
         """Called at each step's end."""
-        workers = python_internals.daemon_children()
-        if workers != self._workers:
-            self._steps_with_workers = self._next_sample = 0
-        if workers != self._workers or time.monotonic() >= self._next_update:
+        children = python_internals.children()
+        if children != self._children:
+            self._steps_with_children = self._next_sample = 0
+        is_awaited = self._steps_with_children < _STEPS_TO_REPORT and not self._mailbox.workers.issuperset(children)
+        if children != self._children or is_awaited or time.monotonic() >= self._next_update:
             self.update()
         # Workers grow fastest in their first steps, and can be gone before the next regular sample.
-        if workers and self._steps_with_workers >= self._next_sample and self._early_samples > 0:
-            self._next_sample = max(self._steps_with_workers + 1, self._steps_with_workers * 4 // 3)
+        if children and self._steps_with_children >= self._next_sample and self._early_samples > 0:
+            self._next_sample = max(self._steps_with_children + 1, self._steps_with_children * 4 // 3)
             self._early_samples -= 1
             self._recorder.sample_host_soon()
-        self._steps_with_workers += 1
+        self._steps_with_children += 1
 
     def update(self) -> None:
         self._next_update = time.monotonic() + _UPDATE_EVERY_S
-        self._workers = python_internals.daemon_children()
-        self._recorder.set_host(self._workers, torch_internals.worker_process_name(), _pinned_bytes())
+        self._children, workers = python_internals.children(), self._mailbox.workers
+        for pid, word, *arguments in self._mailbox.take():
+            workers.add(pid)
+            self._hear_worker(pid, word, *arguments)
+            self._searchers.update([pid] * (word == "shares"))
+        if len(self._searchers) >= _MAX_WORKER_SEARCHES:
+            self._mailbox.rules = None
+        workers.intersection_update(self._children)
+        others = [pid for pid in self._children if pid not in workers]
+        self._recorder.set_host(sorted(workers), others, pinned_bytes(), self._cgroup_root)
 
 
-def _pinned_bytes() -> int | None:
+def pinned_bytes() -> int | None:
     if not torch.cuda.is_initialized():
         return 0
     if not hasattr(torch.cuda, "host_memory_stats_as_nested_dict"):

@@ -98,7 +98,7 @@ class LeakSearch:
         if wanted or self._walk_is_due or self._received_grew or never_walked:
             self._walk()
         else:
-            capacity.record(self._recorder)
+            capacity.record(self._recorder, self._model)
 
     def after_exception(self) -> bool:
         """Walks if memory has run out since the last walk, or a walk is overdue. Returns whether it did."""
@@ -112,7 +112,7 @@ class LeakSearch:
     def _walk(self, batch: object = None) -> None:
         started = time.monotonic()
         try:
-            capacity.record(self._recorder)
+            capacity.record(self._recorder, self._model)
             obstacle = holders.record(self._growth, self._model, self._roots(), batch, self._foreign)
         except MemoryError:
             obstacle = "the process had no memory left for the search"

@@ -19,7 +19,8 @@ import torch
 
 from lightning_memprof import _faults, _native
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof.memlab import _targets, _tracing
+from lightning_memprof.memlab import _targets
+from lightning_memprof._probes import line_tracer
 
 
 @dataclass(eq=False)
@@ -64,7 +65,7 @@ _set_compiler = torch_internals.compiler_switch()
 class Meter:
     def __init__(self) -> None:
         self._profiles: list[Profile] = []
-        self._tracer: _tracing.Tracer | None = None
+        self._tracer: line_tracer.Tracer | None = None
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -122,7 +123,7 @@ class Meter:
     def _update(self) -> None:
         codes = [function.code for profile in self._profiles for function in profile.functions.values()]
         if codes:
-            self._tracer = self._tracer or _tracing.tracer(self)
+            self._tracer = self._tracer or line_tracer.tracer(self)
             self._tracer.follow([*codes, *_targets.EMPTIES_THE_CACHE.values()])
         elif self._tracer is not None:
             self._tracer.close()
@@ -184,20 +185,7 @@ class Meter:
                 function.calls += 1
 
 
-def _codes_in(*owners: object) -> Iterator[CodeType]:
-    for owner in owners:
-        if isinstance(owner, CodeType):
-            yield owner
-            yield from _codes_in(*owner.co_consts)
-        elif isinstance(owner, FunctionType):
-            yield from _codes_in(owner.__code__)
-        elif isinstance(owner, type):
-            yield from _codes_in(*vars(owner).values())
-
-
-# Between a compiled function's graphs, torch.compile takes every new frame for the job's, even a tracer's.
-for _code in _codes_in(Meter, *_tracing.CALLED_BY_PYTHON):
-    torch_internals.skip_in_compiler(_code)
+torch_internals.skip_all_in_compiler(Meter, *line_tracer.CALLED_BY_PYTHON)
 
 METER = Meter()
 # A tracer that is still on while Python shuts down finds its modules gone.

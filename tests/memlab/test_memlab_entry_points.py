@@ -13,7 +13,7 @@ from product import MIB, SCENARIOS, run
 from traitlets.config import Config
 
 from lightning_memprof import memlab
-from lightning_memprof.memlab import _tracing
+from lightning_memprof._probes import line_tracer
 from lightning_memprof.memlab.utils import readable_size
 
 NET = re.compile(r"(\S+) +\d+ +return torch")
@@ -21,7 +21,7 @@ NET = re.compile(r"(\S+) +\d+ +return torch")
 
 @pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"])
 def test_the_tracer_sees_each_line_and_leaves_other_tracers_theirs(version):
-    command = [find(version), SCENARIOS / "line_tracing.py", _tracing.__file__]
+    command = [find(version), SCENARIOS / "line_tracing.py", line_tracer.__file__]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.stderr, done.stdout) == ("", "ok\n")
 

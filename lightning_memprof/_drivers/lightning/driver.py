@@ -80,6 +80,7 @@ class LightningDriver:
             framework="lightning",
             training_device=str(trainer.strategy.root_device),
             strategy=type(trainer.strategy).__name__,
+            local_ranks=trainer.num_devices,
         )
         earlier = None if self._script is None else self._script.segment()
         segment = Segment(identity, self, options, spool, earlier=earlier, detailed=detailed)

@@ -13,14 +13,14 @@ from lightning_memprof import _native
 from lightning_memprof._internals import python as python_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import heap, storages
-from lightning_memprof._tensors.holders import cycles, scopes
+from lightning_memprof._tensors.holders import census, cycles, scopes
 from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.trail import Root, Trail
 from lightning_memprof._tensors.holders.walk import Walk
 from lightning_memprof._tensors.module_tree import ModuleTree
 from lightning_memprof._tensors.owners import Model
 
-__all__ = ["Root", "record"]
+__all__ = ["Root", "package_of", "record"]
 
 # With what follows it, the job then pauses for under half a second.
 _SEARCH_S = 0.35
@@ -46,15 +46,8 @@ def record(
 
     If some growth is left with no holder, and the search was not complete, returns why not.
     """
-    # The walk's own objects would set off a collection, which hides a cycle.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch_internals.without_torch_function():
-            return _record(growth, model, roots, batch, foreign)
-    finally:
-        if collecting:
-            gc.enable()
+    with census.undisturbed():
+        return _record(growth, model, roots, batch, foreign)
 
 
 def _record(
@@ -65,8 +58,7 @@ def _record(
     walk.visit_parameters(model)
     for root in roots:
         walk.visit([root], for_roots.share(_SHARE))
-    package = python_internals.package_of(type(model.root)) if isinstance(model, ModuleTree) else "__main__"
-    for variables, share in zip(scopes.variables(package, foreign), (_RUNNING_SHARE, 1), strict=True):
+    for variables, share in zip(scopes.variables(package_of(model), foreign), (_RUNNING_SHARE, 1), strict=True):
         named = [Root(name, value, "variable") for name, value in variables]
         walk.visit(named, for_roots.share(share), variables=True)
     walk.follow_graphs(deadline.share(_SHARE))
@@ -80,6 +72,11 @@ def _record(
     found = [(address, size, trail) for address, (size, trail) in walk.storages.items()]
     growth.add_walk(walk.described(), found, graph, walk.objects)
     return obstacle
+
+
+def package_of(model: Model) -> str:
+    """The package whose code is the job's own, even if it is installed."""
+    return python_internals.package_of(type(model.root)) if isinstance(model, ModuleTree) else "__main__"
 
 
 def _is_unexplained(growth: _native.Growth, walk: Walk) -> bool:

@@ -7,7 +7,7 @@ import functools
 import gc
 import inspect
 import sys
-from collections import OrderedDict, UserDict, UserList
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, pairwise
@@ -28,7 +28,7 @@ SHORT = 16
 # Of a longer container, this many items are taken from each end.
 _ENDS = 1024
 # A cache can only be read whole, which takes too long for one with more entries than this.
-_MAX_CACHE_ENTRIES = 200_000
+MAX_CACHE_ENTRIES = 200_000
 _ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)))
 _EMPTIABLE = frozenset(map(id, (dict, OrderedDict, list, tuple, set)))
 
@@ -59,7 +59,30 @@ def links(value: Any) -> Links:
         )
     if issubclass(kind, ModuleType):
         return ()
+    if issubclass(kind, array_class()):
+        # What `tensor.numpy()` gives keeps the tensor.
+        return [("", array_member(value, "base"))]
     return chain(_of_runtime(value), _named(storages.attributes(value)))
+
+
+def max_length(value: Any) -> int | None:
+    """The length at which a queue or a cache begins to drop old items."""
+    most: int | None = None
+    if issubclass(type(value), deque):
+        most = vars(deque)["maxlen"].__get__(value)
+    elif type(value) is CACHE:
+        most = value.cache_info().maxsize
+    return most
+
+
+def array_class() -> type | tuple[()]:
+    """NumPy's array, or nothing if it has not been imported."""
+    return getattr(sys.modules.get("numpy"), "ndarray", ())
+
+
+def array_member(array: Any, name: str) -> Any:
+    """Past any property of a subclass."""
+    return vars(array_class())[name].__get__(array)
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
@@ -134,7 +157,7 @@ def _of_runtime(value: Any) -> Links:
         return [(".__self__", value.__self__)]
     if kind is functools.partial:
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
-    if kind is CACHE and value.cache_info().currsize <= _MAX_CACHE_ENTRIES:
+    if kind is CACHE and value.cache_info().currsize <= MAX_CACHE_ENTRIES:
         return [(f".<cache>{ANY}", item) for item in gc.get_referents(value)[: 2 * _ENDS]]
     if kind is GeneratorType:
         return [("", value.gi_frame)]

@@ -240,10 +240,9 @@ def _is_ours(value: Any) -> bool:
 
 
 def _has_a_bound(value: Any) -> bool:
-    if issubclass(type(value), deque):
-        most = vars(deque)["maxlen"].__get__(value)
-        return most is not None and all(_fit(most, item) for item in containers.last_elements(value, 1))
-    return type(value) is links.CACHE and value.cache_info().maxsize is not None
+    if (most := links.max_length(value)) is None:
+        return False
+    return type(value) is links.CACHE or all(_fit(most, item) for item in containers.last_elements(value, 1))
 
 
 def _fit(count: int, item: Any) -> bool:

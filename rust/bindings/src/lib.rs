@@ -3,9 +3,11 @@
 //! Arguments are converted before the recorder's lock is taken, since converting can run Python,
 //! which can free a tensor, whose hook takes that lock.
 
+mod census;
 mod leak_search;
 mod memlab;
 mod objects;
+mod outside;
 mod owners;
 mod recorder;
 mod report;
@@ -107,9 +109,13 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use super::census::Census;
+    #[pymodule_export]
+    use super::outside::Outside;
+    #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
     #[pymodule_export]
-    use super::objects::{instances_of, newest_objects};
+    use super::objects::{instances_of, newest_objects, unreachable_objects};
     #[pymodule_export]
     use super::owners::{Owner, OwnerList};
     #[pymodule_export]

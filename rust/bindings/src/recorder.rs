@@ -43,6 +43,7 @@ struct Identity {
     strategy: String,
     versions: String,
     framework: String,
+    local_ranks: Option<i32>,
 }
 
 /// `Code` in `lightning_memprof/_probes/frame_rules.py`.
@@ -134,6 +135,7 @@ impl Recorder {
                 strategy: identity.strategy,
                 versions: identity.versions,
                 framework: Some(parse(&identity.framework)?),
+                local_ranks: identity.local_ranks,
             },
         };
         py.detach(|| memprof_recorder::Recorder::start(config)).map(Self).map_err(runtime_error)
@@ -215,9 +217,9 @@ impl Recorder {
         self.with(|engine| engine.devices().set_segments(device, segments))
     }
 
-    fn set_capacity(&self, device: &str, room: i64, capped: bool, allocated: Option<i64>) -> PyResult<()> {
-        let device = parse(device)?;
-        self.with(|engine| engine.devices().set_capacity(device, Bytes(room), capped, allocated.map(Bytes)))
+    fn set_capacity(&self, device: &str, room: i64, capped: bool, sizes: [Option<i64>; 2]) -> PyResult<()> {
+        let (device, [allocated, mapped]) = (parse(device)?, sizes.map(|size| size.map(Bytes)));
+        self.with(|engine| engine.devices().set_capacity(device, Bytes(room), capped, allocated, mapped))
     }
 
     fn live_blocks(&self, device: &str) -> PyResult<Option<Vec<DescribedBlock>>> {
@@ -299,10 +301,15 @@ impl Recorder {
         self.with(|engine| engine.devices().read_allocator(device, stats))
     }
 
-    fn set_host(&self, workers: Vec<i32>, worker_name: Option<String>, pinned: Option<i64>) -> PyResult<()> {
-        self.0
-            .set_host_facts(HostFacts { workers, worker_name, pinned: pinned.map(Bytes) })
-            .map_err(runtime_error)
+    fn set_host(
+        &self,
+        workers: Vec<i32>,
+        other_children: Vec<i32>,
+        pinned: Option<i64>,
+        cgroup_root: Option<PathBuf>,
+    ) -> PyResult<()> {
+        let facts = HostFacts { workers, other_children, cgroup_root, pinned: pinned.map(Bytes) };
+        self.0.set_host_facts(facts).map_err(runtime_error)
     }
 
     fn has_seen(&self, label: &str) -> PyResult<bool> {

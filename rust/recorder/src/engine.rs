@@ -183,8 +183,8 @@ impl Engine {
         }
     }
 
-    /// Queues the rows of a sampler's thread.
-    pub(crate) fn add_samples(&mut self, add: impl FnOnce(&mut Rows)) {
+    /// Queues the rows of a sampler or a probe.
+    pub fn add_samples(&mut self, add: impl FnOnce(&mut Rows)) {
         add(&mut self.rows);
         self.dropped_rows += self.rows.drop_excess(MAX_QUEUED_ROWS);
     }

@@ -171,6 +171,9 @@ pub struct CapacityRow {
     pub room_bytes: Bytes,
     /// A limit on this process, and not the device's size, sets the room.
     pub capped: bool,
+    /// The model's tensors that lie in mapped files. The kernel counts their pages as free to take back, so
+    /// they are still to be taken off the room.
+    pub mapped_bytes: Option<Bytes>,
 }
 
 impl Table for CapacityRow {

@@ -21,6 +21,11 @@ pub struct HostSampleRow {
     /// Of the tightest cgroup around the process, page cache included. Null where none has a limit.
     pub cgroup_used_bytes: Option<Bytes>,
     pub cgroup_limit_bytes: Option<Bytes>,
+    /// What all of that cgroup's processes hold, without the page cache, which the kernel can take back.
+    pub cgroup_held_bytes: Option<Bytes>,
+    /// The machine's memory, and how much of it the kernel could still give out.
+    pub machine_bytes: Option<Bytes>,
+    pub available_bytes: Option<Bytes>,
 }
 
 impl Table for HostSampleRow {
@@ -34,6 +39,9 @@ impl Table for HostSampleRow {
         let (pinned, descriptors) = (batch.nullable("pinned_bytes")?, batch.nullable("descriptor_limit")?);
         let shm = (batch.nullable("shm_used_bytes")?, batch.nullable("shm_limit_bytes")?);
         let cgroup = (batch.nullable("cgroup_used_bytes")?, batch.nullable("cgroup_limit_bytes")?);
+        // Older recordings lack these.
+        let [held, machine, available] =
+            ["cgroup_held_bytes", "machine_bytes", "available_bytes"].map(|name| batch.nullable(name));
         let mut list = Vec::new();
         for row in batch.rows() {
             list.clear();
@@ -49,6 +57,9 @@ impl Table for HostSampleRow {
                 shm_limit_bytes: shm.1.bytes(row),
                 cgroup_used_bytes: cgroup.0.bytes(row),
                 cgroup_limit_bytes: cgroup.1.bytes(row),
+                cgroup_held_bytes: held.and_then(|column| column.bytes(row)),
+                machine_bytes: machine.and_then(|column| column.bytes(row)),
+                available_bytes: available.and_then(|column| column.bytes(row)),
             };
             visit(&sample);
             list = sample.workers;

@@ -23,6 +23,8 @@ pub struct SegmentRow {
     pub versions: String,
     /// Null in recordings that predate the column.
     pub framework: Option<Framework>,
+    /// How many ranks the node has. Null where that is unknown.
+    pub local_ranks: Option<i32>,
 }
 
 impl Table for SegmentRow {

@@ -9,6 +9,7 @@ mod identity;
 mod memory;
 mod movement;
 mod nvml;
+mod outside;
 mod traces;
 
 use arrow_schema::FieldRef;
@@ -19,6 +20,7 @@ pub use identity::*;
 pub use memory::*;
 pub use movement::*;
 pub use nvml::*;
+pub use outside::*;
 pub use traces::*;
 
 use crate::table::Thinning;
@@ -81,6 +83,11 @@ tables! {
     gpus: GpuRow,
     gpu_samples: GpuSampleRow,
     host_samples: HostSampleRow,
+    footprints: FootprintRow,
+    outside_holders: OutsideHolderRow,
+    outside_lines: OutsideLineRow,
+    large_data: LargeDataRow,
+    nccl: NcclRow,
     transfers: TransferRow,
     traffic: TrafficRow,
     growth: GrowthRow,

@@ -64,6 +64,16 @@ impl<'a> Devices<'a> {
         (untagged, unknown)
     }
 
+    /// The size of the block at `address`, if there is one.
+    pub fn block_bytes(&mut self, address: usize) -> Option<Bytes> {
+        self.tapped().find_map(|tapped| Some(tapped.block(address)?.1))
+    }
+
+    /// What the device's blocks total, if it has the tap.
+    pub fn total(&mut self, device: Device) -> Option<Bytes> {
+        self.meters.tapped(device).map(|tapped| tapped.total())
+    }
+
     /// Returns whether there is a block at `address`.
     pub fn tag(&mut self, address: usize, owner: &Tag) -> bool {
         self.tapped().any(|tapped| tapped.tag(address, owner))
@@ -111,9 +121,10 @@ impl<'a> Devices<'a> {
         room_bytes: Bytes,
         capped: bool,
         allocated: Option<Bytes>,
+        mapped_bytes: Option<Bytes>,
     ) {
         if let Some(allocated_bytes) = allocated.or(self.meters.tapped(device).map(|tapped| tapped.total())) {
-            self.rows.capacity.push(CapacityRow { device, allocated_bytes, room_bytes, capped });
+            self.rows.capacity.push(CapacityRow { device, allocated_bytes, room_bytes, capped, mapped_bytes });
         }
     }
 

@@ -176,6 +176,17 @@ impl Sites {
         self.add(Caller { stack, origin: None }, Phase::Setup, Purpose::BeforeRecording, &booking)
     }
 
+    /// A site for a stack that is known by its names, outermost first. `None` if it has no line.
+    pub fn described(&mut self, frames: &[compiled::SourceFrame], phase: Phase) -> Option<SiteId> {
+        let mut stack = None;
+        for (file, line, function) in frames {
+            stack = Some(self.stacks.described(stack, file, function, *line)?);
+        }
+        let booking = self.booking(stack);
+        self.request_source(Some(booking.line_frame()?));
+        Some(self.add(Caller { stack, origin: None }, phase, Purpose::BeforeRecording, &booking).id)
+    }
+
     /// The stack of the calling thread.
     #[inline]
     fn capture_stack(&mut self, phase: Phase) -> Option<NodeId> {

@@ -42,6 +42,11 @@ static WAITING_THREADS: AtomicUsize = AtomicUsize::new(0);
 /// `ROOM` bytes that are only held in order to be given back. Null once they have been.
 static BALLAST: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 
+/// What the extension's own tables take.
+pub fn table_bytes() -> usize {
+    LARGE_BYTES.load(Relaxed)
+}
+
 /// A table that doubles needs twice its size while the old one still exists.
 fn need() -> usize {
     FLOOR + 2 * LARGE_BYTES.load(Relaxed)

@@ -5,20 +5,26 @@ use std::path::Path;
 use memprof_format::Bytes;
 use memprof_format::tables::{HostSampleRow, ProcessMemory};
 use procfs::process::{LimitValue, Process};
+use procfs::{Current, Meminfo};
 
 use super::{HostFacts, cgroup};
+
+/// The name that torch gives a worker's process, from version 2.5.
+const TORCHS_WORKER: &str = "pt_data_worker";
 
 pub fn read(facts: &HostFacts) -> HostSampleRow {
     let Ok(process) = Process::myself() else { return HostSampleRow::default() };
     let is_worker = |worker: &Process| {
         // A worker that has exited but not been reaped has no memory left.
-        let named = |name: &String| facts.worker_name.as_ref().is_none_or(|wanted| wanted == name);
+        let named = |name: &String| facts.workers.contains(&worker.pid) || name == TORCHS_WORKER;
         worker.stat().is_ok_and(|stat| stat.state != 'Z' && named(&stat.comm))
     };
-    let workers = facts.workers.iter().filter_map(|pid| Process::new(*pid).ok()).filter(is_worker);
+    let children = facts.workers.iter().chain(&facts.other_children);
+    let workers = children.filter_map(|pid| Process::new(*pid).ok()).filter(is_worker);
     let shm = rustix::fs::statvfs("/dev/shm").ok();
     let groups = process.cgroups().map(|groups| groups.0).unwrap_or_default();
-    let cgroup = cgroup::tightest(Path::new("/sys/fs/cgroup"), &groups);
+    let cgroup = cgroup::tightest(facts.cgroup_root.as_deref().unwrap_or(Path::new("/sys/fs/cgroup")), &groups);
+    let machine = Meminfo::current().ok();
     HostSampleRow {
         workers: workers.map(|worker| memory(&worker)).collect(),
         descriptor_limit: process.limits().ok().and_then(|limits| match limits.max_open_files.soft_limit {
@@ -29,8 +35,11 @@ pub fn read(facts: &HostFacts) -> HostSampleRow {
             .as_ref()
             .map(|shm| (shm.f_blocks.saturating_sub(shm.f_bfree) * shm.f_frsize).into()),
         shm_limit_bytes: shm.map(|shm| shm.f_blocks.saturating_mul(shm.f_frsize).into()),
-        cgroup_used_bytes: cgroup.and_then(|(_, used)| used),
-        cgroup_limit_bytes: cgroup.map(|(limit, _)| limit),
+        cgroup_used_bytes: cgroup.as_ref().and_then(|group| group.used),
+        cgroup_held_bytes: cgroup.as_ref().and_then(|group| group.held),
+        cgroup_limit_bytes: cgroup.map(|group| group.limit),
+        machine_bytes: machine.as_ref().map(|machine| machine.mem_total.into()),
+        available_bytes: machine.and_then(|machine| machine.mem_available).map(Bytes::from),
         process: memory(&process),
         ..HostSampleRow::default()
     }

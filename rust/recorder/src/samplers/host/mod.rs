@@ -5,6 +5,7 @@ mod cgroup;
 #[cfg(target_os = "linux")]
 mod linux;
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use memprof_format::Bytes;
@@ -20,9 +21,12 @@ const PAUSE_FACTOR: u32 = 100;
 /// What only Python knows.
 #[derive(Clone, Debug, Default)]
 pub struct HostFacts {
+    /// The children that have said that they are a loader's workers.
     pub workers: Vec<i32>,
-    /// The name that torch gives a worker, in the versions that do. It weeds out other children.
-    pub worker_name: Option<String>,
+    /// These count too if they have torch's name for a worker, as those from before the recording do.
+    pub other_children: Vec<i32>,
+    /// Where cgroups are mounted, if not in the usual place.
+    pub cgroup_root: Option<PathBuf>,
     pub pinned: Option<Bytes>,
 }
 

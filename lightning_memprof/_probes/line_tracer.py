@@ -33,6 +33,9 @@ class Tracer(Protocol):
     def follow(self, codes: list[CodeType]) -> None:
         """Reports on these from now on, and on no others."""
 
+    def follow_all(self, wanted: Callable[[CodeType], bool], running: list[FrameType]) -> None:
+        """Reports on all code that is `wanted` until it is closed, and on the rest of the `running` calls."""
+
     def join(self) -> None:
         """Makes sure that the calling thread is traced."""
 
@@ -51,13 +54,22 @@ def tracer(listener: Listener) -> Tracer:
     return _Chain(listener)
 
 
+def is_taken() -> bool:
+    """Whether a new tracer would displace another of this module's on the calling thread."""
+    link = _installed_link()
+    return link is not None and not link.chain.closed
+
+
 class _Monitor:
     def __init__(self, listener: Listener, monitoring: Any, tool: int) -> None:
         self._monitoring, self._tool = monitoring, tool
         # By identity, since code objects with equal contents are equal.
         self._codes: dict[int, CodeType] = {}
+        self._wanted: Callable[[CodeType], bool] | None = None
 
         def start(code: CodeType, *_: object) -> None:
+            if self._wanted is not None and id(code) not in self._codes and self._wanted(code):
+                self._add(code)
             if id(code) in self._codes:
                 listener.start(sys._getframe(1))
 
@@ -91,7 +103,17 @@ class _Monitor:
         for key in before.keys() - self._codes.keys():
             self._monitoring.set_local_events(self._tool, before[key], 0)
         for key in self._codes.keys() - before.keys():
-            self._monitoring.set_local_events(self._tool, self._codes[key], self._local_events)
+            self._add(self._codes[key])
+
+    def follow_all(self, wanted: Callable[[CodeType], bool], running: list[FrameType]) -> None:
+        self._wanted = wanted
+        self.follow([frame.f_code for frame in running])
+        events, everywhere = self._monitoring.events, self._monitoring.get_events(self._tool)
+        self._monitoring.set_events(self._tool, everywhere | events.PY_START | events.PY_RESUME)
+
+    def _add(self, code: CodeType) -> None:
+        self._codes[id(code)] = code
+        self._monitoring.set_local_events(self._tool, code, self._local_events)
 
     def join(self) -> None:
         """Every thread is traced already."""
@@ -100,6 +122,7 @@ class _Monitor:
         return False
 
     def close(self) -> None:
+        self._wanted = None
         self.follow([])
         self._monitoring.set_events(self._tool, 0)
         for event in self._callbacks:
@@ -111,11 +134,17 @@ class _Chain:
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self.codes: dict[int, CodeType] = {}
+        self.wanted: Callable[[CodeType], bool] | None = None
         self.closed = False
         self._thread = threading.local()
 
     def follow(self, codes: list[CodeType]) -> None:
         self.codes = {id(code): code for code in codes}
+
+    def follow_all(self, wanted: Callable[[CodeType], bool], running: list[FrameType]) -> None:
+        self.wanted = wanted
+        for frame in running:
+            frame.f_trace = _FrameTracer(self, frame, frame.f_trace)
 
     def join(self) -> None:
         self._thread.joined = True
@@ -128,9 +157,15 @@ class _Chain:
 
     def close(self) -> None:
         """Another thread's link takes itself out at that thread's next call."""
-        self.closed, self.codes = True, {}
+        follows_all = self.wanted is not None
+        self.closed, self.codes, self.wanted = True, {}, None
         if (link := _installed_link()) is not None and link.chain is self:
             sys.settrace(link.behind)
+        frame = sys._getframe().f_back if follows_all else None
+        while frame is not None:
+            if type(ours := frame.f_trace) is _FrameTracer and ours.chain is self:
+                frame.f_trace, frame.f_trace_lines = ours.behind, ours.passes_lines
+            frame = frame.f_back
 
 
 def _installed_link() -> _Link | None:
@@ -148,7 +183,7 @@ class _Link:
         chain = self.chain
         if chain.closed and _installed_link() is self:
             sys.settrace(self.behind)
-        if id(frame.f_code) not in chain.codes:
+        if id(frame.f_code) not in chain.codes and not (chain.wanted and chain.wanted(frame.f_code)):
             return None if self.behind is None else _pass_on(self.behind, frame, event, argument)
         # A generator comes back with the tracer that it paused with.
         if type(ours := frame.f_trace) is _FrameTracer:

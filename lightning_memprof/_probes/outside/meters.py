@@ -1,0 +1,163 @@
+"""Measures the memory that is in none of torch's tensors, as its change since a first reading."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+
+from lightning_memprof._internals import torch as torch_internals
+
+_STATUS = re.compile(rb"^(VmRSS|RssAnon|RssShmem|VmData|VmSwap):\s+(\d+)", re.MULTILINE)
+
+
+class Footprint(NamedTuple):
+    """`FootprintRow` in rust/format/src/tables/outside.rs says what each means."""
+
+    gained: int = 0
+    freed: int | None = None
+    mapped: int | None = None
+
+
+class Meter(Protocol):
+    @property
+    def device(self) -> str: ...
+
+    def read(self, *, excused: bool = False) -> Footprint:
+        """If `excused`, what has changed since the last reading is left out, now and later."""
+
+    def glance(self) -> int:
+        """A rougher figure on a scale of its own, which is cheap enough for every batch."""
+
+    def gauge(self) -> Callable[[], int]:
+        """The figure that best shows which line takes the memory that has been gained."""
+
+
+class _MallocTotals(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+    )
+
+
+@functools.cache
+def _mallinfo() -> Callable[[], _MallocTotals] | None:
+    """glibc has it from version 2.33. Its older form overflows at 4 GiB."""
+    function = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+    if function is not None:
+        function.restype, function.argtypes = _MallocTotals, ()
+    return function
+
+
+def _malloc_bytes() -> tuple[int, int]:
+    """What the C library has handed out, and what it holds that was released."""
+    if (read := _mallinfo()) is None:
+        return 0, 0
+    totals = read()
+    return totals.uordblks + totals.hblkhd, totals.fordblks
+
+
+def _read(file: str) -> bytes:
+    descriptor = os.open(file, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 14)
+    finally:
+        os.close(descriptor)
+
+
+class _HostFigures(NamedTuple):
+    """The first three are without the memory that is known."""
+
+    resident: int
+    mapped: int
+    malloc_used: int
+    malloc_free: int
+
+
+class HostMeter:
+    device = "cpu"
+
+    def __init__(self, known: Callable[[], int], pinned: Callable[[], int | None]) -> None:
+        """`known` gives the bytes of the tensors that the tap follows, and of the profiler's own tables."""
+        self._known = known
+        self._pinned = pinned
+        self._origin: _HostFigures | None = None
+        self._change = _HostFigures(0, 0, 0, 0)
+        self._loaded = (0, 0)
+
+    def read(self, *, excused: bool = False) -> Footprint:
+        now = self._figures()
+        # Importing and compiling take memory in many steps of a healthy job, and then stop.
+        loaded = (len(sys.modules), torch_internals.compilations())
+        if self._origin is None or excused or loaded != self._loaded:
+            self._origin = _minus(now, self._change)
+        self._loaded, self._change = loaded, _minus(now, self._origin)
+        return _footprint(self._change)
+
+    def glance(self) -> int:
+        _, resident, in_files, *_ = _read("/proc/self/statm").split()
+        return (int(resident) - int(in_files)) * mmap.PAGESIZE - self._known()
+
+    def gauge(self) -> Callable[[], int]:
+        """The C library counts each block as it is made. The kernel only counts pages as they are touched."""
+        if self._change.malloc_used * 2 >= _footprint(self._change).gained:
+            return lambda: _malloc_bytes()[0] - self._known()
+        return lambda: self.glance() - _malloc_bytes()[1]
+
+    def _figures(self) -> _HostFigures:
+        status = {name: int(size) << 10 for name, size in _STATUS.findall(_read("/proc/self/status"))}
+        # The kernel takes page-locked memory for shared memory.
+        pinned = min(self._pinned() or 0, status.get(b"RssShmem", 0))
+        # Some sandboxes do not say which pages are anonymous.
+        private = status.get(b"RssAnon", status.get(b"VmRSS", 0)) + status.get(b"VmSwap", 0) + pinned
+        (used, free), known = _malloc_bytes(), self._known()
+        return _HostFigures(private - known, status.get(b"VmData", 0) + pinned - known, used - known, free)
+
+
+def _minus(figures: _HostFigures, others: _HostFigures) -> _HostFigures:
+    return _HostFigures(*(one - other for one, other in zip(figures, others, strict=True)))
+
+
+def _footprint(change: _HostFigures) -> Footprint:
+    # The C library's free blocks need not be resident, as after `malloc_trim`. They can only be that part of
+    # the rise which its blocks in use are not.
+    freed = min(change.malloc_free, max(change.resident - change.malloc_used, 0))
+    return Footprint(change.resident - freed, freed if _mallinfo() else None, change.mapped - change.malloc_free)
+
+
+class GpuMeter:
+    """It goes by the whole card, since asking NVML for one process's part can hang."""
+
+    def __init__(self, index: int) -> None:
+        self.device = f"cuda:{index}"
+        self._index = index
+        self._last = self._origin = self._outside()
+        self._gained = 0
+
+    def read(self, *, excused: bool = False) -> Footprint:
+        now = self.glance()
+        if excused:
+            self._origin = now - self._gained
+        self._gained = now - self._origin
+        return Footprint(self._gained)
+
+    def glance(self) -> int:
+        # Asking would switch to the GPU, and could spoil a graph that is being captured.
+        if torch.cuda.current_device() == self._index and not torch.cuda.is_current_stream_capturing():
+            self._last = self._outside()
+        return self._last
+
+    def gauge(self) -> Callable[[], int]:
+        return self.glance
+
+    def _outside(self) -> int:
+        free, total = torch.cuda.mem_get_info(self._index)
+        reserved: int = torch_internals.cuda_stats(self._index)["reserved_bytes"]["all"]["current"]
+        return total - free - reserved

@@ -1,0 +1,128 @@
+"""Runs a rank's searches, on the host and on its GPU, and records what they and its workers find."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from lightning_memprof import _native
+from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._probes import capacity, host
+from lightning_memprof._probes.alarm import Alarm
+from lightning_memprof._probes.outside import copies
+from lightning_memprof._probes.outside.meters import Footprint, GpuMeter, HostMeter
+from lightning_memprof._probes.outside.search import Job, Moment, Search
+from lightning_memprof._probes.outside.shares import Share
+from lightning_memprof._probes.outside.watches import Stack
+from lightning_memprof._probes.outside.window import CodeRules
+from lightning_memprof._tensors import holders
+from lightning_memprof._tensors.owners import Model
+
+# By then the datasets have been loaded, and the GPU is in use if it ever will be.
+_SETTLED_BATCH = 2
+# The alarm is asked again whenever the gain has grown by this factor.
+_ALARM_FACTOR = 1.5
+_ALARM_WAIT_S = 0.1
+
+
+class OutsideSearches:
+    """It is its searches' `Sink`."""
+
+    def __init__(
+        self,
+        recorder: _native.Recorder,
+        model: Model,
+        roots: Callable[[], Sequence[holders.Root]],
+        rules: CodeRules,
+        alarm: Alarm,
+        *,
+        lists_large_data: bool,
+    ) -> None:
+        self._recorder = recorder
+        self._model = model
+        self._outside = outside = _native.Outside(recorder)
+        self._job = Job(roots, holders.package_of(model), rules, outside.block_bytes)
+        self._alarm = alarm
+        self._alarm_bytes = 0
+        self._lists_large_data = lists_large_data
+        self._batches = 0
+        self._nccl_bytes: int | None = None
+        meters = [HostMeter(outside.known_host_bytes, host.pinned_bytes)] if sys.platform == "linux" else []
+        self._searches = [Search(meter, self._job, self) for meter in meters]
+        self._host = self._searches[:1]
+
+    def tick(self, *, ends_batch: bool) -> None:
+        """A batch has ended, or else an epoch or a validation."""
+        self._batches += ends_batch
+        if ends_batch and self._batches.bit_count() == 1:
+            self._look_around()
+        self._each(lambda search: search.tick(ends_batch=ends_batch))
+        for search in self._host:
+            if search.has_news or (search.has_holders and search.gained >= self._alarm_bytes > 0):
+                self._ask_alarm(search)
+            elif search.has_holders and not self._alarm_bytes:
+                # The line is usually found within a few batches, and the warning is only given once.
+                self._alarm_bytes = search.gained * 2
+
+    def finish(self) -> None:
+        self._each(Search.finish)
+        self._count_nccl()
+
+    def close(self) -> None:
+        self._each(Search.close)
+
+    def _each(self, action: Callable[[Search], None]) -> None:
+        """A process at its limit on memory or on descriptors, or a GPU that has failed, only skips a turn."""
+        for search in self._searches:
+            try:
+                action(search)
+            except (MemoryError, OSError):
+                continue
+            except RuntimeError:
+                if search in self._host:
+                    raise
+
+    def _look_around(self) -> None:
+        """Called whenever the number of batches has doubled."""
+        if self._lists_large_data and self._batches == _SETTLED_BATCH:
+            with suppress(MemoryError):
+                copies.record(self._outside, self._job)
+        if len(self._searches) == len(self._host) and torch.cuda.is_initialized():
+            # A pluggable allocator has no statistics.
+            with suppress(RuntimeError, LookupError):
+                if torch_internals.has_cuda_context(index := torch.cuda.current_device()):
+                    self._searches.append(Search(GpuMeter(index), self._job, self, self._batches - 1))
+        self._count_nccl()
+
+    def _count_nccl(self) -> None:
+        if len(self._searches) > len(self._host) and (size := torch_internals.nccl_bytes()) != self._nccl_bytes:
+            self._nccl_bytes = size
+            self._outside.set_nccl(f"cuda:{torch.cuda.current_device()}", size or 0)
+
+    def _ask_alarm(self, search: Search) -> None:
+        search.has_news, self._alarm_bytes = False, int(search.gained * _ALARM_FACTOR) + 1
+        with suppress(MemoryError):
+            capacity.record_host(self._recorder, self._model)
+        self._recorder.sample_host_soon()
+        self._alarm.check(_ALARM_WAIT_S)
+
+    def footprint(self, device: str, batches: int, footprint: Footprint) -> None:
+        self._outside.add_footprint(device, batches, footprint.gained, footprint[1:])
+
+    def shares(self, device: str, moment: Moment, shares: list[Share]) -> None:
+        self._outside.add_shares(device, None, moment, shares)
+
+    def line(self, device: str, path: str, stacks: list[Stack]) -> None:
+        self._outside.add_line(device, False, path, stacks)
+
+    def hear_worker(self, pid: int, word: str, *arguments: Any) -> None:
+        """Takes a message of `workers.Mailbox`."""
+        if word == "shares":
+            self._outside.add_shares("cpu", pid, tuple(arguments[0]), [Share(*each) for each in arguments[1]])
+        elif word == "line":
+            stacks = [tuple(map(tuple, stack)) for stack in arguments[1]]
+            self._outside.add_line("cpu", True, arguments[0], stacks)

@@ -1,0 +1,186 @@
+"""Follows one meter, and looks closer once it keeps rising. A rank and a loader's worker both run this."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from lightning_memprof._probes.outside import shares
+from lightning_memprof._probes.outside.hunt import Hunt, Quarry
+from lightning_memprof._probes.outside.meters import Footprint, Meter
+from lightning_memprof._probes.outside.pace import Allowance, Climb
+from lightning_memprof._probes.outside.shares import Baseline, Share
+from lightning_memprof._probes.outside.watches import Stack
+from lightning_memprof._probes.outside.window import CodeRules
+from lightning_memprof._tensors.holders import Root, census, scopes
+from lightning_memprof._tensors.holders.scales import Scales
+
+# The first reading is taken after this batch, when lazy state exists.
+_FIRST_BATCH = 2
+# The meter is read at each of the first ticks, at an epoch's end and while it rises. Otherwise the readings
+# are this share of the stage's age apart, within these bounds.
+_EARLY_TICKS = 16
+_GAP_SHARE, _GAP_S = 0.02, (0.02, 1.0)
+_READ_S, _READ_SHARE = 0.03, 0.001
+# The first census is taken after this steady rise, and the second after as much again. So the holder is known
+# well before the 32 MiB at which a finding warns.
+_RISE_BYTES = 8 << 20
+# Later ones follow each doubling, and after the first few only within this share of the time.
+_FREE_CENSUSES, _CENSUS_SHARE = 4, 0.003
+# A holder with a smaller share of the gain is not worth tracing for.
+_WORTH_A_LINE = 0.15
+# Garbage has native parts that cannot be weighed, so it need only weigh this share of what it is to explain.
+_GARBAGE_EXPLAINS = 0.3
+
+# The census's number, the batches by the first and by this one, and the footprint's gain.
+Moment = tuple[int, int, int, int]
+
+
+class Sink(Protocol):
+    def footprint(self, device: str, batches: int, footprint: Footprint) -> None: ...
+    def shares(self, device: str, moment: Moment, shares: list[Share]) -> None: ...
+    def line(self, device: str, path: str, stacks: list[Stack]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a search needs to know of the process's code and objects."""
+
+    own_roots: Callable[[], Sequence[Root]]
+    package: str
+    rules: CodeRules
+    # The size of the tap's block at an address.
+    block_bytes: Callable[[int], int | None]
+    # Weighing the libraries in a forked worker copies all of their pages, so there it is the last resort.
+    spares_libraries: bool = False
+
+    def roots(self) -> list[Root]:
+        variables = scopes.variables(self.package, tuple(prefix for prefix, _ in self.rules.paths))
+        return [*self.own_roots(), *(Root(name, value, "variable") for group in variables for name, value in group)]
+
+
+class Search:
+    def __init__(self, meter: Meter, job: Job, sink: Sink, batches: int = 0) -> None:
+        """`batches` have ended already."""
+        self._meter = meter
+        self._job = job
+        self._sink = sink
+        self._hunt = Hunt(meter, job.roots, job.rules)
+        self._climb = Climb()
+        self._batches = batches
+        self._ticks = self._censuses = 0
+        self._started = self._next_reading = time.monotonic()
+        self._reading = Allowance(_READ_S, _READ_SHARE)
+        self._weighing = Allowance(0.001, _CENSUS_SHARE)
+        self.gained = 0
+        # Readings that were new highs, and all readings.
+        self._rises = self._readings = 0
+        self._baseline: Baseline | None = None
+        # The batches and the gain at the first census, and the gain at the last and for the next.
+        self._first = (0, 0)
+        self._weighed_at = self._next_census = 0
+        self._needs_libraries = False
+        # Whether there is something new for an alarm to go by.
+        self.has_news = False
+
+    @property
+    def has_holders(self) -> bool:
+        return self._censuses > 1
+
+    def tick(self, *, ends_batch: bool) -> None:
+        """A batch has ended, or else an epoch or a validation."""
+        self._end_stretch()
+        self._ticks += 1
+        self._batches += ends_batch
+        self._hunt.rhythm.tick(is_boundary=not ends_batch)
+        if self._batches < _FIRST_BATCH:
+            return
+        is_due = self._ticks <= _EARLY_TICKS or not ends_batch or time.monotonic() >= self._next_reading
+        if is_due and self._reading.is_left():
+            self._read()
+            if self._baseline is None:
+                if self._climb.steady_bytes >= _RISE_BYTES:
+                    # Where growth is rare, the job may end before a census could be taken again.
+                    is_rare = self._rises * 2 < self._readings or self._readings * 8 < self._batches
+                    self._start_over(with_libraries=is_rare and not self._job.spares_libraries)
+            elif self.gained >= self._next_census and (self._censuses < _FREE_CENSUSES or self._weighing.is_left()):
+                self._compare(self._baseline)
+        self._hunt.begin_stretch()
+
+    def finish(self) -> None:
+        """The loop has ended, or raised."""
+        self._end_stretch()
+        if self._batches >= _FIRST_BATCH:
+            self._read()
+            has_moved = abs(self.gained - self._weighed_at) * 10 >= max(self.gained, _RISE_BYTES)
+            if self._baseline is not None and has_moved and (self.has_holders or self.gained >= self._next_census):
+                self._compare(self._baseline, is_last=True)
+
+    def close(self) -> None:
+        self._end_stretch()
+
+    def _end_stretch(self) -> None:
+        for path, stacks in self._hunt.end_stretch().items():
+            self._sink.line(self._meter.device, path, stacks)
+            self.has_news = True
+
+    def _read(self) -> None:
+        started, now = time.thread_time(), time.monotonic()
+        footprint = self._meter.read()
+        self._sink.footprint(self._meter.device, self._batches, footprint)
+        self.gained, rises = footprint.gained, self._climb.rises_to(footprint.gained)
+        self._rises, self._readings = self._rises + rises, self._readings + 1
+        gap = min(max((now - self._started) * _GAP_SHARE, _GAP_S[0]), _GAP_S[1])
+        self._next_reading = now if rises and not self.has_holders else now + gap
+        self._reading.spend(time.thread_time() - started)
+
+    def _take_census(self, baseline: Baseline | None, *, with_libraries: bool) -> census.Census:
+        has_changed = baseline.has_changed if baseline is not None else lambda *_: False
+        scales = Scales(self._job.block_bytes)
+        return census.take(self._job.roots(), scales, census.NOTABLE, has_changed if with_libraries else None)
+
+    def _start_over(self, *, with_libraries: bool) -> None:
+        self._baseline = Baseline(self._take_census(None, with_libraries=with_libraries))
+        self._meter.read(excused=True)
+        self._needs_libraries = with_libraries
+        self._censuses += 1
+        self._first, self._weighed_at = (self._batches, self.gained), self.gained
+        self._next_census = self.gained + _RISE_BYTES
+        self._hunt.listen()
+
+    def _compare(self, baseline: Baseline, *, is_last: bool = False) -> None:
+        started, gain = time.thread_time(), max(self.gained - self._first[1], 1)
+        figure = "host" if self._meter.device == "cpu" else "device"
+        latest = self._take_census(baseline, with_libraries=self._needs_libraries)
+        is_whole = latest.has_libraries or is_last
+        found = shares.divide(baseline, latest, gain, figure, lambda size: is_whole and self._is_garbage(size))
+        is_unexplained = found[-1][0].grown_bytes * 2 > gain
+        self._censuses += 1
+        moment = (self._censuses, self._first[0], self._batches, self.gained)
+        self._sink.shares(self._meter.device, moment, [share for share, _ in found])
+        self._hunt.want(
+            {
+                share.path: Quarry(
+                    part,
+                    (share.items or 0) > (share.first_items or 0),
+                    share.grown_bytes // max(self._batches - self._first[0], 1),
+                )
+                for share, part in found
+                if share.grown_bytes >= gain * _WORTH_A_LINE and (part is not None or is_unexplained)
+            }
+        )
+        self._weighed_at, self._next_census = self.gained, self.gained + max(gain, _RISE_BYTES)
+        if is_unexplained and not is_whole:
+            self._start_over(with_libraries=True)
+        else:
+            self._needs_libraries = latest.has_libraries and (
+                is_unexplained or any(part is not None and part.in_library for _, part in found)
+            )
+            self._meter.read(excused=True)
+        self._weighing.spend(time.thread_time() - started)
+
+    def _is_garbage(self, size: int) -> bool:
+        weight, is_plentiful = census.weigh_garbage(Scales(self._job.block_bytes))
+        return self._meter.device == "cpu" and (is_plentiful or weight.host >= size * _GARBAGE_EXPLAINS)
