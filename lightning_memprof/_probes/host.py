@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+from pathlib import Path
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
 
 CGROUP_ROOT_VARIABLE = "LIGHTNING_MEMPROF_CGROUP_ROOT"
 _UPDATE_EVERY_S = 0.5
+# The extra samples of a stage's workers, each this many times as far into their life as the one before.
 _EARLY_SAMPLES = 48
+_SPACING, _SPACING_WHILE_GROWING = 4 / 3, 1.1
 # A new child that has not said within so many steps that it is a worker is only asked now and then.
 _STEPS_TO_REPORT = 32
 # Each epoch may bring new workers. Once this many have searched themselves, the later ones do not.
@@ -48,7 +52,8 @@ class Host:
             self.update()
         # Workers grow fastest in their first steps, and can be gone before the next regular sample.
         if children and self._steps_with_children >= self._next_sample and self._early_samples > 0:
-            self._next_sample = max(self._steps_with_children + 1, self._steps_with_children * 4 // 3)
+            spacing = _SPACING_WHILE_GROWING if self._searchers else _SPACING
+            self._next_sample = max(self._steps_with_children + 1, int(self._steps_with_children * spacing))
             self._early_samples -= 1
             self._recorder.sample_host_soon()
         self._steps_with_children += 1
@@ -65,6 +70,14 @@ class Host:
         workers.intersection_update(self._children)
         others = [pid for pid in self._children if pid not in workers]
         self._recorder.set_host(sorted(workers), others, pinned_bytes(), self._cgroup_root)
+
+
+def resident_bytes() -> int | None:
+    """The process's RSS."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return None
 
 
 def pinned_bytes() -> int | None:

@@ -51,8 +51,7 @@ class LeakSearch:
         self._recorder = recorder
         self._growth = _native.Growth(recorder)
         self._model = model
-        self._roots = roots
-        self._foreign = foreign
+        self._holders = holders.Search(self._growth, model, roots, foreign)
         self._alarm = alarm
         self._batches = 0
         self._walks = 0
@@ -79,6 +78,10 @@ class LeakSearch:
             self._awaits_first_walk, self._walk_is_due = False, True
         if self._batches.bit_count() == 1:
             self._count_received()
+        if self._holders.wants_registries:
+            # That is a pause of its own, so the walk waits for the next batch.
+            self._walk_is_due |= self._find_registries()
+            return
         if not self._walk_is_due:
             return
         grown = self._growth.suspect_bytes()
@@ -97,6 +100,8 @@ class LeakSearch:
         never_walked = self._batches > 0 and self._walks == 0 and not self._is_brief()
         if wanted or self._walk_is_due or self._received_grew or never_walked:
             self._walk()
+            if self._holders.wants_registries and self._find_registries():
+                self._walk()
         else:
             capacity.record(self._recorder, self._model)
 
@@ -113,7 +118,7 @@ class LeakSearch:
         started = time.monotonic()
         try:
             capacity.record(self._recorder, self._model)
-            obstacle = holders.record(self._growth, self._model, self._roots(), batch, self._foreign)
+            obstacle = self._holders.record(batch)
         except MemoryError:
             obstacle = "the process had no memory left for the search"
         if obstacle is not None and obstacle not in self._obstacles:
@@ -122,6 +127,11 @@ class LeakSearch:
         now = time.monotonic()
         self._walks += 1
         self._walk_is_due, self._next_walk = False, now + (now - started) * _WALK_BUDGET
+
+    def _find_registries(self) -> bool:
+        with suppress(MemoryError):
+            return self._holders.find_registries(_native.Outside(self._recorder).block_bytes)
+        return False
 
     def _count_received(self) -> None:
         """The tap does not see what comes from a worker, so that is counted whenever the batches double."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_memprof import _faults, _native
 from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._probes import host
 
 _MIB = 1 << 20
 # In the order of `Recorder.take_recent`.
@@ -35,4 +36,6 @@ class Series:
     def _take_figures(self) -> list[tuple[str, int]]:
         totals, phase_peaks = self._recorder.take_recent(self._device)
         known = [(name, size) for name, size in zip(_TOTALS, totals, strict=True) if size is not None]
+        if (resident := host.resident_bytes()) is not None:
+            known.append(("host", resident))
         return known + [(f"peak_{phase}", size) for phase, size in phase_peaks]

@@ -16,12 +16,12 @@ class Allowance:
 
     def __init__(self, seconds: float, share: float) -> None:
         self._most = self._seconds = seconds
-        self._share = share
+        self.share = share
         self._counted = time.monotonic()
 
     def is_left(self) -> bool:
         now = time.monotonic()
-        self._seconds = min(self._seconds + (now - self._counted) * self._share, self._most)
+        self._seconds = min(self._seconds + (now - self._counted) * self.share, self._most)
         self._counted = now
         return self._seconds > 0
 

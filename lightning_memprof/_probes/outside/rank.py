@@ -27,6 +27,8 @@ _SETTLED_BATCH = 2
 # The alarm is asked again whenever the gain has grown by this factor.
 _ALARM_FACTOR = 1.5
 _ALARM_WAIT_S = 0.1
+# Only NVML can say that a GPU's growth is this process's, and a short job may not live to its next sample.
+_SAMPLED_CENSUSES = 2
 
 
 class OutsideSearches:
@@ -115,6 +117,8 @@ class OutsideSearches:
 
     def shares(self, device: str, moment: Moment, shares: list[Share]) -> None:
         self._outside.add_shares(device, None, moment, shares)
+        if device != "cpu" and moment[0] <= _SAMPLED_CENSUSES:
+            self._recorder.sample()
 
     def line(self, device: str, path: str, stacks: list[Stack]) -> None:
         self._outside.add_line(device, False, path, stacks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from lightning_memprof._probes.outside.shares import Baseline, Share
 from lightning_memprof._probes.outside.watches import Stack
 from lightning_memprof._probes.outside.window import CodeRules
 from lightning_memprof._tensors.holders import Root, census, scopes
-from lightning_memprof._tensors.holders.scales import Scales
+from lightning_memprof._tensors.holders.scales import Scales, Weight
 
 # The first reading is taken after this batch, when lazy state exists.
 _FIRST_BATCH = 2
@@ -24,6 +25,8 @@ _FIRST_BATCH = 2
 _EARLY_TICKS = 16
 _GAP_SHARE, _GAP_S = 0.02, (0.02, 1.0)
 _READ_S, _READ_SHARE = 0.03, 0.001
+# Asking the C library takes milliseconds in a heap that is in pieces. A job that grows can afford more of it.
+_READ_SHARE_WHILE_GROWING = 0.004
 # The first census is taken after this steady rise, and the second after as much again. So the holder is known
 # well before the 32 MiB at which a finding warns.
 _RISE_BYTES = 8 << 20
@@ -82,6 +85,8 @@ class Search:
         self._first = (0, 0)
         self._weighed_at = self._next_census = 0
         self._needs_libraries = False
+        # What waited for Python's collector when the libraries were first weighed.
+        self._garbage: Weight | None = None
         # Whether there is something new for an alarm to go by.
         self.has_news = False
 
@@ -98,7 +103,10 @@ class Search:
         if self._batches < _FIRST_BATCH:
             return
         is_due = self._ticks <= _EARLY_TICKS or not ends_batch or time.monotonic() >= self._next_reading
-        if is_due and self._reading.is_left():
+        if self._needs_libraries and self._garbage is None and self._meter.device == "cpu":
+            # A tick after the census, so that the job has two short pauses and not one long one.
+            self._garbage, _ = census.weigh_garbage(Scales(self._job.block_bytes))
+        elif is_due and self._reading.is_left():
             self._read()
             if self._baseline is None:
                 if self._climb.steady_bytes >= _RISE_BYTES:
@@ -158,19 +166,10 @@ class Search:
         found = shares.divide(baseline, latest, gain, figure, lambda size: is_whole and self._is_garbage(size))
         is_unexplained = found[-1][0].grown_bytes * 2 > gain
         self._censuses += 1
+        self._reading.share = _READ_SHARE_WHILE_GROWING
         moment = (self._censuses, self._first[0], self._batches, self.gained)
         self._sink.shares(self._meter.device, moment, [share for share, _ in found])
-        self._hunt.want(
-            {
-                share.path: Quarry(
-                    part,
-                    (share.items or 0) > (share.first_items or 0),
-                    share.grown_bytes // max(self._batches - self._first[0], 1),
-                )
-                for share, part in found
-                if share.grown_bytes >= gain * _WORTH_A_LINE and (part is not None or is_unexplained)
-            }
-        )
+        self._hunt.want(self._quarries(found, gain))
         self._weighed_at, self._next_census = self.gained, self.gained + max(gain, _RISE_BYTES)
         if is_unexplained and not is_whole:
             self._start_over(with_libraries=True)
@@ -181,6 +180,26 @@ class Search:
             self._meter.read(excused=True)
         self._weighing.spend(time.thread_time() - started)
 
+    def _quarries(self, found: list[tuple[Share, census.Part | None]], gain: int) -> dict[str, Quarry]:
+        large = [(share, part) for share, part in found if share.grown_bytes >= gain * _WORTH_A_LINE]
+        wanted = {
+            share.path: Quarry(part, gains_items=(share.items or 0) > (share.first_items or 0))
+            for share, part in large
+            if part is not None
+        }
+        # The line that takes the memory is also wanted where it need not be the one that keeps it.
+        is_in_doubt = any(share.contents == "native" or self._meter.device != "cpu" for share, _ in large)
+        if is_in_doubt or found[-1][0].grown_bytes * 2 > gain:
+            wanted[""] = Quarry(None, bytes_per_batch=gain // max(self._batches - self._first[0], 1))
+        return wanted
+
     def _is_garbage(self, size: int) -> bool:
+        if self._meter.device != "cpu":
+            return False
         weight, is_plentiful = census.weigh_garbage(Scales(self._job.block_bytes))
-        return self._meter.device == "cpu" and (is_plentiful or weight.host >= size * _GARBAGE_EXPLAINS)
+        before = self._garbage or Weight(natives=math.inf)
+        # The native objects of closed figures weigh nothing that can be seen. They count while there are more
+        # of them at every look, which is not so of garbage that comes and goes.
+        gains_natives = weight.natives > before.natives
+        self._garbage = before._replace(natives=weight.natives if gains_natives else math.inf)
+        return is_plentiful or gains_natives or weight.host - before.host >= size * _GARBAGE_EXPLAINS

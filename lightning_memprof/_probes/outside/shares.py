@@ -33,6 +33,7 @@ class Share(NamedTuple):
     first_items: int | None = None
     items: int | None = None
     max_items: int | None = None
+    max_bytes: int | None = None
     in_dataset: bool = False
 
 
@@ -41,13 +42,20 @@ class Baseline:
 
     def __init__(self, census: Census) -> None:
         self.census = census
-        self._by_path = {
-            part.steps: (part.weight, part.length) for root in census.roots for part in root.descendants()
-        }
+        self._parts = {part.steps: part for root in census.roots for part in root.descendants()}
 
     def size(self, part: Part) -> Size:
         """By its path, since `text += more` makes a new object. Else by its id, as it may have moved."""
-        return self._by_path.get(part.steps) or self.census.sizes.get(part.key) or (Weight(), None)
+        if (before := self._parts.get(part.steps)) is not None:
+            return before.weight, before.length
+        return self.census.sizes.get(part.key) or (Weight(), None)
+
+    def buffer_bytes(self, part: Part) -> int | None:
+        """The size of an array that is as large as it was, and so is only being filled."""
+        before = self._parts.get(part.steps)
+        # One that was not named before was too empty for that, unless it has no room left now either.
+        is_old = part.weight.host < part.buffer_bytes if before is None else before.buffer_bytes == part.buffer_bytes
+        return part.buffer_bytes if is_old and part.buffer_bytes else None
 
     def has_changed(self, key: int, weight: Weight) -> bool:
         before = self.census.sizes.get(key, (Weight(), None))[0]
@@ -96,7 +104,7 @@ def divide(
         scale, rest = gain / known, 0
     shares: list[tuple[Share, Part | None]] = []
     for path, (part, contents, first, grown) in found.items():
-        items = (baseline.size(part)[1], part.length, part.max_length)
+        items = (baseline.size(part)[1], part.length, part.max_length, baseline.buffer_bytes(part))
         shares.append((Share(contents, path, int(first * scale), int(grown * scale), *items, part.in_dataset), part))
     is_much = rest > gain * (1 - _MOSTLY)
     shares.append((Share("garbage" if is_much and is_garbage(int(rest)) else "unknown", "", 0, max(int(rest), 0)), None))

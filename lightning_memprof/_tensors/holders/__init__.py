@@ -6,21 +6,21 @@ All of it runs on the training thread, is bounded, keeps no reference, and runs 
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from lightning_memprof import _native
 from lightning_memprof._internals import python as python_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import heap, storages
-from lightning_memprof._tensors.holders import census, cycles, scopes
+from lightning_memprof._tensors.holders import census, cycles, registries, scopes
 from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.trail import Root, Trail
 from lightning_memprof._tensors.holders.walk import Walk
 from lightning_memprof._tensors.module_tree import ModuleTree
 from lightning_memprof._tensors.owners import Model
 
-__all__ = ["Root", "package_of", "record"]
+__all__ = ["Root", "Search", "package_of"]
 
 # With what follows it, the job then pauses for under half a second.
 _SEARCH_S = 0.35
@@ -39,39 +39,61 @@ _NO_TIME = f"the search was stopped after {_SEARCH_S} s, so as not to hold up th
 _TOO_MANY = "the process has too many Python objects to search them all for a reference cycle"
 
 
-def record(
-    growth: _native.Growth, model: Model, roots: Sequence[Root], batch: object, foreign: tuple[str, ...]
-) -> str | None:
-    """Walks from `roots` in order, and then from the variables of code outside the `foreign` folders.
+class Search:
+    """The walks of one segment."""
 
-    If some growth is left with no holder, and the search was not complete, returns why not.
-    """
-    with census.undisturbed():
-        return _record(growth, model, roots, batch, foreign)
+    def __init__(
+        self, growth: _native.Growth, model: Model, roots: Callable[[], Sequence[Root]], foreign: tuple[str, ...]
+    ) -> None:
+        """The variables of code in the `foreign` folders are not the job's."""
+        self._growth = growth
+        self._model = model
+        self._roots = roots
+        self._foreign = foreign
+        self._registries: list[census.Part] | None = None
+        # The last walk left growth with no holder, and the libraries have yet to be searched.
+        self.wants_registries = False
 
+    def find_registries(self, block_bytes: Callable[[int], int | None]) -> bool:
+        """Returns whether a library has any that another walk should look into."""
+        self.wants_registries, self._registries = False, []
+        variables = scopes.variables(package_of(self._model), self._foreign)
+        named = (Root(name, value, "variable") for group in variables for name, value in group)
+        self._registries = registries.find([*self._roots(), *named], block_bytes)
+        return bool(self._registries)
 
-def _record(
-    growth: _native.Growth, model: Model, roots: Sequence[Root], batch: object, foreign: tuple[str, ...]
-) -> str | None:
-    deadline, for_roots = Deadline(_SEARCH_S), Deadline(_SEARCH_S - _AFTER_THE_ROOTS_S)
-    walk = Walk(roots)
-    walk.visit_parameters(model)
-    for root in roots:
-        walk.visit([root], for_roots.share(_SHARE))
-    for variables, share in zip(scopes.variables(package_of(model), foreign), (_RUNNING_SHARE, 1), strict=True):
-        named = [Root(name, value, "variable") for name, value in variables]
-        walk.visit(named, for_roots.share(share), variables=True)
-    walk.follow_graphs(deadline.share(_SHARE))
-    obstacle = _search_garbage(growth, walk, deadline) if _is_unexplained(growth, walk) else None
-    if obstacle is None and walk.ran_out_of_time and _is_unexplained(growth, walk):
-        obstacle = _NO_TIME
-    # Only the framework's own frames hold the running batch, and it must not count as growth.
-    for _, tensor in storages.tensors_in(batch, "", objects=True):
-        walk.add(tensor, Trail("model", "batch", "batch", "batch"))
-    graph = walk.largest_opaque_graph()
-    found = [(address, size, trail) for address, (size, trail) in walk.storages.items()]
-    growth.add_walk(walk.described(), found, graph, walk.objects)
-    return obstacle
+    def record(self, batch: object) -> str | None:
+        """Walks from the roots in order, and then from the job's variables.
+
+        If some growth is left with no holder, and the search was not complete, returns why not.
+        """
+        with census.undisturbed():
+            return self._record(batch)
+
+    def _record(self, batch: object) -> str | None:
+        growth, roots = self._growth, self._roots()
+        deadline, for_roots = Deadline(_SEARCH_S), Deadline(_SEARCH_S - _AFTER_THE_ROOTS_S)
+        walk = Walk(roots)
+        walk.visit_parameters(self._model)
+        for root in roots:
+            walk.visit([root], for_roots.share(_SHARE))
+        scoped = scopes.variables(package_of(self._model), self._foreign)
+        for variables, share in zip(scoped, (_RUNNING_SHARE, 1), strict=True):
+            named = [Root(name, value, "variable") for name, value in variables]
+            walk.visit(named, for_roots.share(share), variables=True)
+        walk.visit(registries.as_roots(self._registries or ()), deadline.share(_SHARE), variables=True)
+        walk.follow_graphs(deadline.share(_SHARE))
+        obstacle = _search_garbage(growth, walk, deadline) if _is_unexplained(growth, walk) else None
+        if obstacle is None and walk.ran_out_of_time and _is_unexplained(growth, walk):
+            obstacle = _NO_TIME
+        # Only the framework's own frames hold the running batch, and it must not count as growth.
+        for _, tensor in storages.tensors_in(batch, "", objects=True):
+            walk.add(tensor, Trail("model", "batch", "batch", "batch"))
+        graph = walk.largest_opaque_graph()
+        found = [(address, size, trail) for address, (size, trail) in walk.storages.items()]
+        growth.add_walk(walk.described(), found, graph, walk.objects)
+        self.wants_registries = self._registries is None and graph is None and _is_unexplained(growth, walk)
+        return obstacle
 
 
 def package_of(model: Model) -> str:

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from lightning_memprof import _faults, _native
 from lightning_memprof._internals import containers
 from lightning_memprof._internals import python as python_internals
@@ -33,7 +35,7 @@ _VALUE_PACKAGES = ("numpy", "pandas", "polars", "pyarrow", "PIL", "scipy")
 # A part that reaches none of these is not named.
 NOTABLE = Weight(host=128 << 10, tensors=math.inf, device=128 << 10, natives=2, nodes=16)
 # Garbage that piles up was made lately, so only this many objects of each generation are looked at.
-_NEWEST_OBJECTS = 150_000
+_NEWEST_OBJECTS = 60_000
 
 # A weight, and a length if the object is a container.
 Size = tuple[Weight, int | None]
@@ -50,13 +52,16 @@ class Part:
     weight: Weight = field(default_factory=Weight)
     length: int | None = None
     max_length: int | None = None
+    # What its arrays and tensors would take once all of them had been written to.
+    buffer_bytes: int = 0
+    is_cache: bool = False
     # The id of its first object.
     key: int = 0
     children: dict[str, Part] = field(default_factory=dict)
 
     @property
     def path(self) -> str:
-        path = "".join(self.steps) + ("" if self.length is None else links.ANY)
+        path = "".join(self.steps) + (links.IN_CACHE if self.is_cache else "") + ("" if self.length is None else links.ANY)
         return path.encode(errors="replace").decode()
 
     def descendants(self) -> Iterator[Part]:
@@ -143,6 +148,13 @@ def length(value: Any) -> int | None:
     return containers.length(value) if issubclass(type(value), containers.KINDS) else None
 
 
+def _buffer_bytes(value: Any) -> int:
+    if issubclass(type(value), links.array_class()):
+        return int(links.array_member(value, "nbytes"))
+    is_tensor = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    return int(value.numel() * value.element_size()) if is_tensor else 0
+
+
 def _modules() -> dict[str, dict[str, Any]]:
     """The globals of each, by its name. A lazy module would load if it were asked for them."""
     found = (each for each in containers.items(sys.modules) if issubclass(type(each[1]), ModuleType))
@@ -157,6 +169,14 @@ def _module_roots(modules: dict[str, dict[str, Any]]) -> list[Root]:
 
 def _is_private(name: str) -> bool:
     return name.startswith("_") or "._" in name
+
+
+def _home(value: Any, link: str) -> str | None:
+    """The module that defines a class, which names it better than one that has imported it."""
+    name = vars(type)["__dict__"].__get__(value).get("__module__") if issubclass(type(value), type) else None
+    if type(name) is not str or name.startswith(_NOT_SEARCHED) or type(sys.modules.get(name)) is not ModuleType:
+        return None
+    return name if vars(sys.modules[name]).get(link[1:]) is value else None
 
 
 def _links(value: Any, is_module: bool) -> links.Links:
@@ -188,7 +208,8 @@ class _Tree:
         value, weight = self.nodes[number]
         is_module = part.in_library and len(part.steps) == 1
         part.weight = Weight(*map(sum, zip(part.weight, weight, strict=True)))
-        part.key = part.key or id(value)
+        part.key, part.is_cache = part.key or id(value), type(value) is links.CACHE
+        part.buffer_bytes += _buffer_bytes(value)
         if not is_module and (count := length(value)) is not None:
             part.length, part.max_length = (part.length or 0) + count, links.max_length(value)
         waiting = list(self.children[number])
@@ -202,5 +223,6 @@ class _Tree:
                 waiting += self.children[child]
             elif link == links.ANY or link != part.steps[-1]:
                 # A link that repeats is a chain of objects, whose head is the holder.
-                below = Part((*part.steps, link), part.in_dataset, part.in_library)
+                above = (_home(self.nodes[child][0], link) or part.steps[0],) if is_module else part.steps
+                below = Part((*above, link), part.in_dataset, part.in_library)
                 self.name(child, part.children.setdefault(link, below))

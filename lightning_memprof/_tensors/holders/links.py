@@ -22,6 +22,7 @@ from lightning_memprof._tensors import storages
 
 ANY = "[*]"
 CLOSURE = ".<closure>."
+IN_CACHE = ".<cache>"
 CACHE = type(functools.cache(len))
 # A container that is no longer than this is a record, whose keys have a meaning.
 SHORT = 16
@@ -158,7 +159,7 @@ def _of_runtime(value: Any) -> Links:
     if kind is functools.partial:
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     if kind is CACHE and value.cache_info().currsize <= MAX_CACHE_ENTRIES:
-        return [(f".<cache>{ANY}", item) for item in gc.get_referents(value)[: 2 * _ENDS]]
+        return [(IN_CACHE + ANY, item) for item in gc.get_referents(value)[: 2 * _ENDS]]
     if kind is GeneratorType:
         return [("", value.gi_frame)]
     if issubclass(kind, BaseException):

@@ -11,6 +11,7 @@ import weakref
 from importlib.machinery import ModuleSpec, SourceFileLoader
 import gc
 import heapq
+import io
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -73,12 +74,13 @@ class Scale(NamedTuple):
 
 
 class Scales:
-    def __init__(self, block_bytes: Callable[[int], int | None], *, exclusive: bool = False) -> None:
+    def __init__(self, block_bytes: Callable[[int], int | None], *, exclusive: bool = False, on_any_device: bool = False) -> None:
         """`block_bytes` gives the size of the tap's block at an address. With `exclusive`, the pages that
-        another process has too are left out."""
+        another process has too are left out. Only tensors on the CPU count, unless `on_any_device`."""
         self._deadline = Deadline(_STAGE_S)
         self._block_bytes = block_bytes
         self._exclusive = exclusive
+        self._on_any_device = on_any_device
         self._storages: set[int] = set()
         self._nodes: dict[int, Any] = {}
 
@@ -111,6 +113,8 @@ class Scales:
             return Scale(size_of, header + _TENSOR_BYTES, inspect=self._tensor)
         if issubclass(kind, links.array_class()):
             return Scale(None, 0, inspect=self._array)
+        if issubclass(kind, io.StringIO):
+            return Scale(size_of, header, inspect=_text_buffer)
         if kind is links.CACHE:
             return Scale(size_of, header, inspect=_cache)
         if issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ())):
@@ -151,7 +155,7 @@ class Scales:
         host = tensors = nodes = 0
         with suppress(RuntimeError, TypeError, ValueError):
             for part in storages.dense_parts(tensor):
-                address = storages.address(part) if part.is_cpu else 0
+                address = storages.address(part) if part.is_cpu or self._on_any_device else 0
                 if not address or address in self._storages:
                     continue
                 self._storages.add(address)
@@ -219,6 +223,13 @@ def _cache(cache: Any) -> Inspection:
     tables = [each for each in referents if type(each) is dict]
     entries = [each for each in referents if type(each) is not dict and not callable(each)]
     return Weight(natives=0 if is_short else cache.cache_info().currsize), [*tables, entries]
+
+
+def _text_buffer(buffer: io.StringIO) -> Inspection:
+    """It does not give its size, which is at least one byte for each character up to its position."""
+    with suppress(ValueError):
+        return Weight(host=io.StringIO.tell(buffer)), []
+    return Weight(), []
 
 
 def _cupy_array(array: Any) -> Inspection:

@@ -20,6 +20,7 @@ struct Share {
     first_items: Option<i64>,
     items: Option<i64>,
     max_items: Option<i64>,
+    max_bytes: Option<i64>,
     in_dataset: bool,
 }
 
@@ -85,6 +86,7 @@ impl Outside {
                     first_items: share.first_items,
                     items: share.items,
                     max_items: share.max_items,
+                    max_bytes: share.max_bytes.map(Bytes),
                     in_dataset: share.in_dataset,
                 }
             }));

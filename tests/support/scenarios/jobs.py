@@ -63,7 +63,7 @@ def trainer(dirpath="logs", profiled=True, **options):
     if count := int(os.environ.get("WORLD_SIZE", 0)):
         options = {"num_nodes": count, "strategy": "ddp", "use_distributed_sampler": False} | options
     defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "logger": False}
-    callbacks = [MemProfCallback(dirpath)] if profiled else []
+    callbacks = [*options.pop("callbacks", ()), *([MemProfCallback(dirpath)] if profiled else [])]
     return L.Trainer(callbacks=callbacks, **QUIET | defaults | options)
 
 

@@ -68,6 +68,8 @@ pub struct OutsideHolderRow {
     pub items: Option<i64>,
     /// The length at which it begins to drop old items.
     pub max_items: Option<i64>,
+    /// The size of a buffer that was allocated before the first census, and is being filled.
+    pub max_bytes: Option<Bytes>,
     /// It is reached through a data loader.
     pub in_dataset: bool,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use memprof_format::tables::GrowthRow;
+use memprof_format::tables::{GrowthRow, OutsideLineRow};
 use memprof_format::{Bytes, Device, Status};
 
 use super::{by_size, finding_at, variable_subject};
@@ -22,6 +22,17 @@ pub fn lines(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
         0 => evidence.spell(group.sites[0]),
         more => format!("{} and {}", evidence.spell(group.sites[0]), words::count(more, "more line")),
     }
+}
+
+/// "train.py:41", or "train.py:41 or train.py:44".
+pub fn traced_line(evidence: &DeviceEvidence<'_>, line: &OutsideLineRow) -> String {
+    let rival = line.rival_site.map(|site| format!(" or {}", evidence.spell(site)));
+    evidence.spell(line.site) + &rival.unwrap_or_default()
+}
+
+/// A holder's path without the `[*]` that stands for its items.
+pub fn container(path: &str) -> &str {
+    path.strip_suffix("[*]").unwrap_or(path)
 }
 
 /// "12.0 MiB a step".
@@ -78,7 +89,19 @@ fn unit(growth: &GrowthRow) -> &'static str {
 }
 
 fn add_outlook(evidence: &DeviceEvidence<'_>, growth: &GrowthRow, grown: Bytes, finding: &mut Finding) {
-    let Some(outlook) = Outlook::of(evidence, growth) else { return };
+    if let Some(outlook) = Outlook::of(evidence, growth) {
+        tell_outlook(evidence, &outlook, (growth.rises, grown), unit(growth), finding);
+    }
+}
+
+/// Says when the memory is full. The growth has had so many rises, which come to so many bytes.
+pub fn tell_outlook(
+    evidence: &DeviceEvidence<'_>,
+    outlook: &Outlook,
+    (rises, grown): (i64, Bytes),
+    unit: &str,
+    finding: &mut Finding,
+) {
     finding.figures.insert("steps_left", outlook.steps_left);
     let proviso = match outlook.steps_left {
         _ if outlook.fills_for_sure => "",
@@ -88,12 +111,12 @@ fn add_outlook(evidence: &DeviceEvidence<'_>, growth: &GrowthRow, grown: Bytes, 
     };
     let memory =
         if evidence.device == Device::Cpu { "memory".to_owned() } else { evidence.device.to_string() };
-    let steps = words::about(outlook.steps_left, &format!("more {}", unit(growth)));
+    let steps = words::about(outlook.steps_left, &format!("more {unit}"));
     finding.message = format!("{} At that rate {memory} is full in {steps}{proviso}.", finding.message);
     if outlook.fills_for_sure {
         finding.severity = Severity::Warning;
         finding.urgent = URGENT
             .iter()
-            .any(|(rises, share)| growth.rises >= *rises && grown >= share.of(grown + outlook.room));
+            .any(|(least, share)| rises >= *least && grown >= share.of(grown + outlook.room));
     }
 }

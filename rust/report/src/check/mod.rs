@@ -1,6 +1,7 @@
 //! `check`: holds a report against limits. What was not measured never passes.
 
 mod findings;
+mod host;
 mod limit;
 pub mod trigger;
 
@@ -15,6 +16,7 @@ use crate::words;
 
 pub struct Limits {
     pub peak: Option<Limit>,
+    pub host: Option<Limit>,
     pub imbalance: Option<Limit>,
     pub fail_on: Vec<Trigger>,
 }
@@ -52,6 +54,7 @@ pub fn check<'a>(report: &'a Report, limits: &Limits) -> Result<Vec<Verdict<'a>>
     if let Some(limit) = &limits.peak {
         verdicts.extend(peak(report, limit)?);
     }
+    verdicts.extend(limits.host.as_ref().map(|limit| host::judge(report, limit)));
     verdicts.extend(limits.imbalance.as_ref().map(|limit| imbalance(report, limit)));
     if !limits.fail_on.is_empty() {
         verdicts.extend(findings::judge(report, &limits.fail_on));

@@ -159,6 +159,9 @@ pub struct CheckArguments {
     /// The most that tensors may take on a device: 12GiB, 12 GB, 1.5G, or 80% of the GPU
     #[arg(long, value_name = "SIZE", value_parser = Limit::of_peak, allow_hyphen_values = true)]
     pub max_peak: Option<Limit>,
+    /// The most host memory that a node's ranks and workers may take together: 200GiB, or 80% of its limit
+    #[arg(long, value_name = "SIZE", value_parser = Limit::of_peak, allow_hyphen_values = true)]
+    pub max_host: Option<Limit>,
     /// How far the heaviest rank may peak above the lightest: 5%, or a size
     #[arg(long, value_name = "PERCENT", value_parser = Limit::of_gap, allow_hyphen_values = true)]
     pub max_imbalance: Option<Limit>,
@@ -202,7 +205,7 @@ pub fn join_units(arguments: Vec<OsString>) -> Vec<OsString> {
         let text =
             |from_end| joined.iter().rev().nth(from_end).and_then(|word| word.to_str()).unwrap_or_default();
         let option = text(0).split_once('=').map_or(text(1), |(option, _)| option);
-        let is_unit = ["--max-peak", "--max-imbalance"].contains(&option)
+        let is_unit = ["--max-peak", "--max-host", "--max-imbalance"].contains(&option)
             && text(0).ends_with(|last: char| last.is_ascii_digit())
             && argument.to_str().is_some_and(Limit::is_unit)
             && !Path::new(&argument).is_dir();

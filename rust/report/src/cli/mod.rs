@@ -151,6 +151,7 @@ fn gate(arguments: CheckArguments) -> Result<u8, CommandError> {
     let report = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?.report;
     let limits = Limits {
         peak: arguments.max_peak,
+        host: arguments.max_host,
         imbalance: arguments.max_imbalance,
         fail_on: arguments.fail_on.concat(),
     };

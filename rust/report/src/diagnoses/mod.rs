@@ -9,6 +9,9 @@ mod dominant_peak;
 mod fragmentation;
 mod headroom;
 mod hidden_transfer;
+mod host_copies;
+mod host_leak;
+mod host_limit;
 mod leak;
 mod leftover;
 mod oom;
@@ -52,9 +55,11 @@ fn diagnosis(code: FindingCode) -> Diagnosis {
         C::Fragmentation => diagnosis!("fragmentation", Some(fragmentation::check), None),
         C::Headroom => diagnosis!("headroom", Some(headroom::check), None),
         C::HiddenTransfer => diagnosis!("hidden-transfer", None, Some(hidden_transfer::check_run)),
+        C::HostCopies => diagnosis!("host-copies", None, Some(host_copies::check_run)),
+        C::HostLeak => diagnosis!("host-leak", Some(host_leak::check), None),
         C::Leak => diagnosis!("leak", Some(leak::check), None),
         C::Leftover => diagnosis!("leftover", Some(leftover::check), None),
-        C::Oom => diagnosis!("oom", Some(oom::check), Some(oom::check_run)),
+        C::Oom => diagnosis!("oom", Some(oom::check), Some(|run| [oom::check_run(run), host_limit::check_run(run)].concat())),
         C::OutsideAllocator => diagnosis!(
             "outside-allocator",
             Some(outside_allocator::check),

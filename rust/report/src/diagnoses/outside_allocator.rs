@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::Bytes;
+use memprof_format::{Bytes, Device};
+use memprof_format::tables::Contents;
 
 use crate::advice::finding_at;
-use crate::evidence::DeviceEvidence;
+use crate::advice::growth::{container, traced_line};
+use crate::evidence::{Cadence, DeviceEvidence, FloorRise, OutsideHolder};
 use crate::model::{
     DeviceReport, Finding, FindingCode, FindingKind, GpuLedger, GpuReport, Ratio, Report, Severity, rounded,
 };
@@ -28,29 +30,67 @@ const MUCH_OF_THE_CARD: Ratio = Ratio::new(1, 10);
 const OWN_SUBJECT: &str = "own";
 const OWN_FIX: &str = "Look for a library with an allocator of its own, such as CuPy, DALI, JAX or TensorFlow, \
                        and limit or release its pool.";
+const FREE_FIX: &str = "Free what that line allocates, or limit the pool of the library that it calls.";
+/// NVML must have seen the process gain this much of what the card did. Its first sample comes later.
+const CONFIRMS: Ratio = Ratio::new(1, 4);
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let rise =
-        evidence.gpu.and_then(|gpu| gpu.outside_torch.rise()).filter(|rise| rise.steady >= NOTABLE_GROWTH);
-    let finding = rise.map(|rise| Finding {
+    if evidence.device == Device::Cpu {
+        return Vec::new();
+    }
+    let sampled = evidence.gpu.and_then(|gpu| gpu.outside_torch.rise());
+    let steady = sampled.filter(|rise| rise.steady >= NOTABLE_GROWTH);
+    let searched = searched(evidence, sampled);
+    let (bytes, per_step, steps) = match (searched, steady) {
+        (Some((holder, cadence)), _) => (holder.bytes, cadence.pace.per_step * holder.share, cadence.rise.steps),
+        (None, Some(rise)) => (Bytes(rise.total), rise.per_step(), rise.steps),
+        (None, None) => return Vec::new(),
+    };
+    let to = sampled.map(|rise| format!(", to {}", Bytes(rise.last))).unwrap_or_default();
+    let mut message = format!(
+        "Outside torch's allocator, this process grew by {bytes} on {} from step {} to step {}{to}.",
+        evidence.device, steps.0, steps.1,
+    );
+    let holder = searched.map(|(holder, _)| holder).filter(|holder| !holder.row.path.is_empty());
+    let (taking, keeping) = (evidence.outside.taking_line, holder.and_then(|holder| holder.line));
+    let [taken, kept] = [taking, keeping].map(|line| line.map(|line| traced_line(evidence, line)));
+    if let Some(taken) = &taken {
+        message = format!("{message} It grows under {taken}.");
+    }
+    let mut fix = if taking.is_some() { FREE_FIX } else { OWN_FIX }.to_owned();
+    if let Some(path) = holder.map(|holder| &holder.row.path) {
+        let at = kept.filter(|kept| Some(kept) != taken.as_ref()).map(|kept| format!(", from {kept}"));
+        message = format!("{message} {path} keeps it{}.", at.unwrap_or_default());
+        fix = format!("Release what {} keeps once it has been used, or move that to the host.", container(path));
+    }
+    vec![Finding {
         severity: Severity::Warning,
-        bytes: Some(Bytes(rise.total)),
-        message: format!(
-            "Outside torch's allocator, this process grew by {} on {} from step {} to step {}, to {}.",
-            Bytes(rise.total),
-            evidence.device,
-            rise.steps.0,
-            rise.steps.1,
-            Bytes(rise.last),
-        ),
-        fix: OWN_FIX.to_owned(),
-        figures: [("bytes_per_step", rounded(rise.per_step()))].into(),
+        bytes: Some(bytes),
+        holder: holder.map(|holder| holder.row.path.clone()),
+        message,
+        fix,
+        figures: [("bytes_per_step", rounded(per_step))].into(),
         kind: Some(FindingKind::Growing),
         subject: OWN_SUBJECT.to_owned(),
         weight: Some(i64::MAX),
-        ..finding_at(FindingCode::OutsideAllocator, evidence, None)
+        ..finding_at(FindingCode::OutsideAllocator, evidence, taking.or(keeping).map(|line| line.site))
+    }]
+}
+
+/// The growth that the search found, if it is this process's. The search goes by the whole card, so it takes
+/// arrays that were weighed, or NVML's figure for the process, or where that is hidden a line that takes it.
+fn searched<'a, 'b>(
+    evidence: &'b DeviceEvidence<'a>,
+    sampled: Option<FloorRise>,
+) -> Option<(&'b OutsideHolder<'a>, Cadence)> {
+    let outside = &evidence.outside;
+    let cadence = outside.cadence.filter(|cadence| !cadence.pace.has_levelled_off && !cadence.in_validation)?;
+    let holder = outside.holders.first().filter(|holder| !holder.is_cleared && holder.bytes.0 >= NOTABLE_GROWTH)?;
+    let is_confirmed = sampled.map_or(outside.taking_line.is_some(), |rise| {
+        rise.total >= CONFIRMS.truncated(holder.bytes.0) && rise.last >= holder.bytes.0
     });
-    finding.into_iter().collect()
+    let is_weighed = holder.row.contents == Contents::Objects;
+    (is_weighed || (is_confirmed && cadence.rise.steady >= NOTABLE_GROWTH)).then_some((holder, cadence))
 }
 
 pub fn check_run(report: &Report) -> Vec<Finding> {

@@ -48,6 +48,8 @@ pub struct DiffSubject {
     pub step: Step,
     pub phase: Phase,
     pub peak_reserved_bytes: Option<Bytes>,
+    /// The most host memory that the rank and its workers took together.
+    pub host_bytes: Option<Bytes>,
     /// What was taken off this run's module paths, to match the other's.
     pub module_prefix: Option<String>,
     pub findings: BTreeSet<FindingCode>,
@@ -128,6 +130,7 @@ fn subject(side: Side, module_prefix: Option<String>) -> DiffSubject {
         step: side.peak.step,
         phase: side.peak.phase,
         peak_reserved_bytes: side.device.allocator.map(|allocator| allocator.peak_reserved_bytes),
+        host_bytes: side.rank.host_memory.as_ref().and_then(|host| host.total_bytes),
         module_prefix,
         findings: side.report.findings.iter().map(|finding| finding.code).collect(),
     }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use super::blocks::line_sums;
 use super::host::HostTrends;
 use super::samples::GpuTrend;
-use super::{GrowthGroup, SampleTrends, growth_groups, scaling};
+use super::{GrowthGroup, OutsideGrowth, SampleTrends, growth_groups, scaling};
 use crate::model::{HeldLine, LineBytes, Place, StageReport};
 use crate::read::{SegmentFacts, SiteIndex, own_lines};
 use crate::words;
@@ -35,8 +35,11 @@ pub struct DeviceEvidence<'a> {
     /// The moments of a steady step that are the peak at some batch size.
     pub scaling: Vec<ScalingRow>,
     pub limit: Option<TensorLimit>,
+    /// What a limit on this process alone, such as `ulimit -v`, still left it.
+    pub process_room: Option<Bytes>,
     pub host: &'a HostTrends,
     pub gpu: Option<&'a GpuTrend>,
+    pub outside: OutsideGrowth<'a>,
     /// The sites and sizes of the blocks that were [made once](Self::made_once).
     made_once: FxHashSet<(SiteId, Bytes)>,
 }
@@ -71,9 +74,11 @@ impl<'a> DeviceEvidence<'a> {
             holders,
             shortages: on(device, &facts.shortages, |row| row.device),
             scaling: scaling::moments(facts, device),
-            limit: capacity.map(|row| limit(row, &trends.host)),
+            limit: capacity.map(|row| limit(row, &trends.host, facts.stage.local_ranks)),
+            process_room: capacity.filter(|row| row.capped).map(|row| row.room_bytes),
             host: &trends.host,
             gpu: trends.gpus.get(&device),
+            outside: OutsideGrowth::new(facts, trends.footprints.get(&device), device),
         }
     }
 
@@ -157,11 +162,18 @@ pub fn is_the_jobs_doing(kind: HolderKind) -> bool {
     !matches!(kind, HolderKind::Model | HolderKind::Buffer | HolderKind::Dataset | HolderKind::Objects)
 }
 
-/// On the CPU, a cgroup can leave less room than the machine has.
-fn limit(row: &CapacityRow, host: &HostTrends) -> TensorLimit {
-    let cgroup = host.cgroup_room().filter(|room| row.device == Device::Cpu && *room < row.room_bytes);
+/// On the CPU, a cgroup can leave less room than the machine has, and a node's ranks share both.
+fn limit(row: &CapacityRow, host: &HostTrends, local_ranks: i64) -> TensorLimit {
+    if row.device != Device::Cpu {
+        return TensorLimit { bytes: row.allocated_bytes + row.room_bytes, capped: row.capped };
+    }
+    // A limit on the process is its alone, and has counted the mapped files already.
+    let mapped = row.mapped_bytes.unwrap_or_default();
+    let own = if row.capped { row.room_bytes } else { Bytes((row.room_bytes - mapped).0 / local_ranks) };
+    let sharers = if host.shares_its_cgroup() { local_ranks } else { 1 };
+    let cgroup = host.cgroup_room().map(|room| Bytes((room - mapped).0 / sharers)).filter(|room| *room < own);
     TensorLimit {
-        bytes: row.allocated_bytes + cgroup.unwrap_or(row.room_bytes),
+        bytes: row.allocated_bytes + cgroup.unwrap_or(own).max(Bytes::ZERO),
         capped: row.capped || cgroup.is_some(),
     }
 }

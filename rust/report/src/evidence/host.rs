@@ -7,6 +7,8 @@ use memprof_format::tables::HostSampleRow;
 use memprof_format::{Bytes, Step};
 
 use super::trend::{FloorRise, Trend};
+use crate::model::NodeUse;
+use crate::read::host::total_bytes;
 
 /// A set of workers is ended once it has this many. While training's workers persist the set would never end
 /// by itself, and each validation would add its own short-lived workers to it.
@@ -35,6 +37,8 @@ pub struct HostTrends {
     pub descriptors: Trend,
     /// What the process has mapped of shared memory, and what the node uses.
     pub shared: [Trend; 2],
+    /// What all processes use of the node's limit.
+    pub node: Trend,
     pub last: Option<HostSampleRow>,
     workers: WorkerSet,
     worst_workers: Option<WorkerSetRise>,
@@ -46,6 +50,7 @@ impl HostTrends {
         let figures = [
             (&mut self.descriptors, row.process.open_descriptors),
             (mapped, row.process.shared_bytes.map(|bytes| bytes.0)),
+            (&mut self.node, NodeUse::of(row).map(|node| node.used.0)),
             (used, row.shm_used_bytes.map(|bytes| bytes.0)),
         ];
         for (trend, value) in figures {
@@ -96,8 +101,13 @@ impl HostTrends {
     /// What the cgroup would still give, counting none of the page cache against it.
     pub fn cgroup_room(&self) -> Option<Bytes> {
         let last = self.last.as_ref()?;
-        let processes = last.workers.iter().chain([&last.process]);
-        let used: Bytes = processes.filter_map(|process| process.pss_bytes.or(process.rss_bytes)).sum();
+        // An older recording only knows what the rank itself holds.
+        let used = last.cgroup_held_bytes.or(total_bytes(last)).unwrap_or_default();
         Some((last.cgroup_limit_bytes? - used).max(Bytes::ZERO))
+    }
+
+    /// Whether the cgroup holds more than this rank and its workers do. A scheduler can give each rank its own.
+    pub fn shares_its_cgroup(&self) -> bool {
+        self.last.as_ref().is_some_and(|last| last.cgroup_held_bytes > total_bytes(last))
     }
 }

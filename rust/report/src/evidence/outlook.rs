@@ -4,7 +4,7 @@ use memprof_format::tables::GrowthRow;
 use memprof_format::{Bytes, Device};
 
 use super::{DeviceEvidence, GrowthGroup};
-use crate::model::rounded;
+use crate::model::{NodeUse, rounded};
 
 /// A job with no set end is taken to run this many steps.
 pub const ENDLESS: i64 = 10_000_000;
@@ -29,7 +29,7 @@ impl StepsToGo {
     }
 
     /// In batches of the validation inside a fit, which is taken to run once in each epoch.
-    fn of_validation(evidence: &DeviceEvidence<'_>) -> Self {
+    pub fn of_validation(evidence: &DeviceEvidence<'_>) -> Self {
         let batches = evidence.settings.validation_steps.unwrap_or(ENDLESS);
         let runs = epoch_steps(evidence).map_or(1, |epoch| Self::of_training(evidence).in_stage / epoch + 1);
         Self { in_stage: runs.saturating_mul(batches), in_epoch: batches }
@@ -70,6 +70,23 @@ impl Outlook {
         };
         let fills_in_stage = steps_left < to_go.in_stage;
         let fills_for_sure = steps_left < to_go.in_epoch || (growth.outlived_an_epoch && fills_in_stage);
+        Some(Self { room, steps_left, fills_in_stage, fills_for_sure })
+    }
+
+    /// For the host's memory, of which this rank gains `per_step` outside its tensors. A node's other ranks
+    /// most likely do the same, so the node's own pace counts as far as they could explain it.
+    pub fn of_host(evidence: &DeviceEvidence<'_>, per_step: f64, in_validation: bool) -> Option<Self> {
+        let all_ranks = per_step * evidence.stage.local_ranks as f64;
+        let seen = evidence.host.node.pace().filter(|_| !in_validation).map(|pace| pace.per_step);
+        let node = evidence.host.last.as_ref().and_then(NodeUse::of);
+        let node = node.map(|node| (node.room(), seen.map_or(all_ranks, |seen| seen.min(all_ranks).max(per_step))));
+        let own = evidence.process_room.map(|room| (room, per_step));
+        let steps = |(room, pace): (Bytes, f64)| (rounded(room.0 as f64 / pace), room);
+        let (steps_left, room) = node.into_iter().chain(own).map(steps).min()?;
+        let to_go = if in_validation { StepsToGo::of_validation(evidence) } else { StepsToGo::of_training(evidence) };
+        let fills_in_stage = steps_left < to_go.in_stage;
+        let outlived_an_epoch = epoch_steps(evidence).is_some_and(|epoch| evidence.stage.steps > epoch);
+        let fills_for_sure = steps_left < to_go.in_epoch || (outlived_an_epoch && fills_in_stage);
         Some(Self { room, steps_left, fills_in_stage, fills_for_sure })
     }
 }

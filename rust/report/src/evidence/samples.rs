@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::tables::{GpuProcess, GpuSampleRow, HostSampleRow};
+use memprof_format::tables::{FootprintRow, GpuProcess, GpuSampleRow, HostSampleRow};
 use memprof_format::{Bytes, Device, Step};
 
 use super::host::HostTrends;
+use super::outside::Footprints;
 use super::trend::Trend;
 use crate::read::SampleObserver;
 
@@ -16,6 +17,7 @@ const KERNELS_LOADED: Step = Step(2);
 pub struct SampleTrends {
     pub host: HostTrends,
     pub gpus: BTreeMap<Device, GpuTrend>,
+    pub footprints: BTreeMap<Device, Footprints>,
 }
 
 #[derive(Default)]
@@ -30,6 +32,10 @@ pub struct GpuTrend {
 impl SampleObserver for SampleTrends {
     fn host(&mut self, sample: &HostSampleRow) {
         self.host.add(sample);
+    }
+
+    fn footprint(&mut self, reading: &FootprintRow) {
+        self.footprints.entry(reading.device).or_default().add(reading);
     }
 
     fn gpu(&mut self, device: Device, sample: &GpuSampleRow, outside_torch: Option<Bytes>) {

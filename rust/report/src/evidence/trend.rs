@@ -8,6 +8,13 @@ const MAX_POINTS: usize = 96;
 /// A figure can jump once or twice for good reasons, as when a library is first used. A steady rise is what
 /// remains without this many of the largest jumps.
 const EXCUSED_JUMPS: usize = 2;
+/// A pace counts the floor's rises of at least one part in this many of the whole. Smaller ones are noise.
+const RISE_PARTS: i64 = 50;
+/// A figure has levelled off once it has stood still for twice its longest wait, and for one part in this
+/// many of the time that it rose.
+const STILL_PARTS: i64 = 8;
+/// A rise whose later half takes this many times as long as its first is a cache that is nearly full.
+const SLOWDOWN_OF_A_CACHE: i64 = 3;
 
 /// Samples of one figure, thinned out evenly whenever there are too many.
 #[derive(Clone, Default)]
@@ -25,6 +32,17 @@ pub struct FloorRise {
     /// `total` without its largest jumps.
     pub steady: i64,
     pub last: i64,
+}
+
+/// How a figure's floor went on rising.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pace {
+    pub rises: i64,
+    /// Over the later half of the rises.
+    pub per_step: f64,
+    pub last_rise: Step,
+    pub has_levelled_off: bool,
+    pub is_slowing: bool,
 }
 
 impl FloorRise {
@@ -63,6 +81,38 @@ impl Trend {
         let steady = jumps.iter().skip(EXCUSED_JUMPS).fold(0, |sum: i64, jump| sum.saturating_add(*jump));
         Some(FloorRise { steps: (first_step, last_step), total: last.saturating_sub(floor), steady, last })
     }
+
+    /// `None` unless the floor rose in two different steps.
+    pub fn pace(&self) -> Option<Pace> {
+        let (end, mut floor) = self.last?;
+        let mut floors = vec![(end.0, floor)];
+        floors.extend(self.points.iter().rev().map(|&(step, value)| {
+            floor = floor.min(value);
+            (step.0, floor)
+        }));
+        let (start, least) = (floors.pop()?, (self.rise()?.total / RISE_PARTS).max(1));
+        let (mut rises, mut level) = (Vec::<(i64, i64)>::new(), start.1);
+        for (step, value) in floors.into_iter().rev() {
+            if value.saturating_sub(level) >= least {
+                rises.pop_if(|(last, _)| *last >= step);
+                rises.push((step, value));
+                level = value;
+            }
+        }
+        let steps = |from: (i64, i64), to: (i64, i64)| to.0.saturating_sub(from.0);
+        let speed = |from: (i64, i64), to: (i64, i64)| to.1.saturating_sub(from.1) as f64 / steps(from, to) as f64;
+        let (first, last) = (*rises.first()?, *rises.last().filter(|_| rises.len() > 1)?);
+        let half = (rises.len() - 1) / 2;
+        let wait = rises[half..].windows(2).map(|pair| steps(pair[0], pair[1])).max()?;
+        let per_step = speed(rises[half], last);
+        Some(Pace {
+            rises: rises.len().try_into().ok()?,
+            per_step,
+            last_rise: Step(last.0),
+            has_levelled_off: steps(last, (end.0, 0)) > wait.saturating_mul(2).max(steps(first, last) / STILL_PARTS),
+            is_slowing: half > 0 && per_step * (SLOWDOWN_OF_A_CACHE as f64) < speed(first, rises[half]),
+        })
+    }
 }
 
 #[cfg(test)]
@@ -81,6 +131,25 @@ mod tests {
         let rise = rise(100_001, |step| 500 + step * 3);
         assert_eq!((rise.total, rise.steps), (300_000, (Step(0), Step(100_000))));
         assert!(rise.steady > 250_000);
+    }
+
+    fn pace(samples: i64, value: impl Fn(i64) -> i64) -> Pace {
+        let mut trend = Trend::default();
+        (0..samples).for_each(|step| trend.add(Step(step), value(step)));
+        trend.pace().unwrap()
+    }
+
+    #[test]
+    fn stairs_have_the_pace_of_their_slope_and_have_not_levelled_off() {
+        let pace = pace(79, |step| step / 20 * 1000);
+        assert_eq!((pace.rises, pace.per_step.to_bits(), pace.has_levelled_off), (3, 50_f64.to_bits(), false));
+    }
+
+    #[test]
+    fn a_cache_slows_down_and_then_levels_off() {
+        assert!(pace(1000, |step| step.min(800) * 10).has_levelled_off);
+        assert!(!pace(1000, |step| step * 10).has_levelled_off && !pace(1000, |step| step * 10).is_slowing);
+        assert!(pace(90, |step| 1_000_000 - 10_000_000 / (step + 10)).is_slowing);
     }
 
     #[test]

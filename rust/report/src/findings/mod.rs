@@ -28,6 +28,7 @@ pub fn relate_on_device(mut findings: Vec<Finding>, evidence: &DeviceEvidence<'_
 pub fn relate_on_rank(mut findings: Vec<Finding>, rank: &RankReport) -> Vec<Finding> {
     superseded::drop_dominant_peaks_of_lower_stages(&mut findings, rank);
     superseded::drop_leftovers_of_leaks(&mut findings);
+    symptoms::relate_host_leaks(&mut findings);
     for finding in &mut findings {
         (finding.ranks, finding.figures_of) = (vec![rank.rank], Some(rank.rank));
     }
@@ -39,6 +40,7 @@ pub fn relate_in_run(mut of_run: Vec<Finding>, mut of_ranks: Vec<Finding>) -> Ve
     superseded::drop_ooms_that_are_explained(&mut of_run, &of_ranks);
     of_run.append(&mut of_ranks);
     let mut findings = unite(of_run);
+    symptoms::explain_kill(&mut findings);
     for finding in &mut findings {
         finding.own_line = finding.stack.iter().find(|line| line.file.is_own()).cloned();
     }

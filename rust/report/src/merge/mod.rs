@@ -20,7 +20,7 @@ use rayon::prelude::*;
 
 use crate::evidence::imbalance;
 use crate::model::{Imbalance, RankReport, Report, RunInfo, SourceText};
-use crate::read::{ReportError, gpus, in_own_pool, runs};
+use crate::read::{ReportError, gpus, host, in_own_pool, runs};
 use crate::{diagnoses, findings};
 
 /// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
@@ -92,6 +92,7 @@ fn assemble(
         schema: 1,
         run,
         imbalance: find_imbalance(&ranks),
+        nodes: host::nodes(&ranks),
         ranks,
         gpus,
         findings: Vec::new(),

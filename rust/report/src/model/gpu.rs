@@ -12,6 +12,8 @@ pub struct GpuLedger {
     pub fragmented: Bytes,
     pub reserved: Bytes,
     pub context_and_libraries: Option<Bytes>,
+    /// The part of `context_and_libraries` that NCCL counts as its own, where it can say.
+    pub nccl: Option<Bytes>,
     pub process: Option<Bytes>,
     pub other_ranks: Option<Bytes>,
     pub other_processes: Option<Bytes>,
@@ -19,6 +21,12 @@ pub struct GpuLedger {
     pub device_used: Bytes,
     /// Why some of the figures are `None`.
     pub reason: Option<String>,
+}
+
+impl GpuLedger {
+    pub fn context_without_nccl(&self) -> Option<Bytes> {
+        Some(self.context_and_libraries? - self.nccl.unwrap_or_default())
+    }
 }
 
 /// A GPU at its fullest.

@@ -6,6 +6,7 @@ mod device;
 mod finding;
 mod gpu;
 mod movement;
+mod node;
 mod place;
 mod rank;
 mod ratio;
@@ -24,6 +25,7 @@ pub use finding::{Finding, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
 use memprof_format::{Micros, Rank, StageKind, Status};
 pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
+pub use node::{NodeReport, NodeUse};
 pub(crate) use place::sum_by_line;
 pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
@@ -40,6 +42,7 @@ pub struct Report {
     pub ranks: Vec<RankReport>,
     pub imbalance: Option<Imbalance>,
     pub gpus: Vec<GpuReport>,
+    pub nodes: Vec<NodeReport>,
     /// Worst first.
     pub findings: Vec<Finding>,
     pub warnings: Vec<String>,

@@ -1,12 +1,12 @@
 //! The report's part on one rank, and on how the ranks differ.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
-use memprof_format::tables::ProcessMemory;
+use memprof_format::tables::{LargeDataRow, ProcessMemory};
 use memprof_format::{Bytes, Category, Device, Framework, Phase, Rank, StageKind, Status, Step};
 use serde::Serialize;
 
-use super::{DeviceReport, HeldLine, LineBytes, PeakReport};
+use super::{DeviceReport, HeldLine, LineBytes, NodeUse, PeakReport};
 
 /// How every note on NVML begins.
 pub const GPU_NOTE: &str = "GPU figures are missing: ";
@@ -32,6 +32,9 @@ pub struct RankReport {
     /// The lines whose blocks variables hold the most of, for the findings that compare ranks.
     #[serde(skip)]
     pub held_lines: Vec<HeldLine>,
+    /// The largest of each path in any stage, for the finding that compares a node's ranks.
+    #[serde(skip)]
+    pub large_data: Vec<LargeDataRow>,
 }
 
 impl RankReport {
@@ -58,6 +61,14 @@ pub struct HostMemory {
     pub shm_limit_bytes: Option<Bytes>,
     pub cgroup_used_bytes: Option<Bytes>,
     pub cgroup_limit_bytes: Option<Bytes>,
+    /// The PSS of the rank and its workers together, or their RSS where the system gives no PSS.
+    pub total_bytes: Option<Bytes>,
+    /// That total at the first sample.
+    pub first_total_bytes: Option<Bytes>,
+    pub machine_bytes: Option<Bytes>,
+    /// The last few samples, the latest last.
+    #[serde(skip)]
+    pub last_uses: VecDeque<NodeUse>,
 }
 
 /// How one segment of a rank went.
@@ -78,6 +89,9 @@ pub struct StageReport {
     pub pid: Option<i64>,
     #[serde(skip)]
     pub segment: i32,
+    /// How many ranks the node has, or 1 if that is unknown.
+    #[serde(skip)]
+    pub local_ranks: i64,
 }
 
 impl StageReport {

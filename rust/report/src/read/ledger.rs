@@ -32,6 +32,7 @@ pub struct GpuReading {
     used: Bytes,
     processes: Option<Vec<GpuProcess>>,
     pid: Option<i64>,
+    pub nccl: Option<Bytes>,
 }
 
 impl GpuReading {
@@ -64,6 +65,7 @@ impl GpuReading {
             fragmented,
             reserved,
             context_and_libraries: process.map(|process| process - reserved),
+            nccl: self.nccl.filter(|nccl| process.is_some_and(|process| *nccl <= process - reserved)),
             process,
             other_ranks,
             other_processes,

@@ -8,7 +8,7 @@ mod activity;
 mod device;
 mod error;
 pub mod gpus;
-mod host;
+pub mod host;
 mod ledger;
 mod lines;
 mod mean;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use memprof_format::tables::{AllocatorRow, GpuRow, GpuSampleRow};
+use memprof_format::tables::{AllocatorRow, GpuRow, GpuSampleRow, NcclRow};
 use memprof_format::{Device, Micros, SegmentReader};
 
 use super::SampleObserver;
@@ -36,7 +36,7 @@ impl NvmlFold {
             }
         });
         segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
-        let mut reading = GpuReading::default();
+        let (mut reading, nccl) = (GpuReading::default(), segment.rows::<NcclRow>());
         segment.scan_borrowed(|sample: &GpuSampleRow| {
             for (&device, fold) in devices.iter_mut().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid)) {
                 fold.movement.add_sample(segment.number, sample);
@@ -44,6 +44,8 @@ impl NvmlFold {
                 let paired = torch.and_then(|torch| reading.set(torch, sample, pid)).is_some();
                 observer.gpu(device, sample, paired.then(|| reading.outside_torch()).flatten());
                 if paired && self.readings.get(&device).is_none_or(|best| reading.is_as_full_as(best)) {
+                    let known = nccl.iter().rfind(|row| row.device == device && row.step <= sample.step);
+                    reading.nccl = known.map(|row| row.bytes);
                     std::mem::swap(self.readings.entry(device).or_default(), &mut reading);
                 }
             }

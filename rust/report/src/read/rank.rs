@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use memprof_format::tables::{
-    DeviceRow, HostSampleRow, NoteRow, PeakRow, SegmentRow, SiteTotalRow, SourceRow, TrafficRow, TransferRow,
+    DeviceRow, FootprintRow, HostSampleRow, LargeDataRow, NoteRow, PeakRow, SegmentRow, SiteTotalRow, SourceRow, TrafficRow, TransferRow,
 };
 use memprof_format::{Bytes, Device, Rank, SegmentReader, StageKind};
 
@@ -28,6 +28,7 @@ struct RankFold {
     notes: Vec<String>,
     reasons: UnmeasuredReasons,
     host: Option<HostMemory>,
+    large_data: BTreeMap<String, LargeDataRow>,
     devices: BTreeMap<Device, DeviceFold>,
     nvml: NvmlFold,
     /// The process that wrote the latest segment that was measured.
@@ -115,6 +116,12 @@ impl RankFold {
             observer.host(sample);
             host::add(self.host.get_or_insert_default(), sample);
         });
+        segment.scan(|row: FootprintRow| observer.footprint(&row));
+        segment.scan(|row: LargeDataRow| {
+            if self.large_data.get(&row.path).is_none_or(|known| known.bytes < row.bytes) {
+                self.large_data.insert(row.path.clone(), row);
+            }
+        });
         self.nvml.add(segment, self.pid, &mut self.devices, observer);
     }
 
@@ -180,6 +187,7 @@ impl RankFold {
             host_memory: self.host,
             training_device,
             held_lines: Vec::new(),
+            large_data: self.large_data.into_values().collect(),
         };
         RankFacts { report, nvml: self.nvml }
     }

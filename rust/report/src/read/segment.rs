@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use memprof_format::tables::{
-    CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow, PeakRow, ScalingRow,
+    CapacityRow, CollectedRow, FootprintRow, OutsideHolderRow, OutsideLineRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow, PeakRow, ScalingRow,
     SettingsRow, ShortageRow, TraceRole,
 };
 use memprof_format::{Bytes, Device, SegmentReader, SiteId, Status};
@@ -20,6 +20,8 @@ pub struct SegmentFacts {
     pub growth: Vec<GrowthRow>,
     pub collected: Vec<CollectedRow>,
     pub holders: Vec<HolderRow>,
+    pub outside_holders: Vec<OutsideHolderRow>,
+    pub outside_lines: Vec<OutsideLineRow>,
     pub shortages: Vec<ShortageRow>,
     pub capacity: Vec<CapacityRow>,
     /// Only recordings without traces have these.
@@ -39,6 +41,8 @@ pub struct SegmentFacts {
 pub trait SampleObserver {
     fn host(&mut self, sample: &HostSampleRow);
 
+    fn footprint(&mut self, reading: &FootprintRow);
+
     /// `outside_torch` is what the process held on `device` beyond torch's reserve, if that is known.
     fn gpu(&mut self, device: Device, sample: &GpuSampleRow, outside_torch: Option<Bytes>);
 }
@@ -52,6 +56,8 @@ impl SegmentFacts {
             sites: SiteIndex::read(segment),
             growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
             holders: segment.rows().into_iter().map(migrate::holder).collect(),
+            outside_holders: segment.rows(),
+            outside_lines: segment.rows(),
             settings: segment.last().unwrap_or_default(),
             collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
             shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),

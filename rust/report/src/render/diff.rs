@@ -6,16 +6,24 @@ use memprof_format::{Bytes, Phase, Status};
 
 use super::text::page::Page;
 use crate::diff::{Diff, LineChange, Located, ModuleChange, Side, SizeChange};
-use crate::model::Label;
+use crate::model::{Label, Ratio};
 use crate::words;
 
 /// Wider than other pages, since there are figures and source side by side.
 const WIDTH: usize = 140;
 const MAX_ROWS: usize = 10;
+/// Two runs of one job differ in host memory by less than the larger of these.
+const HOST_NOISE: Bytes = Bytes(64 << 20);
+const HOST_SHARE: Ratio = Ratio::new(1, 20);
 
 pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
     let mut page = Page::default();
     page.paragraph(&conclusion(diff));
+    let host = diff.a.host_bytes.zip(diff.b.host_bytes);
+    let host = host.filter(|&(a, b)| a.max(b) - a.min(b) >= HOST_NOISE && a.max(b) - a.min(b) >= HOST_SHARE.of(a));
+    if let Some((a, b)) = host {
+        page.paragraph(&format!("The host's memory, with any workers, peaks at {a} in A and {b} in B: {:+}.", b - a));
+    }
     let sides = [("A", a), ("B", b)];
     page.wide_table("<><", WIDTH, sides.map(|(name, side)| describe(name, side)));
     for caveat in caveats(diff, sides) {

@@ -49,6 +49,7 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
         "stages_left_out": report.ranks.iter().any(|rank| rank.stages.len() > MAX_STAGES).then_some(MAX_STAGES),
         "heaviest": report.by_weight().first().map(|(rank, _)| rank.rank),
         "out_of_memory": (!ran_out.is_empty()).then(|| words::capitalized(&words::ranks(ran_out))),
+        "host_story": crate::render::text::host::story(report),
         "imbalance": report.imbalance.as_ref().map(|gap| imbalance(report, gap)),
         "findings": findings(report),
         "more_findings": report.findings.len().saturating_sub(MAX_FINDINGS),

@@ -85,7 +85,8 @@ pub fn ledger(page: &mut Page, ledger: &GpuLedger) {
         ("+", Some(ledger.cached_free), "cached: free, and kept by torch for the next step"),
         ("+", Some(ledger.fragmented), "fragmented: free, in segments that are partly in use"),
         ("=", Some(ledger.reserved), "reserved by torch"),
-        ("+", ledger.context_and_libraries, "CUDA context and libraries"),
+        ("+", ledger.context_without_nccl(), "CUDA context and libraries"),
+        ("+", ledger.nccl, "NCCL's buffers"),
         ("=", ledger.process, "this process"),
         ("+", ledger.other_ranks, "other ranks"),
         ("+", ledger.other_processes, "other processes"),
@@ -111,7 +112,8 @@ pub fn ledger_in_short(ledger: &GpuLedger, peak: Option<Bytes>) -> String {
     let parts = [
         (Some(tensors), what),
         (Some(ledger.reserved - tensors), "more in torch's cache"),
-        (ledger.context_and_libraries, "for the CUDA context and libraries"),
+        (ledger.context_without_nccl(), "for the CUDA context and libraries"),
+        (ledger.nccl, "for NCCL"),
         (others, "in other processes"),
         (
             Some(ledger.unexplained),

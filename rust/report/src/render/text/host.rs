@@ -4,10 +4,32 @@ use memprof_format::Bytes;
 use memprof_format::tables::ProcessMemory;
 
 use super::page::Page;
-use crate::model::HostMemory;
+use crate::model::{Finding, FindingCode, FindingKind, HostMemory, Ratio, Report, Severity};
 use crate::words;
 
 const MAX_WORKERS: usize = 8;
+/// The first figure is worth giving if it is under this share of the highest.
+const RISEN: Ratio = Ratio::new(19, 20);
+
+/// The host's memory in a sentence, if a warning is about that. A peak of tensors alone would then mislead.
+pub fn story(report: &Report) -> Option<String> {
+    let is_about_the_host = |finding: &&Finding| {
+        matches!(finding.code, FindingCode::HostLeak | FindingCode::HostCopies | FindingCode::WorkerGrowth)
+            || finding.kind == Some(FindingKind::Host)
+    };
+    let finding = report.findings.iter().filter(|finding| finding.severity > Severity::Info).find(is_about_the_host)?;
+    let rank = report.rank(finding.figures_of.or(finding.ranks.first().copied())?)?;
+    let host = rank.host_memory.as_ref()?;
+    let (first, most) = (host.first_total_bytes?, host.total_bytes?);
+    let workers = if host.workers.is_empty() { "" } else { " with its workers" };
+    let from = if first < RISEN.of(most) { format!(", up from {first}") } else { String::new() };
+    let node = report.nodes.iter().find(|node| node.host == rank.host)?;
+    let limit = node.limit_bytes.map(|limit| match node.total_bytes.filter(|_| node.ranks.len() > 1) {
+        Some(total) => format!(" Its node's {} take {total} of {limit}.", words::count(node.ranks.len(), "rank")),
+        None => format!(" The node's limit is {limit}."),
+    });
+    Some(format!("Rank {} takes {most} of host memory{workers}{from}.{}", rank.rank, limit.unwrap_or_default()))
+}
 
 pub fn memory(page: &mut Page, host: &HostMemory) {
     page.heading("Host memory at its highest. RSS counts shared pages in every process; PSS can be summed.");

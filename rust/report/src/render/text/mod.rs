@@ -4,7 +4,7 @@ mod account;
 mod findings;
 mod gpus;
 pub(crate) mod holders;
-mod host;
+pub(super) mod host;
 mod lines;
 mod list;
 mod modules;

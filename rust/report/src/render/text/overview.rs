@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use memprof_format::{Bytes, Rank, Source, StageKind, Status};
 
 use super::page::Page;
-use super::{findings, gpus, holders, phases, traffic};
+use super::{findings, gpus, holders, host, phases, traffic};
 use crate::model::{FindingCode, Imbalance, PeakReport, RankReport, Ratio, Report, StageReport};
 use crate::words;
 
@@ -29,6 +29,7 @@ pub fn overview(report: &Report) -> String {
         findings::serious(&mut page, report);
     }
     troubles(&mut page, report);
+    host::story(report).iter().for_each(|story| page.paragraph(story));
     match (&weighed[..], &report.imbalance) {
         ([], _) => page.paragraph("No memory was measured on the training device."),
         (_, Some(imbalance)) => compare(&mut page, imbalance, &weighed),

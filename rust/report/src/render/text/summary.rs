@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::overview::{gaps_in_measurement, peak_sentence, trouble};
 use super::page::Page;
-use super::{findings, gpus, holders, lines, traffic};
+use super::{findings, gpus, holders, host, lines, traffic};
 use crate::model::{GPU_NOTE, Report, Severity};
 use crate::words;
 
@@ -20,6 +20,7 @@ pub fn summary(report: &Report, run_folder: &Path, detailed: bool) -> String {
         if report.findings.iter().any(|finding| finding.severity > Severity::Info) {
             page.paragraph("lightning-memprof:");
             findings::serious(&mut page, report);
+            host::story(report).iter().for_each(|story| page.paragraph(story));
             page.paragraph(&peak);
         } else {
             page.paragraph(&format!("lightning-memprof: {peak}"));

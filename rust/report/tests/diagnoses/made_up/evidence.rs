@@ -182,6 +182,7 @@ impl MadeUp {
             allocated_bytes,
             room_bytes,
             capped: false,
+            mapped_bytes: None,
         });
         self
     }

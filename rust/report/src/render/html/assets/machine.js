@@ -6,6 +6,7 @@ const LEDGER = [
   ["fragmented", "fragmented: free, in segments that are partly in use"],
   ["reserved", "reserved by torch", true],
   ["context_and_libraries", "CUDA context and libraries"],
+  ["nccl", "NCCL's buffers"],
   ["process", "this process", true],
   ["other_ranks", "other ranks"],
   ["other_processes", "other processes"],
@@ -43,8 +44,9 @@ function ledgerSection() {
 
 function ledgerTable(ledger, gpu) {
   const unsplit = ledger.process == null && "this process's context, and other processes";
+  const apart = (key) => ledger[key] - (key === "context_and_libraries" ? (ledger.nccl ?? 0) : 0);
   const rows = LEDGER.filter(([key]) => ledger[key] != null)
-    .map(([key, label, total]) => [key, (key === "unexplained" && unsplit) || label, ledger[key], total]);
+    .map(([key, label, total]) => [key, (key === "unexplained" && unsplit) || label, apart(key), total]);
   const parts = rows.filter(([, , , total]) => !total).map(([key, label, bytes]) => [`ledger-${key}`, label, bytes]);
   const row = ([key, label, bytes, total], index) =>
     Object.assign([total ? "=" : index > 0 && "+", size(bytes), [!total && swatch(`ledger-${key}`), label]], { total });

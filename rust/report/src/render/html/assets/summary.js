@@ -31,6 +31,10 @@ function conclusion(heavy) {
     const who = summary.world_size > 1 ? summary.out_of_memory : "The job";
     return [el("h1", {}, `${who} ran out of memory`), lead(`Rank ${heavy.rank} peaks at ${peakSize(peak)} ${where}`)];
   }
+  if (summary.host_story) {
+    const title = summary.findings[0].code === "oom" ? "The host's memory ran out" : "Host memory is the thing to fix";
+    return [el("h1", {}, title), lead(summary.host_story, ` Tensors peak at ${peakSize(peak)} ${where}`)];
+  }
   if (gap) {
     const more = `${size(gap.spread)} (${percent(gap.spread, peak.bytes - gap.spread)}) more than rank ${gap.light}`;
     const since = gap.since != null && ` The gap has been open since step ${number(gap.since)}.`;
