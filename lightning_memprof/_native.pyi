@@ -9,9 +9,9 @@ from lightning_memprof._probes.frame_rules import Code
 from lightning_memprof._probes.outside.search import Moment
 from lightning_memprof._probes.outside.shares import Share
 from lightning_memprof._probes.outside.watches import Stack
-from lightning_memprof._tensors.holders.scales import Scales, Weight
 from lightning_memprof._probes.selfcheck import Obstacles
 from lightning_memprof._probes.settings import Settings
+from lightning_memprof._tensors.holders.scales import Scales, Weight
 from lightning_memprof._tensors.holders.trail import Trail
 from lightning_memprof._vocabulary import Category, Phase, Status
 
@@ -167,7 +167,13 @@ class Recorder:
     def read_allocator(self, device: str, sizes: Sequence[int], retries: int, ooms: int) -> int:
         """Takes allocated, reserved, peak reserved and inactive split. Returns the tap's event count."""
 
-    def set_host(self, workers: Sequence[int], other_children: Sequence[int], pinned: int | None, cgroup_root: str | None) -> None: ...
+    def set_host(
+        self,
+        workers: Sequence[int],
+        other_children: Sequence[int],
+        pinned: int | None,
+        cgroup_root: str | None,
+    ) -> None: ...
     def has_seen(self, label: str) -> bool: ...
     def operator_site(self) -> tuple[int, bool]:
         """The caller's site, or in backward that of the forward operator; and whether this is backward."""
@@ -230,7 +236,9 @@ class Outside:
 
     def block_bytes(self, address: int) -> int | None: ...
     def add_footprint(self, device: str, batches: int, gained: int, others: Sequence[int | None]) -> None: ...
-    def add_shares(self, device: str, worker: int | None, moment: Moment, shares: Sequence[Share]) -> None: ...
+    def add_shares(
+        self, device: str, worker: int | None, moment: Moment, shares: Sequence[Share]
+    ) -> None: ...
     def add_line(self, device: str, in_worker: bool, path: str, stacks: Sequence[Stack]) -> None: ...
     def add_large_data(self, path: str, size: int, digest: int) -> None: ...
     def set_nccl(self, device: str, size: int) -> None: ...

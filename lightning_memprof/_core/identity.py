@@ -30,7 +30,9 @@ def _versions() -> str:
 def _local_ranks() -> int | None:
     """As torchrun or Slurm gives it. Slurm's can be a list, as "4(x2),3"."""
     given = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE"))
-    return next((int(match[1]) for text in given if (match := re.fullmatch(r"(\d{1,6})(\(x\d+\))?", text))), None)
+    return next(
+        (int(match[1]) for text in given if (match := re.fullmatch(r"(\d{1,6})(\(x\d+\))?", text))), None
+    )
 
 
 @dataclass(frozen=True)

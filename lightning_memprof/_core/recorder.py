@@ -20,9 +20,9 @@ from lightning_memprof._probes.leak_search import LeakSearch
 from lightning_memprof._probes.outside import workers
 from lightning_memprof._probes.outside.rank import OutsideSearches
 from lightning_memprof._probes.outside.window import CodeRules
-from lightning_memprof._tensors import holders
 from lightning_memprof._probes.segments import Segments
 from lightning_memprof._probes.traffic import Traffic
+from lightning_memprof._tensors import holders
 from lightning_memprof._tensors.owners import Tagger
 from lightning_memprof._tensors.saved import SavedTensors
 from lightning_memprof._vocabulary import Phase, Status

@@ -72,7 +72,9 @@ def _base(collection: Any) -> Any:
     return next(base for base in KINDS if issubclass(type(collection), base))
 
 
-def _copy(iterate: Callable[[Any], Iterable[Any]], container: Any, most: int | None, stride: int = 1) -> list[Any]:
+def _copy(
+    iterate: Callable[[Any], Iterable[Any]], container: Any, most: int | None, stride: int = 1
+) -> list[Any]:
     for _ in range(_ATTEMPTS):
         with suppress(RuntimeError):
             return list(islice(chain.from_iterable(map(iterate, (container,))), 0, most, stride))

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from lightning_memprof import _native
-from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals import containers
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import storages
 from lightning_memprof._tensors.holders import pages
 from lightning_memprof._tensors.owners import Model
@@ -40,7 +40,12 @@ def _mapped_bytes(recorder: _native.Recorder, model: Model) -> int:
     with torch_internals.without_torch_function(), suppress(RuntimeError):
         tables = (read(module) for module in model.modules() for read in _TABLES)
         tensors = (each for table in tables for _, each in containers.items(table) if each is not None)
-        parts = {storages.address(part): part for each in tensors if each.is_cpu for part in storages.dense_parts(each)}
+        parts = {
+            storages.address(part): part
+            for each in tensors
+            if each.is_cpu
+            for part in storages.dense_parts(each)
+        }
         addresses = [address for address in parts if address]
         # The tap knows all that are in ordinary memory.
         unknown = [addresses[index] for index in recorder.untagged("parameters", addresses)[1]]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import mmap
 import os
-from pathlib import Path
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,7 +29,9 @@ _MAX_WORKER_SEARCHES = 4
 
 
 class Host:
-    def __init__(self, recorder: _native.Recorder, mailbox: Mailbox, hear_worker: Callable[..., None]) -> None:
+    def __init__(
+        self, recorder: _native.Recorder, mailbox: Mailbox, hear_worker: Callable[..., None]
+    ) -> None:
         self._recorder = recorder
         self._mailbox = mailbox
         self._hear_worker = hear_worker
@@ -47,7 +49,9 @@ class Host:
         children = python_internals.children()
         if children != self._children:
             self._steps_with_children = self._next_sample = 0
-        is_awaited = self._steps_with_children < _STEPS_TO_REPORT and not self._mailbox.workers.issuperset(children)
+        is_awaited = self._steps_with_children < _STEPS_TO_REPORT and not self._mailbox.workers.issuperset(
+            children
+        )
         if children != self._children or is_awaited or time.monotonic() >= self._next_update:
             self.update()
         # Workers grow fastest in their first steps, and can be gone before the next regular sample.

@@ -11,7 +11,6 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 
@@ -19,8 +18,8 @@ import torch
 
 from lightning_memprof import _faults, _native
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof.memlab import _targets
 from lightning_memprof._probes import line_tracer
+from lightning_memprof.memlab import _targets
 
 
 @dataclass(eq=False)

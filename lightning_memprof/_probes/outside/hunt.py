@@ -110,7 +110,9 @@ class Hunt:
         if quarry.part is None:
             return watches.Memory(self._meter.gauge(), quarry.bytes_per_batch // 2)
         if quarry.gains_items:
-            return watches.Lengths(census.objects_at(quarry.part, () if quarry.part.in_library else self._roots()))
+            return watches.Lengths(
+                census.objects_at(quarry.part, () if quarry.part.in_library else self._roots())
+            )
         return watches.Assignments(path)
 
     def _is_certain(self, quarry: Quarry, culprits: list[Stack]) -> bool:

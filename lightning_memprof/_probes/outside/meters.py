@@ -31,7 +31,8 @@ class Meter(Protocol):
     def device(self) -> str: ...
 
     def read(self, *, excused: bool = False) -> Footprint:
-        """If `excused`, what has changed since the last reading is left out, now and later."""
+        """If `excused`, a gain since the last reading is left out, now and later. A release never is, or
+        memory that comes and goes would add up."""
 
     def glance(self) -> int:
         """A rougher figure on a scale of its own, which is cheap enough for every batch."""
@@ -43,7 +44,18 @@ class Meter(Protocol):
 class _MallocTotals(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_size_t)
-        for name in ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        )
     )
 
 
@@ -96,7 +108,8 @@ class HostMeter:
         now = self._figures()
         # Importing and compiling take memory in many steps of a healthy job, and then stop.
         loaded = (len(sys.modules), torch_internals.compilations())
-        if self._origin is None or excused or loaded != self._loaded:
+        is_excused = excused or loaded != self._loaded
+        if self._origin is None or (is_excused and _gain(_minus(now, self._origin)) > _gain(self._change)):
             self._origin = _minus(now, self._change)
         self._loaded, self._change = loaded, _minus(now, self._origin)
         return _footprint(self._change)
@@ -107,7 +120,7 @@ class HostMeter:
 
     def gauge(self) -> Callable[[], int]:
         """The C library counts each block as it is made. The kernel only counts pages as they are touched."""
-        if self._change.malloc_used * 2 >= _footprint(self._change).gained:
+        if self._change.malloc_used * 2 >= _gain(self._change):
             return lambda: _malloc_bytes()[0] - self._known()
         return lambda: self.glance() - _malloc_bytes()[1]
 
@@ -125,11 +138,17 @@ def _minus(figures: _HostFigures, others: _HostFigures) -> _HostFigures:
     return _HostFigures(*(one - other for one, other in zip(figures, others, strict=True)))
 
 
+def _gain(change: _HostFigures) -> int:
+    return _footprint(change).gained
+
+
 def _footprint(change: _HostFigures) -> Footprint:
     # The C library's free blocks need not be resident, as after `malloc_trim`. They can only be that part of
     # the rise which its blocks in use are not.
     freed = min(change.malloc_free, max(change.resident - change.malloc_used, 0))
-    return Footprint(change.resident - freed, freed if _mallinfo() else None, change.mapped - change.malloc_free)
+    return Footprint(
+        change.resident - freed, freed if _mallinfo() else None, change.mapped - change.malloc_free
+    )
 
 
 class GpuMeter:
@@ -144,7 +163,7 @@ class GpuMeter:
     def read(self, *, excused: bool = False) -> Footprint:
         now = self.glance()
         if excused:
-            self._origin = now - self._gained
+            self._origin = max(self._origin, now - self._gained)
         self._gained = now - self._origin
         return Footprint(self._gained)
 

@@ -101,7 +101,10 @@ class OutsideSearches:
         self._count_nccl()
 
     def _count_nccl(self) -> None:
-        if len(self._searches) > len(self._host) and (size := torch_internals.nccl_bytes()) != self._nccl_bytes:
+        if (
+            len(self._searches) > len(self._host)
+            and (size := torch_internals.nccl_bytes()) != self._nccl_bytes
+        ):
             self._nccl_bytes = size
             self._outside.set_nccl(f"cuda:{torch.cuda.current_device()}", size or 0)
 

@@ -61,7 +61,10 @@ class Job:
 
     def roots(self) -> list[Root]:
         variables = scopes.variables(self.package, tuple(prefix for prefix, _ in self.rules.paths))
-        return [*self.own_roots(), *(Root(name, value, "variable") for group in variables for name, value in group)]
+        return [
+            *self.own_roots(),
+            *(Root(name, value, "variable") for group in variables for name, value in group),
+        ]
 
 
 class Search:
@@ -105,7 +108,7 @@ class Search:
         is_due = self._ticks <= _EARLY_TICKS or not ends_batch or time.monotonic() >= self._next_reading
         if self._needs_libraries and self._garbage is None and self._meter.device == "cpu":
             # A tick after the census, so that the job has two short pauses and not one long one.
-            self._garbage, _ = census.weigh_garbage(Scales(self._job.block_bytes))
+            self._garbage, _ = self._weigh_garbage()
         elif is_due and self._reading.is_left():
             self._read()
             if self._baseline is None:
@@ -113,7 +116,9 @@ class Search:
                     # Where growth is rare, the job may end before a census could be taken again.
                     is_rare = self._rises * 2 < self._readings or self._readings * 8 < self._batches
                     self._start_over(with_libraries=is_rare and not self._job.spares_libraries)
-            elif self.gained >= self._next_census and (self._censuses < _FREE_CENSUSES or self._weighing.is_left()):
+            elif self.gained >= self._next_census and (
+                self._censuses < _FREE_CENSUSES or self._weighing.is_left()
+            ):
                 self._compare(self._baseline)
         self._hunt.begin_stretch()
 
@@ -123,7 +128,11 @@ class Search:
         if self._batches >= _FIRST_BATCH:
             self._read()
             has_moved = abs(self.gained - self._weighed_at) * 10 >= max(self.gained, _RISE_BYTES)
-            if self._baseline is not None and has_moved and (self.has_holders or self.gained >= self._next_census):
+            if (
+                self._baseline is not None
+                and has_moved
+                and (self.has_holders or self.gained >= self._next_census)
+            ):
                 self._compare(self._baseline, is_last=True)
 
     def close(self) -> None:
@@ -147,11 +156,15 @@ class Search:
     def _take_census(self, baseline: Baseline | None, *, with_libraries: bool) -> census.Census:
         has_changed = baseline.has_changed if baseline is not None else lambda *_: False
         scales = Scales(self._job.block_bytes)
-        return census.take(self._job.roots(), scales, census.NOTABLE, has_changed if with_libraries else None)
+        taken = census.take(
+            self._job.roots(), scales, census.NOTABLE, has_changed if with_libraries else None
+        )
+        # What the census itself took is no growth. It may also have set off a collection.
+        self.gained = self._meter.read(excused=True).gained
+        return taken
 
     def _start_over(self, *, with_libraries: bool) -> None:
         self._baseline = Baseline(self._take_census(None, with_libraries=with_libraries))
-        self._meter.read(excused=True)
         self._needs_libraries = with_libraries
         self._censuses += 1
         self._first, self._weighed_at = (self._batches, self.gained), self.gained
@@ -159,11 +172,16 @@ class Search:
         self._hunt.listen()
 
     def _compare(self, baseline: Baseline, *, is_last: bool = False) -> None:
-        started, gain = time.thread_time(), max(self.gained - self._first[1], 1)
+        started = time.thread_time()
         figure = "host" if self._meter.device == "cpu" else "device"
         latest = self._take_census(baseline, with_libraries=self._needs_libraries)
-        is_whole = latest.has_libraries or is_last
-        found = shares.divide(baseline, latest, gain, figure, lambda size: is_whole and self._is_garbage(size))
+        if (gain := self.gained - self._first[1]) * 2 < _RISE_BYTES and not (is_last and self.has_holders):
+            self._next_census += _RISE_BYTES
+            return
+        gain, is_whole = max(gain, 1), latest.has_libraries or is_last
+        found = shares.divide(
+            baseline, latest, gain, figure, lambda size: is_whole and self._is_garbage(size)
+        )
         is_unexplained = found[-1][0].grown_bytes * 2 > gain
         self._censuses += 1
         self._reading.share = _READ_SHARE_WHILE_GROWING
@@ -177,7 +195,6 @@ class Search:
             self._needs_libraries = latest.has_libraries and (
                 is_unexplained or any(part is not None and part.in_library for _, part in found)
             )
-            self._meter.read(excused=True)
         self._weighing.spend(time.thread_time() - started)
 
     def _quarries(self, found: list[tuple[Share, census.Part | None]], gain: int) -> dict[str, Quarry]:
@@ -193,10 +210,16 @@ class Search:
             wanted[""] = Quarry(None, bytes_per_batch=gain // max(self._batches - self._first[0], 1))
         return wanted
 
+    def _weigh_garbage(self) -> tuple[Weight, bool]:
+        self._meter.read()
+        found = census.weigh_garbage(Scales(self._job.block_bytes))
+        self._meter.read(excused=True)
+        return found
+
     def _is_garbage(self, size: int) -> bool:
         if self._meter.device != "cpu":
             return False
-        weight, is_plentiful = census.weigh_garbage(Scales(self._job.block_bytes))
+        weight, is_plentiful = self._weigh_garbage()
         before = self._garbage or Weight(natives=math.inf)
         # The native objects of closed figures weigh nothing that can be seen. They count while there are more
         # of them at every look, which is not so of garbage that comes and goes.

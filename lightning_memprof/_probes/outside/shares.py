@@ -54,7 +54,11 @@ class Baseline:
         """The size of an array that is as large as it was, and so is only being filled."""
         before = self._parts.get(part.steps)
         # One that was not named before was too empty for that, unless it has no room left now either.
-        is_old = part.weight.host < part.buffer_bytes if before is None else before.buffer_bytes == part.buffer_bytes
+        is_old = (
+            part.weight.host < part.buffer_bytes
+            if before is None
+            else before.buffer_bytes == part.buffer_bytes
+        )
         return part.buffer_bytes if is_old and part.buffer_bytes else None
 
     def has_changed(self, key: int, weight: Weight) -> bool:
@@ -105,14 +109,22 @@ def divide(
     shares: list[tuple[Share, Part | None]] = []
     for path, (part, contents, first, grown) in found.items():
         items = (baseline.size(part)[1], part.length, part.max_length, baseline.buffer_bytes(part))
-        shares.append((Share(contents, path, int(first * scale), int(grown * scale), *items, part.in_dataset), part))
+        shares.append(
+            (Share(contents, path, int(first * scale), int(grown * scale), *items, part.in_dataset), part)
+        )
     is_much = rest > gain * (1 - _MOSTLY)
-    shares.append((Share("garbage" if is_much and is_garbage(int(rest)) else "unknown", "", 0, max(int(rest), 0)), None))
+    shares.append(
+        (Share("garbage" if is_much and is_garbage(int(rest)) else "unknown", "", 0, max(int(rest), 0)), None)
+    )
     return shares
 
 
 def _opaque_holder(
-    baseline: Baseline, census: Census, rest: float, figure: str, known: dict[str, tuple[Part, Contents, float, float]]
+    baseline: Baseline,
+    census: Census,
+    rest: float,
+    figure: str,
+    known: dict[str, tuple[Part, Contents, float, float]],
 ) -> tuple[Part, Contents, float, float] | None:
     """The holder of objects that cannot be weighed, with its part of the `rest` at first and since."""
     for part, nodes in baseline.growers(census, "nodes", _LEAST_NODES)[:1] if figure == "host" else ():
@@ -120,7 +132,9 @@ def _opaque_holder(
             return part, "graph", baseline.size(part)[0].nodes * rest / nodes, rest
     natives = baseline.growers(census, "natives", _LEAST_NATIVES)
     # A library's own tables gain such objects as it warms up. One counts if it has gained several.
-    natives = [(part, count) for part, count in natives if not part.in_library or part.path in known or count > 2]
+    natives = [
+        (part, count) for part, count in natives if not part.in_library or part.path in known or count > 2
+    ]
     for part, count in sorted(natives, key=lambda each: each[0].path not in known)[:1]:
         return part, "native", baseline.size(part)[0].natives * rest / count, rest
     return None

@@ -16,7 +16,9 @@ from lightning_memprof._tensors.holders import census
 # Files, lines and functions, outermost first. It is empty if none of the job's lines was running.
 Stack = tuple[tuple[str, int, str], ...]
 
-_MUTATORS = frozenset(("append", "appendleft", "extend", "add", "update", "setdefault", "insert", "write", "put"))
+_MUTATORS = frozenset(
+    ("append", "appendleft", "extend", "add", "update", "setdefault", "insert", "write", "put")
+)
 # Smaller changes of a memory figure are the interpreter's own.
 _NOISE_BYTES = 512
 # A release is matched with an allocation that is within this share of its size.
@@ -66,7 +68,11 @@ class Assignments:
         self._found: dict[tuple[CodeType, int], tuple[int, Stack]] = {}
 
     def line_ended(self, code: CodeType | None, line: int, stack: Callable[[], Stack]) -> None:
-        if code is not None and line in (ranks := _changes(code, self._name)) and (code, line) not in self._found:
+        if (
+            code is not None
+            and line in (ranks := _changes(code, self._name))
+            and (code, line) not in self._found
+        ):
             self._found[code, line] = ranks[line], stack()
 
     def culprits(self) -> list[Stack]:
@@ -91,7 +97,10 @@ def _changes(code: CodeType, name: str) -> dict[int, int]:
                 uses[line].add(verb if argument == name else "ADD" if argument in _MUTATORS else "")
         if instruction.opname in ("STORE_SUBSCR", "STORE_SLICE"):
             uses[line].add("ADD")
-    ranks = {line: 2 if "LOAD" in used and used & {"STORE", "ADD"} else int("STORE" in used) for line, used in uses.items()}
+    ranks = {
+        line: 2 if "LOAD" in used and used & {"STORE", "ADD"} else int("STORE" in used)
+        for line, used in uses.items()
+    }
     return {line: rank for line, rank in ranks.items() if rank}
 
 
@@ -148,5 +157,12 @@ class Memory:
             kept[stack] += size
         for stack, size in kept.most_common(1):
             if total >= self._least_bytes and total / 2 <= size <= total * 2:
-                return [stack, *(other for other, alike in self._doubts.items() if stack in alike and other[-1:] != stack[-1:])]
+                return [
+                    stack,
+                    *(
+                        other
+                        for other, alike in self._doubts.items()
+                        if stack in alike and other[-1:] != stack[-1:]
+                    ),
+                ]
         return []

@@ -39,7 +39,9 @@ class CodeRules(NamedTuple):
         return self.is_line(file) and (not is_installed or file.startswith(self.own))
 
     def is_start(self, code: CodeType) -> bool:
-        return any(name in (None, code.co_name) and code.co_filename.startswith(path) for path, name in self.starts)
+        return any(
+            name in (None, code.co_name) and code.co_filename.startswith(path) for path, name in self.starts
+        )
 
 
 class Window:
@@ -47,7 +49,9 @@ class Window:
 
     open: Window | None = None
 
-    def __init__(self, watches: Sequence[Watch], rules: CodeRules, is_followed: Callable[[str], bool]) -> None:
+    def __init__(
+        self, watches: Sequence[Watch], rules: CodeRules, is_followed: Callable[[str], bool]
+    ) -> None:
         self._watches = watches
         self._rules = rules
         self._is_followed = is_followed

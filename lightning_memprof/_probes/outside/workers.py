@@ -145,7 +145,9 @@ class _Agent:
                 _faults.raise_if_the_jobs_own(error)
             return batch
 
-        originals = self._originals = {kind: vars(kind)["fetch"] for kind in torch_internals.fetcher_classes()}
+        originals = self._originals = {
+            kind: vars(kind)["fetch"] for kind in torch_internals.fetcher_classes()
+        }
         for kind in self._originals:
             kind.fetch = fetch
 

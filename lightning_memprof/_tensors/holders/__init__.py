@@ -43,7 +43,11 @@ class Search:
     """The walks of one segment."""
 
     def __init__(
-        self, growth: _native.Growth, model: Model, roots: Callable[[], Sequence[Root]], foreign: tuple[str, ...]
+        self,
+        growth: _native.Growth,
+        model: Model,
+        roots: Callable[[], Sequence[Root]],
+        foreign: tuple[str, ...],
     ) -> None:
         """The variables of code in the `foreign` folders are not the job's."""
         self._growth = growth

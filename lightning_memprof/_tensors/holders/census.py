@@ -23,12 +23,20 @@ from lightning_memprof._internals import python as python_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import heap
 from lightning_memprof._tensors.holders import links
-from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.scales import Scales, Weight
 from lightning_memprof._tensors.holders.trail import Root
 
 # Most of the libraries' objects are the compiler's tables, which hold none of the job's data.
-_NOT_SEARCHED = ("lightning_memprof", "torch._", "torch.fx", "torch.ao", "torchgen", "triton", "sympy", "mpmath")
+_NOT_SEARCHED = (
+    "lightning_memprof",
+    "torch._",
+    "torch.fx",
+    "torch.ao",
+    "torchgen",
+    "triton",
+    "sympy",
+    "mpmath",
+)
 _MAX_DEPTH = 12
 # How their objects are built is of no use to the job's owner, so a path ends at one.
 _VALUE_PACKAGES = ("numpy", "pandas", "polars", "pyarrow", "PIL", "scipy")
@@ -61,7 +69,11 @@ class Part:
 
     @property
     def path(self) -> str:
-        path = "".join(self.steps) + (links.IN_CACHE if self.is_cache else "") + ("" if self.length is None else links.ANY)
+        path = (
+            "".join(self.steps)
+            + (links.IN_CACHE if self.is_cache else "")
+            + ("" if self.length is None else links.ANY)
+        )
         return path.encode(errors="replace").decode()
 
     def descendants(self) -> Iterator[Part]:
@@ -104,13 +116,19 @@ def take(
     native = _native.Census([*(root.value for root in roots), *modules.values(), sys.modules])
     census = Census(has_libraries=in_libraries is not None)
     # Several variables may be one object. The first names it.
-    distinct = list({id(root.value): root for root in reversed(roots) if links.may_hold(root.value)}.values())[::-1]
+    distinct = list(
+        {id(root.value): root for root in reversed(roots) if links.may_hold(root.value)}.values()
+    )[::-1]
     with undisturbed():
-        for group, is_library in ((distinct, False), (_module_roots(modules), True))[: 1 + census.has_libraries]:
+        for group, is_library in ((distinct, False), (_module_roots(modules), True))[
+            : 1 + census.has_libraries
+        ]:
             branches, is_complete = native.weigh([root.value for root in group], scales, is_library, notable)
             census.is_complete &= is_complete
             tree = _Tree(branches)
-            census.sizes.update({id(value): (Weight(*weight), length(value)) for *_, value, weight in branches})
+            census.sizes.update(
+                {id(value): (Weight(*weight), length(value)) for *_, value, weight in branches}
+            )
             for number in tree.children[None]:
                 root, (value, weight) = group[number], tree.nodes[number]
                 if not is_library or (in_libraries is not None and in_libraries(id(value), weight)):
@@ -135,7 +153,9 @@ def weigh_garbage(scales: Scales) -> tuple[Weight, bool]:
 def objects_at(part: Part, roots: Sequence[Root]) -> list[Any]:
     """What is at the part's path now."""
     name, *steps = part.steps
-    found = [root.value for root in (_module_roots(_modules()) if part.in_library else roots) if root.name == name]
+    found = [
+        root.value for root in (_module_roots(_modules()) if part.in_library else roots) if root.name == name
+    ]
     for depth, step in enumerate(steps):
         is_module = part.in_library and depth == 0
         found = [child for value in found for link, child in _links(value, is_module) if link == step]
@@ -174,7 +194,11 @@ def _is_private(name: str) -> bool:
 def _home(value: Any, link: str) -> str | None:
     """The module that defines a class, which names it better than one that has imported it."""
     name = vars(type)["__dict__"].__get__(value).get("__module__") if issubclass(type(value), type) else None
-    if type(name) is not str or name.startswith(_NOT_SEARCHED) or type(sys.modules.get(name)) is not ModuleType:
+    if (
+        type(name) is not str
+        or name.startswith(_NOT_SEARCHED)
+        or type(sys.modules.get(name)) is not ModuleType
+    ):
         return None
     return name if vars(sys.modules[name]).get(link[1:]) is value else None
 

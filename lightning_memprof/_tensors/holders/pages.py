@@ -38,11 +38,17 @@ def unchanged_file_bytes(sizes: dict[int, int]) -> int:
     """How much of these buffers, by address, is in mapped files and has not been copied by a write."""
     lines = (line.split() for line in Path("/proc/self/maps").read_text(errors="replace").splitlines())
     # Shared memory has a file's name too, and is not page cache.
-    files = (fields[0] for fields in lines if fields[4] != "0" and not fields[-1].startswith(("/dev/", "(deleted)")))
+    files = (
+        fields[0]
+        for fields in lines
+        if fields[4] != "0" and not fields[-1].startswith(("/dev/", "(deleted)"))
+    )
     bounds = [int(bound, 16) for span in files for bound in span.split("-")]
     mapped = [(address, size) for address, size in sizes.items() if bisect_right(bounds, address) % 2]
     # A small one is taken to be unchanged.
-    return sum(size - resident_bytes(address, size, exclusive=False) * is_large(size) for address, size in mapped)
+    return sum(
+        size - resident_bytes(address, size, exclusive=False) * is_large(size) for address, size in mapped
+    )
 
 
 def _entries(address: int, size: int) -> list[int]:
@@ -50,7 +56,10 @@ def _entries(address: int, size: int) -> list[int]:
     places = (address + size * (2 * index + 1) // (2 * _SAMPLED_PAGES) for index in range(_SAMPLED_PAGES))
     try:
         with Path("/proc/self/pagemap").open("rb", buffering=0) as file:
-            raw = [os.pread(file.fileno(), _ENTRY_BYTES, place // mmap.PAGESIZE * _ENTRY_BYTES) for place in places]
+            raw = [
+                os.pread(file.fileno(), _ENTRY_BYTES, place // mmap.PAGESIZE * _ENTRY_BYTES)
+                for place in places
+            ]
     except OSError:
         return []
     return [int.from_bytes(entry, sys.byteorder) for entry in raw]

@@ -25,4 +25,8 @@ def find(roots: Sequence[Root], block_bytes: Callable[[int], int | None]) -> lis
 
 
 def as_roots(parts: Sequence[census.Part]) -> list[Root]:
-    return [Root("".join(part.steps), value, "variable") for part in parts for value in census.objects_at(part, ())]
+    return [
+        Root("".join(part.steps), value, "variable")
+        for part in parts
+        for value in census.objects_at(part, ())
+    ]

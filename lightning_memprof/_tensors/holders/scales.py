@@ -6,15 +6,15 @@ Only code that is written in C is called, so none of the job's runs.
 from __future__ import annotations
 
 import enum
-import types
-import weakref
-from importlib.machinery import ModuleSpec, SourceFileLoader
 import gc
 import heapq
 import io
 import sys
+import types
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
@@ -41,7 +41,14 @@ _TRANSPARENT = frozenset((*sys.stdlib_module_names, "numpy", "pandas", "torch", 
 # How many nodes are followed of one tensor's graph, and in one census.
 _NODES_A_GRAPH, _MAX_NODES = 1500, 20_000
 _MAX_VIEW_DEPTH = 4
-_FUNCTIONS = (FunctionType, staticmethod, classmethod, types.BuiltinFunctionType, ModuleSpec, SourceFileLoader)
+_FUNCTIONS = (
+    FunctionType,
+    staticmethod,
+    classmethod,
+    types.BuiltinFunctionType,
+    ModuleSpec,
+    SourceFileLoader,
+)
 _INERT = (
     *(ModuleType, CodeType, property, weakref.ref, enum.Enum, bool),
     *(MethodDescriptorType, WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -74,7 +81,13 @@ class Scale(NamedTuple):
 
 
 class Scales:
-    def __init__(self, block_bytes: Callable[[int], int | None], *, exclusive: bool = False, on_any_device: bool = False) -> None:
+    def __init__(
+        self,
+        block_bytes: Callable[[int], int | None],
+        *,
+        exclusive: bool = False,
+        on_any_device: bool = False,
+    ) -> None:
         """`block_bytes` gives the size of the tap's block at an address. With `exclusive`, the pages that
         another process has too are left out. Only tensors on the CPU count, unless `on_any_device`."""
         self._deadline = Deadline(_STAGE_S)
@@ -105,7 +118,13 @@ class Scales:
         sizers = (_members(base).get("__sizeof__") for base in bases)
         size_of = next(sizer for sizer in sizers if type(sizer) is MethodDescriptorType)
         flags = type.__getattribute__(kind, "__flags__")
-        header = 0 if not flags & _HAS_GC else _INSTANCE_HEADER_BYTES if flags & _IS_HEAP_TYPE else _GC_HEADER_BYTES
+        header = (
+            0
+            if not flags & _HAS_GC
+            else _INSTANCE_HEADER_BYTES
+            if flags & _IS_HEAP_TYPE
+            else _GC_HEADER_BYTES
+        )
         if issubclass(kind, containers.KINDS):
             length_of = next(base for base in containers.KINDS if issubclass(kind, base)).__len__
             return Scale(size_of, header, length_of=length_of)
@@ -135,7 +154,9 @@ class Scales:
         own = vars(links.array_class())["__sizeof__"](array)
         if (base := links.array_member(array, "base")) is None:
             size = links.array_member(array, "nbytes")
-            address = links.array_member(array, "__array_interface__")["data"][0] if pages.is_large(size) else 0
+            address = (
+                links.array_member(array, "__array_interface__")["data"][0] if pages.is_large(size) else 0
+            )
             return Weight(host=own - size + pages.resident_bytes(address, size, exclusive=self._exclusive))
         alone = object()
         views = max(sys.getrefcount(base) - sys.getrefcount(alone), 1)
@@ -165,7 +186,9 @@ class Scales:
                 size, is_shared = storages.on_the_cpu(part)
                 if size and not is_shared:
                     is_pinned = torch.cuda.is_initialized() and part.is_pinned()
-                    host += size if is_pinned else pages.resident_bytes(address, size, exclusive=self._exclusive)
+                    host += (
+                        size if is_pinned else pages.resident_bytes(address, size, exclusive=self._exclusive)
+                    )
             nodes = self._nodes_behind(torch_internals.graph_of(tensor))
         return Weight(host=host, tensors=tensors, nodes=nodes), []
 
@@ -200,11 +223,17 @@ def _is_native(kind: type) -> bool:
     """Whether the class is written in C, by a library that may keep memory behind its objects."""
     members = _members(kind)
     is_static = not type.__getattribute__(kind, "__flags__") & _IS_HEAP_TYPE
-    is_in_c = type(members.get("__new__")) is type(len) or type(members.get("__init__")) is WrapperDescriptorType
+    is_in_c = (
+        type(members.get("__new__")) is type(len) or type(members.get("__init__")) is WrapperDescriptorType
+    )
     module = type.__dict__["__module__"].__get__(kind) if is_static else members.get("__module__")
     package = module.partition(".")[0] if type(module) is str else ""
     # A class in C that names no module, as Pillow's image does, claims to be built in.
-    is_stray = package == "builtins" and type.__getattribute__(kind, "__name__")[:1].isupper() and not _is_pythons(kind)
+    is_stray = (
+        package == "builtins"
+        and type.__getattribute__(kind, "__name__")[:1].isupper()
+        and not _is_pythons(kind)
+    )
     return (is_static or is_in_c) and (package not in _TRANSPARENT or is_stray)
 
 

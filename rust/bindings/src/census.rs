@@ -305,7 +305,8 @@ fn is_small_atom(object: &Object<'_>) -> bool {
 /// Whether it is the attributes of an object, a class or a module, or a container's submodules.
 fn is_table_of_names(object: &Object<'_>, length: usize) -> bool {
     let Ok(table) = object.cast::<PyDict>() else { return false };
-    let is_name = |key: &str| key == "0" || key.chars().all(|letter| letter == '_' || letter.is_ascii_alphabetic());
+    let is_name =
+        |key: &str| key == "0" || key.chars().all(|letter| letter == '_' || letter.is_ascii_alphabetic());
     let first = table.iter().next().and_then(|(key, _)| key.cast_into::<PyString>().ok());
     first.is_some_and(|key| {
         key.to_str().is_ok_and(|key| key == "__name__" || (length <= LONGEST_TABLE_OF_NAMES && is_name(key)))

@@ -111,11 +111,11 @@ mod _native {
     #[pymodule_export]
     use super::census::Census;
     #[pymodule_export]
-    use super::outside::Outside;
-    #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
     #[pymodule_export]
     use super::objects::{instances_of, newest_objects, unreachable_objects};
+    #[pymodule_export]
+    use super::outside::Outside;
     #[pymodule_export]
     use super::owners::{Owner, OwnerList};
     #[pymodule_export]

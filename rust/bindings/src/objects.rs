@@ -45,7 +45,11 @@ pub fn newest_objects(py: Python<'_>, generation: usize, most: usize) -> PyResul
 /// collector's own method, and releases nothing: an object is in use if it has more references than the
 /// others account for, or if one that is in use refers to it.
 #[pyfunction]
-pub fn unreachable_objects(py: Python<'_>, generations: Vec<usize>, most: usize) -> PyResult<Vec<Bound<'_, PyAny>>> {
+pub fn unreachable_objects(
+    py: Python<'_>,
+    generations: Vec<usize>,
+    most: usize,
+) -> PyResult<Vec<Bound<'_, PyAny>>> {
     let (referents_of, references_to) =
         (py.import("gc")?.getattr("get_referents")?, py.import("sys")?.getattr("getrefcount")?);
     let mut all = Vec::new();
@@ -60,7 +64,8 @@ pub fn unreachable_objects(py: Python<'_>, generations: Vec<usize>, most: usize)
     let mut edges = Vec::with_capacity(all.len());
     for object in &all {
         let is_long = is_builtin_container(object) && object.len()? > LONGEST_READ;
-        let referents = if is_long { PyList::empty(py) } else { referents_of.call1((object,))?.cast_into()? };
+        let referents =
+            if is_long { PyList::empty(py) } else { referents_of.call1((object,))?.cast_into()? };
         let known: Vec<_> = referents.iter().filter_map(|each| index.get(&each.as_ptr()).copied()).collect();
         known.iter().for_each(|at| foreign[*at] -= 1);
         edges.push(known);

@@ -52,11 +52,24 @@ impl Outside {
         self.0.get().with(|engine| engine.devices().block_bytes(address).map(|bytes| bytes.0))
     }
 
-    fn add_footprint(&self, device: &str, batches: i64, gained: i64, others: [Option<i64>; 2]) -> PyResult<()> {
+    fn add_footprint(
+        &self,
+        device: &str,
+        batches: i64,
+        gained: i64,
+        others: [Option<i64>; 2],
+    ) -> PyResult<()> {
         let (device, [freed_bytes, mapped_bytes]) = (parse(device)?, others.map(|size| size.map(Bytes)));
         let gained_bytes = Bytes(gained);
         self.add(|rows, step| {
-            rows.footprints.push(FootprintRow { device, step, batches, gained_bytes, freed_bytes, mapped_bytes });
+            rows.footprints.push(FootprintRow {
+                device,
+                step,
+                batches,
+                gained_bytes,
+                freed_bytes,
+                mapped_bytes,
+            });
         })
     }
 

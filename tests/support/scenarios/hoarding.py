@@ -167,7 +167,9 @@ def figures(leaks):
     import matplotlib
 
     matplotlib.use("Agg")
-    jobs.trainer(max_epochs=10, callbacks=[Gallery(not leaks)]).fit(Hoarder("nothing", False), planted.loader(20))
+    jobs.trainer(max_epochs=10, callbacks=[Gallery(not leaks)]).fit(
+        Hoarder("nothing", False), planted.loader(20)
+    )
 
 
 class Snapshots(Hoarder):
@@ -279,7 +281,7 @@ class Corpus(Dataset):
         return 8
 
     def __getitem__(self, index):
-        return torch.full((8,), float(self.tokens[index :: 4096].sum()))
+        return torch.full((8,), float(self.tokens[index::4096].sum()))
 
 
 def corpus(how):

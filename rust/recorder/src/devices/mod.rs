@@ -124,7 +124,13 @@ impl<'a> Devices<'a> {
         mapped_bytes: Option<Bytes>,
     ) {
         if let Some(allocated_bytes) = allocated.or(self.meters.tapped(device).map(|tapped| tapped.total())) {
-            self.rows.capacity.push(CapacityRow { device, allocated_bytes, room_bytes, capped, mapped_bytes });
+            self.rows.capacity.push(CapacityRow {
+                device,
+                allocated_bytes,
+                room_bytes,
+                capped,
+                mapped_bytes,
+            });
         }
     }
 

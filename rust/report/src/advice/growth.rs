@@ -115,8 +115,7 @@ pub fn tell_outlook(
     finding.message = format!("{} At that rate {memory} is full in {steps}{proviso}.", finding.message);
     if outlook.fills_for_sure {
         finding.severity = Severity::Warning;
-        finding.urgent = URGENT
-            .iter()
-            .any(|(least, share)| rises >= *least && grown >= share.of(grown + outlook.room));
+        finding.urgent =
+            URGENT.iter().any(|(least, share)| rises >= *least && grown >= share.of(grown + outlook.room));
     }
 }

@@ -6,10 +6,12 @@ use crate::words;
 
 /// Judges the node that is the furthest over its limit, or the nearest to it.
 pub fn judge(report: &Report, limit: &Limit) -> Verdict<'static> {
-    let nodes = report.nodes.iter().map(|node| Some((node, node.total_bytes?, limit.bytes(node.limit_bytes)?)));
+    let nodes =
+        report.nodes.iter().map(|node| Some((node, node.total_bytes?, limit.bytes(node.limit_bytes)?)));
     let nodes = nodes.collect::<Option<Vec<_>>>().unwrap_or_default();
     let Some((node, total, most)) = nodes.into_iter().max_by_key(|(_, total, most)| *total - *most) else {
-        let text = "Host memory is unknown: it needs a sample of each rank, and for a percentage the node's limit.";
+        let text =
+            "Host memory is unknown: it needs a sample of each rank, and for a percentage the node's limit.";
         return Verdict::new(false, text.to_owned());
     };
     let limit = match (limit, node.limit_bytes) {
@@ -18,5 +20,10 @@ pub fn judge(report: &Report, limit: &Limit) -> Verdict<'static> {
     };
     let relation = if total > most { format!("{} over", total - most) } else { "within".to_owned() };
     let ranks = words::ranks(node.ranks.iter().copied());
-    Verdict::new(total <= most, format!("The host memory of {ranks}, with any workers, peaks at {total}, {relation} the limit of {limit}."))
+    Verdict::new(
+        total <= most,
+        format!(
+            "The host memory of {ranks}, with any workers, peaks at {total}, {relation} the limit of {limit}."
+        ),
+    )
 }

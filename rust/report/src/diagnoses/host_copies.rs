@@ -21,7 +21,11 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
         for rank in report.ranks.iter().filter(|rank| rank.host == node.host) {
             // Python objects that a forked rank has from its launcher are not its own.
             let own = rank.host_memory.as_ref().and_then(|host| host.total_bytes);
-            for row in rank.large_data.iter().filter(|row| row.bytes >= LARGE && own.is_none_or(|own| row.bytes <= own)) {
+            for row in rank
+                .large_data
+                .iter()
+                .filter(|row| row.bytes >= LARGE && own.is_none_or(|own| row.bytes <= own))
+            {
                 by_path.entry(&row.path).or_default().push((rank.rank, row));
             }
         }
@@ -40,7 +44,9 @@ fn finding(node: &NodeReport, copies: &[(Rank, &LargeDataRow)]) -> Finding {
     let (path, name) = (&first.path, container(&first.path));
     let (message, fix) = if is_same {
         (
-            format!("Each of a node's {ranks} holds its own copy of {path}, which takes {each}. Together that is {total}{limit}."),
+            format!(
+                "Each of a node's {ranks} holds its own copy of {path}, which takes {each}. Together that is {total}{limit}."
+            ),
             format!(
                 "Write {name} to a file once, and map that in each rank: numpy.load(..., mmap_mode=\"r\"), \
                  torch.load(..., mmap=True) or an Arrow file. The node then holds it once, which saves {}.",
@@ -49,7 +55,9 @@ fn finding(node: &NodeReport, copies: &[(Rank, &LargeDataRow)]) -> Finding {
         )
     } else {
         (
-            format!("Each of a node's {ranks} holds about {each} in {path}, with different contents. Together that is {total}{limit}."),
+            format!(
+                "Each of a node's {ranks} holds about {each} in {path}, with different contents. Together that is {total}{limit}."
+            ),
             "None, if each rank holds its own shard. Otherwise map one file in all of them.".to_owned(),
         )
     };

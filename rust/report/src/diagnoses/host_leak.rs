@@ -13,6 +13,10 @@ use crate::words;
 const NOTABLE: Bytes = Bytes(16 << 20);
 /// Growth with no holder must be this much of the process's. Less is the error in the holders' sizes.
 const UNHELD_SHARE: f64 = 0.4;
+/// It warns from this size, and only at this much of its mean speed. Libraries cache a plan for each shape that
+/// they meet, and the C library's heap takes many steps to settle: both start fast and then slow down.
+const MUCH_UNHELD: Bytes = Bytes(64 << 20);
+const KEEPS_PACE: f64 = 0.7;
 /// A library's own cache that has levelled off is mentioned from this size. Every job has smaller ones.
 const NOTABLE_CACHE: Bytes = Bytes(256 << 20);
 /// Garbage goes with the next full collection, so it only warns from this size.
@@ -40,7 +44,8 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
 /// All but the words.
 fn blank(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>, kind: FindingKind) -> Finding {
     let path = &holder.row.path;
-    let line = holder.line.or(evidence.outside.taking_line.filter(|_| holder.row.contents == Contents::Native));
+    let line =
+        holder.line.or(evidence.outside.taking_line.filter(|_| holder.row.contents == Contents::Native));
     Finding {
         kind: Some(kind),
         bytes: Some(holder.bytes),
@@ -76,7 +81,13 @@ fn outlook(evidence: &DeviceEvidence<'_>, cadence: Cadence) -> Option<Outlook> {
 
 fn add_outlook(evidence: &DeviceEvidence<'_>, cadence: Cadence, finding: &mut Finding) {
     if let Some(outlook) = outlook(evidence, cadence).filter(|_| evidence.stage.status != Status::Oom) {
-        tell_outlook(evidence, &outlook, (cadence.pace.rises, Bytes(cadence.rise.total)), unit(cadence), finding);
+        tell_outlook(
+            evidence,
+            &outlook,
+            (cadence.pace.rises, Bytes(cadence.rise.total)),
+            unit(cadence),
+            finding,
+        );
     }
 }
 
@@ -94,7 +105,10 @@ fn held(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>, cadence: Cade
     let (path, name) = (&row.path, container(&row.path));
     if cadence.pace.has_levelled_off {
         return (bytes >= WARNS_FROM).then(|| Finding {
-            message: format!("{path} came to {bytes} of host memory{at}, and has levelled off since{}.", since(cadence)),
+            message: format!(
+                "{path} came to {bytes} of host memory{at}, and has levelled off since{}.",
+                since(cadence)
+            ),
             fix: format!("None, if {name} is meant to be a cache of that size."),
             ..blank(evidence, holder, FindingKind::Cache)
         });
@@ -111,7 +125,9 @@ fn held(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>, cadence: Cade
     };
     finding.message = format!("{path} gains {rate}{at}{what}. It has grown by {bytes}.");
     (finding.severity, finding.fix) = (by_size(bytes), fix(holder));
-    let fits = |more: Bytes| outlook(evidence, cadence).is_none_or(|outlook| more * evidence.stage.local_ranks < outlook.room);
+    let fits = |more: Bytes| {
+        outlook(evidence, cadence).is_none_or(|outlook| more * evidence.stage.local_ranks < outlook.room)
+    };
     if let Some((most, why)) = bound(evidence, holder) {
         finding.figures.insert("final_bytes", most.0);
         finding.message = format!("{} {why}, it will come to {}.", finding.message, most.max(bytes));
@@ -141,42 +157,61 @@ fn bound(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>) -> Option<(B
     let added = items.saturating_sub(row.first_items.unwrap_or(0));
     let each = (row.first_bytes + row.grown_bytes).0 as f64 / items as f64;
     if let Some(most) = row.max_items {
-        return Some((rounded_bytes(each * most as f64), format!("At its bound of {}", words::count(most, "item"))));
+        return Some((
+            rounded_bytes(each * most as f64),
+            format!("At its bound of {}", words::count(most, "item")),
+        ));
     }
     let (batch, epoch) = (settings.batch_size? as f64, settings.epoch_steps?);
     let per_sample = added as f64 / (batch * row.batches.saturating_sub(row.first_batches).max(1) as f64);
     let is_memo = row.in_dataset && evidence.stage.steps <= epoch && ONE_A_SAMPLE.contains(&per_sample);
-    is_memo.then(|| (rounded_bytes(each * batch * epoch as f64), "If it keeps each sample of an epoch once".to_owned()))
+    is_memo.then(|| {
+        (rounded_bytes(each * batch * epoch as f64), "If it keeps each sample of an epoch once".to_owned())
+    })
 }
 
 fn fix(holder: &OutsideHolder<'_>) -> String {
     let (row, name) = (holder.row, container(&holder.row.path));
     match row.contents {
-        Contents::Graph => "Keep or add up loss.detach() or loss.item(), so that each step's graph is released.".to_owned(),
+        Contents::Graph => {
+            "Keep or add up loss.detach() or loss.item(), so that each step's graph is released.".to_owned()
+        }
         _ if name.ends_with("Gcf.figs") => {
-            "pyplot keeps each figure until it is closed. Call plt.close(figure) once it has been saved.".to_owned()
+            "pyplot keeps each figure until it is closed. Call plt.close(figure) once it has been saved."
+                .to_owned()
         }
         _ if row.max_items.is_some() || row.max_bytes.is_some() => format!("Make {name} smaller."),
         _ if name.ends_with(".<cache>") => {
             format!("Give {} a maxsize, or call its cache_clear().", name.trim_end_matches(".<cache>"))
         }
         _ if row.in_dataset => format!("Give {name} a bound, unless all of the dataset is meant to fit."),
-        _ if row.items.is_none() => format!("Reset {name} once it has been used, or write it to a file as it comes."),
-        Contents::Native => format!("Close or release each object once it has been used, and take it out of {name}."),
-        _ => format!("Keep less: reduce it in the step, or write it to a file. Clear {name} once it has been used."),
+        _ if row.items.is_none() => {
+            format!("Reset {name} once it has been used, or write it to a file as it comes.")
+        }
+        Contents::Native => {
+            format!("Close or release each object once it has been used, and take it out of {name}.")
+        }
+        _ => format!(
+            "Keep less: reduce it in the step, or write it to a file. Clear {name} once it has been used."
+        ),
     }
 }
 
 fn unheld(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>, cadence: Cadence) -> Option<Finding> {
     let (bytes, pace) = (holder.bytes, cadence.pace);
-    let was_explained = evidence.outside.holders.iter().any(|other| other.is_cleared && !other.row.path.is_empty());
-    if holder.share < UNHELD_SHARE || was_explained || Bytes(cadence.rise.steady) < WARNS_FROM || bytes < WARNS_FROM {
+    let was_explained =
+        evidence.outside.holders.iter().any(|other| other.is_cleared && !other.row.path.is_empty());
+    if holder.share < UNHELD_SHARE
+        || was_explained
+        || Bytes(cadence.rise.steady) < WARNS_FROM
+        || bytes < WARNS_FROM
+    {
         return None;
     }
     let under = holder.line.map(|line| format!(" under {}", traced_line(evidence, line))).unwrap_or_default();
     let reason = if pace.has_levelled_off {
         Some(format!("It has levelled off since{}", since(cadence)))
-    } else if pace.is_slowing {
+    } else if pace.persistence < KEEPS_PACE {
         Some("It is slowing down, as a library's cache does".to_owned())
     } else {
         let touches = evidence.outside.only_touches(bytes);
@@ -184,13 +219,16 @@ fn unheld(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>, cadence: Ca
     };
     if let Some(reason) = reason {
         return (bytes >= NOTABLE_CACHE).then(|| Finding {
-            message: format!("The process gained {bytes} of host memory{under}, outside torch's tensors. {reason}."),
+            message: format!(
+                "The process gained {bytes} of host memory{under}, outside torch's tensors. {reason}."
+            ),
             fix: fixes::NONE_NEEDED.to_owned(),
             ..blank(evidence, holder, FindingKind::Cache)
         });
     }
     let is_garbage = holder.row.contents == Contents::Garbage;
-    let mut finding = blank(evidence, holder, if is_garbage { FindingKind::Garbage } else { FindingKind::Unheld });
+    let mut finding =
+        blank(evidence, holder, if is_garbage { FindingKind::Garbage } else { FindingKind::Unheld });
     let rate = rate(evidence, pace.per_step * holder.share, cadence, &mut finding);
     if is_garbage {
         finding.message = format!(
@@ -200,11 +238,18 @@ fn unheld(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>, cadence: Ca
         finding.severity = if bytes >= MUCH_GARBAGE { Severity::Warning } else { Severity::Info };
         return Some(finding);
     }
-    finding.message =
-        format!("The process gains {rate}{under}, and no variable was found that holds it. It has grown by {bytes}.");
-    let suspect = if holder.line.is_some() { "the native code that this line calls" } else { "a native library or another thread" };
-    finding.fix = format!("Look at {suspect}: for a handle that is not closed, a cache with no bound, or a leak of its own.");
-    finding.severity = Severity::Warning;
+    finding.message = format!(
+        "The process gains {rate}{under}, and no variable was found that holds it. It has grown by {bytes}."
+    );
+    let suspect = if holder.line.is_some() {
+        "the native code that this line calls"
+    } else {
+        "a native library or another thread"
+    };
+    finding.fix = format!(
+        "Look at {suspect}: for a handle that is not closed, a cache with no bound, or a leak of its own."
+    );
+    finding.severity = if bytes >= MUCH_UNHELD { Severity::Warning } else { Severity::Info };
     add_outlook(evidence, cadence, &mut finding);
     Some(finding)
 }
@@ -212,7 +257,8 @@ fn unheld(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>, cadence: Ca
 fn kept_by_malloc(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     let freed = &evidence.outside.footprints?.freed;
     let cadence = Cadence { rise: freed.rise()?, pace: freed.pace()?, in_validation: false };
-    let normal = MALLOC_KEEPS + evidence.highest(|_| true).map_or(Bytes::ZERO, |peak| peak.bytes * KEPT_PEAKS);
+    let normal =
+        MALLOC_KEEPS + evidence.highest(|_| true).map_or(Bytes::ZERO, |peak| peak.bytes * KEPT_PEAKS);
     if Bytes(cadence.rise.steady) < normal {
         return None;
     }
@@ -227,9 +273,10 @@ fn kept_by_malloc(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
         subject: "malloc".to_owned(),
         ..finding_at(FindingCode::HostLeak, evidence, None)
     };
-    if !cadence.pace.has_levelled_off && !cadence.pace.is_slowing {
+    if !cadence.pace.has_levelled_off && cadence.pace.persistence >= KEEPS_PACE {
         let rate = rate(evidence, cadence.pace.per_step, cadence, &mut finding);
-        (finding.severity, finding.message) = (Severity::Warning, format!("{} That gains {rate}.", finding.message));
+        (finding.severity, finding.message) =
+            (Severity::Warning, format!("{} That gains {rate}.", finding.message));
         add_outlook(evidence, cadence, &mut finding);
     }
     Some(finding)

@@ -4,7 +4,9 @@
 
 use memprof_format::{Bytes, Device, Status};
 
-use crate::model::{Finding, FindingCode, FindingKind, NodeUse, RankReport, Ratio, Report, Severity, StageReport};
+use crate::model::{
+    Finding, FindingCode, FindingKind, NodeUse, RankReport, Ratio, Report, Severity, StageReport,
+};
 use crate::words;
 
 /// A node is at its limit with less than this share of it left.
@@ -27,13 +29,18 @@ fn find(report: &Report, rank: &RankReport) -> Option<Finding> {
         return None;
     }
     let uses = Vec::from_iter(rank.host_memory.as_ref()?.last_uses.iter().copied());
-    let fullest = if lost_a_worker { (0..uses.len()).min_by_key(|at| uses[*at].room())? } else { uses.len().checked_sub(1)? };
+    let fullest = if lost_a_worker {
+        (0..uses.len()).min_by_key(|at| uses[*at].room())?
+    } else {
+        uses.len().checked_sub(1)?
+    };
     let last = uses[fullest];
     if last.room() > NO_ROOM.of(last.limit) && !is_about_to_fill(&uses[..=fullest]) {
         return None;
     }
     let node = report.nodes.iter().find(|node| node.host == rank.host)?;
-    let ranks = (node.ranks.len() > 1).then(|| format!(", which its {} share", words::count(node.ranks.len(), "rank")));
+    let ranks = (node.ranks.len() > 1)
+        .then(|| format!(", which its {} share", words::count(node.ranks.len(), "rank")));
     let state = format!(
         "{} of the {} that the {} were in use{}",
         last.used,
@@ -42,7 +49,10 @@ fn find(report: &Report, rank: &RankReport) -> Option<Finding> {
         ranks.unwrap_or_default()
     );
     let message = if lost_a_worker {
-        format!("A DataLoader worker was killed{}, most likely for lack of host memory: {state}.", when(stage))
+        format!(
+            "A DataLoader worker was killed{}, most likely for lack of host memory: {state}.",
+            when(stage)
+        )
     } else {
         format!(
             "The recording breaks off{} with the host's memory all but full: {state}. Unless the job is still running, \

@@ -59,7 +59,11 @@ fn diagnosis(code: FindingCode) -> Diagnosis {
         C::HostLeak => diagnosis!("host-leak", Some(host_leak::check), None),
         C::Leak => diagnosis!("leak", Some(leak::check), None),
         C::Leftover => diagnosis!("leftover", Some(leftover::check), None),
-        C::Oom => diagnosis!("oom", Some(oom::check), Some(|run| [oom::check_run(run), host_limit::check_run(run)].concat())),
+        C::Oom => diagnosis!(
+            "oom",
+            Some(oom::check),
+            Some(|run| [oom::check_run(run), host_limit::check_run(run)].concat())
+        ),
         C::OutsideAllocator => diagnosis!(
             "outside-allocator",
             Some(outside_allocator::check),

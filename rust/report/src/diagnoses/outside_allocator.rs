@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Device};
 use memprof_format::tables::Contents;
+use memprof_format::{Bytes, Device};
 
 use crate::advice::finding_at;
 use crate::advice::growth::{container, traced_line};
@@ -42,7 +42,9 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let steady = sampled.filter(|rise| rise.steady >= NOTABLE_GROWTH);
     let searched = searched(evidence, sampled);
     let (bytes, per_step, steps) = match (searched, steady) {
-        (Some((holder, cadence)), _) => (holder.bytes, cadence.pace.per_step * holder.share, cadence.rise.steps),
+        (Some((holder, cadence)), _) => {
+            (holder.bytes, cadence.pace.per_step * holder.share, cadence.rise.steps)
+        }
         (None, Some(rise)) => (Bytes(rise.total), rise.per_step(), rise.steps),
         (None, None) => return Vec::new(),
     };
@@ -61,7 +63,10 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     if let Some(path) = holder.map(|holder| &holder.row.path) {
         let at = kept.filter(|kept| Some(kept) != taken.as_ref()).map(|kept| format!(", from {kept}"));
         message = format!("{message} {path} keeps it{}.", at.unwrap_or_default());
-        fix = format!("Release what {} keeps once it has been used, or move that to the host.", container(path));
+        fix = format!(
+            "Release what {} keeps once it has been used, or move that to the host.",
+            container(path)
+        );
     }
     vec![Finding {
         severity: Severity::Warning,
@@ -84,8 +89,10 @@ fn searched<'a, 'b>(
     sampled: Option<FloorRise>,
 ) -> Option<(&'b OutsideHolder<'a>, Cadence)> {
     let outside = &evidence.outside;
-    let cadence = outside.cadence.filter(|cadence| !cadence.pace.has_levelled_off && !cadence.in_validation)?;
-    let holder = outside.holders.first().filter(|holder| !holder.is_cleared && holder.bytes.0 >= NOTABLE_GROWTH)?;
+    let cadence =
+        outside.cadence.filter(|cadence| !cadence.pace.has_levelled_off && !cadence.in_validation)?;
+    let holder =
+        outside.holders.first().filter(|holder| !holder.is_cleared && holder.bytes.0 >= NOTABLE_GROWTH)?;
     let is_confirmed = sampled.map_or(outside.taking_line.is_some(), |rise| {
         rise.total >= CONFIRMS.truncated(holder.bytes.0) && rise.last >= holder.bytes.0
     });

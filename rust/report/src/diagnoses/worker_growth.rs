@@ -15,7 +15,8 @@ const NOTABLE_IN_ONE: i64 = 16 << 20;
 /// A page that the rank writes to after the fork becomes the workers' own too. So a worker counts only if the
 /// rank's own rise is under this much of the worker's.
 const RANK_HELD_LEVEL: Ratio = Ratio::new(1, 2);
-const NATIVE_FIX: &str = "Look at the native code that this line calls, for a handle that is not closed or a leak.";
+const NATIVE_FIX: &str =
+    "Look at the native code that this line calls, for a handle that is not closed or a leak.";
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let Some(set) = evidence.host.worst_workers().filter(|_| evidence.device == Device::Cpu) else {
@@ -46,10 +47,15 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         holder = (!row.path.is_empty()).then(|| row.path.clone());
         message = match &holder {
             Some(path) => format!("{message} In a worker, {path} gains {rate} a batch{at}."),
-            None => format!("{message} A worker gains {rate} a batch{at}, and no variable was found that holds it."),
+            None => format!(
+                "{message} A worker gains {rate} a batch{at}, and no variable was found that holds it."
+            ),
         };
         &holder.as_deref().map_or(NATIVE_FIX.to_owned(), |path| {
-            format!("Each worker fills its own {}. Give it a bound, or keep the data in a file that all can map.", container(path))
+            format!(
+                "Each worker fills its own {}. Give it a bound, or keep the data in a file that all can map.",
+                container(path)
+            )
         })
     } else if let Some(row) = objects {
         message = format!(

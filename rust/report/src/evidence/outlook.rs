@@ -79,11 +79,13 @@ impl Outlook {
         let all_ranks = per_step * evidence.stage.local_ranks as f64;
         let seen = evidence.host.node.pace().filter(|_| !in_validation).map(|pace| pace.per_step);
         let node = evidence.host.last.as_ref().and_then(NodeUse::of);
-        let node = node.map(|node| (node.room(), seen.map_or(all_ranks, |seen| seen.min(all_ranks).max(per_step))));
+        let node =
+            node.map(|node| (node.room(), seen.map_or(all_ranks, |seen| seen.min(all_ranks).max(per_step))));
         let own = evidence.process_room.map(|room| (room, per_step));
         let steps = |(room, pace): (Bytes, f64)| (rounded(room.0 as f64 / pace), room);
         let (steps_left, room) = node.into_iter().chain(own).map(steps).min()?;
-        let to_go = if in_validation { StepsToGo::of_validation(evidence) } else { StepsToGo::of_training(evidence) };
+        let to_go =
+            if in_validation { StepsToGo::of_validation(evidence) } else { StepsToGo::of_training(evidence) };
         let fills_in_stage = steps_left < to_go.in_stage;
         let outlived_an_epoch = epoch_steps(evidence).is_some_and(|epoch| evidence.stage.steps > epoch);
         let fills_for_sure = steps_left < to_go.in_epoch || (outlived_an_epoch && fills_in_stage);

@@ -93,17 +93,22 @@ impl<'a> OutsideGrowth<'a> {
                     continue;
                 }
                 let share = row.grown_bytes.0 as f64 / gain.0.max(1) as f64;
-                let since = if is_cleared { footprints.highest } else { footprints.last } - row.footprint_bytes;
+                let since =
+                    if is_cleared { footprints.highest } else { footprints.last } - row.footprint_bytes;
                 let bytes = match row.contents {
                     Contents::Unknown | Contents::Garbage => rounded_bytes(rise as f64 * share),
-                    _ => gathered_before(row, &rows) + row.grown_bytes + rounded_bytes(since.0 as f64 * share),
+                    _ => {
+                        gathered_before(row, &rows) + row.grown_bytes + rounded_bytes(since.0 as f64 * share)
+                    }
                 };
                 holders.push(OutsideHolder { row, bytes, share, is_cleared, line: line(false, &row.path) });
             }
         }
         holders.sort_by_key(|holder| Reverse(holder.bytes));
         let cadence = [(&footprints.by_step, false), (&footprints.by_batch, true)].into_iter().find_map(
-            |(trend, in_validation)| Some(Cadence { pace: trend.pace()?, rise: footprints.by_step.rise()?, in_validation }),
+            |(trend, in_validation)| {
+                Some(Cadence { pace: trend.pace()?, rise: footprints.by_step.rise()?, in_validation })
+            },
         );
         Self { footprints: Some(footprints), cadence, holders, taking_line: line(false, ""), in_worker }
     }
@@ -117,7 +122,8 @@ impl<'a> OutsideGrowth<'a> {
 
 /// It goes by the pace up to the first census that found the holder, since a cache levels off later.
 fn gathered_before(latest: &OutsideHolderRow, rows: &[&OutsideHolderRow]) -> Bytes {
-    let is_its_own = |row: &&&OutsideHolderRow| row.path == latest.path && row.first_batches == latest.first_batches;
+    let is_its_own =
+        |row: &&&OutsideHolderRow| row.path == latest.path && row.first_batches == latest.first_batches;
     let row = rows.iter().find(is_its_own).map_or(latest, |row| *row);
     let batches = row.batches.saturating_sub(row.first_batches).max(1);
     let expected = row.grown_bytes.0 as f64 * row.first_batches as f64 / batches as f64;

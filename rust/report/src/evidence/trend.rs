@@ -13,8 +13,8 @@ const RISE_PARTS: i64 = 50;
 /// A figure has levelled off once it has stood still for twice its longest wait, and for one part in this
 /// many of the time that it rose.
 const STILL_PARTS: i64 = 8;
-/// A rise whose later half takes this many times as long as its first is a cache that is nearly full.
-const SLOWDOWN_OF_A_CACHE: i64 = 3;
+/// The latest stretch is this share of the time. It is long enough to have one of three even stairs in it.
+const LATEST: f64 = 0.4;
 
 /// Samples of one figure, thinned out evenly whenever there are too many.
 #[derive(Clone, Default)]
@@ -42,7 +42,8 @@ pub struct Pace {
     pub per_step: f64,
     pub last_rise: Step,
     pub has_levelled_off: bool,
-    pub is_slowing: bool,
+    /// The speed in the latest stretch over the mean speed. It is 1 for a leak, and falls as a cache fills.
+    pub persistence: f64,
 }
 
 impl FloorRise {
@@ -91,6 +92,10 @@ impl Trend {
             (step.0, floor)
         }));
         let (start, least) = (floors.pop()?, (self.rise()?.total / RISE_PARTS).max(1));
+        let latest =
+            |step: i64| end.0.saturating_sub(step) as f64 <= end.0.saturating_sub(start.0) as f64 * LATEST;
+        let before = floors.iter().copied().find(|(step, _)| !latest(*step)).unwrap_or(start);
+        let finish = *floors.first()?;
         let (mut rises, mut level) = (Vec::<(i64, i64)>::new(), start.1);
         for (step, value) in floors.into_iter().rev() {
             if value.saturating_sub(level) >= least {
@@ -100,7 +105,8 @@ impl Trend {
             }
         }
         let steps = |from: (i64, i64), to: (i64, i64)| to.0.saturating_sub(from.0);
-        let speed = |from: (i64, i64), to: (i64, i64)| to.1.saturating_sub(from.1) as f64 / steps(from, to) as f64;
+        let speed =
+            |from: (i64, i64), to: (i64, i64)| to.1.saturating_sub(from.1) as f64 / steps(from, to) as f64;
         let (first, last) = (*rises.first()?, *rises.last().filter(|_| rises.len() > 1)?);
         let half = (rises.len() - 1) / 2;
         let wait = rises[half..].windows(2).map(|pair| steps(pair[0], pair[1])).max()?;
@@ -109,8 +115,9 @@ impl Trend {
             rises: rises.len().try_into().ok()?,
             per_step,
             last_rise: Step(last.0),
-            has_levelled_off: steps(last, (end.0, 0)) > wait.saturating_mul(2).max(steps(first, last) / STILL_PARTS),
-            is_slowing: half > 0 && per_step * (SLOWDOWN_OF_A_CACHE as f64) < speed(first, rises[half]),
+            has_levelled_off: steps(last, (end.0, 0))
+                > wait.saturating_mul(2).max(steps(first, last) / STILL_PARTS),
+            persistence: speed(before, finish) / speed(start, finish),
         })
     }
 }
@@ -142,14 +149,19 @@ mod tests {
     #[test]
     fn stairs_have_the_pace_of_their_slope_and_have_not_levelled_off() {
         let pace = pace(79, |step| step / 20 * 1000);
-        assert_eq!((pace.rises, pace.per_step.to_bits(), pace.has_levelled_off), (3, 50_f64.to_bits(), false));
+        assert_eq!(
+            (pace.rises, pace.per_step.to_bits(), pace.has_levelled_off),
+            (3, 50_f64.to_bits(), false)
+        );
     }
 
     #[test]
     fn a_cache_slows_down_and_then_levels_off() {
         assert!(pace(1000, |step| step.min(800) * 10).has_levelled_off);
-        assert!(!pace(1000, |step| step * 10).has_levelled_off && !pace(1000, |step| step * 10).is_slowing);
-        assert!(pace(90, |step| 1_000_000 - 10_000_000 / (step + 10)).is_slowing);
+        assert!(
+            !pace(1000, |step| step * 10).has_levelled_off && pace(1000, |step| step * 10).persistence > 0.99
+        );
+        assert!(pace(90, |step| 1_000_000 - 10_000_000 / (step + 10)).persistence < 0.2);
     }
 
     #[test]

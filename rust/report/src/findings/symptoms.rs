@@ -50,15 +50,19 @@ pub fn relate_host_leaks(findings: &mut [Finding]) {
     let name = |finding: &Finding| finding.subject.split_once(':').map(|(_, name)| name.to_owned());
     for host_at in 0..findings.len() {
         let host = &findings[host_at];
-        let Some(path) = host.holder.as_ref().filter(|_| host.code == FindingCode::HostLeak) else { continue };
+        let Some(path) = host.holder.as_ref().filter(|_| host.code == FindingCode::HostLeak) else {
+            continue;
+        };
         let is_its_twin = |other: &Finding| {
             matches!(other.code, FindingCode::Leak | FindingCode::RetainedGraph)
                 && other.cause.is_none()
-                && (other.holder.as_ref().is_some_and(|holder| holder.starts_with(path)) || name(other) == name(host))
+                && (other.holder.as_ref().is_some_and(|holder| holder.starts_with(path))
+                    || name(other) == name(host))
         };
         let Some(twin_at) = findings.iter().position(is_its_twin) else { continue };
         let weight = |at: usize| (findings[at].severity, findings[at].bytes);
-        let (cause, symptom) = if weight(host_at) > weight(twin_at) { (host_at, twin_at) } else { (twin_at, host_at) };
+        let (cause, symptom) =
+            if weight(host_at) > weight(twin_at) { (host_at, twin_at) } else { (twin_at, host_at) };
         let Finding { code, holder, urgent, .. } = findings[cause].clone();
         findings[cause].urgent = urgent || findings[symptom].urgent;
         findings[symptom].holder = holder;
@@ -68,18 +72,30 @@ pub fn relate_host_leaks(findings: &mut [Finding]) {
 
 /// A job that was killed for the host's memory is told of the largest thing that was found to fill it.
 pub fn explain_kill(findings: &mut [Finding]) {
-    let Some(kill_at) = findings.iter().position(|finding| finding.kind == Some(FindingKind::Host)) else { return };
+    let Some(kill_at) = findings.iter().position(|finding| finding.kind == Some(FindingKind::Host)) else {
+        return;
+    };
     let fills = |finding: &&Finding| {
         use FindingCode as C;
         matches!(finding.code, C::HostLeak | C::HostCopies | C::WorkerGrowth | C::Leak | C::RetainedGraph)
             && finding.device == Some(Device::Cpu)
             && finding.severity > Severity::Info
-            && finding.bytes.zip(findings[kill_at].bytes).is_some_and(|(own, used)| own >= EXPLAINS_A_KILL.of(used))
+            && finding
+                .bytes
+                .zip(findings[kill_at].bytes)
+                .is_some_and(|(own, used)| own >= EXPLAINS_A_KILL.of(used))
     };
-    let Some(cause) = findings.iter().filter(fills).max_by_key(|finding| finding.bytes).cloned() else { return };
+    let Some(cause) = findings.iter().filter(fills).max_by_key(|finding| finding.bytes).cloned() else {
+        return;
+    };
     let kill = &mut findings[kill_at];
     let holder = cause.holder.as_ref().map(|holder| format!(" in {holder}")).unwrap_or_default();
-    kill.message = format!("{} The {} finding accounts for {}{holder}.", kill.message, cause.code, words::or_unknown(cause.bytes));
+    kill.message = format!(
+        "{} The {} finding accounts for {}{holder}.",
+        kill.message,
+        cause.code,
+        words::or_unknown(cause.bytes)
+    );
     kill.fix = format!("Fix the {} first.", cause.code);
     (kill.holder, kill.stack) = (cause.holder, cause.stack);
 }

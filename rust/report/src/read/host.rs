@@ -26,7 +26,8 @@ pub fn nodes(ranks: &[RankReport]) -> Vec<NodeReport> {
     }
     let nodes = hosts.into_iter().map(|(host, ranks)| {
         let memories = ranks.iter().map(|rank| rank.host_memory.as_ref());
-        let limits = memories.clone().flatten().flat_map(|memory| [memory.cgroup_limit_bytes, memory.machine_bytes]);
+        let limits =
+            memories.clone().flatten().flat_map(|memory| [memory.cgroup_limit_bytes, memory.machine_bytes]);
         NodeReport {
             host: host.clone(),
             ranks: ranks.iter().map(|rank| rank.rank).collect(),

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use memprof_format::tables::{
-    DeviceRow, FootprintRow, HostSampleRow, LargeDataRow, NoteRow, PeakRow, SegmentRow, SiteTotalRow, SourceRow, TrafficRow, TransferRow,
+    DeviceRow, FootprintRow, HostSampleRow, LargeDataRow, NoteRow, PeakRow, SegmentRow, SiteTotalRow,
+    SourceRow, TrafficRow, TransferRow,
 };
 use memprof_format::{Bytes, Device, Rank, SegmentReader, StageKind};
 

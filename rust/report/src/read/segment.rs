@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use memprof_format::tables::{
-    CapacityRow, CollectedRow, FootprintRow, OutsideHolderRow, OutsideLineRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow, PeakRow, ScalingRow,
-    SettingsRow, ShortageRow, TraceRole,
+    CapacityRow, CollectedRow, FootprintRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow,
+    OutsideHolderRow, OutsideLineRow, PeakRow, ScalingRow, SettingsRow, ShortageRow, TraceRole,
 };
 use memprof_format::{Bytes, Device, SegmentReader, SiteId, Status};
 use rustc_hash::FxHashMap;

@@ -30,7 +30,12 @@ impl StageRows {
             framework: identity.as_ref().map_or(Framework::Lightning, migrate::framework),
             pid: identity.as_ref().map(|identity| identity.pid),
             segment: segment.number,
-            local_ranks: identity.as_ref().and_then(|identity| identity.local_ranks).unwrap_or(1).max(1).into(),
+            local_ranks: identity
+                .as_ref()
+                .and_then(|identity| identity.local_ranks)
+                .unwrap_or(1)
+                .max(1)
+                .into(),
         };
         Self { report, identity, dropped_rows: progress.map_or(0, |progress| progress.dropped_rows) }
     }

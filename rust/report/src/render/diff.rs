@@ -20,9 +20,13 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
     let mut page = Page::default();
     page.paragraph(&conclusion(diff));
     let host = diff.a.host_bytes.zip(diff.b.host_bytes);
-    let host = host.filter(|&(a, b)| a.max(b) - a.min(b) >= HOST_NOISE && a.max(b) - a.min(b) >= HOST_SHARE.of(a));
+    let host =
+        host.filter(|&(a, b)| a.max(b) - a.min(b) >= HOST_NOISE && a.max(b) - a.min(b) >= HOST_SHARE.of(a));
     if let Some((a, b)) = host {
-        page.paragraph(&format!("The host's memory, with any workers, peaks at {a} in A and {b} in B: {:+}.", b - a));
+        page.paragraph(&format!(
+            "The host's memory, with any workers, peaks at {a} in A and {b} in B: {:+}.",
+            b - a
+        ));
     }
     let sides = [("A", a), ("B", b)];
     page.wide_table("<><", WIDTH, sides.map(|(name, side)| describe(name, side)));

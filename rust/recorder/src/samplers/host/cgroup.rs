@@ -31,7 +31,8 @@ const VERSION_1: Names = Names {
     used: "memory.usage_in_bytes",
     held: ["total_rss", "total_shmem"],
 };
-const VERSION_2: Names = Names { folder: "", limit: "memory.max", used: "memory.current", held: ["anon", "shmem"] };
+const VERSION_2: Names =
+    Names { folder: "", limit: "memory.max", used: "memory.current", held: ["anon", "shmem"] };
 
 /// Of the process's cgroups and their ancestors, the one with the lowest limit.
 ///
@@ -41,7 +42,8 @@ pub fn tightest(root: &Path, groups: &[ProcessCGroup]) -> Option<Cgroup> {
     let number = |file: PathBuf| fs::read_to_string(file).ok()?.trim().parse().ok().map(Bytes);
     let limits = groups.iter().flat_map(|group| {
         let has_memory = group.controllers.iter().any(|controller| controller == "memory");
-        let names = if group.controllers.is_empty() { Some(&VERSION_2) } else { has_memory.then_some(&VERSION_1) };
+        let names =
+            if group.controllers.is_empty() { Some(&VERSION_2) } else { has_memory.then_some(&VERSION_1) };
         Path::new(group.pathname.trim_start_matches('/')).ancestors().filter_map(move |path| {
             let folder = root.join(names?.folder).join(path);
             Some((number(folder.join(names?.limit)).filter(|limit| *limit < UNLIMITED_FROM)?, folder, names?))
@@ -81,7 +83,10 @@ mod tests {
         let new = [("memory.max", "4096"), ("memory.stat", "anon_thp 8\nanon 100\nfile 900\nshmem 20\n")];
         let old = [
             ("memory/memory.limit_in_bytes", "4096"),
-            ("memory/memory.stat", "rss 1\ntotal_cache 900\ntotal_rss 100\ntotal_rss_huge 8\ntotal_shmem 20\n"),
+            (
+                "memory/memory.stat",
+                "rss 1\ntotal_cache 900\ntotal_rss 100\ntotal_rss_huge 8\ntotal_shmem 20\n",
+            ),
         ];
         assert_eq!(find(&new, &[], "/").unwrap().held, Some(Bytes(120)));
         assert_eq!(find(&old, &["memory"], "/").unwrap().held, Some(Bytes(120)));

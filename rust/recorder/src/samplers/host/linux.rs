@@ -23,7 +23,8 @@ pub fn read(facts: &HostFacts) -> HostSampleRow {
     let workers = children.filter_map(|pid| Process::new(*pid).ok()).filter(is_worker);
     let shm = rustix::fs::statvfs("/dev/shm").ok();
     let groups = process.cgroups().map(|groups| groups.0).unwrap_or_default();
-    let cgroup = cgroup::tightest(facts.cgroup_root.as_deref().unwrap_or(Path::new("/sys/fs/cgroup")), &groups);
+    let cgroup =
+        cgroup::tightest(facts.cgroup_root.as_deref().unwrap_or(Path::new("/sys/fs/cgroup")), &groups);
     let machine = Meminfo::current().ok();
     HostSampleRow {
         workers: workers.map(|worker| memory(&worker)).collect(),

@@ -1,7 +1,7 @@
 //! A rank's host memory.
 
-use memprof_format::Bytes;
 use memprof_format::tables::ProcessMemory;
+use memprof_format::{Bytes, Device};
 
 use super::page::Page;
 use crate::model::{Finding, FindingCode, FindingKind, HostMemory, Ratio, Report, Severity};
@@ -13,11 +13,15 @@ const RISEN: Ratio = Ratio::new(19, 20);
 
 /// The host's memory in a sentence, if a warning is about that. A peak of tensors alone would then mislead.
 pub fn story(report: &Report) -> Option<String> {
+    let trains_on_gpus =
+        report.ranks.iter().all(|rank| matches!(rank.training_device, Some(Device::Cuda(_))));
     let is_about_the_host = |finding: &&Finding| {
         matches!(finding.code, FindingCode::HostLeak | FindingCode::HostCopies | FindingCode::WorkerGrowth)
             || finding.kind == Some(FindingKind::Host)
+            || (finding.code == FindingCode::Leak && finding.device == Some(Device::Cpu) && trains_on_gpus)
     };
-    let finding = report.findings.iter().filter(|finding| finding.severity > Severity::Info).find(is_about_the_host)?;
+    let finding =
+        report.findings.iter().filter(|finding| finding.severity > Severity::Info).find(is_about_the_host)?;
     let rank = report.rank(finding.figures_of.or(finding.ranks.first().copied())?)?;
     let host = rank.host_memory.as_ref()?;
     let (first, most) = (host.first_total_bytes?, host.total_bytes?);
@@ -25,10 +29,16 @@ pub fn story(report: &Report) -> Option<String> {
     let from = if first < RISEN.of(most) { format!(", up from {first}") } else { String::new() };
     let node = report.nodes.iter().find(|node| node.host == rank.host)?;
     let limit = node.limit_bytes.map(|limit| match node.total_bytes.filter(|_| node.ranks.len() > 1) {
-        Some(total) => format!(" Its node's {} take {total} of {limit}.", words::count(node.ranks.len(), "rank")),
+        Some(total) => {
+            format!(" Its node's {} take {total} of {limit}.", words::count(node.ranks.len(), "rank"))
+        }
         None => format!(" The node's limit is {limit}."),
     });
-    Some(format!("Rank {} takes {most} of host memory{workers}{from}.{}", rank.rank, limit.unwrap_or_default()))
+    Some(format!(
+        "Rank {} takes {most} of host memory{workers}{from}.{}",
+        rank.rank,
+        limit.unwrap_or_default()
+    ))
 }
 
 pub fn memory(page: &mut Page, host: &HostMemory) {
