@@ -10,7 +10,6 @@ from lightning_memprof._probes.outside.search import Moment
 from lightning_memprof._probes.outside.shares import Share
 from lightning_memprof._probes.outside.watches import Stack
 from lightning_memprof._probes.selfcheck import Obstacles
-from lightning_memprof._probes.settings import Settings
 from lightning_memprof._tensors.holders.scales import Scales, Weight
 from lightning_memprof._tensors.holders.trail import Trail
 from lightning_memprof._vocabulary import Category, Phase, Status
@@ -50,6 +49,25 @@ def unreachable_objects(generations: Sequence[int], most: int) -> list[Any]:
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
 
+class AllocatorModel:
+    """The model of torch's CUDA allocator, for the tests that compare the two. Bad input is a ValueError."""
+
+    def __init__(self, settings: str, torch_version: tuple[int, int], cap: int | None) -> None: ...
+    def restore(
+        self,
+        segments: Sequence[tuple[tuple[int, int, int], bool, bool, tuple[int, int]]],
+        live: Sequence[tuple[int, int]],
+    ) -> None:
+        """Takes each segment's address, size and stream; whether it is small; expandable; its pool's id."""
+
+    def allocate(self, requested: int, stream: int, address: int | None) -> tuple[int, int] | None:
+        """The block's address and size, or None if memory ran out. `address` is the real run's."""
+
+    def free(self, address: int) -> None: ...
+    def empty_cache(self) -> None: ...
+    def totals(self) -> tuple[int, int, int, int]:
+        """The bytes that are allocated and reserved, and the peak of each."""
+
 class Line:
     """What the finished runs of one line add up to on one device."""
 
@@ -84,6 +102,9 @@ class Merged:
     def findings(self) -> str: ...
     def json(self) -> str: ...
     def text(self) -> str: ...
+    def plan(
+        self, changes: Sequence[str], fit: str | None, rank: int | None, stage: int | None
+    ) -> tuple[str, str]: ...
     def html(self) -> tuple[str, list[str]]:
         """Returns the page, and warnings."""
 
@@ -132,9 +153,7 @@ class Recorder:
     def take_recent(self, device: str) -> tuple[list[int | None], list[tuple[Phase, int]]]:
         """The peak since the last call, allocated, reserved and the card's use; then each phase's peak."""
 
-    def set_settings(
-        self, settings: Settings, cudnn_benchmark: bool, expandable_segments: bool, workspaces: Sequence[int]
-    ) -> None: ...
+    def set_settings(self, row: str) -> None: ...
     def set_segments(
         self, device: str, segments: Sequence[tuple[tuple[int, int, int], bool, bool, tuple[int, int]]] | None
     ) -> None: ...

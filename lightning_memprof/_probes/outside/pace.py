@@ -56,7 +56,7 @@ class Rhythm:
         self._ticks = 0
         self._high: int | None = None
         self._largest = 0
-        # The last tick that followed a jump and the last that ended an epoch, each with the gaps between such.
+        # The last tick that followed a jump and the last that ended an epoch, and the gaps between such.
         self._jump: int | None = None
         self._boundary = 0
         self._jump_gaps: list[int] = []

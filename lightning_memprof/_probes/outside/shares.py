@@ -13,7 +13,7 @@ from lightning_memprof._vocabulary import Contents
 # A holder with less than this share of the gain is not listed.
 _LEAST_SHARE = 0.02
 # Within these shares of the gain, what the holders weigh is taken as it is. Below, down to `_MOSTLY`, the
-# rest is what allocators spend on their objects. Above, some of what they weigh is not resident, or is shared.
+# rest is what allocators spend on their objects. Above, some of it is shared or is not resident.
 _EXACT = (0.9, 1.3)
 _MOSTLY = 0.6
 # Twice the largest of torch's own nodes. Memory beyond this is not put down to a graph.
@@ -53,7 +53,7 @@ class Baseline:
     def buffer_bytes(self, part: Part) -> int | None:
         """The size of an array that is as large as it was, and so is only being filled."""
         before = self._parts.get(part.steps)
-        # One that was not named before was too empty for that, unless it has no room left now either.
+        # One that the first census did not name was all but empty then, if it still has room.
         is_old = (
             part.weight.host < part.buffer_bytes
             if before is None
@@ -133,7 +133,7 @@ def _opaque_holder(
     natives = baseline.growers(census, "natives", _LEAST_NATIVES)
     # A library's own tables gain such objects as it warms up. One counts if it has gained several.
     natives = [
-        (part, count) for part, count in natives if not part.in_library or part.path in known or count > 2
+        (part, count) for part, count in natives if not part.in_library or part.path in known or count > 1
     ]
     for part, count in sorted(natives, key=lambda each: each[0].path not in known)[:1]:
         return part, "native", baseline.size(part)[0].natives * rest / count, rest

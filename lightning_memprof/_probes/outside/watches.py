@@ -39,7 +39,7 @@ class Lengths:
 
     def __init__(self, containers: list[Any]) -> None:
         # Nothing else refers to the first, so it shows when the job has let go of another.
-        self._containers = [[], *containers]
+        self._containers: list[Any] = [[], *containers]
         self._length = self._measure()
         self._gains: Counter[Stack] = Counter()
 

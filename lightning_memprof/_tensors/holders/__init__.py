@@ -5,13 +5,11 @@ All of it runs on the training thread, is bounded, keeps no reference, and runs 
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from lightning_memprof import _native
 from lightning_memprof._internals import python as python_internals
-from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import heap, storages
 from lightning_memprof._tensors.holders import census, cycles, registries, scopes
 from lightning_memprof._tensors.holders.deadline import Deadline

@@ -108,6 +108,9 @@ fn rows_that_are_read_by_column_come_back_whole() {
         shm_limit_bytes: size(6),
         cgroup_used_bytes: size(7),
         cgroup_limit_bytes: size(8),
+        cgroup_held_bytes: size(9),
+        machine_bytes: size(10),
+        available_bytes: size(11),
     };
     check(&[host.clone(), tables::HostSampleRow::default(), host]);
 }

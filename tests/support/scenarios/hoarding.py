@@ -4,7 +4,12 @@ The comment at the end of a line names the job whose finding must have that line
 """
 
 import collections
+import contextlib
+import copyreg
 import ctypes
+import sys
+import tracemalloc
+import weakref
 import functools
 import gc
 import io
@@ -134,7 +139,7 @@ class Hoarder(planted.Tiny):
         gc.collect(1)
 
     def holes(self, step):
-        """Each buffer is cut down to a few bytes, which stay. The rest is then too small for the next buffer."""
+        """Each buffer is cut down to a few bytes that stay, and leaves a hole too small for the next."""
         blocks = [LIBC.malloc(MIB // 16) for _ in range(32)]
         for block in blocks:
             ctypes.memset(block, 1, MIB // 16)
@@ -197,12 +202,11 @@ def validation(leaks, epochs=3):
     )
 
 
-def sum_of_losses(leaks):
+def sum_of_losses(leaks, profiled=True):
     layer = torch.nn.Linear(8, 8)
     optimizer, total = torch.optim.SGD(layer.parameters(), 0.01), 0
-    with lightning_memprof.record("logs"):
-        jobs.say("before", resident())
-        for _ in range(400):
+    with lightning_memprof.record("logs") if profiled else contextlib.nullcontext():
+        for step in range(400):
             hidden = layer(torch.ones(8))
             for _ in range(300):
                 hidden = hidden + hidden.detach()
@@ -210,11 +214,97 @@ def sum_of_losses(leaks):
             loss.backward()
             optimizer.step()
             total += loss if leaks else loss.item()  # sum_of_losses
-        jobs.say("after", resident())
+            if step == 0:
+                before = resident()
+    jobs.say("gained", resident() - before)
+
+
+def registry():
+    """Tensors, which a library's table keeps as NumPy views."""
+
+    class Model(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            copyreg.dispatch_table[f"scores {batch_idx}"] = torch.ones(MIB // 4).numpy()  # registry
+            return super().training_step(batch, batch_idx)
+
+    jobs.trainer().fit(Model(), planted.loader(40))
+
+
+def mapped_weights(is_mapped):
+    torch.save({"table": torch.ones(64 * MIB)}, "weights.pt")
+    model = Hoarder("nothing", False)
+    model.register_buffer("table", torch.load("weights.pt", mmap=is_mapped)["table"])
+    jobs.trainer().fit(model, planted.loader(4))
+    os.remove("weights.pt")  # noqa: PTH107
+
+
+def beside(tool):
+    """Says what another tool saw of a leaking job, which is traced and searched meanwhile."""
+    lines = collections.Counter()
+
+    def trace(frame, event, _):
+        lines[frame.f_lineno] += event == "line"
+        return trace if frame.f_code is Hoarder.arrays.__code__ else None
+
+    if tool == "tracer":
+        sys.settrace(trace)
+        habit("arrays", True)
+        jobs.say("seen", [sys.gettrace() is trace, sorted(count for count in lines.values() if count)])
+    elif tool == "coverage":
+        import coverage
+
+        measure = coverage.Coverage(data_file=None, include=[__file__])
+        measure.start()
+        habit("arrays", True)
+        resident()
+        measure.stop()
+        jobs.say("seen", measure.get_data().lines(__file__))
+    else:
+        tracemalloc.start()
+        habit("arrays", True)
+        jobs.say("seen", [tracemalloc.is_tracing(), tracemalloc.get_traced_memory()[1] // MIB])
+
+
+def rebinding():
+    """Replaces its list in every step, the traced ones too, and says if the old one outlives the next line."""
+
+    class Scores(list):
+        pass
+
+    class Model(Hoarder):
+        def moves(self, step):
+            self.kept.append(filled())
+            self.kept, old = Scores(self.kept), weakref.ref(self.kept)
+            time.sleep(0)
+            jobs.say("outlived", old() is not None)
+
+    model = Model("moves", True)
+    model.kept = Scores()
+    jobs.trainer().fit(model, planted.loader(STEPS))
+
+
+def compiled():
+    """The leak is between two graphs of a compiled step."""
+    graphs = []
+
+    class Model(Hoarder):
+        def training_step(self, batch, batch_idx):
+            hidden = self.layer(batch).sin()
+            self.hoard()
+            return hidden.cos().sum()
+
+        @torch.compiler.disable
+        def hoard(self):
+            self.kept.append(filled())  # compiled
+            jobs.say("graphs", len(graphs))
+
+    model = Model("nothing", True)
+    model.training_step = torch.compile(model.training_step, backend=lambda graph, _: graphs.append(1) or graph)
+    jobs.trainer().fit(model, planted.loader(STEPS))
 
 
 def resident():
-    with open("/proc/self/statm") as file:  # noqa: PTH123
+    with open("/proc/self/statm") as file:  # noqa: PTH123  # after the fit
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -10,6 +10,7 @@ mod memory;
 mod movement;
 mod nvml;
 mod outside;
+mod settings;
 mod traces;
 
 use arrow_schema::FieldRef;
@@ -21,6 +22,7 @@ pub use memory::*;
 pub use movement::*;
 pub use nvml::*;
 pub use outside::*;
+pub use settings::*;
 pub use traces::*;
 
 use crate::table::Thinning;

@@ -28,7 +28,7 @@ fn find(report: &Report, rank: &RankReport) -> Option<Finding> {
     if !lost_a_worker && (stage.status != Status::Unfinished || stage.error.is_some()) {
         return None;
     }
-    let uses = Vec::from_iter(rank.host_memory.as_ref()?.last_uses.iter().copied());
+    let uses: Vec<_> = rank.host_memory.as_ref()?.last_uses.iter().copied().collect();
     let fullest = if lost_a_worker {
         (0..uses.len()).min_by_key(|at| uses[*at].room())?
     } else {

@@ -13,7 +13,6 @@ mod onset;
 mod outlook;
 mod outside;
 mod samples;
-mod scaling;
 mod shortage;
 mod spike;
 mod trend;

@@ -10,6 +10,7 @@ mod growth;
 mod host;
 mod made_up;
 mod memory_runs_out;
+mod outside;
 mod peaks;
 mod ranks;
 mod recorded_columns;

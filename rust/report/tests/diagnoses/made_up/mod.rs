@@ -6,6 +6,7 @@
 //! 0.1.0 lacked are null unless a test sets them.
 
 mod evidence;
+mod outside;
 mod samples;
 
 use std::path::Path;
@@ -60,6 +61,7 @@ struct MadeUpRows {
     host: Vec<HostSampleRow>,
     allocator: Vec<AllocatorRow>,
     gpus: Vec<GpuRow>,
+    outside: outside::OutsideRows,
     gpu_samples: Vec<GpuSampleRow>,
 }
 
@@ -195,6 +197,7 @@ impl MadeUp {
             line,
             function: "step".into(),
             line_frame: Some(StackId(id)),
+            module: None,
         }));
         let label = line.is_none().then(|| place.trim_matches(['[', ']']).to_owned());
         let (file, line) = line.unzip();
@@ -239,6 +242,7 @@ impl MadeUp {
         frame.push(&rows.host)?;
         frame.push(&rows.allocator)?;
         frame.push(&rows.gpus)?;
+        rows.outside.push_to(&mut frame)?;
         frame.push(&rows.gpu_samples)?;
         frame.push(&[self.progress])?;
         SegmentWriter::create(folder, &identity, JOURNAL_LIMIT)?.append(&frame)
