@@ -60,7 +60,9 @@ def test_figures_that_are_left_open_once_an_epoch(tmp_path):
 
 
 def test_growth_in_one_step_of_150(tmp_path):
-    assert_leak(only_warning(report(tmp_path, "snapshots", True), "host-leak"), "snapshots", "model.kept[*]", 128)
+    assert_leak(
+        only_warning(report(tmp_path, "snapshots", True), "host-leak"), "snapshots", "model.kept[*]", 128
+    )
 
 
 @pytest.mark.parametrize("epochs", [1, 3])
@@ -109,7 +111,9 @@ def test_what_the_c_library_keeps(tmp_path):
 
 
 def test_tensors_that_a_library_keeps_as_arrays(tmp_path):
-    assert_leak(only_warning(report(tmp_path, "registry"), "leak"), "registry", "copyreg.dispatch_table[*]", 40)
+    assert_leak(
+        only_warning(report(tmp_path, "registry"), "leak"), "registry", "copyreg.dispatch_table[*]", 40
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,7 +133,11 @@ def test_workers_with_no_cache(tmp_path):
 def test_the_line_survives_a_kill_that_is_not_put_down_to_memory(tmp_path):
     job = Job(tmp_path, "hoarding.until_killed", "arrays")
     job.wait_for("step", 40)
-    until(lambda: any(each["severity"] == "warning" and each["stack"] for each in merge_here(tmp_path)["findings"]))
+    until(
+        lambda: any(
+            each["severity"] == "warning" and each["stack"] for each in merge_here(tmp_path)["findings"]
+        )
+    )
     job.kill()
     leak = only_warning(merge_here(tmp_path), "host-leak")
     assert_at(leak, SOURCE, "arrays")
@@ -160,7 +168,9 @@ def test_data_that_each_rank_of_a_node_loads(tmp_path):
     assert (copies["holder"], copies["ranks"]) == ("trainer.train_dataloader.dataset.tokens", [0, 1])
     assert copies["bytes"] == pytest.approx(320 * MIB, rel=0.01)
     (node,) = result["nodes"]
-    assert node["total_bytes"] == sum(rank["host_memory"]["total_bytes"] for rank in result["ranks"]) > 320 * MIB
+    assert (
+        node["total_bytes"] == sum(rank["host_memory"]["total_bytes"] for rank in result["ranks"]) > 320 * MIB
+    )
 
 
 @pytest.mark.parametrize(("how", "absent"), [("mapped", ["host-copies"]), ("sharded", [])])
@@ -181,5 +191,8 @@ def test_the_commands_tell_of_the_host(tmp_path):
     assert "of host memory, up from" in cli("merge", leaking).stdout
     assert "of host memory" not in cli("merge", healthy).stdout
     assert "The host's memory, with any workers, peaks at" in cli("diff", healthy, leaking).stdout
-    codes = [cli("check", leaking, "--max-host", limit, check=False).returncode for limit in (total, total - 1, "99%")]
+    codes = [
+        cli("check", leaking, "--max-host", limit, check=False).returncode
+        for limit in (total, total - 1, "99%")
+    ]
     assert codes == [0, 1, 0]

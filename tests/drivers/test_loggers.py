@@ -1,7 +1,9 @@
 """The series that go to the Trainer's loggers."""
 
 import csv
+import re
 import time
+from pathlib import Path
 
 import planted
 import pytest
@@ -28,6 +30,10 @@ def fit(logger, callback, accelerator="cpu", **options):
     trainer.fit(Spiking(), planted.loader(len(SPIKES)))
 
 
+def resident_mib():
+    return int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def column(folder, name):
     (file,) = folder.glob("**/metrics.csv")
     with file.open() as rows:
@@ -48,6 +54,7 @@ def test_each_logger_gets_the_peaks_since_the_last_time(tmp_path):
     assert whole(column(tmp_path, "memprof/peak_backward_mib")) == dict.fromkeys(expected, 0)
     assert 0 < column(tmp_path, "memprof/allocated_mib")[8] < 0.01
     assert column(tmp_path, "memprof/reserved_mib") == {}
+    assert column(tmp_path, "memprof/host_mib")[8] == pytest.approx(resident_mib(), abs=64)
     events = EventAccumulator(board.log_dir).Reload().Scalars("memprof/peak_mib")
     assert whole({event.step: event.value for event in events}) == expected
 

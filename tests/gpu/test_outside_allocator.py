@@ -117,7 +117,12 @@ def test_page_locked_copies_that_are_kept_are_a_host_leak(tmp_path):
 
 @pytest.mark.hardware
 def test_the_ledger_has_nccls_share_where_nccl_can_say(tmp_path):
-    shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_PORT": free_port(), "LIGHTNING_MEMPROF_RUN_ID": "run"}
+    shared = {
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": "0",
+        "MASTER_PORT": free_port(),
+        "LIGHTNING_MEMPROF_RUN_ID": "run",
+    }
     # NCCL only lets two ranks share a card if it takes them for two hosts.
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     ranks = [

@@ -38,8 +38,7 @@ def test_each_worker_is_measured_and_other_children_are_not(tmp_path):
     planted.trainer(tmp_path).fit(model, loader)
     bystander.kill()
     workers = {worker["pid"]: worker for worker in merge(tmp_path)["ranks"][0]["host_memory"]["workers"]}
-    # torch 2.4 does not name its workers, so there any daemon child is taken for one.
-    assert workers.keys() == set(model.kept) | ({bystander.pid} if torch.__version__ < "2.5" else set())
+    assert workers.keys() == set(model.kept)
     for pid, hoard in zip(model.kept, (100, 200), strict=False):
         worker = workers[pid]
         assert hoard <= worker["private_bytes"] / MIB < hoard + 60

@@ -59,7 +59,7 @@ class Baseline:
             if before is None
             else before.buffer_bytes == part.buffer_bytes
         )
-        return part.buffer_bytes if is_old and part.buffer_bytes else None
+        return part.buffer_bytes if is_old and part.buffer_bytes * 2 > part.weight.host else None
 
     def has_changed(self, key: int, weight: Weight) -> bool:
         before = self.census.sizes.get(key, (Weight(), None))[0]
@@ -108,7 +108,12 @@ def divide(
         scale, rest = gain / known, 0
     shares: list[tuple[Share, Part | None]] = []
     for path, (part, contents, first, grown) in found.items():
-        items = (baseline.size(part)[1], part.length, part.max_length, baseline.buffer_bytes(part))
+        items = (
+            baseline.size(part)[1],
+            part.length,
+            part.max_length,
+            baseline.buffer_bytes(part) if contents == "objects" else None,
+        )
         shares.append(
             (Share(contents, path, int(first * scale), int(grown * scale), *items, part.in_dataset), part)
         )

@@ -159,7 +159,7 @@ def objects_at(part: Part, roots: Sequence[Root]) -> list[Any]:
     for depth, step in enumerate(steps):
         is_module = part.in_library and depth == 0
         found = [child for value in found for link, child in _links(value, is_module) if link == step]
-    return found
+    return list({id(value): value for value in found}.values())
 
 
 def length(value: Any) -> int | None:

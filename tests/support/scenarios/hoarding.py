@@ -7,16 +7,16 @@ import collections
 import contextlib
 import copyreg
 import ctypes
-import sys
-import tracemalloc
-import weakref
 import functools
 import gc
 import io
 import logging
 import logging.handlers
 import os
+import sys
 import time
+import tracemalloc
+import weakref
 
 import jobs
 import lightning as L
@@ -299,7 +299,9 @@ def compiled():
             jobs.say("graphs", len(graphs))
 
     model = Model("nothing", True)
-    model.training_step = torch.compile(model.training_step, backend=lambda graph, _: graphs.append(1) or graph)
+    model.training_step = torch.compile(
+        model.training_step, backend=lambda graph, _: graphs.append(1) or graph
+    )
     jobs.trainer().fit(model, planted.loader(STEPS))
 
 

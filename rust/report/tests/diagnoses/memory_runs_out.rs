@@ -48,6 +48,7 @@ fn oom() {
             ("one huge request", dies(fit(), Forward, 100 * GIB, Activations)),
             ("a variable keeps it", keeping(fit(), LIVE)),
             ("a variable keeps it on the CPU", keeping(fit().on_cpu(), LIVE)),
+            ("killed at the host's limit", crate::outside::killed(fit(), |_| 1950 * MIB)),
             ("a leak", leaks(HolderKind::Other)),
             ("a retained graph", leaks(HolderKind::Graph)),
             ("a reference cycle", leaks(HolderKind::Cycle)),

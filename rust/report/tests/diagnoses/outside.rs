@@ -43,9 +43,11 @@ fn host_leak() {
             ("a list, on a node that will fill", near_the_limit(keeps(10 * MIB), 1)),
             (
                 "figures, once an epoch",
-                by_epoch.traced("Gcf.figs[*]", "train.py:41").traced("", "train.py:44").settings(|settings| {
-                    settings.epoch_steps = Some(5);
-                }),
+                by_epoch.traced("Gcf.figs[*]", "train.py:41").traced("", "train.py:44").settings(
+                    |settings| {
+                        settings.epoch_steps = Some(5);
+                    },
+                ),
             ),
             ("a sum of losses", gaining(2 * MIB).census(10, Graph, "total").traced("total", "train.py:41")),
             ("no holder", unheld(|step| step * 10 * MIB)),
@@ -53,11 +55,21 @@ fn host_leak() {
             ("a dataset in its first epoch", memo),
             ("a queue that will fit", bounded(100)),
             ("a queue that will not", bounded(1000)),
-            ("a buffer", gaining(10 * MIB).census(10, Objects, "replay").share(|row| row.max_bytes = Some(Bytes(GIB)))),
-            ("a cache that is full", fit().on_cpu().gains(|step| step.min(10) * 10 * MIB).census(10, Objects, LIST)),
+            (
+                "a buffer",
+                gaining(10 * MIB).census(10, Objects, "replay").share(|row| row.max_bytes = Some(Bytes(GIB))),
+            ),
+            (
+                "a cache that is full",
+                fit().on_cpu().gains(|step| step.min(10) * 10 * MIB).census(10, Objects, LIST),
+            ),
             (
                 "a list that was cleared",
-                fit().on_cpu().gains(|step| step % 16 * 10 * MIB).census(10, Objects, LIST).census(STEPS, Unknown, ""),
+                fit()
+                    .on_cpu()
+                    .gains(|step| step % 16 * 10 * MIB)
+                    .census(10, Objects, LIST)
+                    .census(STEPS, Unknown, ""),
             ),
             ("a library's cache", unheld(|step| step.min(10) * 50 * MIB)),
             ("the C library", freed(|step| step * 10 * MIB)),
@@ -108,7 +120,8 @@ fn a_nodes_ranks_share_its_room_and_mapped_weights_take_some() {
 }
 
 fn copies(bytes: i64, digests: [i64; 2]) -> MadeUp {
-    let rank = |rank: u8| fit().rank(rank).on_cpu().large_data("data.tokens", bytes, digests[usize::from(rank)]);
+    let rank =
+        |rank: u8| fit().rank(rank).on_cpu().large_data("data.tokens", bytes, digests[usize::from(rank)]);
     rank(0).and(rank(1))
 }
 
@@ -127,14 +140,19 @@ pub fn killed(job: MadeUp, held: impl Fn(i64) -> i64) -> MadeUp {
 #[test]
 fn a_kill_is_put_down_to_memory_within_a_twentieth_of_the_limit_or_three_seconds_of_it() {
     boundary("oom/host", up_to(100), |room| killed(fit(), |_| (2000 - room) * MIB));
-    boundary("oom/host", below(151), |room| killed(fit(), |step| (2000 - room + (step - STEPS + 1) * 50) * MIB));
+    boundary("oom/host", below(151), |room| {
+        killed(fit(), |step| (2000 - room + (step - STEPS + 1) * 50) * MIB)
+    });
     nothing(fit().cgroup(2000 * MIB, |_| 1999 * MIB, |_| GIB));
 }
 
 #[test]
 fn a_kill_names_the_leak_that_led_to_it() {
     let text = findings(killed(keeps(50 * MIB), |step| (1000 + step * 50) * MIB));
-    assert!(text.starts_with("error oom/host on rank 0, cpu, 1.90 GiB, held by model.scores[*], at train.py:41"), "{text}");
+    assert!(
+        text.starts_with("error oom/host on rank 0, cpu, 1.90 GiB, held by model.scores[*], at train.py:41"),
+        "{text}"
+    );
 }
 
 #[test]

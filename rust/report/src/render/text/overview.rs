@@ -29,7 +29,9 @@ pub fn overview(report: &Report) -> String {
         findings::serious(&mut page, report);
     }
     troubles(&mut page, report);
-    if let Some(story) = host::story(report) { page.paragraph(&story); }
+    if let Some(story) = host::story(report) {
+        page.paragraph(&story);
+    }
     match (&weighed[..], &report.imbalance) {
         ([], _) => page.paragraph("No memory was measured on the training device."),
         (_, Some(imbalance)) => compare(&mut page, imbalance, &weighed),

@@ -20,7 +20,9 @@ pub fn summary(report: &Report, run_folder: &Path, detailed: bool) -> String {
         if report.findings.iter().any(|finding| finding.severity > Severity::Info) {
             page.paragraph("lightning-memprof:");
             findings::serious(&mut page, report);
-            if let Some(story) = host::story(report) { page.paragraph(&story); }
+            if let Some(story) = host::story(report) {
+                page.paragraph(&story);
+            }
             page.paragraph(&peak);
         } else {
             page.paragraph(&format!("lightning-memprof: {peak}"));

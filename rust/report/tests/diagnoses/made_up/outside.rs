@@ -1,6 +1,8 @@
 //! The made-up rows on memory outside torch's tensors.
 
-use memprof_format::tables::{Contents, FootprintRow, LargeDataRow, NcclRow, OutsideHolderRow, OutsideLineRow};
+use memprof_format::tables::{
+    Contents, FootprintRow, LargeDataRow, NcclRow, OutsideHolderRow, OutsideLineRow,
+};
 use memprof_format::{Bytes, Error, Frame, Step};
 
 use super::MadeUp;
@@ -49,7 +51,8 @@ impl MadeUp {
 
     /// A census after `step` finds all of the gain at `path`, which has gained an item in each step.
     pub fn census(mut self, step: i64, contents: Contents, path: &str) -> Self {
-        let gained = |step| self.rows.outside.footprints.iter().find(|row| row.batches == step).unwrap().gained_bytes;
+        let gained =
+            |step| self.rows.outside.footprints.iter().find(|row| row.batches == step).unwrap().gained_bytes;
         let row = OutsideHolderRow {
             device: self.device(),
             worker: None,
@@ -82,7 +85,13 @@ impl MadeUp {
     pub fn traced(mut self, path: &str, site: &'static str) -> Self {
         let in_worker = self.rows.outside.holders.last().is_some_and(|row| row.worker.is_some());
         let (device, site) = (self.device(), self.id(site));
-        self.rows.outside.lines.push(OutsideLineRow { device, in_worker, path: path.into(), site, rival_site: None });
+        self.rows.outside.lines.push(OutsideLineRow {
+            device,
+            in_worker,
+            path: path.into(),
+            site,
+            rival_site: None,
+        });
         self
     }
 
