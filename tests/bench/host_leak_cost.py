@@ -2,8 +2,8 @@
 
     python tests/bench/host_leak_cost.py
 
-It counts the thread's processor time inside the search, and the whole of every traced stretch. So it is an upper
-bound, and the noise of two separate runs does not hide it.
+It counts the thread's processor time inside the search, and the whole of every traced stretch. So it is an
+upper bound, and the noise of two separate runs does not hide it.
 """
 
 import ctypes

@@ -56,16 +56,16 @@ class Hunt:
         self._follows_libraries = False
         self._tracing = Allowance(_TRACE_S, _TRACE_SHARE)
         self._glancing = Allowance(_GLANCE_S, _GLANCE_SHARE)
-        self._is_idle = True
+        self.is_idle = True
 
     def listen(self) -> None:
         """A line may soon be wanted, so it is time to learn when the memory grows."""
-        self._is_idle = False
+        self.is_idle = False
 
     def want(self, wanted: dict[str, Quarry]) -> None:
         missing = (path for path in wanted if path not in self._found)
         self._wanted = {path: self._wanted.get(path, wanted[path]) for path in missing}
-        self._is_idle = not self._wanted or self._windows >= _MAX_WINDOWS
+        self.is_idle = not self._wanted or self._windows >= _MAX_WINDOWS
 
     def end_stretch(self) -> dict[str, list[Stack]]:
         """Returns the lines that have just been found, by path."""
@@ -86,7 +86,7 @@ class Hunt:
         return found
 
     def begin_stretch(self) -> None:
-        if self._is_idle:
+        if self.is_idle:
             return
         if self._glancing.is_left():
             started = time.thread_time()

@@ -62,8 +62,9 @@ class Rhythm:
         self._jump_gaps: list[int] = []
         self._boundary_gaps: list[int] = []
 
-    def tick(self, *, is_boundary: bool) -> None:
-        self._ticks += 1
+    def tick(self, ticks: int, *, is_boundary: bool) -> None:
+        """So many have passed since the last call."""
+        self._ticks += ticks
         if is_boundary:
             _remember(self._boundary_gaps, self._ticks - self._boundary)
             self._boundary = self._ticks

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -52,6 +54,7 @@ class OutsideSearches:
         self._alarm_bytes = 0
         self._lists_large_data = lists_large_data
         self._batches = 0
+        self._sleeps_until = 0.0
         self._nccl_bytes: int | None = None
         meters = [HostMeter(outside.known_host_bytes, host.pinned_bytes)] if sys.platform == "linux" else []
         self._searches = [Search(meter, self._job, self) for meter in meters]
@@ -60,9 +63,13 @@ class OutsideSearches:
     def tick(self, *, ends_batch: bool) -> None:
         """A batch has ended, or else an epoch or a validation."""
         self._batches += ends_batch
-        if ends_batch and self._batches.bit_count() == 1:
+        has_doubled = ends_batch and self._batches.bit_count() == 1
+        if ends_batch and not has_doubled and time.monotonic() < self._sleeps_until:
+            return
+        if has_doubled:
             self._look_around()
-        self._each(lambda search: search.tick(ends_batch=ends_batch))
+        self._each(lambda search: search.tick(self._batches, ends_batch=ends_batch))
+        self._sleeps_until = min((search.sleeps_until for search in self._searches), default=math.inf)
         for search in self._host:
             if search.has_news or (search.has_holders and search.gained >= self._alarm_bytes > 0):
                 self._ask_alarm(search)
@@ -71,7 +78,7 @@ class OutsideSearches:
                 self._alarm_bytes = search.gained * 2
 
     def finish(self) -> None:
-        self._each(Search.finish)
+        self._each(lambda search: search.finish(self._batches))
         self._count_nccl()
 
     def close(self) -> None:
@@ -109,11 +116,13 @@ class OutsideSearches:
             self._outside.set_nccl(f"cuda:{torch.cuda.current_device()}", size or 0)
 
     def _ask_alarm(self, search: Search) -> None:
+        # Later verdicts are not waited for: the leak has shown itself not to be a fast one.
+        wait_s = _ALARM_WAIT_S if search.has_news else 0
         search.has_news, self._alarm_bytes = False, int(search.gained * _ALARM_FACTOR) + 1
         with suppress(MemoryError):
             capacity.record_host(self._recorder, self._model)
         self._recorder.sample_host_soon()
-        self._alarm.check(_ALARM_WAIT_S)
+        self._alarm.check(wait_s)
 
     def footprint(self, device: str, batches: int, footprint: Footprint) -> None:
         self._outside.add_footprint(device, batches, footprint.gained, footprint[1:])

@@ -20,9 +20,9 @@ from lightning_memprof._tensors.holders.scales import Scales, Weight
 
 # The first reading is taken after this batch, when lazy state exists.
 _FIRST_BATCH = 2
-# The meter is read at each of the first ticks, at an epoch's end and while it rises. Otherwise the readings
-# are this share of the stage's age apart, within these bounds.
-_EARLY_TICKS = 16
+# The meter is read at each of the first ticks, at an epoch's end and after its first rises.
+# Otherwise the readings are this share of the stage's age apart, within these bounds.
+_EARLY_TICKS, _CLOSELY_READ_RISES = 16, 20
 _GAP_SHARE, _GAP_S = 0.02, (0.02, 1.0)
 _READ_S, _READ_SHARE = 0.03, 0.001
 # Asking the C library takes milliseconds in a heap that is in pieces. A job that grows can afford more of it.
@@ -32,6 +32,12 @@ _READ_SHARE_WHILE_GROWING = 0.004
 _RISE_BYTES = 8 << 20
 # Later ones follow each doubling, and after the first few only within this share of the time.
 _FREE_CENSUSES, _CENSUS_SHARE = 4, 0.003
+# The loop's end gets one if more than one part in this many of the gain has come since the last.
+_WORTH_A_LAST_CENSUS = 10
+# The libraries take far longer to weigh than the job's own objects, so they wait until those have failed to
+# explain the gain. Growth that comes in a few rare jumps cannot wait, as the job may end first. They are
+# weighed again until a comparison has spanned more rises than that, in which a holder would stand out.
+_FEW_RISES, _BATCHES_A_RARE_RISE = 5, 4
 # A holder with a smaller share of the gain is not worth tracing for.
 _WORTH_A_LINE = 0.15
 # Garbage has native parts that cannot be weighed, so it need only weigh this share of what it is to explain.
@@ -76,13 +82,13 @@ class Search:
         self._hunt = Hunt(meter, job.roots, job.rules)
         self._climb = Climb()
         self._batches = batches
-        self._ticks = self._censuses = 0
+        self._ticks = self._censuses = self._whole_censuses = 0
         self._started = self._next_reading = time.monotonic()
         self._reading = Allowance(_READ_S, _READ_SHARE)
         self._weighing = Allowance(0.001, _CENSUS_SHARE)
         self.gained = 0
-        # Readings that were new highs, and all readings.
-        self._rises = self._readings = 0
+        # The readings that were new highs since the first census, now and at the last with the libraries.
+        self._rises = self._rises_compared = 0
         self._baseline: Baseline | None = None
         # The batches and the gain at the first census, and the gain at the last and for the next.
         self._first = (0, 0)
@@ -97,43 +103,60 @@ class Search:
     def has_holders(self) -> bool:
         return self._censuses > 1
 
-    def tick(self, *, ends_batch: bool) -> None:
-        """A batch has ended, or else an epoch or a validation."""
+    @property
+    def sleeps_until(self) -> float:
+        """Until then, by `time.monotonic`, the ends of batches need only be counted."""
+        is_awake = self._ticks < _EARLY_TICKS or not self._hunt.is_idle or self._awaits_garbage()
+        return 0.0 if is_awake else self._next_reading
+
+    def tick(self, batches: int, *, ends_batch: bool) -> None:
+        """A batch has ended, or else an epoch or a validation. `batches` have ended in all."""
         self._end_stretch()
-        self._ticks += 1
-        self._batches += ends_batch
-        self._hunt.rhythm.tick(is_boundary=not ends_batch)
-        if self._batches < _FIRST_BATCH:
+        ticks = batches - self._batches + (not ends_batch)
+        self._ticks, self._batches = self._ticks + ticks, batches
+        self._hunt.rhythm.tick(ticks, is_boundary=not ends_batch)
+        if batches < _FIRST_BATCH:
             return
-        is_due = self._ticks <= _EARLY_TICKS or not ends_batch or time.monotonic() >= self._next_reading
-        if self._needs_libraries and self._garbage is None and self._meter.device == "cpu":
+        if self._awaits_garbage():
             # A tick after the census, so that the job has two short pauses and not one long one.
             self._garbage, _ = self._weigh_garbage()
-        elif is_due and self._reading.is_left():
-            self._read()
-            if self._baseline is None:
-                if self._climb.steady_bytes >= _RISE_BYTES:
-                    # Where growth is rare, the job may end before a census could be taken again.
-                    is_rare = self._rises * 2 < self._readings or self._readings * 8 < self._batches
-                    self._start_over(with_libraries=is_rare and not self._job.spares_libraries)
-            elif self.gained >= self._next_census and (
-                self._censuses < _FREE_CENSUSES or self._weighing.is_left()
-            ):
-                self._compare(self._baseline)
+        elif self._ticks <= _EARLY_TICKS or not ends_batch or time.monotonic() >= self._next_reading:
+            self._next_reading = time.monotonic() + _GAP_S[0]
+            if self._reading.is_left():
+                self._read()
+                self._weigh_if_due()
         self._hunt.begin_stretch()
 
-    def finish(self) -> None:
-        """The loop has ended, or raised."""
+    def finish(self, batches: int) -> None:
+        """The loop has ended."""
         self._end_stretch()
-        if self._batches >= _FIRST_BATCH:
-            self._read()
-            has_moved = abs(self.gained - self._weighed_at) * 10 >= max(self.gained, _RISE_BYTES)
-            if (
-                self._baseline is not None
-                and has_moved
-                and (self.has_holders or self.gained >= self._next_census)
-            ):
-                self._compare(self._baseline, is_last=True)
+        self._batches = batches
+        if batches < _FIRST_BATCH:
+            return
+        self._read()
+        if self._baseline is None or not (self.has_holders or self.gained >= self._next_census):
+            return
+        has_grown = (self.gained - self._weighed_at) * _WORTH_A_LAST_CENSUS >= max(self.gained, _RISE_BYTES)
+        was_cleared = self.gained * 2 < self._weighed_at
+        if was_cleared or (has_grown and (not self._needs_libraries or self._may_weigh())):
+            self._compare(self._baseline, is_last=True)
+
+    def _awaits_garbage(self) -> bool:
+        return self._needs_libraries and self._garbage is None and self._meter.device == "cpu"
+
+    def _may_weigh(self) -> bool:
+        if self._needs_libraries:
+            is_free = self._rises_compared <= _FEW_RISES and self._whole_censuses < _FREE_CENSUSES
+        else:
+            is_free = self._censuses < _FREE_CENSUSES
+        return is_free or self._weighing.is_left()
+
+    def _weigh_if_due(self) -> None:
+        if self._baseline is None and self._climb.steady_bytes >= _RISE_BYTES:
+            is_rare = self._rises <= _FEW_RISES and self._batches >= self._rises * _BATCHES_A_RARE_RISE
+            self._start_over(with_libraries=is_rare and not self._job.spares_libraries)
+        elif self._baseline is not None and self.gained >= self._next_census and self._may_weigh():
+            self._compare(self._baseline)
 
     def close(self) -> None:
         self._end_stretch()
@@ -148,9 +171,9 @@ class Search:
         footprint = self._meter.read()
         self._sink.footprint(self._meter.device, self._batches, footprint)
         self.gained, rises = footprint.gained, self._climb.rises_to(footprint.gained)
-        self._rises, self._readings = self._rises + rises, self._readings + 1
+        self._rises += rises
         gap = min(max((now - self._started) * _GAP_SHARE, _GAP_S[0]), _GAP_S[1])
-        self._next_reading = now if rises and not self.has_holders else now + gap
+        self._next_reading = now if rises and self._rises <= _CLOSELY_READ_RISES else now + gap
         self._reading.spend(time.thread_time() - started)
 
     def _take_census(self, baseline: Baseline | None, *, with_libraries: bool) -> census.Census:
@@ -165,7 +188,7 @@ class Search:
 
     def _start_over(self, *, with_libraries: bool) -> None:
         self._baseline = Baseline(self._take_census(None, with_libraries=with_libraries))
-        self._needs_libraries = with_libraries
+        self._needs_libraries, self._rises = with_libraries, 0
         self._censuses += 1
         self._first, self._weighed_at = (self._batches, self.gained), self.gained
         self._next_census = self.gained + _RISE_BYTES
@@ -175,8 +198,11 @@ class Search:
         started = time.thread_time()
         figure = "host" if self._meter.device == "cpu" else "device"
         latest = self._take_census(baseline, with_libraries=self._needs_libraries)
+        if latest.has_libraries:
+            self._whole_censuses, self._rises_compared = self._whole_censuses + 1, self._rises
         if (gain := self.gained - self._first[1]) * 2 < _RISE_BYTES and not (is_last and self.has_holders):
             self._next_census += _RISE_BYTES
+            self._weighing.spend(time.thread_time() - started)
             return
         gain, is_whole = max(gain, 1), latest.has_libraries or is_last
         found = shares.divide(
@@ -217,7 +243,7 @@ class Search:
         return found
 
     def _is_garbage(self, size: int) -> bool:
-        if self._meter.device != "cpu":
+        if self._meter.device != "cpu" or size * 4 < _RISE_BYTES:
             return False
         weight, is_plentiful = self._weigh_garbage()
         before = self._garbage or Weight(natives=math.inf)

@@ -53,7 +53,7 @@ class Baseline:
     def buffer_bytes(self, part: Part) -> int | None:
         """The size of an array that is as large as it was, and so is only being filled."""
         before = self._parts.get(part.steps)
-        # One that the first census did not name was all but empty then, if it still has room.
+        # One that has room and was not named before was all but empty then.
         is_old = (
             part.weight.host < part.buffer_bytes
             if before is None
@@ -66,7 +66,7 @@ class Baseline:
         return weight.host > before.host + (64 << 10) or weight[2:] > before[2:]
 
     def growers(self, census: Census, figure: str, least: float) -> list[tuple[Part, float]]:
-        """The deepest parts that explain a rise of `least` in one figure of the weights, the largest first."""
+        """The deepest parts that explain a rise of `least` in one figure, the largest first."""
         found = (each for root in census.roots for each in self._growers(root, figure, least))
         return sorted(found, key=lambda each: -each[1])[:_MAX_HOLDERS]
 
@@ -136,9 +136,12 @@ def _opaque_holder(
         if nodes * _MAX_NODE_BYTES >= rest:
             return part, "graph", baseline.size(part)[0].nodes * rest / nodes, rest
     natives = baseline.growers(census, "natives", _LEAST_NATIVES)
-    # A library's own tables gain such objects as it warms up. One counts if it has gained several.
+    # Only a container that got longer counts. A library's own gains such an object or two as it warms up.
     natives = [
-        (part, count) for part, count in natives if not part.in_library or part.path in known or count > 1
+        (part, count)
+        for part, count in natives
+        if (part.length or 0) > (baseline.size(part)[1] or 0)
+        and (not part.in_library or part.path in known or count > 1)
     ]
     for part, count in sorted(natives, key=lambda each: each[0].path not in known)[:1]:
         return part, "native", baseline.size(part)[0].natives * rest / count, rest

@@ -120,6 +120,7 @@ class _Agent:
     def __init__(self, address: Address) -> None:
         self._address = address
         self._search: Search | None = None
+        self._batches = 0
         self._originals: dict[Any, Callable[..., Any]] = {}
 
     def send(self, *message: object) -> None:
@@ -158,7 +159,8 @@ class _Agent:
                 self._stop()
                 return
             self._search = Search(HostMeter(int, int), _job(fetcher, rules), self)
-        self._search.tick(ends_batch=True)
+        self._batches += 1
+        self._search.tick(self._batches, ends_batch=True)
 
     def _stop(self) -> None:
         for kind, original in self._originals.items():

@@ -67,7 +67,9 @@ pub fn unreachable_objects(
         let referents =
             if is_long { PyList::empty(py) } else { referents_of.call1((object,))?.cast_into()? };
         let known: Vec<_> = referents.iter().filter_map(|each| index.get(&each.as_ptr()).copied()).collect();
-        known.iter().for_each(|at| foreign[*at] -= 1);
+        for at in &known {
+            foreign[*at] -= 1;
+        }
         edges.push(known);
     }
     let mut in_use: Vec<_> = foreign.iter().map(|count| *count > foreign[0]).collect();

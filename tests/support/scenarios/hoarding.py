@@ -266,7 +266,7 @@ def beside(tool):
 
 
 def rebinding():
-    """Replaces its list in every step, the traced ones too, and says if the old one outlives the next line."""
+    """Replaces its list in every step, and says if the old one outlives the next line."""
 
     class Scores(list):
         pass

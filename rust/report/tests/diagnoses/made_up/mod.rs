@@ -40,7 +40,7 @@ pub struct MadeUp {
     /// The number of the open walk, and the batches that had ended by then if not all had.
     walk: (i32, Option<i64>),
     site_names: Vec<&'static str>,
-    rows: MadeUpRows,
+    rows: Box<MadeUpRows>,
 }
 
 #[derive(Default)]
@@ -88,8 +88,7 @@ pub fn stage(kind: StageKind) -> MadeUp {
         dropped_rows: 0,
     };
     let (earlier, devices, site_names) = Default::default();
-    MadeUp { earlier, identity, progress, devices, walk: (0, None), site_names, rows: MadeUpRows::default() }
-        .rank(0)
+    MadeUp { earlier, identity, progress, devices, walk: (0, None), site_names, rows: Box::default() }.rank(0)
 }
 
 impl MadeUp {

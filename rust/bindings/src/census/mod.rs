@@ -5,14 +5,16 @@
 //! objects weigh is for `lightning_memprof/_tensors/holders/scales.py` to say.
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
+mod kinds;
+
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyType};
+use pyo3::types::{PyDict, PyList, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::objects::is_builtin_container;
+use kinds::{Scale, is_address, is_small_atom, is_table_of_names, length};
 
 /// The fields of `Weight` in scales.py. The first is bytes of the host, and the fourth native objects.
 type Weight = [f64; 5];
@@ -23,7 +25,6 @@ type Branch<'py> = (usize, Option<usize>, Object<'py>, Weight);
 
 /// A container with more items than this is a series, unless it is a table of names.
 const SHORT: usize = 16;
-const LONGEST_TABLE_OF_NAMES: usize = 2048;
 /// How many items are weighed of a series, and of one inside another or in a library.
 const SAMPLES: usize = 256;
 const FEW_SAMPLES: usize = 12;
@@ -33,23 +34,9 @@ const OBJECTS_A_SERIES: usize = 30_000;
 const LEAST_SAMPLES: usize = 3;
 /// Series inside series are followed this deep.
 const MAX_NESTING: usize = 6;
-/// Outside a series, a shorter text is not worth weighing.
-const LONG_TEXT: usize = 4096;
 const OBJECTS_BETWEEN_CLOCKS: usize = 4096;
-/// An integer in this range is most likely a pointer, as ctypes gives for `malloc` or `cudaMalloc`.
-const ADDRESSES: std::ops::Range<u64> = 1 << 44..1 << 48;
 /// Python's allocator and the C library's both round up to this.
 const ALIGNMENT: u64 = 16;
-
-/// `Scale` in scales.py.
-#[derive(FromPyObject)]
-struct Scale<'py> {
-    size_of: Option<Object<'py>>,
-    header_bytes: u64,
-    is_native: bool,
-    length_of: Option<Object<'py>>,
-    inspect: Option<Object<'py>>,
-}
 
 struct Node {
     object: Py<PyAny>,
@@ -150,8 +137,10 @@ impl<'py> Pass<'_, 'py> {
                     series.push((at, object, length));
                     weight
                 }
-                Opened::Parts(weight, parts) => {
+                Opened::Parts(mut weight, parts) => {
                     for part in parts {
+                        weight[NATIVE_OBJECTS] +=
+                            f64::from(u8::from(!self.in_libraries && is_address(&part)));
                         let counts = !is_small_atom(&part)
                             && self.scale(&part)?.is_some()
                             && (has_classes || !part.is_instance_of::<PyType>());
@@ -227,23 +216,27 @@ impl<'py> Pass<'_, 'py> {
 
     /// What all items have in common is met through the first, so that one is not multiplied.
     fn weigh_series(&mut self, series: &Object<'py>, length: usize, nesting: usize) -> PyResult<Weight> {
-        let (mut first, mut others, mut count) = (Weight::default(), Weight::default(), 0);
+        let mut sum = Weight::default();
         if nesting >= MAX_NESTING || !self.has_time()? {
-            return Ok(first);
+            return Ok(sum);
         }
         let wanted = if nesting > 0 || self.in_libraries { FEW_SAMPLES } else { SAMPLES };
         let items: Vec<Vec<Object<'py>>> = self.rules.call_method1("sample", (series, wanted))?.extract()?;
-        let started = self.visits;
+        let (started, mut weighed) = (self.visits, Vec::new());
         for item in items {
-            if count >= LEAST_SAMPLES && self.visits - started > OBJECTS_A_SERIES {
+            if weighed.len() >= LEAST_SAMPLES && self.visits - started > OBJECTS_A_SERIES {
                 break;
             }
-            let weight = self.weigh_item(item, nesting)?;
-            add(if count == 0 { &mut first } else { &mut others }, weight, 1.0);
-            count += 1;
+            let before = self.visits;
+            weighed.push((self.weigh_item(item, nesting)?, self.visits - before > OBJECTS_A_SERIES));
         }
-        add(&mut first, others, (length - 1) as f64 / count.saturating_sub(1).max(1) as f64);
-        Ok(first)
+        // Nor is a vast one among small ones, such as a callback that leads to half of the program.
+        let are_all_vast = weighed.iter().all(|(_, is_vast)| *is_vast);
+        let times = (length - 1) as f64 / weighed.len().saturating_sub(1).max(1) as f64;
+        for (at, (weight, is_vast)) in weighed.into_iter().enumerate() {
+            add(&mut sum, weight, if at == 0 || is_vast != are_all_vast { 1.0 } else { times });
+        }
+        Ok(sum)
     }
 
     fn weigh_item(&mut self, mut waiting: Vec<Object<'py>>, nesting: usize) -> PyResult<Weight> {
@@ -277,38 +270,7 @@ impl<'py> Pass<'_, 'py> {
         let ours: f64 = self.references_to.call1((PyList::empty(atom.py()).as_any(),))?.extract()?;
         let all: f64 = self.references_to.call1((atom,))?.extract()?;
         weight[0] /= (all - ours).max(1.0);
-        let is_address = |number: u64| ADDRESSES.contains(&number) && number.is_multiple_of(ALIGNMENT);
-        if atom.is_exact_instance_of::<PyInt>() && atom.extract().is_ok_and(is_address) {
-            weight[NATIVE_OBJECTS] = 1.0;
-        }
+        weight[NATIVE_OBJECTS] = f64::from(u8::from(is_address(atom)));
         Ok(weight)
     }
-}
-
-/// Of a built-in container, past any method of a subclass.
-fn length(container: &Object<'_>, scale: &Scale<'_>) -> PyResult<usize> {
-    match &scale.length_of {
-        Some(_) if is_builtin_container(container) => container.len(),
-        Some(length_of) => length_of.call1((container,))?.extract(),
-        None => Ok(0),
-    }
-}
-
-fn is_small_atom(object: &Object<'_>) -> bool {
-    let is_text = object.is_exact_instance_of::<PyString>() || object.is_exact_instance_of::<PyBytes>();
-    object.is_none()
-        || object.is_exact_instance_of::<PyFloat>()
-        || object.is_exact_instance_of::<PyInt>()
-        || (is_text && object.len().is_ok_and(|length| length < LONG_TEXT))
-}
-
-/// Whether it is the attributes of an object, a class or a module, or a container's submodules.
-fn is_table_of_names(object: &Object<'_>, length: usize) -> bool {
-    let Ok(table) = object.cast::<PyDict>() else { return false };
-    let is_name =
-        |key: &str| key == "0" || key.chars().all(|letter| letter == '_' || letter.is_ascii_alphabetic());
-    let first = table.iter().next().and_then(|(key, _)| key.cast_into::<PyString>().ok());
-    first.is_some_and(|key| {
-        key.to_str().is_ok_and(|key| key == "__name__" || (length <= LONGEST_TABLE_OF_NAMES && is_name(key)))
-    })
 }
