@@ -4,9 +4,11 @@
 //! which can free a tensor, whose hook takes that lock.
 
 mod allocator;
+mod census;
 mod leak_search;
 mod memlab;
 mod objects;
+mod outside;
 mod owners;
 mod recorder;
 mod report;
@@ -115,9 +117,13 @@ mod _native {
     #[pymodule_export]
     use super::allocator::AllocatorModel;
     #[pymodule_export]
+    use super::census::Census;
+    #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
     #[pymodule_export]
-    use super::objects::{instances_of, newest_objects};
+    use super::objects::{instances_of, newest_objects, unreachable_objects};
+    #[pymodule_export]
+    use super::outside::Outside;
     #[pymodule_export]
     use super::owners::{Owner, OwnerList};
     #[pymodule_export]

@@ -152,7 +152,19 @@ def check_a_thread_that_joins():
     assert (log, left) == (PLAIN, [None]), (log, left)
 
 
+def check_all_that_is_wanted_and_a_running_call():
+    log, frame = Log(), sys._getframe()
+    tracer = tracing.tracer(log)
+    tracer.follow_all(lambda code: code is plain.__code__, [frame])
+    tracer.join()
+    plain()
+    tracer.close()
+    plain()
+    assert (log[-len(PLAIN) - 2 :], frame.f_trace) == ([5, *PLAIN, 6], None), log
+
+
 def check_all():
+    check_all_that_is_wanted_and_a_running_call()
     check_events()
     check_another_tracer_sees_the_same(wants_lines=True)
     check_another_tracer_sees_the_same(wants_lines=False)

@@ -9,6 +9,7 @@ mod identity;
 mod memory;
 mod movement;
 mod nvml;
+mod outside;
 mod settings;
 mod traces;
 
@@ -20,6 +21,7 @@ pub use identity::*;
 pub use memory::*;
 pub use movement::*;
 pub use nvml::*;
+pub use outside::*;
 pub use settings::*;
 pub use traces::*;
 
@@ -83,6 +85,11 @@ tables! {
     gpus: GpuRow,
     gpu_samples: GpuSampleRow,
     host_samples: HostSampleRow,
+    footprints: FootprintRow,
+    outside_holders: OutsideHolderRow,
+    outside_lines: OutsideLineRow,
+    large_data: LargeDataRow,
+    nccl: NcclRow,
     transfers: TransferRow,
     traffic: TrafficRow,
     growth: GrowthRow,

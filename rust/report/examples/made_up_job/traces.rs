@@ -34,6 +34,7 @@ impl MadeUpRank {
             ..SettingsRow::default()
         }])?;
         frame.push(&[CapacityRow {
+            mapped_bytes: None,
             device: GPU,
             allocated_bytes: mib(3600),
             room_bytes: mib(12_000),

@@ -26,6 +26,8 @@ pub enum FindingCode {
     Fragmentation,
     Headroom,
     HiddenTransfer,
+    HostCopies,
+    HostLeak,
     Leak,
     Leftover,
     Oom,
@@ -46,15 +48,20 @@ pub enum FindingCode {
 pub enum FindingKind {
     Activations,
     BatchShape,
+    Cache,
     Constant,
     Demand,
     Failure,
     FirstStep,
     Fragmentation,
+    Garbage,
+    Graph,
     Growing,
+    Host,
     Kept,
     Leak,
     Line,
+    Malloc,
     ModelState,
     Module,
     Occasional,
@@ -65,6 +72,7 @@ pub enum FindingKind {
     Own,
     Recast,
     Retry,
+    Unheld,
     Unknown,
 }
 
@@ -86,7 +94,10 @@ impl FindingCode {
                 K::ModelState,
             ],
             Self::Fragmentation => &[K::Retry, K::Failure],
-            Self::Oom => &[K::Leak, K::Fragmentation, K::OtherProcess, K::OutsideAllocator, K::Demand],
+            Self::HostLeak => &[K::Kept, K::Graph, K::Unheld, K::Cache, K::Garbage, K::Malloc],
+            Self::Oom => {
+                &[K::Leak, K::Fragmentation, K::OtherProcess, K::OutsideAllocator, K::Demand, K::Host]
+            }
             Self::OutsideAllocator => &[K::Own, K::Growing, K::OtherProcesses, K::Unknown],
             Self::RankImbalance => &[K::BatchShape, K::Growing, K::Constant, K::Occasional],
             _ => &[],

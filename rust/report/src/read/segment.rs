@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use memprof_format::tables::{
-    CapacityRow, CollectedRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow, PeakRow, ScalingRow,
-    SettingsRow, ShortageRow,
+    CapacityRow, CollectedRow, FootprintRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow,
+    OutsideHolderRow, OutsideLineRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
 };
 use memprof_format::{Bytes, Device, SegmentReader, SiteId};
 use rustc_hash::FxHashMap;
@@ -20,6 +20,8 @@ pub struct SegmentFacts {
     pub growth: Vec<GrowthRow>,
     pub collected: Vec<CollectedRow>,
     pub holders: Vec<HolderRow>,
+    pub outside_holders: Vec<OutsideHolderRow>,
+    pub outside_lines: Vec<OutsideLineRow>,
     pub shortages: Vec<ShortageRow>,
     pub capacity: Vec<CapacityRow>,
     /// Only recordings without traces have these.
@@ -37,6 +39,8 @@ pub struct SegmentFacts {
 pub trait SampleObserver {
     fn host(&mut self, sample: &HostSampleRow);
 
+    fn footprint(&mut self, reading: &FootprintRow);
+
     /// `outside_torch` is what the process held on `device` beyond torch's reserve, if that is known.
     fn gpu(&mut self, device: Device, sample: &GpuSampleRow, outside_torch: Option<Bytes>);
 }
@@ -50,6 +54,8 @@ impl SegmentFacts {
             sites: SiteIndex::read(segment),
             growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
             holders: segment.rows().into_iter().map(migrate::holder).collect(),
+            outside_holders: segment.rows(),
+            outside_lines: segment.rows(),
             settings: segment.last().unwrap_or_default(),
             collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
             shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),

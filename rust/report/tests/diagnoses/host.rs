@@ -2,7 +2,7 @@
 
 use memprof_format::Bytes;
 use memprof_format::tables::HolderKind::{Objects, Shared};
-use memprof_format::tables::ProcessMemory;
+use memprof_format::tables::{Contents, ProcessMemory};
 
 use crate::expect::{below, boundary, from, nothing, snapshot};
 use crate::made_up::{GIB, KIB, MIB, MadeUp, fit};
@@ -79,6 +79,15 @@ fn worker_growth() {
         "worker-growth",
         [
             ("no container is known", growing()),
+            (
+                "a cache that a worker found in itself",
+                growing()
+                    .gains(|step| step * 10 * MIB)
+                    .census(10, Contents::Objects, "dataset.cache[*]")
+                    .share(|row| row.worker = Some(1))
+                    .traced("dataset.cache[*]", "data.py:12")
+                    .footprints(|row| row.gained_bytes = Bytes::ZERO),
+            ),
             (
                 "a list of paths",
                 growing().holds(Objects, "loader.dataset.paths", "[dataloader]", 1_000_000, 0),

@@ -6,6 +6,7 @@
 //! 0.1.0 lacked are null unless a test sets them.
 
 mod evidence;
+mod outside;
 mod samples;
 
 use std::path::Path;
@@ -39,7 +40,7 @@ pub struct MadeUp {
     /// The number of the open walk, and the batches that had ended by then if not all had.
     walk: (i32, Option<i64>),
     site_names: Vec<&'static str>,
-    rows: MadeUpRows,
+    rows: Box<MadeUpRows>,
 }
 
 #[derive(Default)]
@@ -60,6 +61,7 @@ struct MadeUpRows {
     host: Vec<HostSampleRow>,
     allocator: Vec<AllocatorRow>,
     gpus: Vec<GpuRow>,
+    outside: outside::OutsideRows,
     gpu_samples: Vec<GpuSampleRow>,
 }
 
@@ -86,8 +88,7 @@ pub fn stage(kind: StageKind) -> MadeUp {
         dropped_rows: 0,
     };
     let (earlier, devices, site_names) = Default::default();
-    MadeUp { earlier, identity, progress, devices, walk: (0, None), site_names, rows: MadeUpRows::default() }
-        .rank(0)
+    MadeUp { earlier, identity, progress, devices, walk: (0, None), site_names, rows: Box::default() }.rank(0)
 }
 
 impl MadeUp {
@@ -240,6 +241,7 @@ impl MadeUp {
         frame.push(&rows.host)?;
         frame.push(&rows.allocator)?;
         frame.push(&rows.gpus)?;
+        rows.outside.push_to(&mut frame)?;
         frame.push(&rows.gpu_samples)?;
         frame.push(&[self.progress])?;
         SegmentWriter::create(folder, &identity, JOURNAL_LIMIT)?.append(&frame)
