@@ -88,7 +88,7 @@ fn inside_a_job_of_several_ranks_other_processes_are_not_reported() {
     let tells = |job: MadeUp| {
         let folder = tempfile::tempdir().unwrap();
         job.write(folder.path());
-        memprof_report::summary(folder.path(), Rank(0), 0, false).text.contains("outside-allocator")
+        memprof_report::summary(folder.path(), Rank(0), 0, false, true).text.contains("outside-allocator")
     };
     assert!(tells(beside_another_process(4 * GIB)));
     assert!(!tells(beside_another_process(4 * GIB).and(fit().rank(1))));
