@@ -99,6 +99,21 @@ def test_the_layers_of_other_models_are_found(tmp_path, model, patterns):
     assert any(set(patterns.split()) <= set(option.changes) for option in options)
 
 
+@pytest.mark.parametrize("comparison", ["product", "distance", "broadcast", "none"])
+def test_a_loss_over_all_pairs_grows_with_the_square_of_the_batch(tmp_path, comparison):
+    job = Job(f"pairs-{comparison}", 256, eval_batch=128, small=True, device="cpu")
+    measured(tmp_path / "recorded", job)
+    report, pairs = lightning_memprof.load(tmp_path / "recorded"), comparison != "none"
+    for changes in (["batch=1024"], ["batch=128", "accumulate=2"], ["eval-batch=1024"]):
+        (option,) = report.plan(*changes).options
+        assert option.peak_bytes == pytest.approx(measured(tmp_path / changes[0], job, changes), rel=0.05)
+        assert option.estimate == pairs
+        assert ("compares" in option.cost) == pairs
+    if pairs:
+        with pytest.raises(ValueError, match="chunk=8 cannot be planned"):
+            report.plan("chunk=8")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "setting", ["max_split_size_mb:21", "roundup_power2_divisions:4", "expandable_segments:True"]

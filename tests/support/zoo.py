@@ -107,6 +107,36 @@ class Recurrent(nn.Module):
         )
 
 
+class Contrastive(nn.Module):
+    """Two views of each sample, and a loss over all pairs. `none` compares with classes instead, as many as a
+    batch of 256 has samples."""
+
+    def __init__(self, comparison, small):
+        super().__init__()
+        self.comparison = comparison
+        self.net = nn.Sequential(
+            nn.Linear(24, 96), nn.ReLU(), nn.Linear(96, 256 if comparison == "none" else 12)
+        )
+
+    def sample(self, size, share):
+        return {"views": torch.randn(size, 2, 24)}
+
+    def forward(self, views):
+        left, right = (functional.normalize(self.net(view)) for view in views.unbind(1))
+        if self.comparison == "product":
+            both = torch.cat([left, right])
+            own = torch.eye(len(both), dtype=torch.bool, device=both.device)
+            scores = (both @ both.T).masked_fill(own, -9) / 0.1
+        elif self.comparison == "distance":
+            scores = -torch.cdist(left, right)
+        elif self.comparison == "broadcast":
+            scores = (left[:, None] * right).sum(-1)
+        else:
+            scores = left + right
+        labels = torch.arange(len(scores), device=scores.device) % scores.shape[1]
+        return functional.cross_entropy(scores, labels)
+
+
 class LowRank(nn.Module):
     def __init__(self, base):
         super().__init__()
@@ -198,3 +228,7 @@ def from_torchvision(name, small):
 
 BY_NAME = {build.__name__: build for build in (gpt2, llama, lora, neox, bert, t5, resnet50, vit, unet, lstm)}
 BY_NAME |= {name: functools.partial(from_torchvision, name) for name in ("convnext_tiny", "swin_t")}
+BY_NAME |= {
+    f"pairs-{name}": functools.partial(Contrastive, name)
+    for name in ("product", "distance", "broadcast", "none")
+}

@@ -140,6 +140,7 @@ impl Job {
         for step in &mut steps {
             scaling.classify(step, &traces[step.trace]);
         }
+        scaling.find_pairs(&mut steps, identity.world_size.into());
         let (autocast, ties) = (scaling.autocast, ties(&identity.versions));
         let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
         let peaks = peaks.iter().filter(|row| row.device == device).map(|row| row.bytes);
@@ -233,6 +234,11 @@ impl Job {
     /// Whether the traced training steps differ in size, as with sequences of several lengths.
     pub fn varies(&self) -> bool {
         self.lengths().windows(2).any(|pair| pair[0].0 != pair[1].0)
+    }
+
+    /// Whether the loss compares the samples of a batch with each other.
+    pub fn pairs_samples(&self) -> bool {
+        self.recorded.steps.iter().flat_map(|step| &step.blocks).any(|block| block.holds_pairs)
     }
 
     /// Whether cuDNN tries its algorithms on this job.

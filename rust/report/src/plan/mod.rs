@@ -11,6 +11,7 @@ mod code;
 mod fit;
 mod job;
 mod notes;
+mod pairs;
 mod program;
 mod replay;
 mod scaling;

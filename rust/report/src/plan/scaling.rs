@@ -9,6 +9,7 @@ use memprof_format::{Bytes, Category, Phase, SiteId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::code::{Code, SiteCode};
+use super::pairs::Pairs;
 use super::step::{Block, Step, StepKind, elements, serves};
 use crate::read::{Life, Trace};
 
@@ -19,6 +20,8 @@ const HALF: i64 = 2;
 /// The most that a reduction's scratch has for each thread that the GPU can run, and its semaphores in all.
 const SCRATCH_OF_A_THREAD: i64 = 512;
 const MAX_SEMAPHORES: Bytes = Bytes(1 << 16);
+/// A smaller weight is a loss's temperature, or the like.
+const MIN_MATRIX: Bytes = Bytes(1024);
 
 #[derive(Clone, Copy)]
 struct Weight {
@@ -127,6 +130,23 @@ impl<'a> Scaling<'a> {
         }
         self.follow_gradients(step, &lives);
         self.find_reductions(step, &lives);
+    }
+
+    /// Marks what grows with the square of the batch, once all steps are classified.
+    pub fn find_pairs(&self, steps: &mut [Step], ranks: i64) {
+        let is_layer = |module: &str| {
+            let has_matrix = |weights: &Vec<Weight>| weights.iter().any(|weight| weight.bytes >= MIN_MATRIX);
+            self.by_module.get(module).is_some_and(has_matrix) && self.code.called_by(module).next().is_none()
+        };
+        let (pairs, mut of_training) = (Pairs { code: self.code, is_layer: &is_layer, ranks }, None);
+        for (kind, batch) in [
+            (StepKind::Training, self.settings.batch_size),
+            (StepKind::Evaluation, self.settings.eval_batch_size),
+        ] {
+            for step in steps.iter_mut().filter(|step| step.kind == kind) {
+                of_training = of_training.or(pairs.mark(step, batch.unwrap_or(1), of_training));
+            }
+        }
     }
 
     /// `made` are the blocks of one operator, or of one node.

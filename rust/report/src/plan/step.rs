@@ -24,6 +24,8 @@ pub struct Block {
     pub bytes: Bytes,
     /// The part of `bytes` that is in proportion to the batch.
     pub scaling: Bytes,
+    /// It has an element for each two samples, so that part is in proportion to the square of the batch.
+    pub holds_pairs: bool,
     /// It is never larger than this, whatever `bytes` says.
     pub ceiling: Option<Bytes>,
     pub stream: u64,
@@ -200,6 +202,7 @@ impl Block {
         Self {
             bytes,
             scaling,
+            holds_pairs: false,
             ceiling: None,
             stream: 0,
             site,

@@ -13,12 +13,17 @@ pub fn of_training(job: &Job, variant: &mut Variant, size: i64, all: &[Change]) 
     let samples = [(recorded, accumulation(job, &[])), (size, accumulation(job, all))];
     let [before, after] = samples.map(|(size, batches)| size.saturating_mul(batches));
     let cost = match (before == after, job.runs("BatchNorm")) {
+        _ if job.pairs_samples() => {
+            format!(
+                "another loss: it compares the samples of a batch with each other, {size} and not {recorded}"
+            )
+        }
         (false, _) => format!("other numerics: {after} samples in an optimizer's step, not {before}"),
         (true, true) => "smaller kernels, and BatchNorm sees fewer samples".to_owned(),
         (true, false) => "smaller kernels".to_owned(),
     };
     // The CPU's convolutions change their algorithm, and so their scratch, with the size of the batch.
-    let estimate = job.device == Device::Cpu && job.runs("Convolution");
+    let estimate = job.device == Device::Cpu && job.runs("Convolution") || job.pairs_samples();
     Ok(Price { estimate, ..Price::new(cost, format!("# For training\nDataLoader(..., batch_size={size})")) })
 }
 
@@ -27,7 +32,16 @@ pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
         return Err("no batch of evaluation was recorded in this stage".to_owned());
     }
     resize(job, variant, StepKind::Evaluation, job.settings.eval_batch_size, size)?;
-    Ok(Price::new("", format!("# For evaluation\nDataLoader(..., batch_size={size})")))
+    let estimate = job.pairs_samples();
+    let cost = if estimate {
+        "another validation loss, if it compares a batch's samples with each other"
+    } else {
+        ""
+    };
+    Ok(Price {
+        estimate,
+        ..Price::new(cost, format!("# For evaluation\nDataLoader(..., batch_size={size})"))
+    })
 }
 
 pub fn why_unknown(job: &Job) -> &'static str {
@@ -49,6 +63,9 @@ fn resize(
     let from = from.filter(|from| *from > 0).ok_or(why_unknown(job))?;
     for block in variant.of_kind(kind).flat_map(|step| &mut step.blocks) {
         *block = block.resized(from, to);
+        if block.holds_pairs {
+            *block = block.resized(from, to);
+        }
     }
     Ok(from)
 }

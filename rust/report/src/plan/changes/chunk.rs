@@ -1,5 +1,7 @@
 //! `chunk=N`: the model's head and its loss run on a few rows at a time, each piece under a checkpoint.
 
+use std::ops::Range;
+
 use memprof_format::{Bytes, Phase};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -73,7 +75,7 @@ fn find(job: &Job, step: &Step) -> Result<Region, String> {
     let makes =
         |node: &str| forward.clone().any(|at| code(at).makes.iter().any(|name| name.starts_with(node)));
     // Another loss may need all rows at once, as a contrastive one does.
-    if !makes("NllLossBackward") || makes("Convolution") {
+    if !makes("NllLossBackward") || makes("Convolution") || !is_a_layer(job, step, &forward) {
         return Err("only a linear layer with a cross-entropy is known to split by rows".to_owned());
     }
     let sites: FxHashSet<_> = step.events[forward.clone()].iter().map(|event| event.site).collect();
@@ -81,6 +83,21 @@ fn find(job: &Job, step: &Step) -> Result<Region, String> {
         .filter(|at| code(*at).maker.is_some_and(|maker| sites.contains(&maker)));
     let first = nodes.next().ok_or("the loss was not differentiated")?;
     Ok(Region { forward, backward: first..nodes.next_back().unwrap_or(first) + 1 })
+}
+
+/// Whether the product that `forward` starts with is by a weight, and not of two activations. Either it has a
+/// module to itself, or its node makes a gradient that does not follow the batch.
+fn is_a_layer(job: &Job, step: &Step, forward: &Range<usize>) -> bool {
+    let (head, last) = (step.events[forward.start].site, step.events[forward.end - 1].site);
+    let module = job.code.at(head).module();
+    let has_module = !module.is_empty()
+        && module != job.code.at(last).module()
+        && job.code.called_by(module).next().is_none();
+    let is_gradient = |event: &Event| {
+        let (code, block) = (job.code.at(event.site), step.blocks[event.block]);
+        !event.frees && code.maker == Some(head) && code.uses_a_weight() && block.scaling == Bytes::ZERO
+    };
+    !job.pairs_samples() && (has_module || step.events[forward.end..].iter().any(is_gradient))
 }
 
 fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
