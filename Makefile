@@ -9,7 +9,7 @@ BIN := .venv/bin
 CHOICE := $(if $(THOROUGH),(thorough or not thorough),not thorough)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: build build-dev demo test test-simulated test-oldest lint test-gpu
+.PHONY: build build-dev demo test test-simulated test-oldest test-third-party lint test-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -47,6 +47,12 @@ test-simulated:
 
 test-oldest:
 	.ci/oldest
+
+# Those packages pin versions of their own, so they get an environment of their own.
+test-third-party: build-dev
+	$(BIN)/uv venv --quiet --allow-existing .venv/third-party
+	$(BIN)/uv pip install --quiet --python .venv/third-party --group third-party
+	PYTHONPATH=$(CURDIR) .venv/third-party/bin/python tests/third_party logs/third-party
 
 test-gpu: build
 	$(BIN)/pytest -m gpu

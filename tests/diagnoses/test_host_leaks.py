@@ -1,5 +1,7 @@
 """`host-leak` and its relatives, on jobs that each have a process to themselves."""
 
+import re
+
 import pytest
 from forked import Job, merge_here, nodes, until
 from product import MIB, SCENARIOS, cli, line_of, table
@@ -128,6 +130,13 @@ def test_a_cache_inside_the_workers(tmp_path, workers, context, stateful):
 def test_workers_with_no_cache(tmp_path):
     assert_healthy(report(tmp_path, "photos", False, 2, 2), "worker-growth")
     assert table(tmp_path, "outside_holders") == []
+
+
+def test_workers_that_outweigh_their_rank_are_in_the_headline(tmp_path):
+    assert_healthy(report(tmp_path, "heavy_workers"))
+    text = " ".join(cli("merge", tmp_path).stdout.split())
+    (gibibytes,) = re.findall(r"([\d.]+) GiB of that is private to its 2 DataLoader workers", text)
+    assert float(gibibytes) == pytest.approx(1.25, rel=0.1)
 
 
 def test_the_line_survives_a_kill_that_is_not_put_down_to_memory(tmp_path):

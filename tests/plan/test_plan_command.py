@@ -43,7 +43,7 @@ def test_the_overview_and_the_findings_have_the_plans_figures(logs):
     (dominant,) = [finding for finding in report.findings if finding.code == "dominant-peak"]
     assert (dominant.changes, dominant.saves_bytes) == (best.changes, best.saves_bytes)
     rows = str(report).partition("What would lower the peak")[2].splitlines()
-    assert f"-{best.saves_bytes / 2**20:.1f} MiB  {' '.join(best.changes)}" in rows[1]
+    assert f" {best.saves_bytes / 2**20:.1f} MiB  {' '.join(best.changes)}" in rows[1]
 
 
 def test_fit_takes_the_fewest_layers_and_fails_when_nothing_fits(logs):

@@ -5,6 +5,7 @@ import planted
 import pytest
 import torch
 from changed import Job
+from torch.utils.data import DataLoader
 from verdicts import on_each_device
 
 import lightning_memprof
@@ -112,6 +113,45 @@ def test_a_loss_over_all_pairs_grows_with_the_square_of_the_batch(tmp_path, comp
     if pairs:
         with pytest.raises(ValueError, match="chunk=8 cannot be planned"):
             report.plan("chunk=8")
+
+
+class Frozen(planted.Tiny):
+    """A convolution's weight is larger than all of the batch's activations."""
+
+    def __init__(self, layers):
+        super().__init__()
+        convolutions = (torch.nn.Conv2d(512, 512, 3, padding=1) for _ in range(layers))
+        self.features = torch.nn.Sequential(*convolutions).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        return (
+            super().training_step(batch, batch_idx) * self.features(torch.ones(len(batch), 512, 1, 1)).mean()
+        )
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_frozen_convolutions(tmp_path, layers):
+    reports = {}
+    for size in (16, 64):
+        planted.trainer(tmp_path / str(size)).fit(Frozen(layers), DataLoader(torch.ones(4 * size, 8), size))
+        reports[size] = lightning_memprof.load(tmp_path / str(size))
+    (option,) = reports[16].plan("batch=64").options
+    assert option.peak_bytes == pytest.approx(reports[64].plan().recorded.peak_bytes, rel=SCALED)
+    (dominant,) = [finding for finding in reports[16].findings if finding.code == "dominant-peak"]
+    assert not any(word in dominant.fix.lower() for word in ("freeze", "batch", "chunks"))
+    assert ("frozen weights" in dominant.fix) == (layers == 3)
+
+
+class SpikesAfterValidation(planted.Tiny):
+    def training_step(self, batch, batch_idx):
+        planted.spike(4 if (self.current_epoch, batch_idx) == (1, 0) else 0)
+        return super().training_step(batch, batch_idx)
+
+
+def test_a_worst_step_that_finds_no_gradients_does_not_speak_for_the_others(tmp_path):
+    planted.trainer(tmp_path, max_epochs=2).fit(SpikesAfterValidation(), planted.loader(), planted.loader(1))
+    for change in ("zero-grad-first", "accumulate=2"):
+        assert lightning_memprof.load(tmp_path).plan(change).options[0].changes == (change,)
 
 
 @pytest.mark.gpu

@@ -83,6 +83,7 @@ def test_samples_go_on_in_the_background_on_the_steps_clock(tmp_path):
 def test_the_ledger_is_of_the_gpu_with_the_devices_uuid_and_adds_up(tmp_path):
     pretend_rank(tmp_path, "fake-1")
     gpu = device(merge(tmp_path))
+    assert gpu["ledger"].pop("nccl") is None
     sizes = {key: value // MIB for key, value in gpu["ledger"].items() if key not in ("step", "reason")}
     assert sizes == {
         "allocated": 500,

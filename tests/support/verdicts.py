@@ -16,8 +16,8 @@ def serious(report):
 
 def assert_healthy(report, *absent):
     """No warning, and none of the codes in `absent` even as info."""
-    assert [finding["message"] for finding in serious(report)] == []
-    assert [finding["message"] for finding in report["findings"] if finding["code"] in absent] == []
+    unwanted = serious(report) + [finding for finding in report["findings"] if finding["code"] in absent]
+    assert unwanted == [], [finding["message"] for finding in unwanted]
 
 
 def found(report, code):

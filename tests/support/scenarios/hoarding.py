@@ -333,6 +333,14 @@ def photos(leaks, epochs=1, workers=0, context=None, stateful=False):
     jobs.trainer(max_epochs=epochs).fit(Hoarder("nothing", False, pause=0.01), loader)
 
 
+def heavy_workers():
+    tables = []
+    loader = DataLoader(
+        Photos(False), 8, num_workers=2, worker_init_fn=lambda _: tables.append(filled(640 * MIB))
+    )
+    jobs.trainer().fit(Hoarder("nothing", False, pause=0.02), loader)
+
+
 def until_killed(name, limit_mib=None):
     """With a limit, the job stands in for the kernel: it keeps a cgroup's files, and dies at the limit."""
 

@@ -74,7 +74,16 @@ fn lower_peak(finding: &mut Finding, planner: &Planner) {
                 options.iter().map(lowers).chain(has_more.then(|| finding.fix.clone())).collect();
             adopt(finding, best, sentences.join(" "));
         }
-        None if planner.knows_a_whole_step() => finding.fix = format!("{NOTHING_HELPS} {}", finding.fix),
+        None if planner.knows_a_whole_step() => {
+            // Those kinds' own fixes take their tensors to follow the batch, which the plan has just refuted.
+            let is_refuted = matches!(finding.kind, Some(FindingKind::Line | FindingKind::Activations))
+                && !planner.overview().refused.iter().any(|refusal| refusal.change.starts_with("batch"));
+            finding.fix = if is_refuted {
+                NOTHING_HELPS.to_owned()
+            } else {
+                format!("{NOTHING_HELPS} {}", finding.fix)
+            };
+        }
         None => {}
     }
 }

@@ -188,8 +188,8 @@ fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Domina
             1 => format!("one tensor from {}", evidence.spell(site)),
             _ => format!("{count} tensors of up to {size}, around {}", evidence.spell(site)),
         },
-        fix: "Compute it in chunks, each under torch.utils.checkpoint, so that it never exists whole. A smaller batch \
-              shrinks it too."
+        fix: "Run that line in chunks of rows, each under torch.utils.checkpoint, so that its result never exists \
+              whole. A smaller batch shrinks it too."
             .to_owned(),
     })
 }

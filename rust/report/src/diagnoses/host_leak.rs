@@ -174,7 +174,9 @@ fn fix(holder: &OutsideHolder<'_>) -> String {
     let (row, name) = (holder.row, container(&holder.row.path));
     match row.contents {
         Contents::Graph => {
-            "Keep or add up loss.detach() or loss.item(), so that each step's graph is released.".to_owned()
+            format!(
+                "Call detach() on the value before it goes into {name}, so that each step's graph is released."
+            )
         }
         _ if name.ends_with("Gcf.figs") => {
             "pyplot keeps each figure until it is closed. Call plt.close(figure) once it has been saved."

@@ -61,7 +61,7 @@ pub fn all(job: &Job) -> Vec<Result<Vec<Change>, (&'static str, &'static str)>> 
         } else if step.events.iter().any(|event| job.code.at(event.site).recomputed) {
             "the model's layers are checkpointed already"
         } else {
-            "no module has several layers and a small part of the activations"
+            "the model has no run of layers whose activations are worth recomputing"
         };
         all.push(if layers.is_empty() { Err(("checkpoint=PATTERN", why_none)) } else { Ok(layers) });
     }

@@ -26,6 +26,8 @@ pub struct Job {
     pub sites: SiteIndex,
     pub code: Code,
     pub autocast: bool,
+    /// The model has a convolution, whether or not that is trained.
+    pub convolves: bool,
     pub ties: Ties,
     /// In the order of time.
     pub traces: Vec<Trace>,
@@ -59,9 +61,12 @@ impl Variant {
         self.steps.iter_mut().filter(move |step| step.kind == kind)
     }
 
-    /// The last training step, which is never the first if there is another.
+    /// The last training step that starts with the gradients of the one before, or else the last of all. The
+    /// first step finds none, and neither does one that follows Lightning's validation.
     pub fn typical(&self) -> Option<&Step> {
-        self.steps.iter().rfind(|step| step.kind == StepKind::Training)
+        let finds_gradients =
+            |step: &&Step| step.blocks.iter().any(|block| block.old && block.category == Category::Gradients);
+        self.steps.iter().filter(|step| step.kind == StepKind::Training).max_by_key(finds_gradients)
     }
 }
 
@@ -141,7 +146,7 @@ impl Job {
             scaling.classify(step, &traces[step.trace]);
         }
         scaling.find_pairs(&mut steps, identity.world_size.into());
-        let (autocast, ties) = (scaling.autocast, ties(&identity.versions));
+        let (autocast, convolves, ties) = (scaling.autocast, scaling.convolves(), ties(&identity.versions));
         let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
         let peaks = peaks.iter().filter(|row| row.device == device).map(|row| row.bytes);
         let mut job = Self {
@@ -158,6 +163,7 @@ impl Job {
             sites,
             code,
             autocast,
+            convolves,
             ties,
             traces,
             failure: None,

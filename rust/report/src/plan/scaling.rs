@@ -28,6 +28,8 @@ struct Weight {
     bytes: Bytes,
     /// The size of its copy in half precision, if it is in single.
     cast: Option<Bytes>,
+    /// It has a convolution's shape: two sides for its channels, and at least one for its window.
+    is_kernel: bool,
 }
 
 pub struct Scaling<'a> {
@@ -51,8 +53,12 @@ impl<'a> Scaling<'a> {
             {
                 let owner = trace.row.blocks.get(block.recorded).and_then(|recorded| trace.owner(recorded));
                 let is_single = owner.and_then(elements).is_none_or(|(size, _)| size == 2 * HALF);
-                let weight =
-                    Weight { bytes: block.bytes, cast: is_single.then_some(Bytes(block.bytes.0 / HALF)) };
+                let shape = owner.and_then(|owner| owner.shape.as_deref()).unwrap_or_default();
+                let weight = Weight {
+                    bytes: block.bytes,
+                    cast: is_single.then_some(Bytes(block.bytes.0 / HALF)),
+                    is_kernel: shape.len() > 2 && shape[0] > 1,
+                };
                 by_module
                     .entry(owner.and_then(|owner| owner.module.as_deref()).unwrap_or(""))
                     .or_default()
@@ -132,6 +138,10 @@ impl<'a> Scaling<'a> {
         self.find_reductions(step, &lives);
     }
 
+    pub fn convolves(&self) -> bool {
+        self.by_module.values().flatten().any(|weight| weight.is_kernel)
+    }
+
     /// Marks what grows with the square of the batch, once all steps are classified.
     pub fn find_pairs(&self, steps: &mut [Step], ranks: i64) {
         let is_layer = |module: &str| {
@@ -183,12 +193,15 @@ impl<'a> Scaling<'a> {
                 (block.scaling, block.is_cast) = (Bytes::ZERO, !in_backward);
             }
         }
-        // cuDNN's workspace is mostly its operands in another layout, and the weight is one of them.
-        let is_cudnns = code
-            .node
-            .iter()
-            .chain(&code.makes)
-            .any(|node| node.contains("Convolution") || node.contains("Rnn"));
+        // cuDNN's workspace is mostly its operands in another layout, and the weight is one of them. A frozen
+        // convolution has no node, and neither has one in evaluation.
+        let has_kernel = own.into_iter().flatten().any(|weight| weight.is_kernel) && is_leaf();
+        let is_cudnns = has_kernel
+            || code
+                .node
+                .iter()
+                .chain(&code.makes)
+                .any(|node| node.contains("Convolution") || node.contains("Rnn"));
         let largest = own
             .into_iter()
             .flatten()

@@ -22,8 +22,7 @@ pub fn of_training(job: &Job, variant: &mut Variant, size: i64, all: &[Change]) 
         (true, true) => "smaller kernels, and BatchNorm sees fewer samples".to_owned(),
         (true, false) => "smaller kernels".to_owned(),
     };
-    // The CPU's convolutions change their algorithm, and so their scratch, with the size of the batch.
-    let estimate = job.device == Device::Cpu && job.runs("Convolution") || job.pairs_samples();
+    let estimate = is_rough(job);
     Ok(Price { estimate, ..Price::new(cost, format!("# For training\nDataLoader(..., batch_size={size})")) })
 }
 
@@ -32,8 +31,8 @@ pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
         return Err("no batch of evaluation was recorded in this stage".to_owned());
     }
     resize(job, variant, StepKind::Evaluation, job.settings.eval_batch_size, size)?;
-    let estimate = job.pairs_samples();
-    let cost = if estimate {
+    let estimate = is_rough(job);
+    let cost = if job.pairs_samples() {
         "another validation loss, if it compares a batch's samples with each other"
     } else {
         ""
@@ -42,6 +41,11 @@ pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
         estimate,
         ..Price::new(cost, format!("# For evaluation\nDataLoader(..., batch_size={size})"))
     })
+}
+
+/// The CPU's convolutions change their algorithm, and so their scratch, with the size of the batch.
+fn is_rough(job: &Job) -> bool {
+    job.device == Device::Cpu && (job.convolves || job.runs("Convolution")) || job.pairs_samples()
 }
 
 pub fn why_unknown(job: &Job) -> &'static str {

@@ -1,5 +1,7 @@
 //! A rank's host memory.
 
+use std::cmp::Reverse;
+
 use memprof_format::tables::ProcessMemory;
 use memprof_format::{Bytes, Device};
 
@@ -10,9 +12,30 @@ use crate::words;
 const MAX_WORKERS: usize = 8;
 /// The first figure is worth giving if it is under this share of the highest.
 const RISEN: Ratio = Ratio::new(19, 20);
+/// Workers are worth a sentence once they have this much private memory together, and more than their rank.
+const HEAVY_WORKERS: Bytes = Bytes(512 << 20);
 
-/// The host's memory in a sentence, if a warning is about that. A peak of tensors alone would then mislead.
+/// The host's memory in a sentence, where a peak of tensors alone would mislead.
 pub fn story(report: &Report) -> Option<String> {
+    of_a_warning(report).or_else(|| of_workers(report))
+}
+
+fn of_workers(report: &Report) -> Option<String> {
+    let heavy = report.ranks.iter().filter_map(|rank| {
+        let host = rank.host_memory.as_ref()?;
+        let theirs: Bytes = host.workers.iter().filter_map(|worker| worker.private_bytes).sum();
+        let figures = (theirs, host.total_bytes?, host.workers.len(), Reverse(rank.rank));
+        (theirs >= HEAVY_WORKERS.max(host.process.private_bytes?)).then_some(figures)
+    });
+    let (theirs, total, count, Reverse(rank)) = heavy.max()?;
+    Some(format!(
+        "Rank {rank} takes {total} of host memory, and {theirs} of that is private to its {}. A smaller num_workers \
+         would take less.",
+        words::count(count, "DataLoader worker")
+    ))
+}
+
+fn of_a_warning(report: &Report) -> Option<String> {
     let trains_on_gpus =
         report.ranks.iter().all(|rank| matches!(rank.training_device, Some(Device::Cuda(_))));
     let is_about_the_host = |finding: &&Finding| {
@@ -54,7 +77,7 @@ pub fn memory(page: &mut Page, host: &HostMemory) {
     let header =
         ["process", "RSS", "PSS", "private", "shared memory", "open files"].map(str::to_owned).to_vec();
     let mut workers: Vec<_> = host.workers.iter().collect();
-    workers.sort_by_key(|worker| std::cmp::Reverse(worker.pss_bytes));
+    workers.sort_by_key(|worker| Reverse(worker.pss_bytes));
     let rest = workers.split_off(workers.len().min(MAX_WORKERS));
     let rest = (!rest.is_empty()).then(|| {
         let pss: Option<Bytes> = rest.iter().map(|worker| worker.pss_bytes).sum();

@@ -124,10 +124,10 @@ pub fn in_short(page: &mut Page, plan: &Plan) {
     if plan.options.is_empty() {
         return;
     }
-    page.heading("What would lower the peak (`plan` has the code)");
+    page.heading("What would lower the peak, and by how much (`plan` has the code)");
     let rows = plan.options.iter().take(MAX_IN_SHORT).map(|option| {
         let changes = in_a_cell(option);
-        vec![format!("-{}", figure(option, option.saves_bytes)), changes, format!("cost: {}", option.cost)]
+        vec![figure(option, option.saves_bytes), changes, format!("cost: {}", option.cost)]
     });
     page.table("><", rows);
 }
