@@ -11,6 +11,7 @@ from lightning_memprof._probes.outside.shares import Share
 from lightning_memprof._probes.outside.watches import Stack
 from lightning_memprof._probes.selfcheck import Obstacles
 from lightning_memprof._tensors.holders.scales import Scales, Weight
+from lightning_memprof._tensors.holders.earlier_models import Pile
 from lightning_memprof._tensors.holders.trail import Trail
 from lightning_memprof._vocabulary import Category, Phase, Status
 
@@ -32,7 +33,7 @@ def make_room() -> None:
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
 
-def instances_of(kind: type[_T], /, generation: int | None = None) -> list[_T]: ...
+def instances_of(classes: type[_T] | tuple[type[_T], ...], /, generation: int | None = None) -> list[_T]: ...
 def read_stack() -> list[tuple[str, str, int]]:
     """The caller's frames as the tap reads them, innermost first: file, function and line."""
 
@@ -45,6 +46,9 @@ def alarm(run_folder: str, rank: int, segment: int) -> str | None:
 def newest_objects(generation: int, most: int) -> list[Any]: ...
 def unreachable_objects(generations: Sequence[int], most: int) -> list[Any]:
     """The garbage among the newest objects of each generation. Nothing is released."""
+
+def garbage_behind(weak: Callable[[], object], most: int) -> tuple[list[int], bool]:
+    """The ids of the garbage among an object and the nearest that it leads to, and whether those were all."""
 
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
@@ -220,6 +224,8 @@ class Growth:
         """Looks for growth after a batch, or with None after the loop. Returns whether to walk."""
 
     def end_epoch(self, validation: bool) -> None: ...
+    def end_loop(self) -> None: ...
+    def add_earlier_models(self, pile: Pile) -> None: ...
     def failures(self) -> int: ...
     def suspect_bytes(self) -> int: ...
     def unheld(self, held: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], int]:
@@ -230,12 +236,13 @@ class Growth:
 
     def add_walk(
         self,
-        trails: Sequence[Trail],
+        trails: Sequence[tuple[Trail, int | None]],
         found: Sequence[tuple[int, int | None, int]],
         graph: int | None,
         objects: Sequence[tuple[int, int]],
     ) -> None:
-        """Takes the trails; then addresses with CPU sizes, and counts of objects, by index of those."""
+        """Takes the trails, each with the number of its newest autograd node. The addresses with CPU sizes,
+        and the counts of objects, go by the index of those."""
 
 class Census:
     def __init__(self, reserved: Sequence[object]) -> None:

@@ -37,6 +37,14 @@ def recording_never_stops(request, caplog):
     assert not stopped or "expects_fault" in request.keywords, stopped
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_models(monkeypatch):
+    """Each test is a job of its own, though the models of the others may wait for the collector."""
+    from lightning_memprof._tensors.holders import earlier_models
+
+    monkeypatch.setattr(earlier_models, "history", earlier_models.History())
+
+
 @pytest.fixture
 def no_other_models():
     """A script's models and optimizers are found among the objects that are not frozen."""

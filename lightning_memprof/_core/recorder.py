@@ -78,6 +78,7 @@ class SegmentRecorder:
             BRIEF_S if repeat.is_routine else 0.0,
         )
         self._repeat = repeat
+        self._optimizers = driver.optimizers
         repeat.took_segment(native.segment)
         try:
             if obstacles.transfers is not None:
@@ -170,7 +171,7 @@ class SegmentRecorder:
             try:
                 self.outside.close()
                 self._mailbox.close(self._rules)
-                self.leak_search.close()
+                self.leak_search.close(self._optimizers())
             finally:
                 if self.traffic is not None:
                     self.traffic.close()

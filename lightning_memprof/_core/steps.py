@@ -87,19 +87,25 @@ class StepMachine:
     def see_gradients(self) -> None:
         self._recorder.tagger.tag_gradients()
 
-    def end_batch(self, batch: object = None) -> None:
+    def end_batch(self, batch: object = None, size: int | None = None) -> None:
+        """`size` is that of a batch that was never given to `see_batch`."""
         if self.validating:
             self._validation_batches += 1
         else:
             self.finished += 1
             self._native.finish_batch()
-        self.look_for_growth(batch)
+        self._look_for_growth(batch, size)
         self._after_batch()
 
-    def look_for_growth(self, batch: object = None) -> None:
-        """As at a batch's end, without counting a step."""
-        self._recorder.leak_search.end_batch(batch, self._recorder.tagger.batch_bytes)
-        self._recorder.outside.tick(ends_batch=True)
+    def end_last_turn(self) -> None:
+        """A plain loop's step ends with its optimizer's, and the rest of the last turn may keep something."""
+        self._recorder.leak_search.expect_no_more()
+        self._look_for_growth(None, None)
+
+    def exhaust_loader(self) -> None:
+        """A plain loop's epoch ends. Unlike `end_epoch`, this leaves the phase as it is."""
+        self._recorder.leak_search.end_turn()
+        self._recorder.leak_search.end_epoch(validation=False)
 
     def start_validation(self) -> None:
         """Validation begins between two training steps."""
@@ -132,6 +138,10 @@ class StepMachine:
     def end_traffic_sample(self, *, whole: bool) -> None:
         if self._recorder.traffic is not None:
             self._recorder.traffic.end(whole)
+
+    def _look_for_growth(self, batch: object, size: int | None) -> None:
+        self._recorder.leak_search.end_batch(batch, self._recorder.tagger.batch_bytes if size is None else size)
+        self._recorder.outside.tick(ends_batch=True)
 
     def _open(self, phase: Phase) -> None:
         if self._recorder.gpus.counted and phase != self.phase:

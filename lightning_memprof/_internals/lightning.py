@@ -81,6 +81,12 @@ _BARE_ACTIONS: dict[str, Action] = {
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 
+# Where `save_hyperparameters` keeps the arguments themselves, and where it keeps a deep copy of them.
+HYPERPARAMETERS = "_hparams"
+COPIED_HYPERPARAMETERS = "_hparams_initial"
+# A logger keeps one more deep copy.
+LOGGED_HYPERPARAMETERS = "hparams"
+
 # What Lightning sets on every callback. They are bound methods of the model.
 INJECTED_INTO_CALLBACKS = ("log", "log_dict")
 
@@ -168,6 +174,11 @@ def is_metric(kind: type) -> bool:
 
 def is_part_of_the_trainer(kind: type) -> bool:
     return package_of(kind) in ("lightning", "pytorch_lightning")
+
+
+def holds_logged_values(kind: type) -> bool:
+    """Whether it is the dictionary in which `self.log` has an entry for each name."""
+    return type.__getattribute__(kind, "__name__") == "_ResultCollection" and is_part_of_the_trainer(kind)
 
 
 def loaders_of(trainer: Any) -> list[tuple[str, Any]]:

@@ -21,6 +21,9 @@ Function = TypeVar("Function", bound="Callable[..., Any]")
 
 COMPILED = "torch.compile"
 
+# A module's tables of hooks.
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
 _MARKERS = (
     Marker("utils/data/", None, "dataloader", "names"),
     Marker("optim/swa_utils.py", None, "weight averaging", "names"),
@@ -86,6 +89,22 @@ def hear_of_new_optimizers(hear: Callable[[], None]) -> Callable[[], None]:
             setattr(base, name, original)
 
     setattr(base, name, wrapper)
+    return undo
+
+
+def wrap_fetches(wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]]) -> Callable[[], None]:
+    """Replaces the `__next__` of all data loaders' iterators by `wrap` of it, and returns how to undo that."""
+    from torch.utils.data import dataloader
+
+    if (base := getattr(dataloader, "_BaseDataLoaderIter", None)) is None:
+        return lambda: None
+    original = base.__next__
+    base.__next__ = wrapper = wrap(original)
+
+    def undo() -> None:
+        if base.__next__ is wrapper:
+            base.__next__ = original
+
     return undo
 
 

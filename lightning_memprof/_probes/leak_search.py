@@ -10,6 +10,7 @@ import gc
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
@@ -66,9 +67,10 @@ class LeakSearch:
         self._received_grew = False
         gc.callbacks.append(_native.note_collection)
 
-    def close(self) -> None:
+    def close(self, optimizers: Sequence[Any]) -> None:
         with suppress(ValueError):
             gc.callbacks.remove(_native.note_collection)
+        self._holders.remember_model(optimizers)
         self._alarm.wait()
 
     def end_batch(self, batch: object, batch_bytes: int) -> None:
@@ -95,7 +97,16 @@ class LeakSearch:
     def end_epoch(self, *, validation: bool) -> None:
         self._growth.end_epoch(validation)
 
+    def end_turn(self) -> None:
+        """Looks at what a plain loop has kept since its optimizer's step, which is no batch of its own."""
+        self._walk_is_due |= self._growth.look(None)
+
+    def expect_no_more(self) -> None:
+        """What is released from now on had no bound but the loop's end."""
+        self._growth.end_loop()
+
     def end_loop(self) -> None:
+        self.expect_no_more()
         wanted = self._growth.look(None) or self._growth.suspect_bytes() > 0
         never_walked = self._batches > 0 and self._walks == 0 and not self._is_brief()
         if wanted or self._walk_is_due or self._received_grew or never_walked:

@@ -56,6 +56,10 @@ class Finding:
     """What `fix` advises first, as `Report.plan()` takes it."""
     saves_bytes: int | None = None
     """How far `changes` lower the peak."""
+    stage: str | None = None
+    """The stage whose figures these are. None for a finding on the whole run."""
+    segment: int | None = None
+    """The number of that stage, from 0."""
 
     def __str__(self) -> str:
         symptom = f", a symptom of {self.cause}" if self.cause else ""

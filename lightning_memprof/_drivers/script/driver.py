@@ -1,9 +1,10 @@
-"""Maps a plain loop's module calls, backward and optimizers to steps and phases."""
+"""Maps a plain loop's module calls, fetches, backward and optimizers to steps and phases."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment, event
 from lightning_memprof._drivers.script.clock import StepClock
 from lightning_memprof._drivers.script.models import Models
+from lightning_memprof._drivers.script.validation import Validation
 from lightning_memprof._internals import containers
 from lightning_memprof._internals.lightning import LIBRARY
 from lightning_memprof._options import Options
@@ -55,6 +57,7 @@ class ScriptDriver:
             identity, self, _OPTIONS, spool, earlier=stage, phase="setup" if stage is None else "between"
         )
         self._steps = self.segment.steps
+        self._validation = Validation(self._steps, models, self._open_step)
         self._steps.describe(Settings(), ())
         self._steps.await_forward()
 
@@ -68,9 +71,11 @@ class ScriptDriver:
     def detach(self, status: Status) -> None:
         if self._searches == 0 and not self.segment.repeat.is_brief():
             self._find_models()
+        # After a failure the phase stays open, so that the report names the one that failed.
+        if status == "finished":
+            self._validation.end()
         if self._steps.finished:
-            # The optimizer's step ended the last step, and the rest of that turn may have kept something.
-            self._steps.look_for_growth()
+            self._steps.end_last_turn()
         self._steps.end_loop()
         if self.model.search.heap_was_too_large:
             self.segment.recorder.native.note("script", _LARGE_HEAP)
@@ -80,7 +85,20 @@ class ScriptDriver:
         self.segment.recorder.native.note("script", _NO_STEPS)
 
     @event
+    def fetch_start(self, iterator: object, caller: FrameType) -> None:
+        self._validation.fetch_start(iterator, caller)
+
+    @event
+    def fetch_end(self, batch: object) -> None:
+        self._validation.fetch_end(batch)
+
+    @event
+    def loader_exhausted(self, iterator: object) -> None:
+        self._validation.exhausted(iterator)
+
+    @event
     def backward_start(self, loss: object) -> None:
+        self._validation.train()
         self._clock.work_began()
         self._steps.enter("backward")
         if not self._saw_backward:
@@ -102,6 +120,7 @@ class ScriptDriver:
     @event
     def optimizer_made(self) -> None:
         """Its model exists by now, and step 0's forward only has the modules that are named before it."""
+        self._validation.optimizer_made()
         if not self._saw_backward and self._early_searches < _MAX_EARLY_SEARCHES:
             self._early_searches += 1
             self.model.find()
@@ -111,6 +130,8 @@ class ScriptDriver:
     @event
     def optimizer_used(self, optimizer: Any, *, in_backward: bool) -> None:
         self._clock.optimizer_used(in_backward=in_backward)
+        if not in_backward:
+            self._validation.train()
         if (key := id(optimizer)) not in self._optimizers:
             known = self._optimizers
             known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None))
@@ -137,6 +158,7 @@ class ScriptDriver:
 
     @event
     def step_by_hand(self) -> None:
+        self._validation.train()
         if self._clock.ends_by_hand(self._steps.finished):
             if self._searches == 0:
                 self._find_models()
@@ -149,12 +171,15 @@ class ScriptDriver:
 
     @event
     def phase_end(self, ticket: object) -> None:
-        if self._steps.resume(ticket):
+        if self._steps.resume(ticket) and not self._steps.validating:
             self._steps.await_forward()
 
     def _end_step(self) -> None:
         self._clock.step_ended()
         self._steps.end_batch()
+        self._open_step()
+
+    def _open_step(self) -> None:
         # In a loop that calls no module, nothing could tell getting the batch from working on it.
         if self._steps.has_found_forward():
             self._steps.reach_batch("data")

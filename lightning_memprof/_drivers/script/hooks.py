@@ -1,10 +1,13 @@
-"""Hears every `backward`, every new optimizer and every optimizer's step in the process."""
+"""Hears every `backward`, every new optimizer, every optimizer's step and every fetch from a data loader."""
 
 from __future__ import annotations
 
 import functools
 import sys
+import threading
 import traceback
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +20,9 @@ from lightning_memprof._internals import torch as torch_internals
 class LoopEvents(OptimizerEvents, Protocol):
     def backward_start(self, loss: object, /) -> None: ...
     def backward_end(self) -> None: ...
+    def fetch_start(self, iterator: object, caller: FrameType, /) -> None: ...
+    def fetch_end(self, batch: object, /) -> None: ...
+    def loader_exhausted(self, iterator: object, /) -> None: ...
     def optimizer_made(self) -> None: ...
     def optimizer_used(self, optimizer: Any, /, *, in_backward: bool) -> None: ...
     def optimizer_stepped(self, optimizer: Any, /) -> None: ...
@@ -38,12 +44,35 @@ class GlobalHooks(StepHooks):
         self._wrapper = functools.wraps(self._original)(functools.partial(self._backward))
         torch.autograd.backward = self._wrapper
         self._stop_hearing = torch_internals.hear_of_new_optimizers(self._made)
+        # The thread that last ran backward. None while it is fetching, since a dataset may have loaders too.
+        self._fetching_thread: int | None = threading.get_ident()
+        self._unwrap_fetches = torch_internals.wrap_fetches(self._heard)
 
     def remove(self) -> None:
         super().remove()
         self._stop_hearing()
+        self._unwrap_fetches()
         if torch.autograd.backward is self._wrapper:
             torch.autograd.backward = self._original
+
+    def _heard(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(original)
+        def fetch(iterator: Any) -> Any:
+            if (thread := threading.get_ident()) != self._fetching_thread:
+                return original(iterator)
+            self._loop.fetch_start(iterator, sys._getframe(1))
+            self._fetching_thread = None
+            try:
+                batch = original(iterator)
+            except StopIteration:
+                self._loop.loader_exhausted(iterator)
+                raise
+            finally:
+                self._fetching_thread = thread
+            self._loop.fetch_end(batch)
+            return batch
+
+        return torch_internals.never_compiled(fetch)
 
     def _made(self) -> None:
         if not self._in_backward:
@@ -69,6 +98,7 @@ class GlobalHooks(StepHooks):
         # Activation checkpointing calls it again from inside.
         if self._in_backward:
             return self._original(*args, **kwargs)
+        self._fetching_thread = threading.get_ident()
         self._loop.backward_start(args[0] if args else kwargs.get("tensors"))
         self._in_backward = True
         try:

@@ -38,6 +38,11 @@ class Models:
             name += f"_{seen[name]}" * (seen[name] > 1)
             self._roots.append((name * (len(roots) > 1), weakref.ref(root)))
 
+    def all_evaluate(self) -> bool:
+        """Whether there are models, and each is in evaluation mode."""
+        roots = (reference() for _, reference in self._roots)
+        return {vars(root).get("training") is False for root in roots if root is not None} == {True}
+
     def named_modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         """With several models, a path begins with its model's class."""
         for name, reference in self._roots:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import Any
 
 from lightning_memprof import _native
 from lightning_memprof._internals import python as python_internals
 from lightning_memprof._tensors import heap, storages
-from lightning_memprof._tensors.holders import census, cycles, registries, scopes
+from lightning_memprof._tensors.holders import census, cycles, earlier_models, registries, scopes, unnamed
 from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.trail import Root, Trail
 from lightning_memprof._tensors.holders.walk import Walk
@@ -28,6 +29,8 @@ _SHARE = 0.5
 _RUNNING_SHARE = 0.8
 # The walks from all roots together leave this much of the time to autograd's graphs and to garbage.
 _AFTER_THE_ROOTS_S = 0.12
+# The models of earlier stages are weighed once in a stage, for at most this long.
+_EARLIER_MODELS_S = 0.1
 # Garbage is only searched for once this much growth has no holder.
 _WORTH_A_SEARCH = 1 << 20
 # The largest tensors are traced back until one is in a cycle, which is taken to hold the rest.
@@ -55,6 +58,15 @@ class Search:
         self._registries: list[census.Part] | None = None
         # The last walk left growth with no holder, and the libraries have yet to be searched.
         self.wants_registries = False
+        # A walk has found tensors behind an iterator that no variable has, so later ones look there too.
+        self._lists_iterators = False
+        self._awaits_earlier_models = isinstance(model, ModuleTree)
+        self.remember_model(())
+
+    def remember_model(self, optimizers: Sequence[Any]) -> None:
+        """For later stages, which weigh it if it is still alive."""
+        if isinstance(self._model, ModuleTree):
+            earlier_models.history.remember(self._model.root, optimizers)
 
     def find_registries(self, block_bytes: Callable[[int], int | None]) -> bool:
         """Returns whether a library has any that another walk should look into."""
@@ -85,7 +97,7 @@ class Search:
             walk.visit(named, for_roots.share(share), variables=True)
         walk.visit(registries.as_roots(self._registries or ()), deadline.share(_SHARE), variables=True)
         walk.follow_graphs(deadline.share(_SHARE))
-        obstacle = _search_garbage(growth, walk, deadline) if _is_unexplained(growth, walk) else None
+        obstacle = self._search_the_heap(walk, deadline) if _is_unexplained(growth, walk) else None
         if obstacle is None and walk.ran_out_of_time and _is_unexplained(growth, walk):
             obstacle = _NO_TIME
         # Only the framework's own frames hold the running batch, and it must not count as growth.
@@ -95,7 +107,31 @@ class Search:
         found = [(address, size, trail) for address, (size, trail) in walk.storages.items()]
         growth.add_walk(walk.described(), found, graph, walk.objects)
         self.wants_registries = self._registries is None and graph is None and _is_unexplained(growth, walk)
+        if self._awaits_earlier_models:
+            self._awaits_earlier_models = False
+            for pile in earlier_models.history.piles(walk, self._foreign, Deadline(_EARLIER_MODELS_S)):
+                growth.add_earlier_models(pile)
         return obstacle
+
+    def _search_the_heap(self, walk: Walk, deadline: Deadline) -> str | None:
+        """Adds to the walk what an iterator with no variable holds, or a cycle. Returns what kept it from
+        being sure that there is neither."""
+        if deadline.has_passed():
+            return _NO_TIME
+        growth, is_small = self._growth, heap.is_small()
+        is_thorough = is_small and growth.claim_search(list(walk.storages))
+        if is_thorough or (is_small and self._lists_iterators):
+            walk.visit(unnamed.iterators(self._foreign), deadline.share(_SHARE), variables=True)
+            walk.follow_graphs(deadline.share(_SHARE))
+            self._lists_iterators = any(trail.root == unnamed.NAME for trail in walk.trails)
+            if not _is_unexplained(growth, walk):
+                return None
+        # The young generations cost little, and have a cycle unless a collection ran while it was in use.
+        with closing(cycles.NewObjects(heap.GENERATIONS if is_thorough else heap.young_generations())) as objects:
+            is_found, had_time = _add_cycle(growth, walk, objects, deadline)
+        if is_found:
+            return None
+        return _NO_TIME if not had_time else None if is_small else _TOO_MANY
 
 
 def package_of(model: Model) -> str:
@@ -105,20 +141,6 @@ def package_of(model: Model) -> str:
 
 def _is_unexplained(growth: _native.Growth, walk: Walk) -> bool:
     return growth.unheld(list(walk.storages), [])[1] >= _WORTH_A_SEARCH
-
-
-def _search_garbage(growth: _native.Growth, walk: Walk, deadline: Deadline) -> str | None:
-    """Adds to the walk what a cycle holds. Returns what kept it from being sure that there is none."""
-    if deadline.has_passed():
-        return _NO_TIME
-    # The young generations cost little, and have a cycle unless a collection ran while it was in use.
-    is_small = heap.is_small()
-    is_thorough = is_small and growth.claim_search(list(walk.storages))
-    with closing(cycles.NewObjects(heap.GENERATIONS if is_thorough else heap.young_generations())) as objects:
-        is_found, had_time = _add_cycle(growth, walk, objects, deadline)
-    if is_found:
-        return None
-    return _NO_TIME if not had_time else None if is_small else _TOO_MANY
 
 
 def _add_cycle(

@@ -6,12 +6,13 @@ import dis
 import functools
 import gc
 import inspect
+import itertools
 import sys
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, pairwise
-from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType, TracebackType
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType, TracebackType
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ ANY = "[*]"
 CLOSURE = ".<closure>."
 IN_CACHE = ".<cache>"
 CACHE = type(functools.cache(len))
+TEE = type(itertools.tee(())[0])
 # A container that is no longer than this is a record, whose keys have a meaning.
 SHORT = 16
 # Of a longer container, this many items are taken from each end.
@@ -32,6 +34,13 @@ _ENDS = 1024
 MAX_CACHE_ENTRIES = 200_000
 _ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)))
 _EMPTIABLE = frozenset(map(id, (dict, OrderedDict, list, tuple, set)))
+# Iterators, views, queues and their like from these modules show what they refer to only to the collector.
+_OPAQUE_MODULES = ("builtins", "itertools", "collections", "_collections", "_queue", "_thread")
+_FRAME_ATTRIBUTES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+# What a class can keep data in. A method does so in its defaults, its closure or its cache.
+_CLASS_MEMBERS = frozenset(
+    map(id, (*containers.KINDS, torch.Tensor, CACHE, FunctionType, staticmethod, classmethod))
+)
 
 Links = Iterable[tuple[str, Any]]
 
@@ -55,9 +64,7 @@ def links(value: Any) -> Links:
         return [("", storages.attributes(value).get("data"))]
     if issubclass(kind, type):
         members = type.__getattribute__(value, "__dict__").copy().items()
-        return _named(
-            {name: item for name, item in members if type(item) in (*containers.KINDS, torch.Tensor)}
-        )
+        return _named({name: item for name, item in members if id(type(item)) in _CLASS_MEMBERS})
     if issubclass(kind, ModuleType):
         return ()
     if issubclass(kind, array_class()):
@@ -149,7 +156,7 @@ def _of_runtime(value: Any) -> Links:
     """The references that the interpreter keeps outside any `__dict__`."""
     kind = type(value)
     if kind is FunctionType:
-        found = [(".__defaults__", value.__defaults__)]
+        found = [(".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__)]
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):
                 found.append((CLOSURE + name, cell.cell_contents))
@@ -160,8 +167,14 @@ def _of_runtime(value: Any) -> Links:
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     if kind is CACHE and value.cache_info().currsize <= MAX_CACHE_ENTRIES:
         return [(IN_CACHE + ANY, item) for item in gc.get_referents(value)[: 2 * _ENDS]]
-    if kind is GeneratorType:
-        return [("", value.gi_frame)]
+    if type(kind) is type and kind in _FRAME_ATTRIBUTES:
+        return [("", getattr(value, _FRAME_ATTRIBUTES[kind]))]
+    if kind is itertools.cycle:
+        source = [("", each) for each in _referents(value) if type(each) is not list]
+        saved = (each for each in _referents(value) if type(each) is list)
+        return source + [(".<cycle>" + ANY, item) for items in saved for _, item in _of_collection(items)]
+    if kind is TEE:
+        return [(".<tee>" + ANY, item) for item in _unread_by(value)]
     if issubclass(kind, BaseException):
         names = ("__traceback__", "__context__", "args")
         return [(f".{name}", vars(BaseException)[name].__get__(value)) for name in names]
@@ -173,4 +186,20 @@ def _of_runtime(value: Any) -> Links:
         return frames
     if kind is FrameType:
         return [(f".<{value.f_code.co_name}>.{name}", item) for name, item in variables(value).items()]
+    if kind is not CACHE and vars(type)["__module__"].__get__(kind) in _OPAQUE_MODULES:
+        return [("", each) for each in _referents(value)]
     return ()
+
+
+def _referents(value: Any) -> list[Any]:
+    return [each for each in gc.get_referents(value)[: 2 * _ENDS] if not issubclass(type(each), type)]
+
+
+def _unread_by(tee: Any) -> list[Any]:
+    """The oldest items in a tee's buffer, which is a chain of short chunks."""
+    chunks, items = _referents(tee), []
+    while chunks and len(items) < 2 * _ENDS:
+        chunk = chunks.pop()
+        for each in _referents(chunk):
+            (chunks if type(each) is type(chunk) else items).append(each)
+    return items

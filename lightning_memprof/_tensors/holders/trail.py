@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from lightning_memprof._vocabulary import HolderKind, RootKind
+from lightning_memprof._vocabulary import Feature, HolderKind, RootKind
 
 
 class Root(NamedTuple):
@@ -21,5 +21,9 @@ class Trail(NamedTuple):
     # The variable or attribute that the user could clear. It is empty until the path reaches one.
     root: str
     path: str
-    # The innermost variable on the path that a closure captured.
+    # The innermost variable on the path that a closure captured, or that is local to a paused function.
     closure_variable: str | None = None
+    # The innermost feature of a library that the path runs through.
+    feature: Feature | None = None
+    # Under `save_hyperparameters`, the name of the argument.
+    argument: str | None = None

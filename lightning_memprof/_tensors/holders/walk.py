@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections import Counter, deque
@@ -17,7 +18,7 @@ from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import python as python_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import storages
-from lightning_memprof._tensors.holders import links
+from lightning_memprof._tensors.holders import features, links
 from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.trail import Root, Trail
 from lightning_memprof._tensors.owners import Model
@@ -52,6 +53,8 @@ class Walk:
         self._singles: set[int] = set()
         self._graphs: list[tuple[Any, Trail]] = []
         self._hidden_nodes: Counter[Trail] = Counter()
+        # For each trail through graphs, the number of the newest node that one of its tensors came from.
+        self._newest_nodes: dict[Trail, int] = {}
         self.ran_out_of_time = False
 
     def visit_parameters(self, model: Model) -> None:
@@ -79,6 +82,9 @@ class Walk:
                 children = self._children(value, self._enter(value, trail, depth))
                 room -= len(children)
                 queue.extend((child, onward, depth + 1) for child, onward in children)
+
+    def has_reached(self, value: object) -> bool:
+        return id(value) in self._seen or id(value) in self._own_modules
 
     def _has_time(self, deadline: Deadline) -> bool:
         has_passed = deadline.has_passed()
@@ -165,20 +171,25 @@ class Walk:
         # Asking a view that was changed in place for its graph can raise.
         with suppress(RuntimeError):
             if (node := torch_internals.graph_of(tensor)) is not None:
-                self._graphs.append(
-                    (node, trail if trail.kind in ("bounded", "cycle") else trail._replace(kind="graph"))
-                )
+                trail = trail if trail.kind in ("bounded", "cycle") else trail._replace(kind="graph")
+                self._graphs.append((node, trail))
+                if (number := torch_internals.node_number(node)) is not None:
+                    self._newest_nodes[trail] = max(number, self._newest_nodes.get(trail, 0))
             elif (gradient := torch_internals.gradient_of(tensor)) is not None:
                 self.add(gradient, trail._replace(path=f"{trail.path}.grad"))
 
     def _enter(self, value: Any, trail: Trail, depth: int) -> Trail:
         """The trail to what lies behind `value`. A dataset, a metric or a bounded queue sets its kind."""
+        if (feature := features.behind(value, trail)) != trail.feature:
+            trail = trail._replace(feature=feature)
         kind, root, path = trail.kind, trail.root, trail.path
         of = type(value)
         metric = lightning_internals.is_metric(of)
         scaffolding = id(value) in self._own_modules or lightning_internals.is_part_of_the_trainer(of)
         if not root and depth > 0 and (metric or not scaffolding):
             root = path
+        if kind != "model" and (features.copies_data(trail) or of is itertools.cycle):
+            return trail._replace(kind="other", root=root)
         if kind == "dataset" and containers.length(value) >= _MANY_OBJECTS:
             self.objects.append(
                 (self._number(trail._replace(kind="objects", root=root)), containers.length(value))
@@ -198,6 +209,8 @@ class Walk:
         return trail._replace(kind=kind, root=root)
 
     def _children(self, value: Any, trail: Trail) -> list[tuple[Any, Trail]]:
+        if (arguments := features.arguments(value, trail)) is not None:
+            return arguments
         try:
             found = [(suffix, child) for suffix, child in links.links(value) if links.may_hold(child)]
         except Exception as error:
@@ -214,25 +227,32 @@ class Walk:
                     onward[suffix] = onward[suffix]._replace(kind=kind)
         return [(child, onward[suffix]) for suffix, child in found]
 
-    def described(self) -> list[Trail]:
-        """The trails in the order of their numbers, as the recorder takes them."""
+    def described(self) -> list[tuple[Trail, int | None]]:
+        """The trails in the order of their numbers, each with its newest node, as the recorder takes them."""
         return [
-            trail._replace(
-                kind="deliberate"
-                if trail.kind == "other" and _A_COPY_ON_PURPOSE.search(trail.path)
-                else trail.kind,
-                root=_text(trail.root),
-                path=_text(trail.path),
-            )
-            for trail in self.trails
+            (_finished(trail, self._counts[number]), self._newest_nodes.get(trail))
+            for trail, number in self.trails.items()
         ]
 
 
-def _extended(trail: Trail, suffix: str) -> Trail:
-    captured = (
-        suffix.removeprefix(links.CLOSURE) if suffix.startswith(links.CLOSURE) else trail.closure_variable
+def _finished(trail: Trail, storages_reached: int) -> Trail:
+    on_purpose = trail.kind == "other" and _A_COPY_ON_PURPOSE.search(trail.path)
+    # In `hooks[*].<closure>.x`, many storages come from many closures, and clearing an `x` would not help.
+    before, _, after = trail.path.rpartition(f">.{trail.closure_variable}")
+    is_one_of_many = storages_reached > 1 and links.ANY in before and links.ANY not in after
+    return trail._replace(
+        kind="deliberate" if on_purpose else trail.kind,
+        root=_text(trail.root),
+        path=_text(trail.path),
+        closure_variable=None if is_one_of_many else trail.closure_variable,
+        argument=trail.argument and _text(trail.argument),
     )
-    return trail._replace(path=(trail.path + suffix)[:_MAX_PATH], closure_variable=captured)
+
+
+def _extended(trail: Trail, suffix: str) -> Trail:
+    # The link to a closure's or a frame's variable is ".<closure>.name" or ".<function>.name".
+    captured = suffix.partition(">.")[2] if suffix.startswith(".<") else ""
+    return trail._replace(path=(trail.path + suffix)[:_MAX_PATH], closure_variable=captured or trail.closure_variable)
 
 
 def _is_ours(value: Any) -> bool:

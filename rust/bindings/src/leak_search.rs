@@ -1,7 +1,8 @@
 //! The recorder's half of the search for leaks, as a Python class.
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
-use memprof_format::Bytes;
+use memprof_format::tables::EarlierModelsRow;
+use memprof_format::{Bytes, Phase, SiteId};
 use memprof_recorder::{FoundStorage, Holder, LeakSearch};
 use pyo3::prelude::*;
 
@@ -21,10 +22,27 @@ struct Trail {
     root: String,
     path: String,
     closure_variable: Option<String>,
+    feature: Option<String>,
+    argument: Option<String>,
 }
 
-fn holder(Trail { kind, root_kind, root, path, closure_variable }: Trail) -> PyResult<Holder> {
-    Ok(Holder { kind: parse(&kind)?, root_kind: parse(&root_kind)?, root, path, closure_variable })
+/// `Pile` in `lightning_memprof/_tensors/holders/earlier_models.py`.
+#[derive(FromPyObject)]
+struct Pile {
+    device: String,
+    garbage: bool,
+    models: i64,
+    size: i64,
+    class_name: String,
+    seen_at_model: i64,
+    /// Files, lines and functions, outermost first.
+    stack: Vec<(String, i32, String)>,
+}
+
+fn holder((trail, graph_site): (Trail, Option<SiteId>)) -> PyResult<Holder> {
+    let Trail { kind, root_kind, root, path, closure_variable, feature, argument } = trail;
+    let (kind, root_kind, feature) = (parse(&kind)?, parse(&root_kind)?, feature.as_deref().map(parse).transpose()?);
+    Ok(Holder { kind, root_kind, root, path, closure_variable, feature, argument, graph_site })
 }
 
 #[pyclass(frozen)]
@@ -58,6 +76,20 @@ impl Growth {
         self.with(|search| search.end_epoch(validation))
     }
 
+    fn end_loop(&self) -> PyResult<()> {
+        self.with(|search| search.end_loop())
+    }
+
+    fn add_earlier_models(&self, pile: Pile) -> PyResult<()> {
+        let Pile { device, garbage, models, size, class_name: class, seen_at_model, stack } = pile;
+        let (device, bytes) = (parse(&device)?, Bytes(size));
+        self.0.get().with(|engine| {
+            let site = engine.sites().described(&stack, Phase::Setup);
+            let row = EarlierModelsRow { device, garbage, models, bytes, class, seen_at_model, site };
+            engine.add_samples(|rows| rows.earlier_models.push(row));
+        })
+    }
+
     fn failures(&self) -> PyResult<u64> {
         self.with(|search| search.failures())
     }
@@ -76,11 +108,15 @@ impl Growth {
 
     fn add_walk(
         &self,
-        trails: Vec<Trail>,
+        trails: Vec<(Trail, Option<u64>)>,
         found: Vec<(usize, Option<i64>, usize)>,
         graph: Option<usize>,
         objects: Vec<(usize, i64)>,
     ) -> PyResult<()> {
+        let trails: Vec<_> = self.0.get().with(|engine| {
+            let with_site = |(trail, node): (_, Option<u64>)| (trail, node.and_then(|node| engine.sites().of_node(node)));
+            trails.into_iter().map(with_site).collect()
+        })?;
         let holders = trails.into_iter().map(holder).collect::<PyResult<Vec<_>>>()?;
         let storage = |(address, size, holder): (_, Option<i64>, _)| FoundStorage {
             address,

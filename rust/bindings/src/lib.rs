@@ -121,7 +121,7 @@ mod _native {
     #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
     #[pymodule_export]
-    use super::objects::{instances_of, newest_objects, unreachable_objects};
+    use super::objects::{garbage_behind, instances_of, newest_objects, unreachable_objects};
     #[pymodule_export]
     use super::outside::Outside;
     #[pymodule_export]

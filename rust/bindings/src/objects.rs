@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple, PyType};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// `gc.get_objects`. The list must be gone before any Python code runs: another thread may be building
 /// one of its tuples, and fails if anything else refers to that.
@@ -12,20 +12,26 @@ fn objects(py: Python<'_>, generation: Option<usize>) -> PyResult<Bound<'_, PyLi
     Ok(py.import("gc")?.call_method1("get_objects", (generation,))?.cast_into::<PyList>()?)
 }
 
+/// `classes` is one class, or a tuple of them.
 #[pyfunction]
-#[pyo3(signature = (class, /, generation = None))]
+#[pyo3(signature = (classes, /, generation = None))]
 pub fn instances_of<'py>(
-    class: &Bound<'py, PyType>,
+    classes: &Bound<'py, PyAny>,
     generation: Option<usize>,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let py = classes.py();
+    let classes: Vec<_> = classes.cast::<PyTuple>().map_or_else(|_| vec![classes.clone()], |all| all.iter().collect());
     // `issubclass` would run the Python code of a metaclass such as `ABCMeta`.
-    let is_subclass = class.py().get_type::<PyType>().getattr("__subclasscheck__")?;
+    let is_subclass = py.get_type::<PyType>().getattr("__subclasscheck__")?;
+    let is_wanted = |kind: Bound<'py, PyType>| {
+        classes.iter().try_fold(false, |found, class| PyResult::Ok(found || is_subclass.call1((class, &kind))?.is_truthy()?))
+    };
     let (mut found, mut verdicts) = (Vec::new(), FxHashMap::default());
-    for object in objects(class.py(), generation)? {
+    for object in objects(py, generation)? {
         let kind = object.get_type_ptr();
         let wanted = match verdicts.entry(kind) {
             Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(new) => *new.insert(is_subclass.call1((class, object.get_type()))?.is_truthy()?),
+            Entry::Vacant(new) => *new.insert(is_wanted(object.get_type())?),
         };
         if wanted {
             found.push(object);
@@ -50,12 +56,52 @@ pub fn unreachable_objects(
     generations: Vec<usize>,
     most: usize,
 ) -> PyResult<Vec<Bound<'_, PyAny>>> {
-    let (referents_of, references_to) =
-        (py.import("gc")?.getattr("get_referents")?, py.import("sys")?.getattr("getrefcount")?);
     let mut all = Vec::new();
     for generation in generations {
         all.extend(objects(py, Some(generation))?.iter().rev().take(most));
     }
+    unreachable_among(py, all)
+}
+
+/// The ids of the garbage among the object of the `weak` reference and the `most` nearest ones that it leads
+/// to, by the method of [`unreachable_objects`]. Also says whether it leads to no more than those.
+#[pyfunction]
+pub fn garbage_behind(weak: &Bound<'_, PyAny>, most: usize) -> PyResult<(Vec<usize>, bool)> {
+    let (py, gc) = (weak.py(), weak.py().import("gc")?);
+    let (referents_of, is_tracked) = (gc.getattr("get_referents")?, gc.getattr("is_tracked")?);
+    let mut all = vec![weak.call0()?];
+    let (mut seen, mut read) = (FxHashSet::from_iter([all[0].as_ptr()]), 0);
+    while read < all.len() && all.len() < most {
+        let object = all[read].clone();
+        read += 1;
+        if is_builtin_container(&object) && object.len()? > LONGEST_READ {
+            continue;
+        }
+        for each in referents_of.call1((object,))?.cast_into::<PyList>()? {
+            if seen.insert(each.as_ptr()) && is_tracked.call1((&each,))?.is_truthy()? && !is_shared_code(&each)? {
+                all.push(each);
+            }
+        }
+    }
+    let is_whole = read == all.len();
+    Ok((unreachable_among(py, all)?.iter().map(|object| object.as_ptr().addr()).collect(), is_whole))
+}
+
+/// A module, its globals, or a class that is not local to a function. These lead to all of the process.
+fn is_shared_code(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    if let Ok(table) = object.cast_exact::<PyDict>() {
+        return table.contains("__spec__");
+    }
+    if let Ok(class) = object.cast::<PyType>() {
+        return Ok(!class.qualname()?.contains("<locals>")?);
+    }
+    Ok(object.is_instance_of::<PyModule>())
+}
+
+/// `all` must hold exactly one reference to each of its objects.
+fn unreachable_among<'py>(py: Python<'py>, mut all: Vec<Bound<'py, PyAny>>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let (referents_of, references_to) =
+        (py.import("gc")?.getattr("get_referents")?, py.import("sys")?.getattr("getrefcount")?);
     // Nothing else refers to the first, so it shows how many references the counting itself takes.
     all.insert(0, PyList::empty(py).into_any());
     let index: FxHashMap<_, _> = all.iter().enumerate().map(|(at, object)| (object.as_ptr(), at)).collect();

@@ -129,6 +129,16 @@ pub fn stage(kind: Option<StageKind>) -> String {
     kind.map_or_else(|| "a stage".to_owned(), |kind| kind.to_string())
 }
 
+/// "trainer.fit()", or "the script".
+pub fn stage_call(kind: Option<StageKind>) -> String {
+    match kind {
+        Some(StageKind::Script) => "the script".to_owned(),
+        Some(StageKind::Tune) => "the Tuner's trials".to_owned(),
+        Some(kind) => format!("trainer.{kind}()"),
+        None => stage(None),
+    }
+}
+
 /// "in the backward phase of step 3".
 pub fn moment(phase: Phase, step: Step) -> String {
     match phase {

@@ -43,6 +43,7 @@ static NEXT_NUMBER: Slot = Slot::new(
 );
 static THREAD_ID: Slot =
     Slot::new(LIBRARY, c"_ZN2at14RecordFunction15currentThreadIdEv", "at::RecordFunction::currentThreadId");
+static GRAD_MODE: Slot = Slot::new(c"libc10.so", c"_ZN3c108GradMode10is_enabledEv", "c10::GradMode::is_enabled");
 static EVALUATE: Slot = Slot::new(
     LIBRARY,
     c"_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE",
@@ -79,6 +80,7 @@ thread_local! {
 pub(crate) fn install(imports: &mut Imports) {
     let _ = INSTALLED.get_or_init(|| {
         THREAD_ID.resolve()?;
+        GRAD_MODE.resolve()?;
         // SAFETY: each hook has the arguments that its symbol's mangled name spells, and its header's result.
         unsafe {
             NEXT_NUMBER.patch(imports, next_number as Counter as usize)?;
@@ -97,6 +99,24 @@ pub fn autograd_obstacle() -> Option<Unavailable> {
 #[inline]
 pub fn running_node() -> Option<RunningNode> {
     RUNNING.get()
+}
+
+/// Whether the calling thread has gradients on. A custom function makes its node even when it has not.
+#[inline]
+pub fn records_graphs() -> bool {
+    // SAFETY: it was resolved if the hooks are installed, and only reads a thread-local flag.
+    is_installed() && unsafe { GRAD_MODE.original::<unsafe extern "C-unwind" fn() -> bool>()() }
+}
+
+/// The id that the calling thread's nodes have.
+pub fn autograd_thread() -> Option<u64> {
+    // SAFETY: it was resolved if the hooks are installed.
+    is_installed().then(|| unsafe { THREAD_ID.original::<Counter>()() })
+}
+
+#[inline]
+fn is_installed() -> bool {
+    matches!(INSTALLED.get(), Some(Ok(())))
 }
 
 unsafe extern "C-unwind" fn next_number() -> u64 {

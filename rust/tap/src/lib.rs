@@ -18,7 +18,7 @@ mod slot;
 mod stacks;
 mod system;
 
-pub use autograd::{AutogradClass, AutogradKey, RunningNode, autograd_obstacle, running_node};
+pub use autograd::{AutogradClass, AutogradKey, RunningNode, autograd_obstacle, autograd_thread, records_graphs, running_node};
 pub use event::{Allocator, CopyDirection, Event, TorchTotals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;

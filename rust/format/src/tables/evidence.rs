@@ -12,10 +12,22 @@ use crate::{Bytes, Device, Micros, Phase, SiteId, Step, Table};
 #[serde(rename_all = "snake_case")]
 pub enum GrowthState {
     Growing,
-    /// It grew until the end of an epoch, which released it.
+    /// It grew for as long as a loop ran, and was released after that.
     Cleared,
     /// It levelled off or was released, so it had a bound.
     Ended,
+}
+
+/// What released growth that is [`GrowthState::Cleared`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClearedBy {
+    /// The end of an epoch, or of a validation.
+    Epoch,
+    /// The return of a function that had run the steps.
+    Return,
+    /// Anything else after the stage's last step.
+    End,
 }
 
 /// A site whose live blocks rose in step after step. A later row replaces an earlier one.
@@ -35,6 +47,8 @@ pub struct GrowthRow {
     /// The growth over the later half of the rises, and the steps that it took.
     pub recent_bytes: Bytes,
     pub recent_steps: i64,
+    /// Null unless it is cleared. In recordings that predate the column, only an epoch's end cleared growth.
+    pub cleared_by: Option<ClearedBy>,
 }
 
 impl Table for GrowthRow {
@@ -112,6 +126,25 @@ pub enum RootKind {
     ExceptionFrame,
 }
 
+/// A library's feature that keeps tensors where the job's own code cannot clear them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Feature {
+    /// Lightning's `save_hyperparameters`.
+    Hyperparameters,
+    /// Lightning's `self.log`, which has a value for each name.
+    Log,
+    /// A module's table of hooks that has many entries.
+    Hooks,
+    /// `functools.cache` or `lru_cache`.
+    Cache,
+    /// `itertools.cycle`.
+    Cycle,
+    /// `itertools.tee`.
+    Tee,
+}
+
 /// What one walk over Python's objects found of a site's blocks, at one path.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HolderRow {
@@ -133,10 +166,53 @@ pub struct HolderRow {
     pub root_kind: Option<RootKind>,
     /// If `path` runs through closures, the innermost variable that one of them captured.
     pub closure_variable: Option<String>,
+    /// The innermost one that `path` runs through.
+    pub feature: Option<Feature>,
+    /// For [`Feature::Hyperparameters`], the name of the argument.
+    pub argument: Option<String>,
+    /// If the blocks are held through autograd graphs, where the newest tensor at `path` was computed.
+    pub graph_site: Option<SiteId>,
 }
 
 impl Table for HolderRow {
     const NAME: &'static str = "holders";
+}
+
+/// A site that makes autograd nodes inside a model's call, none of whose nodes backward had run when the row
+/// was first written. A later row replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnusedGraphRow {
+    pub site: SiteId,
+    /// The line that calls the outermost module.
+    pub call: SiteId,
+    /// Backward has since run a node from that call.
+    pub used: bool,
+}
+
+impl Table for UnusedGraphRow {
+    const NAME: &'static str = "unused_graphs";
+    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["site"]));
+}
+
+/// Models of the process's earlier stages that were still alive, and that no variable of the job led to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EarlierModelsRow {
+    pub device: Device,
+    /// Only Python's collector can release them. Otherwise something that no walk found refers to them.
+    pub garbage: bool,
+    pub models: i64,
+    /// Their parameters, gradients, buffers and optimizer state.
+    pub bytes: Bytes,
+    /// The class of the largest.
+    pub class: String,
+    /// How many models the process had run by then. It can be an earlier stage that saw the most.
+    pub seen_at_model: i64,
+    /// The line that began that stage.
+    pub site: Option<SiteId>,
+}
+
+impl Table for EarlierModelsRow {
+    const NAME: &'static str = "earlier_models";
 }
 
 /// The latest request that failed, and the one that had the most free memory around it when it

@@ -95,6 +95,8 @@ tables! {
     growth: GrowthRow,
     collected: CollectedRow,
     holders: HolderRow,
+    unused_graphs: UnusedGraphRow,
+    earlier_models: EarlierModelsRow,
     shortages: ShortageRow,
     capacity: CapacityRow,
     scaling: ScalingRow,

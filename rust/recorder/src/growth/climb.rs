@@ -26,7 +26,7 @@ pub struct Climb {
     pub high: Live,
     /// The first and the last step with a rise, and their epochs.
     pub steps: (Step, Step),
-    pub epochs: (i64, i64),
+    epochs: (i64, i64),
     pub rises: i64,
     dips: i64,
     /// Since the last rise, blocks have been replaced, as those of a full queue are.
@@ -81,6 +81,11 @@ impl Climb {
         };
         self.points = self.points[..1].chunks(1).chain(self.points[1..].chunks(2)).map(join).collect();
         self.stride *= 2;
+    }
+
+    /// Whether it has risen on both sides of an epoch's end.
+    pub fn outlived_an_epoch(&self) -> bool {
+        self.epochs.1 > self.epochs.0
     }
 
     /// The site has released some blocks and made as many.

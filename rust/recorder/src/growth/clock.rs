@@ -21,26 +21,38 @@ pub struct GrowthClock {
     last_batch_size: [Bytes; 2],
     /// The batch was larger than the one before, which explains a larger block.
     pub(super) batch_grew: bool,
-    /// An epoch or a validation has ended since the sites were last looked at.
-    pub(super) epoch_ended: bool,
+    /// For each loop: an epoch or a validation has ended since the look after its last batch. What one epoch
+    /// gathered may only be dropped as the next begins, with the other loop's batches in between.
+    epoch_ended: [bool; 2],
+    /// The loop whose batch has ended since the last look.
+    just_ran: Option<usize>,
+    /// No batch will follow.
+    pub(super) is_over: bool,
 }
 
 impl GrowthClock {
     pub fn end_batch(&mut self, step: Step, validating: bool, size: Bytes) {
         let which = usize::from(validating);
-        self.step = step;
+        (self.step, self.just_ran) = (step, Some(which));
         self.loops[which].batches += 1;
         self.batch_grew = size > std::mem::replace(&mut self.last_batch_size[which], size);
     }
 
     pub fn end_epoch(&mut self, validating: bool) {
         self.loops[usize::from(validating)].epochs += 1;
-        self.epoch_ended = true;
+        self.epoch_ended = [true; 2];
+    }
+
+    pub fn end_loop(&mut self) {
+        self.is_over = true;
     }
 
     /// Every device's sites have been looked at.
     pub fn looked(&mut self) {
-        (self.epoch_ended, self.batch_grew) = (false, false);
+        self.batch_grew = false;
+        if let Some(which) = self.just_ran.take() {
+            self.epoch_ended[which] = false;
+        }
     }
 
     pub fn batches(&self) -> i64 {
@@ -50,6 +62,10 @@ impl GrowthClock {
     /// False in a stage that only validates, whose own batches those are.
     pub(super) fn counts_validation(&self, site: GrowthSite) -> bool {
         site.in_validation && self.loops[1].batches > 0
+    }
+
+    pub(super) fn epoch_has_ended(&self, site: GrowthSite) -> bool {
+        self.epoch_ended[usize::from(self.counts_validation(site))]
     }
 
     pub(super) fn of(&self, site: GrowthSite) -> LoopCount {

@@ -16,9 +16,9 @@ pub use clock::GrowthClock;
 use collected::Collected;
 pub use collected::{Collection, set_collecting};
 use memprof_format::tables::{GrowthRow, GrowthState, Rows};
-use memprof_format::{Bytes, Device};
+use memprof_format::{Bytes, Device, SiteId};
 use rustc_hash::FxHashMap;
-use track::Track;
+use track::{Reading, Track};
 
 use crate::sites::{GrowthSite, Site, slot};
 
@@ -44,6 +44,8 @@ struct Balance {
     /// The part of the live bytes that the allocator added to the requests.
     padding: Bytes,
     released: Bytes,
+    /// Since the last look: the latest site that released one of its old blocks, and seldom releases any.
+    released_at: Option<SiteId>,
     changed: bool,
 }
 
@@ -77,9 +79,19 @@ impl Growth {
         }
     }
 
+    /// A block of `site` that was `age` steps old was released at `by`, which had released nothing for
+    /// `quiet` steps. A function that is called for each step releases something whenever it returns, so
+    /// only a site that was quiet can be the return of one that ran a whole climb.
+    pub fn note_release(&mut self, site: GrowthSite, age: u32, by: SiteId, quiet: u32) {
+        if i64::from(age.min(quiet)) >= MIN_RISES - 1 {
+            slot(&mut self.balances, site.id.0.unsigned_abs()).released_at = Some(by);
+        }
+    }
+
     /// Looks at the sites that have changed. Returns whether one of them is growing, and has risen twice
-    /// as often as when its holder was last looked for.
-    pub fn look(&mut self, device: Device, clock: &GrowthClock) -> bool {
+    /// as often as when its holder was last looked for. `calls_a_loop` says whether a site is in a caller of
+    /// the function that runs backward.
+    pub fn look(&mut self, device: Device, clock: &GrowthClock, calls_a_loop: impl Fn(SiteId) -> bool) -> bool {
         let mut has_doubled = false;
         for site in self.changed.drain(..) {
             let balance = slot(&mut self.balances, site.id.0.unsigned_abs());
@@ -91,8 +103,12 @@ impl Growth {
                 continue;
             }
             let track = self.tracks.entry(site).or_default();
-            let requested = balance.live.bytes - balance.padding;
-            if track.look(device, site, balance.live, requested, clock) && track.rises() >= MIN_RISES {
+            let reading = Reading {
+                live: balance.live,
+                requested: balance.live.bytes - balance.padding,
+                loop_returned: balance.released_at.take().is_some_and(&calls_a_loop),
+            };
+            if track.look(device, site, reading, clock) && track.rises() >= MIN_RISES {
                 let new = Candidate { rises_at_last_walk: 0, written: None };
                 let walked = self.candidates.entry(site).or_insert(new).rises_at_last_walk;
                 has_doubled |= track.rises() >= walked * 2 && track.growing(device, site, clock).is_some();

@@ -31,7 +31,7 @@ fn padded_verdict(
             growth.hold(SITE, Bytes(size + padding), Bytes(padding), count);
         }
         before = (bytes, blocks, padding);
-        growth.look(Device::Cpu, &clock);
+        growth.look(Device::Cpu, &clock, |_| false);
         clock.looked();
         growth.take_rows(Device::Cpu, &clock, true, &mut rows);
         if (step + 1) % epoch == 0 {

@@ -5,8 +5,8 @@ mod schedule;
 
 use std::cmp::Reverse;
 
-use memprof_format::tables::{HolderKind, HolderRow, RootKind, Rows};
-use memprof_format::{Bytes, Device};
+use memprof_format::tables::{Feature, HolderKind, HolderRow, RootKind, Rows};
+use memprof_format::{Bytes, Device, SiteId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use schedule::{Symptoms, WalkSchedule};
 
@@ -26,6 +26,9 @@ pub struct Holder {
     pub root: String,
     pub path: String,
     pub closure_variable: Option<String>,
+    pub feature: Option<Feature>,
+    pub argument: Option<String>,
+    pub graph_site: Option<SiteId>,
 }
 
 /// A storage that a walk came to.
@@ -90,11 +93,16 @@ impl<'a> LeakSearch<'a> {
         self.state.clock.end_epoch(validation);
     }
 
+    /// The stage's last batch has been worked on.
+    pub fn end_loop(&mut self) {
+        self.state.clock.end_loop();
+    }
+
     /// Looks for growth, and returns whether it is time to look for holders.
     pub fn look(&mut self) -> bool {
         let mut symptoms = Symptoms::default();
         for (device, tapped) in self.meters.all_tapped() {
-            symptoms.growth_doubled |= tapped.growth.look(device, &self.state.clock);
+            symptoms.growth_doubled |= tapped.growth.look(device, &self.state.clock, |site| self.sites.calls_a_loop(site));
             symptoms.sites_with_garbage += tapped.growth.collected.piling().count();
             symptoms.total += tapped.total();
         }
@@ -225,6 +233,9 @@ impl<'a> LeakSearch<'a> {
             blocks: held.blocks,
             root_kind: Some(holder.root_kind),
             closure_variable: holder.closure_variable.clone(),
+            feature: holder.feature,
+            argument: holder.argument.clone(),
+            graph_site: holder.graph_site,
         });
     }
 

@@ -2,7 +2,7 @@
 
 use memprof_format::tables::{NoteRow, Rows};
 use memprof_format::{Phase, SiteId};
-use memprof_tap::{AutogradKey, autograd_obstacle, running_node};
+use memprof_tap::{AutogradKey, autograd_obstacle, autograd_thread, records_graphs, running_node};
 
 use super::{Booking, Caller, Marker, MarkerKind, Purpose, Site, Sites};
 
@@ -46,6 +46,16 @@ impl Sites {
     pub(crate) fn node_made(&mut self, key: AutogradKey, phase: Phase) {
         let caller = self.capture(phase);
         self.nodes.made(key, caller, phase);
+        // What a checkpoint recomputes inside a node has a graph that is never meant to run.
+        if caller.origin.is_none() && records_graphs() {
+            self.graphs.made(caller.stack, phase);
+        }
+    }
+
+    /// Where the calling thread made its node with this number, if that is remembered.
+    pub fn of_node(&mut self, number: u64) -> Option<SiteId> {
+        let (caller, phase) = self.nodes.maker_of(AutogradKey { thread: autograd_thread()?, number })?;
+        Some(self.of(caller, phase).id)
     }
 
     /// The site that the calling thread's operator is booked to, and whether it runs in backward. There it is

@@ -4,6 +4,7 @@
 
 mod backward;
 mod compiled;
+mod graphs;
 mod growth_sites;
 mod modules;
 mod nodes;
@@ -20,7 +21,7 @@ use modules::Modules;
 pub use nodes::Caller;
 pub use rules::{Marker, MarkerKind, Rules};
 use rules::{Role, Roles};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 pub use site::{GrowthSite, Location, Purpose, Site, slot};
 
 use crate::source::Excerpt;
@@ -45,6 +46,8 @@ struct Booking {
     /// The number of the innermost module that has a name.
     module: Option<u32>,
     in_a_module: bool,
+    /// The line that calls the outermost module.
+    model_call: Option<NodeId>,
     communicates: bool,
     recomputed: bool,
     /// Compiled code is running, and no line under it.
@@ -79,6 +82,9 @@ pub struct Sites {
     /// The root of autograd's threads in the backward phase, once one has asked for it.
     backward_root: Option<NodeId>,
     backward_line: Option<NodeId>,
+    /// The frames that have called a function with a line that began backward, directly or not.
+    loop_callers: FxHashSet<NodeId>,
+    graphs: graphs::Graphs,
     site_rows: Vec<SiteRow>,
     stack_rows: Vec<StackRow>,
     excerpts: Vec<Excerpt>,
@@ -103,6 +109,8 @@ impl Sites {
             has_noted_nodes: false,
             backward_root: None,
             backward_line: None,
+            loop_callers: FxHashSet::default(),
+            graphs: graphs::Graphs::default(),
             site_rows: Vec::new(),
             stack_rows: Vec::new(),
             excerpts: Vec::new(),
@@ -129,7 +137,18 @@ impl Sites {
     /// Notes the line that is about to begin backward, which on a GPU runs on another thread.
     pub(crate) fn begin_backward(&mut self) {
         let stack = self.capture_under(None);
-        (self.backward_line, self.backward_root) = (self.booking(stack).line_frame(), None);
+        let line = self.booking(stack).line_frame();
+        if line != self.backward_line {
+            let frames = std::iter::successors(line, |frame| self.stacks.node(*frame).parent);
+            self.loop_callers.extend(frames.skip(1));
+        }
+        (self.backward_line, self.backward_root) = (line, None);
+    }
+
+    /// Whether the site is in a caller of a function that has begun backward. A function's variables are
+    /// released there when it returns.
+    pub(crate) fn calls_a_loop(&self, site: SiteId) -> bool {
+        self.all[site.0.unsigned_abs() as usize].1.stack.is_some_and(|frame| self.loop_callers.contains(&frame))
     }
 
     /// Whether any stack so far has run through a marker with this label.
@@ -148,6 +167,7 @@ impl Sites {
 
     /// Hands over the new sites and stacks, and returns the source that they need.
     pub(crate) fn take_rows(&mut self, rows: &mut Rows) -> Vec<Excerpt> {
+        self.list_unused_graphs(&mut rows.unused_graphs);
         rows.sites = std::mem::take(&mut self.site_rows);
         rows.stacks = std::mem::take(&mut self.stack_rows);
         rows.compiled = std::mem::take(&mut self.compiled.rows);
@@ -308,7 +328,10 @@ impl Sites {
     fn book(&mut self, id: NodeId, node: Node) -> Booking {
         let mut booking = self.booked(node.parent);
         let code = self.stacks.code(node.code);
-        booking.in_a_module |= node.receiver.is_some();
+        if node.receiver.is_some() {
+            // A framework may call a wrapper of the model with no line above it.
+            (booking.in_a_module, booking.model_call) = (true, booking.model_call.or(booking.line_frame()));
+        }
         if let Some(Receiver::Known(module)) = node.receiver {
             // A wrapper such as DDP has handed over to the model.
             booking.label = booking.label.filter(|_| !booking.communicates);

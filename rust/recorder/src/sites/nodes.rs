@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use memprof_format::Phase;
 use memprof_tap::{AutogradClass, AutogradKey, NodeId, RunningNode};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A thread's latest nodes are kept, in 2.5 MiB at most. A step of a large language model makes about 10,000.
 const NODES_OF_A_THREAD: usize = 1 << 17;
@@ -94,12 +94,18 @@ pub struct Nodes {
     ids: FxHashMap<Origin, OriginId>,
     /// A node causes several events in a row.
     latest: Option<(RunningNode, OriginId)>,
+    /// The stacks that made the nodes which have run, whether or not there was room for their origins.
+    pub ran: FxHashSet<(NodeId, Phase)>,
 }
 
 impl Nodes {
     pub fn made(&mut self, key: AutogradKey, caller: Caller, phase: Phase) {
         let too_deep = caller.origin.filter(|outer| self.depth(*outer) >= MAX_DEPTH);
         self.made.insert(key, too_deep.and_then(|outer| self.origin(outer).made).unwrap_or((caller, phase)));
+    }
+
+    pub fn maker_of(&self, key: AutogradKey) -> Option<(Caller, Phase)> {
+        self.made.get(key)
     }
 
     /// Once there are `limit` origins, a new one only has its class.
@@ -110,6 +116,7 @@ impl Nodes {
         }
         let origin = Origin { class: node.class, made: node.key.and_then(|key| self.made.get(key)) };
         let id = self.ids.get(&origin).copied().unwrap_or_else(|| {
+            self.ran.extend(origin.made.and_then(|(caller, phase)| Some((caller.stack?, phase))));
             self.intern(Origin { made: origin.made.filter(|_| self.origins.len() < limit), ..origin })
         });
         self.latest = Some((node, id));

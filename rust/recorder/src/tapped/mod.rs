@@ -24,8 +24,19 @@ pub use traces::Stamp;
 use traces::{Logged, Traces};
 
 use crate::growth::{Collection, Growth};
-use crate::sites::Site;
+use crate::sites::{GrowthSite, Site};
 use crate::timeline::Position;
+
+/// A block that has just been released.
+#[derive(Clone, Copy)]
+struct Released {
+    size: Bytes,
+    /// The number of the event that made it.
+    born: i64,
+    site: GrowthSite,
+    /// In steps.
+    age: u32,
+}
 
 #[derive(Default)]
 pub struct Tapped {
@@ -132,7 +143,7 @@ impl Tapped {
 
     pub fn allocate(&mut self, phase: Phase, address: usize, size: Bytes, site: Site, torch: Option<Bytes>) {
         // Only an adopted block whose release is never reported can still be at this address.
-        if let Some((_, born)) = self.forget(address, None) {
+        if let Some(Released { born, .. }) = self.forget(address, None) {
             self.traces.log(Logged { born: Some(born), ..Logged::bare(TraceAction::Free) }, self.level());
         }
         self.tracked += size;
@@ -154,12 +165,16 @@ impl Tapped {
         torch: Option<Bytes>,
     ) -> Bytes {
         let before = self.total();
-        let (known, born) = self.forget(address, collection).unzip();
+        let block = self.forget(address, collection);
+        let (known, born) = block.map(|block| (block.size, block.born)).unzip();
         self.agree(torch);
         let size = known.unwrap_or((before - self.total()).max(Bytes::ZERO));
         let site = (size > Bytes::ZERO).then(site);
         if let Some(site) = site {
-            self.totals.freed(site, size);
+            let quiet = self.totals.freed(site, size, self.steps);
+            if let Some(block) = block {
+                self.growth.note_release(block.site, block.age, site.id, quiet);
+            }
         }
         if born.is_some() || self.total() != before {
             let site = site.map(|site| site.id);
@@ -231,8 +246,7 @@ impl Tapped {
         self.note_demand(phase);
     }
 
-    /// Returns the block's size, and the number of the event that made it.
-    fn forget(&mut self, address: usize, collection: Option<Collection>) -> Option<(Bytes, i64)> {
+    fn forget(&mut self, address: usize, collection: Option<Collection>) -> Option<Released> {
         let block = self.blocks.remove(address)?;
         let (size, padding, born) = (block.kind.size, Bytes(block.padding.into()), block.born);
         self.event += 1;
@@ -253,7 +267,8 @@ impl Tapped {
             );
         }
         self.traces.release(address, &block);
+        let released = Released { size, born, site: block.kind.site.growth_site(), age: self.steps - block.step };
         self.peaks.free(block, self.event);
-        Some((size, born))
+        Some(released)
     }
 }

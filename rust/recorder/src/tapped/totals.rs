@@ -12,6 +12,8 @@ struct OfSite {
     allocations: i64,
     allocated: Bytes,
     freed: Bytes,
+    /// The latest step in which it released a block, and how many steps before that it last had.
+    freed_in: Option<(u32, u32)>,
     peak: Bytes,
     /// Bytes and blocks, now and as last written.
     live: Live,
@@ -43,8 +45,13 @@ impl SiteTotals {
         totals.peak = totals.peak.max(total);
     }
 
-    pub fn freed(&mut self, site: Site, size: Bytes) {
-        self.changing(site).freed += size;
+    /// Returns how many steps before `step` the site last released anything.
+    pub fn freed(&mut self, site: Site, size: Bytes, step: u32) -> u32 {
+        let totals = self.changing(site);
+        totals.freed += size;
+        let quiet = totals.freed_in.map_or(u32::MAX, |(last, quiet)| if last == step { quiet } else { step - last });
+        totals.freed_in = Some((step, quiet));
+        quiet
     }
 
     /// The blocks that were made at `site` gained or lost one: `blocks` is 1 or -1.

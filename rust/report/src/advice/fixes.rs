@@ -39,12 +39,13 @@ pub fn for_the_step(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -
     }
 }
 
-/// A plain loop does not say when it evaluates, so that is in the forward phase too. If it may be, this is the
-/// highest peak of backward.
+/// A plain loop's evaluation is in the forward phase unless it was told apart. If this may be evaluation with
+/// gradients on, the result is the highest peak of backward.
 pub fn may_be_evaluation(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -> Option<Bytes> {
     let backward = evidence.highest(|peak| peak.phase == Phase::Backward)?.bytes;
     let in_a_loop = evidence.stage.trains() && evidence.stage.framework == Framework::Script;
-    (in_a_loop && phase == Phase::Forward && bytes > FORWARD_WITHOUT_BACKWARD.of(backward))
+    let has_gradients_on = phase == Phase::Forward || evidence.unused_graphs.any_in(phase);
+    (in_a_loop && has_gradients_on && bytes > FORWARD_WITHOUT_BACKWARD.of(backward))
         .then_some(backward)
 }
 

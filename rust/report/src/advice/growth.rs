@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use memprof_format::tables::{GrowthRow, OutsideLineRow};
-use memprof_format::{Bytes, Device, Status};
+use memprof_format::tables::{ClearedBy, GrowthRow, OutsideLineRow};
+use memprof_format::{Bytes, Device, Framework, StageKind, Status};
 
 use super::{by_size, finding_at, variable_subject};
 use crate::evidence::{DeviceEvidence, ENDLESS, GrowthGroup, Outlook};
@@ -14,6 +14,9 @@ use crate::words;
 /// the growth has risen that many times, and has taken that share of the room that it had. The longer it
 /// has gone on, the less likely it is to have a bound.
 const URGENT: [(i64, Ratio); 3] = [(0, Ratio::new(1, 5)), (16, Ratio::new(1, 50)), (256, Ratio::new(0, 1))];
+
+/// Growth that ends with its loop is worth reading of from this size.
+const NOTABLE: Bytes = Bytes(1 << 20);
 
 /// "train.py:41", and how many other lines there are.
 pub fn lines(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
@@ -43,8 +46,32 @@ pub fn rate(group: &GrowthGroup<'_>, growth: &GrowthRow) -> String {
     format!("{} a {}", rounded_bytes(group.bytes_per_step), unit(growth))
 }
 
-/// A finding on a group, whose message begins with `opening` and goes on to say where the growth leads.
+/// A finding on a group, whose message begins with `opening` and goes on to say where the growth leads. `None`
+/// if it has a bound and is too small to matter.
 pub fn finding(
+    code: FindingCode,
+    evidence: &DeviceEvidence<'_>,
+    group: &GrowthGroup<'_>,
+    opening: &str,
+    fix: String,
+) -> Option<Finding> {
+    let finding = describe(code, evidence, group, opening, fix);
+    let stage = evidence.stage;
+    // To gather one pass's results is common and meant.
+    let gathers = group.cleared_by() == Some(ClearedBy::Epoch)
+        || stage.is(StageKind::Predict)
+        || group.growth.is_some_and(|growth| is_one_evaluation_of_a_script(evidence, growth));
+    let ends_with_its_loop = group.is_cleared() || stage.is(StageKind::Validate) || stage.is(StageKind::Test);
+    let is_minor = gathers || (ends_with_its_loop && group.bytes < NOTABLE);
+    (finding.severity > Severity::Info || !is_minor).then_some(finding)
+}
+
+/// Nothing says how many batches that has, or whether another will follow.
+fn is_one_evaluation_of_a_script(evidence: &DeviceEvidence<'_>, growth: &GrowthRow) -> bool {
+    evidence.stage.framework == Framework::Script && growth.in_validation && !growth.outlived_an_epoch
+}
+
+fn describe(
     code: FindingCode,
     evidence: &DeviceEvidence<'_>,
     group: &GrowthGroup<'_>,
@@ -68,16 +95,22 @@ pub fn finding(
         ("since_step", group.since.0),
     ]);
     let held = format!("{} in {}", group.bytes, words::count(group.blocks.max(1), "tensor"));
-    if group.is_cleared() {
-        finding.message = format!("{opening} It reaches {held} before the epoch's end clears it.");
+    let stage = words::stage_call(evidence.stage.kind);
+    if let Some(cleared_by) = group.cleared_by() {
+        let until = match cleared_by {
+            ClearedBy::Epoch => "before the epoch's end clears it",
+            ClearedBy::Return => "before the function with the loop returns",
+            ClearedBy::End => "and is only released after the last step",
+        };
+        finding.message = format!("{opening} In {stage} it reaches {held} {until}.");
         return finding;
     }
-    finding.message = format!("{opening} It has grown by {held} since step {}.", group.since);
+    finding.message = format!("{opening} It has grown by {held} since step {} of {stage}.", group.since);
     // A dataset's cache stops growing once an epoch has touched all of it.
     if group.is_in_a_dataset() && !growth.outlived_an_epoch {
         finding.severity = Severity::Info;
     }
-    if evidence.stage.status != Status::Oom {
+    if evidence.stage.status != Status::Oom && !is_one_evaluation_of_a_script(evidence, growth) {
         add_outlook(evidence, growth, group.bytes, &mut finding);
     }
     finding

@@ -2,6 +2,7 @@
 //!
 //! Advice names things as the recorded framework does. Nothing here decides whether there is a finding.
 
+pub mod earlier_models;
 pub mod fixes;
 pub mod growth;
 pub mod planned;
@@ -21,7 +22,8 @@ pub fn by_size(bytes: Bytes) -> Severity {
 /// A finding on the evidence's device, with the stack of `site`, for a diagnosis to fill in.
 pub fn finding_at(code: FindingCode, evidence: &DeviceEvidence<'_>, site: Option<SiteId>) -> Finding {
     let stack = site.map(|site| evidence.sites.stack(site)).unwrap_or_default();
-    Finding { device: Some(evidence.device), stack, ..Finding::new(code) }
+    let (stage, segment) = (evidence.stage.kind, Some(evidence.stage.segment));
+    Finding { device: Some(evidence.device), stage, segment, stack, ..Finding::new(code) }
 }
 
 /// Leaves the fix to the planner, which knows only the training device.

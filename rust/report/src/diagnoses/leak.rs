@@ -1,9 +1,9 @@
 //! A variable keeps tensors from step after step.
 
-use memprof_format::Device;
-use memprof_format::tables::{HolderKind, RootKind};
+use memprof_format::tables::{ClearedBy, Feature, HolderKind, HolderRow, RootKind};
+use memprof_format::{Device, Framework};
 
-use crate::advice::growth;
+use crate::advice::{earlier_models, growth};
 use crate::evidence::{DeviceEvidence, GrowthGroup, Retention};
 use crate::model::{Finding, FindingCode};
 
@@ -18,9 +18,32 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             Some(holder) => format!("{} gains {rate} from {lines}.", holder.path),
             None => format!("Something keeps {rate} from {lines}, and no variable was found that does."),
         };
-        Some(growth::finding(FindingCode::Leak, evidence, group, &opening, fix(evidence, group)))
+        growth::finding(FindingCode::Leak, evidence, group, &opening, fix(evidence, group))
     });
-    findings.collect()
+    let earlier = earlier_models::finding(
+        FindingCode::Leak,
+        evidence,
+        false,
+        "Something still refers to them, and no variable was found that does.",
+        "Look for what outlives a trial: an atexit function, a thread, a logger, or a caught exception.",
+    );
+    findings.chain(earlier).collect()
+}
+
+/// The job cannot clear what a library's feature keeps. It has to use that feature differently.
+fn fix_for_a_feature(holder: &HolderRow) -> Option<&'static str> {
+    Some(match holder.feature? {
+        Feature::Log => "self.log keeps a value for each name, and gets new names. Use a fixed set of them.",
+        Feature::Hooks => "A new hook is registered again and again. Register it once, or call remove() on its handle.",
+        Feature::Cache => {
+            "Give the cache a maxsize, or call its cache_clear(). A tensor as an argument is a new key every time."
+        }
+        Feature::Cycle => {
+            "itertools.cycle keeps every item of its first pass. Use a generator with `while True: yield from loader`."
+        }
+        Feature::Tee => "itertools.tee keeps each item until all of its copies have had it. Advance them together.",
+        Feature::Hyperparameters => return None,
+    })
 }
 
 fn fix(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
@@ -28,19 +51,24 @@ fn fix(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
         return "Follow what becomes of that line's result. A hook, another thread or a C++ extension may keep it."
             .to_owned();
     };
+    if let Some(fix) = fix_for_a_feature(holder) {
+        return fix.to_owned();
+    }
     // If a hook's closure keeps the tensors, its variable is what can be cleared, and not the table of hooks.
     let root = holder.closure_variable.as_ref().unwrap_or(&holder.root);
-    let clear =
-        if group.is_cleared() { String::new() } else { format!(" Clear {root} once it has been used.") };
+    let (each_epoch, has_self_log) =
+        (group.cleared_by() == Some(ClearedBy::Epoch), evidence.stage.framework == Framework::Lightning);
+    let clear = if each_epoch { String::new() } else { format!(" Clear {root} once it has been used.") };
     match holder.kind {
-        HolderKind::Metric if group.is_cleared() => {
+        HolderKind::Metric if each_epoch => {
             format!(
                 "{root} keeps every prediction. A curve such as AUROC needs constant memory with thresholds=200."
             )
         }
         HolderKind::Metric => format!(
-            "Call {root}.reset() when each epoch ends, or give the metric itself to self.log, which resets it. \
-             A curve such as AUROC needs constant memory with thresholds=200."
+            "Call {root}.reset() when each epoch ends{}. A curve such as AUROC needs constant memory with \
+             thresholds=200.",
+            if has_self_log { ", or give the metric itself to self.log, which resets it" } else { "" }
         ),
         HolderKind::Dataset if group.is_in_a_dataset() => {
             format!("Give {root} a bound, unless all of the dataset is meant to fit.")
@@ -53,7 +81,8 @@ fn fix(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
             "If {root} is appended to, reduce or reset it. If it only follows longer inputs, it stops when they do."
         ),
         _ if group.bytes.0 <= group.blocks.saturating_mul(SCALAR_BYTES) => {
-            format!("Keep a running sum of detach()ed values, or use self.log(..., on_epoch=True).{clear}")
+            let or_log = if has_self_log { ", or use self.log(..., on_epoch=True)" } else { "" };
+            format!("Keep a running sum of detach()ed values{or_log}.{clear}")
         }
         _ if evidence.device == Device::Cpu => {
             format!("Keep less: reduce it in the step and detach() it, or use a deque with a maxlen.{clear}")

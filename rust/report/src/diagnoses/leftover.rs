@@ -1,9 +1,9 @@
 //! Memory from before the first batch that the model and its optimizers have no use for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use memprof_format::tables::{HolderKind, HolderRow};
-use memprof_format::{Bytes, Device, Framework, Phase};
+use memprof_format::tables::{Feature, HolderKind, HolderRow, RootKind};
+use memprof_format::{Bytes, Device, Framework, Phase, SiteId};
 
 use crate::advice::{by_size, finding_at, variable_subject};
 use crate::evidence::DeviceEvidence;
@@ -26,20 +26,63 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     };
     let rows: Vec<_> = evidence.holders.iter().filter(is_left).collect();
     // Memory from set-up is judged by the earliest walk that saw any, so that no walk's rows count twice.
-    let first_walk = rows.iter().map(|row| row.walk).min().filter(|_| evidence.trains_here);
-    let mut roots = BTreeMap::<&str, Vec<&HolderRow>>::new();
+    let first_walk = rows.iter().map(|row| row.walk).min();
+    let (mut roots, mut saved) = (BTreeMap::<&str, Vec<&HolderRow>>::new(), BTreeMap::<_, Vec<&HolderRow>>::new());
     for row in rows.into_iter().filter(|row| Some(row.walk) == first_walk) {
-        roots.entry(&row.root).or_default().push(row);
+        if row.feature == Some(Feature::Hyperparameters) {
+            // These do not move with the model, so a job on a GPU has them on the CPU.
+            saved.entry(is_the_datamodules(evidence, row)).or_default().push(row);
+        } else if evidence.trains_here {
+            roots.entry(&row.root).or_default().push(row);
+        }
     }
-    roots.into_iter().filter_map(|(root, rows)| finding(evidence, root, &rows)).collect()
+    let of_roots = roots.into_iter().filter_map(|(root, rows)| finding(evidence, root, &rows));
+    of_roots.chain(saved.into_iter().filter_map(|(of_data, rows)| hyperparameters(evidence, of_data, &rows))).collect()
+}
+
+/// A logger has copies of both the model's hyperparameters and the datamodule's, so this goes by the name.
+fn is_the_datamodules(evidence: &DeviceEvidence<'_>, saved: &HolderRow) -> bool {
+    let is_alike = |row: &&HolderRow| row.root_kind == Some(RootKind::DataModule) && row.argument == saved.argument;
+    saved.root_kind != Some(RootKind::Model) && evidence.holders.iter().any(is_alike)
+}
+
+/// Lightning keeps the arguments of `__init__` in private attributes, which the job must not delete.
+fn hyperparameters(evidence: &DeviceEvidence<'_>, of_data: bool, rows: &[&HolderRow]) -> Option<Finding> {
+    let bytes = Some(rows.iter().map(|row| row.bytes).sum()).filter(|bytes| *bytes >= MIN_BYTES)?;
+    let largest = rows.iter().max_by_key(|row| (row.root_kind != Some(RootKind::Trainer), row.bytes))?;
+    let names: BTreeSet<_> = rows.iter().filter_map(|row| row.argument.as_deref()).collect();
+    let (owner, arguments) =
+        (if of_data { "datamodule" } else { "model" }, if names.len() == 1 { "argument" } else { "arguments" });
+    Some(Finding {
+        severity: by_size(bytes),
+        bytes: Some(bytes),
+        holder: Some(largest.path.clone()),
+        message: format!(
+            "The {owner}'s save_hyperparameters() stores and deep-copies the {arguments} {}. That keeps {bytes} on {}, \
+             which the model and its optimizers do not own.",
+            words::list(&names),
+            evidence.device
+        ),
+        fix: format!(
+            "Call save_hyperparameters(ignore=[{}]), adding any names that it ignores already. hparams and the \
+             checkpoints then lack the {arguments}, so load_from_checkpoint must be given {}.",
+            words::list(names.iter().map(|name| format!("{name:?}"))),
+            if names.len() == 1 { "it" } else { "them" },
+        ),
+        subject: variable_subject(evidence, &format!("{owner}.hparams")),
+        ..finding_at(FindingCode::Leftover, evidence, made_in_the_recording(evidence, largest))
+    })
+}
+
+fn made_in_the_recording(evidence: &DeviceEvidence<'_>, row: &HolderRow) -> Option<SiteId> {
+    row.site.filter(|site| evidence.place(*site).known_label() != Some(Label::BeforeRecording))
 }
 
 fn finding(evidence: &DeviceEvidence<'_>, root: &str, rows: &[&HolderRow]) -> Option<Finding> {
     let bytes = Some(rows.iter().map(|row| row.bytes).sum()).filter(|bytes| *bytes >= MIN_BYTES)?;
     let largest = rows.iter().max_by_key(|row| row.bytes)?;
     let tensors = words::count(rows.iter().fold(0, |sum: i64, row| sum.saturating_add(row.blocks)), "tensor");
-    let made_here =
-        largest.site.filter(|site| evidence.place(*site).known_label() != Some(Label::BeforeRecording));
+    let made_here = made_in_the_recording(evidence, largest);
     let (origin, hint) = match made_here {
         Some(site) => (format!("made in set-up by {}", evidence.spell(site)), ""),
         None => (

@@ -22,6 +22,7 @@ mod reference_cycle;
 mod retained_graph;
 mod shared_memory;
 mod stray_device;
+mod unused_graph;
 mod worker_growth;
 
 use memprof_format::StageKind;
@@ -75,6 +76,7 @@ fn diagnosis(code: FindingCode) -> Diagnosis {
         C::RetainedGraph => diagnosis!("retained-graph", Some(retained_graph::check), None),
         C::SharedMemory => diagnosis!("shared-memory", Some(shared_memory::check), None),
         C::StrayDevice => diagnosis!("stray-device", None, Some(stray_device::check_run)),
+        C::UnusedGraph => diagnosis!("unused-graph", Some(unused_graph::check), None),
         C::WorkerGrowth => diagnosis!("worker-growth", Some(worker_growth::check), None),
     }
 }

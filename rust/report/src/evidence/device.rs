@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use memprof_format::tables::{
-    BlockGroup, CapacityRow, HolderKind, HolderRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
+    BlockGroup, CapacityRow, EarlierModelsRow, HolderKind, HolderRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
 };
 use memprof_format::{Bytes, Category, Device, Phase, SiteId, Status};
 use rustc_hash::FxHashSet;
@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use super::blocks::line_sums;
 use super::host::HostTrends;
 use super::samples::GpuTrend;
-use super::{GrowthGroup, OutsideGrowth, SampleTrends, growth_groups};
+use super::{GrowthGroup, OutsideGrowth, SampleTrends, UnusedGraphs, growth_groups};
 use crate::model::{HeldLine, LineBytes, Place, StageReport};
 use crate::read::{SegmentFacts, SiteIndex, own_lines};
 use crate::words;
@@ -31,6 +31,8 @@ pub struct DeviceEvidence<'a> {
     pub growth: Vec<GrowthGroup<'a>>,
     /// What every walk over Python's objects found.
     pub holders: Vec<&'a HolderRow>,
+    pub unused_graphs: UnusedGraphs,
+    pub earlier_models: Vec<&'a EarlierModelsRow>,
     pub shortages: Vec<&'a ShortageRow>,
     /// The moments of a steady step that are the peak at some batch size. Only recordings without traces have them.
     pub scaling: Vec<&'a ScalingRow>,
@@ -72,6 +74,8 @@ impl<'a> DeviceEvidence<'a> {
             made_once: made_once(facts, &peaks),
             peaks,
             holders,
+            unused_graphs: UnusedGraphs::new(facts),
+            earlier_models: on(device, &facts.earlier_models, |row| row.device),
             shortages: on(device, &facts.shortages, |row| row.device),
             scaling: on(device, &facts.scaling, |row| row.device),
             limit: capacity.map(|row| limit(row, &trends.host, facts.stage.local_ranks)),

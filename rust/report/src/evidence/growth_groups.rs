@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{
-    BlockGroup, CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow, RootKind,
+    BlockGroup, ClearedBy, CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow, RootKind,
 };
 use memprof_format::{Bytes, SiteId, Step};
 use rustc_hash::FxHashSet;
@@ -57,9 +57,14 @@ pub struct GrowthGroup<'a> {
 }
 
 impl GrowthGroup<'_> {
-    /// Whether the end of each epoch releases it.
+    /// Whether it is released once its loop has run.
     pub fn is_cleared(&self) -> bool {
-        self.growth.is_some_and(|growth| growth.state == GrowthState::Cleared)
+        self.cleared_by().is_some()
+    }
+
+    pub fn cleared_by(&self) -> Option<ClearedBy> {
+        let cleared = self.growth.filter(|growth| growth.state == GrowthState::Cleared)?;
+        Some(cleared.cleared_by.unwrap_or(ClearedBy::Epoch))
     }
 
     /// A walk reaches the datasets through the loaders first, so what it finds under the datamodule is the

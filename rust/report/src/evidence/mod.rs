@@ -16,6 +16,7 @@ mod samples;
 mod shortage;
 mod spike;
 mod trend;
+mod unused_graphs;
 
 pub use blocks::{MODEL_STATE, OF_THE_STEP, bytes_in};
 pub use device::{DeviceEvidence, is_the_jobs_doing};
@@ -26,3 +27,4 @@ pub use samples::SampleTrends;
 pub use shortage::stranded_bytes;
 pub use spike::Spike;
 pub use trend::FloorRise;
+pub use unused_graphs::UnusedGraphs;

@@ -1,6 +1,7 @@
 //! Where two findings have one cause, one keeps its severity and its fix, and the other becomes its symptom.
 
-use memprof_format::Device;
+use memprof_format::tables::BlockGroup;
+use memprof_format::{Bytes, Device};
 
 use crate::evidence::{DeviceEvidence, Spike};
 use crate::model::{Finding, FindingCode, FindingKind, Ratio, Severity};
@@ -8,6 +9,8 @@ use crate::words;
 
 /// A finding on one rank is blamed for a kill from this share of what the whole node had in use.
 const EXPLAINS_A_KILL: Ratio = Ratio::new(1, 20);
+/// Unused graphs are the cause of a spike if their tensors are this much of its excess.
+const EXPLAINS_A_SPIKE: Ratio = Ratio::new(1, 2);
 
 /// A list that is filled through an epoch and then worked on all at once shows as a leak and as a spike.
 /// The list is meant to grow, so the spike is the cause.
@@ -16,6 +19,29 @@ pub fn blame_spike_for_gathering(findings: &mut [Finding], evidence: &DeviceEvid
     let path = gathered.path();
     for leak in findings.iter_mut().filter(|leak| leak.code == FindingCode::Leak && leak.holder == path) {
         make_symptom(leak, FindingCode::PhaseSpike);
+    }
+}
+
+/// Unused graphs that pile up are a `retained-graph`, which knows the variable. Otherwise they are the cause
+/// of a spike in their phase, for which a smaller batch would be the wrong advice.
+pub fn relate_unused_graph(findings: &mut [Finding], evidence: &DeviceEvidence<'_>) {
+    let Some(at) = findings.iter().position(|finding| finding.code == FindingCode::UnusedGraph) else { return };
+    let unused = findings[at].clone();
+    let piles_up = |other: &Finding| {
+        other.code == FindingCode::RetainedGraph && same_holder(other, &unused) && other.severity >= unused.severity
+    };
+    let cause = if findings.iter().any(piles_up) { FindingCode::RetainedGraph } else { unused.code };
+    if cause != unused.code {
+        make_symptom(&mut findings[at], cause);
+    }
+    let explains = Spike::find(evidence).is_some_and(|spike| {
+        let of_graphs = spike.peak.blocks.iter().filter(|group| evidence.unused_graphs.call_of(group.site).is_some());
+        of_graphs.map(BlockGroup::bytes).sum::<Bytes>() >= EXPLAINS_A_SPIKE.of(spike.excess)
+    });
+    let is_no_worse = |spike: &&mut Finding| spike.code == FindingCode::PhaseSpike && spike.severity <= unused.severity;
+    for spike in findings.iter_mut().filter(is_no_worse).filter(|spike| explains && spike.holder.is_none()) {
+        spike.holder.clone_from(&unused.holder);
+        make_symptom(spike, cause);
     }
 }
 

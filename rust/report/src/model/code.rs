@@ -38,6 +38,7 @@ pub enum FindingCode {
     RetainedGraph,
     SharedMemory,
     StrayDevice,
+    UnusedGraph,
     WorkerGrowth,
 }
 

@@ -15,12 +15,24 @@ pub struct DeviceReport {
     pub reason: Option<String>,
     pub uuid: Option<String>,
     pub peak: Option<PeakReport>,
+    /// Over all stages.
     pub phases: BTreeMap<Phase, PhaseSummary>,
+    /// For each kind of stage, in the order in which they first ran.
+    pub phases_by_stage: Vec<StagePhases>,
     pub allocator: Option<AllocatorSummary>,
     pub lines: Option<Vec<LineTotals>>,
     #[serde(flatten)]
     pub movement: Movement,
     pub ledger: Option<GpuLedger>,
+}
+
+/// The phases of all of a rank's stages of one kind.
+#[derive(Debug, Serialize)]
+pub struct StagePhases {
+    pub stage: Option<StageKind>,
+    /// How many such stages measured the device.
+    pub stages: usize,
+    pub phases: BTreeMap<Phase, PhaseSummary>,
 }
 
 #[derive(Debug, Serialize)]
@@ -98,8 +110,9 @@ pub struct PhaseSummary {
     /// The highest in any step. `None` where torch's counters only bound it.
     pub peak_bytes: Option<Bytes>,
     pub at_least_bytes: Bytes,
-    /// The step of that peak.
+    /// The step of that peak, and the number of its stage, from 0.
     pub step: Step,
+    pub segment: i32,
     /// Summed over all steps.
     pub net_bytes: Bytes,
     /// How many steps had this phase.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Category, Device, Rank};
+use memprof_format::{Bytes, Category, Device, Rank, StageKind};
 use serde::Serialize;
 use strum::Display;
 
@@ -46,6 +46,9 @@ pub struct Finding {
     pub severity: Severity,
     pub ranks: Vec<Rank>,
     pub device: Option<Device>,
+    /// The stage whose figures these are, and its number from 0. `None` for a finding on the whole run.
+    pub stage: Option<StageKind>,
+    pub segment: Option<i32>,
     /// Each diagnosis's page says what this counts.
     pub bytes: Option<Bytes>,
     pub holder: Option<String>,
@@ -100,6 +103,8 @@ impl Finding {
             severity: Severity::Info,
             ranks: Vec::new(),
             device: None,
+            stage: None,
+            segment: None,
             bytes: None,
             holder: None,
             message: String::new(),

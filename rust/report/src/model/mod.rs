@@ -19,6 +19,7 @@ use std::path::PathBuf;
 
 pub use code::{FindingCode, FindingKind};
 pub use device::{
+    StagePhases,
     AllocatorSummary, BlockOrigin, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents,
     PeakReport, PhaseSummary,
 };

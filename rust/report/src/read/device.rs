@@ -1,15 +1,15 @@
 //! Folds one device's rows, from all of a rank's segments, into its report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow};
-use memprof_format::{Bytes, Device, Micros, Phase, PhaseTotal, Source, Step};
+use memprof_format::{Bytes, Device, Micros, Phase, PhaseTotal, Source, StageKind, Step};
 
 use super::SiteIndex;
 use super::lines::LineFold;
 use super::movement::{MovementFold, UnmeasuredReasons};
 use super::peak_contents::peak_contents;
-use crate::model::{AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary, StageReport};
+use crate::model::{AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary, StagePhases, StageReport};
 
 /// The bounds of the highest of many peaks. They are equal unless torch's counters were the only source.
 #[derive(Clone, Copy)]
@@ -37,10 +37,44 @@ impl PeakBounds {
     }
 }
 
+#[derive(Clone, Copy)]
 struct PhaseFold {
     high: PeakBounds,
     net: Bytes,
     count: i64,
+}
+
+#[derive(Default)]
+struct Phases(BTreeMap<Phase, PhaseFold>);
+
+impl Phases {
+    fn add(&mut self, more: PhaseFold) {
+        let join = |phase: &mut PhaseFold| {
+            phase.high.raise(more.high);
+            phase.net += more.net;
+            phase.count = phase.count.saturating_add(more.count);
+        };
+        self.0.entry(more.high.phase).and_modify(join).or_insert(more);
+    }
+
+    fn summaries(&self) -> BTreeMap<Phase, PhaseSummary> {
+        let summary = |&PhaseFold { high, net, count }| PhaseSummary {
+            peak_bytes: high.exact(),
+            at_least_bytes: high.least,
+            step: high.step,
+            segment: high.segment,
+            net_bytes: net,
+            count,
+        };
+        self.0.iter().map(|(phase, fold)| (*phase, summary(fold))).collect()
+    }
+}
+
+/// The phases of all stages of one kind.
+struct KindFold {
+    kind: Option<StageKind>,
+    segments: BTreeSet<i32>,
+    phases: Phases,
 }
 
 /// The highest peak whose blocks are known.
@@ -52,7 +86,8 @@ struct PeakWithBlocks {
 #[derive(Default)]
 pub struct DeviceFold {
     row: Option<DeviceRow>,
-    phases: BTreeMap<Phase, PhaseFold>,
+    phases: Phases,
+    kinds: Vec<KindFold>,
     listed: Option<PeakWithBlocks>,
     allocator: Option<AllocatorSummary>,
     /// Retries and OOMs of the processes before the current one. torch counts them for each process.
@@ -67,7 +102,7 @@ impl DeviceFold {
     }
 
     pub fn highest(&self) -> Bytes {
-        self.phases.values().map(|phase| phase.high.least).max().unwrap_or_default()
+        self.phases.0.values().map(|phase| phase.high.least).max().unwrap_or_default()
     }
 
     /// Takes a segment's last row on the device. If any segment was measured without the tap, that is the
@@ -79,26 +114,25 @@ impl DeviceFold {
         }
     }
 
-    pub fn add_phase(&mut self, segment: i32, total: PhaseTotal) {
+    pub fn add_phase(&mut self, stage: &StageReport, total: PhaseTotal) {
         let PhaseTotal { least, most, time, step, phase, net, count, .. } = total;
-        let phase = self.raise(PeakBounds { least, most, segment, time, step, phase });
-        phase.net += net;
-        phase.count = phase.count.saturating_add(count);
+        let high = PeakBounds { least, most, segment: stage.segment, time, step, phase };
+        self.add(stage, PhaseFold { high, net, count });
     }
 
     /// Takes a segment's peaks. They raise the phases too, since a job that was killed can have written a
     /// peak and not the `phases` rows of its step.
-    pub fn add_peaks(&mut self, segment: i32, peaks: &[PeakRow], sites: &SiteIndex) {
+    pub fn add_peaks(&mut self, stage: &StageReport, peaks: &[PeakRow], sites: &SiteIndex) {
         let high = |peak: &PeakRow| PeakBounds {
             least: peak.bytes,
             most: Some(peak.bytes),
-            segment,
+            segment: stage.segment,
             time: Micros(i64::MAX),
             step: peak.step,
             phase: peak.phase,
         };
         for peak in peaks {
-            self.raise(high(peak));
+            self.add(stage, PhaseFold { high: high(peak), net: Bytes::ZERO, count: 0 });
         }
         if let Some(peak) = peaks.iter().max_by_key(|peak| (peak.bytes, std::cmp::Reverse(peak.event)))
             && self.listed.as_ref().is_none_or(|listed| peak.bytes > listed.high.least)
@@ -120,14 +154,18 @@ impl DeviceFold {
         summary.ooms = summary.ooms.max(self.earlier_failures.1.saturating_add(row.ooms));
     }
 
-    fn raise(&mut self, high: PeakBounds) -> &mut PhaseFold {
-        let phase = self.phases.entry(high.phase).or_insert(PhaseFold { high, net: Bytes::ZERO, count: 0 });
-        phase.high.raise(high);
-        phase
+    fn add(&mut self, stage: &StageReport, phase: PhaseFold) {
+        self.phases.add(phase);
+        let at = self.kinds.iter().position(|fold| fold.kind == stage.kind).unwrap_or_else(|| {
+            self.kinds.push(KindFold { kind: stage.kind, segments: BTreeSet::new(), phases: Phases::default() });
+            self.kinds.len() - 1
+        });
+        self.kinds[at].segments.insert(stage.segment);
+        self.kinds[at].phases.add(phase);
     }
 
     pub fn finish(self, device: Device, stages: &[StageReport], reasons: &UnmeasuredReasons) -> DeviceReport {
-        let highest = self.phases.values().map(|phase| phase.high).reduce(|mut a, b| {
+        let highest = self.phases.0.values().map(|phase| phase.high).reduce(|mut a, b| {
             a.raise(b);
             a
         });
@@ -148,19 +186,12 @@ impl DeviceFold {
                 stage_repeats: stages.iter().filter(|other| other.kind == stage).count() > 1,
             }
         });
-        let steps = |phase| self.phases.get(&phase).map_or(0, |phase| phase.count);
+        let steps = |phase| self.phases.0.get(&phase).map_or(0, |phase| phase.count);
         let movement = self.movement.finish(device, reasons, steps);
-        let phases = self.phases.into_iter().map(|(phase, PhaseFold { high, net, count })| {
-            (
-                phase,
-                PhaseSummary {
-                    peak_bytes: high.exact(),
-                    at_least_bytes: high.least,
-                    step: high.step,
-                    net_bytes: net,
-                    count,
-                },
-            )
+        let by_stage = self.kinds.iter().map(|fold| StagePhases {
+            stage: fold.kind,
+            stages: fold.segments.len(),
+            phases: fold.phases.summaries(),
         });
         let (reason, uuid) = self.row.map(|row| (row.reason, row.uuid)).unwrap_or_default();
         DeviceReport {
@@ -169,7 +200,8 @@ impl DeviceFold {
             reason,
             uuid,
             peak,
-            phases: phases.collect(),
+            phases: self.phases.summaries(),
+            phases_by_stage: by_stage.collect(),
             allocator: self.allocator,
             lines: (source == Source::Tap).then(|| self.lines.finish()),
             movement,

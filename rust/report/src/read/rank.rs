@@ -130,11 +130,11 @@ impl RankFold {
             self.device(row.device).describe(row);
         }
         for total in segment.phase_totals() {
-            self.device(total.device).add_phase(segment.number, total);
+            self.device(total.device).add_phase(&facts.stage, total);
         }
         facts.peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
         for peaks in facts.peaks.chunk_by(|a, b| a.device == b.device) {
-            self.device(peaks[0].device).add_peaks(segment.number, peaks, &facts.sites);
+            self.device(peaks[0].device).add_peaks(&facts.stage, peaks, &facts.sites);
         }
         for row in segment.last_of_each(|row: &SiteTotalRow| (row.device, row.site)) {
             self.device(row.device).lines.add(&row, &facts.sites);

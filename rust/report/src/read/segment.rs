@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use memprof_format::tables::{
-    CapacityRow, CollectedRow, FootprintRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow,
-    OutsideHolderRow, OutsideLineRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
+    CapacityRow, CollectedRow, EarlierModelsRow, FootprintRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow,
+    OutsideHolderRow, OutsideLineRow, PeakRow, ScalingRow, SettingsRow, ShortageRow, UnusedGraphRow,
 };
 use memprof_format::{Bytes, Device, SegmentReader, SiteId};
 use rustc_hash::FxHashMap;
@@ -20,6 +20,8 @@ pub struct SegmentFacts {
     pub growth: Vec<GrowthRow>,
     pub collected: Vec<CollectedRow>,
     pub holders: Vec<HolderRow>,
+    pub unused_graphs: Vec<UnusedGraphRow>,
+    pub earlier_models: Vec<EarlierModelsRow>,
     pub outside_holders: Vec<OutsideHolderRow>,
     pub outside_lines: Vec<OutsideLineRow>,
     pub shortages: Vec<ShortageRow>,
@@ -54,6 +56,8 @@ impl SegmentFacts {
             sites: SiteIndex::read(segment),
             growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
             holders: segment.rows().into_iter().map(migrate::holder).collect(),
+            unused_graphs: segment.last_of_each(|row: &UnusedGraphRow| row.site),
+            earlier_models: segment.rows(),
             outside_holders: segment.rows(),
             outside_lines: segment.rows(),
             settings: segment.last().unwrap_or_default(),

@@ -21,7 +21,7 @@ fn grew(blocks: i64, bytes: i64, recent: i64) -> Situation {
     let growth = GrowthRow {
         device: Device::Cpu,
         site: SiteId(0),
-        state: GrowthState::Growing,
+        state: GrowthState::Growing, cleared_by: None,
         first_step: Step(0),
         last_step: Step(19),
         in_validation: false,
@@ -54,7 +54,7 @@ impl Situation {
             bytes: Bytes(bytes),
             blocks,
             root_kind: (root == "batch").then_some(RootKind::Batch),
-            closure_variable: None,
+            closure_variable: None, feature: None, argument: None, graph_site: None,
         }));
         self
     }

@@ -54,7 +54,7 @@ mod tests {
             bytes: Bytes(8),
             blocks: 1,
             root_kind: None,
-            closure_variable: None,
+            closure_variable: None, feature: None, argument: None, graph_site: None,
         }
     }
 

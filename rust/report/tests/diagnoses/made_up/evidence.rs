@@ -95,7 +95,7 @@ impl MadeUp {
         self.rows.growth.push(GrowthRow {
             device: self.device(),
             site,
-            state: GrowthState::Growing,
+            state: GrowthState::Growing, cleared_by: None,
             first_step: Step(0),
             last_step: Step(steps - 1),
             in_validation: false,
@@ -143,7 +143,7 @@ impl MadeUp {
             bytes: Bytes(bytes),
             blocks,
             root_kind: None,
-            closure_variable: None,
+            closure_variable: None, feature: None, argument: None, graph_site: None,
         });
         self
     }

@@ -1,0 +1,71 @@
+//! Finds the calls of a model that record an autograd graph of which backward never runs a node.
+//!
+//! A call is the line that enters the outermost module. Its graph is used if any node from under it has run,
+//! so a branch of the model that the loss does not need is not reported.
+
+use memprof_format::tables::UnusedGraphRow;
+use memprof_format::{Phase, SiteId};
+use memprof_tap::{NodeId, autograd_obstacle};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Caller, Sites, slot};
+
+#[derive(Default)]
+pub struct Graphs {
+    /// By stack: whether it has made a node with gradients on, in training and in evaluation.
+    makes_nodes: Vec<[bool; 2]>,
+    /// How many of those are true.
+    makers: usize,
+    /// The numbers of makers, of stacks whose nodes ran and of sites, when the rows were last listed.
+    listed_at: [usize; 3],
+    /// Whether each site that has a row is used.
+    written: FxHashMap<SiteId, bool>,
+}
+
+/// The same lines can train in one phase and evaluate in another. The other phases are not told apart, since
+/// a plain loop's first node is made before the allocation that opens `forward`.
+fn evaluates(phase: Phase) -> bool {
+    matches!(phase, Phase::Validation | Phase::Test | Phase::Predict)
+}
+
+impl Graphs {
+    #[inline]
+    pub fn made(&mut self, stack: Option<NodeId>, phase: Phase) {
+        if let Some(stack) = stack {
+            let makes_nodes = &mut slot(&mut self.makes_nodes, stack.0)[usize::from(evaluates(phase))];
+            self.makers += usize::from(!std::mem::replace(makes_nodes, true));
+        }
+    }
+
+    fn makes_nodes(&self, stack: NodeId, phase: Phase) -> bool {
+        self.makes_nodes.get(stack.0 as usize).is_some_and(|flags| flags[usize::from(evaluates(phase))])
+    }
+}
+
+impl Sites {
+    /// Adds the rows that have changed. In a steady job nothing has, and this returns at once.
+    pub(super) fn list_unused_graphs(&mut self, rows: &mut Vec<UnusedGraphRow>) {
+        let counts = [self.graphs.makers, self.nodes.ran.len(), self.all.len()];
+        if std::mem::replace(&mut self.graphs.listed_at, counts) == counts || autograd_obstacle().is_some() {
+            return;
+        }
+        // This books the stacks that have only made nodes so far.
+        self.booking(None);
+        let call_of = |stack: NodeId, phase| Some((self.bookings[stack.0 as usize].model_call?, evaluates(phase)));
+        let used: FxHashSet<_> = self.nodes.ran.iter().filter_map(|(stack, phase)| call_of(*stack, *phase)).collect();
+        let mut changed = Vec::new();
+        for (site, caller) in self.all.iter().filter(|(_, caller)| caller.origin.is_none()) {
+            let stack = caller.stack.filter(|stack| self.graphs.makes_nodes(*stack, site.phase));
+            let Some(call) = stack.and_then(|stack| call_of(stack, site.phase)) else { continue };
+            let used = used.contains(&call);
+            if self.graphs.written.get(&site.id).copied().unwrap_or(true) != used {
+                self.graphs.written.insert(site.id, used);
+                changed.push((*site, call.0, used));
+            }
+        }
+        for (site, call, used) in changed {
+            let call = self.of(Caller { stack: Some(call), origin: None }, site.phase).id;
+            rows.push(UnusedGraphRow { site: site.id, call, used });
+        }
+    }
+}
