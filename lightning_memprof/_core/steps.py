@@ -112,6 +112,12 @@ class StepMachine:
         self.validating = True
         self.enter("validation")
 
+    def reach_validation(self) -> None:
+        """A plain loop's first batch of validation begins, where its next step was expected."""
+        self._recorder.leak_search.end_turn()
+        self.validating = True
+        self.reach_batch("validation")
+
     def end_validation(self) -> None:
         self.validating = False
         self._recorder.leak_search.end_epoch(validation=True)

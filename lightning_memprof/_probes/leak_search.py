@@ -99,6 +99,7 @@ class LeakSearch:
 
     def end_turn(self) -> None:
         """Looks at what a plain loop has kept since its optimizer's step, which is no batch of its own."""
+        self._growth.end_turn()
         self._walk_is_due |= self._growth.look(None)
 
     def expect_no_more(self) -> None:

@@ -36,6 +36,8 @@ class Fetches:
         self._evaluates: dict[Fetch, bool] = {}
         # Those since the job last trained, which are not known to evaluate.
         self._waiting: set[Fetch] = set()
+        # One of those, if it is the latest and its loader had no batch left.
+        self._exhausted: Fetch | None = None
         # Whether the job last trained in training mode. Otherwise a fetch's mode says nothing.
         self._trusts_the_mode = False
 
@@ -45,6 +47,9 @@ class Fetches:
 
     def begins_evaluation(self, fetch: Fetch, *, has_trained: bool, has_run_a_model: bool) -> bool:
         """`has_run_a_model` since the job last trained."""
+        if self._exhausted is not None:
+            self._waiting.discard(self._exhausted)
+            self._exhausted = None
         if self.trains(fetch):
             return False
         is_repeated = has_run_a_model and fetch in self._waiting
@@ -58,8 +63,10 @@ class Fetches:
         return False
 
     def exhausted(self, fetch: Fetch) -> None:
-        """The loader had no batch left, so no later backward is for this fetch."""
-        self._waiting.discard(fetch)
+        """The loader had no batch left. A backward can still be for all of its batches, if it comes next."""
+        self._exhausted = fetch
+        if fetch.in_evaluation_mode:
+            self._waiting.discard(fetch)
 
     def trained(self, mistaken: Fetch | None, *, in_evaluation_mode: bool) -> None:
         """The job trains. It does so on the batch of `mistaken`, if that was taken for evaluation."""

@@ -54,8 +54,7 @@ class Validation:
             fetch, has_trained=steps.finished > 0, has_run_a_model=phase == "forward" and steps.has_found_forward()
         ):
             self._pass = _Pass(fetch, weakref.ref(iterator))
-            steps.start_validation()
-            steps.reach_batch("validation")
+            steps.reach_validation()
 
     def fetch_end(self, batch: object) -> None:
         if self._pass is not None and self._pass.batch_bytes is None:

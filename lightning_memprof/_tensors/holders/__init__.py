@@ -29,8 +29,6 @@ _SHARE = 0.5
 _RUNNING_SHARE = 0.8
 # The walks from all roots together leave this much of the time to autograd's graphs and to garbage.
 _AFTER_THE_ROOTS_S = 0.12
-# The models of earlier stages are weighed once in a stage, for at most this long.
-_EARLIER_MODELS_S = 0.1
 # Garbage is only searched for once this much growth has no holder.
 _WORTH_A_SEARCH = 1 << 20
 # The largest tensors are traced back until one is in a cycle, which is taken to hold the rest.
@@ -66,7 +64,7 @@ class Search:
     def remember_model(self, optimizers: Sequence[Any]) -> None:
         """For later stages, which weigh it if it is still alive."""
         if isinstance(self._model, ModuleTree):
-            earlier_models.history.remember(self._model.root, optimizers)
+            earlier_models.history.remember(self._model.root, optimizers, self)
 
     def find_registries(self, block_bytes: Callable[[int], int | None]) -> bool:
         """Returns whether a library has any that another walk should look into."""
@@ -109,7 +107,7 @@ class Search:
         self.wants_registries = self._registries is None and graph is None and _is_unexplained(growth, walk)
         if self._awaits_earlier_models:
             self._awaits_earlier_models = False
-            for pile in earlier_models.history.piles(walk, self._foreign, Deadline(_EARLIER_MODELS_S)):
+            for pile in earlier_models.history.piles(walk, self._foreign):
                 growth.add_earlier_models(pile)
         return obstacle
 

@@ -19,15 +19,18 @@ import torch
 from lightning_memprof import _native
 from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._tensors import storages
+from lightning_memprof._tensors import heap, storages
 from lightning_memprof._tensors.holders.deadline import Deadline
 from lightning_memprof._tensors.holders.walk import Walk
 from lightning_memprof._tensors.module_tree import ModuleTree
 
 # One predecessor is usual, as when the best checkpoint is loaded for a test. Two are growth.
 _MIN_MODELS = 2
-# A Trainer with a model of a thousand modules is about half as many objects.
-_MAX_OBJECTS = 40_000
+# A Trainer is a few hundred objects, and each of its model's modules a dozen.
+_MAX_OBJECTS = 60_000
+# Of each of the collector's generations.
+_NEWEST_OBJECTS = 20_000
+_WEIGHING_S = 0.1
 
 # Files, lines and functions, outermost first.
 _Stack = tuple[tuple[str, int, str], ...]
@@ -47,6 +50,8 @@ class Pile(NamedTuple):
 class _Model:
     module: weakref.ref[torch.nn.Module]
     optimizers: list[weakref.ref[Any]] = field(default_factory=list)
+    # What recorded each of its stages. That refers to the model, and waits for the collector beside it.
+    recordings: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
 
 
 class History:
@@ -59,17 +64,18 @@ class History:
         # sweep's last trial, and that is the one whose report is read.
         self._largest: dict[_Stack, dict[tuple[str, bool], Pile]] = defaultdict(dict)
 
-    def remember(self, module: torch.nn.Module, optimizers: Sequence[Any]) -> None:
+    def remember(self, module: torch.nn.Module, optimizers: Sequence[Any], recording: object) -> None:
         self._models = [each for each in self._models if each.module() is not None]
         known = next((each for each in self._models if each.module() is module), None)
         if known is None:
             self._count += 1
             self._models.append(known := _Model(weakref.ref(module)))
+        known.recordings.add(recording)
         # A later stage of the same model may have none, while the earlier ones live on.
         with suppress(TypeError):
             known.optimizers = [weakref.ref(each) for each in optimizers] or known.optimizers
 
-    def piles(self, walk: Walk, foreign: tuple[str, ...], deadline: Deadline) -> list[Pile]:
+    def piles(self, walk: Walk, foreign: tuple[str, ...]) -> list[Pile]:
         """`walk` has been everywhere that it goes. Code in the `foreign` folders is not the job's."""
         lost = [each for each in self._models if each.module() is not None and not walk.has_reached(each.module())]
         if len(lost) < _MIN_MODELS and not self._largest:
@@ -77,8 +83,9 @@ class History:
         frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
         lines = ((code.co_filename, line, code.co_name) for code, line in reversed(frames))
         stack = tuple(line for line in lines if not line[0].startswith(foreign) and line[0].isprintable())
-        for (device, garbage), sizes in _weigh(lost, walk, deadline).items():
-            pile = Pile(device, garbage, len(sizes), sum(size for size, _ in sizes), max(sizes)[1], self._count, stack)
+        for (device, garbage), sizes in _weigh(lost, walk).items():
+            total, (_, name) = sum(size for size, _ in sizes), max(sizes)
+            pile = Pile(device, garbage, len(sizes), total, name, self._count, stack)
             if pile.models >= _MIN_MODELS and pile.size >= self._largest[stack].get((device, garbage), pile).size:
                 self._largest[stack][device, garbage] = pile
         return list(self._largest.get(stack, {}).values())
@@ -87,24 +94,31 @@ class History:
 history = History()
 
 
-def _weigh(lost: Sequence[_Model], walk: Walk, deadline: Deadline) -> dict[tuple[str, bool], list[tuple[int, str]]]:
+def _weigh(lost: Sequence[_Model], walk: Walk) -> dict[tuple[str, bool], list[tuple[int, str]]]:
     """The size and the class of each model, by the device and by whether the model is garbage."""
     found = defaultdict(list)
     # What an earlier model shares with the running one, or with another, is not its doing.
     counted = set(walk.storages)
-    garbage: set[int] = set()
-    # The newest come first: if one refers to an older one, that is only garbage together with it.
-    for model in reversed(lost if len(lost) >= _MIN_MODELS else ()):
-        if deadline.has_passed():
-            break
-        unreachable, is_sure = _native.garbage_behind(model.module, _MAX_OBJECTS)
-        garbage.update(unreachable)
+    garbage, is_sure = _garbage(lost) if len(lost) >= _MIN_MODELS else (set(), False)
+    deadline = Deadline(_WEIGHING_S)
+    for model in reversed(lost):
         is_garbage = id(model.module()) in garbage
-        if is_garbage or (is_sure and not walk.ran_out_of_time):
+        if (is_garbage or (is_sure and not walk.ran_out_of_time)) and not deadline.has_passed():
             name = type.__getattribute__(type(model.module()), "__name__")
             for device, size in _sizes(model, counted).items():
                 found[device, is_garbage].append((size, name))
     return found
+
+
+def _garbage(lost: Sequence[_Model]) -> tuple[set[int], bool]:
+    """The ids of objects that nothing can reach, and whether all that the models lead to was looked at."""
+    starts = [each for model in lost for each in (model.module, *map(weakref.ref, model.recordings))]
+    found, is_whole = _native.garbage_behind(starts, _MAX_OBJECTS, (), 0)
+    if not {id(model.module()) for model in lost}.issubset(found):
+        # What refers to them may be other garbage of their trials, such as a caught exception.
+        generations = heap.GENERATIONS if heap.is_small() else heap.young_generations()
+        found, is_whole = _native.garbage_behind(starts, _MAX_OBJECTS, generations, _NEWEST_OBJECTS)
+    return set(found), is_whole
 
 
 def _sizes(model: _Model, counted: set[int]) -> Counter[str]:

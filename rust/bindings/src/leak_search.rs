@@ -76,6 +76,10 @@ impl Growth {
         self.with(|search| search.end_epoch(validation))
     }
 
+    fn end_turn(&self) -> PyResult<()> {
+        self.with(|search| search.end_turn())
+    }
+
     fn end_loop(&self) -> PyResult<()> {
         self.with(|search| search.end_loop())
     }

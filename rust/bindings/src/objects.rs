@@ -63,14 +63,22 @@ pub fn unreachable_objects(
     unreachable_among(py, all)
 }
 
-/// The ids of the garbage among the object of the `weak` reference and the `most` nearest ones that it leads
-/// to, by the method of [`unreachable_objects`]. Also says whether it leads to no more than those.
+/// The ids of the garbage among the objects of the `weak` references and the `most` nearest ones that they lead
+/// to, by the method of [`unreachable_objects`]. Other garbage may refer to them, so the `newest` objects of
+/// each of the `generations` are judged too. Also says whether they lead to no more than `most`.
 #[pyfunction]
-pub fn garbage_behind(weak: &Bound<'_, PyAny>, most: usize) -> PyResult<(Vec<usize>, bool)> {
-    let (py, gc) = (weak.py(), weak.py().import("gc")?);
+pub fn garbage_behind<'py>(
+    py: Python<'py>,
+    weak: Vec<Bound<'py, PyAny>>,
+    most: usize,
+    generations: Vec<usize>,
+    newest: usize,
+) -> PyResult<(Vec<usize>, bool)> {
+    let gc = py.import("gc")?;
     let (referents_of, is_tracked) = (gc.getattr("get_referents")?, gc.getattr("is_tracked")?);
-    let mut all = vec![weak.call0()?];
-    let (mut seen, mut read) = (FxHashSet::from_iter([all[0].as_ptr()]), 0);
+    let mut all: Vec<_> = weak.into_iter().map(|each| each.call0()).collect::<PyResult<_>>()?;
+    let (mut seen, mut read) = (FxHashSet::default(), 0);
+    all.retain(|object| seen.insert(object.as_ptr()));
     while read < all.len() && all.len() < most {
         let object = all[read].clone();
         read += 1;
@@ -84,6 +92,10 @@ pub fn garbage_behind(weak: &Bound<'_, PyAny>, most: usize) -> PyResult<(Vec<usi
         }
     }
     let is_whole = read == all.len();
+    for generation in generations {
+        let new = objects(py, Some(generation))?.iter().rev().take(newest);
+        all.extend(new.filter(|object| seen.insert(object.as_ptr())));
+    }
     Ok((unreachable_among(py, all)?.iter().map(|object| object.as_ptr().addr()).collect(), is_whole))
 }
 

@@ -26,6 +26,9 @@ pub struct GrowthClock {
     epoch_ended: [bool; 2],
     /// The loop whose batch has ended since the last look.
     just_ran: Option<usize>,
+    /// A plain loop has left its last step's turn. What the rest of that turn kept would otherwise have been
+    /// seen after the next step, and so counts as that one's.
+    turn_ended: bool,
     /// No batch will follow.
     pub(super) is_over: bool,
 }
@@ -35,12 +38,17 @@ impl GrowthClock {
         let which = usize::from(validating);
         (self.step, self.just_ran) = (step, Some(which));
         self.loops[which].batches += 1;
+        self.turn_ended &= validating;
         self.batch_grew = size > std::mem::replace(&mut self.last_batch_size[which], size);
     }
 
     pub fn end_epoch(&mut self, validating: bool) {
         self.loops[usize::from(validating)].epochs += 1;
         self.epoch_ended = [true; 2];
+    }
+
+    pub fn end_turn(&mut self) {
+        self.turn_ended = true;
     }
 
     pub fn end_loop(&mut self) {
@@ -69,6 +77,9 @@ impl GrowthClock {
     }
 
     pub(super) fn of(&self, site: GrowthSite) -> LoopCount {
-        self.loops[usize::from(self.counts_validation(site))]
+        if self.counts_validation(site) {
+            return self.loops[1];
+        }
+        LoopCount { batches: self.loops[0].batches + i64::from(self.turn_ended), ..self.loops[0] }
     }
 }

@@ -93,6 +93,11 @@ impl<'a> LeakSearch<'a> {
         self.state.clock.end_epoch(validation);
     }
 
+    /// A plain loop goes on to something other than its next step.
+    pub fn end_turn(&mut self) {
+        self.state.clock.end_turn();
+    }
+
     /// The stage's last batch has been worked on.
     pub fn end_loop(&mut self) {
         self.state.clock.end_loop();

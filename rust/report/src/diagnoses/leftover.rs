@@ -65,7 +65,7 @@ fn hyperparameters(evidence: &DeviceEvidence<'_>, of_data: bool, rows: &[&Holder
         ),
         fix: format!(
             "Call save_hyperparameters(ignore=[{}]), adding any names that it ignores already. hparams and the \
-             checkpoints then lack the {arguments}, so load_from_checkpoint must be given {}.",
+             checkpoints then lack the {arguments}, so pass {} to load_from_checkpoint.",
             words::list(names.iter().map(|name| format!("{name:?}"))),
             if names.len() == 1 { "it" } else { "them" },
         ),

@@ -1,6 +1,6 @@
 //! Where two findings have one cause, one keeps its severity and its fix, and the other becomes its symptom.
 
-use memprof_format::tables::BlockGroup;
+use memprof_format::tables::{BlockGroup, PeakRow};
 use memprof_format::{Bytes, Device};
 
 use crate::evidence::{DeviceEvidence, Spike};
@@ -9,8 +9,8 @@ use crate::words;
 
 /// A finding on one rank is blamed for a kill from this share of what the whole node had in use.
 const EXPLAINS_A_KILL: Ratio = Ratio::new(1, 20);
-/// Unused graphs are the cause of a spike if their tensors are this much of its excess.
-const EXPLAINS_A_SPIKE: Ratio = Ratio::new(1, 2);
+/// Unused graphs are the cause of a spike or a peak if their tensors are this much of that finding's bytes.
+const GRAPHS_EXPLAIN: Ratio = Ratio::new(1, 2);
 
 /// A list that is filled through an epoch and then worked on all at once shows as a leak and as a spike.
 /// The list is meant to grow, so the spike is the cause.
@@ -23,7 +23,7 @@ pub fn blame_spike_for_gathering(findings: &mut [Finding], evidence: &DeviceEvid
 }
 
 /// Unused graphs that pile up are a `retained-graph`, which knows the variable. Otherwise they are the cause
-/// of a spike in their phase, for which a smaller batch would be the wrong advice.
+/// of the spike or the peak that they make, for which a smaller batch would be the wrong advice.
 pub fn relate_unused_graph(findings: &mut [Finding], evidence: &DeviceEvidence<'_>) {
     let Some(at) = findings.iter().position(|finding| finding.code == FindingCode::UnusedGraph) else { return };
     let unused = findings[at].clone();
@@ -34,14 +34,22 @@ pub fn relate_unused_graph(findings: &mut [Finding], evidence: &DeviceEvidence<'
     if cause != unused.code {
         make_symptom(&mut findings[at], cause);
     }
-    let explains = Spike::find(evidence).is_some_and(|spike| {
-        let of_graphs = spike.peak.blocks.iter().filter(|group| evidence.unused_graphs.call_of(group.site).is_some());
-        of_graphs.map(BlockGroup::bytes).sum::<Bytes>() >= EXPLAINS_A_SPIKE.of(spike.excess)
-    });
-    let is_no_worse = |spike: &&mut Finding| spike.code == FindingCode::PhaseSpike && spike.severity <= unused.severity;
-    for spike in findings.iter_mut().filter(is_no_worse).filter(|spike| explains && spike.holder.is_none()) {
-        spike.holder.clone_from(&unused.holder);
-        make_symptom(spike, cause);
+    let of_graphs = |peak: &PeakRow| {
+        let blocks = peak.blocks.iter().filter(|group| evidence.unused_graphs.call_of(group.site).is_some());
+        blocks.map(BlockGroup::bytes).sum::<Bytes>()
+    };
+    for other in findings.iter_mut().filter(|other| other.severity <= unused.severity && other.holder.is_none()) {
+        let peak = match other.code {
+            FindingCode::PhaseSpike => Spike::find(evidence).map(|spike| spike.peak),
+            FindingCode::DominantPeak => evidence.highest(|_| true),
+            _ => None,
+        };
+        if peak.zip(other.bytes).is_some_and(|(peak, bytes)| of_graphs(peak) >= GRAPHS_EXPLAIN.of(bytes))
+            && other.kind != Some(FindingKind::ModelState)
+        {
+            other.holder.clone_from(&unused.holder);
+            make_symptom(other, cause);
+        }
     }
 }
 

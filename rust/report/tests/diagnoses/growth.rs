@@ -1,11 +1,11 @@
-//! `leak`, `retained-graph`, `reference-cycle` and `leftover`.
+//! `leak`, `retained-graph`, `unused-graph`, `reference-cycle` and `leftover`.
 
-use memprof_format::tables::GrowthState;
+use memprof_format::tables::{ClearedBy, Feature, GrowthState, RootKind};
 use memprof_format::tables::HolderKind::{Bounded, Cycle, Dataset, Deliberate, Graph, Metric, Model, Other};
-use memprof_format::{Bytes, Phase, StageKind};
+use memprof_format::{Bytes, Category, Device, Phase, StageKind, Status};
 
-use crate::expect::{above, below, boundary, from, nothing, snapshot, up_to};
-use crate::made_up::{GIB, KIB, MIB, MadeUp, STEPS, fit, script, stage};
+use crate::expect::{above, below, boundary, findings, from, nothing, snapshot, up_to};
+use crate::made_up::{GIB, KIB, MIB, MadeUp, STEPS, block, fit, script, stage};
 
 const LINE: &str = "train.py:41";
 const LIST: &str = "model.outputs[*]";
@@ -21,6 +21,16 @@ fn filling(job: MadeUp, room: i64) -> MadeUp {
 
 fn in_epochs(epoch: i64, total: i64) -> MadeUp {
     fit().settings(|row| (row.epoch_steps, row.total_steps) = (Some(epoch), Some(total)))
+}
+
+fn released(by: ClearedBy, per_step: i64) -> MadeUp {
+    cleared(script().leaks("kept[*]", LINE, per_step)).growth(|row| row.cleared_by = Some(by))
+}
+
+/// In `phase`, a model's layers keep `count` tensors of 1 MiB for a backward that never comes.
+fn with_unused_graph(job: MadeUp, phase: Phase, count: i64) -> MadeUp {
+    let job = job.site("net.py:9", |row| row.phase = phase).unused_graph("net.py:9", LINE);
+    job.peak(phase, &[block("net.py:9", Category::Temporaries, MIB).times(count)])
 }
 
 fn from_setup(job: MadeUp) -> MadeUp {
@@ -63,6 +73,15 @@ fn leak() {
             ("it fills the GPU within the epoch", filling(in_epochs(1000, 1000), 50 * MIB)),
             ("it fills the GPU in a later epoch", filling(in_epochs(100, 1000), 500 * MIB)),
             ("it would fill the GPU after the stage", filling(in_epochs(100, 100), 500 * MIB)),
+            ("a function's own list", released(ClearedBy::Return, 4 * MIB)),
+            ("a list that is deleted at the end", released(ClearedBy::End, 4 * MIB)),
+            ("scalars in a plain loop", script().leaks("losses[*]", LINE, 512)),
+            (
+                "a cycle over a loader",
+                script().leaks("batches.<cycle>[*]", LINE, 4 * MIB).holder(|row| row.feature = Some(Feature::Cycle)),
+            ),
+            ("the second of two fits", fit().and(fit().leaks(LIST, LINE, 4 * MIB))),
+            ("the models of earlier Trainers", fit().earlier_models("sweep.py:9", false, 96 * MIB)),
             ("it fills the host", filling(fit().on_cpu(), 500 * MIB)),
             ("it grows in validation", filling(fit(), 500 * MIB).growth(|row| row.in_validation = true)),
         ],
@@ -75,6 +94,23 @@ fn growth_with_a_bound_is_no_leak() {
     nothing(fit().leaks_as(Bounded, "model.queue[*]", LINE, 4 * MIB));
     nothing(fit().leaks_as(Model, "optimizer.state[*]", LINE, 4 * MIB));
     nothing(stage(StageKind::Tune).leaks(LIST, LINE, 4 * MIB));
+}
+
+#[test]
+fn what_one_pass_gathers_is_only_reported_if_it_warns() {
+    let sized = |job: MadeUp, bytes| job.grows(LINE, MIB).growth(|row| row.grown_bytes = Bytes(bytes));
+    boundary(" leak ", from(32 * MIB), |bytes| cleared(sized(fit(), bytes)));
+    boundary(" leak ", from(32 * MIB), |bytes| sized(stage(StageKind::Predict), bytes));
+    boundary(" leak ", from(32 * MIB), |bytes| sized(script(), bytes).growth(|row| row.in_validation = true));
+}
+
+#[test]
+fn growth_that_ends_with_its_loop_is_reported_from_1_mib() {
+    let sized = |job: MadeUp, bytes| job.grows(LINE, MIB).growth(|row| row.grown_bytes = Bytes(bytes));
+    boundary(" leak ", from(MIB), |bytes| sized(stage(StageKind::Test), bytes));
+    boundary(" leak ", from(MIB), |bytes| {
+        cleared(sized(script(), bytes)).growth(|row| row.cleared_by = Some(ClearedBy::Return))
+    });
 }
 
 #[test]
@@ -134,11 +170,36 @@ fn growth_is_a_retained_graph_if_a_quarter_of_it_is_saved_by_one() {
 }
 
 #[test]
+fn unused_graph() {
+    let trained = script().peak(Phase::Backward, &[]).filled_to(4 * MIB);
+    snapshot(
+        "unused-graph",
+        [
+            ("a plain loop's validation", with_unused_graph(trained, Phase::Validation, 64)),
+            ("in Lightning", with_unused_graph(stage(StageKind::Test), Phase::Test, 64)),
+        ],
+    );
+}
+
+#[test]
+fn an_unused_graph_is_sized_without_its_two_largest_tensors() {
+    boundary("unused-graph", from(10), |count| with_unused_graph(script(), Phase::Forward, count));
+    boundary("warning unused-graph", from(34), |count| with_unused_graph(script(), Phase::Forward, count));
+}
+
+#[test]
+fn a_forward_that_the_job_did_not_outlive_has_no_unused_graph() {
+    let killed = script().ends(Status::Unfinished, Phase::Forward);
+    assert!(!findings(with_unused_graph(killed, Phase::Forward, 64)).contains("unused-graph"));
+}
+
+#[test]
 fn reference_cycle() {
     snapshot(
         "reference-cycle",
         [
             ("the collector has released it", fit().collected(LINE, 64 * MIB, |_| {})),
+            ("the models of earlier Trainers", fit().earlier_models("sweep.py:9", true, 96 * MIB)),
             ("through objects", fit().leaks_as(Cycle, "Node, Tree", LINE, 4 * MIB)),
             ("through an exception's frame", fit().leaks_as(Cycle, "step(), KeyError", LINE, 4 * MIB)),
         ],
@@ -172,6 +233,13 @@ fn leftover() {
             ("in a plain loop", left(script(), Other, "data")),
             ("a teacher", left(fit(), Deliberate, "model.teacher")),
             ("a teacher on the CPU", left(fit().on_cpu(), Deliberate, "model.teacher")),
+            (
+                "saved hyperparameters",
+                left(fit().on(Device::Cpu), Other, "model._hparams_initial[\"net\"]").holder(|row| {
+                    (row.feature, row.argument) = (Some(Feature::Hyperparameters), Some("net".into()));
+                    row.root_kind = Some(RootKind::Model);
+                }),
+            ),
             ("from before the recording", adopted.holds(Other, "weights", "[before recording]", 1, 64 * MIB)),
         ],
     );

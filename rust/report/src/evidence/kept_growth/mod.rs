@@ -107,7 +107,11 @@ impl Sighting {
         let has = |roots: &HoldingsByRoot<'_>, kind| {
             roots.values().flatten().any(|holding| holding.holder.kind == kind)
         };
-        let (seen, most) = (most_in_one_walk(growing), most_in_one_walk(steady));
+        // Some holders are only searched for once there is growth. Before that, a walk finds their latest item
+        // under the loop's own variable, where it looks like a working set.
+        let first_walk = growing.values().flatten().map(|holding| holding.holder.walk).min();
+        let beside_it = steady.values().flatten().filter(|holding| Some(holding.holder.walk) >= first_walk);
+        let (seen, most) = (most_in_one_walk(growing.values().flatten()), most_in_one_walk(beside_it));
         let varies =
             steady.values().any(|holdings| by_walk(holdings).windows(2).any(|pair| pair[0] != pair[1]));
         let is_garbage = has(growing, HolderKind::Cycle) || has(steady, HolderKind::Cycle);
@@ -200,8 +204,8 @@ fn grows(holdings: &[Holding<'_>]) -> bool {
     }
 }
 
-fn most_in_one_walk(roots: &HoldingsByRoot<'_>) -> BlockTally {
-    by_walk(roots.values().flatten()).into_iter().max().unwrap_or_default()
+fn most_in_one_walk<'a>(holdings: impl IntoIterator<Item = &'a Holding<'a>>) -> BlockTally {
+    by_walk(holdings).into_iter().max().unwrap_or_default()
 }
 
 fn by_walk<'a>(holdings: impl IntoIterator<Item = &'a Holding<'a>>) -> Vec<BlockTally> {

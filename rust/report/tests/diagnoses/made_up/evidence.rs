@@ -1,7 +1,7 @@
 //! The made-up rows on tensors: peaks, growth, holders, shortages and capacity.
 
 use memprof_format::tables::{
-    BlockGroup, CapacityRow, CollectedRow, GrowthRow, GrowthState, HolderKind, HolderRow, PeakRow,
+    BlockGroup, CapacityRow, CollectedRow, EarlierModelsRow, UnusedGraphRow, GrowthRow, GrowthState, HolderKind, HolderRow, PeakRow,
     ScalingRow, ShortageRow, SiteTotalRow,
 };
 use memprof_format::{Bytes, Category, Micros, Phase, Step};
@@ -171,6 +171,21 @@ impl MadeUp {
         };
         change(&mut row);
         self.rows.collected.push(row);
+        self
+    }
+
+    /// No backward uses the graph that `site` records under the call of a model at `call`.
+    pub fn unused_graph(mut self, site: &'static str, call: &'static str) -> Self {
+        let row = UnusedGraphRow { site: self.id(site), call: self.id(call), used: false };
+        self.rows.unused_graphs.push(row);
+        self
+    }
+
+    /// Three models of earlier Trainers still have `bytes`, when `site` fits the fourth.
+    pub fn earlier_models(mut self, site: &'static str, garbage: bool, bytes: i64) -> Self {
+        let (device, site, bytes) = (self.device(), Some(self.id(site)), Bytes(bytes));
+        let row = EarlierModelsRow { device, garbage, models: 3, bytes, class: "Net".into(), seen_at_model: 4, site };
+        self.rows.earlier_models.push(row);
         self
     }
 

@@ -13,7 +13,7 @@ use std::path::Path;
 
 pub use evidence::block;
 use memprof_format::tables::{
-    AllocatorRow, CapacityRow, CollectedRow, DeviceRow, GpuRow, GpuSampleRow, GrowthRow, HolderRow,
+    AllocatorRow, CapacityRow, CollectedRow, DeviceRow, EarlierModelsRow, UnusedGraphRow, GpuRow, GpuSampleRow, GrowthRow, HolderRow,
     HostSampleRow, PeakRow, PhaseRow, ProgressRow, ScalingRow, SegmentRow, SettingsRow, ShortageRow, SiteRow,
     SiteTotalRow, StackRow, TransferRow,
 };
@@ -54,6 +54,8 @@ struct MadeUpRows {
     growth: Vec<GrowthRow>,
     collected: Vec<CollectedRow>,
     holders: Vec<HolderRow>,
+    unused_graphs: Vec<UnusedGraphRow>,
+    earlier_models: Vec<EarlierModelsRow>,
     shortages: Vec<ShortageRow>,
     capacity: Vec<CapacityRow>,
     scaling: Vec<ScalingRow>,
@@ -234,6 +236,8 @@ impl MadeUp {
         frame.push(&rows.growth)?;
         frame.push(&rows.collected)?;
         frame.push(&rows.holders)?;
+        frame.push(&rows.unused_graphs)?;
+        frame.push(&rows.earlier_models)?;
         frame.push(&rows.shortages)?;
         frame.push(&rows.capacity)?;
         frame.push(&rows.scaling)?;
