@@ -94,7 +94,7 @@ RELEASED = {
     "a local of each epoch": (called_for_each_epoch, "before the function with the loop returns"),
     "other training follows": (followed_by_other_training, "before the function with the loop returns"),
     "del": (deleted_after_the_loop, "and is only released after the last step"),
-    "a new list for each epoch": (made_anew_for_each_epoch, "before the epoch's end clears it"),
+    "a new list for each epoch": (made_anew_for_each_epoch, "in one pass over the loader"),
 }
 
 
@@ -104,7 +104,7 @@ def test_a_leak_that_is_released_before_the_end(record, case):
     leak = only_warning(record(work), "leak")
     assert_at(leak, __file__, "block")
     assert (leak["holder"], leak["bytes"], leak["figures"]["bytes_per_step"]) == ("kept[*]", 48 * MIB, 4 * MIB)
-    assert leak["message"].endswith(f"In the script it reaches 48.0 MiB in 12 tensors {until}.")
+    assert leak["message"].endswith(f"It reaches 48.0 MiB in 12 tensors {until}.")
 
 
 def flushed_in_the_loop(job):
@@ -269,6 +269,17 @@ def test_outputs_that_validation_gathers(record, batches, warns):
         assert only_warning(report, "leak")["bytes"] == 40 * MIB
     else:
         assert_healthy(report, *GROWTH)
+
+
+def test_graphs_that_a_list_comprehension_gathers(record):
+    def work(job):
+        job.epoch()
+        job.model.eval()
+        return [job.model(batch) for batch in samples(12)]  # gathers
+
+    unused = only_warning(record(work), "unused-graph")
+    assert_at(unused, __file__, "gathers")
+    assert unused["bytes"] // MIB == 48
 
 
 class Doubled(torch.autograd.Function):

@@ -236,8 +236,7 @@ def test_a_leak_and_each_phase_name_their_stage(tmp_path):
     loaded = lightning_memprof.load(tmp_path)
     leak = only_warning(loaded.to_dict(), "leak")
     assert (leak["stage"], leak["segment"], loaded.findings[0].stage) == ("validate", 2, "validate")
-    assert "since step 0 of trainer.validate()." in leak["message"]
-    assert leak["message"].endswith("That is stage 3 of the run.")
+    assert "since step 0 of trainer.validate() (stage 3 of the run)." in leak["message"]
     stages = device(loaded.to_dict())["phases_by_stage"]
     peaks = [(each["stage"], each["phases"]["validation"]["peak_bytes"] // MIB) for each in stages]
     assert peaks == [("fit", 5), ("validate", 40)]

@@ -83,7 +83,9 @@ class History:
         frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
         lines = ((code.co_filename, line, code.co_name) for code, line in reversed(frames))
         stack = tuple(line for line in lines if not line[0].startswith(foreign) and line[0].isprintable())
-        for (device, garbage), sizes in _weigh(lost, walk).items():
+        # A walk that was cut short may have seen only the start of a list of them.
+        may_be_listed = walk.ran_out_of_time and len(lost) < len(self._models) - 1
+        for (device, garbage), sizes in _weigh(lost, walk, only_garbage=may_be_listed).items():
             total, (_, name) = sum(size for size, _ in sizes), max(sizes)
             pile = Pile(device, garbage, len(sizes), total, name, self._count, stack)
             if pile.models >= _MIN_MODELS and pile.size >= self._largest[stack].get((device, garbage), pile).size:
@@ -94,7 +96,7 @@ class History:
 history = History()
 
 
-def _weigh(lost: Sequence[_Model], walk: Walk) -> dict[tuple[str, bool], list[tuple[int, str]]]:
+def _weigh(lost: Sequence[_Model], walk: Walk, *, only_garbage: bool) -> dict[tuple[str, bool], list[tuple[int, str]]]:
     """The size and the class of each model, by the device and by whether the model is garbage."""
     found = defaultdict(list)
     # What an earlier model shares with the running one, or with another, is not its doing.
@@ -103,7 +105,7 @@ def _weigh(lost: Sequence[_Model], walk: Walk) -> dict[tuple[str, bool], list[tu
     deadline = Deadline(_WEIGHING_S)
     for model in reversed(lost):
         is_garbage = id(model.module()) in garbage
-        if (is_garbage or (is_sure and not walk.ran_out_of_time)) and not deadline.has_passed():
+        if (is_garbage or (is_sure and not only_garbage)) and not deadline.has_passed():
             name = type.__getattribute__(type(model.module()), "__name__")
             for device, size in _sizes(model, counted).items():
                 found[device, is_garbage].append((size, name))

@@ -64,7 +64,9 @@ def links(value: Any) -> Links:
         return [("", storages.attributes(value).get("data"))]
     if issubclass(kind, type):
         members = type.__getattribute__(value, "__dict__").copy().items()
-        return _named({name: item for name, item in members if id(type(item)) in _CLASS_MEMBERS})
+        kept = {name: item for name, item in members if id(type(item)) in _CLASS_MEMBERS}
+        # The interpreter's own lead on to all of `typing`.
+        return [link for link in _named(kept) if not link[0].endswith("__")]
     if issubclass(kind, ModuleType):
         return ()
     if issubclass(kind, array_class()):

@@ -5,7 +5,7 @@ use std::path::Path;
 use memprof_format::{Bytes, Category, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
-use crate::model::{Finding, Label, OwnCaller, PeakReport, Place, PlanOption, SourceText, Work};
+use crate::model::{Among, StageReport, Finding, Label, OwnCaller, PeakReport, Place, PlanOption, SourceText, Work};
 
 const MAX_RANGES: usize = 8;
 /// A file's folder is left out if the two names together are longer than this.
@@ -129,13 +129,17 @@ pub fn stage(kind: Option<StageKind>) -> String {
     kind.map_or_else(|| "a stage".to_owned(), |kind| kind.to_string())
 }
 
-/// "trainer.fit()", or "the script".
-pub fn stage_call(kind: Option<StageKind>) -> String {
-    match kind {
+/// " in trainer.test()", with that `preposition`. It is empty for a fit or a script that is all the rank ran.
+pub fn with_stage(preposition: &str, stage: &StageReport) -> String {
+    let name = match stage.kind {
+        None => return String::new(),
+        Some(StageKind::Fit | StageKind::Script) if stage.among == Among::NoOthers => return String::new(),
         Some(StageKind::Script) => "the script".to_owned(),
-        Some(StageKind::Tune) => "the Tuner's trials".to_owned(),
         Some(kind) => format!("trainer.{kind}()"),
-        None => stage(None),
+    };
+    match stage.among {
+        Among::ItsLike => format!(" {preposition} {name} (stage {} of the run)", stage.segment.saturating_add(1)),
+        _ => format!(" {preposition} {name}"),
     }
 }
 

@@ -95,17 +95,18 @@ fn describe(
         ("since_step", group.since.0),
     ]);
     let held = format!("{} in {}", group.bytes, words::count(group.blocks.max(1), "tensor"));
-    let stage = words::stage_call(evidence.stage.kind);
     if let Some(cleared_by) = group.cleared_by() {
         let until = match cleared_by {
+            ClearedBy::Epoch if evidence.stage.framework == Framework::Script => "in one pass over the loader",
             ClearedBy::Epoch => "before the epoch's end clears it",
             ClearedBy::Return => "before the function with the loop returns",
             ClearedBy::End => "and is only released after the last step",
         };
-        finding.message = format!("{opening} In {stage} it reaches {held} {until}.");
+        finding.message = format!("{opening} It reaches {held}{} {until}.", words::with_stage("in", evidence.stage));
         return finding;
     }
-    finding.message = format!("{opening} It has grown by {held} since step {} of {stage}.", group.since);
+    let stage = words::with_stage("of", evidence.stage);
+    finding.message = format!("{opening} It has grown by {held} since step {}{stage}.", group.since);
     // A dataset's cache stops growing once an epoch has touched all of it.
     if group.is_in_a_dataset() && !growth.outlived_an_epoch {
         finding.severity = Severity::Info;

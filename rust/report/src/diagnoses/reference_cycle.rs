@@ -13,10 +13,10 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         let through = group.holder.map(|holder| format!(" through {}", holder.path)).unwrap_or_default();
         let message = format!(
             "Tensors from {} are caught in a reference cycle{through}. Only Python's collector releases them, \
-             and up to {} has waited for it in {}.",
+             and up to {} has waited for it{}.",
             growth::lines(evidence, group),
             group.bytes,
-            words::stage_call(evidence.stage.kind),
+            words::with_stage("in", evidence.stage),
         );
         let fix = if group.holder.is_some_and(|holder| holder.root_kind == Some(RootKind::ExceptionFrame)) {
             "A kept exception refers to its frame and the frame to it. Keep str(error), or del it after use."

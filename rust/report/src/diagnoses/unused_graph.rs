@@ -25,10 +25,12 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
 /// Results that the job gathers from batch to batch would be there without any graph.
 fn blocks_of_graphs<'a>(evidence: &DeviceEvidence<'_>, peak: &'a PeakRow) -> Vec<&'a BlockGroup> {
     let is_gathered = |blocks: &BlockGroup| {
-        let mut lists = evidence.growth.iter().filter(|group| group.retention == Retention::Variable);
-        blocks.category == Category::Retained && lists.any(|group| group.includes(blocks.site))
+        let lists = evidence.growth.iter().filter(|group| group.retention == Retention::Variable);
+        blocks.category == Category::Retained
+            && lists.filter(|group| group.holder.is_some()).any(|group| group.includes(blocks.site))
     };
-    let unused = peak.blocks.iter().filter(|blocks| evidence.unused_graphs.call_of(blocks.site).is_some());
+    let of_the_phase = peak.blocks.iter().filter(|blocks| evidence.sites.site(blocks.site).phase == peak.phase);
+    let unused = of_the_phase.filter(|blocks| evidence.unused_graphs.call_of(blocks.site).is_some());
     unused.filter(|blocks| blocks.category > Category::Inputs && !is_gathered(blocks)).collect()
 }
 
@@ -68,10 +70,10 @@ fn finding(evidence: &DeviceEvidence<'_>, peak: &PeakRow, blocks: &[&BlockGroup]
         holder: holder(evidence, blocks),
         message: format!(
             "{callers} a model with gradients on, and no backward uses that graph. Its tensors are {bytes} of the \
-             {} phase's peak of {} in {}.",
+             {} phase's peak of {}{}.",
             peak.phase,
             peak.bytes,
-            words::stage_call(evidence.stage.kind),
+            words::with_stage("in", evidence.stage),
         ),
         fix: fix.to_owned(),
         figures: [("peak_bytes", peak.bytes.0), ("step", peak.step.0)].into(),

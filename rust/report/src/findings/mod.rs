@@ -32,18 +32,8 @@ pub fn relate_on_rank(mut findings: Vec<Finding>, rank: &RankReport) -> Vec<Find
     symptoms::relate_host_leaks(&mut findings);
     for finding in &mut findings {
         (finding.ranks, finding.figures_of) = (vec![rank.rank], Some(rank.rank));
-        number_the_stage(finding, rank);
     }
     findings
-}
-
-/// A finding on growth names its stage, which is not enough where the rank ran several of that kind.
-fn number_the_stage(finding: &mut Finding, rank: &RankReport) {
-    let alike = rank.stages.iter().filter(|stage| stage.kind == finding.stage && !stage.is_idle_script());
-    let is_growth = finding.figures.contains_key("since_step");
-    if let Some(segment) = finding.segment.filter(|_| is_growth && alike.count() > 1) {
-        finding.message = format!("{} That is stage {} of the run.", finding.message, segment.saturating_add(1));
-    }
 }
 
 /// Returns the report's findings, worst first. `of_run` are those of the diagnoses that see all ranks.

@@ -23,7 +23,8 @@ pub fn blame_spike_for_gathering(findings: &mut [Finding], evidence: &DeviceEvid
 }
 
 /// Unused graphs that pile up are a `retained-graph`, which knows the variable. Otherwise they are the cause
-/// of the spike or the peak that they make, for which a smaller batch would be the wrong advice.
+/// of the spike or the peak that they make, for which a smaller batch would be the wrong advice, and of their own growth if
+/// no holder was found for it, as in a list comprehension.
 pub fn relate_unused_graph(findings: &mut [Finding], evidence: &DeviceEvidence<'_>) {
     let Some(at) = findings.iter().position(|finding| finding.code == FindingCode::UnusedGraph) else { return };
     let unused = findings[at].clone();
@@ -38,10 +39,13 @@ pub fn relate_unused_graph(findings: &mut [Finding], evidence: &DeviceEvidence<'
         let blocks = peak.blocks.iter().filter(|group| evidence.unused_graphs.call_of(group.site).is_some());
         blocks.map(BlockGroup::bytes).sum::<Bytes>()
     };
+    let unheld = evidence.growth.iter().find(|group| group.holder.is_none());
+    let grows_unheld = unheld.is_some_and(|group| evidence.unused_graphs.sites().any(|site| group.includes(site)));
     for other in findings.iter_mut().filter(|other| other.severity <= unused.severity && other.holder.is_none()) {
         let peak = match other.code {
             FindingCode::PhaseSpike => Spike::find(evidence).map(|spike| spike.peak),
             FindingCode::DominantPeak => evidence.highest(|_| true),
+            FindingCode::Leak if grows_unheld => evidence.highest(|peak| of_graphs(peak) > Bytes::ZERO),
             _ => None,
         };
         if peak.zip(other.bytes).is_some_and(|(peak, bytes)| of_graphs(peak) >= GRAPHS_EXPLAIN.of(bytes))

@@ -32,7 +32,7 @@ pub(crate) use place::sum_by_line;
 pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
 pub use plan::{Demand, Plan, PlanOption, RefusedChange};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
-pub use rank::{HostMemory, Imbalance, RankReport, StageReport};
+pub use rank::{Among, HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
 use serde::Serialize;
 pub use source_file::SourceFile;

@@ -92,9 +92,33 @@ pub struct StageReport {
     /// How many ranks the node has, or 1 if that is unknown.
     #[serde(skip)]
     pub local_ranks: i64,
+    /// Only known for the stage that is being diagnosed.
+    #[serde(skip)]
+    pub among: Among,
+}
+
+/// What else a stage's rank ran, apart from a script's code around its Trainers. It decides how much must be
+/// said to name the stage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Among {
+    #[default]
+    NoOthers,
+    OtherKinds,
+    ItsLike,
 }
 
 impl StageReport {
+    /// `stages` are all of the rank's.
+    pub fn placed_among(self, stages: &[Self]) -> Self {
+        let others = || stages.iter().filter(|other| other.segment != self.segment && !other.is_idle_script());
+        let among = match others().next() {
+            None => Among::NoOthers,
+            Some(_) if others().any(|other| other.kind == self.kind) => Among::ItsLike,
+            Some(_) => Among::OtherKinds,
+        };
+        Self { among, ..self }
+    }
+
     pub fn is(&self, kind: StageKind) -> bool {
         self.kind == Some(kind)
     }

@@ -53,6 +53,7 @@ pub fn read_rank<'a, O: SampleObserver + Default>(
     // The Tuner's trials fill the device on purpose, and would hide the job that follows them.
     let only_tunes = fold.stages.iter().all(|stage| stage.is(StageKind::Tune) || stage.is_idle_script());
     for (segment, stage) in kept {
+        let stage = stage.placed_among(&fold.stages);
         let (mut facts, mut observer) = (SegmentFacts::read(segment, stage), O::default());
         if only_tunes || !facts.stage.is(StageKind::Tune) {
             fold.add_measurements(segment, &mut facts, &mut observer);

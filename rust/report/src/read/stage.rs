@@ -6,7 +6,7 @@ use memprof_format::tables::{ProgressRow, SegmentRow};
 use memprof_format::{Framework, SegmentReader, Status};
 
 use super::migrate;
-use crate::model::StageReport;
+use crate::model::{Among, StageReport};
 
 pub struct StageRows {
     pub report: StageReport,
@@ -30,6 +30,7 @@ impl StageRows {
             framework: identity.as_ref().map_or(Framework::Lightning, migrate::framework),
             pid: identity.as_ref().map(|identity| identity.pid),
             segment: segment.number,
+            among: Among::default(),
             local_ranks: identity
                 .as_ref()
                 .and_then(|identity| identity.local_ranks)
