@@ -21,6 +21,7 @@ use crate::model::{Finding, FindingCode, RankReport};
 pub fn relate_on_device(mut findings: Vec<Finding>, evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     superseded::drop_dominant_peak_of_growth_or_spike(&mut findings, evidence);
     symptoms::blame_spike_for_gathering(&mut findings, evidence);
+    symptoms::relate_unused_graph(&mut findings, evidence);
     findings
 }
 
