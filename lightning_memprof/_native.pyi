@@ -166,7 +166,7 @@ class Recorder:
     def finish_batch(self) -> None: ...
     def declare(self, device: str, no_tap_reason: str | None, uuid: str | None) -> None: ...
     def note(
-        self, topic: Literal["stacks", "transfers", "traffic", "holders", "script"], message: str
+        self, topic: Literal["stacks", "transfers", "traffic", "holders", "script", "gpu"], message: str
     ) -> None: ...
     def name_modules(self, call: int, modules: Sequence[tuple[int, str]]) -> None: ...
     def adopt(self, device: str, blocks: Sequence[tuple[int, int]]) -> None: ...
@@ -246,6 +246,21 @@ class Census:
     ) -> tuple[list[tuple[int, int | None, Any, list[float]]], bool]:
         """The objects that reach any figure of `least`, and whether there was time for all. Each comes after
         its number and its parent's, and before its weight. The roots have the first numbers."""
+
+class PostMortem:
+    """Takes the rows that explain a lack of memory."""
+
+    def __init__(self, recorder: Recorder) -> None: ...
+    def add_large_input(self, name: str, shape: Sequence[int], usual_shape: Sequence[int]) -> None: ...
+    def set_private_pools(self, device: str, free: int) -> None: ...
+    def add_refusal(
+        self,
+        library: str,
+        stack: Sequence[tuple[str, int, str]],
+        gpu: int | None,
+        sizes: tuple[int, int] | None,
+    ) -> None:
+        """`stack` is outermost first. `gpu` is an index, and `sizes` are allocated and reserved."""
 
 class Outside:
     """Takes the rows on memory outside torch's tensors."""

@@ -12,7 +12,7 @@ from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.repeats import BRIEF_S, Repeat
 from lightning_memprof._options import Options, inherited_code_overrides
-from lightning_memprof._probes import compiled, frame_rules, selfcheck
+from lightning_memprof._probes import compiled, exhaustion, frame_rules, selfcheck
 from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
 from lightning_memprof._probes.host import Host
@@ -20,7 +20,9 @@ from lightning_memprof._probes.leak_search import LeakSearch
 from lightning_memprof._probes.outside import workers
 from lightning_memprof._probes.outside.rank import OutsideSearches
 from lightning_memprof._probes.outside.window import CodeRules
+from lightning_memprof._probes.private_pools import PrivatePools
 from lightning_memprof._probes.segments import Segments
+from lightning_memprof._probes.settings import SettingsProbe
 from lightning_memprof._probes.traffic import Traffic
 from lightning_memprof._tensors import holders
 from lightning_memprof._tensors.owners import Tagger
@@ -89,6 +91,8 @@ class SegmentRecorder:
             if earlier is not None:
                 native.inherit(earlier.native)
             self.gpus = Gpus(native, obstacles.cuda)
+            self.settings = SettingsProbe(native)
+            self._pools = PrivatePools(native)
             self.tagger = Tagger(
                 native,
                 driver.model,
@@ -134,6 +138,8 @@ class SegmentRecorder:
         self.gpus.read_counters()
         self.gpus.read_allocators()
         self._segments.update(self.gpus.turnover)
+        self._pools.update(self.gpus.shortages())
+        self.settings.update()
         self._host.update_if_due()
         compiled.find_sources(self.native)
 
@@ -153,17 +159,25 @@ class SegmentRecorder:
         self.native.sample()
         self.gpus.read_allocators()
 
-    def save_now(self) -> None:
+    def save_now(self, exception: BaseException) -> None:
         """Called while an exception is handled. The process may not live to close the recording."""
         self.tagger.refresh()
         compiled.find_sources(self.native)
         self.outside.close()
+        self._explain_shortage(exception)
         self.native.flush()
         if self.leak_search.after_exception():
             self.native.sample()
             self.native.flush()
 
-    def close(self, status: Status, error: str | None) -> None:
+    def _explain_shortage(self, exception: BaseException | None) -> None:
+        """For a step that `measure_step` will not see the end of."""
+        self._pools.update(self.gpus.shortages(fresh=True))
+        self.settings.update()
+        if exception is not None:
+            exhaustion.record_refusal(self.native, self.gpus, exception)
+
+    def close(self, status: Status, error: str | None, exception: BaseException | None = None) -> None:
         """Each part is closed whatever becomes of the others."""
         try:
             _running.pop(self, None)
@@ -176,6 +190,7 @@ class SegmentRecorder:
                     self.traffic.close()
             self.gpus.read_counters()
             compiled.find_sources(self.native)
+            self._explain_shortage(exception)
             if status != "finished":
                 self.leak_search.after_exception()
                 self._take_last_sample()

@@ -13,8 +13,6 @@ import sys
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-import torch
-
 from lightning_memprof import _faults, _native
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
@@ -23,6 +21,7 @@ from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._core.steps import StepMachine
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._options import Options
+from lightning_memprof._probes import exhaustion
 from lightning_memprof._storage.upload import Spool, Uploader
 from lightning_memprof._vocabulary import Phase, Status
 
@@ -47,9 +46,7 @@ class Outcome(NamedTuple):
         text = text[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
         if not isinstance(exception, Exception):
             return cls("unfinished", text)
-        cpu_allocator_failed = "DefaultCPUAllocator" in text and "memory" in text
-        oom = isinstance(exception, torch.cuda.OutOfMemoryError | MemoryError) or cpu_allocator_failed
-        return cls("oom" if oom else "failed", text)
+        return cls("oom" if exhaustion.means_out_of_memory(exception) else "failed", text)
 
 
 class Segment:
@@ -86,13 +83,13 @@ class Segment:
         if self._unhandled is None:
             _native.make_room()
             self._unhandled = Outcome.of(exception)
-            self.recorder.save_now()
+            self.recorder.save_now(exception)
             if self._uploader is not None:
                 self._uploader.catch_up()
 
     def end(self, exception: BaseException | None, *, quietly: bool = False) -> None:
         _native.make_room()
-        self._stop(Outcome.of(exception), quietly=quietly)
+        self._stop(Outcome.of(exception), exception=exception, quietly=quietly)
 
     def abandon(self) -> None:
         """The stage is over, and the framework never said so."""
@@ -108,7 +105,14 @@ class Segment:
         self._unhandled = None
         self._pass_on_warnings()
 
-    def _stop(self, outcome: Outcome, *, fault: BaseException | None = None, quietly: bool = False) -> None:
+    def _stop(
+        self,
+        outcome: Outcome,
+        *,
+        exception: BaseException | None = None,
+        fault: BaseException | None = None,
+        quietly: bool = False,
+    ) -> None:
         if not self.is_open:
             return
         self.is_open = False
@@ -116,7 +120,7 @@ class Segment:
             try:
                 self._driver.detach(outcome.status)
             finally:
-                self.recorder.close(*outcome)
+                self.recorder.close(*outcome, exception)
             self._pass_on_warnings()
         except BaseException as closing_fault:
             _faults.raise_if_the_jobs_own(closing_fault)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from lightning_memprof._core.recorder import SegmentRecorder
 from lightning_memprof._probes import settings
+from lightning_memprof._probes.large_inputs import LargeInputs
 from lightning_memprof._vocabulary import Phase
 
 
@@ -30,6 +31,8 @@ class StepMachine:
         self.finished = 0
         self.validating = False
         self._validation_batches = 0
+        # By whether they are of that validation.
+        self._large_inputs = {False: LargeInputs(self._native), True: LargeInputs(self._native)}
         # None is set-up, whose rows are booked to step 0.
         self._position: _Position | None = None
         # The phase that each open interruption will return to.
@@ -40,7 +43,7 @@ class StepMachine:
         return self._native.phase()
 
     def describe(self, job: settings.Settings, optimizers: Iterable[object]) -> None:
-        settings.record(self._native, job, optimizers)
+        self._recorder.settings.record(job, optimizers)
 
     def enter(self, phase: Phase) -> None:
         """Opens `phase` in the open step. No interruption that is still open will return."""
@@ -78,7 +81,7 @@ class StepMachine:
             self._move(_Position(self.finished), phase)
 
     def see_batch(self, batch: object) -> None:
-        self._recorder.tagger.tag_batch(batch)
+        self._large_inputs[self.validating].see(self._recorder.tagger.tag_batch(batch))
 
     def see_loss(self, loss: object) -> None:
         """Backward is about to be called on this."""

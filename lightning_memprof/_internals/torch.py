@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from contextlib import suppress
 from types import CodeType, FunctionType
@@ -270,14 +271,31 @@ def storages_from_other_processes() -> int:
     return sum(not reference.expired() for reference in list(dict.values(cache)))
 
 
-def allocator_settings() -> str:
-    """What the CUDA allocator was last told. Older versions of torch cannot say."""
+def allocator_settings() -> str | None:
+    """What the CUDA allocator was last told, by a variable or by a call."""
     import torch
 
     # Asking earlier would make torch read its variables before the job has set them.
     if not torch.cuda.is_initialized():
-        return ""
-    return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
+        return None
+    if (getter := getattr(torch._C, "_accelerator_getAllocatorSettings", None)) is not None:
+        return str(getter())
+    # Older versions only say it in a snapshot, which another backend does not make.
+    with suppress(RuntimeError, LookupError):
+        snapshot: Callable[[], dict[str, Any]] = torch.cuda.memory._snapshot
+        return str(snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
+    return None
+
+
+def caches_cuda_memory() -> bool:
+    """Whether CUDA's tensors come from the caching allocator, and not straight from `cudaMalloc`."""
+    import torch
+
+    if not getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)():
+        return False
+    # Not every version's answer takes the variable into account. The older ones take any value for yes.
+    value = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")
+    return value is None or (value != "1" and hasattr(torch.cuda, "caching_allocator_enable"))
 
 
 def module_members(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 from lightning_memprof import _native
 from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._probes import gpus
 from lightning_memprof._tensors import storages
 from lightning_memprof._tensors.holders import pages
 from lightning_memprof._tensors.owners import Model
@@ -56,13 +57,17 @@ def _mapped_bytes(recorder: _native.Recorder, model: Model) -> int:
 
 def _of_host() -> tuple[int, bool]:
     """The room, and whether a limit on the process sets it. The report applies the cgroup's limit later."""
-    available = _number("/proc/meminfo", "MemAvailable:") * 1024
+    available = _available_on_host()
     limits = []
     for limit, use in (("Max address space", "VmSize:"), ("Max data size", "VmData:")):
         with suppress(LookupError):
             limits.append(_number("/proc/self/limits", limit) - _number("/proc/self/status", use) * 1024)
     room = min([available, *limits])
     return max(room, 0), room < available
+
+
+def _available_on_host() -> int:
+    return _number("/proc/meminfo", "MemAvailable:") * 1024
 
 
 def _number(file: str, name: str) -> int:
@@ -72,6 +77,10 @@ def _number(file: str, name: str) -> int:
 def _of_gpu(index: int) -> tuple[int, bool, int]:
     """The room, whether a cap on the process sets it, and the bytes that are allocated."""
     free, total = torch.cuda.mem_get_info(index)
+    if gpus.is_unified(index):
+        # CUDA leaves out the page cache, which the kernel gives up on demand.
+        with suppress(OSError, LookupError):
+            free = max(free, _available_on_host())
     stats = torch_internals.cuda_stats(index)
     allocated, reserved = (stats[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes"))
     # Before torch 2.6 a cap cannot be read.

@@ -12,7 +12,7 @@ import torch
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
 
-# torch reads the first of these that is set.
+# torch reads only one of these. Every version knows the first.
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # How many tensors of its own size each parameter has in an optimizer's state, whatever the arguments are.
 _MOMENTS = {"SGD": 0, "Adagrad": 1, "RMSprop": 1, "Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2}
@@ -39,22 +39,46 @@ class Settings(NamedTuple):
     sanity_check: bool | None = None
 
 
-def record(recorder: _native.Recorder, settings: Settings, optimizers: Iterable[Any]) -> None:
-    variable = next((name for name in _ALLOCATOR_VARIABLES if name in os.environ), _ALLOCATOR_VARIABLES[0])
-    told = torch_internals.allocator_settings() or os.environ.get(variable, "")
-    allocator = "".join(told.encode(errors="replace").decode().split())
-    with torch_internals.without_torch_function():
-        described = [_describe(optimizer) for optimizer in optimizers]
-    row = settings._asdict() | {
-        "cudnn_benchmark": bool(torch.backends.cudnn.benchmark),
-        "workspace_bytes": _workspace_sizes(),
-        "expandable_segments": "expandable_segments:True" in allocator,
-        "allocator": allocator,
-        "allocator_variable": variable,
-        "gpu_threads": _gpu_threads(),
-        "optimizers": described,
-    }
-    recorder.set_settings(json.dumps(row))
+class SettingsProbe:
+    def __init__(self, recorder: _native.Recorder) -> None:
+        self._recorder = recorder
+        # The latest row, if it was written before CUDA had started.
+        self._without_cuda: dict[str, Any] | None = None
+
+    def record(self, settings: Settings, optimizers: Iterable[Any]) -> None:
+        with torch_internals.without_torch_function():
+            described = [_describe(optimizer) for optimizer in optimizers]
+        self._write(settings._asdict() | {"optimizers": described})
+
+    def update(self) -> None:
+        """A script may start CUDA after it has been described, and only then can torch be asked about it."""
+        if self._without_cuda is not None and torch.cuda.is_initialized():
+            self._write(self._without_cuda)
+
+    def _write(self, job: dict[str, Any]) -> None:
+        self._without_cuda = None if torch.cuda.is_initialized() else job
+        variable, allocator = _allocator()
+        row = job | {
+            "cudnn_benchmark": bool(torch.backends.cudnn.benchmark),
+            "workspace_bytes": _workspace_sizes(),
+            "expandable_segments": "expandable_segments:True" in allocator,
+            "allocator": allocator,
+            "allocator_variable": variable,
+            "gpu_threads": _gpu_threads(),
+        }
+        self._recorder.set_settings(json.dumps(row))
+
+
+def _allocator() -> tuple[str, str]:
+    """The variable that would change the allocator's settings, and the settings that are in force.
+
+    torch's own answer counts, since it ignores a variable that it does not know or that was set too late.
+    """
+    told = torch_internals.allocator_settings()
+    if told is None:
+        told = os.environ.get(_ALLOCATOR_VARIABLES[0], "")
+    read = (name for name in _ALLOCATOR_VARIABLES if told and os.environ.get(name) == told)
+    return next(read, _ALLOCATOR_VARIABLES[0]), "".join(told.encode(errors="replace").decode().split())
 
 
 def _describe(optimizer: Any) -> dict[str, Any]:

@@ -67,16 +67,21 @@ class Tagger:
         with torch_internals.without_torch_function():
             self._tags.tag_all("before_recording", self._attributes())
 
-    def tag_batch(self, batch: Any) -> None:
+    def tag_batch(self, batch: Any) -> quick_tags.BatchShapes:
         with torch_internals.without_torch_function():
             if not self._tags.untracked.get("inputs") and (size := self._batches.tag(batch)) is not None:
                 self.batch_bytes = size
-                return
+                return self._batches.shapes
             found = [
                 (tensor, name, None) for name, tensor in storages.tensors_in(batch, "batch", objects=True)
             ]
             self._tags.tag_all("inputs", found)
             self.batch_bytes = sum(tensor.numel() * tensor.element_size() for tensor, *_ in found)
+            return {
+                name.encode(errors="replace").decode(): tuple(tensor.shape)
+                for tensor, name, _ in found[: quick_tags.MAX_BATCH_TENSORS]
+                if not tensor.is_nested
+            }
 
     def tag_gradients(self) -> None:
         with torch_internals.without_torch_function():

@@ -16,7 +16,10 @@ from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import storages, tags
 
-_MAX_BATCH_TENSORS = 64
+MAX_BATCH_TENSORS = 64
+
+# The shapes of a batch's tensors, by their paths in it.
+BatchShapes = dict[str, tuple[int, ...]]
 
 
 class Slot(NamedTuple):
@@ -130,13 +133,14 @@ class Inputs:
         self._form: list[tuple[object, torch.Size, torch.dtype]] = []
         self._owners = _native.OwnerList([])
         self._size = 0
+        self.shapes: BatchShapes = {}
 
     def tag(self, batch: Any) -> int | None:
         """Returns the batch's bytes."""
         kind = type(batch)
         if kind is torch.Tensor:
             batch = {None: batch}
-        elif (kind is not dict and kind is not list and kind is not tuple) or len(batch) > _MAX_BATCH_TENSORS:
+        elif (kind is not dict and kind is not list and kind is not tuple) or len(batch) > MAX_BATCH_TENSORS:
             return None
         form, addresses = [], []
         try:
@@ -151,10 +155,14 @@ class Inputs:
         if form != self._form:
             self._form = form
             self._size = sum(shape.numel() * dtype.itemsize for _, shape, dtype in form)
+            self.shapes = {_input_name(key): shape for key, shape, _ in form}
             self._owners = _native.OwnerList([_input(*each) for each in form])
         return self._size if self._recorder.tag_each(addresses, self._owners) else None
 
 
+def _input_name(key: object) -> str:
+    return "batch" if key is None else f"batch{storages.subscript(key)}".encode(errors="replace").decode()
+
+
 def _input(key: object, shape: torch.Size, dtype: torch.dtype) -> _native.Owner:
-    name = "batch" if key is None else f"batch{storages.subscript(key)}".encode(errors="replace").decode()
-    return _native.Owner("inputs", name, None, shape, str(dtype).removeprefix("torch."))
+    return _native.Owner("inputs", _input_name(key), None, shape, str(dtype).removeprefix("torch."))

@@ -9,6 +9,7 @@ from pathlib import Path
 import planted
 import pytest
 from product import MIB, cli, device, merge, search_path, table
+from verdicts import found
 
 from lightning_memprof import _native
 from lightning_memprof._core.identity import Identity
@@ -128,6 +129,32 @@ def test_hidden_process_ids_are_said_and_not_guessed(tmp_path, monkeypatch):
     assert ledger["unexplained"] == 1200 * MIB
     assert "container" in ledger["reason"]
     assert "container" in cli("merge", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "others", "unexplained", "holder"),
+    [("desktop", 5790, 10, "pid 4000003"), ("unlisted", 790, 5010, None)],
+)
+def test_a_process_that_only_draws(tmp_path, monkeypatch, fault, others, unexplained, holder):
+    monkeypatch.setenv("FAKE_NVML", fault)
+    pretend_rank(tmp_path, "fake-1")
+    report = merge(tmp_path)
+    ledger, finding = device(report)["ledger"], found(report, "outside-allocator")
+    assert (ledger["other_processes"], ledger["unexplained"]) == (others * MIB, unexplained * MIB)
+    assert (finding["severity"], finding["holder"]) == ("warning", holder)
+    assert finding["bytes"] == (5790 if holder else 5800) * MIB
+
+
+def test_a_board_with_unified_memory_has_a_ledger_without_a_total(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_NVML", "unified")
+    pretend_rank(tmp_path, "fake-1")
+    ledger = device(merge(tmp_path))["ledger"]
+    assert [ledger[key] for key in ("process", "context_and_libraries", "other_processes")] == [
+        size * MIB for size in (1200, 400, 790)
+    ]
+    assert (ledger["device_used"], ledger["unexplained"]) == (None, None)
+    assert "nvidia-smi had no total" in cli("merge", tmp_path).stdout
+    assert "1.17 GiB  this process" in cli("merge", tmp_path, "--rank", 0).stdout
 
 
 def test_a_sample_across_which_the_reserve_moved_makes_no_ledger(tmp_path):

@@ -1,7 +1,9 @@
 /* A stand-in for libnvidia-ml with three GPUs and one MIG instance. FAKE_NVML picks a fault.
  *
  * GPU n has used (n + 1) * 1000 MiB. Its utilization is 10 + n and its memory's 20 + n. GPU 1 is
- * shared by the calling process (1200 MiB), pid 4000001 (500 MiB) and pid 4000002 (290 MiB).
+ * shared by the calling process (1200 MiB), pid 4000001 (500 MiB) and pid 4000002 (290 MiB). With
+ * "desktop", it has used 5000 MiB more, for pid 4000003, which only draws. With "unlisted", no list has that
+ * process. With "unified", the GPUs share the host's memory, and only processes have sizes.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -22,7 +24,10 @@ static int fault(const char *name) {
     return chosen && strcmp(chosen, name) == 0;
 }
 static intptr_t number(void *handle) { return (intptr_t)handle - 1; }
-static unsigned long long used(void *handle) { return (number(handle) + 1) * 1000 * MIB; }
+static unsigned long long used(void *handle) {
+    int draws = number(handle) == 1 && (fault("desktop") || fault("unlisted"));
+    return (number(handle) + 1 + 5 * draws) * 1000 * MIB;
+}
 
 int nvmlInit_v2(void) {
     if (fault("hung")) sleep(3600);
@@ -40,12 +45,13 @@ int nvmlDeviceGetName(void *handle, char *text, unsigned size) { snprintf(text, 
 
 int nvmlDeviceGetMemoryInfo_v2(void *handle, MemoryV2 *memory) {
     if (fault("lost") && number(handle) == 2) return GPU_LOST;
-    if (fault("old-driver") || memory->version != 0x02000028) return NOT_SUPPORTED;
+    if (fault("old-driver") || fault("unified") || memory->version != 0x02000028) return NOT_SUPPORTED;
     *memory = (MemoryV2){memory->version, TOTAL, DRIVER, TOTAL - DRIVER - used(handle), used(handle)};
     return OK;
 }
 int nvmlDeviceGetMemoryInfo(void *handle, MemoryV1 *memory) {
     if (fault("lost") && number(handle) == 2) return GPU_LOST;
+    if (fault("unified")) return NOT_SUPPORTED;
     *memory = (MemoryV1){TOTAL, TOTAL - DRIVER - used(handle), DRIVER + used(handle)};
     return OK;
 }
@@ -68,6 +74,17 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Proce
     };
     unsigned room = *count;
     *count = number(handle) == 1 ? 3 : 0;
+    if (room < *count) return TOO_SMALL;
+    if (*count) memcpy(processes, listed, sizeof listed);
+    return OK;
+}
+
+/* A process that both computes and draws is in each list, with all of its memory. */
+int nvmlDeviceGetGraphicsRunningProcesses_v3(void *handle, unsigned *count, Process *processes) {
+    Process listed[] = {{4000002, 290 * MIB}, {4000003, 5000 * MIB}};
+    unsigned room = *count;
+    if (fault("old-driver")) return NOT_SUPPORTED;
+    *count = number(handle) == 1 && fault("desktop") ? 2 : 0;
     if (room < *count) return TOO_SMALL;
     if (*count) memcpy(processes, listed, sizeof listed);
     return OK;

@@ -13,7 +13,7 @@ import torch
 
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._probes import capacity, host
+from lightning_memprof._probes import capacity, gpus, host
 from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.outside import copies
 from lightning_memprof._probes.outside.meters import Footprint, GpuMeter, HostMeter
@@ -103,7 +103,9 @@ class OutsideSearches:
         if len(self._searches) == len(self._host) and torch.cuda.is_initialized():
             # A pluggable allocator has no statistics.
             with suppress(RuntimeError, LookupError):
-                if torch_internals.has_cuda_context(index := torch.cuda.current_device()):
+                index = torch.cuda.current_device()
+                # A card's free memory says nothing of this process if the host's page cache takes from it.
+                if torch_internals.has_cuda_context(index) and not gpus.is_unified(index):
                     self._searches.append(Search(GpuMeter(index), self._job, self, self._batches - 1))
         self._count_nccl()
 

@@ -10,6 +10,7 @@ mod memlab;
 mod objects;
 mod outside;
 mod owners;
+mod post_mortem;
 mod recorder;
 mod report;
 
@@ -126,6 +127,8 @@ mod _native {
     use super::outside::Outside;
     #[pymodule_export]
     use super::owners::{Owner, OwnerList};
+    #[pymodule_export]
+    use super::post_mortem::PostMortem;
     #[pymodule_export]
     use super::recorder::Recorder;
     #[pymodule_export]

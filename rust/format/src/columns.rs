@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int32Type, Int64Type};
-use arrow_array::{Array, ArrayRef, Int32Array, ListArray, StringArray, StructArray};
+use arrow_array::{Array, ArrayRef, BooleanArray, Int32Array, ListArray, StringArray, StructArray};
 use arrow_buffer::{BooleanBuffer, NullBuffer};
 
 use crate::Bytes;
@@ -79,6 +79,12 @@ impl<'a> Columns<'a> {
 
     pub fn flags(self, name: &str) -> Option<&'a BooleanBuffer> {
         Some(self.full(name)?.as_boolean_opt()?.values())
+    }
+
+    /// A column that may have nulls, and that older recordings lack.
+    #[allow(clippy::option_option, reason = "the outer `None` is for a foreign layout, as everywhere here")]
+    pub fn optional_flags(self, name: &str) -> Option<Option<&'a BooleanArray>> {
+        self.0.column_by_name(name).map_or(Some(None), |column| column.as_boolean_opt().map(Some))
     }
 
     pub fn text(self, name: &str) -> Option<&'a StringArray> {

@@ -84,8 +84,8 @@ fn rows_that_are_read_by_column_come_back_whole() {
         pcie_in_bytes_per_s: size(9),
         pcie_out_bytes_per_s: size(10),
         processes: Some(vec![
-            tables::GpuProcess { pid: 11, used_bytes: size(12) },
-            tables::GpuProcess { pid: 13, used_bytes: None },
+            tables::GpuProcess { pid: 11, used_bytes: size(12), graphics: Some(true) },
+            tables::GpuProcess { pid: 13, used_bytes: None, graphics: None },
         ]),
     };
     check(&[gpu.clone(), tables::GpuSampleRow::default(), gpu]);

@@ -60,7 +60,9 @@ fn sample(step: i64) -> GpuSampleRow {
         memory_utilization: None,
         pcie_in_bytes_per_s: None,
         pcie_out_bytes_per_s: None,
-        processes: Some((0..step).map(|pid| GpuProcess { pid, used_bytes: Some(Bytes(pid)) }).collect()),
+        processes: Some(
+            (0..step).map(|pid| GpuProcess { pid, used_bytes: Some(Bytes(pid)), graphics: None }).collect(),
+        ),
     }
 }
 

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use crate::devices::{Devices, LiveBlock, Meters};
 use crate::events::{EventQueue, QueuedEvent};
 use crate::leak_search::{LeakSearch, SearchState};
-use crate::sites::{Rules, Sites};
+use crate::sites::{Purpose, Rules, Sites};
 use crate::source::Excerpt;
 use crate::timeline::{Position, Timeline};
 use crate::transfers::Transfers;
@@ -122,6 +122,7 @@ impl Engine {
     /// Takes in the live blocks of the segment before, with their stacks. Both must still be tapping.
     pub fn inherit(&mut self, earlier: &mut Self) {
         let (phase, mut sites) = (self.timeline.phase(), FxHashMap::default());
+        self.meters.parked.clone_from(&earlier.meters.parked);
         for (device, tapped) in earlier.meters.all_tapped() {
             let Some(meter) = self.meters.for_event(device, &self.timeline, &mut self.rows) else { continue };
             for (address, size, site, _) in tapped.live() {
@@ -155,29 +156,40 @@ impl Engine {
     }
 
     fn book(&mut self, QueuedEvent { event, stack, collection, stamp }: QueuedEvent) {
-        let (step, phase) = (self.timeline.position().step, self.timeline.phase());
+        let (position, phase) = (self.timeline.position(), self.timeline.phase());
         let mut site = || self.sites.of(stack, phase);
         let (meters, timeline, rows) = (&mut self.meters, &self.timeline, &mut self.rows);
         match event {
             Event::Allocate { allocator, address, size, totals } => {
-                if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
-                    meter.stamp(stamp).allocate(step, address, size.into(), site(), totals);
+                let (device, site) = (device_of(allocator), site());
+                if device == Device::Cpu && site.purpose == Purpose::MovingTheModel {
+                    meters.parked.insert(address);
+                } else if let Some(meter) = meters.for_event(device, timeline, rows) {
+                    meter.stamp(stamp).allocate(position, address, size.into(), site, totals);
                 }
             }
             Event::Free { allocator, address, totals } => {
-                if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
+                if !meters.parked.remove(&address)
+                    && let Some(meter) = meters.for_event(device_of(allocator), timeline, rows)
+                {
                     meter.stamp(stamp).free(phase, address, site, collection, totals);
                 }
             }
             Event::OutOfMemory { allocator, size, totals } => {
                 self.search.count_failure();
                 if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
-                    meter.stamp(stamp).fail(step, size.into(), site(), totals);
+                    meter.stamp(stamp).fail(position, size.into(), site(), totals);
                 }
             }
             Event::Transfer { device, copy, blocked } => {
                 if let Some(transfers) = &mut self.transfers {
-                    transfers.add(Device::Cuda(device), site().id, copy, blocked);
+                    let site = site();
+                    transfers.add(
+                        (Device::Cuda(device), position),
+                        (site, || self.sites.via(site)),
+                        copy,
+                        blocked,
+                    );
                 }
             }
         }
@@ -191,6 +203,7 @@ impl Engine {
 
     pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
         self.end_step();
+        self.transfers.iter_mut().for_each(Transfers::end);
         self.hurry_traces();
         self.timeline.end(status, error);
     }

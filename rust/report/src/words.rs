@@ -106,6 +106,10 @@ pub fn percent(part: Bytes, whole: Bytes) -> String {
     }
 }
 
+pub fn milliseconds(seconds: f64) -> String {
+    if seconds < 1e-5 { "under 0.01 ms".to_owned() } else { format!("{:.2} ms", seconds * 1e3) }
+}
+
 pub fn or_unknown(figure: Option<impl ToString>) -> String {
     figure.map_or_else(|| "?".to_owned(), |figure| figure.to_string())
 }

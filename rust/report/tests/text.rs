@@ -129,7 +129,7 @@ fn write_rank(folder: &Path, rank: i32, world_size: i32, job: RankPlan) -> Resul
         total_bytes: Some(Bytes(80 << 30)),
         gpu_utilization: Some(90),
         memory_utilization: Some(40),
-        processes: Some(vec![GpuProcess { pid, used_bytes }]),
+        processes: Some(vec![GpuProcess { pid, used_bytes, graphics: None }]),
         ..GpuSampleRow::default()
     }])?;
     frame.push(&[ProgressRow {

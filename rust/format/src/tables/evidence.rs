@@ -156,6 +156,8 @@ pub struct ShortageRow {
     pub reserved_bytes: Option<Bytes>,
     /// What was live when the request failed. These sum to `allocated_bytes`.
     pub blocks: Option<Vec<BlockGroup>>,
+    /// Of the validation inside a fit. Recordings that predate the column have null there too.
+    pub validation_batch: Option<i64>,
 }
 
 impl Table for ShortageRow {

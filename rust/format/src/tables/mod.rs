@@ -10,6 +10,7 @@ mod memory;
 mod movement;
 mod nvml;
 mod outside;
+mod post_mortem;
 mod settings;
 mod traces;
 
@@ -22,6 +23,7 @@ pub use memory::*;
 pub use movement::*;
 pub use nvml::*;
 pub use outside::*;
+pub use post_mortem::*;
 pub use settings::*;
 pub use traces::*;
 
@@ -96,6 +98,9 @@ tables! {
     collected: CollectedRow,
     holders: HolderRow,
     shortages: ShortageRow,
+    large_inputs: LargeInputRow,
+    private_pools: PrivatePoolRow,
+    refusals: RefusalRow,
     capacity: CapacityRow,
     scaling: ScalingRow,
     settings: SettingsRow,

@@ -17,6 +17,12 @@ pub struct TransferRow {
     pub bytes: Bytes,
     /// The time that the calling thread spent inside these calls.
     pub blocked_ns: i64,
+    /// The steps in which any site with this line, `via` and phase did so. Take the highest over those sites.
+    /// Null in recordings that predate the column.
+    pub line_steps: Option<i64>,
+    /// The least that those sites did together in one of those steps. Take the lowest over them.
+    pub line_least_count: Option<i64>,
+    pub line_least_bytes: Option<Bytes>,
 }
 
 impl Table for TransferRow {

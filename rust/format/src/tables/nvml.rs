@@ -1,5 +1,6 @@
 //! What NVIDIA's driver said. A figure that it would not give is null, and a note says why.
 
+use arrow_array::Array;
 use serde::{Deserialize, Serialize};
 
 use crate::columns::Columns;
@@ -42,6 +43,13 @@ pub struct GpuSampleRow {
     pub processes: Option<Vec<GpuProcess>>,
 }
 
+impl GpuSampleRow {
+    /// What the listed processes hold together. `None` if none of them has a size.
+    pub fn listed_bytes(&self) -> Option<Bytes> {
+        self.processes.iter().flatten().filter_map(|process| process.used_bytes).reduce(|a, b| a + b)
+    }
+}
+
 impl Table for GpuSampleRow {
     const NAME: &'static str = "gpu_samples";
     const DROPPABLE: bool = true;
@@ -54,7 +62,12 @@ impl Table for GpuSampleRow {
         let pcie = (batch.nullable("pcie_in_bytes_per_s")?, batch.nullable("pcie_out_bytes_per_s")?);
         let processes = batch.lists("processes")?;
         let (pid, held) = (processes.items.numbers("pid")?, processes.items.nullable("used_bytes")?);
-        let process = |item: usize| GpuProcess { pid: pid[item], used_bytes: held.bytes(item) };
+        let graphics = processes.items.optional_flags("graphics")?;
+        let process = |item: usize| GpuProcess {
+            pid: pid[item],
+            used_bytes: held.bytes(item),
+            graphics: graphics.filter(|flags| flags.is_valid(item)).map(|flags| flags.value(item)),
+        };
         // Each row takes over the buffers of the one before.
         let mut sample = Self::default();
         for (row, (gpu_utilization, memory_utilization)) in busy.enumerate() {
@@ -89,4 +102,7 @@ impl Table for GpuSampleRow {
 pub struct GpuProcess {
     pub pid: i64,
     pub used_bytes: Option<Bytes>,
+    /// It only draws, as a desktop or a renderer does, and has no CUDA context. Recordings that predate the column
+    /// have null, and list no such process.
+    pub graphics: Option<bool>,
 }

@@ -1,7 +1,7 @@
 //! One device, measured by the tap or by torch's counters.
 
 use memprof_format::tables::{AllocatorRow, GpuSampleRow, Rows};
-use memprof_format::{Bytes, Device, Micros, Phase, Source, Step};
+use memprof_format::{Bytes, Device, Micros, Phase, Source};
 use memprof_tap::TorchTotals;
 
 use super::counters::Counters;
@@ -183,7 +183,7 @@ impl Meter {
 
     pub fn allocate(
         &mut self,
-        step: Step,
+        position: Position,
         address: usize,
         size: Bytes,
         site: Site,
@@ -193,7 +193,7 @@ impl Meter {
             torch.filter(|torch| self.reserved != torch.reserved.into())
         {
             let request = AllocationRequest {
-                step,
+                position,
                 site,
                 size,
                 allocated: allocated.into(),
@@ -207,7 +207,7 @@ impl Meter {
         });
     }
 
-    pub fn fail(&mut self, step: Step, size: Bytes, site: Site, torch: Option<TorchTotals>) {
+    pub fn fail(&mut self, position: Position, size: Bytes, site: Site, torch: Option<TorchTotals>) {
         let reserved = torch.map(|torch| torch.reserved.into());
         if let Some(reserved) = reserved {
             self.see_reserved(reserved);
@@ -216,7 +216,7 @@ impl Meter {
             tapped.fail(size, site, torch.map(|torch| torch.allocated.into()));
             self.shortages.fail(
                 self.device,
-                AllocationRequest { step, site, size, allocated: tapped.total(), reserved },
+                AllocationRequest { position, site, size, allocated: tapped.total(), reserved },
             );
         }
     }

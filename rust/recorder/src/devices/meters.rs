@@ -2,6 +2,7 @@
 
 use memprof_format::tables::{DeviceRow, Rows};
 use memprof_format::{Device, Micros, Phase, Source};
+use rustc_hash::FxHashSet;
 
 use super::meter::Meter;
 use crate::growth::GrowthClock;
@@ -12,11 +13,14 @@ pub struct Meters {
     all: Vec<Meter>,
     /// Whether a GPU that nobody has declared is tapped as soon as it is used.
     tap_cuda: bool,
+    /// The addresses of the copies that the framework leaves on the CPU as it takes the model off its GPU. They come
+    /// after the job's work and would hide its peak on the CPU, so no meter counts them until work begins again.
+    pub parked: FxHashSet<usize>,
 }
 
 impl Meters {
     pub fn new(tap_cuda: bool) -> Self {
-        Self { all: Vec::new(), tap_cuda }
+        Self { all: Vec::new(), tap_cuda, parked: FxHashSet::default() }
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Meter> {
@@ -60,13 +64,22 @@ impl Meters {
     }
 
     pub fn open_phase(&mut self, phase: Phase) {
+        self.unpark_for(phase);
         let now = Micros::now();
         self.all.iter_mut().for_each(|meter| meter.open_phase(phase, now));
     }
 
     pub fn open_step(&mut self, position: Position, phase: Phase) {
+        self.unpark_for(phase);
         let now = Micros::now();
         self.all.iter_mut().for_each(|meter| meter.open_step(position, phase, now));
+    }
+
+    /// The job may go on to use the model on the CPU. Its tensors are then adopted as any older ones are.
+    fn unpark_for(&mut self, phase: Phase) {
+        if !matches!(phase, Phase::Setup | Phase::Between | Phase::Checkpoint) {
+            self.parked.clear();
+        }
     }
 
     /// Has the next flush take every trace that waits.

@@ -55,9 +55,11 @@ impl<'a> Devices<'a> {
     pub fn untagged(&mut self, category: Category, addresses: &[usize]) -> (Vec<usize>, Vec<usize>) {
         let (mut untagged, mut unknown) = (Vec::new(), Vec::new());
         for (index, &address) in addresses.iter().enumerate() {
-            match self.tapped().find_map(|tapped| tapped.wants_tag(address, category)) {
+            let wants_tag = self.tapped().find_map(|tapped| tapped.wants_tag(address, category));
+            match wants_tag {
                 Some(true) => untagged.push(index),
                 Some(false) => {}
+                None if self.meters.parked.contains(&address) => {}
                 None => unknown.push(index),
             }
         }

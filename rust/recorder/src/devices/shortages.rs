@@ -1,14 +1,15 @@
 //! The requests that one device's allocator failed, or met only by emptying its cache.
 
 use memprof_format::tables::{BlockGroup, ShortageRow};
-use memprof_format::{Bytes, Device, Micros, Step};
+use memprof_format::{Bytes, Device, Micros};
 
 use crate::sites::Site;
+use crate::timeline::Position;
 
 /// A request, and the allocator's totals just after it.
 #[derive(Clone, Copy)]
 pub struct AllocationRequest {
-    pub step: Step,
+    pub position: Position,
     pub site: Site,
     pub size: Bytes,
     pub allocated: Bytes,
@@ -26,13 +27,14 @@ impl AllocationRequest {
             failed,
             count,
             time_us: Micros::now(),
-            step: self.step,
+            step: self.position.step,
             phase: self.site.phase,
             site: self.site.id,
             requested_bytes: self.size,
             allocated_bytes: self.allocated,
             reserved_bytes: self.reserved,
             blocks: None,
+            validation_batch: self.position.validation_batch,
         }
     }
 }
@@ -99,7 +101,13 @@ mod tests {
         let (mut shortages, mut rows) = (Shortages::default(), Vec::new());
         shortages.count_retries(5);
         let (size, allocated, reserved) = (Bytes(100), Bytes(400), Some(Bytes(reserved)));
-        let request = AllocationRequest { step: Step(1), site: Site::UNEXPLAINED, size, allocated, reserved };
+        let request = AllocationRequest {
+            position: Position::default(),
+            site: Site::UNEXPLAINED,
+            size,
+            allocated,
+            reserved,
+        };
         shortages.reserve_moved(request, Bytes(1000));
         shortages.count_retries(5 + counted);
         shortages.take_rows(Device::Cuda(0), None, &mut rows);

@@ -30,6 +30,7 @@ const AUTOGRAD_THREAD: (&str, &str) = ("<autograd thread>", backward::BACKWARD);
 const COLLECTIVE_THREAD: (&str, &str) = ("<collective thread>", "ddp");
 /// The label of work that no line and no marker answers for.
 const NO_LINE: &str = "no Python line";
+const MOVING_THE_MODEL: &str = "model_to_device";
 /// Sites stop having nodes at this many for each frame that stacks may take. A frame makes about one.
 const SITES_PER_FRAME: usize = 3;
 
@@ -56,6 +57,11 @@ struct Booking {
 impl Booking {
     fn line_frame(&self) -> Option<NodeId> {
         self.line.map(|(frame, _)| frame)
+    }
+
+    /// The label of the library code that did the work, where a line called it.
+    fn via(&self) -> Option<Arc<str>> {
+        self.label.clone().filter(|_| self.line.is_some() && self.labelled_under_line)
     }
 
     fn label(&self) -> Arc<str> {
@@ -142,6 +148,10 @@ impl Sites {
         self.locations.iter().map(|(location, number)| (*number, location.clone())).collect()
     }
 
+    pub(crate) fn via(&self, site: Site) -> Option<Arc<str>> {
+        self.booked(self.all[site.id.0.unsigned_abs() as usize].1.stack).via()
+    }
+
     pub(crate) fn all(&self) -> impl Iterator<Item = Site> {
         self.all.iter().map(|(site, _)| *site)
     }
@@ -214,6 +224,9 @@ impl Sites {
         let booking = self.booking(caller.stack);
         let purpose = match phase {
             _ if booking.communicates => Purpose::Communication,
+            _ if booking.line.is_none() && booking.label.as_deref() == Some(MOVING_THE_MODEL) => {
+                Purpose::MovingTheModel
+            }
             Phase::Forward => Purpose::Forward,
             _ => Purpose::Other,
         };
@@ -245,7 +258,6 @@ impl Sites {
             Location::Line(file, line) => (Some(file.clone()), Some(*line), None),
             Location::Label(label) => (None, None, Some(label.to_string())),
         };
-        let via = booking.label.as_deref().filter(|_| file.is_some() && booking.labelled_under_line);
         self.site_rows.push(SiteRow {
             site: id,
             stack: caller.stack.map(stack_id),
@@ -254,7 +266,7 @@ impl Sites {
             file,
             line,
             label,
-            via: via.map(str::to_owned),
+            via: booking.via().as_deref().map(str::to_owned),
             growth_site: Some(growth),
             node,
             forward_site,

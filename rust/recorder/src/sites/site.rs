@@ -10,6 +10,8 @@ pub enum Purpose {
     Communication,
     BeforeRecording,
     Forward,
+    /// The framework moves the model to or from its device.
+    MovingTheModel,
     Other,
 }
 

@@ -145,7 +145,7 @@ fn play(actions: &[Action]) -> (Naive, Rows) {
                     *naive.freed.entry(site.id).or_default() += naive.blocks[block].size;
                     -naive.blocks[block].size
                 } else {
-                    meter.allocate(at(step).step, address, Bytes(size), site, None);
+                    meter.allocate(at(step), address, Bytes(size), site, None);
                     naive.add(address, size, site, step, span);
                     size
                 };

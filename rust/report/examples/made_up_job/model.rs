@@ -36,6 +36,9 @@ impl MadeUpRank {
             count: self.steps,
             bytes: direction.map_or(Bytes::ZERO, |_| mib(100) * self.steps),
             blocked_ns: (4_000_000 + i64::from(self.rank)) * self.steps,
+            line_steps: Some(self.steps),
+            line_least_count: Some(1),
+            line_least_bytes: Some(direction.map_or(Bytes::ZERO, |_| mib(100))),
         }))?;
         let traffic = (1..=2 * LAYERS).map(|site| TrafficRow {
             step: Step(2),

@@ -102,7 +102,11 @@ impl MadeUpRank {
             memory_utilization: Some(rng.i32(35..=45)),
             pcie_in_bytes_per_s: Some(Bytes(rng.i64(300_000..500_000) << 10)),
             pcie_out_bytes_per_s: Some(Bytes(rng.i64(300_000..500_000) << 10)),
-            processes: Some(vec![GpuProcess { pid: self.pid(), used_bytes: Some(own) }]),
+            processes: Some(vec![GpuProcess {
+                pid: self.pid(),
+                used_bytes: Some(own),
+                graphics: Some(false),
+            }]),
         }
     }
 

@@ -1,10 +1,11 @@
 //! What would lower a live set, going by what most of it is. It is all that a recording without traces can say,
 //! so it names nothing that could be illegal or harmful for some job. `planned` replaces it where it can.
 
-use memprof_format::{Bytes, Device, Framework, Phase};
+use memprof_format::{Bytes, Device, Framework, Phase, StageKind};
 
 use crate::evidence::DeviceEvidence;
-use crate::model::Ratio;
+use crate::model::{Label, Ratio};
+use crate::plan::with_expandable_segments;
 use crate::words;
 
 /// Backward begins with all that its forward has saved, so a training forward never peaks far above it. One
@@ -21,11 +22,35 @@ pub fn for_the_optimizer(evidence: &DeviceEvidence<'_>) -> String {
 }
 
 pub fn for_model_state(evidence: &DeviceEvidence<'_>) -> String {
-    let first = match evidence.stage.framework {
-        Framework::Lightning => "Freeze",
-        Framework::Script => "Release any model that you have finished with, freeze",
+    let (stage, has_run) = (evidence.stage, |label| evidence.sites.has_work_of(label));
+    // A script that fails before its first step ends has not shown yet whether it trains.
+    let trains = matches!(stage.kind, Some(StageKind::Fit | StageKind::Tune | StageKind::Script));
+    let has_no_state = evidence.settings.optimizers.as_deref().is_some_and(|optimizers| {
+        !optimizers.is_empty() && optimizers.iter().all(|optimizer| optimizer.moments == Some(0))
+    });
+    let sharding = if has_run(Label::Fsdp) {
+        "shard the model over more GPUs"
+    } else {
+        "shard the model over several GPUs"
     };
-    format!("{first} some layers, use an optimizer with less state, or shard the model over several GPUs.")
+    let options = [
+        (stage.framework == Framework::Script, "release any model that you have finished with"),
+        (trains, "freeze some layers"),
+        (trains && !has_no_state, "use an optimizer with less state"),
+        (!trains, "keep the weights in a smaller type"),
+        (evidence.device != Device::Cpu, sharding),
+    ];
+    one_of(options)
+}
+
+/// A sentence with those of the options that apply: "Do this, do that, or do the other."
+pub fn one_of<const N: usize>(options: [(bool, &str); N]) -> String {
+    let options: Vec<_> =
+        options.into_iter().filter_map(|(applies, option)| applies.then_some(option)).collect();
+    words::capitalized(&match options.split_last() {
+        Some((last, others @ [_, ..])) => format!("{}, or {last}.", others.join(", ")),
+        _ => format!("{}.", options.concat()),
+    })
 }
 
 /// For a step that needs `bytes` in `phase`.
@@ -35,8 +60,27 @@ pub fn for_the_step(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -
             "No backward pass has needed more than {backward}. If this is evaluation, run it under torch.no_grad(). \
              Otherwise give it a smaller batch."
         ),
-        None => "Use a smaller batch, or smaller inputs.".to_owned(),
+        None if matches!(phase, Phase::Setup | Phase::Checkpoint | Phase::Between) => {
+            for_other_work(evidence)
+        }
+        None => {
+            let evaluates = phase >= Phase::Validation;
+            let size =
+                if evaluates { evidence.settings.eval_batch_size } else { evidence.settings.batch_size };
+            match size {
+                Some(1) => "A batch has one sample already, so use smaller inputs.",
+                _ if phase == Phase::Validation => "Use a smaller validation batch.",
+                _ => "Use a smaller batch, or smaller inputs.",
+            }
+            .to_owned()
+        }
     }
+}
+
+/// For work that is no batch's.
+pub fn for_other_work(evidence: &DeviceEvidence<'_>) -> String {
+    let or = if evidence.device == Device::Cpu { "" } else { ", or on the CPU" };
+    format!("Do that work in pieces and under torch.no_grad(){or}.")
 }
 
 /// A plain loop does not say when it evaluates, so that is in the forward phase too. If it may be, this is the
@@ -73,6 +117,6 @@ pub fn for_fragmentation(evidence: &DeviceEvidence<'_>) -> String {
     if evidence.settings.expandable_segments {
         return order.to_owned();
     }
-    let variable = evidence.settings.allocator_variable.as_deref().unwrap_or("PYTORCH_CUDA_ALLOC_CONF");
-    format!("Set {variable}=expandable_segments:True. Or else {}", order.to_lowercase())
+    let (variable, settings) = with_expandable_segments(evidence.settings);
+    format!("Set {variable}={settings} before the job starts. Or else {}", order.to_lowercase())
 }

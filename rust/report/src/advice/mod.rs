@@ -4,7 +4,10 @@
 
 pub mod fixes;
 pub mod growth;
+pub mod oom_causes;
+pub mod outsiders;
 pub mod planned;
+pub mod transfers;
 
 use memprof_format::{Bytes, Device, SiteId};
 

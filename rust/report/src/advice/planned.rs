@@ -23,6 +23,7 @@ pub fn answer(finding: &mut Finding, planner: Option<&Planner>) -> bool {
     match asks {
         Asks::LowerPeak => lower_peak(finding, planner),
         Asks::Fit(cap) => fit(finding, planner, cap),
+        Asks::FitOtherwise(cap) => fit_otherwise(finding, planner, cap),
         Asks::LargestBatch(cap) => return largest_batch(finding, planner, cap).is_some(),
         Asks::SmallerEvaluation(size) => smaller_evaluation(finding, planner, size),
         Asks::LessFragmentation(cap) => less_fragmentation(finding, planner, cap),
@@ -117,6 +118,17 @@ fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
             );
         }
     }
+}
+
+/// Keeps the finding's fix, and adds the changes that would do without it, if there are any.
+fn fit_otherwise(finding: &mut Finding, planner: &Planner, cap: Bytes) {
+    let first = finding.fix.clone();
+    fit(finding, planner, cap);
+    finding.fix = if finding.changes.is_empty() {
+        first
+    } else {
+        format!("{first} Or keep such batches. {}", finding.fix)
+    };
 }
 
 fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option<()> {

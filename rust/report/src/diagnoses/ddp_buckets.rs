@@ -1,7 +1,7 @@
 //! DDP's buckets are a second copy of the gradients, which `gradient_as_bucket_view` would save.
 
 use memprof_format::tables::{BlockGroup, PeakRow};
-use memprof_format::{Bytes, Category, Phase};
+use memprof_format::{Bytes, Category, Framework, Phase};
 
 use crate::advice::{ask, finding_at, fixes};
 use crate::evidence::DeviceEvidence;
@@ -39,7 +39,11 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         bytes: Some(saved),
         message: fixes::ddp_buckets(buckets(highest), saved, highest.bytes),
         question: ask(evidence, Asks::BucketViews),
-        fix: "Use strategy=DDPStrategy(gradient_as_bucket_view=True).".to_owned(),
+        fix: match evidence.stage.framework {
+            Framework::Lightning => "Use strategy=DDPStrategy(gradient_as_bucket_view=True).",
+            Framework::Script => "Pass gradient_as_bucket_view=True to DistributedDataParallel.",
+        }
+        .to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),
         ..finding_at(FindingCode::DdpBuckets, evidence, None)
     }]

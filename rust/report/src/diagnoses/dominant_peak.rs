@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use memprof_format::tables::{BlockGroup, PeakRow};
-use memprof_format::{Bytes, Category, Phase, SiteId};
+use memprof_format::{Bytes, Category, Device, Framework, Phase, SiteId};
 
 use crate::advice::{ask, finding_at, fixes};
 use crate::evidence::{DeviceEvidence, MODEL_STATE, OF_THE_STEP, bytes_in, is_the_jobs_doing};
@@ -108,10 +108,18 @@ fn kept(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
 fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
     let excess = peak.bytes - evidence.highest(|peak| !peak.first_step)?.bytes;
     let (site, bytes) = evidence.largest_line(evidence.transient(peak, &[Category::Temporaries]))?;
-    let fix = if evidence.settings.cudnn_benchmark && peak.phase != Phase::Setup {
-        "That is how cuDNN tries its algorithms. Trainer(benchmark=False) avoids it, and a smaller batch is not needed."
+    let benchmarks =
+        evidence.settings.cudnn_benchmark && evidence.device != Device::Cpu && peak.phase != Phase::Setup;
+    let fix = if benchmarks {
+        let setting = match evidence.stage.framework {
+            Framework::Lightning => "Trainer(benchmark=False)",
+            Framework::Script => "torch.backends.cudnn.benchmark = False",
+        };
+        format!(
+            "That is how cuDNN tries its algorithms. {setting} avoids it, and a smaller batch is not needed."
+        )
     } else {
-        "Later steps do not need it. Do that work in pieces, and leave the batch as it is."
+        "Later steps do not need it. Do that work in pieces, and leave the batch as it is.".to_owned()
     };
     (excess >= FIRST_STEP_SHARE.of(peak.bytes) && bytes >= SCRATCH_OF_EXCESS.of(excess)).then(|| Dominant {
         kind: FindingKind::FirstStep,
@@ -119,7 +127,7 @@ fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant>
         site: Some(site),
         holder: None,
         what: format!("scratch of {} in step 0. Later steps peak {excess} lower", evidence.spell(site)),
-        fix: fix.to_owned(),
+        fix,
     })
 }
 

@@ -4,6 +4,7 @@
 
 use memprof_format::{Bytes, Device, Status};
 
+use crate::advice::fixes;
 use crate::model::{
     Finding, FindingCode, FindingKind, NodeUse, RankReport, Ratio, Report, Severity, StageReport,
 };
@@ -67,9 +68,17 @@ fn find(report: &Report, rank: &RankReport) -> Option<Finding> {
         device: Some(Device::Cpu),
         bytes: Some(last.used),
         message,
-        fix: "Ask for more memory, or run fewer DataLoader workers or ranks on the node. `merge --rank N` shows what \
-              each process held."
-            .to_owned(),
+        fix: format!(
+            "{} `merge --rank N` shows what each process held.",
+            fixes::one_of([
+                (true, "ask for more memory"),
+                (
+                    lost_a_worker || rank.host_memory.iter().any(|host| !host.workers.is_empty()),
+                    "run fewer DataLoader workers"
+                ),
+                (node.ranks.len() > 1, "run fewer ranks on the node"),
+            ])
+        ),
         figures: [("used_bytes", last.used.0), ("limit_bytes", last.limit.0)].into(),
         subject: "host".to_owned(),
         ..Finding::new(FindingCode::Oom)

@@ -19,6 +19,7 @@ mod outside_allocator;
 mod phase_spike;
 mod rank_imbalance;
 mod reference_cycle;
+mod refusal;
 mod retained_graph;
 mod shared_memory;
 mod stray_device;
@@ -61,7 +62,7 @@ fn diagnosis(code: FindingCode) -> Diagnosis {
         C::Leftover => diagnosis!("leftover", Some(leftover::check), None),
         C::Oom => diagnosis!(
             "oom",
-            Some(oom::check),
+            Some(|evidence| [oom::check(evidence), refusal::check(evidence)].concat()),
             Some(|run| [oom::check_run(run), host_limit::check_run(run)].concat())
         ),
         C::OutsideAllocator => diagnosis!(

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{BlockGroup, ShortageRow};
 use memprof_format::{Bytes, Category, Device, Phase, StageKind, Status};
 
+use crate::advice::oom_causes::{self, OomCause, subject};
 use crate::advice::{ask, finding_at, fixes, growth};
 use crate::evidence::{
-    DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, bytes_in, is_the_jobs_doing, stranded_bytes,
+    DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, UnusualInput, bytes_in, is_the_jobs_doing,
+    private_pool_bytes, stranded_bytes,
 };
 use crate::model::{Asks, Finding, FindingCode, FindingKind, Ratio, Report, Severity, Work};
 use crate::words;
 
-/// What a CUDA context with its libraries may take. Only what a process holds beyond it can be a cause.
-const CONTEXT: Bytes = Bytes(3 << 29);
 /// A cause must be this much relative to the live tensors. On a device that is all but full, any small thing
 /// would have made room for the one request, and the next would have failed.
 const MIN_CAUSE: Ratio = Ratio::new(1, 10);
@@ -23,17 +23,6 @@ const MIN_HELD: Ratio = Ratio::new(1, 4);
 /// itself has left no room.
 const MIN_OPTIMIZER_SCRATCH: Ratio = Ratio::new(1, 10);
 
-struct OomCause {
-    kind: FindingKind,
-    bytes: Bytes,
-    holder: Option<String>,
-    /// A sentence for the message.
-    why: String,
-    fix: String,
-    /// What the planner can say in the place of `fix`.
-    asks: Option<Asks>,
-}
-
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let stage = evidence.stage;
     let Some(failure) = evidence.shortages.iter().find(|row| row.failed) else { return Vec::new() };
@@ -42,9 +31,12 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     // stop in the step of the failure counts. The Tuner's trials all share one step, so there it must be on
     // record.
     let stopped_there = stage.status != Status::Finished && stage.last_step == Some(failure.step);
-    let fatal = if tunes { stage.status == Status::Oom } else { stopped_there };
+    let fatal = evidence.post_mortem.refusal.is_none()
+        && if tunes { stage.status == Status::Oom } else { stopped_there };
     let blocks = failure.blocks.as_deref().unwrap_or_default();
-    let cause = cause(evidence, failure, blocks);
+    let inputs = UnusualInput::of(evidence, failure);
+    let cause = compared(cause(evidence, failure, blocks, &inputs), evidence, failure, &inputs);
+    let earlier = evidence.post_mortem.earlier_steps.get(&evidence.device);
     let recomputes = evidence.sites.origin(failure.site).work == Some(Work::Recomputed);
     let node = evidence.sites.site(failure.site).node.as_ref().filter(|_| !recomputes);
     let request = format!(
@@ -84,6 +76,8 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         ("limit_bytes", evidence.limit.map(|limit| limit.bytes.0)),
         ("step", Some(failure.step.0)),
         ("count", Some(failure.count)),
+        ("usual_peak_bytes", earlier.map(|earlier| earlier.usual.0)),
+        ("earlier_peak_bytes", earlier.map(|earlier| earlier.highest.0)),
     ];
     vec![Finding {
         severity: if fatal { Severity::Error } else { Severity::Info },
@@ -96,6 +90,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         kind: Some(cause.kind),
         by_line: Some(evidence.by_line(blocks)),
         by_category: Some(by_category),
+        inputs: inputs.iter().map(|input| input.row.into()).collect(),
         subject: subject(fatal),
         // The first rank to fail is the cause of the others' trouble.
         weight: Some(failure.time_us.0.saturating_neg()),
@@ -129,14 +124,14 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
     findings.collect()
 }
 
-/// The failures that ended a rank are one finding, and those that it survived another.
-fn subject(fatal: bool) -> String {
-    if fatal { "stopped" } else { "recovered" }.to_owned()
-}
-
 /// The largest of the things without which the request would have fitted. If there is none, the job simply
 /// demands more than there is.
-fn cause(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGroup]) -> OomCause {
+fn cause(
+    evidence: &DeviceEvidence<'_>,
+    failure: &ShortageRow,
+    blocks: &[BlockGroup],
+    inputs: &[UnusualInput<'_>],
+) -> OomCause {
     let needed = failure.allocated_bytes + failure.requested_bytes;
     let shortfall = evidence.limit.map_or(failure.requested_bytes, |limit| needed - limit.bytes);
     let fragmented = stranded_bytes(evidence, failure).map(|bytes| OomCause {
@@ -145,12 +140,47 @@ fn cause(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockGr
         holder: None,
         why: format!("The cause is fragmentation: {bytes} was free, in pieces."),
         fix: fixes::for_fragmentation(evidence),
+        is_the_steps: false,
         asks: Some(Asks::LessFragmentation(evidence.limit.map(|limit| limit.bytes))),
     });
-    let causes = [leak(evidence, blocks), outside(evidence, failure), fragmented].into_iter().flatten();
-    let causes = causes
-        .filter(|cause| cause.bytes >= shortfall && cause.bytes >= MIN_CAUSE.of(failure.allocated_bytes));
+    let unused = failure.reserved_bytes.map(|reserved| reserved - failure.allocated_bytes);
+    let private =
+        unused.map(|unused| unused.min(private_pool_bytes(evidence, failure.step, failure.time_us)));
+    let private = private.filter(|free| *free > Bytes::ZERO).map(OomCause::private_pools);
+    // Under a cap, the rest of the card makes no difference.
+    let reserved = failure.reserved_bytes.filter(|_| !evidence.limit.is_some_and(|limit| limit.capped));
+    let outside = reserved.and_then(|reserved| OomCause::outside(evidence, reserved));
+    // What an unusual batch has added to the heaviest step before it is such a thing too.
+    let earlier = evidence.post_mortem.earlier_steps.get(&evidence.device).filter(|_| !inputs.is_empty());
+    let of_the_batch = earlier.map_or(Bytes::ZERO, |earlier| needed - earlier.highest);
+    let causes = [leak(evidence, blocks), outside, private, fragmented].into_iter().flatten();
+    let causes = causes.filter(|cause| {
+        cause.bytes >= shortfall.max(of_the_batch) && cause.bytes >= MIN_CAUSE.of(failure.allocated_bytes)
+    });
     causes.max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(evidence, failure, blocks))
+}
+
+/// Adds what sets the step apart from those before it. An unusual batch is told whatever the cause is.
+fn compared(
+    mut cause: OomCause,
+    evidence: &DeviceEvidence<'_>,
+    failure: &ShortageRow,
+    inputs: &[UnusualInput<'_>],
+) -> OomCause {
+    let is_demand = cause.kind == FindingKind::Demand;
+    let steps = oom_causes::earlier_steps(evidence, failure).filter(|_| is_demand);
+    let sentences = [Some(cause.why), oom_causes::unusual_batch(inputs), steps];
+    cause.why = sentences.into_iter().flatten().collect::<Vec<_>>().join(" ");
+    if let Some(input) = inputs.first().filter(|_| cause.is_the_steps) {
+        if input.dimensions() == [0] {
+            "Give batches a bound on their total size, and split or skip those above it."
+        } else {
+            "Truncate or skip the largest samples, or build batches by their total size and not by their number of samples."
+        }
+        .clone_into(&mut cause.fix);
+        cause.asks = evidence.limit.map(|limit| Asks::FitOtherwise(limit.bytes));
+    }
+    cause
 }
 
 fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause> {
@@ -171,53 +201,7 @@ fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause
         ),
         fix: "Fix the leak. A smaller batch would only put this off.".to_owned(),
         asks: None,
-    })
-}
-
-/// Another process, or a library of this one that allocates outside torch.
-fn outside(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<OomCause> {
-    // Under a cap, the rest of the card makes no difference.
-    let gpu = evidence.gpu.filter(|_| !evidence.limit.is_some_and(|limit| limit.capped))?;
-    let (used, reserved) = (gpu.used_bytes?, failure.reserved_bytes?);
-    let processes = &gpu.processes;
-    let own = processes
-        .iter()
-        .find(|process| Some(process.pid) == evidence.stage.pid)
-        .and_then(|process| process.used_bytes);
-    let others = processes.iter().filter(|process| own.is_some() && Some(process.pid) != evidence.stage.pid);
-    let (theirs, largest) = (
-        others.clone().filter_map(|process| process.used_bytes).sum(),
-        others.max_by_key(|process| process.used_bytes),
-    );
-    let unknown = own.unwrap_or(used) - reserved - CONTEXT;
-    Some(match largest.filter(|_| theirs >= unknown) {
-        Some(process) => OomCause {
-            kind: FindingKind::OtherProcess,
-            bytes: theirs,
-            holder: Some(format!("pid {}", process.pid)),
-            why: format!(
-                "The cause is another process: pid {} and any others hold {theirs} of the card.",
-                process.pid
-            ),
-            fix: "Stop that process, or choose a free GPU with CUDA_VISIBLE_DEVICES.".to_owned(),
-            asks: None,
-        },
-        None => OomCause {
-            kind: if own.is_some() { FindingKind::OutsideAllocator } else { FindingKind::OtherProcess },
-            bytes: unknown,
-            holder: None,
-            why: format!(
-                "The cause is outside torch's allocator: {} {}.",
-                if own.is_some() {
-                    "a library of this process holds"
-                } else {
-                    "another process or a library holds"
-                },
-                unknown + CONTEXT,
-            ),
-            fix: "Find it with nvidia-smi, and stop it or limit its pool.".to_owned(),
-            asks: None,
-        },
+        is_the_steps: false,
     })
 }
 
@@ -264,11 +248,7 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
             fixes::for_model_state(evidence),
         )
     } else {
-        let fix = if failure.phase == Phase::Validation {
-            "Use a smaller validation batch.".to_owned()
-        } else {
-            fixes::for_the_step(evidence, failure.phase, needed)
-        };
+        let fix = fixes::for_the_step(evidence, failure.phase, needed);
         (format!("The cause is true demand: this step's tensors are {step}."), fix)
     };
     let gradients = bytes_in(blocks, &[Category::Gradients]);
@@ -283,6 +263,7 @@ fn demand(evidence: &DeviceEvidence<'_>, failure: &ShortageRow, blocks: &[BlockG
         holder: held.map(|(_, (_, path))| path.to_owned()),
         why,
         fix,
+        is_the_steps: exceeds_the_limit || holds_most.is_none(),
         asks: evidence
             .limit
             .filter(|_| in_a_batch && !is_a_fault && !exceeds_the_limit)

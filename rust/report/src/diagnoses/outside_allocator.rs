@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use memprof_format::tables::Contents;
 use memprof_format::{Bytes, Device};
 
-use crate::advice::finding_at;
 use crate::advice::growth::{container, traced_line};
-use crate::evidence::{Cadence, DeviceEvidence, FloorRise, OutsideHolder};
+use crate::advice::{finding_at, outsiders};
+use crate::evidence::{Cadence, DeviceEvidence, FloorRise, OutsideHolder, UNLISTED};
 use crate::model::{
     DeviceReport, Finding, FindingCode, FindingKind, GpuLedger, GpuReport, Ratio, Report, Severity, rounded,
 };
@@ -22,7 +22,8 @@ const NORMAL_WITH_PEERS: Bytes = Bytes(4 * GIB);
 const NOTABLE_GROWTH: i64 = 64 << 20;
 /// Other processes are mentioned from this size, which passes over a display server and the like.
 const NOTABLE_OTHERS: Bytes = Bytes(256 << 20);
-/// They warn from this size, or on a small card from this share of it.
+/// They warn from this size, or on a small card from this share of it. A desktop takes such a share as a matter of
+/// course, so there processes that only draw do not count.
 const MUCH: Bytes = Bytes(2 * GIB);
 const MUCH_OF_THE_CARD: Ratio = Ratio::new(1, 10);
 /// The kinds on this process's own memory share a subject, so a job gets one of them, and `growing` if it
@@ -124,7 +125,7 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
 fn own(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport, normal: Bytes) -> Option<Finding> {
     // Where NVML hides process ids, all that is known is what the card holds beyond torch's reserve. That is
     // reported only if no other rank shares the card, since it could be that rank's.
-    let hidden = (ledger.process.is_none() && gpu.ranks.len() == 1).then_some(ledger.unexplained);
+    let hidden = ledger.unexplained.filter(|_| ledger.process.is_none() && gpu.ranks.len() == 1);
     let bytes = ledger.context_and_libraries.or(hidden).filter(|bytes| *bytes > normal)?;
     let (message, fix, kind) = match hidden {
         None => (
@@ -157,24 +158,27 @@ fn own(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport, normal: Bytes
 }
 
 fn others(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport) -> Option<Finding> {
-    let bytes = ledger.other_processes.filter(|bytes| *bytes >= NOTABLE_OTHERS)?;
-    let much = bytes >= MUCH || gpu.total_bytes.is_some_and(|total| bytes >= MUCH_OF_THE_CARD.of(total));
+    let unlisted = ledger.unexplained.filter(|bytes| *bytes >= UNLISTED);
+    let (listed, remainder) = (ledger.other_processes?, unlisted.unwrap_or_default());
+    let bytes = Some(listed + remainder).filter(|bytes| *bytes >= NOTABLE_OTHERS)?;
+    let strangers = || gpu.processes.iter().flatten().filter(|process| process.rank.is_none());
+    let drawn: Bytes =
+        strangers().filter(|process| process.graphics).filter_map(|process| process.used_bytes).sum();
+    let much =
+        bytes >= MUCH || gpu.total_bytes.is_some_and(|total| bytes - drawn >= MUCH_OF_THE_CARD.of(total));
     let share = gpu.total_bytes.map(|total| format!(", {} of the card", words::percent(bytes, total)));
-    let largest = gpu.processes.iter().flatten().find(|process| process.rank.is_none());
-    let holder = largest.map(|process| format!("pid {}", process.pid));
+    let largest = strangers().next().filter(|_| listed >= remainder);
+    let sentences = [
+        Some(format!("Other processes hold {bytes} of {}{}.", device.device, share.unwrap_or_default())),
+        largest.map(|process| format!("The largest is {}.", outsiders::name(process.pid, process.graphics))),
+        unlisted.map(|bytes| format!("NVML lists no process for {bytes} of that.")),
+    ];
     Some(Finding {
         severity: if much { Severity::Warning } else { Severity::Info },
         bytes: Some(bytes),
-        message: format!(
-            "Other processes hold {bytes} of {}{}.{}",
-            device.device,
-            share.unwrap_or_default(),
-            holder.as_ref().map(|holder| format!(" The largest is {holder}.")).unwrap_or_default(),
-        ),
-        holder,
-        fix:
-            "Stop it if it is left over from an earlier job, or choose a free GPU with CUDA_VISIBLE_DEVICES."
-                .to_owned(),
+        message: sentences.into_iter().flatten().collect::<Vec<_>>().join(" "),
+        holder: largest.map(|process| format!("pid {}", process.pid)),
+        fix: outsiders::fix(largest.map(|process| process.graphics)).to_owned(),
         kind: Some(FindingKind::OtherProcesses),
         subject: "others".to_owned(),
         ..Finding::new(FindingCode::OutsideAllocator)

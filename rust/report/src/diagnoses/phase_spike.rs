@@ -1,10 +1,11 @@
 //! Validation, an epoch's end or a checkpoint needs well more than the training steps do.
 
-use memprof_format::Phase;
+use memprof_format::tables::HolderKind;
+use memprof_format::{Device, Phase};
 
-use crate::advice::{ask, by_size, finding_at};
+use crate::advice::{ask, by_size, finding_at, fixes};
 use crate::evidence::{DeviceEvidence, GrowthGroup, Spike};
-use crate::model::{Asks, Finding, FindingCode};
+use crate::model::{Asks, Finding, FindingCode, Label};
 
 /// Lightning's hooks that run in the validation phase after its last batch, where a smaller batch does not
 /// help.
@@ -32,25 +33,37 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let holder = gathered.and_then(GrowthGroup::path);
     let in_a_batch = holder.is_none() && peak.phase == Phase::Validation && !at_the_end;
     let batch = evidence.settings.eval_batch_size.filter(|_| in_a_batch);
+    let on_a_gpu = evidence.device != Device::Cpu;
     let fix = match (&holder, peak.phase) {
         (Some(holder), _) => {
             message = format!("{message} It works on all that {holder} has gathered.");
-            "Reduce each batch as it comes, or gather on the CPU. torchmetrics has thresholds= and compute_on_cpu=True."
+            let is_a_metric =
+                gathered.and_then(|group| group.holder).is_some_and(|row| row.kind == HolderKind::Metric);
+            fixes::one_of([
+                (!is_a_metric, "reduce each batch as it comes"),
+                (!is_a_metric && on_a_gpu, "gather on the CPU"),
+                (is_a_metric, "give the metric thresholds= if it is a curve such as AUROC"),
+                (is_a_metric && on_a_gpu, "make it with compute_on_cpu=True"),
+                (is_a_metric && !on_a_gpu, "compute it on fewer batches"),
+            ])
         }
-        (None, Phase::Validation) if in_a_batch => {
-            "Use a smaller validation batch. Training's batch can stay as it is."
+        (None, Phase::Validation) if in_a_batch && batch != Some(1) => {
+            "Use a smaller validation batch. Training's batch can stay as it is.".to_owned()
         }
-        (None, Phase::Checkpoint) => {
-            "Move tensors to the CPU before copying them, or save a sharded checkpoint."
-        }
-        (None, _) => "Do that work in pieces and under torch.no_grad(), or on the CPU.",
+        (None, Phase::Validation) if in_a_batch => fixes::for_the_step(evidence, peak.phase, peak.bytes),
+        (None, Phase::Checkpoint) => fixes::one_of([
+            (on_a_gpu, "move tensors to the CPU before copying them"),
+            (!on_a_gpu, "save tensors as they are, without copying them"),
+            (evidence.sites.has_work_of(Label::Fsdp), "save a sharded checkpoint"),
+        ]),
+        (None, _) => fixes::for_other_work(evidence),
     };
     vec![Finding {
         severity: by_size(excess),
         bytes: Some(excess),
         holder,
         message,
-        fix: fix.to_owned(),
+        fix,
         question: batch.and_then(|size| ask(evidence, Asks::SmallerEvaluation(size))),
         figures: [
             ("peak_bytes", peak.bytes.0),

@@ -1,8 +1,8 @@
 //! The heaviest rank needs more than the lightest at the same step and phase.
 
-use memprof_format::{Bytes, Category};
+use memprof_format::{Bytes, Category, Device};
 
-use crate::advice::{WARNS_FROM, by_size};
+use crate::advice::{WARNS_FROM, by_size, fixes};
 use crate::evidence::OF_THE_STEP;
 use crate::model::{
     Finding, FindingCode, FindingKind, Imbalance, LineBytes, Place, RankReport, Ratio, Report,
@@ -70,24 +70,34 @@ fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
         format!(" The most comes from {}{}.", words::place(place), keeps.unwrap_or_default())
     });
     let stays = imbalance.until_step.is_none() && imbalance.openings == Some(1);
+    let on_a_gpu = heavy.training_device != Some(Device::Cpu);
     let (kind, how, fix) = if follows_batch {
         let how = format!("because its batch in step {} is larger", imbalance.step);
         (
             FindingKind::BatchShape,
             how,
-            "Cap the length of a sample, or build batches by their number of tokens.",
+            "Cap the size of a sample, or build batches by their total size, such as their number of tokens."
+                .to_owned(),
         )
     } else if stays
         && first_gap <= OPENED_AT.of(gap)
         && imbalance.step.0.saturating_sub(since.0) >= MIN_GROWING_STEPS
     {
-        let fix = "Give what only that rank keeps a bound, and keep it on the CPU with detach().cpu().";
+        let and = if on_a_gpu { ", and keep it on the CPU with detach().cpu()" } else { "" };
+        let fix = format!("Give what only that rank keeps a bound{and}.");
         (FindingKind::Growing, format!("and the gap has grown since step {since}"), fix)
     } else if stays {
-        let fix = "Keep what only that rank needs on the CPU, or share it out among the ranks.";
+        let fix = fixes::one_of([
+            (true, "share out among the ranks what only that one holds"),
+            (on_a_gpu, "keep it on the CPU"),
+        ]);
         (FindingKind::Constant, format!("in every step since step {since}"), fix)
     } else {
-        let fix = "Do the work that only that rank does under torch.no_grad(), in pieces, or on the CPU.";
+        let fix = fixes::one_of([
+            (true, "do the work that only that rank does under torch.no_grad()"),
+            (true, "in pieces"),
+            (on_a_gpu, "on the CPU"),
+        ]);
         (FindingKind::Occasional, format!("in step {}, though not in every step", imbalance.step), fix)
     };
     let near = |peak: Bytes| peak - floor > HEAVY.of(imbalance.spread_bytes);
@@ -104,7 +114,7 @@ fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
             light.rank,
             from.unwrap_or_default()
         ),
-        fix: fix.to_owned(),
+        fix,
         stack: stack.unwrap_or_default(),
         figures: [("since_step", since.0), ("lightest_rank", light.rank.0.into())].into(),
         kind: Some(kind),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Category, Rank};
+use memprof_format::{Bytes, Category, Framework, Rank};
 
 use crate::model::{
     DeviceReport, Finding, FindingCode, GpuReport, ProcessOnGpu, RankReport, Report, Severity,
@@ -17,8 +17,9 @@ struct Stray<'a> {
     device: Option<&'a DeviceReport>,
 }
 
+/// A rank that only draws there, as a simulator's renderer does, has no CUDA context to be rid of.
 fn process(gpu: &GpuReport, rank: Rank) -> Option<&ProcessOnGpu> {
-    gpu.processes.iter().flatten().find(|process| process.rank == Some(rank))
+    gpu.processes.iter().flatten().find(|process| process.rank == Some(rank) && !process.graphics)
 }
 
 pub fn check_run(report: &Report) -> Vec<Finding> {
@@ -85,11 +86,21 @@ fn finding(index: Option<i32>, owner: Rank, strays: &[Stray<'_>]) -> Option<Find
         None => String::new(),
     };
     let stack = line.and_then(|line| line.place.stack_line(line.function.as_deref().unwrap_or_default()));
-    let fix = if line.is_some() {
-        "Pass map_location=\"cpu\" to torch.load, and make tensors on self.device, not on \"cuda\" or \"cuda:0\"."
-    } else {
-        "Do nothing with CUDA before Lightning has set the device: no collective, torch.load without map_location \
-         or torch.cuda call in the script's top level or in __init__."
+    let has_a_trainer = worst.rank.stages.iter().any(|stage| stage.framework == Framework::Lightning);
+    let fix = match (line.is_some(), has_a_trainer) {
+        (true, true) => {
+            "Pass map_location=\"cpu\" to torch.load, and make tensors on self.device, not on \"cuda\" or \"cuda:0\"."
+        }
+        (true, false) => {
+            "Pass map_location=\"cpu\" to torch.load, and make tensors on the rank's own device, not on \"cuda:0\"."
+        }
+        (false, true) => {
+            "Do nothing with CUDA before Lightning has set the device: no collective, torch.load without map_location \
+             or torch.cuda call in the script's top level or in __init__."
+        }
+        (false, false) => {
+            "Call torch.cuda.set_device with the local rank before any collective, torch.load or other use of CUDA."
+        }
     };
     Some(Finding {
         severity: Severity::Warning,

@@ -13,7 +13,7 @@ use super::host::HostTrends;
 use super::samples::GpuTrend;
 use super::{GrowthGroup, OutsideGrowth, SampleTrends, growth_groups};
 use crate::model::{HeldLine, LineBytes, Place, StageReport};
-use crate::read::{SegmentFacts, SiteIndex, own_lines};
+use crate::read::{PostMortem, SegmentFacts, SiteIndex, own_lines};
 use crate::words;
 
 /// Of one device in one segment. A finding names one, so a few of the largest are enough to choose from.
@@ -32,6 +32,8 @@ pub struct DeviceEvidence<'a> {
     /// What every walk over Python's objects found.
     pub holders: Vec<&'a HolderRow>,
     pub shortages: Vec<&'a ShortageRow>,
+    /// Of all devices.
+    pub post_mortem: &'a PostMortem,
     /// The moments of a steady step that are the peak at some batch size. Only recordings without traces have them.
     pub scaling: Vec<&'a ScalingRow>,
     pub limit: Option<TensorLimit>,
@@ -73,6 +75,7 @@ impl<'a> DeviceEvidence<'a> {
             peaks,
             holders,
             shortages: on(device, &facts.shortages, |row| row.device),
+            post_mortem: &facts.post_mortem,
             scaling: on(device, &facts.scaling, |row| row.device),
             limit: capacity.map(|row| limit(row, &trends.host, facts.stage.local_ranks)),
             process_room: capacity.filter(|row| row.capped).map(|row| row.room_bytes),

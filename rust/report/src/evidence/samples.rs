@@ -25,6 +25,7 @@ pub struct GpuTrend {
     /// What the whole GPU had in use at the last sample, and by which processes.
     pub used_bytes: Option<Bytes>,
     pub processes: Vec<GpuProcess>,
+    pub free_bytes: Option<Bytes>,
     /// What this process held outside torch's allocator.
     pub outside_torch: Trend,
 }
@@ -40,7 +41,7 @@ impl SampleObserver for SampleTrends {
 
     fn gpu(&mut self, device: Device, sample: &GpuSampleRow, outside_torch: Option<Bytes>) {
         let gpu = self.gpus.entry(device).or_default();
-        gpu.used_bytes = sample.used_bytes;
+        (gpu.used_bytes, gpu.free_bytes) = (sample.used_bytes, sample.free_bytes);
         sample.processes.as_deref().unwrap_or_default().clone_into(&mut gpu.processes);
         if let Some(bytes) = outside_torch.filter(|_| sample.step >= KERNELS_LOADED) {
             gpu.outside_torch.add(sample.step, bytes.0);

@@ -47,7 +47,12 @@ pub fn relate_in_run(mut of_run: Vec<Finding>, mut of_ranks: Vec<Finding>) -> Ve
     symptoms::relate_rank_imbalance(&mut findings);
     // The bytes of `headroom` are free ones, so they do not rank it above a problem.
     findings.sort_by_key(|finding| {
-        (Reverse(finding.severity), finding.code == FindingCode::Headroom, Reverse(finding.bytes))
+        (
+            Reverse(finding.severity),
+            finding.negligible,
+            finding.code == FindingCode::Headroom,
+            Reverse(finding.bytes),
+        )
     });
     findings
 }

@@ -70,6 +70,7 @@ pub enum FindingKind {
     OtherProcesses,
     OutsideAllocator,
     Own,
+    PrivatePool,
     Recast,
     Retry,
     Unheld,
@@ -95,9 +96,16 @@ impl FindingCode {
             ],
             Self::Fragmentation => &[K::Retry, K::Failure],
             Self::HostLeak => &[K::Kept, K::Graph, K::Unheld, K::Cache, K::Garbage, K::Malloc],
-            Self::Oom => {
-                &[K::Leak, K::Fragmentation, K::OtherProcess, K::OutsideAllocator, K::Demand, K::Host]
-            }
+            Self::Oom => &[
+                K::Leak,
+                K::Fragmentation,
+                K::PrivatePool,
+                K::OtherProcess,
+                K::OutsideAllocator,
+                K::Cache,
+                K::Demand,
+                K::Host,
+            ],
             Self::OutsideAllocator => &[K::Own, K::Growing, K::OtherProcesses, K::Unknown],
             Self::RankImbalance => &[K::BatchShape, K::Growing, K::Constant, K::Occasional],
             _ => &[],

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use memprof_format::tables::LargeInputRow;
 use memprof_format::{Bytes, Category, Device, Rank};
 use serde::Serialize;
 use strum::Display;
@@ -30,6 +31,8 @@ pub struct Question {
 pub enum Asks {
     LowerPeak,
     Fit(Bytes),
+    /// As `Fit`, where the answer follows the finding's own fix and does not replace it.
+    FitOtherwise(Bytes),
     /// The finding says nothing until this is answered.
     LargestBatch(Bytes),
     /// With the recorded batch's size.
@@ -37,6 +40,19 @@ pub enum Asks {
     /// With the limit that a request failed under.
     LessFragmentation(Option<Bytes>),
     BucketViews,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LargeInput {
+    pub name: String,
+    pub shape: Vec<i64>,
+    pub usual_shape: Vec<i64>,
+}
+
+impl From<&LargeInputRow> for LargeInput {
+    fn from(row: &LargeInputRow) -> Self {
+        Self { name: row.name.clone(), shape: row.shape.clone(), usual_shape: row.usual_shape.clone() }
+    }
 }
 
 /// One cause, on all the ranks that have it. The figures are those of the worst of them.
@@ -72,6 +88,9 @@ pub struct Finding {
     /// What was live when a request failed.
     pub by_line: Option<Vec<LineBytes>>,
     pub by_category: Option<BTreeMap<Category, Bytes>>,
+    /// The tensors of that step's batch that were unusually large.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<LargeInput>,
     /// What the finding is about. Those with the same code and subject, on any rank, are united into one.
     #[serde(skip)]
     pub subject: String,
@@ -85,6 +104,9 @@ pub struct Finding {
     /// The job should be told while it runs.
     #[serde(skip)]
     pub urgent: bool,
+    /// It costs too little for a place in the overview.
+    #[serde(skip)]
+    pub negligible: bool,
 }
 
 impl Finding {
@@ -115,10 +137,12 @@ impl Finding {
             cause: None,
             by_line: None,
             by_category: None,
+            inputs: Vec::new(),
             subject: String::new(),
             weight: None,
             figures_of: None,
             urgent: false,
+            negligible: false,
         }
     }
 }

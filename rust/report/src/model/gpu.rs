@@ -17,8 +17,9 @@ pub struct GpuLedger {
     pub process: Option<Bytes>,
     pub other_ranks: Option<Bytes>,
     pub other_processes: Option<Bytes>,
-    pub unexplained: Bytes,
-    pub device_used: Bytes,
+    /// These two are `None` where NVML has no figure for the whole GPU, as when that shares the host's memory.
+    pub unexplained: Option<Bytes>,
+    pub device_used: Option<Bytes>,
     /// Why some of the figures are `None`.
     pub reason: Option<String>,
 }
@@ -53,4 +54,7 @@ pub struct ProcessOnGpu {
     pub pid: i64,
     pub rank: Option<Rank>,
     pub used_bytes: Option<Bytes>,
+    /// It only draws, as a desktop does.
+    #[serde(skip)]
+    pub graphics: bool,
 }

@@ -22,10 +22,13 @@ pub use device::{
     AllocatorSummary, BlockOrigin, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents,
     PeakReport, PhaseSummary,
 };
-pub use finding::{Asks, Finding, Question, Severity};
+pub use finding::{Asks, Finding, LargeInput, Question, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
 use memprof_format::{Micros, Rank, StageKind, Status};
-pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
+pub use movement::{
+    Activity, Doer, LineTraffic, ModuleTraffic, Moved, Movement, NOTICEABLE_SECONDS, OperatorTraffic,
+    Transfer, TransferContext,
+};
 pub use node::{NodeReport, NodeUse};
 pub(crate) use place::sum_by_line;
 pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};

@@ -4,10 +4,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use memprof_format::{Bytes, Direction, Phase, Step};
+use memprof_format::{Bytes, Direction, Framework, Phase, Step};
 use serde::Serialize;
 
 use super::{Place, StackLine};
+
+/// A line that blocks Python for less in a step has found the GPU idle: that is what the calls themselves take.
+pub const NOTICEABLE_SECONDS: f64 = 1e-4;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Movement {
@@ -28,6 +31,13 @@ pub struct Movement {
     pub own_callers: BTreeMap<Place, StackLine>,
 }
 
+impl Movement {
+    /// The copies, and then the waits.
+    pub fn rows(&self) -> impl Iterator<Item = &Transfer> {
+        self.transfers.iter().chain(&self.waits).flatten()
+    }
+}
+
 /// A line's copies in one direction, or its waits, in one phase.
 #[derive(Debug, Serialize)]
 pub struct Transfer {
@@ -42,8 +52,54 @@ pub struct Transfer {
     pub count: i64,
     pub bytes: Bytes,
     pub blocked_seconds: f64,
-    /// How many steps had the phase, to divide the figures by.
+    /// How many steps had the phase, in the stages that have this row.
     pub steps: i64,
+    /// In how many of them it happened. `None` if the recording does not say.
+    pub active_steps: Option<i64>,
+    /// The lowest count and the fewest bytes in one of those.
+    #[serde(skip)]
+    pub least: Option<(i64, Bytes)>,
+    /// All the steps of those stages, whatever their phases. For the validation inside a fit, its batches.
+    #[serde(skip)]
+    pub all_steps: i64,
+    #[serde(skip)]
+    pub context: TransferContext,
+}
+
+/// What advice on a copy or a wait depends on. It is that of the row's most frequent site.
+#[derive(Clone, Debug)]
+pub struct TransferContext {
+    pub framework: Framework,
+    /// It is in a stage that trains, and not in that stage's evaluation.
+    pub trains: bool,
+    /// Its steps are the batches of the validation inside a fit.
+    pub in_validation: bool,
+    pub in_a_module: bool,
+    pub doer: Doer,
+}
+
+/// Whose code makes the call to CUDA.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Doer {
+    /// An operator or a tensor's method on the line itself.
+    Line,
+    /// The line calls a `synchronize`.
+    Synchronize,
+    /// What runs the training and needs it by design: FSDP, DDP, autograd, an optimizer, a gradient scaler.
+    Machinery,
+    /// `torch.distributions` checks its arguments.
+    DistributionCheck,
+    /// torchmetrics checks its inputs.
+    MetricCheck,
+    /// Another function of torch's, of this name, that the line has called.
+    Torch(Arc<str>),
+}
+
+impl Transfer {
+    /// The most steps in which it can have happened.
+    pub fn most_steps(&self) -> i64 {
+        self.active_steps.unwrap_or(self.count.min(self.steps))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]

@@ -22,6 +22,7 @@ use std::sync::OnceLock;
 
 pub use candidates::expandable_segments;
 pub use change::Change;
+pub use changes::allocator::with_expandable_segments;
 use fit::Search;
 use job::Job;
 use memprof_format::{Bytes, Device, Phase, SegmentReader};

@@ -70,6 +70,11 @@ impl DeviceFold {
         self.phases.values().map(|phase| phase.high.least).max().unwrap_or_default()
     }
 
+    /// Neither the tap nor torch's counters have given a figure for it.
+    pub fn is_unmeasured(&self) -> bool {
+        self.phases.is_empty() && self.row.as_ref().is_some_and(|row| row.source == Source::Counters)
+    }
+
     /// Takes a segment's last row on the device. If any segment was measured without the tap, that is the
     /// source of the whole run.
     pub fn describe(&mut self, row: DeviceRow) {
@@ -81,6 +86,7 @@ impl DeviceFold {
 
     pub fn add_phase(&mut self, segment: i32, total: PhaseTotal) {
         let PhaseTotal { least, most, time, step, phase, net, count, .. } = total;
+        self.movement.transfers.count_phase(segment, phase, count);
         let phase = self.raise(PeakBounds { least, most, segment, time, step, phase });
         phase.net += net;
         phase.count = phase.count.saturating_add(count);
@@ -148,8 +154,7 @@ impl DeviceFold {
                 stage_repeats: stages.iter().filter(|other| other.kind == stage).count() > 1,
             }
         });
-        let steps = |phase| self.phases.get(&phase).map_or(0, |phase| phase.count);
-        let movement = self.movement.finish(device, reasons, steps);
+        let movement = self.movement.finish(device, reasons);
         let phases = self.phases.into_iter().map(|(phase, PhaseFold { high, net, count })| {
             (
                 phase,

@@ -49,7 +49,8 @@ impl GpuFold {
     }
 
     fn keep_if_fuller(&mut self, sample: &GpuSampleRow) {
-        if self.fullest.as_ref().is_none_or(|fullest| sample.used_bytes >= fullest.used_bytes) {
+        let fullness = |sample: &GpuSampleRow| sample.used_bytes.or_else(|| sample.listed_bytes());
+        if self.fullest.as_ref().is_none_or(|fullest| fullness(sample) >= fullness(fullest)) {
             // Most samples of a steady job tie, so the list's buffer is reused. The UUID is not copied
             // either, since the fold is kept under it.
             let mut processes = self.fullest.take().and_then(|fullest| fullest.processes);
@@ -104,6 +105,7 @@ fn by_uuid(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &Pi
                 pid: process.pid,
                 rank: pids.rank(host.as_deref(), process.pid),
                 used_bytes: process.used_bytes,
+                graphics: process.graphics == Some(true),
             });
             let mut named: Vec<_> = named.collect();
             named.sort_by_key(|process| (Reverse(process.used_bytes), process.rank));

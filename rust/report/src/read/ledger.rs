@@ -29,16 +29,17 @@ impl From<&AllocatorRow> for TorchStats {
 #[derive(Default)]
 pub struct GpuReading {
     torch: TorchStats,
-    used: Bytes,
+    used: Option<Bytes>,
     processes: Option<Vec<GpuProcess>>,
     pid: Option<i64>,
     pub nccl: Option<Bytes>,
 }
 
 impl GpuReading {
-    /// Overwrites this reading, so that no sample costs an allocation. `None` if NVML gave no used bytes.
+    /// Overwrites this reading, so that no sample costs an allocation. `None` if NVML gave no size at all.
     pub fn set(&mut self, torch: TorchStats, sample: &GpuSampleRow, pid: Option<i64>) -> Option<()> {
-        (self.torch, self.used, self.pid) = (torch, sample.used_bytes?, pid);
+        sample.used_bytes.or_else(|| sample.listed_bytes())?;
+        (self.torch, self.used, self.pid) = (torch, sample.used_bytes, pid);
         self.processes.clone_from(&sample.processes);
         Some(())
     }
@@ -69,7 +70,9 @@ impl GpuReading {
             process,
             other_ranks,
             other_processes,
-            unexplained: self.used - shares.map_or(reserved, |shares| shares.into_iter().sum()),
+            unexplained: self
+                .used
+                .map(|used| used - shares.map_or(reserved, |shares| shares.into_iter().sum())),
             device_used: self.used,
             reason: shares.err().map(str::to_owned),
         }

@@ -111,7 +111,7 @@ impl RankFold {
             self.devices.values_mut().for_each(DeviceFold::new_process);
         }
         self.add_memory(segment, facts);
-        self.add_movement(segment, &facts.sites);
+        self.add_movement(segment, &facts.stage, &facts.sites);
         segment.scan_borrowed(|sample: &HostSampleRow| {
             observer.host(sample);
             host::add(self.host.get_or_insert_default(), sample);
@@ -142,9 +142,10 @@ impl RankFold {
         }
     }
 
-    fn add_movement(&mut self, segment: &SegmentReader, sites: &SiteIndex) {
-        for row in segment.last_of_each(|row: &TransferRow| (row.device, row.site, row.direction)) {
-            self.device(row.device).movement.add_transfer(&row, sites);
+    fn add_movement(&mut self, segment: &SegmentReader, stage: &StageReport, sites: &SiteIndex) {
+        let transfers = segment.last_of_each(|row: &TransferRow| (row.device, row.site, row.direction));
+        for rows in transfers.chunk_by(|a, b| a.device == b.device) {
+            self.device(rows[0].device).movement.transfers.add_segment(rows, stage, sites);
         }
         segment
             .scan(|row: TrafficRow| self.device(row.device).movement.add_traffic(segment.number, row, sites));
@@ -158,7 +159,10 @@ impl RankFold {
     /// A rank that names no training device most likely trained on its fullest GPU, if it used one.
     fn training_device(&self) -> Option<Device> {
         let fullness = |(device, fold): &(&Device, &DeviceFold)| {
-            (**device != Device::Cpu && fold.highest() > Bytes::ZERO, fold.highest())
+            (
+                **device != Device::Cpu && (fold.highest() > Bytes::ZERO || fold.is_unmeasured()),
+                fold.highest(),
+            )
         };
         match self.named_device() {
             Some(name) => name.parse().ok(),

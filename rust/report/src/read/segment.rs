@@ -9,7 +9,7 @@ use memprof_format::tables::{
 use memprof_format::{Bytes, Device, SegmentReader, SiteId};
 use rustc_hash::FxHashMap;
 
-use super::{SiteIndex, migrate};
+use super::{PostMortem, SiteIndex, migrate};
 use crate::model::StageReport;
 
 /// The rows of all devices. Where a later row replaces an earlier one, only the last is here.
@@ -23,6 +23,7 @@ pub struct SegmentFacts {
     pub outside_holders: Vec<OutsideHolderRow>,
     pub outside_lines: Vec<OutsideLineRow>,
     pub shortages: Vec<ShortageRow>,
+    pub post_mortem: PostMortem,
     pub capacity: Vec<CapacityRow>,
     /// Only recordings without traces have these.
     pub scaling: Vec<ScalingRow>,
@@ -49,7 +50,9 @@ impl SegmentFacts {
     /// Leaves `peaks` and the fields after it to the caller, which knows the training device, and reads
     /// the others' tables for the rank's report anyway.
     pub(super) fn read(segment: &SegmentReader, stage: StageReport) -> Self {
+        let shortages = segment.last_of_each(|row: &ShortageRow| (row.device, row.failed));
         Self {
+            post_mortem: PostMortem::read(segment, &stage, &shortages),
             stage,
             sites: SiteIndex::read(segment),
             growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
@@ -58,7 +61,7 @@ impl SegmentFacts {
             outside_lines: segment.rows(),
             settings: segment.last().unwrap_or_default(),
             collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
-            shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),
+            shortages,
             capacity: segment.last_of_each(|row: &CapacityRow| row.device),
             scaling: segment.rows(),
             peaks: Vec::new(),

@@ -131,6 +131,10 @@ impl SiteIndex {
         self.by_id.get(&id).unwrap_or(&self.lost)
     }
 
+    pub fn has_work_of(&self, label: Label) -> bool {
+        self.by_id.values().any(|site| site.is_work_of(&[label]))
+    }
+
     pub fn ids(&self) -> impl Iterator<Item = SiteId> {
         self.by_id.keys().copied()
     }

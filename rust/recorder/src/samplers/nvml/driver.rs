@@ -8,6 +8,7 @@ use memprof_format::{Bytes, Micros, Step};
 use nvml_wrapper::enum_wrappers::device::PcieUtilCounter;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
 /// Loads NVML, or says in plain words why there is none.
@@ -81,16 +82,10 @@ impl<'a> NvmlGpu<'a> {
             self.device.memory_info().map(|info| ([info.total, info.used, info.free], Some(info.reserved)));
         let memory =
             refusals.or_note("memory figures", memory.or_else(|error| self.memory_v1().map_err(|_| error)));
-        let processes = refusals.or_note("list of processes", self.device.running_compute_processes());
+        // A board that shares the host's memory may answer with zeros, in the place of a refusal.
+        let memory = memory.filter(|([total, ..], _)| *total > 0);
+        let processes = self.processes(refusals);
         let utilization = refusals.or_note("utilization", self.device.utilization_rates());
-        let process = |process: nvml_wrapper::struct_wrappers::device::ProcessInfo| GpuProcess {
-            pid: process.pid.into(),
-            used_bytes: match process.used_gpu_memory {
-                // Some containers report zero for every process, though a context is never free.
-                UsedGpuMemory::Used(0) | UsedGpuMemory::Unavailable => None,
-                UsedGpuMemory::Used(bytes) => Some(bytes.into()),
-            },
-        };
         let time_us = Micros::now();
         let [pcie_in, pcie_out] = [PcieUtilCounter::Receive, PcieUtilCounter::Send].map(|counter| {
             let kilobytes =
@@ -109,8 +104,28 @@ impl<'a> NvmlGpu<'a> {
             driver_reserved_bytes: memory.and_then(|(_, reserved)| reserved).map(Bytes::from),
             gpu_utilization: utilization.as_ref().and_then(|rates| rates.gpu.try_into().ok()),
             memory_utilization: utilization.as_ref().and_then(|rates| rates.memory.try_into().ok()),
-            processes: processes.map(|processes| processes.into_iter().map(process).collect()),
+            processes,
         }
+    }
+
+    /// NVML has one list of the processes that compute, and one of those that draw. A process that does both is in
+    /// each, with all of its memory.
+    fn processes(&self, refusals: &mut Refusals) -> Option<Vec<GpuProcess>> {
+        let process = |process: &ProcessInfo, graphics| GpuProcess {
+            pid: process.pid.into(),
+            used_bytes: match process.used_gpu_memory {
+                // Some containers report zero for every process, though a context is never free.
+                UsedGpuMemory::Used(0) | UsedGpuMemory::Unavailable => None,
+                UsedGpuMemory::Used(bytes) => Some(bytes.into()),
+            },
+            graphics: Some(graphics),
+        };
+        let computing = refusals.or_note("list of processes", self.device.running_compute_processes())?;
+        // Without this list, their memory is the remainder that the ledger shows anyway.
+        let drawing = self.device.running_graphics_processes().unwrap_or_default();
+        let drawing = drawing.iter().filter(|one| computing.iter().all(|other| other.pid != one.pid));
+        let computing = computing.iter().map(|each| process(each, false));
+        Some(computing.chain(drawing.map(|each| process(each, true))).collect())
     }
 
     /// The call of drivers before 510 and of WSL, which nvml-wrapper does not offer.

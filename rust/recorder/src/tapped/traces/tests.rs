@@ -65,14 +65,14 @@ impl Job {
             self.meter.free(self.phase, place, || site, None, None);
             self.note(TraceAction::Free, Some((address, size)));
         } else {
-            self.meter.allocate(Step(0), place, Bytes(size), site, None);
+            self.meter.allocate(Position::default(), place, Bytes(size), site, None);
             self.live.insert(address, size);
             self.note(TraceAction::Allocate, Some((address, size)));
         }
     }
 
     fn fail(&mut self) {
-        self.meter.fail(Step(0), Bytes(99), self.site(), None);
+        self.meter.fail(Position::default(), Bytes(99), self.site(), None);
         self.note(TraceAction::Fail, None);
     }
 

@@ -1,7 +1,7 @@
 //! Each change as a rewriting of a job's steps. A change that cannot apply returns the reason.
 
 mod accumulate;
-mod allocator;
+pub(super) mod allocator;
 pub mod batch;
 mod bucket_view;
 pub mod checkpoint;

@@ -96,7 +96,7 @@ pub fn source(report: &Report, first: Rank) -> Value {
 
 pub fn movement(device: &DeviceReport, source: &SourceText) -> Value {
     let movement = &device.movement;
-    let mut copies: Vec<_> = movement.transfers.iter().chain(&movement.waits).flatten().collect();
+    let mut copies: Vec<_> = movement.rows().collect();
     copies.sort_by(|a, b| b.blocked_seconds.total_cmp(&a.blocked_seconds));
     let lines =
         movement.traffic.iter().flatten().map(|row| (row.moved, placed(json!({}), &row.place, source)));

@@ -37,10 +37,8 @@ pub fn serious(page: &mut Page, report: &Report) {
 pub fn minor(page: &mut Page, report: &Report) {
     if causes(report).all(|finding| finding.severity == Severity::Info) {
         // The comparison of the ranks has said as much.
-        in_short(
-            page,
-            &causes(report).filter(|finding| finding.code != FindingCode::RankImbalance).collect::<Vec<_>>(),
-        );
+        let is_news = |finding: &&Finding| finding.code != FindingCode::RankImbalance && !finding.negligible;
+        in_short(page, &causes(report).filter(is_news).collect::<Vec<_>>());
     }
 }
 

@@ -55,8 +55,10 @@ pub fn by_process(page: &mut Page, gpus: &[GpuReport]) {
     let header = ["GPU", "used", "of", "busy", "memory busy", "processes"].map(str::to_owned).to_vec();
     page.table("<>>>><", [header].into_iter().chain(rows));
     let unnamed = |gpu: &GpuReport| {
-        let listed = gpu.processes.as_deref().unwrap_or_default();
-        !gpu.ranks.is_empty() && !listed.is_empty() && listed.iter().all(|process| process.rank.is_none())
+        let computing = || gpu.processes.iter().flatten().filter(|process| !process.graphics);
+        !gpu.ranks.is_empty()
+            && computing().next().is_some()
+            && computing().all(|process| process.rank.is_none())
     };
     if gpus.iter().any(unnamed) {
         page.indented(
@@ -69,6 +71,7 @@ fn processes(gpu: &GpuReport) -> String {
     let Some(processes) = &gpu.processes else { return "not listed by NVML".to_owned() };
     let named = processes.iter().take(MAX_PROCESSES).map(|process| {
         let name = process.rank.map_or_else(|| format!("pid {}", process.pid), |rank| format!("rank {rank}"));
+        let name = if process.graphics { name + " (graphics)" } else { name };
         process.used_bytes.map_or_else(|| name.clone(), |bytes| format!("{name}: {bytes}"))
     });
     let more =
@@ -90,8 +93,8 @@ pub fn ledger(page: &mut Page, ledger: &GpuLedger) {
         ("=", ledger.process, "this process"),
         ("+", ledger.other_ranks, "other ranks"),
         ("+", ledger.other_processes, "other processes"),
-        ("+", Some(ledger.unexplained), unexplained),
-        ("=", Some(ledger.device_used), "used, as nvidia-smi shows it"),
+        ("+", ledger.unexplained, unexplained),
+        ("=", ledger.device_used, "used, as nvidia-smi shows it"),
     ];
     let rows = rows
         .into_iter()
@@ -116,12 +119,13 @@ pub fn ledger_in_short(ledger: &GpuLedger, peak: Option<Bytes>) -> String {
         (ledger.nccl, "for NCCL"),
         (others, "in other processes"),
         (
-            Some(ledger.unexplained),
+            ledger.unexplained,
             if others.is_some() { "unexplained" } else { "for the context and any other processes" },
         ),
     ];
     let parts = parts.into_iter().filter_map(|(bytes, what)| {
         bytes.filter(|bytes| *bytes != Bytes::ZERO).map(|bytes| format!("{bytes} {what}"))
     });
-    format!("nvidia-smi showed {}: {}.", ledger.device_used, parts.collect::<Vec<_>>().join(", "))
+    let whole = ledger.device_used.map_or("had no total".to_owned(), |used| format!("showed {used}"));
+    format!("nvidia-smi {whole}: {}.", parts.collect::<Vec<_>>().join(", "))
 }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Rank, Source, StageKind, Status};
+use memprof_format::{Bytes, Device, Rank, Source, StageKind, Status};
 
 use super::page::Page;
 use super::{findings, gpus, holders, host, phases, traffic};
-use crate::model::{FindingCode, Imbalance, PeakReport, RankReport, Ratio, Report, Severity, StageReport};
+use crate::model::{
+    DeviceReport, FindingCode, Imbalance, PeakReport, RankReport, Ratio, Report, Severity, StageReport,
+};
 use crate::words;
 
 const MAX_LINES: usize = 5;
@@ -204,16 +206,20 @@ fn troubles(page: &mut Page, report: &Report) {
 
 /// Why something of a rank was not measured.
 pub fn gaps_in_measurement(rank: &RankReport) -> impl Iterator<Item = String> {
-    let counted = rank.training().filter(|device| device.source == Source::Counters);
+    // Of the other devices, only a GPU that has no figures at all is worth a note.
+    let is_told = |device: &&DeviceReport| {
+        Some(device.device) == rank.training_device || (device.device != Device::Cpu && device.peak.is_none())
+    };
+    let counted = rank.devices.iter().filter(is_told).filter(|device| device.source == Source::Counters);
     let counted = counted.map(|device| {
-        let what = if device.peak.is_some() {
-            "The source is counters, with no lines"
-        } else {
-            "This device needs the tap"
+        let what = match (&device.peak, device.device) {
+            (Some(_), _) => "The source is counters, with no lines".to_owned(),
+            (None, Device::Cpu) => "This device needs the tap".to_owned(),
+            (None, gpu) => format!("The tensors on {gpu} were not measured"),
         };
         format!("{what}: {}", device.reason.as_deref().unwrap_or("no reason given"))
     });
-    counted.into_iter().chain(rank.notes.iter().cloned())
+    counted.chain(rank.notes.iter().cloned())
 }
 
 fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {

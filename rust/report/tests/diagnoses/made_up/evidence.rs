@@ -210,6 +210,7 @@ impl MadeUp {
             allocated_bytes,
             reserved_bytes: Some(allocated_bytes),
             blocks: Some(blocks),
+            validation_batch: None,
         });
         self
     }

@@ -7,6 +7,7 @@
 
 mod evidence;
 mod outside;
+mod post_mortem;
 mod samples;
 
 use std::path::Path;
@@ -62,6 +63,7 @@ struct MadeUpRows {
     allocator: Vec<AllocatorRow>,
     gpus: Vec<GpuRow>,
     outside: outside::OutsideRows,
+    post_mortem: post_mortem::PostMortemRows,
     gpu_samples: Vec<GpuSampleRow>,
 }
 
@@ -157,6 +159,23 @@ impl MadeUp {
         self
     }
 
+    /// The site's line has called `function` in `file`, which is no line.
+    pub fn calls(mut self, site: &'static str, file: &str, function: &str) -> Self {
+        let line = StackId(self.id(site).0);
+        let stack = StackId(line.0 + 1000);
+        let (file, function) = (file.into(), function.into());
+        self.rows.stacks.push(StackRow {
+            stack,
+            parent: Some(line),
+            file,
+            line: 1,
+            function,
+            line_frame: Some(line),
+            module: None,
+        });
+        self.site(site, |row| row.stack = Some(stack))
+    }
+
     pub fn report(self) -> Report {
         let folder = tempfile::tempdir().unwrap();
         self.write(folder.path());
@@ -242,6 +261,7 @@ impl MadeUp {
         frame.push(&rows.allocator)?;
         frame.push(&rows.gpus)?;
         rows.outside.push_to(&mut frame)?;
+        rows.post_mortem.push_to(&mut frame)?;
         frame.push(&rows.gpu_samples)?;
         frame.push(&[self.progress])?;
         SegmentWriter::create(folder, &identity, JOURNAL_LIMIT)?.append(&frame)

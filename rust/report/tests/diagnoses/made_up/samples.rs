@@ -39,10 +39,11 @@ impl MadeUp {
         self.transfers(site, None, count, 0)
     }
 
-    /// Each call blocks for a millisecond.
+    /// Each call blocks for a millisecond. They are spread over as many steps as they can be.
     fn transfers(mut self, site: &'static str, direction: Option<Direction>, count: i64, each: i64) -> Self {
         let index = self.index(site);
         let (site, phase) = (self.rows.sites[index].site, self.rows.sites[index].phase);
+        let steps = count.min(self.progress.finished_steps);
         let (bytes, blocked_ns) = (Bytes(each * count), 1_000_000 * count);
         self.rows.transfers.push(TransferRow {
             device: self.device(),
@@ -51,12 +52,27 @@ impl MadeUp {
             count,
             bytes,
             blocked_ns,
+            line_steps: Some(steps),
+            line_least_count: Some(count / steps),
+            line_least_bytes: Some(Bytes(each * (count / steps))),
         });
         if self.rows.phases.iter().any(|row| row.phase == phase) {
             self
         } else {
             self.phase_peaks(phase, |_| 0)
         }
+    }
+
+    /// Changes the latest copy or wait.
+    pub fn transfer(mut self, change: impl FnOnce(&mut TransferRow)) -> Self {
+        change(self.rows.transfers.last_mut().unwrap());
+        self
+    }
+
+    /// Changes each of NVML's samples so far.
+    pub fn samples(mut self, change: impl FnMut(&mut GpuSampleRow)) -> Self {
+        self.rows.gpu_samples.iter_mut().for_each(change);
+        self
     }
 
     /// One sample of the host in each step.
@@ -103,7 +119,11 @@ impl MadeUp {
     fn sample(&mut self, device: Device, step: i64, processes: &[(i64, i64)]) {
         let (Device::Cuda(index), Some(uuid)) = (device, uuid(device)) else { panic!("{device} is no GPU") };
         self.rows.gpus.push(GpuRow { uuid: uuid.clone(), index: Some(index.into()), name: None });
-        let listed = processes.iter().map(|&(pid, bytes)| GpuProcess { pid, used_bytes: Some(Bytes(bytes)) });
+        let listed = processes.iter().map(|&(pid, bytes)| GpuProcess {
+            pid,
+            used_bytes: Some(Bytes(bytes)),
+            graphics: None,
+        });
         self.rows.gpu_samples.push(GpuSampleRow {
             time_us: Micros(step),
             step: Step(step),

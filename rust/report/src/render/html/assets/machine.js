@@ -75,7 +75,7 @@ function copies({ copies: rows, copies_reason: reason, more_copies: more }) {
     row.direction && size(row.bytes),
     DIRECTIONS[row.direction] ?? "wait",
     row.phase,
-    number(row.steps),
+    row.active_steps == null ? "?" : number(row.active_steps),
     placeAndText({ ...row, place: row.place + (row.via ? ` [${row.via}]` : "") }),
   ];
   return [

@@ -47,7 +47,7 @@ function conclusion(heavy) {
 
   function lead(...sentences) {
     const total = gpuOf(device)?.total;
-    const shown = ledger && ` nvidia-smi showed ${size(ledger.device_used)}${total ? ` of ${size(total)}` : ""} on that GPU.`;
+    const shown = ledger?.device_used != null && ` nvidia-smi showed ${size(ledger.device_used)}${total ? ` of ${size(total)}` : ""} on that GPU.`;
     return el("p", { class: "lead" }, sentences, shown);
   }
 }

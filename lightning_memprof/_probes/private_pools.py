@@ -1,0 +1,54 @@
+"""Measures the free memory in the private pools of CUDA graphs and `MemPool`s, after torch has run short.
+
+torch counts it as reserved and not allocated, as it does fragments, and only a snapshot of the allocator
+tells the two apart. That takes time in proportion to the live blocks, so a job that never runs short has none.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+
+from lightning_memprof import _native
+from lightning_memprof._probes.gpus import Shortages
+
+# A job can retry in every step. Snapshots for that take at most one part in this many of its time.
+_TIME_BUDGET = 200
+_ORDINARY_POOL = (0, 0)
+
+
+class PrivatePools:
+    def __init__(self, recorder: _native.Recorder) -> None:
+        self._rows = _native.PostMortem(recorder)
+        self._seen = Shortages(0, 0)
+        self._free: Mapping[int, int] = {}
+        self._next_snapshot = 0.0
+
+    def update(self, shortages: Shortages) -> None:
+        if shortages == self._seen:
+            return
+        started = time.monotonic()
+        if shortages.failures == self._seen.failures and started < self._next_snapshot:
+            return
+        self._seen = shortages
+        # The host's memory may have run out too.
+        with suppress(MemoryError):
+            free = _free_bytes()
+            for index in {*free, *self._free}:
+                if free[index] != self._free.get(index, 0):
+                    self._rows.set_private_pools(f"cuda:{index}", free[index])
+            self._free = free
+        now = time.monotonic()
+        self._next_snapshot = now + (now - started) * _TIME_BUDGET
+
+
+def _free_bytes() -> Counter[int]:
+    free: Counter[int] = Counter()
+    for segment in torch.cuda.memory_snapshot():
+        if tuple(segment.get("segment_pool_id", _ORDINARY_POOL)) != _ORDINARY_POOL:
+            free[segment["device"]] += segment["total_size"] - segment["allocated_size"]
+    return free

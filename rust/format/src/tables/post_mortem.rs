@@ -1,0 +1,59 @@
+//! What explains a lack of memory, beside the failed request itself.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Device, Micros, SiteId, Step, Table};
+
+/// A tensor of a batch with more elements than it had in any earlier batch of the segment. Batches of training
+/// and of validation are followed apart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LargeInputRow {
+    pub step: Step,
+    pub validation_batch: Option<i64>,
+    /// Its path in the batch, such as `batch["ids"]`.
+    pub name: String,
+    pub shape: Vec<i64>,
+    /// The median of each dimension over the latest batches before it.
+    pub usual_shape: Vec<i64>,
+}
+
+impl Table for LargeInputRow {
+    const NAME: &'static str = "large_inputs";
+    const DROPPABLE: bool = true;
+}
+
+/// The free memory in the private pools of torch's CUDA allocator, which CUDA graphs and `MemPool`s have. A row
+/// is written when it is seen to have changed, and it is zero before the first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PrivatePoolRow {
+    pub device: Device,
+    pub step: Step,
+    pub time_us: Micros,
+    pub free_bytes: Bytes,
+}
+
+impl Table for PrivatePoolRow {
+    const NAME: &'static str = "private_pools";
+    const DROPPABLE: bool = true;
+}
+
+/// An exception which says that CUDA, or a library with an allocator of its own, found no memory. torch's
+/// allocator made no such request, so `shortages` has none. The last row counts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RefusalRow {
+    /// As its makers spell it: `cuBLAS`.
+    pub library: String,
+    pub step: Step,
+    pub time_us: Micros,
+    /// Where the exception was raised, if a line led there.
+    pub site: Option<SiteId>,
+    /// The process's current GPU.
+    pub device: Option<Device>,
+    /// torch's figures for it, while the exception's frames still held their tensors.
+    pub allocated_bytes: Option<Bytes>,
+    pub reserved_bytes: Option<Bytes>,
+}
+
+impl Table for RefusalRow {
+    const NAME: &'static str = "refusals";
+}
