@@ -93,6 +93,7 @@ class StepMachine:
     def end_batch(self, batch: object = None) -> None:
         if self.validating:
             self._validation_batches += 1
+            self._native.finish_validation_batch()
         else:
             self.finished += 1
             self._native.finish_batch()

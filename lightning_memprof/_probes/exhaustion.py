@@ -78,7 +78,7 @@ def _runtime_text(exception: BaseException) -> str:
 
 
 def _stack(exception: BaseException) -> list[tuple[str, int, str]]:
-    """From the outermost frame, which may lie beyond the one that has caught it, to the one that raised it."""
+    """Outermost first. A traceback begins where it was caught, so that frame's callers are added."""
     below = list(traceback.walk_tb(exception.__traceback__))
     caller = below[0][0].f_back if below else None
     above = [] if caller is None else list(traceback.walk_stack(caller))

@@ -10,7 +10,7 @@ import ctypes
 import uuid
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,9 @@ import torch
 from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
 
-
-_UNCACHED = "torch's caching allocator is off, as with PYTORCH_NO_CUDA_MEMORY_CACHING, and without it torch counts no memory"
+_UNCACHED = (
+    "torch's caching allocator is off, as with PYTORCH_NO_CUDA_MEMORY_CACHING, so torch counts nothing"
+)
 _UNIFIED = (
     "The GPU shares the host's memory. Its room is what the host has available, the page cache included, so "
     "all else that the host holds lowers it"
@@ -29,8 +30,8 @@ _UNIFIED = (
 class Shortages(NamedTuple):
     """How often torch's allocator has emptied its cache to try again, and how often that did not help."""
 
-    retries: int
-    failures: int
+    retries: int = 0
+    failures: int = 0
 
 
 @dataclass
@@ -40,7 +41,7 @@ class _Gpu:
     tapped: bool
     # torch's count of bytes ever allocated when the tap began to watch.
     allocated_at_start: int
-    shortages: Shortages = Shortages(0, 0)
+    shortages: Shortages = field(default_factory=Shortages)
 
 
 class Gpus:

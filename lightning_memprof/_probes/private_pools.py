@@ -1,7 +1,8 @@
 """Measures the free memory in the private pools of CUDA graphs and `MemPool`s, after torch has run short.
 
 torch counts it as reserved and not allocated, as it does fragments, and only a snapshot of the allocator
-tells the two apart. That takes time in proportion to the live blocks, so a job that never runs short has none.
+tells the two apart. That takes time in proportion to the live blocks, so a job that never runs short
+takes none.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _ORDINARY_POOL = (0, 0)
 class PrivatePools:
     def __init__(self, recorder: _native.Recorder) -> None:
         self._rows = _native.PostMortem(recorder)
-        self._seen = Shortages(0, 0)
+        self._seen = Shortages()
         self._free: Mapping[int, int] = {}
         self._next_snapshot = 0.0
 

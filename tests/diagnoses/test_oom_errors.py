@@ -120,6 +120,26 @@ def test_validation_is_compared_with_validation(tmp_path):
     assert "The 3 validation batches before it peaked at no more than 20.0 MiB" in message
 
 
+@pytest.mark.parametrize("is_overlong", [True, False])
+def test_a_plain_loops_step_is_compared_by_its_tensors(tmp_path, is_overlong):
+    def train():
+        model = torch.nn.Linear(1, 1024)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step, length in enumerate([256, 256, 256, 256, 2560 if is_overlong else 256]):
+            hidden = model(torch.ones(length, 1)).tanh()
+            wider = hidden.sigmoid()
+            torch.empty(IMPOSSIBLE if step == 4 and not is_overlong else 0, dtype=torch.uint8)
+            wider.repeat(1, 1 << 40 if length > 256 else 2).tanh().sum().backward()
+            optimizer.step()
+
+    with pytest.raises(RuntimeError, match="allocate"), lightning_memprof.record(tmp_path):
+        train()
+    oom = found(merge(tmp_path), "oom")
+    assert "The 4 steps before it peaked at no more than" in oom["message"]
+    assert ("against 2.0 MiB at earlier peaks" in oom["message"]) == is_overlong
+    assert ("inputs are larger" in oom["fix"]) == is_overlong
+
+
 def test_a_long_batch_that_fitted_is_not_blamed_for_a_later_failure(tmp_path):
     class Failing(Padded):
         def on_before_backward(self, loss):

@@ -58,6 +58,19 @@ def test_a_line_with_two_callers_has_the_steps_of_both(tmp_path):
     assert "copies at least 4 B to the host and waits for the GPU at least once" in message
 
 
+def test_validation_is_counted_in_its_own_batches(tmp_path):
+    class Validating(planted.Tiny):
+        def validation_step(self, batch, batch_idx):
+            read(batch.sum())
+
+    trainer = planted.trainer(tmp_path, accelerator="cuda", max_epochs=3)
+    trainer.fit(Validating(), planted.loader(2), planted.loader(2))
+    report = merge(tmp_path)
+    assert_healthy(report)
+    assert found(report, "hidden-transfer")["message"].startswith("In every validation batch, ")
+    assert row_at(device(report)["waits"], __file__, "read")["steps"] == 6
+
+
 @pytest.mark.parametrize(
     ("work", "every", "advised"),
     [

@@ -16,6 +16,7 @@ pub struct Timeline {
     position: Position,
     phase: Phase,
     finished_steps: i64,
+    validation_batches: i64,
     awaits_forward: bool,
     has_found_forward: bool,
     /// Set once the segment has ended, with the error that ended it.
@@ -28,6 +29,7 @@ impl Timeline {
             position: Position::default(),
             phase: Phase::Setup,
             finished_steps: 0,
+            validation_batches: 0,
             awaits_forward: false,
             has_found_forward: false,
             outcome: None,
@@ -54,6 +56,10 @@ impl Timeline {
 
     pub fn finish_batch(&mut self) {
         self.finished_steps += 1;
+    }
+
+    pub fn finish_validation_batch(&mut self) {
+        self.validation_batches += 1;
     }
 
     /// Until the next boundary, the first work inside a module's call opens `forward`. A plain loop has
@@ -88,6 +94,7 @@ impl Timeline {
             step: self.position.step,
             phase: self.phase,
             error,
+            validation_batches: Some(self.validation_batches),
             dropped_rows: i64::try_from(dropped_rows).unwrap_or(i64::MAX),
         }
     }

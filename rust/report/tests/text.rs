@@ -140,6 +140,7 @@ fn write_rank(folder: &Path, rank: i32, world_size: i32, job: RankPlan) -> Resul
         phase: Phase::Forward,
         error: (job.status == Status::Oom).then(|| "OutOfMemoryError: CUDA out of memory.".into()),
         dropped_rows: 0,
+        validation_batches: None,
     }])?;
     SegmentWriter::create(folder, &identity, JOURNAL_LIMIT)?.append(&frame)
 }

@@ -2,6 +2,7 @@
 //!
 //! Advice names things as the recorded framework does. Nothing here decides whether there is a finding.
 
+pub mod failed_step;
 pub mod fixes;
 pub mod growth;
 pub mod oom_causes;

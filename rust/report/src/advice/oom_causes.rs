@@ -1,18 +1,10 @@
-//! The causes that a failure of torch's allocator and one of a CUDA library have in common, and how a step that
-//! failed compares with those before it.
+//! The causes of a lack of memory that lie outside the job's tensors, and how each is told.
 
 use memprof_format::Bytes;
-use memprof_format::tables::ShortageRow;
 
 use super::outsiders;
-use crate::evidence::{DeviceEvidence, Outsider, UnusualInput};
+use crate::evidence::{DeviceEvidence, Outsider};
 use crate::model::{Asks, FindingKind};
-use crate::words;
-
-/// A message describes this many of the batch's tensors.
-const MAX_INPUTS: usize = 2;
-/// The name of a batch that is one tensor.
-const WHOLE_BATCH: &str = "batch";
 
 pub struct OomCause {
     pub kind: FindingKind,
@@ -86,45 +78,4 @@ impl OomCause {
 /// The failures that ended a rank are one finding, and those that it survived another.
 pub fn subject(fatal: bool) -> String {
     if fatal { "stopped" } else { "recovered" }.to_owned()
-}
-
-/// "The 41 steps before it peaked at ...", if there were any.
-pub fn earlier_steps(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<String> {
-    let earlier = evidence.post_mortem.earlier_steps.get(&evidence.device)?;
-    let unit = if failure.validation_batch.is_some() { "validation batch" } else { "step" };
-    let (which, bound) = match earlier.count {
-        1 => (unit.to_owned(), ""),
-        count => (words::count(count, unit), "no more than "),
-    };
-    let needed = failure.allocated_bytes + failure.requested_bytes;
-    Some(if earlier.highest >= needed {
-        format!(
-            "An earlier {unit} had room for {}, which is no less than this one had come to.",
-            earlier.highest
-        )
-    } else {
-        format!(
-            "The {which} before it peaked at {bound}{}, and this one needs at least {needed}.",
-            earlier.highest
-        )
-    })
-}
-
-/// "In this batch, batch[1] is 11 times longer than usual: ...", if there are any `inputs`.
-pub fn unusual_batch(inputs: &[UnusualInput<'_>]) -> Option<String> {
-    let clauses = inputs.iter().take(MAX_INPUTS).map(|input| {
-        // The first dimension counts samples as a rule, and a single other one their length.
-        let more =
-            if matches!(input.dimensions()[..], [dimension] if dimension > 0) { "longer" } else { "larger" };
-        let times = format!("{:.*}", usize::from(input.times < 10.0), input.times);
-        format!(
-            "{} is {} times {more} than usual, {:?} against {:?}",
-            if input.row.name == WHOLE_BATCH { "the tensor" } else { &input.row.name },
-            times.trim_end_matches(".0"),
-            input.row.shape,
-            input.row.usual_shape
-        )
-    });
-    let clauses: Vec<_> = clauses.collect();
-    (!clauses.is_empty()).then(|| format!("In this batch, {}.", clauses.join(", and ")))
 }

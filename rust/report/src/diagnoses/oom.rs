@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use memprof_format::tables::{BlockGroup, ShortageRow};
 use memprof_format::{Bytes, Category, Device, Phase, StageKind, Status};
 
-use crate::advice::oom_causes::{self, OomCause, subject};
+use crate::advice::failed_step::FailedStep;
+use crate::advice::oom_causes::{OomCause, subject};
 use crate::advice::{ask, finding_at, fixes, growth};
 use crate::evidence::{
-    DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, UnusualInput, bytes_in, is_the_jobs_doing,
-    private_pool_bytes, stranded_bytes,
+    DeviceEvidence, MODEL_STATE, OF_THE_STEP, Retention, bytes_in, is_the_jobs_doing, private_pool_bytes,
+    stranded_bytes,
 };
 use crate::model::{Asks, Finding, FindingCode, FindingKind, Ratio, Report, Severity, Work};
 use crate::words;
@@ -34,8 +35,8 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let fatal = evidence.post_mortem.refusal.is_none()
         && if tunes { stage.status == Status::Oom } else { stopped_there };
     let blocks = failure.blocks.as_deref().unwrap_or_default();
-    let inputs = UnusualInput::of(evidence, failure);
-    let cause = compared(cause(evidence, failure, blocks, &inputs), evidence, failure, &inputs);
+    let step = FailedStep::new(evidence, failure);
+    let cause = step.explain(cause(evidence, failure, blocks, step.added_by_the_batch()));
     let earlier = evidence.post_mortem.earlier_steps.get(&evidence.device);
     let recomputes = evidence.sites.origin(failure.site).work == Some(Work::Recomputed);
     let node = evidence.sites.site(failure.site).node.as_ref().filter(|_| !recomputes);
@@ -90,7 +91,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         kind: Some(cause.kind),
         by_line: Some(evidence.by_line(blocks)),
         by_category: Some(by_category),
-        inputs: inputs.iter().map(|input| input.row.into()).collect(),
+        inputs: step.inputs.iter().map(|input| input.row.into()).collect(),
         subject: subject(fatal),
         // The first rank to fail is the cause of the others' trouble.
         weight: Some(failure.time_us.0.saturating_neg()),
@@ -124,13 +125,13 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
     findings.collect()
 }
 
-/// The largest of the things without which the request would have fitted. If there is none, the job simply
-/// demands more than there is.
+/// The largest of the things without which the request would have fitted. If there is none, or an unusual
+/// batch has added more to the step, the job simply demands more than there is.
 fn cause(
     evidence: &DeviceEvidence<'_>,
     failure: &ShortageRow,
     blocks: &[BlockGroup],
-    inputs: &[UnusualInput<'_>],
+    of_the_batch: Bytes,
 ) -> OomCause {
     let needed = failure.allocated_bytes + failure.requested_bytes;
     let shortfall = evidence.limit.map_or(failure.requested_bytes, |limit| needed - limit.bytes);
@@ -150,37 +151,11 @@ fn cause(
     // Under a cap, the rest of the card makes no difference.
     let reserved = failure.reserved_bytes.filter(|_| !evidence.limit.is_some_and(|limit| limit.capped));
     let outside = reserved.and_then(|reserved| OomCause::outside(evidence, reserved));
-    // What an unusual batch has added to the heaviest step before it is such a thing too.
-    let earlier = evidence.post_mortem.earlier_steps.get(&evidence.device).filter(|_| !inputs.is_empty());
-    let of_the_batch = earlier.map_or(Bytes::ZERO, |earlier| needed - earlier.highest);
     let causes = [leak(evidence, blocks), outside, private, fragmented].into_iter().flatten();
     let causes = causes.filter(|cause| {
         cause.bytes >= shortfall.max(of_the_batch) && cause.bytes >= MIN_CAUSE.of(failure.allocated_bytes)
     });
     causes.max_by_key(|cause| cause.bytes).unwrap_or_else(|| demand(evidence, failure, blocks))
-}
-
-/// Adds what sets the step apart from those before it. An unusual batch is told whatever the cause is.
-fn compared(
-    mut cause: OomCause,
-    evidence: &DeviceEvidence<'_>,
-    failure: &ShortageRow,
-    inputs: &[UnusualInput<'_>],
-) -> OomCause {
-    let is_demand = cause.kind == FindingKind::Demand;
-    let steps = oom_causes::earlier_steps(evidence, failure).filter(|_| is_demand);
-    let sentences = [Some(cause.why), oom_causes::unusual_batch(inputs), steps];
-    cause.why = sentences.into_iter().flatten().collect::<Vec<_>>().join(" ");
-    if let Some(input) = inputs.first().filter(|_| cause.is_the_steps) {
-        if input.dimensions() == [0] {
-            "Give batches a bound on their total size, and split or skip those above it."
-        } else {
-            "Truncate or skip the largest samples, or build batches by their total size and not by their number of samples."
-        }
-        .clone_into(&mut cause.fix);
-        cause.asks = evidence.limit.map(|limit| Asks::FitOtherwise(limit.bytes));
-    }
-    cause
 }
 
 fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause> {

@@ -25,6 +25,6 @@ pub use outlook::{ENDLESS, Outlook, StepsToGo};
 pub use outside::{Cadence, OutsideGrowth, OutsideHolder};
 pub use outsiders::{Outsider, UNLISTED};
 pub use samples::SampleTrends;
-pub use shortage::{UnusualInput, private_pool_bytes, stranded_bytes};
+pub use shortage::{SwollenTensor, UnusualInput, private_pool_bytes, stranded_bytes};
 pub use spike::Spike;
 pub use trend::FloorRise;

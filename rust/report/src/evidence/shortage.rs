@@ -1,16 +1,25 @@
 //! Measures a request that torch's allocator could not meet at once: the free memory that was of no use to it,
 //! and what was unusual about its batch.
 
-use memprof_format::tables::{LargeInputRow, ShortageRow};
-use memprof_format::{Bytes, Micros, Phase, Step};
+use std::collections::BTreeMap;
 
-use super::DeviceEvidence;
+use memprof_format::tables::{LargeInputRow, ShortageRow};
+use memprof_format::{Bytes, Micros, Phase, SiteId, Step};
+
+use super::{DeviceEvidence, OF_THE_STEP};
+use crate::model::Ratio;
 
 /// Free memory that is less than the request counts from this size. Below it, the device was simply full.
 const NOTABLE: Bytes = Bytes(32 << 20);
 /// A tensor of the batch is unusual from this many times its usual number of elements. Lengths that vary give
 /// a new record now and then, which is only a little above the rest.
 const UNUSUAL: f64 = 1.25;
+/// A site's tensors have swollen from this much of the largest that it had at an earlier step's peak.
+const SWOLLEN: Ratio = Ratio::new(3, 2);
+/// The whole step has if those are this much of its tensors, and are from this many sites. One site alone may
+/// have scratch that no peak has happened to show.
+const MOST_OF_THE_STEP: Ratio = Ratio::new(1, 2);
+const MIN_SWOLLEN_SITES: usize = 2;
 
 /// The memory that was free but of no use, if it mattered: it exceeds the request, or with it a request that
 /// failed would have fitted. By then torch has released every segment that was wholly free, so all that is
@@ -58,5 +67,41 @@ impl<'a> UnusualInput<'a> {
     pub fn dimensions(&self) -> Vec<usize> {
         let sizes = self.row.shape.iter().zip(&self.row.usual_shape).enumerate();
         sizes.filter_map(|(dimension, (size, usual))| (size != usual).then_some(dimension)).collect()
+    }
+}
+
+/// The largest tensor of a step in which the usual code made larger tensors than usual. It points to an unusual
+/// batch where that is not known, as in a plain loop.
+pub struct SwollenTensor {
+    pub site: SiteId,
+    pub bytes: Bytes,
+    /// The site's largest at the peaks of earlier steps.
+    pub before: Bytes,
+}
+
+impl SwollenTensor {
+    pub fn of(evidence: &DeviceEvidence<'_>, failure: &ShortageRow) -> Option<Self> {
+        let mut largest = BTreeMap::<SiteId, Bytes>::new();
+        for group in
+            evidence.peaks.iter().filter(|peak| peak.step < failure.step).flat_map(|peak| &peak.blocks)
+        {
+            let size = largest.entry(evidence.sites.growth_site(group.site)).or_default();
+            *size = group.block_bytes.max(*size);
+        }
+        let live = failure.blocks.iter().flatten().filter(|group| OF_THE_STEP.contains(&group.category));
+        let live = live.map(|group| (group.site, group.block_bytes, group.bytes()));
+        let all = live.chain([(failure.site, failure.requested_bytes, failure.requested_bytes)]);
+        let (mut swollen, mut in_swollen, mut in_all) = (BTreeMap::new(), Bytes::ZERO, Bytes::ZERO);
+        for (site, bytes, total) in all {
+            in_all += total;
+            let before = largest.get(&evidence.sites.growth_site(site));
+            if let Some(&before) = before.filter(|before| bytes >= SWOLLEN.of(**before)) {
+                in_swollen += total;
+                let known = swollen.entry(site).or_insert(Self { site, bytes, before });
+                known.bytes = bytes.max(known.bytes);
+            }
+        }
+        let is_the_step = swollen.len() >= MIN_SWOLLEN_SITES && in_swollen >= MOST_OF_THE_STEP.of(in_all);
+        swollen.into_values().max_by_key(|tensor| tensor.bytes).filter(|_| is_the_step)
     }
 }

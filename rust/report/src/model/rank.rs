@@ -92,6 +92,9 @@ pub struct StageReport {
     /// How many ranks the node has, or 1 if that is unknown.
     #[serde(skip)]
     pub local_ranks: i64,
+    /// Of the validation inside a fit, if the recording counts them.
+    #[serde(skip)]
+    pub validation_batches: Option<i64>,
 }
 
 impl StageReport {

@@ -30,6 +30,7 @@ impl StageRows {
             framework: identity.as_ref().map_or(Framework::Lightning, migrate::framework),
             pid: identity.as_ref().map(|identity| identity.pid),
             segment: segment.number,
+            validation_batches: progress.as_ref().and_then(|progress| progress.validation_batches),
             local_ranks: identity
                 .as_ref()
                 .and_then(|identity| identity.local_ranks)

@@ -66,7 +66,8 @@ impl TransferFold {
         let in_validation = site.phase == Phase::Validation && stage.is(StageKind::Fit);
         // A step that fails is not among the finished ones. One with a validation has its other phases twice.
         let active = row.line_steps.unwrap_or_default();
-        let all_steps = if in_validation { counted } else { stage.steps }.max(active).max(1);
+        let all_steps = if in_validation { stage.validation_batches.unwrap_or(counted) } else { stage.steps };
+        let all_steps = all_steps.max(active).max(1);
         // A user's own `transfer_batch_to_device` uploads the batch too. A copy back there does not.
         let uploads =
             site.phase == Phase::Transfer && direction.is_none_or(|way| way == Direction::HostToDevice);
@@ -126,7 +127,10 @@ fn doer(site: &CallSite, sites: &SiteIndex) -> Doer {
     {
         return Doer::MetricCheck;
     }
-    let Some(innermost) = under_the_line().next() else { return Doer::Line };
+    // A comprehension's frame has no name that a reader could look up.
+    let Some(innermost) = under_the_line().find(|frame| !frame.function.starts_with('<')) else {
+        return Doer::Line;
+    };
     let is_in_a_layer = is_in(innermost, "/torch/nn/") && !is_in(innermost, "/torch/nn/modules/module.py");
     if is_in(innermost, "/torch/distributions/distribution.py") {
         Doer::DistributionCheck

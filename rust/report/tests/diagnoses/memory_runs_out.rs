@@ -204,7 +204,7 @@ fn refused(allocated: i64, reserved: i64, others: i64) -> MadeUp {
     let job = fit().refused("cuBLAS", LINE, allocated, reserved).ends(Status::Oom, Forward);
     let job = job.nvml(reserved, |_| vec![(PID, reserved + GIB), (999, others)]);
     job.samples(|sample| {
-        sample.free_bytes = sample.total_bytes.zip(sample.used_bytes).map(|(all, used)| all - used)
+        sample.free_bytes = sample.total_bytes.zip(sample.used_bytes).map(|(all, used)| all - used);
     })
 }
 

@@ -88,6 +88,7 @@ pub fn stage(kind: StageKind) -> MadeUp {
         phase: Phase::Between,
         error: None,
         dropped_rows: 0,
+        validation_batches: None,
     };
     let (earlier, devices, site_names) = Default::default();
     MadeUp { earlier, identity, progress, devices, walk: (0, None), site_names, rows: Box::default() }.rank(0)

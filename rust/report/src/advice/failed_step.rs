@@ -1,0 +1,111 @@
+//! Tells how a step that ran out of memory differs from those before it.
+
+use memprof_format::Bytes;
+use memprof_format::tables::ShortageRow;
+
+use super::oom_causes::OomCause;
+use crate::evidence::{DeviceEvidence, SwollenTensor, UnusualInput};
+use crate::model::{Asks, FindingKind};
+use crate::words;
+
+/// A message describes this many of the batch's tensors.
+const MAX_INPUTS: usize = 2;
+/// The name of a batch that is one tensor.
+const WHOLE_BATCH: &str = "batch";
+const BOUND_SAMPLES: &str = "Truncate or skip the largest samples, or build batches by their total size and not by their number of samples.";
+
+pub struct FailedStep<'a> {
+    evidence: &'a DeviceEvidence<'a>,
+    failure: &'a ShortageRow,
+    pub inputs: Vec<UnusualInput<'a>>,
+    /// Only where `inputs` has nothing to say.
+    swollen: Option<SwollenTensor>,
+}
+
+impl<'a> FailedStep<'a> {
+    pub fn new(evidence: &'a DeviceEvidence<'a>, failure: &'a ShortageRow) -> Self {
+        let inputs = UnusualInput::of(evidence, failure);
+        let has_peers = evidence.post_mortem.earlier_steps.contains_key(&evidence.device);
+        let swollen = SwollenTensor::of(evidence, failure).filter(|_| inputs.is_empty() && has_peers);
+        Self { evidence, failure, inputs, swollen }
+    }
+
+    /// What an unusual batch has added to the heaviest step before it, at the least.
+    pub fn added_by_the_batch(&self) -> Bytes {
+        let earlier = self.evidence.post_mortem.earlier_steps.get(&self.evidence.device);
+        let is_unusual = !self.inputs.is_empty() || self.swollen.is_some();
+        earlier.filter(|_| is_unusual).map_or(Bytes::ZERO, |earlier| self.needed() - earlier.highest)
+    }
+
+    /// An unusual batch is told whatever the cause is. It has a fix of its own where the step is to blame.
+    pub fn explain(&self, mut cause: OomCause) -> OomCause {
+        let steps = self.earlier_steps().filter(|_| cause.kind == FindingKind::Demand);
+        let sentences = [Some(cause.why), self.unusual_batch(), steps, self.swollen_tensor()];
+        cause.why = sentences.into_iter().flatten().collect::<Vec<_>>().join(" ");
+        if let Some(fix) = self.fix().filter(|_| cause.is_the_steps) {
+            (cause.fix, cause.asks) = (fix, self.evidence.limit.map(|limit| Asks::FitOtherwise(limit.bytes)));
+        }
+        cause
+    }
+
+    fn needed(&self) -> Bytes {
+        self.failure.allocated_bytes + self.failure.requested_bytes
+    }
+
+    fn fix(&self) -> Option<String> {
+        Some(match self.inputs.first() {
+            Some(input) if input.dimensions() == [0] => {
+                "Give batches a bound on their total size, and split or skip those above it.".to_owned()
+            }
+            Some(_) => BOUND_SAMPLES.to_owned(),
+            None => self
+                .swollen
+                .as_ref()
+                .map(|_| format!("Most likely this step's inputs are larger. {BOUND_SAMPLES}"))?,
+        })
+    }
+
+    fn earlier_steps(&self) -> Option<String> {
+        let earlier = self.evidence.post_mortem.earlier_steps.get(&self.evidence.device)?;
+        let unit = if self.failure.validation_batch.is_some() { "validation batch" } else { "step" };
+        let (which, bound) = match earlier.count {
+            1 => (unit.to_owned(), ""),
+            count => (words::count(count, unit), "no more than "),
+        };
+        let (highest, needed) = (earlier.highest, self.needed());
+        Some(if highest >= needed {
+            format!("An earlier {unit} had room for {highest}, and this one had only come to {needed}.")
+        } else {
+            format!("The {which} before it peaked at {bound}{highest}, and this one needs at least {needed}.")
+        })
+    }
+
+    fn unusual_batch(&self) -> Option<String> {
+        let clauses = self.inputs.iter().take(MAX_INPUTS).map(|input| {
+            // The first dimension counts samples as a rule, and a single other one their length.
+            let more = if matches!(input.dimensions()[..], [dimension] if dimension > 0) {
+                "longer"
+            } else {
+                "larger"
+            };
+            let times = format!("{:.*}", usize::from(input.times < 10.0), input.times);
+            format!(
+                "{} is {} times {more} than usual, {:?} against {:?}",
+                if input.row.name == WHOLE_BATCH { "the tensor" } else { &input.row.name },
+                times.trim_end_matches(".0"),
+                input.row.shape,
+                input.row.usual_shape
+            )
+        });
+        let clauses: Vec<_> = clauses.collect();
+        (!clauses.is_empty()).then(|| format!("In this batch, {}.", clauses.join(", and ")))
+    }
+
+    fn swollen_tensor(&self) -> Option<String> {
+        let SwollenTensor { site, bytes, before } = *self.swollen.as_ref()?;
+        Some(format!(
+            "The same lines make larger tensors in this step: {bytes} from {}, against {before} at earlier peaks.",
+            self.evidence.spell(site)
+        ))
+    }
+}
