@@ -10,8 +10,8 @@ from lightning_memprof._probes.outside.search import Moment
 from lightning_memprof._probes.outside.shares import Share
 from lightning_memprof._probes.outside.watches import Stack
 from lightning_memprof._probes.selfcheck import Obstacles
-from lightning_memprof._tensors.holders.scales import Scales, Weight
 from lightning_memprof._tensors.holders.earlier_models import Pile
+from lightning_memprof._tensors.holders.scales import Scales, Weight
 from lightning_memprof._tensors.holders.trail import Trail
 from lightning_memprof._vocabulary import Category, Phase, Status
 
@@ -47,7 +47,9 @@ def newest_objects(generation: int, most: int) -> list[Any]: ...
 def unreachable_objects(generations: Sequence[int], most: int) -> list[Any]:
     """The garbage among the newest objects of each generation. Nothing is released."""
 
-def garbage_behind(weak: Sequence[Callable[[], object]], most: int, generations: Sequence[int], newest: int) -> tuple[list[int], bool]:
+def garbage_behind(
+    weak: Sequence[Callable[[], object]], most: int, generations: Sequence[int], newest: int
+) -> tuple[list[int], bool]:
     """The ids of the garbage among some objects, the nearest that they lead to, and the newest of some
     generations. Also whether they lead to no others."""
 
@@ -169,9 +171,10 @@ class Recorder:
         self, device: str
     ) -> list[tuple[int, int, str, str | None, int | None, str | None]] | None: ...
     def finish_batch(self) -> None: ...
+    def finish_validation_batch(self) -> None: ...
     def declare(self, device: str, no_tap_reason: str | None, uuid: str | None) -> None: ...
     def note(
-        self, topic: Literal["stacks", "transfers", "traffic", "holders", "script"], message: str
+        self, topic: Literal["stacks", "transfers", "traffic", "holders", "script", "gpu"], message: str
     ) -> None: ...
     def name_modules(self, call: int, modules: Sequence[tuple[int, str]]) -> None: ...
     def adopt(self, device: str, blocks: Sequence[tuple[int, int]]) -> None: ...
@@ -255,6 +258,21 @@ class Census:
     ) -> tuple[list[tuple[int, int | None, Any, list[float]]], bool]:
         """The objects that reach any figure of `least`, and whether there was time for all. Each comes after
         its number and its parent's, and before its weight. The roots have the first numbers."""
+
+class PostMortem:
+    """Takes the rows that explain a lack of memory."""
+
+    def __init__(self, recorder: Recorder) -> None: ...
+    def add_large_input(self, name: str, shape: Sequence[int], usual_shape: Sequence[int]) -> None: ...
+    def set_private_pools(self, device: str, free: int) -> None: ...
+    def add_refusal(
+        self,
+        library: str,
+        stack: Sequence[tuple[str, int, str]],
+        gpu: int | None,
+        sizes: tuple[int, int] | None,
+    ) -> None:
+        """`stack` is outermost first. `gpu` is an index, and `sizes` are allocated and reserved."""
 
 class Outside:
     """Takes the rows on memory outside torch's tensors."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from lightning_memprof._core.recorder import SegmentRecorder
 from lightning_memprof._probes import settings
+from lightning_memprof._probes.large_inputs import LargeInputs
 from lightning_memprof._vocabulary import Phase
 
 
@@ -30,6 +31,8 @@ class StepMachine:
         self.finished = 0
         self.validating = False
         self._validation_batches = 0
+        # By whether they are of that validation.
+        self._large_inputs = {False: LargeInputs(self._native), True: LargeInputs(self._native)}
         # None is set-up, whose rows are booked to step 0.
         self._position: _Position | None = None
         # The phase that each open interruption will return to.
@@ -40,7 +43,7 @@ class StepMachine:
         return self._native.phase()
 
     def describe(self, job: settings.Settings, optimizers: Iterable[object]) -> None:
-        settings.record(self._native, job, optimizers)
+        self._recorder.settings.record(job, optimizers)
 
     def enter(self, phase: Phase) -> None:
         """Opens `phase` in the open step. No interruption that is still open will return."""
@@ -78,7 +81,7 @@ class StepMachine:
             self._move(_Position(self.finished), phase)
 
     def see_batch(self, batch: object) -> None:
-        self._recorder.tagger.tag_batch(batch)
+        self._large_inputs[self.validating].see(self._recorder.tagger.tag_batch(batch))
 
     def see_loss(self, loss: object) -> None:
         """Backward is about to be called on this."""
@@ -91,6 +94,7 @@ class StepMachine:
         """`size` is that of a batch that was never given to `see_batch`."""
         if self.validating:
             self._validation_batches += 1
+            self._native.finish_validation_batch()
         else:
             self.finished += 1
             self._native.finish_batch()
@@ -146,7 +150,9 @@ class StepMachine:
             self._recorder.traffic.end(whole)
 
     def _look_for_growth(self, batch: object, size: int | None) -> None:
-        self._recorder.leak_search.end_batch(batch, self._recorder.tagger.batch_bytes if size is None else size)
+        self._recorder.leak_search.end_batch(
+            batch, self._recorder.tagger.batch_bytes if size is None else size
+        )
         self._recorder.outside.tick(ends_batch=True)
 
     def _open(self, phase: Phase) -> None:

@@ -103,7 +103,11 @@ def test_a_leak_that_is_released_before_the_end(record, case):
     work, until = RELEASED[case]
     leak = only_warning(record(work), "leak")
     assert_at(leak, __file__, "block")
-    assert (leak["holder"], leak["bytes"], leak["figures"]["bytes_per_step"]) == ("kept[*]", 48 * MIB, 4 * MIB)
+    assert (leak["holder"], leak["bytes"], leak["figures"]["bytes_per_step"]) == (
+        "kept[*]",
+        48 * MIB,
+        4 * MIB,
+    )
     assert leak["message"].endswith(f"It reaches 48.0 MiB in 12 tensors {until}.")
 
 
@@ -216,7 +220,10 @@ def test_a_holder_inside(record, case):
 
 @pytest.mark.parametrize(
     ("make", "holder"),
-    [(lambda: itertools.cycle(blocks()), "<iterator>.<cycle>[*]"), (remembering, "<iterator>.<remembering>.seen[*]")],
+    [
+        (lambda: itertools.cycle(blocks()), "<iterator>.<cycle>[*]"),
+        (remembering, "<iterator>.<remembering>.seen[*]"),
+    ],
     ids=["cycle", "generator"],
 )
 def test_a_holder_that_only_the_for_statement_has(record, make, holder):
@@ -247,7 +254,11 @@ def test_losses_that_are_summed_in_validation(record, tmp_path, epochs, calls_ev
     report = record(work)
     graph = only_warning(report, "retained-graph")
     assert_at(graph, __file__, "evaluates")
-    assert (graph["holder"], graph["bytes"] // MIB, graph["figures"]["bytes_per_step"] // MIB) == ("total", 48, 4)
+    assert (graph["holder"], graph["bytes"] // MIB, graph["figures"]["bytes_per_step"] // MIB) == (
+        "total",
+        48,
+        4,
+    )
     assert f"computed at diagnoses/test_loop_leaks.py:{line_of(__file__, 'sums')}." in graph["message"]
     assert "torch.no_grad()" in graph["fix"]
     assert found(report, "unused-graph")["cause"] == "retained-graph"
@@ -291,7 +302,9 @@ class Doubled(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("gradients", [True, False])
-@pytest.mark.parametrize("batches", [samples, lambda count: torch.ones(count, 1, 1, 8)], ids=["loader", "slices"])
+@pytest.mark.parametrize(
+    "batches", [samples, lambda count: torch.ones(count, 1, 1, 8)], ids=["loader", "slices"]
+)
 def test_evaluation_with_gradients_on(tmp_path, batches, gradients):
     with lightning_memprof.record(tmp_path):
         job = Job(layers=40)
@@ -343,7 +356,13 @@ def a_student_after_its_teacher(job):
 
 
 @pytest.mark.parametrize(
-    "work", [one_backward_for_several_batches, zipped_loaders, trains_in_evaluation_mode, a_student_after_its_teacher]
+    "work",
+    [
+        one_backward_for_several_batches,
+        zipped_loaders,
+        trains_in_evaluation_mode,
+        a_student_after_its_teacher,
+    ],
 )
 def test_training_is_not_taken_for_validation(record, work):
     report = record(work)
@@ -367,7 +386,9 @@ def test_a_validation_that_is_cut_short_ends_when_training_goes_on(tmp_path, by_
 
 def test_a_loader_yields_and_raises_as_without_the_profiler(tmp_path):
     def fetch():
-        loader = DataLoader(range(8), shuffle=True, generator=torch.Generator(), collate_fn=lambda row: 1 / row[0])
+        loader = DataLoader(
+            range(8), shuffle=True, generator=torch.Generator(), collate_fn=lambda row: 1 / row[0]
+        )
         seen = []
         with pytest.raises(ZeroDivisionError):
             seen.extend(loader)

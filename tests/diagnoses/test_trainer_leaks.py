@@ -61,7 +61,9 @@ class TestEarlierModels:
     def test_they_wait_for_the_collector(self, tmp_path, accelerator):
         models = []
         shared = torch.nn.ParameterList([torch.ones(MIB)])
-        report = sweep(tmp_path, lambda model: models.append(weakref.ref(model)), 4, shared, accelerator=accelerator)
+        report = sweep(
+            tmp_path, lambda model: models.append(weakref.ref(model)), 4, shared, accelerator=accelerator
+        )
         cycle = only_warning(report, "reference-cycle")
         assert_at(cycle, __file__, "trial")
         # Lightning moves a model and its optimizer's state to the CPU when its fit ends.
@@ -86,7 +88,10 @@ class TestEarlierModels:
 
     def test_a_list_that_keeps_them_is_named(self, tmp_path):
         models = []
-        assert only_warning(sweep(tmp_path, lambda model: models.append(model)), "leftover")["bytes"] // MIB == 36
+        assert (
+            only_warning(sweep(tmp_path, lambda model: models.append(model)), "leftover")["bytes"] // MIB
+            == 36
+        )
 
     def test_a_holder_that_cannot_be_seen(self, tmp_path):
         def goodbye(_):
@@ -142,7 +147,9 @@ def test_modules_that_save_hyperparameters_copies(tmp_path, accelerator, logs):
 
 
 def test_hyperparameters_that_are_ignored(tmp_path):
-    planted.trainer(tmp_path).fit(Tuned(Backbone(24), Backbone(16), ["resnet50", "teacher"]), planted.loader())
+    planted.trainer(tmp_path).fit(
+        Tuned(Backbone(24), Backbone(16), ["resnet50", "teacher"]), planted.loader()
+    )
     assert_healthy(merge(tmp_path), "leftover")
 
 
@@ -180,7 +187,9 @@ def log_a_new_name(model):
     model.log(f"loss_{model.global_step}", 1.0)
 
 
-@pytest.mark.parametrize(("work", "advice"), [(register_a_hook, "Register it once"), (log_a_new_name, "fixed set")])
+@pytest.mark.parametrize(
+    ("work", "advice"), [(register_a_hook, "Register it once"), (log_a_new_name, "fixed set")]
+)
 def test_a_private_table_that_grows_is_put_down_to_the_call_that_fills_it(tmp_path, work, advice):
     planted.trainer(tmp_path).fit(Doing(work), planted.loader(20))
     assert advice in found(merge(tmp_path), "leak")["fix"]
@@ -232,7 +241,9 @@ def test_a_leak_and_each_phase_name_their_stage(tmp_path):
     trainer = planted.trainer(tmp_path)
     trainer.fit(Doing(lambda _: planted.spike(5)), planted.loader(), planted.loader(2))
     trainer.validate(Doing(lambda _: planted.spike(7)), planted.loader(2), verbose=False)
-    trainer.validate(Doing(lambda model: model.kept.append(block(4 * MIB))), planted.loader(10), verbose=False)
+    trainer.validate(
+        Doing(lambda model: model.kept.append(block(4 * MIB))), planted.loader(10), verbose=False
+    )
     loaded = lightning_memprof.load(tmp_path)
     leak = only_warning(loaded.to_dict(), "leak")
     assert (leak["stage"], leak["segment"], loaded.findings[0].stage) == ("validate", 2, "validate")

@@ -7,7 +7,7 @@ import planted
 import pytest
 import torch
 from product import MIB, device, free_port, line_of, merge, start, table
-from verdicts import assert_at, assert_healthy, only_warning
+from verdicts import assert_at, assert_healthy, found, only_warning, serious
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
 STEPS, EACH = 60, 16 * MIB
@@ -110,7 +110,10 @@ def test_page_locked_copies_that_are_kept_are_a_host_leak(tmp_path):
         scores = torch.zeros(2 * MIB, dtype=torch.uint8, device="cuda")
         model.kept.append(scores.to("cpu", non_blocking=True))  # pinned
 
-    leak = only_warning(fit(tmp_path, work), "host-leak")
+    report = fit(tmp_path, work)
+    # The copy to the host is a fault of its own.
+    assert {finding["code"] for finding in serious(report)} == {"host-leak", "hidden-transfer"}
+    leak = found(report, "host-leak")
     assert_at(leak, __file__, "pinned")
     assert (leak["holder"], leak["bytes"]) == ("model.kept[*]", pytest.approx(STEPS * 2 * MIB, rel=0.2))
 

@@ -95,3 +95,13 @@ def test_views_of_ddps_buckets_on_two_ranks(tmp_path):
         after.recorded.peak_bytes, rel=0.03
     )
     assert "already" in {each.change: each.reason for each in after.refused}["bucket-view"]
+    for folder, changes in ("before", ["bucket-view", "accumulate=2"]), ("after", ["accumulate=2"]):
+        done = cli("plan", tmp_path / folder, *(f"--with={change}" for change in changes), check=False)
+        assert (done.returncode, "does not sync" in " ".join(done.stderr.split())) == (2, True)
+
+
+def test_views_of_ddps_buckets_are_not_advised_under_accumulation(tmp_path):
+    run("bucket_views.py", tmp_path, "Trainer(..., accumulate_grad_batches=2)")
+    report = lightning_memprof.load(tmp_path)
+    assert "ddp-buckets" not in [finding.code for finding in report.findings]
+    assert "does not sync" in {each.change: each.reason for each in report.plan().refused}["bucket-view"]

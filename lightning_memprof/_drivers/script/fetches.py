@@ -1,8 +1,8 @@
 """Tells a plain loop's evaluation from its training, by the batches that it takes from data loaders.
 
-Nothing announces evaluation, and a loop that leaks there has often forgotten `no_grad`, `eval` or both. What is
-certain is that a training batch is followed by backward. So each fetch is judged by what became of earlier ones
-from the same lines in the same mode.
+Nothing announces evaluation, and a loop that leaks there has often forgotten `no_grad`, `eval` or both. What
+is certain is that a training batch is followed by backward. So each fetch is judged by what became of earlier
+ones from the same lines in the same mode.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Gives a plain loop's evaluation the phase `validation`, with a batch for each fetch from its data loader."""
+"""Gives a plain loop's evaluation the phase `validation`, with a batch for each fetch from its loader."""
 
 from __future__ import annotations
 
@@ -51,7 +51,9 @@ class Validation:
                 self._pass.leader = weakref.ref(iterator)
                 steps.reach_batch("validation")
         elif phase not in ("test", "predict") and self._fetches.begins_evaluation(
-            fetch, has_trained=steps.finished > 0, has_run_a_model=phase == "forward" and steps.has_found_forward()
+            fetch,
+            has_trained=steps.finished > 0,
+            has_run_a_model=phase == "forward" and steps.has_found_forward(),
         ):
             self._pass = _Pass(fetch, weakref.ref(iterator))
             steps.reach_validation()

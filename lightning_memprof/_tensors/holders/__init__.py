@@ -125,7 +125,9 @@ class Search:
             if not _is_unexplained(growth, walk):
                 return None
         # The young generations cost little, and have a cycle unless a collection ran while it was in use.
-        with closing(cycles.NewObjects(heap.GENERATIONS if is_thorough else heap.young_generations())) as objects:
+        with closing(
+            cycles.NewObjects(heap.GENERATIONS if is_thorough else heap.young_generations())
+        ) as objects:
             is_found, had_time = _add_cycle(growth, walk, objects, deadline)
         if is_found:
             return None

@@ -1,7 +1,8 @@
 """Weighs the models of this process's earlier stages that are still alive, as those of a sweep can be.
 
-Each Trainer is a run of its own, and cannot see the CPU's tensors from before it. So the models are remembered
-here, weakly. One that a variable of the job leads to is left out, since the walk reports it with that variable.
+Each Trainer is a run of its own, and cannot see the CPU's tensors from before it. So the models are
+remembered here, weakly. One that a variable of the job leads to is left out, since the walk reports it with
+that variable.
 """
 
 from __future__ import annotations
@@ -77,7 +78,9 @@ class History:
 
     def piles(self, walk: Walk, foreign: tuple[str, ...]) -> list[Pile]:
         """`walk` has been everywhere that it goes. Code in the `foreign` folders is not the job's."""
-        lost = [each for each in self._models if each.module() is not None and not walk.has_reached(each.module())]
+        lost = [
+            each for each in self._models if each.module() is not None and not walk.has_reached(each.module())
+        ]
         if len(lost) < _MIN_MODELS and not self._largest:
             return []
         frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
@@ -88,7 +91,10 @@ class History:
         for (device, garbage), sizes in _weigh(lost, walk, only_garbage=may_be_listed).items():
             total, (_, name) = sum(size for size, _ in sizes), max(sizes)
             pile = Pile(device, garbage, len(sizes), total, name, self._count, stack)
-            if pile.models >= _MIN_MODELS and pile.size >= self._largest[stack].get((device, garbage), pile).size:
+            if (
+                pile.models >= _MIN_MODELS
+                and pile.size >= self._largest[stack].get((device, garbage), pile).size
+            ):
                 self._largest[stack][device, garbage] = pile
         return list(self._largest.get(stack, {}).values())
 
@@ -96,7 +102,9 @@ class History:
 history = History()
 
 
-def _weigh(lost: Sequence[_Model], walk: Walk, *, only_garbage: bool) -> dict[tuple[str, bool], list[tuple[int, str]]]:
+def _weigh(
+    lost: Sequence[_Model], walk: Walk, *, only_garbage: bool
+) -> dict[tuple[str, bool], list[tuple[int, str]]]:
     """The size and the class of each model, by the device and by whether the model is garbage."""
     found = defaultdict(list)
     # What an earlier model shares with the running one, or with another, is not its doing.
@@ -114,7 +122,9 @@ def _weigh(lost: Sequence[_Model], walk: Walk, *, only_garbage: bool) -> dict[tu
 
 def _garbage(lost: Sequence[_Model]) -> tuple[set[int], bool]:
     """The ids of objects that nothing can reach, and whether all that the models lead to was looked at."""
-    starts = [each for model in lost for each in (model.module, *map(weakref.ref, model.recordings))]
+    starts: list[Any] = [
+        each for model in lost for each in (model.module, *map(weakref.ref, model.recordings))
+    ]
     found, is_whole = _native.garbage_behind(starts, _MAX_OBJECTS, (), 0)
     if not {id(model.module()) for model in lost}.issubset(found):
         # What refers to them may be other garbage of their trials, such as a caught exception.
@@ -128,7 +138,11 @@ def _sizes(model: _Model, counted: set[int]) -> Counter[str]:
     for tensor in _state(model):
         with suppress(RuntimeError):
             for part in storages.dense_parts(tensor):
-                if (part.is_cpu or part.is_cuda) and (address := storages.address(part)) and address not in counted:
+                if (
+                    (part.is_cpu or part.is_cuda)
+                    and (address := storages.address(part))
+                    and address not in counted
+                ):
                     counted.add(address)
                     sizes[str(part.device)] += part.untyped_storage().nbytes()
     return sizes

@@ -45,7 +45,7 @@ def copies_data(trail: Trail) -> bool:
 
 
 def arguments(saved: Any, trail: Trail) -> list[tuple[Any, Trail]] | None:
-    """If `saved` is the table of `save_hyperparameters`, each of its values with a trail that has its name."""
+    """If `saved` is the table of `save_hyperparameters`, each value with a trail that has its name."""
     if trail.feature != "hyperparameters" or trail.argument is not None:
         return None
     return [

@@ -12,7 +12,17 @@ from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, pairwise
-from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType, TracebackType
+from types import (
+    AsyncGeneratorType,
+    CodeType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    TracebackType,
+)
 from typing import Any
 
 import torch
@@ -25,7 +35,7 @@ ANY = "[*]"
 CLOSURE = ".<closure>."
 IN_CACHE = ".<cache>"
 CACHE = type(functools.cache(len))
-TEE = type(itertools.tee(())[0])
+TEE: type = type(itertools.tee(())[0])
 # A container that is no longer than this is a record, whose keys have a meaning.
 SHORT = 16
 # Of a longer container, this many items are taken from each end.
@@ -199,7 +209,8 @@ def _referents(value: Any) -> list[Any]:
 
 def _unread_by(tee: Any) -> list[Any]:
     """The oldest items in a tee's buffer, which is a chain of short chunks."""
-    chunks, items = _referents(tee), []
+    chunks = _referents(tee)
+    items: list[Any] = []
     while chunks and len(items) < 2 * _ENDS:
         chunk = chunks.pop()
         for each in _referents(chunk):

@@ -1,7 +1,7 @@
 """Finds the iterators that gather items and that no variable refers to.
 
-In `for batch in cycle(loader)` only the interpreter's own stack has the iterator, and nothing can read that. So
-they are picked out of all of Python's objects.
+In `for batch in cycle(loader)` only the interpreter's own stack has the iterator, and nothing can read that.
+So they are picked out of all of Python's objects.
 """
 
 from __future__ import annotations
@@ -23,5 +23,6 @@ def iterators(foreign: tuple[str, ...]) -> list[Root]:
     return [
         Root(NAME, each, "variable")
         for each in found
-        if type(each) is not GeneratorType or not (each.gi_running or each.gi_code.co_filename.startswith(foreign))
+        if type(each) is not GeneratorType
+        or not (each.gi_running or each.gi_code.co_filename.startswith(foreign))
     ]

@@ -252,7 +252,9 @@ def _finished(trail: Trail, storages_reached: int) -> Trail:
 def _extended(trail: Trail, suffix: str) -> Trail:
     # The link to a closure's or a frame's variable is ".<closure>.name" or ".<function>.name".
     captured = suffix.partition(">.")[2] if suffix.startswith(".<") else ""
-    return trail._replace(path=(trail.path + suffix)[:_MAX_PATH], closure_variable=captured or trail.closure_variable)
+    return trail._replace(
+        path=(trail.path + suffix)[:_MAX_PATH], closure_variable=captured or trail.closure_variable
+    )
 
 
 def _is_ours(value: Any) -> bool:

@@ -41,7 +41,8 @@ struct Pile {
 
 fn holder((trail, graph_site): (Trail, Option<SiteId>)) -> PyResult<Holder> {
     let Trail { kind, root_kind, root, path, closure_variable, feature, argument } = trail;
-    let (kind, root_kind, feature) = (parse(&kind)?, parse(&root_kind)?, feature.as_deref().map(parse).transpose()?);
+    let (kind, root_kind, feature) =
+        (parse(&kind)?, parse(&root_kind)?, feature.as_deref().map(parse).transpose()?);
     Ok(Holder { kind, root_kind, root, path, closure_variable, feature, argument, graph_site })
 }
 
@@ -76,10 +77,12 @@ impl Growth {
         self.with(|search| search.end_epoch(validation))
     }
 
+    #[allow(clippy::redundant_closure_for_method_calls, reason = "the method is for one lifetime only")]
     fn end_turn(&self) -> PyResult<()> {
         self.with(|search| search.end_turn())
     }
 
+    #[allow(clippy::redundant_closure_for_method_calls, reason = "the method is for one lifetime only")]
     fn end_loop(&self) -> PyResult<()> {
         self.with(|search| search.end_loop())
     }
@@ -118,7 +121,8 @@ impl Growth {
         objects: Vec<(usize, i64)>,
     ) -> PyResult<()> {
         let trails: Vec<_> = self.0.get().with(|engine| {
-            let with_site = |(trail, node): (_, Option<u64>)| (trail, node.and_then(|node| engine.sites().of_node(node)));
+            let with_site =
+                |(trail, node): (_, Option<u64>)| (trail, node.and_then(|node| engine.sites().of_node(node)));
             trails.into_iter().map(with_site).collect()
         })?;
         let holders = trails.into_iter().map(holder).collect::<PyResult<Vec<_>>>()?;

@@ -10,6 +10,7 @@ mod memlab;
 mod objects;
 mod outside;
 mod owners;
+mod post_mortem;
 mod recorder;
 mod report;
 
@@ -88,6 +89,7 @@ fn in_job<R: Send + 'static>(py: Python<'_>, read: impl FnOnce() -> R + Send + '
 }
 
 #[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 fn summary(
     py: Python<'_>,
     run_folder: PathBuf,
@@ -126,6 +128,8 @@ mod _native {
     use super::outside::Outside;
     #[pymodule_export]
     use super::owners::{Owner, OwnerList};
+    #[pymodule_export]
+    use super::post_mortem::PostMortem;
     #[pymodule_export]
     use super::recorder::Recorder;
     #[pymodule_export]

@@ -20,11 +20,14 @@ pub fn instances_of<'py>(
     generation: Option<usize>,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
     let py = classes.py();
-    let classes: Vec<_> = classes.cast::<PyTuple>().map_or_else(|_| vec![classes.clone()], |all| all.iter().collect());
+    let classes: Vec<_> =
+        classes.cast::<PyTuple>().map_or_else(|_| vec![classes.clone()], |all| all.iter().collect());
     // `issubclass` would run the Python code of a metaclass such as `ABCMeta`.
     let is_subclass = py.get_type::<PyType>().getattr("__subclasscheck__")?;
     let is_wanted = |kind: Bound<'py, PyType>| {
-        classes.iter().try_fold(false, |found, class| PyResult::Ok(found || is_subclass.call1((class, &kind))?.is_truthy()?))
+        classes.iter().try_fold(false, |found, class| {
+            PyResult::Ok(found || is_subclass.call1((class, &kind))?.is_truthy()?)
+        })
     };
     let (mut found, mut verdicts) = (Vec::new(), FxHashMap::default());
     for object in objects(py, generation)? {
@@ -86,7 +89,10 @@ pub fn garbage_behind<'py>(
             continue;
         }
         for each in referents_of.call1((object,))?.cast_into::<PyList>()? {
-            if seen.insert(each.as_ptr()) && is_tracked.call1((&each,))?.is_truthy()? && !is_shared_code(&each)? {
+            if seen.insert(each.as_ptr())
+                && is_tracked.call1((&each,))?.is_truthy()?
+                && !is_shared_code(&each)?
+            {
                 all.push(each);
             }
         }
@@ -111,7 +117,10 @@ fn is_shared_code(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 /// `all` must hold exactly one reference to each of its objects.
-fn unreachable_among<'py>(py: Python<'py>, mut all: Vec<Bound<'py, PyAny>>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+fn unreachable_among<'py>(
+    py: Python<'py>,
+    mut all: Vec<Bound<'py, PyAny>>,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
     let (referents_of, references_to) =
         (py.import("gc")?.getattr("get_referents")?, py.import("sys")?.getattr("getrefcount")?);
     // Nothing else refers to the first, so it shows how many references the counting itself takes.

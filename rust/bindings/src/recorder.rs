@@ -176,6 +176,10 @@ impl Recorder {
         self.with(|engine| engine.timeline().finish_batch())
     }
 
+    fn finish_validation_batch(&self) -> PyResult<()> {
+        self.with(|engine| engine.timeline().finish_validation_batch())
+    }
+
     /// `row` is a row of the table `settings`, as JSON.
     fn set_settings(&self, row: &str) -> PyResult<()> {
         let row: SettingsRow = serde_json::from_str(row).map_err(super::runtime_error)?;

@@ -5,7 +5,9 @@ use std::path::Path;
 use memprof_format::{Bytes, Category, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
-use crate::model::{Among, StageReport, Finding, Label, OwnCaller, PeakReport, Place, PlanOption, SourceText, Work};
+use crate::model::{
+    Among, Finding, Label, OwnCaller, PeakReport, Place, PlanOption, SourceText, StageReport, Work,
+};
 
 const MAX_RANGES: usize = 8;
 /// A file's folder is left out if the two names together are longer than this.
@@ -106,6 +108,10 @@ pub fn percent(part: Bytes, whole: Bytes) -> String {
     }
 }
 
+pub fn milliseconds(seconds: f64) -> String {
+    if seconds < 1e-5 { "under 0.01 ms".to_owned() } else { format!("{:.2} ms", seconds * 1e3) }
+}
+
 pub fn or_unknown(figure: Option<impl ToString>) -> String {
     figure.map_or_else(|| "?".to_owned(), |figure| figure.to_string())
 }
@@ -129,7 +135,7 @@ pub fn stage(kind: Option<StageKind>) -> String {
     kind.map_or_else(|| "a stage".to_owned(), |kind| kind.to_string())
 }
 
-/// " in trainer.test()", with that `preposition`. It is empty for a fit or a script that is all the rank ran.
+/// " in `trainer.test()`", with that `preposition`. It is empty for a fit or a script that is all the rank ran.
 pub fn with_stage(preposition: &str, stage: &StageReport) -> String {
     let name = match stage.kind {
         None => return String::new(),
@@ -138,7 +144,9 @@ pub fn with_stage(preposition: &str, stage: &StageReport) -> String {
         Some(kind) => format!("trainer.{kind}()"),
     };
     match stage.among {
-        Among::ItsLike => format!(" {preposition} {name} (stage {} of the run)", stage.segment.saturating_add(1)),
+        Among::ItsLike => {
+            format!(" {preposition} {name} (stage {} of the run)", stage.segment.saturating_add(1))
+        }
         _ => format!(" {preposition} {name}"),
     }
 }

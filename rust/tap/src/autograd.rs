@@ -43,7 +43,8 @@ static NEXT_NUMBER: Slot = Slot::new(
 );
 static THREAD_ID: Slot =
     Slot::new(LIBRARY, c"_ZN2at14RecordFunction15currentThreadIdEv", "at::RecordFunction::currentThreadId");
-static GRAD_MODE: Slot = Slot::new(c"libc10.so", c"_ZN3c108GradMode10is_enabledEv", "c10::GradMode::is_enabled");
+static GRAD_MODE: Slot =
+    Slot::new(c"libc10.so", c"_ZN3c108GradMode10is_enabledEv", "c10::GradMode::is_enabled");
 static EVALUATE: Slot = Slot::new(
     LIBRARY,
     c"_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE",

@@ -42,6 +42,8 @@ pub struct ProgressRow {
     pub error: Option<String>,
     /// Rows lost because the disk could not keep up.
     pub dropped_rows: i64,
+    /// The finished batches of the validation inside a fit. Null in recordings that predate the column.
+    pub validation_batches: Option<i64>,
 }
 
 impl Table for ProgressRow {

@@ -91,7 +91,12 @@ impl Growth {
     /// Looks at the sites that have changed. Returns whether one of them is growing, and has risen twice
     /// as often as when its holder was last looked for. `calls_a_loop` says whether a site is in a caller of
     /// the function that runs backward.
-    pub fn look(&mut self, device: Device, clock: &GrowthClock, calls_a_loop: impl Fn(SiteId) -> bool) -> bool {
+    pub fn look(
+        &mut self,
+        device: Device,
+        clock: &GrowthClock,
+        calls_a_loop: impl Fn(SiteId) -> bool,
+    ) -> bool {
         let mut has_doubled = false;
         for site in self.changed.drain(..) {
             let balance = slot(&mut self.balances, site.id.0.unsigned_abs());

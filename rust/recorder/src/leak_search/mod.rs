@@ -107,7 +107,8 @@ impl<'a> LeakSearch<'a> {
     pub fn look(&mut self) -> bool {
         let mut symptoms = Symptoms::default();
         for (device, tapped) in self.meters.all_tapped() {
-            symptoms.growth_doubled |= tapped.growth.look(device, &self.state.clock, |site| self.sites.calls_a_loop(site));
+            symptoms.growth_doubled |=
+                tapped.growth.look(device, &self.state.clock, |site| self.sites.calls_a_loop(site));
             symptoms.sites_with_garbage += tapped.growth.collected.piling().count();
             symptoms.total += tapped.total();
         }

@@ -51,8 +51,10 @@ impl Sites {
         }
         // This books the stacks that have only made nodes so far.
         self.booking(None);
-        let call_of = |stack: NodeId, phase| Some((self.bookings[stack.0 as usize].model_call?, evaluates(phase)));
-        let used: FxHashSet<_> = self.nodes.ran.iter().filter_map(|(stack, phase)| call_of(*stack, *phase)).collect();
+        let call_of =
+            |stack: NodeId, phase| Some((self.bookings[stack.0 as usize].model_call?, evaluates(phase)));
+        let used: FxHashSet<_> =
+            self.nodes.ran.iter().filter_map(|(stack, phase)| call_of(*stack, *phase)).collect();
         let mut changed = Vec::new();
         for (site, caller) in self.all.iter().filter(|(_, caller)| caller.origin.is_none()) {
             let stack = caller.stack.filter(|stack| self.graphs.makes_nodes(*stack, site.phase));

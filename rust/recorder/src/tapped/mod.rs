@@ -267,7 +267,8 @@ impl Tapped {
             );
         }
         self.traces.release(address, &block);
-        let released = Released { size, born, site: block.kind.site.growth_site(), age: self.steps - block.step };
+        let released =
+            Released { size, born, site: block.kind.site.growth_site(), age: self.steps - block.step };
         self.peaks.free(block, self.event);
         Some(released)
     }

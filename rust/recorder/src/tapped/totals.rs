@@ -49,7 +49,8 @@ impl SiteTotals {
     pub fn freed(&mut self, site: Site, size: Bytes, step: u32) -> u32 {
         let totals = self.changing(site);
         totals.freed += size;
-        let quiet = totals.freed_in.map_or(u32::MAX, |(last, quiet)| if last == step { quiet } else { step - last });
+        let quiet =
+            totals.freed_in.map_or(u32::MAX, |(last, quiet)| if last == step { quiet } else { step - last });
         totals.freed_in = Some((step, quiet));
         quiet
     }

@@ -108,6 +108,7 @@ fn progress(status: Status, steps: i64) -> ProgressRow {
         phase: Phase::Between,
         error: None,
         dropped_rows: 0,
+        validation_batches: None,
     }
 }
 

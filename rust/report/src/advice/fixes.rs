@@ -1,10 +1,11 @@
 //! What would lower a live set, going by what most of it is. It is all that a recording without traces can say,
 //! so it names nothing that could be illegal or harmful for some job. `planned` replaces it where it can.
 
-use memprof_format::{Bytes, Category, Device, Framework, Phase};
+use memprof_format::{Bytes, Category, Device, Framework, Phase, StageKind};
 
 use crate::evidence::{DeviceEvidence, bytes_in};
-use crate::model::Ratio;
+use crate::model::{Label, Ratio};
+use crate::plan::with_expandable_segments;
 use crate::words;
 
 /// Backward begins with all that its forward has saved, so a training forward never peaks far above it. One
@@ -25,24 +26,39 @@ pub fn for_the_optimizer(evidence: &DeviceEvidence<'_>) -> String {
 }
 
 pub fn for_model_state(evidence: &DeviceEvidence<'_>) -> String {
-    let most = |category| evidence.peaks.iter().map(|peak| bytes_in(&peak.blocks, &[category])).max();
-    let [weights, gradients, state] = [Category::Parameters, Category::Gradients, Category::OptimizerState]
-        .map(|each| most(each).unwrap_or_default());
-    // A job that failed early has made neither its gradients nor its optimizer's state.
-    let optimizers = evidence.settings.optimizers.iter().flatten();
-    let trainable =
-        optimizers.clone().map(|optimizer| optimizer.trainable_bytes).sum::<Bytes>().max(gradients);
-    let has_state = state > Bytes::ZERO || optimizers.clone().any(|optimizer| optimizer.moments > Some(0));
-    let is_trained = trainable >= WORTH_FREEZING.of(weights);
-    let remedies = [
-        (evidence.stage.framework == Framework::Script, "release any model that you have finished with"),
-        (is_trained, "freeze some layers"),
-        (is_trained && has_state, "use an optimizer with less state"),
-        (!is_trained, "keep frozen weights in half precision or quantized"),
-    ];
-    let remedies: Vec<_> =
-        remedies.iter().filter(|(applies, _)| *applies).map(|(_, remedy)| *remedy).collect();
-    words::capitalized(&format!("{}, or shard the model over several GPUs.", remedies.join(", ")))
+    let stage = evidence.stage;
+    let weights = evidence.peaks.iter().map(|peak| bytes_in(&peak.blocks, &[Category::Parameters])).max();
+    let optimizers = evidence.settings.optimizers.as_deref().unwrap_or_default();
+    let trainable: Bytes = optimizers.iter().map(|optimizer| optimizer.trainable_bytes).sum();
+    let is_mostly_frozen =
+        !optimizers.is_empty() && trainable < WORTH_FREEZING.of(weights.unwrap_or_default());
+    // A script that fails before its first step ends has not shown yet whether it trains.
+    let trains = matches!(stage.kind, Some(StageKind::Fit | StageKind::Tune | StageKind::Script));
+    let has_no_state =
+        !optimizers.is_empty() && optimizers.iter().all(|optimizer| optimizer.moments == Some(0));
+    let sharding = if evidence.sites.has_work_of(Label::Fsdp) {
+        "shard the model over more GPUs"
+    } else {
+        "shard the model over several GPUs"
+    };
+    one_of([
+        (stage.framework == Framework::Script, "release any model that you have finished with"),
+        (trains && !is_mostly_frozen, "freeze some layers"),
+        (trains && !is_mostly_frozen && !has_no_state, "use an optimizer with less state"),
+        (trains && is_mostly_frozen, "keep frozen weights in half precision or quantized"),
+        (!trains, "keep the weights in a smaller type"),
+        (evidence.device != Device::Cpu, sharding),
+    ])
+}
+
+/// A sentence with those of the options that apply: "Do this, do that, or do the other."
+pub fn one_of<const N: usize>(options: [(bool, &str); N]) -> String {
+    let options: Vec<_> =
+        options.into_iter().filter_map(|(applies, option)| applies.then_some(option)).collect();
+    words::capitalized(&match options.split_last() {
+        Some((last, others @ [_, ..])) => format!("{}, or {last}.", others.join(", ")),
+        _ => format!("{}.", options.concat()),
+    })
 }
 
 /// For a step that needs `bytes` in `phase`.
@@ -52,8 +68,27 @@ pub fn for_the_step(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -
             "No backward pass has needed more than {backward}. If this is evaluation, run it under torch.no_grad(). \
              Otherwise give it a smaller batch."
         ),
-        None => "Use a smaller batch, or smaller inputs.".to_owned(),
+        None if matches!(phase, Phase::Setup | Phase::Checkpoint | Phase::Between) => {
+            for_other_work(evidence)
+        }
+        None => {
+            let evaluates = phase >= Phase::Validation;
+            let size =
+                if evaluates { evidence.settings.eval_batch_size } else { evidence.settings.batch_size };
+            match size {
+                Some(1) => "A batch has one sample already, so use smaller inputs.",
+                _ if phase == Phase::Validation => "Use a smaller validation batch.",
+                _ => "Use a smaller batch, or smaller inputs.",
+            }
+            .to_owned()
+        }
     }
+}
+
+/// For work that is no batch's.
+pub fn for_other_work(evidence: &DeviceEvidence<'_>) -> String {
+    let or = if evidence.device == Device::Cpu { "" } else { ", or on the CPU" };
+    format!("Do that work in pieces and under torch.no_grad(){or}.")
 }
 
 /// A plain loop's evaluation is in the forward phase unless it was told apart. If this may be evaluation with
@@ -62,8 +97,7 @@ pub fn may_be_evaluation(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Byt
     let backward = evidence.highest(|peak| peak.phase == Phase::Backward)?.bytes;
     let in_a_loop = evidence.stage.trains() && evidence.stage.framework == Framework::Script;
     let has_gradients_on = phase == Phase::Forward || evidence.unused_graphs.any_in(phase);
-    (in_a_loop && has_gradients_on && bytes > FORWARD_WITHOUT_BACKWARD.of(backward))
-        .then_some(backward)
+    (in_a_loop && has_gradients_on && bytes > FORWARD_WITHOUT_BACKWARD.of(backward)).then_some(backward)
 }
 
 pub fn headroom(
@@ -94,6 +128,6 @@ pub fn for_fragmentation(evidence: &DeviceEvidence<'_>) -> String {
     if evidence.settings.expandable_segments {
         return order.to_owned();
     }
-    let variable = evidence.settings.allocator_variable.as_deref().unwrap_or("PYTORCH_CUDA_ALLOC_CONF");
-    format!("Set {variable}=expandable_segments:True. Or else {}", order.to_lowercase())
+    let (variable, settings) = with_expandable_segments(evidence.settings);
+    format!("Set {variable}={settings} before the job starts. Or else {}", order.to_lowercase())
 }

@@ -97,12 +97,15 @@ fn describe(
     let held = format!("{} in {}", group.bytes, words::count(group.blocks.max(1), "tensor"));
     if let Some(cleared_by) = group.cleared_by() {
         let until = match cleared_by {
-            ClearedBy::Epoch if evidence.stage.framework == Framework::Script => "in one pass over the loader",
+            ClearedBy::Epoch if evidence.stage.framework == Framework::Script => {
+                "in one pass over the loader"
+            }
             ClearedBy::Epoch => "before the epoch's end clears it",
             ClearedBy::Return => "before the function with the loop returns",
             ClearedBy::End => "and is only released after the last step",
         };
-        finding.message = format!("{opening} It reaches {held}{} {until}.", words::with_stage("in", evidence.stage));
+        finding.message =
+            format!("{opening} It reaches {held}{} {until}.", words::with_stage("in", evidence.stage));
         return finding;
     }
     let stage = words::with_stage("of", evidence.stage);

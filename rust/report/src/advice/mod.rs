@@ -3,9 +3,13 @@
 //! Advice names things as the recorded framework does. Nothing here decides whether there is a finding.
 
 pub mod earlier_models;
+pub mod failed_step;
 pub mod fixes;
 pub mod growth;
+pub mod oom_causes;
+pub mod outsiders;
 pub mod planned;
+pub mod transfers;
 
 use memprof_format::{Bytes, Device, SiteId};
 

@@ -34,14 +34,18 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
 fn fix_for_a_feature(holder: &HolderRow) -> Option<&'static str> {
     Some(match holder.feature? {
         Feature::Log => "self.log keeps a value for each name, and gets new names. Use a fixed set of them.",
-        Feature::Hooks => "A new hook is registered again and again. Register it once, or call remove() on its handle.",
+        Feature::Hooks => {
+            "A new hook is registered again and again. Register it once, or call remove() on its handle."
+        }
         Feature::Cache => {
             "Give the cache a maxsize, or call its cache_clear(). A tensor as an argument is a new key every time."
         }
         Feature::Cycle => {
             "itertools.cycle keeps every item of its first pass. Use a generator with `while True: yield from loader`."
         }
-        Feature::Tee => "itertools.tee keeps each item until all of its copies have had it. Advance them together.",
+        Feature::Tee => {
+            "itertools.tee keeps each item until all of its copies have had it. Advance them together."
+        }
         Feature::Hyperparameters => return None,
     })
 }

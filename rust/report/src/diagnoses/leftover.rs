@@ -27,7 +27,8 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let rows: Vec<_> = evidence.holders.iter().filter(is_left).collect();
     // Memory from set-up is judged by the earliest walk that saw any, so that no walk's rows count twice.
     let first_walk = rows.iter().map(|row| row.walk).min();
-    let (mut roots, mut saved) = (BTreeMap::<&str, Vec<&HolderRow>>::new(), BTreeMap::<_, Vec<&HolderRow>>::new());
+    let (mut roots, mut saved) =
+        (BTreeMap::<&str, Vec<&HolderRow>>::new(), BTreeMap::<_, Vec<&HolderRow>>::new());
     for row in rows.into_iter().filter(|row| Some(row.walk) == first_walk) {
         if row.feature == Some(Feature::Hyperparameters) {
             // These do not move with the model, so a job on a GPU has them on the CPU.
@@ -37,12 +38,15 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         }
     }
     let of_roots = roots.into_iter().filter_map(|(root, rows)| finding(evidence, root, &rows));
-    of_roots.chain(saved.into_iter().filter_map(|(of_data, rows)| hyperparameters(evidence, of_data, &rows))).collect()
+    of_roots
+        .chain(saved.into_iter().filter_map(|(of_data, rows)| hyperparameters(evidence, of_data, &rows)))
+        .collect()
 }
 
 /// A logger has copies of both the model's hyperparameters and the datamodule's, so this goes by the name.
 fn is_the_datamodules(evidence: &DeviceEvidence<'_>, saved: &HolderRow) -> bool {
-    let is_alike = |row: &&HolderRow| row.root_kind == Some(RootKind::DataModule) && row.argument == saved.argument;
+    let is_alike =
+        |row: &&HolderRow| row.root_kind == Some(RootKind::DataModule) && row.argument == saved.argument;
     saved.root_kind != Some(RootKind::Model) && evidence.holders.iter().any(is_alike)
 }
 
@@ -51,8 +55,10 @@ fn hyperparameters(evidence: &DeviceEvidence<'_>, of_data: bool, rows: &[&Holder
     let bytes = Some(rows.iter().map(|row| row.bytes).sum()).filter(|bytes| *bytes >= MIN_BYTES)?;
     let largest = rows.iter().max_by_key(|row| (row.root_kind != Some(RootKind::Trainer), row.bytes))?;
     let names: BTreeSet<_> = rows.iter().filter_map(|row| row.argument.as_deref()).collect();
-    let (owner, arguments) =
-        (if of_data { "datamodule" } else { "model" }, if names.len() == 1 { "argument" } else { "arguments" });
+    let (owner, arguments) = (
+        if of_data { "datamodule" } else { "model" },
+        if names.len() == 1 { "argument" } else { "arguments" },
+    );
     Some(Finding {
         severity: by_size(bytes),
         bytes: Some(bytes),

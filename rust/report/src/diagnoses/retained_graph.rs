@@ -22,12 +22,15 @@ fn finding(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> Option<Fin
     // The line to mend is usually not one of those that allocate.
     let of_the_holder = evidence.holders.iter().filter(|other| other.path == holder.path);
     let computed = of_the_holder.rev().find_map(|other| other.graph_site).map(|site| evidence.place(site));
-    if let Some(place) = computed.filter(|place| place.file.is_some() && *place != evidence.place(group.sites[0])) {
+    if let Some(place) =
+        computed.filter(|place| place.file.is_some() && *place != evidence.place(group.sites[0]))
+    {
         opening = format!("{opening} Its value is computed at {}.", words::place(place));
     }
     let mut fix = format!("Call detach() on the value before it goes into {}.", holder.root);
     if evidence.unused_graphs.sites().any(|site| group.includes(site)) {
-        fix += " No backward uses these graphs, so it is better still to run that code under torch.no_grad().";
+        fix +=
+            " No backward uses these graphs, so it is better still to run that code under torch.no_grad().";
     }
     growth::finding(FindingCode::RetainedGraph, evidence, group, &opening, fix)
 }

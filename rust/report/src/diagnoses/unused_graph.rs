@@ -29,7 +29,8 @@ fn blocks_of_graphs<'a>(evidence: &DeviceEvidence<'_>, peak: &'a PeakRow) -> Vec
         blocks.category == Category::Retained
             && lists.filter(|group| group.holder.is_some()).any(|group| group.includes(blocks.site))
     };
-    let of_the_phase = peak.blocks.iter().filter(|blocks| evidence.sites.site(blocks.site).phase == peak.phase);
+    let of_the_phase =
+        peak.blocks.iter().filter(|blocks| evidence.sites.site(blocks.site).phase == peak.phase);
     let unused = of_the_phase.filter(|blocks| evidence.unused_graphs.call_of(blocks.site).is_some());
     unused.filter(|blocks| blocks.category > Category::Inputs && !is_gathered(blocks)).collect()
 }
@@ -86,5 +87,8 @@ fn finding(evidence: &DeviceEvidence<'_>, peak: &PeakRow, blocks: &[&BlockGroup]
 fn holder(evidence: &DeviceEvidence<'_>, blocks: &[&BlockGroup]) -> Option<String> {
     let is_of_them = |site| blocks.iter().any(|group| group.site == site);
     let graphs = evidence.holders.iter().filter(|row| row.kind == HolderKind::Graph);
-    graphs.filter(|row| row.site.is_some_and(is_of_them)).max_by_key(|row| row.bytes).map(|row| row.path.clone())
+    graphs
+        .filter(|row| row.site.is_some_and(is_of_them))
+        .max_by_key(|row| row.bytes)
+        .map(|row| row.path.clone())
 }

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use memprof_format::tables::{
-    BlockGroup, CapacityRow, EarlierModelsRow, HolderKind, HolderRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
+    BlockGroup, CapacityRow, EarlierModelsRow, HolderKind, HolderRow, PeakRow, ScalingRow, SettingsRow,
+    ShortageRow,
 };
 use memprof_format::{Bytes, Category, Device, Phase, SiteId, Status};
 use rustc_hash::FxHashSet;
@@ -13,7 +14,7 @@ use super::host::HostTrends;
 use super::samples::GpuTrend;
 use super::{GrowthGroup, OutsideGrowth, SampleTrends, UnusedGraphs, growth_groups};
 use crate::model::{HeldLine, LineBytes, Place, StageReport};
-use crate::read::{SegmentFacts, SiteIndex, own_lines};
+use crate::read::{PostMortem, SegmentFacts, SiteIndex, own_lines};
 use crate::words;
 
 /// Of one device in one segment. A finding names one, so a few of the largest are enough to choose from.
@@ -34,6 +35,8 @@ pub struct DeviceEvidence<'a> {
     pub unused_graphs: UnusedGraphs,
     pub earlier_models: Vec<&'a EarlierModelsRow>,
     pub shortages: Vec<&'a ShortageRow>,
+    /// Of all devices.
+    pub post_mortem: &'a PostMortem,
     /// The moments of a steady step that are the peak at some batch size. Only recordings without traces have them.
     pub scaling: Vec<&'a ScalingRow>,
     pub limit: Option<TensorLimit>,
@@ -77,6 +80,7 @@ impl<'a> DeviceEvidence<'a> {
             unused_graphs: UnusedGraphs::new(facts),
             earlier_models: on(device, &facts.earlier_models, |row| row.device),
             shortages: on(device, &facts.shortages, |row| row.device),
+            post_mortem: &facts.post_mortem,
             scaling: on(device, &facts.scaling, |row| row.device),
             limit: capacity.map(|row| limit(row, &trends.host, facts.stage.local_ranks)),
             process_room: capacity.filter(|row| row.capped).map(|row| row.room_bytes),

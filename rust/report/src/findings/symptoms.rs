@@ -26,10 +26,14 @@ pub fn blame_spike_for_gathering(findings: &mut [Finding], evidence: &DeviceEvid
 /// of the spike or the peak that they make, for which a smaller batch would be the wrong advice, and of their own growth if
 /// no holder was found for it, as in a list comprehension.
 pub fn relate_unused_graph(findings: &mut [Finding], evidence: &DeviceEvidence<'_>) {
-    let Some(at) = findings.iter().position(|finding| finding.code == FindingCode::UnusedGraph) else { return };
+    let Some(at) = findings.iter().position(|finding| finding.code == FindingCode::UnusedGraph) else {
+        return;
+    };
     let unused = findings[at].clone();
     let piles_up = |other: &Finding| {
-        other.code == FindingCode::RetainedGraph && same_holder(other, &unused) && other.severity >= unused.severity
+        other.code == FindingCode::RetainedGraph
+            && same_holder(other, &unused)
+            && other.severity >= unused.severity
     };
     let cause = if findings.iter().any(piles_up) { FindingCode::RetainedGraph } else { unused.code };
     if cause != unused.code {
@@ -40,8 +44,11 @@ pub fn relate_unused_graph(findings: &mut [Finding], evidence: &DeviceEvidence<'
         blocks.map(BlockGroup::bytes).sum::<Bytes>()
     };
     let unheld = evidence.growth.iter().find(|group| group.holder.is_none());
-    let grows_unheld = unheld.is_some_and(|group| evidence.unused_graphs.sites().any(|site| group.includes(site)));
-    for other in findings.iter_mut().filter(|other| other.severity <= unused.severity && other.holder.is_none()) {
+    let grows_unheld =
+        unheld.is_some_and(|group| evidence.unused_graphs.sites().any(|site| group.includes(site)));
+    for other in
+        findings.iter_mut().filter(|other| other.severity <= unused.severity && other.holder.is_none())
+    {
         let peak = match other.code {
             FindingCode::PhaseSpike => Spike::find(evidence).map(|spike| spike.peak),
             FindingCode::DominantPeak => evidence.highest(|_| true),

@@ -19,20 +19,22 @@ use std::path::PathBuf;
 
 pub use code::{FindingCode, FindingKind};
 pub use device::{
-    StagePhases,
     AllocatorSummary, BlockOrigin, DeviceReport, Flow, LargeBlock, LineTotals, ModuleBytes, PeakContents,
-    PeakReport, PhaseSummary,
+    PeakReport, PhaseSummary, StagePhases,
 };
-pub use finding::{Asks, Finding, Question, Severity};
+pub use finding::{Asks, Finding, LargeInput, Question, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
 use memprof_format::{Micros, Rank, StageKind, Status};
-pub use movement::{Activity, LineTraffic, ModuleTraffic, Moved, Movement, OperatorTraffic, Transfer};
+pub use movement::{
+    Activity, Doer, LineTraffic, ModuleTraffic, Moved, Movement, NOTICEABLE_SECONDS, OperatorTraffic,
+    Transfer, TransferContext,
+};
 pub use node::{NodeReport, NodeUse};
 pub(crate) use place::sum_by_line;
 pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
 pub use plan::{Demand, Plan, PlanOption, RefusedChange};
-pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
 pub use rank::{Among, HostMemory, Imbalance, RankReport, StageReport};
+pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
 use serde::Serialize;
 pub use source_file::SourceFile;

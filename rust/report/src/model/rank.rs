@@ -92,6 +92,9 @@ pub struct StageReport {
     /// How many ranks the node has, or 1 if that is unknown.
     #[serde(skip)]
     pub local_ranks: i64,
+    /// Of the validation inside a fit, if the recording counts them.
+    #[serde(skip)]
+    pub validation_batches: Option<i64>,
     /// Only known for the stage that is being diagnosed.
     #[serde(skip)]
     pub among: Among,
@@ -109,8 +112,10 @@ pub enum Among {
 
 impl StageReport {
     /// `stages` are all of the rank's.
+    #[must_use]
     pub fn placed_among(self, stages: &[Self]) -> Self {
-        let others = || stages.iter().filter(|other| other.segment != self.segment && !other.is_idle_script());
+        let others =
+            || stages.iter().filter(|other| other.segment != self.segment && !other.is_idle_script());
         let among = match others().next() {
             None => Among::NoOthers,
             Some(_) if others().any(|other| other.kind == self.kind) => Among::ItsLike,

@@ -9,7 +9,9 @@ use super::SiteIndex;
 use super::lines::LineFold;
 use super::movement::{MovementFold, UnmeasuredReasons};
 use super::peak_contents::peak_contents;
-use crate::model::{AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary, StagePhases, StageReport};
+use crate::model::{
+    AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary, StagePhases, StageReport,
+};
 
 /// The bounds of the highest of many peaks. They are equal unless torch's counters were the only source.
 #[derive(Clone, Copy)]
@@ -105,6 +107,11 @@ impl DeviceFold {
         self.phases.0.values().map(|phase| phase.high.least).max().unwrap_or_default()
     }
 
+    /// Neither the tap nor torch's counters have given a figure for it.
+    pub fn is_unmeasured(&self) -> bool {
+        self.phases.0.is_empty() && self.row.as_ref().is_some_and(|row| row.source == Source::Counters)
+    }
+
     /// Takes a segment's last row on the device. If any segment was measured without the tap, that is the
     /// source of the whole run.
     pub fn describe(&mut self, row: DeviceRow) {
@@ -116,6 +123,7 @@ impl DeviceFold {
 
     pub fn add_phase(&mut self, stage: &StageReport, total: PhaseTotal) {
         let PhaseTotal { least, most, time, step, phase, net, count, .. } = total;
+        self.movement.transfers.count_phase(stage.segment, phase, count);
         let high = PeakBounds { least, most, segment: stage.segment, time, step, phase };
         self.add(stage, PhaseFold { high, net, count });
     }
@@ -157,7 +165,11 @@ impl DeviceFold {
     fn add(&mut self, stage: &StageReport, phase: PhaseFold) {
         self.phases.add(phase);
         let at = self.kinds.iter().position(|fold| fold.kind == stage.kind).unwrap_or_else(|| {
-            self.kinds.push(KindFold { kind: stage.kind, segments: BTreeSet::new(), phases: Phases::default() });
+            self.kinds.push(KindFold {
+                kind: stage.kind,
+                segments: BTreeSet::new(),
+                phases: Phases::default(),
+            });
             self.kinds.len() - 1
         });
         self.kinds[at].segments.insert(stage.segment);
@@ -186,8 +198,7 @@ impl DeviceFold {
                 stage_repeats: stages.iter().filter(|other| other.kind == stage).count() > 1,
             }
         });
-        let steps = |phase| self.phases.0.get(&phase).map_or(0, |phase| phase.count);
-        let movement = self.movement.finish(device, reasons, steps);
+        let movement = self.movement.finish(device, reasons);
         let by_stage = self.kinds.iter().map(|fold| StagePhases {
             stage: fold.kind,
             stages: fold.segments.len(),

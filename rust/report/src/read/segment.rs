@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use memprof_format::tables::{
-    CapacityRow, CollectedRow, EarlierModelsRow, FootprintRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow,
-    OutsideHolderRow, OutsideLineRow, PeakRow, ScalingRow, SettingsRow, ShortageRow, UnusedGraphRow,
+    CapacityRow, CollectedRow, EarlierModelsRow, FootprintRow, GpuSampleRow, GrowthRow, HolderRow,
+    HostSampleRow, OutsideHolderRow, OutsideLineRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
+    UnusedGraphRow,
 };
 use memprof_format::{Bytes, Device, SegmentReader, SiteId};
 use rustc_hash::FxHashMap;
 
-use super::{SiteIndex, migrate};
+use super::{PostMortem, SiteIndex, migrate};
 use crate::model::StageReport;
 
 /// The rows of all devices. Where a later row replaces an earlier one, only the last is here.
@@ -25,6 +26,7 @@ pub struct SegmentFacts {
     pub outside_holders: Vec<OutsideHolderRow>,
     pub outside_lines: Vec<OutsideLineRow>,
     pub shortages: Vec<ShortageRow>,
+    pub post_mortem: PostMortem,
     pub capacity: Vec<CapacityRow>,
     /// Only recordings without traces have these.
     pub scaling: Vec<ScalingRow>,
@@ -51,7 +53,9 @@ impl SegmentFacts {
     /// Leaves `peaks` and the fields after it to the caller, which knows the training device, and reads
     /// the others' tables for the rank's report anyway.
     pub(super) fn read(segment: &SegmentReader, stage: StageReport) -> Self {
+        let shortages = segment.last_of_each(|row: &ShortageRow| (row.device, row.failed));
         Self {
+            post_mortem: PostMortem::read(segment, &stage, &shortages),
             stage,
             sites: SiteIndex::read(segment),
             growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
@@ -62,7 +66,7 @@ impl SegmentFacts {
             outside_lines: segment.rows(),
             settings: segment.last().unwrap_or_default(),
             collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
-            shortages: segment.last_of_each(|row: &ShortageRow| (row.device, row.failed)),
+            shortages,
             capacity: segment.last_of_each(|row: &CapacityRow| row.device),
             scaling: segment.rows(),
             peaks: Vec::new(),

@@ -31,6 +31,7 @@ impl StageRows {
             pid: identity.as_ref().map(|identity| identity.pid),
             segment: segment.number,
             among: Among::default(),
+            validation_batches: progress.as_ref().and_then(|progress| progress.validation_batches),
             local_ranks: identity
                 .as_ref()
                 .and_then(|identity| identity.local_ranks)

@@ -1,7 +1,7 @@
 //! `leak`, `retained-graph`, `unused-graph`, `reference-cycle` and `leftover`.
 
-use memprof_format::tables::{ClearedBy, Feature, GrowthState, RootKind};
 use memprof_format::tables::HolderKind::{Bounded, Cycle, Dataset, Deliberate, Graph, Metric, Model, Other};
+use memprof_format::tables::{ClearedBy, Feature, GrowthState, RootKind};
 use memprof_format::{Bytes, Category, Device, Phase, StageKind, Status};
 
 use crate::expect::{above, below, boundary, findings, from, nothing, snapshot, up_to};
@@ -78,7 +78,9 @@ fn leak() {
             ("scalars in a plain loop", script().leaks("losses[*]", LINE, 512)),
             (
                 "a cycle over a loader",
-                script().leaks("batches.<cycle>[*]", LINE, 4 * MIB).holder(|row| row.feature = Some(Feature::Cycle)),
+                script()
+                    .leaks("batches.<cycle>[*]", LINE, 4 * MIB)
+                    .holder(|row| row.feature = Some(Feature::Cycle)),
             ),
             ("the second of two fits", fit().and(fit().leaks(LIST, LINE, 4 * MIB))),
             ("the models of earlier Trainers", fit().earlier_models("sweep.py:9", false, 96 * MIB)),

@@ -2,7 +2,7 @@
 
 use memprof_format::{Category, Phase};
 
-use super::{Outcome, Price, gradients, zero_grad};
+use super::{Outcome, Price, bucket_view, gradients, zero_grad};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Turn, Variant};
 use crate::plan::step::{Block, StepKind};
@@ -18,20 +18,23 @@ pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> 
     if batches == 1 {
         return Err("record the job without accumulation to see that".to_owned());
     }
+    if job.is_lightning() && recorded == 1 && job.settings.bucket_view == Some(true) {
+        return Err(format!("{}, and the recording has none of those", bucket_view::UNSYNCED));
+    }
     // Lightning releases them as backward begins. A release at any other time is the job's own.
     let is_kept_for_backward = step
         .events
         .iter()
         .skip(zero_grad::start_of_forward(step))
         .any(|event| event.phase == Phase::Backward && gradients::is_old(&step.blocks[event.block]));
-    let has_own = step.made(Category::Gradients).next().is_some() && job.settings.bucket_view != Some(true);
+    let has_own = step.made(Category::Gradients).next().is_some();
     if job.is_lightning() && recorded == 1 && has_own && !step.is_first && !is_kept_for_backward {
         return Err(
             "the job releases its gradients itself in every batch, which would undo the accumulation"
                 .to_owned(),
         );
     }
-    if recorded == 1 && !all.contains(&Change::BucketView) {
+    if recorded == 1 {
         add_later_batches(job, variant);
     }
     let has_batch = all.iter().any(|change| matches!(change, Change::Batch(_)));

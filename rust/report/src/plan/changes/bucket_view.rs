@@ -2,17 +2,22 @@
 
 use memprof_format::{Bytes, Category};
 
-use super::{Outcome, Price, gradients};
+use super::{Outcome, Price, accumulation, gradients};
+use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Block, Event};
 
-pub fn apply(job: &Job, variant: &mut Variant) -> Outcome {
+pub const UNSYNCED: &str = "under accumulation, the batches that DDP does not sync keep gradients of their own \
+                            beside the buckets";
+
+pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
     let step = job.training_step()?;
     let buckets = step.blocks.iter().filter(|block| block.old && block.category == Category::Communication);
     let buckets: Vec<_> = buckets.copied().collect();
     match job.settings.bucket_view {
         Some(true) => return Err("the gradients are views of the buckets already".to_owned()),
         None if job.is_lightning() || buckets.is_empty() => return Err("the job does not use DDP".to_owned()),
+        _ if accumulation(job, all) > 1 => return Err(UNSYNCED.to_owned()),
         _ => {}
     }
     for step in &mut variant.steps {

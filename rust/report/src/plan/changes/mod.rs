@@ -1,7 +1,7 @@
 //! Each change as a rewriting of a job's steps. A change that cannot apply returns the reason.
 
 mod accumulate;
-mod allocator;
+pub(super) mod allocator;
 pub mod batch;
 mod bucket_view;
 pub mod checkpoint;
@@ -74,7 +74,7 @@ fn apply_one(job: &Job, variant: &mut Variant, group: &[Change], all: &[Change])
         Change::Checkpoint(_) => checkpoint::apply(job, variant, group),
         Change::Optimizer(kernel) => optimizer::apply(job, variant, *kernel, all),
         Change::ZeroGradFirst => zero_grad::apply(job, variant, all),
-        Change::BucketView => bucket_view::apply(job, variant),
+        Change::BucketView => bucket_view::apply(job, variant, all),
         Change::Accumulate(batches) => accumulate::apply(job, variant, *batches, all),
         Change::Shard(ranks) => shard::apply(job, variant, *ranks, all),
         Change::Allocator(settings) => allocator::apply(job, variant, settings),

@@ -54,7 +54,10 @@ mod tests {
             bytes: Bytes(8),
             blocks: 1,
             root_kind: None,
-            closure_variable: None, feature: None, argument: None, graph_site: None,
+            closure_variable: None,
+            feature: None,
+            argument: None,
+            graph_site: None,
         }
     }
 

@@ -40,7 +40,8 @@ pub fn across_ranks(page: &mut Page, ranks: &[&RankReport]) {
         of_stage.phases.get(&phase).copied()
     };
     let mut stages = Vec::<(Option<StageKind>, BTreeSet<Phase>)>::new();
-    for of_stage in ranks.iter().filter_map(|rank| rank.training()).flat_map(|device| &device.phases_by_stage) {
+    for of_stage in ranks.iter().filter_map(|rank| rank.training()).flat_map(|device| &device.phases_by_stage)
+    {
         let phases = of_stage.phases.keys().copied();
         match stages.iter_mut().find(|(stage, _)| *stage == of_stage.stage) {
             Some((_, known)) => known.extend(phases),

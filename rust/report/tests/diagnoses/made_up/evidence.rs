@@ -1,8 +1,8 @@
 //! The made-up rows on tensors: peaks, growth, holders, shortages and capacity.
 
 use memprof_format::tables::{
-    BlockGroup, CapacityRow, CollectedRow, EarlierModelsRow, UnusedGraphRow, GrowthRow, GrowthState, HolderKind, HolderRow, PeakRow,
-    ScalingRow, ShortageRow, SiteTotalRow,
+    BlockGroup, CapacityRow, CollectedRow, EarlierModelsRow, GrowthRow, GrowthState, HolderKind, HolderRow,
+    PeakRow, ScalingRow, ShortageRow, SiteTotalRow, UnusedGraphRow,
 };
 use memprof_format::{Bytes, Category, Micros, Phase, Step};
 
@@ -95,7 +95,8 @@ impl MadeUp {
         self.rows.growth.push(GrowthRow {
             device: self.device(),
             site,
-            state: GrowthState::Growing, cleared_by: None,
+            state: GrowthState::Growing,
+            cleared_by: None,
             first_step: Step(0),
             last_step: Step(steps - 1),
             in_validation: false,
@@ -143,7 +144,10 @@ impl MadeUp {
             bytes: Bytes(bytes),
             blocks,
             root_kind: None,
-            closure_variable: None, feature: None, argument: None, graph_site: None,
+            closure_variable: None,
+            feature: None,
+            argument: None,
+            graph_site: None,
         });
         self
     }
@@ -184,7 +188,15 @@ impl MadeUp {
     /// Three models of earlier Trainers still have `bytes`, when `site` fits the fourth.
     pub fn earlier_models(mut self, site: &'static str, garbage: bool, bytes: i64) -> Self {
         let (device, site, bytes) = (self.device(), Some(self.id(site)), Bytes(bytes));
-        let row = EarlierModelsRow { device, garbage, models: 3, bytes, class: "Net".into(), seen_at_model: 4, site };
+        let row = EarlierModelsRow {
+            device,
+            garbage,
+            models: 3,
+            bytes,
+            class: "Net".into(),
+            seen_at_model: 4,
+            site,
+        };
         self.rows.earlier_models.push(row);
         self
     }
@@ -225,6 +237,7 @@ impl MadeUp {
             allocated_bytes,
             reserved_bytes: Some(allocated_bytes),
             blocks: Some(blocks),
+            validation_batch: None,
         });
         self
     }

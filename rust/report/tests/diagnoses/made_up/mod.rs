@@ -7,15 +7,16 @@
 
 mod evidence;
 mod outside;
+mod post_mortem;
 mod samples;
 
 use std::path::Path;
 
 pub use evidence::block;
 use memprof_format::tables::{
-    AllocatorRow, CapacityRow, CollectedRow, DeviceRow, EarlierModelsRow, UnusedGraphRow, GpuRow, GpuSampleRow, GrowthRow, HolderRow,
-    HostSampleRow, PeakRow, PhaseRow, ProgressRow, ScalingRow, SegmentRow, SettingsRow, ShortageRow, SiteRow,
-    SiteTotalRow, StackRow, TransferRow,
+    AllocatorRow, CapacityRow, CollectedRow, DeviceRow, EarlierModelsRow, GpuRow, GpuSampleRow, GrowthRow,
+    HolderRow, HostSampleRow, PeakRow, PhaseRow, ProgressRow, ScalingRow, SegmentRow, SettingsRow,
+    ShortageRow, SiteRow, SiteTotalRow, StackRow, TransferRow, UnusedGraphRow,
 };
 use memprof_format::{
     Device, Error, Frame, Framework, JOURNAL_LIMIT, Micros, Phase, Rank, SegmentWriter, SiteId, Source,
@@ -64,6 +65,7 @@ struct MadeUpRows {
     allocator: Vec<AllocatorRow>,
     gpus: Vec<GpuRow>,
     outside: outside::OutsideRows,
+    post_mortem: post_mortem::PostMortemRows,
     gpu_samples: Vec<GpuSampleRow>,
 }
 
@@ -88,6 +90,7 @@ pub fn stage(kind: StageKind) -> MadeUp {
         phase: Phase::Between,
         error: None,
         dropped_rows: 0,
+        validation_batches: None,
     };
     let (earlier, devices, site_names) = Default::default();
     MadeUp { earlier, identity, progress, devices, walk: (0, None), site_names, rows: Box::default() }.rank(0)
@@ -157,6 +160,23 @@ impl MadeUp {
         let stack = StackId(self.id(site).0);
         self.rows.stacks.iter_mut().find(|row| row.stack == stack).unwrap().function = name.into();
         self
+    }
+
+    /// The site's line has called `function` in `file`, which is no line.
+    pub fn calls(mut self, site: &'static str, file: &str, function: &str) -> Self {
+        let line = StackId(self.id(site).0);
+        let stack = StackId(line.0 + 1000);
+        let (file, function) = (file.into(), function.into());
+        self.rows.stacks.push(StackRow {
+            stack,
+            parent: Some(line),
+            file,
+            line: 1,
+            function,
+            line_frame: Some(line),
+            module: None,
+        });
+        self.site(site, |row| row.stack = Some(stack))
     }
 
     pub fn report(self) -> Report {
@@ -246,6 +266,7 @@ impl MadeUp {
         frame.push(&rows.allocator)?;
         frame.push(&rows.gpus)?;
         rows.outside.push_to(&mut frame)?;
+        rows.post_mortem.push_to(&mut frame)?;
         frame.push(&rows.gpu_samples)?;
         frame.push(&[self.progress])?;
         SegmentWriter::create(folder, &identity, JOURNAL_LIMIT)?.append(&frame)
