@@ -1,7 +1,7 @@
-"""Teaches Lightning `Trainer(profiler="memlab")`, through its callback-factory entry points.
+"""Teaches Lightning `Trainer(profiler="memlab")` and Fabric the callback, through their entry points.
 
-Lightning calls these at the start of every `Trainer()` in the environment, whether or not it is
-profiled. They must be quick, must never raise, and add no callback themselves. An installation's
+Lightning calls these at the start of every `Trainer()` and `Fabric()` in the environment, whether or not it
+is profiled. They must be quick, must never raise, and add no callback themselves. An installation's
 metadata names this module, and Lightning does not guard its import, so it must not move.
 """
 
@@ -20,6 +20,25 @@ def unified() -> list[Any]:
 
 def standalone() -> list[Any]:
     return _install("pytorch_lightning")
+
+
+def unified_fabric() -> list[Any]:
+    return _watch_fabric("lightning.fabric")
+
+
+def standalone_fabric() -> list[Any]:
+    return _watch_fabric("lightning_fabric")
+
+
+def _watch_fabric(namespace: str) -> list[Any]:
+    if script_run.destination() is not None or bases.Callback.__subclasses__():
+        try:
+            from lightning_memprof._drivers.script import fabric
+
+            fabric.watch(namespace)
+        except BaseException as error:
+            _faults.warn_stopped(error)
+    return []
 
 
 def _install(namespace: str) -> list[Any]:

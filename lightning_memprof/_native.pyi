@@ -185,6 +185,8 @@ class Recorder:
     def tag_each(self, addresses: Sequence[int | None], owners: OwnerList) -> bool:
         """Tags nothing, and returns False, unless each address has an owner and a block to itself."""
 
+    def expect_uploads(self, sizes: Sequence[int], owners: OwnerList) -> None:
+        """The next uploads of these sizes get those owners."""
     def has_new_peak(self) -> bool: ...
     def take_demand_rose(self) -> bool: ...
     def take_lost_owners(self) -> list[tuple[Category, str | None]]:

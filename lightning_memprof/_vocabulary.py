@@ -32,7 +32,7 @@ Category = Literal[
     "unexplained",
 ]
 StageKind = Literal["fit", "validate", "test", "predict", "tune", "script"]
-Framework = Literal["lightning", "script"]
+Framework = Literal["lightning", "script", "fabric", "transformers"]
 Status = Literal["finished", "unfinished", "failed", "oom"]
 HolderKind = Literal[
     "model",

@@ -17,7 +17,9 @@ from lightning_memprof._vocabulary import Framework, StageKind
 
 
 def _versions() -> str:
-    loaded = [(name, sys.modules.get(name.partition(".")[0])) for name in NAMESPACES]
+    loaded = [
+        (name, sys.modules.get(name.partition(".")[0])) for name in (*NAMESPACES, "transformers", "deepspeed")
+    ]
     versions = [
         ("lightning-memprof", _native.VERSION),
         ("Python", platform.python_version()),
@@ -49,5 +51,7 @@ class Identity:
     strategy: str = ""
     # How many ranks the node has, where that is known.
     local_ranks: int | None = field(default_factory=_local_ranks)
+    # The run inside whose stage this one began.
+    outer_run_id: str | None = None
     host: str = field(default_factory=socket.gethostname)
     versions: str = field(default_factory=_versions)

@@ -11,6 +11,7 @@ from lightning_memprof import _native
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.repeats import BRIEF_S, Repeat
+from lightning_memprof._internals import deepspeed
 from lightning_memprof._options import Options, inherited_code_overrides
 from lightning_memprof._probes import compiled, exhaustion, frame_rules, selfcheck
 from lightning_memprof._probes.alarm import Alarm
@@ -56,6 +57,12 @@ def live_blocks(device: str) -> list[LiveBlock] | None:
     return None if blocks is None else [LiveBlock(*block) for block in blocks]
 
 
+def outer_run_id(run_id: str) -> str | None:
+    """The other run that this process is recording now, if there is one."""
+    ours = (recorder.run_id for recorder, pid in _running.items() if pid == os.getpid())
+    return next((other for other in ours if other != run_id), None)
+
+
 class SegmentRecorder:
     def __init__(
         self,
@@ -68,7 +75,8 @@ class SegmentRecorder:
     ) -> None:
         """It begins in `phase`, and takes over the live blocks of `earlier`, which must still be running."""
         obstacles = selfcheck.obstacles() if options.tap else selfcheck.TURNED_OFF
-        paths, markers = frame_rules.paths(driver.libraries), frame_rules.markers(driver.libraries)
+        libraries = (*driver.libraries, deepspeed.LIBRARY)
+        paths, markers = frame_rules.paths(libraries), frame_rules.markers(libraries)
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
         overrides = (*inherited_code_overrides(), *options.code)
         self.native = native = _native.Recorder(
@@ -79,6 +87,7 @@ class SegmentRecorder:
             repeat.first_free_segment,
             BRIEF_S if repeat.is_routine else 0.0,
         )
+        self.run_id = identity.run_id
         self._repeat = repeat
         self._optimizers = driver.optimizers
         repeat.took_segment(native.segment)
@@ -106,7 +115,7 @@ class SegmentRecorder:
                 native, from_the_start=identity.stage in ("fit", "script") and not repeat.is_routine
             )
             no_tap = obstacles.cpu if identity.training_device == "cpu" else self.gpus.tap_obstacle
-            wants_traffic = options.traffic and identity.stage == "fit"
+            wants_traffic = options.traffic and identity.stage in ("fit", "script")
             self.traffic = (
                 Traffic(native, driver.model, no_tap or obstacles.stacks) if wants_traffic else None
             )

@@ -30,6 +30,8 @@ class ScriptRun(Protocol):
 
     def resume(self, stage: Segment) -> None: ...
 
+    def close(self, exception: BaseException | None) -> None: ...
+
 
 class Destination(NamedTuple):
     root: str
@@ -37,6 +39,14 @@ class Destination(NamedTuple):
 
 
 current: ScriptRun | None = None
+# The recording of a loop that nothing will say the end of. No stage joins it.
+open_ended: ScriptRun | None = None
+
+
+def end_open_ended() -> None:
+    """Another recording is about to begin, so that loop is over."""
+    if open_ended is not None and open_ended.is_ours():
+        open_ended.close(None)
 
 
 def destination() -> Destination | None:

@@ -6,6 +6,7 @@ Every call from a driver's hook goes through `event`, so no fault of ours reache
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import shlex
@@ -16,7 +17,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 from lightning_memprof import _faults, _native
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
-from lightning_memprof._core.recorder import SegmentRecorder
+from lightning_memprof._core.recorder import SegmentRecorder, outer_run_id
 from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._core.steps import StepMachine
 from lightning_memprof._internals import torch as torch_internals
@@ -62,7 +63,7 @@ class Segment:
         detailed: bool = False,
     ) -> None:
         """It takes over the live blocks of `earlier`. With `detailed`, its summary has annotated source."""
-        self.identity = identity
+        self.identity = identity = dataclasses.replace(identity, outer_run_id=outer_run_id(identity.run_id))
         inherited = None if earlier is None else earlier.recorder
         self.repeat = Repeat(identity, is_remote=spool is not None)
         self.recorder: SegmentRecorder = SegmentRecorder(

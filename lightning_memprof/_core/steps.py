@@ -42,7 +42,8 @@ class StepMachine:
     def phase(self) -> Phase:
         return self._native.phase()
 
-    def describe(self, job: settings.Settings, optimizers: Iterable[object]) -> None:
+    def describe(self, job: settings.Settings, optimizers: Iterable[object] | None) -> None:
+        """With None, the optimizers are those of the last call."""
         self._recorder.settings.record(job, optimizers)
 
     def enter(self, phase: Phase) -> None:
@@ -82,6 +83,11 @@ class StepMachine:
 
     def see_batch(self, batch: object) -> None:
         self._large_inputs[self.validating].see(self._recorder.tagger.tag_batch(batch))
+
+    def see_fetched_batch(self, batch: object) -> None:
+        """A plain loop has it from its loader, and will move it to the GPU by itself."""
+        self.see_batch(batch)
+        self._recorder.tagger.expect_upload(batch)
 
     def see_loss(self, loss: object) -> None:
         """Backward is about to be called on this."""

@@ -87,6 +87,10 @@ COPIED_HYPERPARAMETERS = "_hparams_initial"
 # A logger keeps one more deep copy.
 LOGGED_HYPERPARAMETERS = "hparams"
 
+# The methods of Fabric that run before its launcher, and then in each rank's process.
+FABRIC_LAUNCHES = "_wrap_and_launch"
+FABRIC_RUNS_A_RANK = "_wrap_with_setup"
+
 # What Lightning sets on every callback. They are bound methods of the model.
 INJECTED_INTO_CALLBACKS = ("log", "log_dict")
 
@@ -199,4 +203,33 @@ def loops_of(trainer: Any) -> list[tuple[str, Any]]:
 def unwrapped_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """What `LightningModule.optimizers()` returns has no state of its own."""
     inner: torch.optim.Optimizer = vars(optimizer).get("_optimizer", optimizer)
+    return inner
+
+
+def fabric_namespace(fabric: Any) -> str:
+    standalone = any(package_of(kind) == "lightning_fabric" for kind in type(fabric).__mro__)
+    return "lightning_fabric" if standalone else "lightning.fabric"
+
+
+def take_fabric_callbacks(fabric: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+    """The list is replaced, since it is the job's own."""
+    callbacks = fabric._callbacks
+    if taken := [each for each in callbacks if wanted(each)]:
+        fabric._callbacks = [each for each in callbacks if not wanted(each)]
+    return taken
+
+
+def fabric_is_launched(fabric: Any) -> bool:
+    """With one device it need not be."""
+    return bool(vars(fabric).get("_launched")) or fabric.strategy.launcher is None
+
+
+def fabric_does_nothing(function: object) -> bool:
+    """Whether it is what `launch()` runs when it is given no function."""
+    return getattr(function, "__name__", None) == "_do_nothing"
+
+
+def outside_fabric(module: torch.nn.Module) -> torch.nn.Module:
+    """What `Fabric.setup` has wrapped."""
+    inner: torch.nn.Module = vars(module).get("_modules", {}).get("_forward_module", module)
     return inner

@@ -109,6 +109,11 @@ def wrap_fetches(wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]]) -
     return undo
 
 
+def batch_size_of(iterator: object) -> object:
+    """What a data loader's iterator asks its sampler for."""
+    return getattr(vars(iterator).get("_index_sampler"), "__dict__", {}).get("batch_size")
+
+
 def fetcher_classes() -> list[type]:
     """Their `fetch` makes one batch. torchdata's loaders use them too."""
     from torch.utils.data._utils import fetch

@@ -42,13 +42,15 @@ class Settings(NamedTuple):
 class SettingsProbe:
     def __init__(self, recorder: _native.Recorder) -> None:
         self._recorder = recorder
+        self._optimizers: list[dict[str, Any]] = []
         # The latest row, if it was written before CUDA had started.
         self._without_cuda: dict[str, Any] | None = None
 
-    def record(self, settings: Settings, optimizers: Iterable[Any]) -> None:
-        with torch_internals.without_torch_function():
-            described = [_describe(optimizer) for optimizer in optimizers]
-        self._write(settings._asdict() | {"optimizers": described})
+    def record(self, settings: Settings, optimizers: Iterable[Any] | None) -> None:
+        if optimizers is not None:
+            with torch_internals.without_torch_function():
+                self._optimizers = [_describe(optimizer) for optimizer in optimizers]
+        self._write(settings._asdict() | {"optimizers": self._optimizers})
 
     def update(self) -> None:
         """A script may start CUDA after it has been described, and only then can torch be asked about it."""

@@ -69,7 +69,12 @@ class Traffic:
 
     def begin(self, step: int) -> None:
         """Offers a step. `end` must follow in the same scope, since modes form a stack."""
-        if self._obstacle is not None or self._samples >= _SAMPLES or step < _FIRST_STEP:
+        if (
+            self._obstacle is not None
+            or self._samples >= _SAMPLES
+            or step < _FIRST_STEP
+            or self._watcher is not None
+        ):
             return
         compiled = any(torch_internals.is_compiled(module) for module in self._model.modules())
         if compiled or self._recorder.has_seen(torch_internals.COMPILED):
@@ -86,9 +91,13 @@ class Traffic:
         self._recorder.set_sampled(True)
 
     def end(self, whole: bool) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher is None:
+        # In a plain loop, a mode of the job's can be open around the step's end. Then a later call ends it.
+        if (watcher := self._watcher) is None or torch_internals.current_dispatch_mode() not in (
+            watcher,
+            None,
+        ):
             return
+        self._watcher = None
         watcher.__exit__(None, None, None)
         self._recorder.set_sampled(False)
         if watcher.obstacle is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 import uuid
@@ -14,6 +15,8 @@ from lightning_memprof._storage.upload import Spool
 
 # Rank 0 may be slow to begin, or not be recorded. After this long, another rank decides.
 _WAIT_FOR_RANK_ZERO_S = 10.0
+# In a container, a restarted process can get the same pid.
+_INTERPRETER = uuid.uuid4().hex
 
 
 def new_id() -> str:
@@ -36,11 +39,22 @@ def default_store() -> Any:
     return torch_internals.default_store() if ready else None
 
 
+def of_all_ranks(run_id: str, root: str, rank: int, world_size: int) -> tuple[str, str]:
+    """The id and the log folder of a stage that is beginning. The arguments are this rank's own."""
+    if world_size > 1 and (store := default_store()) is not None:
+        run_id, root = json.loads(agree(store, "stages", rank, json.dumps([run_id, root])))
+    return run_id, root
+
+
 def agree(store: Any, topic: str, rank: int, candidate: str) -> str:
     """Each rank offers a candidate through `store`, and all get the same: rank 0's, unless it is late."""
-    # torchrun's store outlives a restart, and a rank may have died before it was counted.
-    prefix = f"lightning_memprof/{topic}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    key = f"{prefix}/run/{store.add(f'{prefix}/calls/{rank}', 1)}"
+    # torchrun's store can outlive a restart, and a rank may have died before its call. So each process counts
+    # its own calls. Each node counts its own restarts too, so only a single node can tell its attempts apart.
+    is_one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    prefix = (
+        f"lightning_memprof/{topic}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0) if is_one_node else 0}"
+    )
+    key = f"{prefix}/run/{store.add(f'{prefix}/calls/{rank}/{_INTERPRETER}/{os.getpid()}', 1)}"
     deadline = time.monotonic() + _WAIT_FOR_RANK_ZERO_S
     pause = 0.002
     while rank != 0 and not store.check([key]) and time.monotonic() < deadline:

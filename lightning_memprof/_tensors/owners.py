@@ -10,12 +10,13 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
 
 from lightning_memprof import _native
-from lightning_memprof._internals import containers
+from lightning_memprof._internals import containers, deepspeed
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import quick_tags, storages
 from lightning_memprof._tensors.optimizer_state import OptimizerState
@@ -51,6 +52,9 @@ class Tagger:
         """The model `is_settled` if it has been through stages like this one, and has no lazy state left."""
         self._recorder = recorder
         self._model = model
+        self._optimizers = optimizers
+        # DeepSpeed's optimizers.
+        self._partitioners: list[weakref.ref[Any]] = []
         self._tags = Tags(recorder, adopt_cpu)
         self._state = OptimizerState(optimizers)
         self._gradients = quick_tags.Gradients(recorder, self._tags, optimizers)
@@ -86,6 +90,13 @@ class Tagger:
     def tag_gradients(self) -> None:
         with torch_internals.without_torch_function():
             self._gradients.tag()
+            if self._partitioners:
+                self._tag_partitions("gradients", "communication")
+
+    def expect_upload(self, batch: Any) -> None:
+        if torch.cuda.is_initialized():
+            with torch_internals.without_torch_function():
+                quick_tags.expect_upload(self._recorder, batch)
 
     def update(self) -> None:
         """Called just before a step ends."""
@@ -132,7 +143,15 @@ class Tagger:
             ]
         )
         with torch_internals.without_torch_function():
-            self._tags.tag_all("parameters", (named for *_, named in parameters))
+            found = deepspeed.optimizers_of(
+                [*self._optimizers(), *(module for path, module in modules if "." not in path)]
+            )
+            self._partitioners = [weakref.ref(each) for each in found]
+            weights = [named for *_, named in parameters]
+            self._tags.tag_all(
+                "parameters", chain(weights, _partitions_of(weights), self._partitions("parameters"))
+            )
+            self._tag_partitions("gradients", "communication")
             self._tags.tag_all(
                 "buffers", (named for *_, named in _members(modules, torch_internals.own_buffers))
             )
@@ -140,6 +159,17 @@ class Tagger:
             self._tags.tag_all("optimizer_state", self._state.every())
         now = time.monotonic()
         self._next_refresh = now + (now - started) * _REFRESH_BUDGET
+
+    def _partitions(self, category: Category) -> Iterator[Named]:
+        optimizers = (each for reference in self._partitioners if (each := reference()) is not None)
+        for name, value in deepspeed.state(optimizers, category):
+            yield from (
+                (tensor, path, None) for path, tensor in storages.tensors_in(value, name, objects=False)
+            )
+
+    def _tag_partitions(self, *categories: Category) -> None:
+        for category in categories:
+            self._tags.tag_some(category, self._partitions(category))
 
     def _tag_replacements(self, lost: Sequence[tuple[Category, str | None]]) -> bool:
         """Looks in the modules that the lost tensors were in. Returns whether it found as many new ones."""
@@ -187,6 +217,13 @@ def _members(
             if tensor is not None:
                 members.setdefault(id(tensor), (module, key, (tensor, _join(path, key), path)))
     return list(members.values())
+
+
+def _partitions_of(weights: Iterable[Named]) -> Iterator[Named]:
+    parts = (
+        (storages.attributes(weight).get(deepspeed.PARTITION), name, path) for weight, name, path in weights
+    )
+    return ((part, name, path) for part, name, path in parts if isinstance(part, torch.Tensor))
 
 
 def _join(path: str, name: str) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -158,6 +159,13 @@ class Inputs:
             self.shapes = {_input_name(key): shape for key, shape, _ in form}
             self._owners = _native.OwnerList([_input(*each) for each in form])
         return self._size if self._recorder.tag_each(addresses, self._owners) else None
+
+
+def expect_upload(recorder: _native.Recorder, batch: Any) -> None:
+    found = islice(storages.tensors_in(batch, "batch", objects=True), MAX_BATCH_TENSORS)
+    on_host = [(tensor, name, None) for name, tensor in found if tensor.is_cpu and not tensor.is_nested]
+    sizes = [tensor.numel() * tensor.element_size() for tensor, *_ in on_host]
+    recorder.expect_uploads(sizes, _native.OwnerList([tags.owner("inputs", [each]) for each in on_host]))
 
 
 def _input_name(key: object) -> str:

@@ -2,13 +2,14 @@
 
 import csv
 import re
+import sys
 import time
 from pathlib import Path
 
 import planted
 import pytest
 import torch
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from product import MIB, QUIET, merge
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -90,3 +91,30 @@ def test_a_gpu_also_has_its_reserve_and_the_cards_use(tmp_path, monkeypatch):
     reserved = column(tmp_path, "memprof/reserved_mib")[8]
     assert reserved == torch.cuda.max_memory_reserved() / MIB
     assert column(tmp_path, "memprof/device_used_mib")[8] > reserved + 100
+
+
+def test_mlflows_file_store_gets_the_series_and_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    logger = MLFlowLogger(tracking_uri="file:./mlruns")
+    fit(logger, MemProfCallback())
+    assert [folder.parent for folder in tmp_path.glob("**/memprof") if any(folder.glob("*/rank=0"))] == [
+        tmp_path
+    ]
+    peaks = logger.experiment.get_metric_history(logger.run_id, "memprof/peak_mib")
+    assert [int(peak.value) for peak in peaks] == [50, 20, 7]
+
+
+def test_wandb_offline_gets_the_series_and_keeps_its_folder_to_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    logger = WandbLogger(offline=True)
+    try:
+        fit(logger, MemProfCallback())
+        last = logger.experiment.summary["memprof/peak_mib"]
+    finally:
+        logger.experiment.finish()
+        sys.modules["wandb"].teardown()
+    assert int(last) == 7
+    assert sorted(folder.name for folder in tmp_path.iterdir()) == ["memprof", "wandb"]

@@ -95,3 +95,12 @@ def test_every_rank_is_in_one_run_from_its_first_allocation(tmp_path, how, stage
         assert row_at(gap["by_line"], SCRIPT, "early")["bytes"] == 48 * MIB
     if how == "plain":
         assert "0" in [row["module"] for row in device(report)["peak"]["by_module"]]
+
+
+def test_the_workers_of_a_plain_spawn_are_the_ranks(tmp_path):
+    python(*RUN, tmp_path, SCRIPT, "spawn")
+    report = merge(tmp_path)
+    assert (report["run"]["world_size"], report["run"]["other_runs"]) == (2, [])
+    assert [(rank["status"], rank["steps"]) for rank in report["ranks"]] == [("finished", 4)] * 2
+    for rank in (0, 1):
+        assert device(report, rank)["peak"]["by_category"]["parameters"] == 513 * 512 * 4

@@ -23,7 +23,7 @@ LAYERS = [
     {"_drivers"},
     {"_reports"},
     {"memlab"},
-    {"", "__main__", "_hook", "_old_pickles"},
+    {"", "__main__", "_hook", "_old_pickles", "transformers"},
 ]
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

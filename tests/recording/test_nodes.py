@@ -3,9 +3,12 @@
 import shutil
 
 import pytest
+import torch
 from deaths import JOBS
 from forked import Job, merge_here, nodes
 from product import MIB, device, free_port, row_at
+
+from lightning_memprof._storage import runs
 
 
 def assert_whole(report, steps):
@@ -74,3 +77,70 @@ def test_jobs_that_start_together_with_one_seed_and_one_folder_do_not_mix(tmp_pa
     assert_whole(five, 5)
     assert_whole(six, 6)
     assert [rank["steps"] for rank in seven["ranks"]] == [7]
+
+
+def test_a_restart_that_only_one_node_counts_keeps_the_ranks_together(tmp_path):
+    arguments = [
+        "--nnodes=2",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+        "--max-restarts=1",
+    ]
+    arguments += ["--local-addr=127.0.0.1", "--monitor-interval=0.1"]
+    env, logs = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, tmp_path / "logs"
+    agents = [
+        Job(
+            tmp_path / str(node),
+            "jobs.torchrun",
+            [*arguments, f"--rdzv-conf=is_host={node}"],
+            logs,
+            "fails",
+            env=env,
+        )
+        for node in (1, 0)
+    ]
+    assert sorted(agent.finish().said("restarts")[-1] for agent in agents) == ["0", "1"]
+    assert [len(list(run.iterdir())) for run in logs.glob("memprof/*")] == [2, 2]
+    assert_whole(merge_here(logs), 12)
+
+
+def test_each_attempt_of_a_requeued_slurm_job_has_all_of_its_ranks(tmp_path):
+    logs = tmp_path / "logs"
+    for attempt, steps in enumerate([5, 7]):
+        slurm = {
+            "JOB_ID": 7,
+            "JOB_NAME": "job",
+            "NTASKS": 2,
+            "NTASKS_PER_NODE": 1,
+            "LOCALID": 0,
+            "RESTART_COUNT": attempt,
+        }
+        shared = {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+        shared |= {"MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+        tasks = [
+            Job(
+                tmp_path / f"{attempt}-{rank}",
+                "jobs.leak",
+                steps,
+                0,
+                logs,
+                env=shared | dict.fromkeys(["SLURM_PROCID", "SLURM_NODEID"], rank),
+            )
+            for rank in "01"
+        ]
+        for task in tasks:
+            task.finish()
+        assert_whole(merge_here(logs), steps)
+    assert len(list(logs.glob("memprof/*"))) == 2
+
+
+def test_a_store_that_outlives_a_rank_which_never_called(monkeypatch):
+    store = torch.distributed.HashStore()
+    first = runs.agree(store, "stages", 0, "first")
+    monkeypatch.setattr(runs, "_INTERPRETER", "restarted")
+    monkeypatch.setenv("GROUP_WORLD_SIZE", "2")
+    second = []
+    for rank, restarts in (1, "1"), (0, "0"):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", restarts)
+        second.append(runs.agree(store, "stages", rank, f"second of {rank}"))
+    assert second == [first, first]

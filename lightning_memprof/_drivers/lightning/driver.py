@@ -70,6 +70,7 @@ class LightningDriver:
 
     def _start_segment(self, options: Options, *, detailed: bool) -> Segment:
         trainer = self._trainer
+        script_run.end_open_ended()
         run_id, run_folder, spool = run.locate(trainer, options.dirpath)
         identity = Identity(
             run_folder=run_folder,
@@ -137,7 +138,7 @@ class LightningDriver:
         self._steps.see_batch(batch)
         if (trains := self._work == "forward" and not self._steps.validating) not in self._batch_sizes:
             sizes = self._batch_sizes
-            sizes[trains] = job.batch_size(self._trainer, self._stage, batch, trains=trains)
+            sizes[trains] = job.samples_in(self._trainer, self._stage, batch, trains=trains)
             settings = job.settings(self._trainer, self._stage, sizes.get(True), sizes.get(False))
             self._steps.describe(settings, self._trainer.optimizers if self._fitting else ())
         if self._fitting and not self._module.automatic_optimization:

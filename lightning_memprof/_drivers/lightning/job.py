@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_memprof._drivers.batch_size import batch_size
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._probes.settings import Settings
@@ -80,15 +80,6 @@ def _count(batches: float | list[float]) -> int | None:
     return int(total) if 0 < total < 2**62 else None
 
 
-def batch_size(trainer: Any, stage: StageKind, batch: Any, *, trains: bool) -> int | None:
+def samples_in(trainer: Any, stage: StageKind, batch: Any, *, trains: bool) -> int | None:
     loader = trainer.train_dataloader if trains else getattr(trainer, f"{_PREFIXES[stage]}_dataloaders")
-    with torch_internals.without_torch_function():
-        tensors = storages.tensors_in(batch, "", objects=True)
-        shapes = [tuple(tensor.shape) for _, tensor in tensors if not tensor.is_nested and tensor.dim() > 0]
-    leading = Counter(int(shape[0]) for shape in shapes)
-    told = storages.attributes(loader).get("batch_size")
-    if type(told) is not int:
-        return next((size for size, _ in leading.most_common(1) if size > 0), None)
-    # A dataset that is smaller than one batch.
-    short = len(leading) == 1 and 0 < min(leading) < told and not any(told in shape for shape in shapes)
-    return min(leading) if short else told
+    return batch_size(batch, storages.attributes(loader).get("batch_size"))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from lightning_memprof._core import script_run
+from lightning_memprof._drivers import loggers
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._storage import runs
 from lightning_memprof._storage.upload import Spool
@@ -38,9 +38,7 @@ def locate(trainer: Any, dirpath: str | None) -> tuple[str, str, Spool | None]:
     """Returns the run's id, the local folder to write to, and the spool if that folder is one."""
     run = of(trainer)
     dirpath, log_dir = run.root or dirpath, _log_dir(trainer)
-    if trainer.world_size > 1 and (store := runs.default_store()) is not None:
-        agreed = runs.agree(store, "stages", trainer.global_rank, json.dumps([run.id, log_dir]))
-        run.id, log_dir = json.loads(agreed)
+    run.id, log_dir = runs.of_all_ranks(run.id, log_dir, trainer.global_rank, trainer.world_size)
     folder, spool = runs.place(dirpath or log_dir, run.id, trainer.global_rank)
     if spool is None and (run.folder is None or Path(run.folder).name != run.id):
         # Each stage of a forked job gets a new `version_N` folder, and the run stays in its first.
@@ -52,12 +50,7 @@ def locate(trainer: Any, dirpath: str | None) -> tuple[str, str, Spool | None]:
 def _log_dir(trainer: Any) -> str:
     """`trainer.log_dir`, which cannot be read here because it is a broadcast."""
     profiler = trainer.profiler
-    if isinstance(profiler, bases.Profiler) or type(profiler).__name__ == "PassThroughProfiler":
-        # Lightning has just handed it the broadcast value. Another profiler may have its own.
-        folder = profiler.dirpath
-    elif logger := trainer.logger:
-        versioned = any(base.__name__ in ("TensorBoardLogger", "CSVLogger") for base in type(logger).__mro__)
-        folder = logger.log_dir if versioned else logger.save_dir
-    else:
-        folder = None
-    return str(folder or trainer.default_root_dir)
+    is_told = isinstance(profiler, bases.Profiler) or type(profiler).__name__ == "PassThroughProfiler"
+    # Lightning has just handed such a profiler the broadcast value. Another may have its own.
+    told = is_told and not loggers.owns_its_folder(trainer.logger)
+    return str((profiler.dirpath if told else loggers.folder_of(trainer.logger)) or trainer.default_root_dir)

@@ -1,16 +1,12 @@
-"""Sends a few figures to the Trainer's loggers. The recorder has them already, so nothing is synced."""
+"""Sends a few figures to the Trainer's loggers."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from lightning_memprof import _faults, _native
+from lightning_memprof._drivers import loggers
 from lightning_memprof._internals import lightning as lightning_internals
-from lightning_memprof._probes import host
-
-_MIB = 1 << 20
-# In the order of `Recorder.take_recent`.
-_TOTALS = ("peak", "allocated", "reserved", "device_used")
 
 
 class Series:
@@ -23,19 +19,12 @@ class Series:
     def log_if_due(self) -> None:
         """Called when a training batch has ended."""
         step = lightning_internals.step_to_log(self._trainer) if self._loggers else None
-        figures = [] if step is None else self._take_figures()
+        figures = {} if step is None else loggers.take_figures(self._recorder, self._device)
         for logger in list(self._loggers) if figures else ():
             try:
-                series = {f"memprof{logger.group_separator}{name}_mib": size / _MIB for name, size in figures}
+                series = {f"memprof{logger.group_separator}{name}": size for name, size in figures.items()}
                 logger.log_metrics(series, step=step)
             except Exception as error:
                 _faults.raise_if_the_jobs_own(error)
                 self._loggers.remove(logger)
                 _faults.warn(f"{type(logger).__name__} refused its figures, and gets no more: {error}")
-
-    def _take_figures(self) -> list[tuple[str, int]]:
-        totals, phase_peaks = self._recorder.take_recent(self._device)
-        known = [(name, size) for name, size in zip(_TOTALS, totals, strict=True) if size is not None]
-        if (resident := host.resident_bytes()) is not None:
-            known.append(("host", resident))
-        return known + [(f"peak_{phase}", size) for phase, size in phase_peaks]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import atexit
 import json
 import os
 import sys
@@ -12,7 +11,6 @@ from typing import NoReturn
 
 from lightning_memprof import _faults
 from lightning_memprof._core import script_run
-from lightning_memprof._drivers.script.exits import ExitWatch
 from lightning_memprof._options import CODE_VARIABLE, code_overrides
 from lightning_memprof._storage import urls
 
@@ -60,19 +58,10 @@ def start() -> None:
         return
     os.environ[_CLAIM_VARIABLE] = claim
     try:
+        from lightning_memprof._drivers.script import workers
         from lightning_memprof._drivers.script.session import Session
 
-        session = Session(os.environ[script_run.ROOT_VARIABLE])
+        Session(os.environ[script_run.ROOT_VARIABLE]).close_at_exit()
+        workers.watch()
     except BaseException as error:
-        return _faults.warn_stopped(error)
-    exits = ExitWatch()
-
-    @atexit.register
-    def close() -> None:
-        # Where Python leaves the exception that ended the script. Raising it shows us its frames.
-        if (exception := getattr(sys, "last_value", None)) is None:
-            return session.close(exits.uncaught)
-        try:
-            raise exception
-        except BaseException:
-            return session.close(exception)
+        _faults.warn_stopped(error)

@@ -11,10 +11,14 @@ import torch
 
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment, event
+from lightning_memprof._drivers import loggers
+from lightning_memprof._drivers.script.batches import Batches
 from lightning_memprof._drivers.script.clock import StepClock
+from lightning_memprof._drivers.script.fabric_job import FabricJob
 from lightning_memprof._drivers.script.models import Models
 from lightning_memprof._drivers.script.validation import Validation
 from lightning_memprof._internals import containers
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.lightning import LIBRARY
 from lightning_memprof._options import Options
 from lightning_memprof._probes.settings import Settings
@@ -26,6 +30,7 @@ _OPTIONS = Options(dirpath=None, traffic=False, tap=True, log_metrics=False)
 # A loop that makes a new optimizer in each step must not search all objects for models each time.
 _MAX_SEARCHES = 32
 _MAX_EARLY_SEARCHES = 4
+_LEARNED = ("batch_size", "eval_batch_size", "accumulation", "bucket_view")
 _NO_STEPS = (
     "The script made no step, so growth was not followed. In a loop with no backward, call step() on what "
     "record() gives. If it trains in spawned workers, call record() inside them"
@@ -41,9 +46,23 @@ class ScriptDriver:
     libraries = (LIBRARY,)
 
     def __init__(
-        self, identity: Identity, spool: Spool | None, stage: Segment | None, models: Models
+        self,
+        identity: Identity,
+        spool: Spool | None,
+        stage: Segment | None,
+        models: Models,
+        fabric: FabricJob | None,
     ) -> None:
-        """`stage` is the Trainer's stage that is just ending, if the script goes on from one."""
+        """`stage` is the segment that is just ending, if the script goes on from one."""
+        options = _OPTIONS if fabric is None else fabric.options
+        self._settings = Settings() if fabric is None else fabric.settings
+        self._described: tuple[Any, ...] | None = None
+        self._batches = Batches()
+        # Under Fabric a step is one batch, as under a Trainer, also where gradients are accumulated.
+        self._steps_by_batch = fabric is not None
+        self._batch_has_trained = False
+        # The steps that had ended when the loggers last got figures. None if they get none.
+        self._logged_steps = 0 if options.log_metrics else None
         self.model = models
         if stage is None or not stage.repeat.is_brief():
             models.find()
@@ -53,12 +72,13 @@ class ScriptDriver:
         self._early_searches = 0
         self._saw_backward = False
         # What a stage leaves behind is no part of any set-up.
+        is_set_up = stage is not None and stage.identity.stage != "script"
         self.segment = Segment(
-            identity, self, _OPTIONS, spool, earlier=stage, phase="setup" if stage is None else "between"
+            identity, self, options, spool, earlier=stage, phase="between" if is_set_up else "setup"
         )
         self._steps = self.segment.steps
         self._validation = Validation(self._steps, models, self._open_step)
-        self._steps.describe(Settings(), ())
+        self._describe(())
         self._steps.await_forward()
 
     def optimizers(self) -> Sequence[Any]:
@@ -86,11 +106,30 @@ class ScriptDriver:
 
     @event
     def fetch_start(self, iterator: object, caller: FrameType) -> None:
+        self._steps.end_traffic_sample(whole=False)
+        if self._batch_has_trained and self._steps_by_batch and not self._clock.by_hand:
+            self._end_step()
         self._validation.fetch_start(iterator, caller)
 
     @event
-    def fetch_end(self, batch: object) -> None:
+    def fetch_end(self, iterator: object, batch: object) -> None:
         self._validation.fetch_end(batch)
+        trains = not self._steps.validating and self._steps.phase not in ("validation", "test", "predict")
+        self._steps.see_fetched_batch(batch)
+        self._batches.fetched(iterator, batch, trains=trains)
+        self._describe(None)
+        if trains:
+            self._steps.start_traffic_sample(self._batches.is_last_of_its_turn)
+
+    @event
+    def add_figures(self, metrics: dict[str, float]) -> None:
+        """Once for each step at most."""
+        if self._logged_steps is not None and self._logged_steps < self._steps.finished:
+            self._logged_steps = self._steps.finished
+            figures = loggers.take_figures(
+                self.segment.recorder.native, self.segment.identity.training_device
+            )
+            metrics.update((f"memprof/{name}", size) for name, size in figures.items())
 
     @event
     def loader_exhausted(self, iterator: object) -> None:
@@ -100,19 +139,22 @@ class ScriptDriver:
     def backward_start(self, loss: object) -> None:
         self._validation.train()
         self._clock.work_began()
+        self._batches.backward()
+        self._batch_has_trained = True
         self._steps.enter("backward")
         if not self._saw_backward:
             self._saw_backward = True
             optimizers = self.model.search.instances_of(torch.optim.Optimizer)
             self._clock.first_backward(has_optimizer=bool(optimizers))
-            self._steps.describe(Settings(), optimizers)
             self._find_models()
+            self._describe([each for each in optimizers if torch_internals.takes_step_hooks(each)])
         self._steps.see_loss(loss)
 
     @event
     def backward_end(self) -> None:
         self._steps.see_gradients()
         if self._clock.ends_at_backward():
+            self._batches.stepped()
             self._end_step()
         else:
             self._steps.await_forward()
@@ -148,7 +190,12 @@ class ScriptDriver:
 
     @event
     def optimizer_stepped(self, optimizer: Any) -> None:
-        if self._clock.ends_at_optimizer(optimizer):
+        ends_the_step = self._clock.ends_at_optimizer(optimizer)
+        if ends_the_step or self._clock.by_hand:
+            self._batches.stepped()
+            self._steps.end_traffic_sample(whole=True)
+            self._describe(None)
+        if ends_the_step:
             self._end_step()
         elif self._clock.by_hand:
             self._steps.enter("between")
@@ -174,7 +221,22 @@ class ScriptDriver:
         if self._steps.resume(ticket) and not self._steps.validating:
             self._steps.await_forward()
 
+    def _describe(self, optimizers: Sequence[Any] | None) -> None:
+        """Without `optimizers`, those that were last given still hold, and nothing is written unless it is new."""
+        batches = self._batches
+        known: tuple[Any, ...] = (
+            batches.size,
+            batches.eval_size,
+            batches.accumulation,
+            self.model.bucket_view,
+        )
+        if optimizers is not None or known != self._described:
+            self._described = known
+            settings = self._settings._replace(**dict(zip(_LEARNED, known, strict=True)))
+            self._steps.describe(settings, optimizers)
+
     def _end_step(self) -> None:
+        self._batch_has_trained = False
         self._clock.step_ended()
         self._steps.end_batch()
         self._open_step()

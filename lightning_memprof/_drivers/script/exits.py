@@ -43,3 +43,8 @@ class _Witness:
         # An earlier call's exception can last as the context of the latest.
         if self._call == self._watch.calls and sys._getframe().f_back is None:
             self._watch.uncaught = SystemExit(*self._args)
+
+
+@functools.cache
+def watch() -> ExitWatch:
+    return ExitWatch()

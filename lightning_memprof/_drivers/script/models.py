@@ -7,16 +7,20 @@ from collections import Counter
 from collections.abc import Iterator
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memprof._drivers.script.search import Search
 from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._internals.lightning import outside_fabric
 from lightning_memprof._tensors.module_tree import ModuleTree
 
 
 class Models:
     def __init__(self) -> None:
         self.search = Search()
+        # Whether the gradients are views of DDP's buckets. None without DDP.
+        self.bucket_view: bool | None = None
         self._roots: list[tuple[str, weakref.ref[torch.nn.Module]]] = []
 
     def find(self) -> None:
@@ -26,7 +30,12 @@ class Models:
         modules = [module for module in found if torch_internals.is_built(module)]
         tables = (containers.items(torch_internals.own_modules(module)) for module in modules)
         parts = {id(part) for table in tables for _, part in table}
-        tops = [torch_internals.unwrapped(module) for module in modules if id(module) not in parts]
+        tops = [
+            torch_internals.unwrapped(outside_fabric(module)) for module in modules if id(module) not in parts
+        ]
+        wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        if wrappers:
+            self.bucket_view = all(vars(each).get("gradient_as_bucket_view") for each in wrappers)
         # Nor need it have seen the modules between a model and one of its parts.
         inner = {id(part) for top in tops for path, part in ModuleTree(top).named_modules() if path}
         roots = {id(top): top for top in tops if id(top) not in inner and _has_own_weights(top)}.values()

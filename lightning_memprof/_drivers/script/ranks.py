@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
@@ -61,6 +62,10 @@ def run_id(ranks: Ranks | None) -> str:
             )
     if store is not None:
         return runs.agree(store, "scripts", ranks.global_rank, own)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # The job will make a store of its own, on a port that torchrun has just picked for this attempt.
+        attempt = [os.environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")]
+        return f"torchrun-{zlib.crc32(repr(attempt).encode()):08x}"
     if _is_one_of_sruns_tasks():
         names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
         return "-".join(["slurm", *(str(_number(name) or 0) for name in names)])

@@ -73,12 +73,8 @@ def _record(root: str, code: CodeOverrides) -> Iterator[Recording]:
     at_exit = functools.partial(session.close, SystemExit("Python ended while record() was open"))
     atexit.register(at_exit)
     try:
-        yield Recording()
-    except BaseException as exception:
-        session.close(exception)
-        raise
-    else:
-        session.close(None)
+        with session.closing():
+            yield Recording()
     finally:
         atexit.unregister(at_exit)
 

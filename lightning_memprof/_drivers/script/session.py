@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
+import importlib
 import json
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lightning_memprof import _faults
 from lightning_memprof._core import script_run
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment
-from lightning_memprof._drivers.script import ranks
+from lightning_memprof._drivers.script import exits, ranks
+from lightning_memprof._drivers.script.fabric_job import FabricJob
+from lightning_memprof._internals.imports import after_import
+from lightning_memprof._storage.upload import Spool
 from lightning_memprof._drivers.script.driver import ScriptDriver
 from lightning_memprof._drivers.script.hooks import GlobalHooks
 from lightning_memprof._drivers.script.models import Models
@@ -18,7 +26,18 @@ from lightning_memprof._storage import runs, urls
 
 
 class Session:
-    def __init__(self, root: str, code: CodeOverrides = ()) -> None:
+    def __init__(
+        self,
+        root: str,
+        code: CodeOverrides = (),
+        *,
+        known: ranks.Ranks | None = None,
+        fabric: FabricJob | None = None,
+    ) -> None:
+        """With `fabric` it records that Fabric's loop alone, and no Trainer joins it."""
+        script_run.end_open_ended()
+        self._known = known
+        self._fabric = fabric
         self.root = urls.absolute(root)
         self._pid = os.getpid()
         self._driver: ScriptDriver | None = None
@@ -26,7 +45,11 @@ class Session:
         self._hooks: GlobalHooks | None = None
         self._had_a_stage = False
         self._models = Models()
-        script_run.current = self
+        if fabric is None:
+            script_run.current = self
+            after_import("transformers.trainer", _watch_transformers)
+        else:
+            script_run.open_ended = self
         if code:
             os.environ[CODE_VARIABLE] = json.dumps(code)
         self._begin(None)
@@ -47,6 +70,21 @@ class Session:
     def segment(self) -> Segment | None:
         return None if (driver := self.driver()) is None else driver.segment
 
+    def records(self, fabric: object) -> bool:
+        return self._fabric is not None and self._fabric.fabric() is fabric and self.is_ours()
+
+    def go_on_with(self, fabric: FabricJob) -> None:
+        """What follows is that Fabric's loop, in a segment of its own."""
+        self._fabric = fabric
+        if (earlier := self._driver) is not None:
+            if self._hooks is not None:
+                self._hooks.remove()
+            self._driver = self._hooks = None
+            self._begin(earlier.segment)
+            earlier.segment.end(None, quietly=earlier.segment.steps.finished == 0)
+        elif not self._had_a_stage:
+            self._begin(None)
+
     def pause(self) -> None:
         self._had_a_stage = True
         self._end(None)
@@ -56,31 +94,63 @@ class Session:
             self._begin(stage)
 
     def close(self, exception: BaseException | None) -> None:
-        script_run.current = None
-        os.environ.pop(script_run.RUN_ID_VARIABLE, None)
-        os.environ.pop(CODE_VARIABLE, None)
+        atexit.unregister(self._at_exit)
+        if script_run.open_ended is self:
+            script_run.open_ended = None
+        elif script_run.current is self:
+            script_run.current = None
+            os.environ.pop(script_run.RUN_ID_VARIABLE, None)
+            os.environ.pop(CODE_VARIABLE, None)
         ended_well = isinstance(exception, SystemExit) and not exception.code
         self._end(None if ended_well else exception)
 
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as exception:
+            self.close(exception)
+            raise
+        self.close(None)
+
+    def close_at_exit(self) -> None:
+        exits.watch()
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        # Where Python leaves the exception that ended the script. Raising it shows us its frames.
+        if (exception := getattr(sys, "last_value", None)) is None:
+            return self.close(exits.watch().uncaught)
+        try:
+            raise exception
+        except BaseException:
+            return self.close(exception)
+
     def _begin(self, stage: Segment | None) -> None:
         try:
-            if stage is None:
-                known = ranks.find()
-                run_id = ranks.run_id(known)
-            else:
-                known = ranks.Ranks(
-                    stage.identity.global_rank, stage.identity.local_rank, stage.identity.world_size
-                )
-                run_id = stage.identity.run_id
-            # For the ranks that Lightning launches from this process.
-            os.environ[script_run.RUN_ID_VARIABLE] = run_id
-            if known is not None:
-                folder, spool = runs.place(self.root, run_id, known.global_rank)
-                identity = Identity(str(folder), run_id, *known, stage="script", framework="script")
-                self._driver = ScriptDriver(identity, spool, stage, self._models)
+            if (place := self._place(stage)) is not None:
+                self._driver = ScriptDriver(*place, stage, self._models, self._fabric)
                 self._hooks = GlobalHooks(self._driver)
         except BaseException as error:
             _faults.warn_stopped(error)
+
+    def _place(self, stage: Segment | None) -> tuple[Identity, Spool | None] | None:
+        if self._fabric is not None:
+            return self._fabric.place()
+        if stage is None:
+            known = self._known or ranks.find()
+            run_id = ranks.run_id(known)
+        else:
+            known = ranks.Ranks(
+                stage.identity.global_rank, stage.identity.local_rank, stage.identity.world_size
+            )
+            run_id = stage.identity.run_id
+        # For the ranks that are launched from this process.
+        os.environ[script_run.RUN_ID_VARIABLE] = run_id
+        if known is None:
+            return None
+        folder, spool = runs.place(self.root, run_id, known.global_rank)
+        return Identity(str(folder), run_id, *known, stage="script", framework="script"), spool
 
     def _end(self, exception: BaseException | None) -> None:
         driver, hooks, self._driver, self._hooks = self._driver, self._hooks, None, None
@@ -94,13 +164,22 @@ class Session:
             driver.segment.end(exception, quietly=self._had_a_stage and not trained and exception is None)
 
 
+def _watch_transformers() -> None:
+    """That module wraps Hugging Face's Trainer, whose stages then join this recording."""
+    try:
+        importlib.import_module("lightning_memprof.transformers")
+    except BaseException as error:
+        _faults.warn_stopped(error)
+
+
 def current() -> Session | None:
     return script_run.current if isinstance(script_run.current, Session) else None
 
 
 def _after_fork() -> None:
-    if (session := current()) is not None:
-        session.fall_silent()
+    for session in (script_run.current, script_run.open_ended):
+        if isinstance(session, Session):
+            session.fall_silent()
 
 
 if hasattr(os, "register_at_fork"):

@@ -44,6 +44,11 @@ def variables(package: str, foreign: tuple[str, ...]) -> Variables:
     return found
 
 
+def locals_of(function: str) -> dict[str, Any]:
+    """Those of the innermost running function of that name, whoever's it is."""
+    return next((links.variables(frame) for frame in _frames() if frame.f_code.co_name == function), {})
+
+
 def _frames() -> list[FrameType]:
     """Innermost first. While an exception is handled, the frames that it has left come before the rest."""
     left = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]

@@ -44,6 +44,7 @@ struct Identity {
     versions: String,
     framework: String,
     local_ranks: Option<i32>,
+    outer_run_id: Option<String>,
 }
 
 /// `Code` in `lightning_memprof/_probes/frame_rules.py`.
@@ -126,6 +127,7 @@ impl Recorder {
                 versions: identity.versions,
                 framework: Some(parse(&identity.framework)?),
                 local_ranks: identity.local_ranks,
+outer_run_id: identity.outer_run_id,
             },
         };
         py.detach(|| memprof_recorder::Recorder::start(config)).map(Self).map_err(runtime_error)
@@ -252,6 +254,11 @@ impl Recorder {
         };
         let pairs: Option<Vec<_>> = addresses.into_iter().enumerate().filter_map(pair).collect();
         pairs.map_or(Ok(false), |pairs| self.with(|engine| engine.devices().tag_each(&pairs)))
+    }
+
+    fn expect_uploads(&self, sizes: Vec<i64>, owners: &OwnerList) -> PyResult<()> {
+        let tensors = sizes.into_iter().zip(&owners.0).filter_map(|(size, owner)| Some((Bytes(size), owner.clone()?)));
+        self.with(|engine| engine.expect_uploads(tensors.collect()))
     }
 
     fn has_new_peak(&self) -> PyResult<bool> {

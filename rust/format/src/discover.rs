@@ -28,6 +28,8 @@ pub struct Run {
     /// In the order in which they first ran.
     pub stages: Vec<StageKind>,
     pub ranks: BTreeMap<Rank, Vec<PathBuf>>,
+    /// The run inside whose stage this one ran.
+    pub outer: Option<String>,
 }
 
 impl Run {
@@ -128,11 +130,13 @@ fn add_rank(runs: &mut BTreeMap<String, Run>, id: String, Found { rank, folder, 
         world_size: 0,
         stages: Vec::new(),
         ranks: BTreeMap::new(),
+ outer: None,
     });
     run.world_size = run.world_size.max(rank.0 + 1);
     for segment in segments {
         run.started = Some(run.started.map_or(segment.time_us, |started| started.min(segment.time_us)));
         run.world_size = run.world_size.max(segment.world_size.min(MAX_WORLD_SIZE));
+        run.outer = run.outer.take().or_else(|| segment.outer_run_id.clone());
         if !run.stages.contains(&segment.stage) {
             run.stages.push(segment.stage);
         }

@@ -66,6 +66,17 @@ pub enum Framework {
     Lightning,
     /// The user's own loop.
     Script,
+    /// The user's own loop, with Lightning Fabric.
+    Fabric,
+    /// Hugging Face's Trainer.
+    Transformers,
+}
+
+impl Framework {
+    /// Whether the user wrote the loop, so that its parts are inferred and not announced.
+    pub fn is_a_plain_loop(self) -> bool {
+        matches!(self, Self::Script | Self::Fabric)
+    }
 }
 
 /// What a block is for. A block has the first category that fits, so the order matters.

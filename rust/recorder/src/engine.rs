@@ -4,8 +4,8 @@
 //! the parts that need it, and lends callers a view of the part that they ask about.
 
 use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
-use memprof_format::{Device, Phase, SiteId, Status};
-use memprof_tap::{AutogradKey, Event, Interpreter};
+use memprof_format::{Bytes, Device, Phase, SiteId, Status};
+use memprof_tap::{CopyDirection, AutogradKey, Event, Interpreter};
 use rustc_hash::FxHashMap;
 
 use crate::devices::{Devices, LiveBlock, Meters};
@@ -13,8 +13,10 @@ use crate::events::{EventQueue, QueuedEvent};
 use crate::leak_search::{LeakSearch, SearchState};
 use crate::sites::{Purpose, Rules, Sites};
 use crate::source::Excerpt;
+use crate::tapped::Tag;
 use crate::timeline::{Position, Timeline};
 use crate::transfers::Transfers;
+use crate::uploads::Uploads;
 
 /// The most rows that one of the growing tables may queue while the disk is stalled.
 const MAX_QUEUED_ROWS: usize = 100_000;
@@ -26,6 +28,7 @@ pub struct Engine {
     meters: Meters,
     /// `None` where copies and waits are not recorded.
     transfers: Option<Transfers>,
+    uploads: Uploads,
     search: SearchState,
     rows: Rows,
     dropped_rows: usize,
@@ -45,6 +48,7 @@ impl Engine {
             queue: EventQueue::default(),
             meters: Meters::new(tap_cuda),
             transfers: tap_transfers.then(Transfers::default),
+            uploads: Uploads::default(),
             search: SearchState::default(),
             rows: Rows::default(),
             dropped_rows: 0,
@@ -62,6 +66,11 @@ impl Engine {
 
     pub fn devices(&mut self) -> Devices<'_> {
         Devices::new(&mut self.meters, &self.timeline, &mut self.rows)
+    }
+
+    /// The next uploads of these sizes are a batch's tensors.
+    pub fn expect_uploads(&mut self, tensors: Vec<(Bytes, Tag)>) {
+        self.uploads.expect(tensors);
     }
 
     pub fn leak_search(&mut self) -> LeakSearch<'_> {
@@ -166,6 +175,9 @@ impl Engine {
                     meters.parked.insert(address);
                 } else if let Some(meter) = meters.for_event(device, timeline, rows) {
                     meter.stamp(stamp).allocate(position, address, size.into(), site, totals);
+                    if device != Device::Cpu {
+                        self.uploads.allocated(address);
+                    }
                 }
             }
             Event::Free { allocator, address, totals } => {
@@ -190,6 +202,9 @@ impl Engine {
                         copy,
                         blocked,
                     );
+                }
+                if let Some((CopyDirection::HostToDevice, size)) = copy {
+                    self.uploads.uploaded(size.into(), &mut Devices::new(meters, timeline, rows));
                 }
             }
         }

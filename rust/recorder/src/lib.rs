@@ -18,6 +18,7 @@ mod source;
 mod tapped;
 mod timeline;
 mod transfers;
+mod uploads;
 mod warnings;
 mod writer;
 

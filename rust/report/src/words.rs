@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use memprof_format::{Bytes, Category, Phase, Rank, StageKind, Step};
+use memprof_format::{Framework, Bytes, Category, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
 use crate::model::{
@@ -135,13 +135,22 @@ pub fn stage(kind: Option<StageKind>) -> String {
     kind.map_or_else(|| "a stage".to_owned(), |kind| kind.to_string())
 }
 
+/// What the user called to begin such a stage.
+fn call(kind: StageKind, framework: Framework) -> String {
+    match (framework, kind) {
+        (Framework::Transformers, StageKind::Fit) => "trainer.train()".to_owned(),
+        (Framework::Transformers, StageKind::Validate) => "trainer.evaluate()".to_owned(),
+        _ => format!("trainer.{kind}()"),
+    }
+}
+
 /// " in `trainer.test()`", with that `preposition`. It is empty for a fit or a script that is all the rank ran.
 pub fn with_stage(preposition: &str, stage: &StageReport) -> String {
     let name = match stage.kind {
         None => return String::new(),
         Some(StageKind::Fit | StageKind::Script) if stage.among == Among::NoOthers => return String::new(),
         Some(StageKind::Script) => "the script".to_owned(),
-        Some(kind) => format!("trainer.{kind}()"),
+        Some(kind) => call(kind, stage.framework),
     };
     match stage.among {
         Among::ItsLike => {
@@ -169,9 +178,9 @@ pub fn moment_of(peak: &PeakReport) -> String {
         Some(StageKind::Script) if peak.stage_repeats => "in the script, outside any Trainer".to_owned(),
         Some(StageKind::Script) => moment,
         Some(stage) if peak.stage_repeats => {
-            format!("{moment} of trainer.{stage}(), stage {} of the run", peak.segment.saturating_add(1))
+            format!("{moment} of {}, stage {} of the run", call(stage, peak.framework), peak.segment.saturating_add(1))
         }
-        Some(stage) if stage != StageKind::Fit => format!("{moment} of trainer.{stage}()"),
+        Some(stage) if stage != StageKind::Fit => format!("{moment} of {}", call(stage, peak.framework)),
         _ => moment,
     }
 }
@@ -255,6 +264,7 @@ pub fn source(place: &Place, source: &SourceText) -> String {
         (.., Some(Label::ModelToDevice)) => "Lightning moving the model",
         (.., Some(Label::BatchToDevice)) => "Lightning moving the batch",
         (.., Some(Label::Ddp | Label::Fsdp)) => "buffers for communication",
+        (.., Some(Label::Deepspeed)) => "DeepSpeed's partitions, buckets and scratch",
         (.., Some(Label::LibraryCode)) => "no line of yours led here",
         (.., Some(Label::Lightning)) => "Lightning's own loop",
         (.., Some(Label::Unexplained)) => "counted by torch, but not seen by the tap",

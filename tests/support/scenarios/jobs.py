@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import fsspec
 import lightning as L
@@ -106,12 +107,28 @@ def forked_stages(url):
     runner.test(model, planted.loader(4), verbose=False)
 
 
-def torchrun(arguments, dirpath):
+def torchrun(arguments, dirpath, *more):
     """Its workers are forked rather than started afresh, which saves their imports."""
     from torch.distributed import run
 
-    run.main([*arguments, "--start-method=fork", "--run-path", __file__, dirpath])
+    run.main([*arguments, "--start-method=fork", "--run-path", __file__, dirpath, *more])
+
+
+def fails_once(dirpath):
+    """In the first attempt rank 1 dies, and rank 0 hangs as it would under NCCL."""
+    mark = Path(f"{dirpath}.died")
+    is_first = not mark.exists()
+
+    def fail():
+        if os.environ["RANK"] == "1":
+            mark.touch()
+            os._exit(1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(600)
+
+    say("restarts", os.environ.get("TORCHELASTIC_RESTART_COUNT"))
+    trainer(dirpath).fit(Leaking(plan={2: fail} if is_first else {}), planted.loader(12))
 
 
 if __name__ == "__main__":
-    leak(12, dirpath=sys.argv[1])
+    fails_once(sys.argv[1]) if sys.argv[2:] else leak(12, dirpath=sys.argv[1])

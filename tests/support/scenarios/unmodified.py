@@ -16,14 +16,23 @@ if how == "exit":
     sys.exit(7)
 if how == "oom":
     torch.empty(1 << 50)  # oom
-if how == "plain":
-    torch.distributed.init_process_group("gloo")
+
+
+def train(rank=None):
+    where = {} if rank is None else {"rank": rank, "world_size": 2}
+    torch.distributed.init_process_group("gloo", **where)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(512, 512)))
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(4):
         model(torch.ones(2, 512)).sum().backward()
         optimizer.step()
     torch.distributed.destroy_process_group()
+
+
+if how == "plain":
+    train()
+elif __name__ == "__main__" and how == "spawn":
+    torch.multiprocessing.spawn(train, nprocs=2)
 elif __name__ == "__main__":
     import planted
 

@@ -25,6 +25,8 @@ pub struct SegmentRow {
     pub framework: Option<Framework>,
     /// How many ranks the node has. Null where that is unknown.
     pub local_ranks: Option<i32>,
+    /// The run that this process was recording as the stage began, as when a callback fits a probe.
+    pub outer_run_id: Option<String>,
 }
 
 impl Table for SegmentRow {

@@ -36,13 +36,13 @@ pub fn for_model_state(evidence: &DeviceEvidence<'_>) -> String {
     let trains = matches!(stage.kind, Some(StageKind::Fit | StageKind::Tune | StageKind::Script));
     let has_no_state =
         !optimizers.is_empty() && optimizers.iter().all(|optimizer| optimizer.moments == Some(0));
-    let sharding = if evidence.sites.has_work_of(Label::Fsdp) {
+    let sharding = if [Label::Fsdp, Label::Deepspeed].into_iter().any(|label| evidence.sites.has_work_of(label)) {
         "shard the model over more GPUs"
     } else {
         "shard the model over several GPUs"
     };
     one_of([
-        (stage.framework == Framework::Script, "release any model that you have finished with"),
+        (stage.framework.is_a_plain_loop(), "release any model that you have finished with"),
         (trains && !is_mostly_frozen, "freeze some layers"),
         (trains && !is_mostly_frozen && !has_no_state, "use an optimizer with less state"),
         (trains && is_mostly_frozen, "keep frozen weights in half precision or quantized"),
@@ -85,6 +85,21 @@ pub fn for_the_step(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -
     }
 }
 
+/// For the results that the framework gathers from batch to batch.
+pub fn for_predictions(evidence: &DeviceEvidence<'_>) -> &'static str {
+    match (evidence.stage.framework, evidence.device) {
+        (Framework::Transformers, Device::Cpu) => {
+            "The Trainer gathers every batch's outputs. Give it preprocess_logits_for_metrics, to keep only what you need of \
+             them, such as the argmax."
+        }
+        (Framework::Transformers, _) => {
+            "The Trainer gathers every batch's outputs on the GPU. Give it preprocess_logits_for_metrics, to keep only what \
+             you need of them, or move them to the host with TrainingArguments(eval_accumulation_steps=1)."
+        }
+        _ => "Pass return_predictions=False to trainer.predict, and save batches with a BasePredictionWriter.",
+    }
+}
+
 /// For work that is no batch's.
 pub fn for_other_work(evidence: &DeviceEvidence<'_>) -> String {
     let or = if evidence.device == Device::Cpu { "" } else { ", or on the CPU" };
@@ -95,7 +110,7 @@ pub fn for_other_work(evidence: &DeviceEvidence<'_>) -> String {
 /// gradients on, the result is the highest peak of backward.
 pub fn may_be_evaluation(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Bytes) -> Option<Bytes> {
     let backward = evidence.highest(|peak| peak.phase == Phase::Backward)?.bytes;
-    let in_a_loop = evidence.stage.trains() && evidence.stage.framework == Framework::Script;
+    let in_a_loop = evidence.stage.trains() && evidence.stage.framework.is_a_plain_loop();
     let has_gradients_on = phase == Phase::Forward || evidence.unused_graphs.any_in(phase);
     (in_a_loop && has_gradients_on && bytes > FORWARD_WITHOUT_BACKWARD.of(backward)).then_some(backward)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use memprof_format::tables::{ClearedBy, GrowthRow, OutsideLineRow};
-use memprof_format::{Bytes, Device, Framework, StageKind, Status};
+use memprof_format::{Bytes, Device, StageKind, Status};
 
 use super::{by_size, finding_at, variable_subject};
 use crate::evidence::{DeviceEvidence, ENDLESS, GrowthGroup, Outlook};
@@ -68,7 +68,7 @@ pub fn finding(
 
 /// Nothing says how many batches that has, or whether another will follow.
 fn is_one_evaluation_of_a_script(evidence: &DeviceEvidence<'_>, growth: &GrowthRow) -> bool {
-    evidence.stage.framework == Framework::Script && growth.in_validation && !growth.outlived_an_epoch
+    evidence.stage.framework.is_a_plain_loop() && growth.in_validation && !growth.outlived_an_epoch
 }
 
 fn describe(
@@ -97,7 +97,7 @@ fn describe(
     let held = format!("{} in {}", group.bytes, words::count(group.blocks.max(1), "tensor"));
     if let Some(cleared_by) = group.cleared_by() {
         let until = match cleared_by {
-            ClearedBy::Epoch if evidence.stage.framework == Framework::Script => {
+            ClearedBy::Epoch if evidence.stage.framework.is_a_plain_loop() => {
                 "in one pass over the loader"
             }
             ClearedBy::Epoch => "before the epoch's end clears it",

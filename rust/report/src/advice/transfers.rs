@@ -37,7 +37,7 @@ pub fn for_a_line(place: &Place, context: &TransferContext, (up, down): (Bytes, 
 }
 
 fn for_an_own_line(context: &TransferContext, up: Bytes, down: Bytes) -> (bool, &'static str) {
-    let is_a_script = context.framework == Framework::Script;
+    let is_a_script = context.framework.is_a_plain_loop();
     let only_uploads = up > Bytes::ZERO && down == Bytes::ZERO;
     if down >= LARGE_COPY {
         (true, "Do the work on the GPU, or copy once at the epoch's end.")
@@ -56,7 +56,7 @@ fn for_an_own_line(context: &TransferContext, up: Bytes, down: Bytes) -> (bool, 
         (false, "Make it on the GPU, with the device= of the tensors that it meets, or once as a buffer.")
     } else if context.doer == Doer::Synchronize {
         (true, "Leave synchronize() out, unless it is there to time something.")
-    } else if is_a_script {
+    } else if context.framework != Framework::Lightning {
         (
             true,
             "Leave the value a tensor: item(), cpu(), nonzero(), a boolean mask and `if tensor` all wait. To log it, \

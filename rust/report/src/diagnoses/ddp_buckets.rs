@@ -16,8 +16,9 @@ fn gradients(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
 }
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    // The batches that DDP does not sync make gradients of their own, with views or without.
-    if evidence.settings.accumulation > Some(1) {
+    // The batches that DDP does not sync make gradients of their own, with views or without. And Hugging Face's
+    // Trainer has no argument for views.
+    if evidence.settings.accumulation > Some(1) || evidence.stage.framework == Framework::Transformers {
         return Vec::new();
     }
     let is_bucket = |group: &&BlockGroup| {
@@ -44,8 +45,8 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         message: fixes::ddp_buckets(buckets(highest), saved, highest.bytes),
         question: ask(evidence, Asks::BucketViews),
         fix: match evidence.stage.framework {
-            Framework::Lightning => "Use strategy=DDPStrategy(gradient_as_bucket_view=True).",
-            Framework::Script => "Pass gradient_as_bucket_view=True to DistributedDataParallel.",
+            Framework::Lightning | Framework::Fabric => "Use strategy=DDPStrategy(gradient_as_bucket_view=True).",
+            Framework::Script | Framework::Transformers => "Pass gradient_as_bucket_view=True to DistributedDataParallel.",
         }
         .to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),

@@ -113,7 +113,7 @@ fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant>
     let fix = if benchmarks {
         let setting = match evidence.stage.framework {
             Framework::Lightning => "Trainer(benchmark=False)",
-            Framework::Script => "torch.backends.cudnn.benchmark = False",
+            _ => "torch.backends.cudnn.benchmark = False",
         };
         format!(
             "That is how cuDNN tries its algorithms. {setting} avoids it, and a smaller batch is not needed."

@@ -3,7 +3,7 @@
 use memprof_format::tables::{ClearedBy, Feature, HolderKind, HolderRow, RootKind};
 use memprof_format::{Device, Framework};
 
-use crate::advice::{earlier_models, growth};
+use crate::advice::{earlier_models, fixes, growth};
 use crate::evidence::{DeviceEvidence, GrowthGroup, Retention};
 use crate::model::{Finding, FindingCode};
 
@@ -78,8 +78,7 @@ fn fix(evidence: &DeviceEvidence<'_>, group: &GrowthGroup<'_>) -> String {
             format!("Give {root} a bound, unless all of the dataset is meant to fit.")
         }
         _ if holder.root_kind == Some(RootKind::Predictions) && holder.closure_variable.is_none() => {
-            "Pass return_predictions=False to trainer.predict, and save batches with a BasePredictionWriter."
-                .to_owned()
+            fixes::for_predictions(evidence).to_owned()
         }
         _ if group.blocks <= 1 => format!(
             "If {root} is appended to, reduce or reset it. If it only follows longer inputs, it stops when they do."

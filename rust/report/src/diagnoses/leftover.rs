@@ -18,7 +18,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         let from_setup = row
             .site
             .map(|site| evidence.sites.site(site))
-            .is_none_or(|site| site.phase == Phase::Setup && !site.is_work_of(&[Label::Ddp, Label::Fsdp]));
+            .is_none_or(|site| site.phase == Phase::Setup && !site.is_work_of(&[Label::Ddp, Label::Fsdp, Label::Deepspeed]));
         let grows = row.site.is_some_and(|site| evidence.growth.iter().any(|group| group.includes(site)));
         from_setup
             && !grows
@@ -116,15 +116,15 @@ fn finding(evidence: &DeviceEvidence<'_>, root: &str, rows: &[&HolderRow]) -> Op
             format!(
                 "{} delete it before training, or keep only what you need of it{}.{hint}",
                 match evidence.stage.framework {
-                    Framework::Lightning => "If you can,",
-                    Framework::Script => "Unless the loop takes its batches from it,",
+                    Framework::Lightning | Framework::Transformers => "If you can,",
+                    Framework::Script | Framework::Fabric => "Unless the loop takes its batches from it,",
                 },
                 if on_cpu { "" } else { ", off the GPU" },
             ),
         )
     };
     // A plain loop may slice its batches out of any variable, where a framework has loaders.
-    let may_be_data = evidence.stage.framework == Framework::Script;
+    let may_be_data = evidence.stage.framework.is_a_plain_loop();
     Some(Finding {
         severity: if on_purpose || may_be_data { Severity::Info } else { by_size(bytes) },
         bytes: Some(bytes),

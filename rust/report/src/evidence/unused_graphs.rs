@@ -3,7 +3,7 @@
 //! The recorder only knows that no backward has run them yet. That is also true of a training forward that the
 //! job did not live to finish, so it is only believed of evaluation, and of a plain loop that ended well.
 
-use memprof_format::{Framework, Phase, SiteId, Status};
+use memprof_format::{Phase, SiteId, Status};
 use rustc_hash::FxHashMap;
 
 use crate::read::SegmentFacts;
@@ -15,7 +15,7 @@ impl UnusedGraphs {
     pub fn new(facts: &SegmentFacts) -> Self {
         // A plain loop's evaluation is in `forward` unless it was told apart.
         let in_any_phase =
-            facts.stage.framework == Framework::Script && facts.stage.status == Status::Finished;
+            facts.stage.framework.is_a_plain_loop() && facts.stage.status == Status::Finished;
         let unused = facts.unused_graphs.iter().filter(|row| !row.used);
         let sites = unused.map(|row| (row.site, (row.call, facts.sites.site(row.site).phase)));
         let evaluates = |phase| matches!(phase, Phase::Validation | Phase::Test | Phase::Predict);

@@ -151,7 +151,7 @@ impl MergedRun {
         });
         let grows = grows.map(|finding| {
             format!(
-                "Memory grows from step to step, so a longer job needs more. `merge` has the {} finding.",
+                "Memory grows from step to step, so more batches need more. `merge` has the {} finding.",
                 finding.code
             )
         });

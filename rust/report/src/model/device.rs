@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Category, Device, Phase, Source, StageKind, Step};
+use memprof_format::{Framework, Bytes, Category, Device, Phase, Source, StageKind, Step};
 use serde::Serialize;
 
 use super::{BackwardBytes, GpuLedger, LineBytes, Movement, Place, ShownLine, StackLine, Work};
@@ -50,6 +50,8 @@ pub struct PeakReport {
     /// The rank ran another stage of the same kind.
     #[serde(skip)]
     pub stage_repeats: bool,
+    #[serde(skip)]
+    pub framework: Framework,
 }
 
 /// What was live at a peak. All of it is `None` without the tap.

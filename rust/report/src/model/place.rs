@@ -31,6 +31,7 @@ pub enum Label {
     Compiled,
     Dataloader,
     Ddp,
+    Deepspeed,
     Fsdp,
     Gradients,
     #[strum(serialize = "library code")]

@@ -1,11 +1,11 @@
 //! One stage of one rank on its training device, read for planning.
 
 use memprof_allocator::{Settings, Ties};
-use memprof_format::tables::{PeakRow, SegmentRow, SettingsRow, TraceAction, TraceRole};
+use memprof_format::tables::{GrowthRow, PeakRow, SegmentRow, SettingsRow, TraceAction, TraceRole};
 use memprof_format::{Bytes, Category, Device, Framework, Phase, SegmentReader};
 
 use super::code::Code;
-use super::scaling::Scaling;
+use super::scaling::{Scaling, fix_what_gathers};
 use super::step::{Block, Step, StepKind};
 use super::{replay, unfinished};
 use crate::model::StageReport;
@@ -142,8 +142,11 @@ impl Job {
         });
         let mut steps: Vec<_> = steps.collect();
         let scaling = Scaling::new(&traces, &steps, &code, &settings);
+        let growth = segment.last_of_each(|row: &GrowthRow| (row.device, row.site));
+        let grows = |site| growth.iter().any(|row| row.device == device && row.site == sites.growth_site(site));
         for step in &mut steps {
             scaling.classify(step, &traces[step.trace]);
+            fix_what_gathers(step, grows);
         }
         scaling.find_pairs(&mut steps, identity.world_size.into());
         let (autocast, convolves, ties) = (scaling.autocast, scaling.convolves(), ties(&identity.versions));
@@ -283,7 +286,7 @@ impl Job {
 
     /// A module's path as its model's `get_submodule` takes it.
     pub fn path_in_its_model<'a>(&self, module: &'a str) -> &'a str {
-        if self.is_lightning() || self.code.has_one_model {
+        if !self.stage.framework.is_a_plain_loop() || self.code.has_one_model {
             module
         } else {
             module.split_once('.').map_or("", |(_, path)| path)

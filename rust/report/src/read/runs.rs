@@ -20,10 +20,12 @@ pub fn under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), ReportError> {
     Ok((runs, warnings.iter().map(ToString::to_string).collect()))
 }
 
-/// The first run that trains, or else the first.
+/// The first run that trains, or else the first. A run inside another of them does not count.
 pub fn preferred(runs: &[Run]) -> Option<&Run> {
     let trains = |run: &&Run| run.stages.contains(&StageKind::Fit) || run.stages == [StageKind::Script];
-    runs.iter().find(trains).or(runs.first())
+    let is_inside = |run: &Run| runs.iter().any(|outer| run.outer.as_ref() == Some(&outer.id));
+    let outermost = || runs.iter().filter(|run| !is_inside(run));
+    outermost().find(trains).or_else(|| outermost().next()).or(runs.first())
 }
 
 /// The run whose id is `wanted`, or else the only one that starts with it.

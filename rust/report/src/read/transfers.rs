@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use memprof_format::tables::TransferRow;
-use memprof_format::{Direction, Framework, Phase, StageKind};
+use memprof_format::{Direction, Phase, StageKind};
 
 use super::SiteIndex;
 use super::sites::{CallSite, SourceFrame};
@@ -153,7 +153,7 @@ fn mark_uploads_of_the_data_phase(rows: &mut [Transfer]) {
     };
     let uploading = &places(Direction::HostToDevice) - &places(Direction::DeviceToHost);
     for row in rows.iter_mut().filter(|row| row.place.file.is_some() && uploading.contains(&row.place)) {
-        let gets_a_batch = row.phase == Phase::Data || row.context.framework == Framework::Script;
+        let gets_a_batch = row.phase == Phase::Data || row.context.framework.is_a_plain_loop();
         row.batch_upload |= gets_a_batch && row.direction.is_none_or(|way| way == Direction::HostToDevice);
     }
 }

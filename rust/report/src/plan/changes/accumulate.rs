@@ -2,7 +2,7 @@
 
 use memprof_format::{Category, Phase};
 
-use super::{Outcome, Price, bucket_view, gradients, zero_grad};
+use super::{Outcome, Price, bucket_view, gradients, spelling, zero_grad};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Turn, Variant};
 use crate::plan::step::{Block, StepKind};
@@ -12,7 +12,10 @@ pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> 
     if job.settings.manual_optimization == Some(true) {
         return Err("Lightning does not accumulate gradients under manual optimization".to_owned());
     }
-    if batches == recorded && job.is_lightning() {
+    if job.stage.framework.is_a_plain_loop() && job.settings.optimizers.iter().flatten().count() > 1 {
+        return Err("the loop has several optimizers, and may step them in any order".to_owned());
+    }
+    if job.settings.accumulation == Some(batches) {
         return Err("that is what the job does already".to_owned());
     }
     if batches == 1 {
@@ -43,14 +46,7 @@ pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> 
     } else {
         format!("other numerics: {batches} batches in an optimizer's step, not {recorded}")
     };
-    let code = if job.is_lightning() {
-        format!("Trainer(..., accumulate_grad_batches={batches})")
-    } else {
-        format!(
-            "(loss / {batches}).backward()\nif (step + 1) % {batches} == 0:\n    optimizer.step()\n    optimizer.zero_grad()"
-        )
-    };
-    Ok(Price::new(cost, code))
+    Ok(Price::new(cost, spelling::accumulation(job, batches)))
 }
 
 /// Each step becomes two batches. The first is as it was, without the optimizer. All later ones are alike.

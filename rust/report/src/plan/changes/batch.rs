@@ -1,8 +1,8 @@
 //! `batch=N` and `eval-batch=N`: every size that follows the batch is scaled.
 
-use memprof_format::{Device, Framework};
+use memprof_format::Device;
 
-use super::{Outcome, Price, accumulation};
+use super::{Outcome, Price, accumulation, spelling};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::StepKind;
@@ -23,7 +23,7 @@ pub fn of_training(job: &Job, variant: &mut Variant, size: i64, all: &[Change]) 
         (true, false) => "smaller kernels".to_owned(),
     };
     let estimate = is_rough(job);
-    Ok(Price { estimate, ..Price::new(cost, format!("# For training\nDataLoader(..., batch_size={size})")) })
+    Ok(Price { estimate, ..Price::new(cost, spelling::batch(job, size, true)) })
 }
 
 pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
@@ -39,7 +39,7 @@ pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
     };
     Ok(Price {
         estimate,
-        ..Price::new(cost, format!("# For evaluation\nDataLoader(..., batch_size={size})"))
+        ..Price::new(cost, spelling::batch(job, size, false))
     })
 }
 
@@ -49,10 +49,12 @@ fn is_rough(job: &Job) -> bool {
 }
 
 pub fn why_unknown(job: &Job) -> &'static str {
-    match job.stage.framework {
-        Framework::Script => "a plain loop does not say how large its batch is",
-        Framework::Lightning if job.stage.trains() => "the batch has no tensor to count its samples by",
-        Framework::Lightning => "this stage does not train",
+    if !job.stage.trains() {
+        "this stage does not train"
+    } else if job.stage.framework.is_a_plain_loop() {
+        "a plain loop's batch is only known if each comes from a DataLoader"
+    } else {
+        "the batch has no tensor to count its samples by"
     }
 }
 

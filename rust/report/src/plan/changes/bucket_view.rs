@@ -1,8 +1,8 @@
 //! `bucket-view`: each gradient is released once it is in DDP's bucket, and the parameter keeps a view of that.
 
-use memprof_format::{Bytes, Category};
+use memprof_format::{Bytes, Category, Framework};
 
-use super::{Outcome, Price, accumulation, gradients};
+use super::{Outcome, Price, accumulation, gradients, spelling};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Block, Event};
@@ -16,7 +16,7 @@ pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
     let buckets: Vec<_> = buckets.copied().collect();
     match job.settings.bucket_view {
         Some(true) => return Err("the gradients are views of the buckets already".to_owned()),
-        None if job.is_lightning() || buckets.is_empty() => return Err("the job does not use DDP".to_owned()),
+        None if job.stage.framework != Framework::Script || buckets.is_empty() => return Err("the job does not use DDP".to_owned()),
         _ if accumulation(job, all) > 1 => return Err(UNSYNCED.to_owned()),
         _ => {}
     }
@@ -32,10 +32,5 @@ pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
             step.events.extend([false, true].map(|frees| Event { block, frees, ..last }));
         }
     }
-    let code = if job.is_lightning() {
-        "from lightning.pytorch.strategies import DDPStrategy\nTrainer(..., strategy=DDPStrategy(gradient_as_bucket_view=True))"
-    } else {
-        "DistributedDataParallel(..., gradient_as_bucket_view=True)"
-    };
-    Ok(Price::new("", job.spelled_for_its_package(code)))
+    Ok(Price::new("", spelling::bucket_views(job)?))
 }

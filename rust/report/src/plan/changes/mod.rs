@@ -10,11 +10,12 @@ mod gradients;
 mod optimizer;
 mod precision;
 mod shard;
+mod spelling;
 mod zero_grad;
 
 use super::change::Change;
 use super::job::{Job, Variant};
-use crate::model::RefusedChange;
+use crate::model::{Label, RefusedChange};
 
 /// What a change asks of the user.
 #[derive(Default)]
@@ -67,6 +68,11 @@ pub fn apply(job: &Job, changes: &[Change]) -> Result<(Variant, Price), RefusedC
 /// `group` has the changes of one kind, and `all` those that are made together.
 fn apply_one(job: &Job, variant: &mut Variant, group: &[Change], all: &[Change]) -> Outcome {
     match &group[0] {
+        Change::Precision(_) | Change::Optimizer(_) | Change::ZeroGradFirst | Change::BucketView | Change::Accumulate(_)
+            if job.sites.has_work_of(Label::Deepspeed) =>
+        {
+            Err("DeepSpeed manages the gradients and the optimizer's step, which is not modelled".to_owned())
+        }
         Change::Batch(size) => batch::of_training(job, variant, *size, all),
         Change::EvalBatch(size) => batch::of_evaluation(job, variant, *size),
         Change::Precision(name) => precision::apply(job, variant, name),

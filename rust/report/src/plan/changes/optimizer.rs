@@ -3,7 +3,7 @@
 use memprof_format::tables::OptimizerSettings;
 use memprof_format::{Category, Device, Phase};
 
-use super::{Outcome, Price};
+use super::{Outcome, Price, spelling};
 use crate::plan::change::{Change, OptimizerKernel};
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Edits, Event, Step, StepKind};
@@ -31,7 +31,7 @@ pub fn apply(job: &Job, variant: &mut Variant, kernel: OptimizerKernel, all: &[C
     }
     let mut calls: Vec<_> = optimizers
         .iter()
-        .map(|optimizer| format!("torch.optim.{}(..., {argument})", optimizer.name))
+        .map(|optimizer| spelling::optimizer(job, &optimizer.name, argument))
         .collect();
     calls.dedup();
     Ok(Price::new(

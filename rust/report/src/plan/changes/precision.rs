@@ -6,7 +6,7 @@
 use memprof_format::{Bytes, Category, Device, Phase};
 use rustc_hash::FxHashMap;
 
-use super::{Outcome, Price};
+use super::{Outcome, Price, spelling};
 use crate::model::Ratio;
 use crate::plan::code::SiteCode;
 use crate::plan::job::{Job, Variant};
@@ -43,7 +43,7 @@ pub fn apply(job: &Job, variant: &mut Variant, name: &str) -> Outcome {
     for step in variant.of_kind(StepKind::Training) {
         halve(job, step);
     }
-    let code = format!("Trainer(..., precision=\"{name}\")");
+    let code = spelling::precision(job, name);
     Ok(Price { estimate: true, ..Price::new("other numerics: half precision", code) })
 }
 

@@ -1,0 +1,93 @@
+"""The callback, and the start and end of each stage.
+
+A Trainer tells its callbacks of no exception, and of no evaluation until that has run. So the methods that
+begin a stage are wrapped. They do nothing more for a Trainer that is not recorded.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from transformers.trainer import Trainer
+from transformers.trainer_callback import TrainerCallback
+
+from lightning_memprof import _faults
+from lightning_memprof._core import script_run
+from lightning_memprof._drivers.transformers.driver import TransformersDriver
+from lightning_memprof._internals import transformers as transformers_internals
+from lightning_memprof._internals import wrapping
+from lightning_memprof._options import Code, Options, code_overrides
+from lightning_memprof._vocabulary import StageKind
+
+_STAGES: dict[str, StageKind] = {"train": "fit", "evaluate": "validate", "predict": "predict"}
+_IN_A_SCRIPT = Options(dirpath=None, traffic=False, tap=True, log_metrics=True)
+# By the identity of their Trainers.
+_running: weakref.WeakValueDictionary[int, TransformersDriver] = weakref.WeakValueDictionary()
+
+
+class MemProfCallback(TrainerCallback):
+    """Records the memory of every rank to `<dirpath>/memprof/<run id>/`.
+
+    It takes the arguments of `lightning_memprof.MemProfCallback`. `dirpath` defaults to `_logs` in the
+    Trainer's `output_dir`, which `push_to_hub` leaves out.
+    """
+
+    __module__ = "lightning_memprof.transformers"
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        traffic: bool = False,
+        *,
+        tap: bool = True,
+        log_metrics: bool = True,
+        own_code: Code = None,
+        library_code: Code = None,
+    ) -> None:
+        self._options = Options.checked(
+            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code)
+        )
+
+
+def _begin(trainer: Any, stage: StageKind) -> TransformersDriver | None:
+    try:
+        given = (
+            each for each in transformers_internals.callbacks_of(trainer) if isinstance(each, MemProfCallback)
+        )
+        default = None if script_run.destination() is None else _IN_A_SCRIPT
+        options = next((callback._options for callback in given), default)
+        return None if options is None else TransformersDriver(trainer, stage, options)
+    except BaseException as error:
+        _faults.warn_stopped(error)
+        return None
+
+
+def _run_stage(
+    stage: StageKind, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if (outer := _running.get(id(trainer))) is not None:
+        outer.validation_start()
+        result = original(trainer, *args, **kwargs)
+        outer.validation_end()
+        return result
+    if (driver := _begin(trainer, stage)) is None:
+        return original(trainer, *args, **kwargs)
+    _running[id(trainer)] = driver
+    try:
+        result = original(trainer, *args, **kwargs)
+    except BaseException as exception:
+        driver.segment.end(exception)
+        raise
+    finally:
+        del _running[id(trainer)]
+    driver.loop_end()
+    driver.segment.end(None)
+    return result
+
+
+for _name, _stage in _STAGES.items():
+    wrapping.around(Trainer, _name, functools.partial(_run_stage, _stage))
