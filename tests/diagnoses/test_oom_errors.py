@@ -129,7 +129,7 @@ def test_a_plain_loops_step_is_compared_by_its_tensors(tmp_path, is_overlong):
             hidden = model(torch.ones(length, 1)).tanh()
             wider = hidden.sigmoid()
             torch.empty(IMPOSSIBLE if step == 4 and not is_overlong else 0, dtype=torch.uint8)
-            wider.repeat(1, 1 << 40 if length > 256 else 2).tanh().sum().backward()
+            wider.repeat(1, 1 << 30 if length > 256 else 2).tanh().sum().backward()
             optimizer.step()
 
     with pytest.raises(RuntimeError, match="allocate"), lightning_memprof.record(tmp_path):

@@ -110,7 +110,7 @@ def test_scratch_in_the_first_step(fit):
     torch.backends.cudnn.benchmark = False
     assert_at(peak, planted.__file__, "spike")
     assert (peak["kind"], peak["bytes"]) == ("first_step", 256 * MIB)
-    assert "benchmark=False" in peak["fix"]
+    assert ("benchmark=False" in peak["fix"]) == (peak["device"] != "cpu")
 
 
 def test_a_weight_that_autocast_casts_a_hundred_times(fit):
@@ -215,6 +215,7 @@ def test_an_earlier_folds_optimizer_in_a_results_list(tmp_path, accelerator):
         results = []
         for fold in range(2):
             trainer = planted.trainer(folder / str(fold), accelerator=accelerator)
+            gc.collect()
             trainer.fit(Heavy(), planted.loader())
             # Lightning has moved the optimizer's state to the CPU, and not every version of it does.
             (optimizer,) = trainer.optimizers

@@ -35,7 +35,7 @@ def loop(fabric, size=64, accumulate=2, work=lambda step: None):
             if (step + 1) % accumulate == 0:
                 optimizer.step()
                 optimizer.zero_grad()
-            fabric.log("own", 1.0)
+            fabric.log("own", 1.0, step)
         model.eval()
         with torch.no_grad():
             for batch in validation:
@@ -75,7 +75,7 @@ def test_the_weights_are_an_unprofiled_runs_and_the_logger_gets_the_series(tmp_p
     assert all(map(torch.equal, profiled, Fabric(accelerator="cpu").launch(loop)))
     (file,) = tmp_path.glob("**/metrics.csv")
     rows = list(csv.DictReader(file.read_text().splitlines()))
-    assert [int(row["step"]) for row in rows] == list(range(12))
+    assert [int(row["step"]) for row in rows] == list(range(6)) * 2
     assert [float(row["memprof/peak_mib"] or 0) > 40 for row in rows].count(True) == 2
     assert any(row["file"] == __file__ for row in device(merge(tmp_path))["traffic"])
 

@@ -84,7 +84,8 @@ def test_each_batch_is_a_step_and_its_tensors_have_their_owners(tmp_path, accele
     sizes = [
         peak["by_category"][name] // 4096 for name in ("parameters", "gradients", "optimizer_state", "inputs")
     ]
-    assert sizes == [size // 4096 for size in (WEIGHTS, WEIGHTS, 2 * WEIGHTS, 8 * 64 * 256 * 4)]
+    # The Trainer fetches all the batches of an accumulation at once.
+    assert sizes == [size // 4096 for size in (WEIGHTS, WEIGHTS, 2 * WEIGHTS, 2 * 8 * 64 * 256 * 4)]
     assert_healthy(report)
     assert not {"training_step", "log"} & vars(job).keys()
     if accelerator == "cuda":

@@ -40,6 +40,9 @@ def test_every_public_name_argument_and_flag_is_still_there():
 def test_a_released_recording_gives_the_released_report():
     released, now = json.loads((RELEASE / "report.json").read_text()), merge(TESTS / "fixtures" / "format-1")
     assert len(now["findings"]) == len(released["findings"]) > 0
+    # The release told a job on the CPU to keep a tensor on the CPU.
+    wrong = released["findings"][1]
+    wrong["fix"] = wrong["fix"].replace(", and keep it on the CPU with detach().cpu()", "")
     keeps(released, now)
 
 

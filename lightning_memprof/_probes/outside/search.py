@@ -215,7 +215,7 @@ class Search:
         self._sink.shares(self._meter.device, moment, [share for share, _ in found])
         self._hunt.want(self._quarries(found, gain))
         self._weighed_at, self._next_census = self.gained, self.gained + max(gain, _RISE_BYTES)
-        if is_unexplained and not is_whole:
+        if is_unexplained and (not is_whole or (latest.is_complete and not baseline.census.is_complete)):
             self._start_over(with_libraries=True)
         else:
             self._needs_libraries = latest.has_libraries and (

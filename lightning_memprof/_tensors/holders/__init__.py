@@ -118,20 +118,23 @@ class Search:
             return _NO_TIME
         growth, is_small = self._growth, heap.is_small()
         is_thorough = is_small and growth.claim_search(list(walk.storages))
-        if is_thorough or (is_small and self._lists_iterators):
-            walk.visit(unnamed.iterators(self._foreign), deadline.share(_SHARE), variables=True)
-            walk.follow_graphs(deadline.share(_SHARE))
-            self._lists_iterators = any(trail.root == unnamed.NAME for trail in walk.trails)
-            if not _is_unexplained(growth, walk):
-                return None
+        lists_all = is_thorough or (is_small and self._lists_iterators)
         # The young generations cost little, and have a cycle unless a collection ran while it was in use.
-        with closing(
-            cycles.NewObjects(heap.GENERATIONS if is_thorough else heap.young_generations())
-        ) as objects:
+        wanted = (heap.GENERATIONS, unnamed.CLASSES) if lists_all else (heap.young_generations(), ())
+        with closing(cycles.NewObjects(*wanted)) as objects:
+            if lists_all:
+                self._visit_iterators(walk, objects.take_instances(), deadline)
+                if not _is_unexplained(growth, walk):
+                    return None
             is_found, had_time = _add_cycle(growth, walk, objects, deadline)
         if is_found:
             return None
         return _NO_TIME if not had_time else None if is_small else _TOO_MANY
+
+    def _visit_iterators(self, walk: Walk, found: list[Any], deadline: Deadline) -> None:
+        walk.visit(unnamed.iterators(found, self._foreign), deadline.share(_SHARE), variables=True)
+        walk.follow_graphs(deadline.share(_SHARE))
+        self._lists_iterators = any(trail.root == unnamed.NAME for trail in walk.trails)
 
 
 def package_of(model: Model) -> str:

@@ -37,6 +37,7 @@ _NOT_SEARCHED = (
     "sympy",
     "mpmath",
 )
+_FRAMEWORKS = ("torch", "torchvision", "torchmetrics", "lightning", "pytorch_lightning", "transformers")
 _MAX_DEPTH = 12
 # How their objects are built is of no use to the job's owner, so a path ends at one.
 _VALUE_PACKAGES = ("numpy", "pandas", "polars", "pyarrow", "PIL", "scipy")
@@ -182,8 +183,10 @@ def _modules() -> dict[str, dict[str, Any]]:
 
 
 def _module_roots(modules: dict[str, dict[str, Any]]) -> list[Root]:
-    """The public ones come first, since the first way to an object names it."""
-    names = sorted((name for name in modules if not name.startswith(_NOT_SEARCHED)), key=_is_private)
+    """The public ones come first, since the first way to an object names it. The frameworks come after the other
+    libraries, since they are large and a census may run out of time."""
+    searched = (name for name in modules if not name.startswith(_NOT_SEARCHED))
+    names = sorted(searched, key=lambda name: (name.partition(".")[0] in _FRAMEWORKS, _is_private(name)))
     return [Root(name, modules[name], "variable") for name in names]
 
 

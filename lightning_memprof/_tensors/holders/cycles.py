@@ -35,18 +35,30 @@ class NewObjects:
     It must be closed. Some of the objects lead back to it, so it would itself be a cycle that keeps them.
     """
 
-    def __init__(self, generations: Sequence[int]) -> None:
-        self._objects = {
-            id(found): found
-            for generation in generations
-            for found in _native.newest_objects(generation, _OBJECTS_A_GENERATION)
-        }
+    def __init__(self, generations: Sequence[int], classes: tuple[type, ...]) -> None:
+        """The same listing also finds the objects of `classes`, however old."""
+        self._objects: dict[int, Any] = {}
+        self._instances: list[Any] = []
+        for generation in generations:
+            newest, instances = _native.newest_objects(classes, generation, _OBJECTS_A_GENERATION)
+            self._objects.update((id(found), found) for found in newest)
+            self._instances += instances
+            # A later generation's listing may have these lists in it.
+            newest.clear()
+            instances.clear()
         self._objects.pop(id(self._objects), None)
         # For each object, those that refer to it, once for each reference. All are given by their ids.
         self._referrers: dict[int, list[int]] = defaultdict(list)
 
     def close(self) -> None:
         self._objects.clear()
+        self._instances.clear()
+
+    def take_instances(self) -> list[Any]:
+        """They must be dropped before references are read."""
+        taken = self._instances.copy()
+        self._instances.clear()
+        return taken
 
     def tensors(self) -> list[int]:
         """The ids of the dense ones, newest first."""

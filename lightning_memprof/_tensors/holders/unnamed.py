@@ -10,16 +10,15 @@ import itertools
 from types import GeneratorType
 from typing import Any
 
-from lightning_memprof import _native
 from lightning_memprof._tensors.holders import links
 from lightning_memprof._tensors.holders.trail import Root
 
 NAME = "<iterator>"
+CLASSES = (itertools.cycle, links.TEE, GeneratorType)
 
 
-def iterators(foreign: tuple[str, ...]) -> list[Root]:
+def iterators(found: list[Any], foreign: tuple[str, ...]) -> list[Root]:
     """Generators of code in the `foreign` folders are not the job's."""
-    found: list[Any] = _native.instances_of((itertools.cycle, links.TEE, GeneratorType))
     return [
         Root(NAME, each, "variable")
         for each in found

@@ -43,11 +43,20 @@ pub fn instances_of<'py>(
     Ok(found)
 }
 
-/// The `most` objects that last entered a generation, newest first, without the plain tuples.
+/// The `most` objects that last entered a generation, newest first, without the plain tuples. Beside them are all
+/// of its objects whose class is exactly one of `classes`.
 #[pyfunction]
-pub fn newest_objects(py: Python<'_>, generation: usize, most: usize) -> PyResult<Vec<Bound<'_, PyAny>>> {
-    let newest = objects(py, Some(generation))?.iter().rev();
-    Ok(newest.filter(|object| !object.is_exact_instance_of::<PyTuple>()).take(most).collect())
+pub fn newest_objects<'py>(
+    classes: &Bound<'py, PyTuple>,
+    generation: usize,
+    most: usize,
+) -> PyResult<(Vec<Bound<'py, PyAny>>, Vec<Bound<'py, PyAny>>)> {
+    let (all, kinds) = (objects(classes.py(), Some(generation))?, classes.iter().collect::<Vec<_>>());
+    let newest = all.iter().rev().filter(|object| !object.is_exact_instance_of::<PyTuple>()).take(most);
+    let searched = if kinds.is_empty() { 0 } else { all.len() };
+    let is_wanted =
+        |object: &Bound<'py, PyAny>| kinds.iter().any(|kind| kind.as_ptr() == object.get_type_ptr().cast());
+    Ok((newest.collect(), all.iter().take(searched).filter(is_wanted).collect()))
 }
 
 /// Those of the `most` newest objects of each generation that nothing outside them leads to. It is the

@@ -127,7 +127,7 @@ impl Recorder {
                 versions: identity.versions,
                 framework: Some(parse(&identity.framework)?),
                 local_ranks: identity.local_ranks,
-outer_run_id: identity.outer_run_id,
+                outer_run_id: identity.outer_run_id,
             },
         };
         py.detach(|| memprof_recorder::Recorder::start(config)).map(Self).map_err(runtime_error)
@@ -257,7 +257,8 @@ outer_run_id: identity.outer_run_id,
     }
 
     fn expect_uploads(&self, sizes: Vec<i64>, owners: &OwnerList) -> PyResult<()> {
-        let tensors = sizes.into_iter().zip(&owners.0).filter_map(|(size, owner)| Some((Bytes(size), owner.clone()?)));
+        let tensors =
+            sizes.into_iter().zip(&owners.0).filter_map(|(size, owner)| Some((Bytes(size), owner.clone()?)));
         self.with(|engine| engine.expect_uploads(tensors.collect()))
     }
 

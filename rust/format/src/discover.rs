@@ -130,7 +130,7 @@ fn add_rank(runs: &mut BTreeMap<String, Run>, id: String, Found { rank, folder, 
         world_size: 0,
         stages: Vec::new(),
         ranks: BTreeMap::new(),
- outer: None,
+        outer: None,
     });
     run.world_size = run.world_size.max(rank.0 + 1);
     for segment in segments {

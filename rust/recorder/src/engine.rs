@@ -5,7 +5,7 @@
 
 use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
 use memprof_format::{Bytes, Device, Phase, SiteId, Status};
-use memprof_tap::{CopyDirection, AutogradKey, Event, Interpreter};
+use memprof_tap::{AutogradKey, CopyDirection, Event, Interpreter};
 use rustc_hash::FxHashMap;
 
 use crate::devices::{Devices, LiveBlock, Meters};

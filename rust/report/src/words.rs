@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use memprof_format::{Framework, Bytes, Category, Phase, Rank, StageKind, Step};
+use memprof_format::{Bytes, Category, Framework, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
 use crate::model::{
@@ -178,7 +178,11 @@ pub fn moment_of(peak: &PeakReport) -> String {
         Some(StageKind::Script) if peak.stage_repeats => "in the script, outside any Trainer".to_owned(),
         Some(StageKind::Script) => moment,
         Some(stage) if peak.stage_repeats => {
-            format!("{moment} of {}, stage {} of the run", call(stage, peak.framework), peak.segment.saturating_add(1))
+            format!(
+                "{moment} of {}, stage {} of the run",
+                call(stage, peak.framework),
+                peak.segment.saturating_add(1)
+            )
         }
         Some(stage) if stage != StageKind::Fit => format!("{moment} of {}", call(stage, peak.framework)),
         _ => moment,

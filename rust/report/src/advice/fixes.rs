@@ -36,11 +36,12 @@ pub fn for_model_state(evidence: &DeviceEvidence<'_>) -> String {
     let trains = matches!(stage.kind, Some(StageKind::Fit | StageKind::Tune | StageKind::Script));
     let has_no_state =
         !optimizers.is_empty() && optimizers.iter().all(|optimizer| optimizer.moments == Some(0));
-    let sharding = if [Label::Fsdp, Label::Deepspeed].into_iter().any(|label| evidence.sites.has_work_of(label)) {
-        "shard the model over more GPUs"
-    } else {
-        "shard the model over several GPUs"
-    };
+    let sharding =
+        if [Label::Fsdp, Label::Deepspeed].into_iter().any(|label| evidence.sites.has_work_of(label)) {
+            "shard the model over more GPUs"
+        } else {
+            "shard the model over several GPUs"
+        };
     one_of([
         (stage.framework.is_a_plain_loop(), "release any model that you have finished with"),
         (trains && !is_mostly_frozen, "freeze some layers"),
@@ -96,7 +97,9 @@ pub fn for_predictions(evidence: &DeviceEvidence<'_>) -> &'static str {
             "The Trainer gathers every batch's outputs on the GPU. Give it preprocess_logits_for_metrics, to keep only what \
              you need of them, or move them to the host with TrainingArguments(eval_accumulation_steps=1)."
         }
-        _ => "Pass return_predictions=False to trainer.predict, and save batches with a BasePredictionWriter.",
+        _ => {
+            "Pass return_predictions=False to trainer.predict, and save batches with a BasePredictionWriter."
+        }
     }
 }
 

@@ -97,9 +97,7 @@ fn describe(
     let held = format!("{} in {}", group.bytes, words::count(group.blocks.max(1), "tensor"));
     if let Some(cleared_by) = group.cleared_by() {
         let until = match cleared_by {
-            ClearedBy::Epoch if evidence.stage.framework.is_a_plain_loop() => {
-                "in one pass over the loader"
-            }
+            ClearedBy::Epoch if evidence.stage.framework.is_a_plain_loop() => "in one pass over the loader",
             ClearedBy::Epoch => "before the epoch's end clears it",
             ClearedBy::Return => "before the function with the loop returns",
             ClearedBy::End => "and is only released after the last step",

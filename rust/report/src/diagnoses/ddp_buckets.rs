@@ -45,8 +45,12 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         message: fixes::ddp_buckets(buckets(highest), saved, highest.bytes),
         question: ask(evidence, Asks::BucketViews),
         fix: match evidence.stage.framework {
-            Framework::Lightning | Framework::Fabric => "Use strategy=DDPStrategy(gradient_as_bucket_view=True).",
-            Framework::Script | Framework::Transformers => "Pass gradient_as_bucket_view=True to DistributedDataParallel.",
+            Framework::Lightning | Framework::Fabric => {
+                "Use strategy=DDPStrategy(gradient_as_bucket_view=True)."
+            }
+            Framework::Script | Framework::Transformers => {
+                "Pass gradient_as_bucket_view=True to DistributedDataParallel."
+            }
         }
         .to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),

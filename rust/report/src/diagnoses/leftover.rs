@@ -15,10 +15,9 @@ const MIN_BYTES: Bytes = Bytes(8 << 20);
 
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let is_left = |row: &&&HolderRow| {
-        let from_setup = row
-            .site
-            .map(|site| evidence.sites.site(site))
-            .is_none_or(|site| site.phase == Phase::Setup && !site.is_work_of(&[Label::Ddp, Label::Fsdp, Label::Deepspeed]));
+        let from_setup = row.site.map(|site| evidence.sites.site(site)).is_none_or(|site| {
+            site.phase == Phase::Setup && !site.is_work_of(&[Label::Ddp, Label::Fsdp, Label::Deepspeed])
+        });
         let grows = row.site.is_some_and(|site| evidence.growth.iter().any(|group| group.includes(site)));
         from_setup
             && !grows

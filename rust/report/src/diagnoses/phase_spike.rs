@@ -40,14 +40,17 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             let is_a_metric =
                 gathered.and_then(|group| group.holder).is_some_and(|row| row.kind == HolderKind::Metric);
             let root = gathered.and_then(|group| group.holder?.root_kind);
-            if root == Some(RootKind::Predictions) { fixes::for_predictions(evidence).to_owned() } else {
-            fixes::one_of([
-                (!is_a_metric, "reduce each batch as it comes"),
-                (!is_a_metric && on_a_gpu, "gather on the CPU"),
-                (is_a_metric, "give the metric thresholds= if it is a curve such as AUROC"),
-                (is_a_metric && on_a_gpu, "make it with compute_on_cpu=True"),
-                (is_a_metric && !on_a_gpu, "compute it on fewer batches"),
-            ])}
+            if root == Some(RootKind::Predictions) {
+                fixes::for_predictions(evidence).to_owned()
+            } else {
+                fixes::one_of([
+                    (!is_a_metric, "reduce each batch as it comes"),
+                    (!is_a_metric && on_a_gpu, "gather on the CPU"),
+                    (is_a_metric, "give the metric thresholds= if it is a curve such as AUROC"),
+                    (is_a_metric && on_a_gpu, "make it with compute_on_cpu=True"),
+                    (is_a_metric && !on_a_gpu, "compute it on fewer batches"),
+                ])
+            }
         }
         (None, Phase::Validation) if in_a_batch && batch != Some(1) => {
             "Use a smaller validation batch. Training's batch can stay as it is.".to_owned()

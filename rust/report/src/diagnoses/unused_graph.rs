@@ -59,7 +59,9 @@ fn finding(evidence: &DeviceEvidence<'_>, peak: &PeakRow, blocks: &[&BlockGroup]
         more => format!("{line} and {} call", words::count(more, "more line")),
     };
     let fix = match evidence.stage.framework {
-        Framework::Script | Framework::Fabric => "Run it under torch.no_grad(). model.eval() does not turn gradients off.",
+        Framework::Script | Framework::Fabric => {
+            "Run it under torch.no_grad(). model.eval() does not turn gradients off."
+        }
         Framework::Lightning | Framework::Transformers => {
             "The Trainer evaluates with gradients off, so something has turned them on. Keep enable_grad or \
              set_grad_enabled to the code that differentiates."

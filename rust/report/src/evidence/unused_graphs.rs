@@ -14,8 +14,7 @@ pub struct UnusedGraphs(FxHashMap<SiteId, (SiteId, Phase)>);
 impl UnusedGraphs {
     pub fn new(facts: &SegmentFacts) -> Self {
         // A plain loop's evaluation is in `forward` unless it was told apart.
-        let in_any_phase =
-            facts.stage.framework.is_a_plain_loop() && facts.stage.status == Status::Finished;
+        let in_any_phase = facts.stage.framework.is_a_plain_loop() && facts.stage.status == Status::Finished;
         let unused = facts.unused_graphs.iter().filter(|row| !row.used);
         let sites = unused.map(|row| (row.site, (row.call, facts.sites.site(row.site).phase)));
         let evaluates = |phase| matches!(phase, Phase::Validation | Phase::Test | Phase::Predict);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Framework, Bytes, Category, Device, Phase, Source, StageKind, Step};
+use memprof_format::{Bytes, Category, Device, Framework, Phase, Source, StageKind, Step};
 use serde::Serialize;
 
 use super::{BackwardBytes, GpuLedger, LineBytes, Movement, Place, ShownLine, StackLine, Work};

@@ -5,9 +5,9 @@ use memprof_format::tables::{GrowthRow, PeakRow, SegmentRow, SettingsRow, TraceA
 use memprof_format::{Bytes, Category, Device, Framework, Phase, SegmentReader};
 
 use super::code::Code;
-use super::scaling::{Scaling, fix_what_gathers};
+use super::scaling::Scaling;
 use super::step::{Block, Step, StepKind};
-use super::{replay, unfinished};
+use super::{leftovers, replay, unfinished};
 use crate::model::StageReport;
 use crate::read::{SiteIndex, Trace};
 
@@ -143,10 +143,14 @@ impl Job {
         let mut steps: Vec<_> = steps.collect();
         let scaling = Scaling::new(&traces, &steps, &code, &settings);
         let growth = segment.last_of_each(|row: &GrowthRow| (row.device, row.site));
-        let grows = |site| growth.iter().any(|row| row.device == device && row.site == sites.growth_site(site));
+        let grows =
+            |site| growth.iter().any(|row| row.device == device && row.site == sites.growth_site(site));
         for step in &mut steps {
             scaling.classify(step, &traces[step.trace]);
-            fix_what_gathers(step, grows);
+            leftovers::fix_what_gathers(step, grows);
+        }
+        if stage.framework.is_a_plain_loop() {
+            leftovers::follow_their_own_kind(&mut steps, &sites);
         }
         scaling.find_pairs(&mut steps, identity.world_size.into());
         let (autocast, convolves, ties) = (scaling.autocast, scaling.convolves(), ties(&identity.versions));

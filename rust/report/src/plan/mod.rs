@@ -10,6 +10,7 @@ mod changes;
 mod code;
 mod fit;
 mod job;
+mod leftovers;
 mod notes;
 mod pairs;
 mod program;

@@ -43,23 +43,6 @@ pub struct Scaling<'a> {
     renewed: FxHashSet<SiteId>,
 }
 
-/// A tensor that each batch is concatenated to ends up as large as all the data, whatever the batch. It is made at
-/// a site that `grows`, and replaces a smaller one from there.
-pub fn fix_what_gathers(step: &mut Step, grows: impl Fn(SiteId) -> bool) {
-    let lives = step.lives();
-    let with = |wanted: fn(&Life) -> bool| -> Vec<usize> {
-        (0..lives.len()).filter(|at| wanted(&lives[*at]) && grows(step.blocks[*at].site)).collect()
-    };
-    let replaced = with(|life| life.born.is_none() && life.freed.is_some());
-    for new in with(|life| life.born.is_some() && life.freed.is_none()) {
-        let Block { site, bytes, .. } = step.blocks[new];
-        let smaller = replaced.iter().filter(|old| step.blocks[**old].site == site && step.blocks[**old].bytes < bytes);
-        if let Some(&old) = smaller.max_by_key(|old| step.blocks[**old].bytes) {
-            (step.blocks[old].scaling, step.blocks[new].scaling) = (Bytes::ZERO, Bytes::ZERO);
-        }
-    }
-}
-
 impl<'a> Scaling<'a> {
     pub fn new(traces: &'a [Trace], steps: &[Step], code: &'a Code, settings: &'a SettingsRow) -> Self {
         let (mut by_module, mut all) = (FxHashMap::<_, Vec<_>>::default(), Vec::new());

@@ -26,6 +26,8 @@ pub struct Block {
     pub scaling: Bytes,
     /// It has an element for each two samples, so that part is in proportion to the square of the batch.
     pub holds_pairs: bool,
+    /// A loop's variable has it from the other kind of step, training or evaluation, whose batch it follows.
+    pub follows_other_kind: bool,
     /// It is never larger than this, whatever `bytes` says.
     pub ceiling: Option<Bytes>,
     pub stream: u64,
@@ -203,6 +205,7 @@ impl Block {
             bytes,
             scaling,
             holds_pairs: false,
+            follows_other_kind: false,
             ceiling: None,
             stream: 0,
             site,

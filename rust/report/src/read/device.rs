@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow};
-use memprof_format::{Framework, Bytes, Device, Micros, Phase, PhaseTotal, Source, StageKind, Step};
+use memprof_format::{Bytes, Device, Framework, Micros, Phase, PhaseTotal, Source, StageKind, Step};
 
 use super::SiteIndex;
 use super::lines::LineFold;
@@ -195,7 +195,10 @@ impl DeviceFold {
                 phase: at.phase,
                 held,
                 segment: at.segment,
-                framework: stages.iter().find(|each| each.segment == at.segment).map_or(Framework::Lightning, |each| each.framework),
+                framework: stages
+                    .iter()
+                    .find(|each| each.segment == at.segment)
+                    .map_or(Framework::Lightning, |each| each.framework),
                 stage_repeats: stages.iter().filter(|other| other.kind == stage).count() > 1,
             }
         });

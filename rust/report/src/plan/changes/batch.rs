@@ -5,7 +5,7 @@ use memprof_format::Device;
 use super::{Outcome, Price, accumulation, spelling};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
-use crate::plan::step::StepKind;
+use crate::plan::step::{Block, StepKind};
 
 pub fn of_training(job: &Job, variant: &mut Variant, size: i64, all: &[Change]) -> Outcome {
     job.training_step()?;
@@ -37,10 +37,7 @@ pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
     } else {
         ""
     };
-    Ok(Price {
-        estimate,
-        ..Price::new(cost, spelling::batch(job, size, false))
-    })
+    Ok(Price { estimate, ..Price::new(cost, spelling::batch(job, size, false)) })
 }
 
 /// The CPU's convolutions change their algorithm, and so their scratch, with the size of the batch.
@@ -72,6 +69,10 @@ fn resize(
         if block.holds_pairs {
             *block = block.resized(from, to);
         }
+    }
+    let others = variant.steps.iter_mut().filter(|step| step.kind != kind).flat_map(|step| &mut step.blocks);
+    for block in others.filter(|block| block.follows_other_kind) {
+        block.bytes = Block { scaling: block.bytes, ..*block }.resized(from, to).bytes;
     }
     Ok(from)
 }

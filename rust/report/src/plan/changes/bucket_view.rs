@@ -16,7 +16,9 @@ pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
     let buckets: Vec<_> = buckets.copied().collect();
     match job.settings.bucket_view {
         Some(true) => return Err("the gradients are views of the buckets already".to_owned()),
-        None if job.stage.framework != Framework::Script || buckets.is_empty() => return Err("the job does not use DDP".to_owned()),
+        None if job.stage.framework != Framework::Script || buckets.is_empty() => {
+            return Err("the job does not use DDP".to_owned());
+        }
         _ if accumulation(job, all) > 1 => return Err(UNSYNCED.to_owned()),
         _ => {}
     }

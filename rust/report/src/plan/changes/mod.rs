@@ -68,7 +68,11 @@ pub fn apply(job: &Job, changes: &[Change]) -> Result<(Variant, Price), RefusedC
 /// `group` has the changes of one kind, and `all` those that are made together.
 fn apply_one(job: &Job, variant: &mut Variant, group: &[Change], all: &[Change]) -> Outcome {
     match &group[0] {
-        Change::Precision(_) | Change::Optimizer(_) | Change::ZeroGradFirst | Change::BucketView | Change::Accumulate(_)
+        Change::Precision(_)
+        | Change::Optimizer(_)
+        | Change::ZeroGradFirst
+        | Change::BucketView
+        | Change::Accumulate(_)
             if job.sites.has_work_of(Label::Deepspeed) =>
         {
             Err("DeepSpeed manages the gradients and the optimizer's step, which is not modelled".to_owned())

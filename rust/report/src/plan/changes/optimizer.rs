@@ -29,10 +29,8 @@ pub fn apply(job: &Job, variant: &mut Variant, kernel: OptimizerKernel, all: &[C
         }
         edits.apply(step);
     }
-    let mut calls: Vec<_> = optimizers
-        .iter()
-        .map(|optimizer| spelling::optimizer(job, &optimizer.name, argument))
-        .collect();
+    let mut calls: Vec<_> =
+        optimizers.iter().map(|optimizer| spelling::optimizer(job, &optimizer.name, argument)).collect();
     calls.dedup();
     Ok(Price::new(
         if kernel == OptimizerKernel::Single { "a slower optimizer step" } else { "" },

@@ -6,8 +6,12 @@ use crate::plan::job::Job;
 
 pub fn batch(job: &Job, size: i64, trains: bool) -> String {
     match (job.stage.framework, trains) {
-        (Framework::Transformers, true) => format!("TrainingArguments(..., per_device_train_batch_size={size})"),
-        (Framework::Transformers, false) => format!("TrainingArguments(..., per_device_eval_batch_size={size})"),
+        (Framework::Transformers, true) => {
+            format!("TrainingArguments(..., per_device_train_batch_size={size})")
+        }
+        (Framework::Transformers, false) => {
+            format!("TrainingArguments(..., per_device_eval_batch_size={size})")
+        }
         (_, true) => format!("# For training\nDataLoader(..., batch_size={size})"),
         (_, false) => format!("# For evaluation\nDataLoader(..., batch_size={size})"),
     }
@@ -16,7 +20,9 @@ pub fn batch(job: &Job, size: i64, trains: bool) -> String {
 pub fn accumulation(job: &Job, batches: i64) -> String {
     let backward = match job.stage.framework {
         Framework::Lightning => return format!("Trainer(..., accumulate_grad_batches={batches})"),
-        Framework::Transformers => return format!("TrainingArguments(..., gradient_accumulation_steps={batches})"),
+        Framework::Transformers => {
+            return format!("TrainingArguments(..., gradient_accumulation_steps={batches})");
+        }
         Framework::Fabric => format!("fabric.backward(loss / {batches})"),
         Framework::Script => format!("(loss / {batches}).backward()"),
     };
