@@ -43,7 +43,7 @@ def summary(run_folder: str, rank: int, segment: int, detailed: bool) -> tuple[s
 def alarm(run_folder: str, rank: int, segment: int) -> str | None:
     """A warning, if what the segment has written so far shows a leak that will exhaust memory."""
 
-def newest_objects(classes: tuple[type, ...], generation: int, most: int) -> tuple[list[Any], list[Any]]: ...
+def newest_objects(classes: tuple[type, ...], generation: int, most: int) -> list[list[Any]]: ...
 def unreachable_objects(generations: Sequence[int], most: int) -> list[Any]:
     """The garbage among the newest objects of each generation. Nothing is released."""
 

@@ -1,4 +1,4 @@
-"""Where DeepSpeed keeps the model's state. Its partitions belong to no module, and to no optimizer of torch's."""
+"""Where DeepSpeed keeps the model's state. Its partitions belong to no module."""
 
 from __future__ import annotations
 

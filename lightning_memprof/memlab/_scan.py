@@ -39,7 +39,11 @@ def attribute(tensor: torch.Tensor, name: str) -> Any:
 
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     """Asking any other tensor for its gradient gives a warning."""
-    keeps_one = attribute(tensor, "is_leaf") or attribute(tensor, "retains_grad")
+    try:
+        keeps_one = attribute(tensor, "is_leaf") or attribute(tensor, "retains_grad")
+    except RuntimeError:
+        # A view whose base was changed in place, as FSDP leaves them, cannot say.
+        return None
     found: torch.Tensor | None = attribute(tensor, "grad") if keeps_one else None
     return found
 

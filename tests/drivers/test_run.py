@@ -79,7 +79,12 @@ def test_the_post_mortem_follows_the_traceback(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("how", "stages"), [("ddp", ["script", "fit", "script"]), ("plain", ["script"]), ("ddp_spawn", ["fit"])]
+    ("how", "stages"),
+    [
+        ("ddp", ["script", "fit", "script"]),
+        ("plain", ["script"]),
+        pytest.param("ddp_spawn", ["fit"], marks=pytest.mark.thorough),
+    ],
 )
 def test_every_rank_is_in_one_run_from_its_first_allocation(tmp_path, how, stages):
     launcher = [*TORCHRUN, "--master-port", free_port()] if how == "plain" else []

@@ -121,7 +121,8 @@ def test_lightnings_move_off_the_gpu_is_no_peak_on_the_cpu(tmp_path):
 
     model = Heavy()
     planted.trainer(tmp_path, accelerator="cuda").fit(model, planted.loader())
-    gpu, cpu = merge(tmp_path)["ranks"][0]["devices"]
+    devices = {each["device"]: each for each in merge(tmp_path)["ranks"][0]["devices"]}
+    gpu, cpu = devices["cuda:0"], devices["cpu"]
     assert model.weight.is_cpu
     assert (cpu["peak"]["bytes"] // MIB, cpu["peak"]["step"]) == (8, 2)
     moved = [row for row in gpu["transfers"] if row["label"] == "model_to_device" and row["phase"] != "setup"]

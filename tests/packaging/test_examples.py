@@ -44,6 +44,7 @@ def test_plan(tmp_path):
     assert json.loads(planned.stdout)["options"][0]["peak_bytes"] == pytest.approx(peak, rel=0.05)
 
 
+@pytest.mark.thorough
 def test_a_port_to_lightning_costs_ddps_buckets(tmp_path):
     for name in ("plain", "ported"):
         python("-m", "lightning_memprof", "run", "--dir", tmp_path / name, EXAMPLES / "port" / f"{name}.py")
@@ -54,12 +55,14 @@ def test_a_port_to_lightning_costs_ddps_buckets(tmp_path):
     assert all(any(word in row for row in large) for word in ("communication", "[ddp]")), rows
 
 
+@pytest.mark.thorough
 def test_nvidia_smi(tmp_path):
     run(EXAMPLES / "nvidia_smi.py", tmp_path)
     assert device(merge(tmp_path))["peak"]["by_category"]["activations"] > 0
     assert "The peak by category" in cli("merge", tmp_path, "--rank", 0).stdout
 
 
+@pytest.mark.thorough
 def test_traffic(tmp_path):
     run(EXAMPLES / "traffic.py", tmp_path)
     assert "torch.tanh" in source(device(merge(tmp_path))["traffic"][0], "traffic.py")

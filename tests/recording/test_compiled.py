@@ -70,6 +70,7 @@ planted.trainer(sys.argv[1]).fit(Model(), planted.loader())
 """
 
 
+@pytest.mark.thorough
 def test_the_lines_in_inductors_cache_are_only_used_while_they_are_true(tmp_path):
     def compiled_at(name, text):
         (script := tmp_path / name).write_text(text)

@@ -65,6 +65,7 @@ def test_a_model_that_changes_in_each_step_is_not_walked_in_each_step(tmp_path, 
         assert held["buffers"] == 8 * 4
 
 
+@pytest.mark.thorough
 def test_past_the_limit_on_stacks_there_is_a_note_and_a_new_leak_has_its_line(tmp_path):
     measure("RecursionThenLeak", tmp_path, 0.25)
     report = merge(tmp_path)

@@ -1,4 +1,4 @@
-"""Works out a plain loop's batch size and accumulation, from its fetches between two steps of its optimizer."""
+"""Works out a plain loop's batch size and accumulation, from its fetches between its optimizer's steps."""
 
 from __future__ import annotations
 

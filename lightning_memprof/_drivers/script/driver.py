@@ -33,7 +33,7 @@ _MAX_EARLY_SEARCHES = 4
 _LEARNED = ("batch_size", "eval_batch_size", "accumulation", "bucket_view")
 _NO_STEPS = (
     "The script made no step, so growth was not followed. In a loop with no backward, call step() on what "
-    "record() gives. If it trains in spawned workers, call record() inside them"
+    "record() gives. If it trains in other processes, their ranks have the steps"
 )
 _LARGE_HEAP = (
     "The process has too many Python objects to search them all, so a model is only known if it was new or "
@@ -222,7 +222,7 @@ class ScriptDriver:
             self._steps.await_forward()
 
     def _describe(self, optimizers: Sequence[Any] | None) -> None:
-        """Without `optimizers`, those that were last given still hold, and nothing is written unless it is new."""
+        """Without `optimizers`, the last ones still hold, and only news is written."""
         batches = self._batches
         known: tuple[Any, ...] = (
             batches.size,

@@ -95,7 +95,7 @@ def _begin(fabric: Any) -> session.Session | None:
 
 
 def _log_folder(fabric: Any) -> str:
-    """Not a logger's folder for this version: CSVLogger warns if that has anything in it before the first log."""
+    """Not the version's folder: CSVLogger warns if that has anything in it before the first log."""
     usable = (each for each in fabric.loggers if not loggers.owns_its_folder(each))
     return str(getattr(next(usable, None), "root_dir", None) or ".")
 

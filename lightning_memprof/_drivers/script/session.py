@@ -1,4 +1,4 @@
-"""A script's recording from its start to its end: one segment before each Trainer's stage, and one after."""
+"""A script's recording from its start to its end: a segment before each Trainer's stage, and one after."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from lightning_memprof._core import script_run
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment
 from lightning_memprof._drivers.script import exits, ranks
-from lightning_memprof._drivers.script.fabric_job import FabricJob
-from lightning_memprof._internals.imports import after_import
-from lightning_memprof._storage.upload import Spool
 from lightning_memprof._drivers.script.driver import ScriptDriver
+from lightning_memprof._drivers.script.fabric_job import FabricJob
 from lightning_memprof._drivers.script.hooks import GlobalHooks
 from lightning_memprof._drivers.script.models import Models
+from lightning_memprof._internals.imports import after_import
 from lightning_memprof._options import CODE_VARIABLE, CodeOverrides
 from lightning_memprof._storage import runs, urls
+from lightning_memprof._storage.upload import Spool
 
 
 class Session:

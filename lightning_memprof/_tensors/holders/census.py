@@ -183,8 +183,8 @@ def _modules() -> dict[str, dict[str, Any]]:
 
 
 def _module_roots(modules: dict[str, dict[str, Any]]) -> list[Root]:
-    """The public ones come first, since the first way to an object names it. The frameworks come after the other
-    libraries, since they are large and a census may run out of time."""
+    """The public ones come first, since the first way to an object names it. The frameworks come after
+    the other libraries, since they are large and a census may run out of time."""
     searched = (name for name in modules if not name.startswith(_NOT_SEARCHED))
     names = sorted(searched, key=lambda name: (name.partition(".")[0] in _FRAMEWORKS, _is_private(name)))
     return [Root(name, modules[name], "variable") for name in names]

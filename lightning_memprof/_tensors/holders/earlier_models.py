@@ -154,7 +154,10 @@ def _state(model: _Model) -> Iterator[torch.Tensor]:
         for table in (torch_internals.own_parameters(module), torch_internals.own_buffers(module)):
             for tensor in (each for _, each in containers.items(table) if each is not None):
                 yield tensor
-                if tensor.is_leaf and (gradient := torch_internals.gradient_of(tensor)) is not None:
+                # FSDP leaves plain views in that table, which raise when they are asked whether they are
+                # leaves.
+                has_one = isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf
+                if has_one and (gradient := torch_internals.gradient_of(tensor)) is not None:
                     yield gradient
     for optimizer in model.optimizers:
         for _, state in containers.items(storages.attributes(optimizer()).get("state", {})):

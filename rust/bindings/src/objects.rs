@@ -50,13 +50,13 @@ pub fn newest_objects<'py>(
     classes: &Bound<'py, PyTuple>,
     generation: usize,
     most: usize,
-) -> PyResult<(Vec<Bound<'py, PyAny>>, Vec<Bound<'py, PyAny>>)> {
+) -> PyResult<[Vec<Bound<'py, PyAny>>; 2]> {
     let (all, kinds) = (objects(classes.py(), Some(generation))?, classes.iter().collect::<Vec<_>>());
     let newest = all.iter().rev().filter(|object| !object.is_exact_instance_of::<PyTuple>()).take(most);
     let searched = if kinds.is_empty() { 0 } else { all.len() };
     let is_wanted =
         |object: &Bound<'py, PyAny>| kinds.iter().any(|kind| kind.as_ptr() == object.get_type_ptr().cast());
-    Ok((newest.collect(), all.iter().take(searched).filter(is_wanted).collect()))
+    Ok([newest.collect(), all.iter().take(searched).filter(is_wanted).collect()])
 }
 
 /// Those of the `most` newest objects of each generation that nothing outside them leads to. It is the

@@ -1,4 +1,4 @@
-"""Two CPU ranks under Fabric, of which rank 1 keeps 48 MiB: `STRATEGY [FOLDER]`. A folder adds the callback."""
+"""Two CPU ranks under Fabric, of which rank 1 keeps 48 MiB: `STRATEGY [FOLDER]`. A folder adds a callback."""
 
 import sys
 

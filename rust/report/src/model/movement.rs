@@ -85,7 +85,7 @@ pub enum Doer {
     Line,
     /// The line calls a `synchronize`.
     Synchronize,
-    /// What runs the training and needs it by design: FSDP, DDP, DeepSpeed, autograd, an optimizer, a gradient scaler.
+    /// What runs the training and needs it by design: FSDP, DDP, `DeepSpeed`, autograd, an optimizer, a gradient scaler.
     Machinery,
     /// `torch.distributions` checks its arguments.
     DistributionCheck,
