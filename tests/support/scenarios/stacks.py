@@ -33,11 +33,13 @@ def strategy():
         }
         return strategies.DeepSpeedStrategy(config=config, process_group_backend=BACKEND)
     if STACK == "fsdp":
-        return strategies.FSDPStrategy(auto_wrap_policy={nn.Linear})
+        return strategies.FSDPStrategy(auto_wrap_policy={nn.Linear}, process_group_backend=BACKEND)
     if STACK == "ddp":
-        return strategies.DDPStrategy()
+        return strategies.DDPStrategy(process_group_backend=BACKEND)
     data, tensor = (1, RANKS) if STACK == "tensor" else (RANKS, 1)
-    return strategies.ModelParallelStrategy(data_parallel_size=data, tensor_parallel_size=tensor)
+    return strategies.ModelParallelStrategy(
+        data_parallel_size=data, tensor_parallel_size=tensor, process_group_backend=BACKEND
+    )
 
 
 class Model(L.LightningModule):
