@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 JOB = SCENARIOS / "stacks.py"
 RANKS = 1 if "SIMULATED_GPU_STATE" in os.environ else 2
 WHOLE, PART = 16, 16 // RANKS
-# The MiB of parameters, gradients and Adam's state on a rank. ZeRO steps a copy of its part of the weights.
+# The MiB of parameters, gradients and Adam's state on a rank. ZeRO 1 and 2 step a copy of their weights.
 HELD = {
     "ddp": (WHOLE, WHOLE, 2 * WHOLE),
     "fsdp": (PART, PART, 2 * PART),
@@ -23,7 +23,7 @@ HELD = {
     "tensor": (PART, PART, 2 * PART),
     "zero1": (WHOLE + PART, PART, 2 * PART),
     "zero2": (WHOLE + PART, PART, 2 * PART),
-    "zero3": (2 * PART, PART, 2 * PART),
+    "zero3": (PART, PART, 2 * PART),
     "zero2-offload": (WHOLE, 0, 0),
 }
 ON_ANY_GPU = {"zero2": (), "zero3": (), "zero1": pytest.mark.thorough}

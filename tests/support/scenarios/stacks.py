@@ -20,6 +20,10 @@ RANK, RANKS = int(os.environ["NODE_RANK"]), int(os.environ["WORLD_SIZE"])
 BACKEND = "gloo" if "SIMULATED_GPU_STATE" in os.environ else "nccl"
 STEPS, BUCKET = 12, 1 << 20
 
+if BACKEND == "gloo":
+    # ZeRO-3 prints the weights, and to format them takes kernels that compute.
+    nn.Parameter.__repr__ = lambda _: "Parameter"
+
 
 def strategy():
     if STACK.startswith("zero"):

@@ -105,6 +105,7 @@ fn resized(mut model: Step, failed: &Step) -> Option<Step> {
     }
     let (mut paired, mut by_size) = (FxHashMap::default(), FxHashMap::default());
     let (mut all, mut before, mut after) = (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO);
+    let (lives, mut extra) = (failed.lives(), Vec::new());
     for event in failed.events.iter().filter(|event| !event.frees) {
         let bytes = failed.blocks[event.block].bytes;
         let Some(partner) = unpaired.get_mut(&event.site).and_then(Vec::pop) else {
@@ -113,6 +114,7 @@ fn resized(mut model: Step, failed: &Step) -> Option<Step> {
                 return None;
             }
             all += bytes;
+            extra.extend(lives[event.block].freed.is_none().then_some(failed.blocks[event.block]));
             continue;
         };
         paired.insert(partner, bytes);
@@ -136,6 +138,7 @@ fn resized(mut model: Step, failed: &Step) -> Option<Step> {
             None => block.resized(before.0.max(1), after.0.max(1)),
         };
     }
+    keep_through_backward(&mut model, extra);
     let at_start =
         |step: &Step| step.blocks.iter().filter(|block| block.old).map(|block| block.bytes).sum::<Bytes>();
     let is_gradient = |step: &Step| {
@@ -150,6 +153,22 @@ fn resized(mut model: Step, failed: &Step) -> Option<Step> {
         model.add(Block { old: true, ..Block::new(SiteId(1), Category::Retained, gained) });
     }
     Some(model)
+}
+
+/// Adds what only the failed step made, and still held. When it would have been released is not known.
+fn keep_through_backward(step: &mut Step, blocks: Vec<Block>) {
+    let works = |event: &Event| matches!(event.phase, Phase::Forward | Phase::Backward | Phase::Validation);
+    let Some((first, last)) = step.events.iter().position(works).zip(step.events.iter().rposition(works))
+    else {
+        return;
+    };
+    let mut edits = Edits::default();
+    for block in blocks {
+        let block = step.add(Block { recorded: usize::MAX, ..block });
+        edits.insert(first, Event { block, frees: false, ..step.events[first] });
+        edits.free(step, block, last + 1);
+    }
+    edits.apply(step);
 }
 
 /// A first step that failed in Adam's step has shown its forward and its backward, and the rest is known: the
