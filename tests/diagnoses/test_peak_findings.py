@@ -152,6 +152,16 @@ def test_a_smaller_batch_is_not_advised_for_an_optimizers_peak(fit):
     assert "batch" not in peak["fix"]
 
 
+def test_a_hooks_scratch_is_not_the_optimizers(fit):
+    class Hooked(planted.Tiny):
+        def on_before_optimizer_step(self, optimizer):
+            planted.spike(128, self.device)
+
+    peak = found(fit(Hooked()), "dominant-peak")
+    assert_at(peak, planted.__file__, "spike")
+    assert "optimizer" not in peak["fix"]
+
+
 class Widening(planted.Tiny):
     """Each sample takes 4 MiB in forward."""
 

@@ -63,7 +63,8 @@ def test_a_strategy(tmp_path, stack):
         assert truth["same_weights"] or RANKS == 1
         if stack.endswith("offload"):
             (host,) = [each for each in healthy["ranks"][rank]["devices"] if each["device"] == "cpu"]
-            assert mebibytes(host["peak"])[::2] == (PART, 2 * PART)
+            # The weights' copy is pinned.
+            assert (host["peak"]["untracked_bytes"] // MIB, mebibytes(host["peak"])[2]) == (PART, 2 * PART)
     # Whatever else runs on the card is no fault of the job's.
     healthy["findings"] = [each for each in healthy["findings"] if each["kind"] != "other_processes"]
     assert_healthy(healthy, "hidden-transfer", "leftover")

@@ -75,7 +75,7 @@ def fit(folder, code="", batch_size=8, manual=False, **trainer):
 
 
 JOBS = {
-    "clipping": {"gradient_clip_val": 1.0, "batch_size": 2},
+    "clipping": {"gradient_clip_val": 1.0, "batch_size": 1},
     "mixed and clipping": {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "batch_size": 8},
     "manual": {"manual": True},
     "true half": {"precision": "bf16-true"},

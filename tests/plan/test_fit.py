@@ -62,16 +62,18 @@ def test_the_largest_batch_fits_and_a_little_more_does_not(tmp_path, train):
 
 def test_a_step_that_ran_out_is_completed_from_a_shorter_one(tmp_path, train, capsys):
     job = JOB._replace(varying=True)
-    whole = train("roomy", job)["allocated"]
+    # Fragmentation could otherwise stop the job before its longest batch.
+    unfragmented = ["allocator=expandable_segments:True"]
+    whole = train("roomy", job, unfragmented)["allocated"]
     capsys.readouterr()
     cap = int(whole * 0.95)
-    assert not train("failed", job, cap=cap)
+    assert not train("failed", job, unfragmented, cap)
     oom, printed = oom_of(tmp_path / "failed"), " ".join(capsys.readouterr().err.split())
     plan = lightning_memprof.load(tmp_path / "failed").plan()
     assert plan.recorded.peak_bytes == pytest.approx(whole, rel=0.03)
     assert oom.changes
     assert f"Fix: {oom.fix}" in printed
-    truth = train("mended", job, oom.changes, cap)
+    truth = train("mended", job, [*unfragmented, *oom.changes], cap)
     assert plan.recorded.peak_bytes - oom.saves_bytes == pytest.approx(truth["allocated"], rel=0.05)
 
 

@@ -169,3 +169,25 @@ def test_the_reserve_under_another_setting(tmp_path, setting):
         planted.empty_gpu()
         torch.cuda.memory._set_allocator_settings("expandable_segments:False")
     assert option.reserved_bytes == pytest.approx(truth["reserved"], rel=0.02)
+
+
+def test_what_a_layer_makes_only_once_is_not_recomputed(tmp_path):
+    class Layer(torch.nn.Linear):
+        table = None
+
+        def forward(self, samples):
+            if self.table is None:
+                self.table = torch.empty(4 << 20)
+            return super().forward(samples).tanh().sin().cos()
+
+    def fit(folder, code=""):
+        model = planted.Tiny()
+        model.layer = torch.nn.Sequential(*(Layer(8, 8) for _ in range(3)))
+        exec(code, {"self": model})
+        planted.trainer(folder).fit(model, torch.utils.data.DataLoader(torch.ones(64, 2048, 8), 16))
+        return lightning_memprof.load(folder)
+
+    (option,) = fit(tmp_path / "before").plan("checkpoint=layer.*").options
+    assert option.peak_bytes == pytest.approx(
+        fit(tmp_path / "after", option.code).plan().recorded.peak_bytes, rel=RECOMPUTED
+    )

@@ -13,6 +13,8 @@ use crate::evidence::{DeviceEvidence, MODEL_STATE, OF_THE_STEP, bytes_in, is_the
 use crate::model::{Asks, Finding, FindingCode, FindingKind, Ratio};
 use crate::words;
 
+/// Lightning calls these from inside the optimizer's closure.
+const BEFORE_THE_STEP: [&str; 2] = ["on_before_optimizer_step", "configure_gradient_clipping"];
 /// A smaller peak is not worth explaining.
 const MIN_PEAK: Bytes = Bytes(1 << 20);
 
@@ -163,14 +165,24 @@ fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
 
 fn optimizer(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
     let (site, bytes) = evidence.largest_line(evidence.transient(peak, &[Category::Temporaries]))?;
-    (peak.phase == Phase::Optimizer && bytes >= OPTIMIZER_SHARE.of(peak.bytes)).then(|| Dominant {
-        kind: FindingKind::Optimizer,
-        bytes,
-        site: Some(site),
-        holder: None,
-        what: "scratch of the optimizer's step".to_owned(),
-        fix: fixes::for_the_optimizer(evidence),
-    })
+    // A hook's work, such as logging the gradients' norm, is in that phase too.
+    let made = evidence.sites.site(site);
+    let is_the_optimizers = made.place.file.is_none()
+        || evidence
+            .sites
+            .frames(made)
+            .any(|frame| frame.place.file.as_ref().is_some_and(|file| file.contains("torch/optim/")))
+            && !evidence.sites.frames(made).any(|frame| BEFORE_THE_STEP.contains(&&*frame.function));
+    (peak.phase == Phase::Optimizer && is_the_optimizers && bytes >= OPTIMIZER_SHARE.of(peak.bytes)).then(
+        || Dominant {
+            kind: FindingKind::Optimizer,
+            bytes,
+            site: Some(site),
+            holder: None,
+            what: "scratch of the optimizer's step".to_owned(),
+            fix: fixes::for_the_optimizer(evidence),
+        },
+    )
 }
 
 /// Logits, say, with their softmax, their casts and their gradients.

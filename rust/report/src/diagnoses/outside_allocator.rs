@@ -50,11 +50,18 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         (None, None) => return Vec::new(),
     };
     let to = sampled.map(|rise| format!(", to {}", Bytes(rise.last))).unwrap_or_default();
-    let mut message = format!(
-        "Outside torch's allocator, this process grew by {bytes} on {} from step {} to step {}{to}.",
-        evidence.device, steps.0, steps.1,
-    );
     let holder = searched.map(|(holder, _)| holder).filter(|holder| !holder.row.path.is_empty());
+    let (device, (first, last)) = (evidence.device, steps);
+    let mut message = if sampled.is_some() || holder.is_some() {
+        format!(
+            "Outside torch's allocator, this process grew by {bytes} on {device} from step {first} to step {last}{to}."
+        )
+    } else {
+        format!(
+            "Outside torch's allocator, what is in use on {device} grew by {bytes} from step {first} to step {last}. \
+             NVML does not say whose that is, so on a shared card it may be another process's."
+        )
+    };
     let (taking, keeping) = (evidence.outside.taking_line, holder.and_then(|holder| holder.line));
     let [taken, kept] = [taking, keeping].map(|line| line.map(|line| traced_line(evidence, line)));
     if let Some(taken) = &taken {

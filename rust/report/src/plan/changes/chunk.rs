@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use memprof_format::{Bytes, Phase};
+use memprof_format::{Bytes, Category, Phase};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::checkpoint::made_in_forward;
@@ -120,8 +120,10 @@ fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
     }
     // Every piece makes a whole gradient for the head's weight, which is then added to the first one's.
     let is_gradient = |at: &usize| {
-        let event = step.events[*at];
-        !event.frees && !ends_inside(event.block) && step.blocks[event.block].scaling == Bytes::ZERO
+        let (event, block) = (step.events[*at], step.blocks[step.events[*at].block]);
+        // Anything else that is never released, such as cuBLAS's workspace, is made only once.
+        let comes_again = lives[event.block].freed.is_some() || block.category == Category::Gradients;
+        !event.frees && !ends_inside(event.block) && block.scaling == Bytes::ZERO && comes_again
     };
     let mut later_piece: Vec<_> =
         split.iter().copied().chain(region.backward.clone().filter(is_gradient)).collect();

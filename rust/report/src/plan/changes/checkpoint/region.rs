@@ -131,7 +131,13 @@ impl Rewrite {
     /// Regions must be given in the order of forward.
     pub fn checkpoint(&mut self, job: &Job, step: &mut Step, region: &Region) {
         self.keep_inputs(step, region);
-        let made: Vec<_> = region.forward.clone().filter(|at| !step.events[*at].frees).collect();
+        // A library's workspace, or a table that is cached, is only made by the first call.
+        let is_made_again = |at: &usize| {
+            let event = step.events[*at];
+            !event.frees
+                && (self.lives[event.block].freed.is_some() || step.blocks[event.block].scaling > Bytes::ZERO)
+        };
+        let made: Vec<_> = region.forward.clone().filter(is_made_again).collect();
         let saved_until =
             |block: usize| self.lives[block].freed.filter(|freed| region.backward.contains(freed));
         let Some(last_saved) = made.iter().copied().rfind(|at| saved_until(step.events[*at].block).is_some())
@@ -145,7 +151,7 @@ impl Rewrite {
         // Recomputation stops at the last tensor that backward needs.
         for at in region.forward.start..=last_saved {
             let event = step.events[at];
-            if !event.frees {
+            if made.binary_search(&at).is_ok() {
                 copies.insert(event.block, step.add(step.blocks[event.block]));
             }
             if let Some(&block) = copies.get(&event.block) {
