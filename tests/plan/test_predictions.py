@@ -191,3 +191,19 @@ def test_what_a_layer_makes_only_once_is_not_recomputed(tmp_path):
     assert option.peak_bytes == pytest.approx(
         fit(tmp_path / "after", option.code).plan().recorded.peak_bytes, rel=RECOMPUTED
     )
+
+
+def test_samples_that_are_packed_along_one_side_follow_the_batch(tmp_path):
+    def fit(size):
+        model = planted.Tiny()
+        model.layer = torch.nn.Sequential(
+            torch.nn.Linear(9, 301), torch.nn.Tanh(), torch.nn.Linear(301, 301), torch.nn.Tanh()
+        )
+        graphs = [torch.ones(200 + (index % 8 == 0), 9) for index in range(4 * size)]
+        planted.trainer(tmp_path / str(size)).fit(
+            model, torch.utils.data.DataLoader(graphs, size, collate_fn=torch.cat)
+        )
+        return lightning_memprof.load(tmp_path / str(size))
+
+    (option,) = fit(8).plan("batch=24").options
+    assert option.peak_bytes == pytest.approx(fit(24).plan().recorded.peak_bytes, rel=SCALED)

@@ -45,7 +45,7 @@ impl Authorship {
                 fits.then(|| (folder.as_os_str().len(), *own))
             }
         });
-        let own = fitting.max().map_or(root.is_none(), |(_, own)| own);
+        let own = fitting.max().map_or(root.is_none() && !is_generated(path), |(_, own)| own);
         FileRow { file: file.to_owned(), own, name: name.map(str::to_owned) }
     }
 
@@ -66,6 +66,12 @@ impl Authorship {
             })
         })
     }
+}
+
+/// A library that writes a module at run time, as torch-geometric does, names the temporary file after a dotted module.
+fn is_generated(file: &Path) -> bool {
+    let dots = file.file_stem().and_then(|stem| stem.to_str()).map_or(0, |stem| stem.matches('.').count());
+    dots > 1 && file.parent() == Some(&std::env::temp_dir())
 }
 
 /// The lines for Python files of every `RECORD` in the folder, each after a newline.
@@ -125,6 +131,15 @@ mod tests {
         assert!(is_own(INSTALLED, &[("accelerate/utils/operations", true)]));
         assert!(!is_own("/home/lab/vendor/net.py", &[("vendor", false), ("/home/lab", true)]));
         assert!(is_own("/home/lab/vendored.py", &[("vendor", false), ("/home/lab/vendor", false)]));
+    }
+
+    #[test]
+    fn a_module_that_a_library_wrote_is_not_the_users() {
+        let names = ["kit.nn.conv_Conv_propagate_7zln.py", "train.v2.py"];
+        assert_eq!(
+            names.map(|name| is_own(std::env::temp_dir().join(name).to_str().unwrap(), &[])),
+            [false, true]
+        );
     }
 
     #[test]

@@ -41,6 +41,14 @@ pub struct Scaling<'a> {
     pub autocast: bool,
     /// The sites whose blocks outlive a steady step, as a loop's variables do, and are replaced in the next.
     renewed: FxHashSet<SiteId>,
+    /// Samples of unequal size are packed along one side, as graphs are. So no side shows the batch's size.
+    is_ragged: bool,
+}
+
+/// Whether some side of the block's tensor is a multiple of the batch. `None` if its shape is unknown.
+fn has_a_side_for(batch: i64, trace: &Trace, block: &Block) -> Option<bool> {
+    let shape = trace.owner(trace.row.blocks.get(block.recorded)?)?.shape.as_ref()?;
+    Some(shape.iter().any(|side| side % batch == 0))
 }
 
 impl<'a> Scaling<'a> {
@@ -81,7 +89,19 @@ impl<'a> Scaling<'a> {
             );
         }
         let autocast = settings.mixed_precision || steps.iter().any(casts_gradients);
-        Self { code, settings, by_module, all, autocast, renewed }
+        let lacks_the_batch = |step: &Step| {
+            let (trace, batch) = (&traces[step.trace], settings.batch_size.unwrap_or(1).max(1));
+            let saved = || step.made(Category::Activations).map(|(block, _)| &step.blocks[block]);
+            let with = |side| {
+                saved()
+                    .filter(|block| has_a_side_for(batch, trace, block) == Some(side))
+                    .map(|block| block.bytes)
+                    .sum::<Bytes>()
+            };
+            with(false) > with(true)
+        };
+        let is_ragged = steps.iter().any(lacks_the_batch);
+        Self { code, settings, by_module, all, autocast, renewed, is_ragged }
     }
 
     pub fn classify(&self, step: &mut Step, trace: &Trace) {
@@ -113,12 +133,7 @@ impl<'a> Scaling<'a> {
                 }
                 _ => false,
             };
-            let shape = trace
-                .row
-                .blocks
-                .get(block.recorded)
-                .and_then(|recorded| trace.owner(recorded)?.shape.as_ref());
-            let is_broadcast = shape.is_some_and(|shape| shape.iter().all(|side| side % batch != 0));
+            let is_broadcast = !self.is_ragged && has_a_side_for(batch, trace, block) == Some(false);
             let is_workspace = lasts_one_call(*life)
                 && self.settings.workspace_bytes.iter().flatten().any(|size| *size == block.bytes);
             block.scaling = block.bytes * i64::from(scales && !is_broadcast && !is_workspace);
