@@ -13,14 +13,18 @@ if TYPE_CHECKING:
     from lightning_memprof._drivers.script.record import Recording, record
     from lightning_memprof._reports.load import Finding, Report, StackLine, Table, load
     from lightning_memprof._reports.plan import Plan
+    from lightning_memprof._reports.results import Check, Diff, Peak
 
 # Pickles from the first release name modules that have moved since. That folder stands in for them.
 __path__.append(str(Path(__file__).with_name("_old_pickles")))
 
 __all__ = [
+    "Check",
+    "Diff",
     "Finding",
     "MemLabProfiler",
     "MemProfCallback",
+    "Peak",
     "Plan",
     "Recording",
     "Report",
@@ -35,6 +39,7 @@ _HOMES = {
     "MemProfCallback": "_drivers.lightning.callback",
     "Plan": "_reports.plan",
     **dict.fromkeys(["Finding", "Report", "StackLine", "Table", "load"], "_reports.load"),
+    **dict.fromkeys(["Check", "Diff", "Peak"], "_reports.results"),
     **dict.fromkeys(["Recording", "record"], "_drivers.script.record"),
 }
 

@@ -1,11 +1,16 @@
 """The `lightning-memprof` command."""
 
+import itertools
+import os
 import signal
 import sys
 
 from lightning_memprof import _native
 
 _NOTHING_READABLE = 2
+_OUTPUT = ("--output", "-o")
+_NO_PATH = ("--run", "--run-a", "--run-b", "--with")
+_MAY_NEED_A_COPY = (".zip", ".tar", "gz")
 
 
 def main() -> int:
@@ -26,15 +31,19 @@ def main() -> int:
 
 
 def _with_local_folders(arguments: list[str]) -> list[str]:
-    """Puts a local copy in the place of each URL."""
-    if not any("://" in argument for argument in arguments):
-        return arguments
-    from lightning_memprof._storage.download import local_folder
+    """Expands a `~` that the shell has left, and puts a local copy in the place of each URL or archive."""
+    local = arguments[:1]
+    for before, argument in itertools.pairwise(arguments):
+        option, equals, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
+        if option in _NO_PATH or not value or value.startswith("-"):
+            local.append(argument)
+            continue
+        value = os.path.expanduser(value)  # noqa: PTH111
+        if option not in _OUTPUT and ("://" in value or value.lower().endswith(_MAY_NEED_A_COPY)):
+            from lightning_memprof._storage.download import local_folder
 
-    local = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        is_folder = before not in ("", "--output", "-o") and not argument.startswith("-")
-        local.append(local_folder(argument) if is_folder else argument)
+            value = local_folder(value)
+        local.append(f"{option}={value}" if equals else value)
     return local
 
 

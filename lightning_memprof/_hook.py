@@ -63,6 +63,7 @@ def _join(trainer: Any, profiler: Any, *, by_name: bool) -> Any:
     if not (by_name or in_a_recording or callback_is_loaded):
         return profiler
     from lightning_memprof._drivers.lightning import run
+    from lightning_memprof._drivers.lightning.callback import MemProfCallback
     from lightning_memprof._drivers.lightning.profiler import MemLabProfiler
 
     bases.bind()
@@ -73,4 +74,7 @@ def _join(trainer: Any, profiler: Any, *, by_name: bool) -> Any:
         profiler._attach(trainer)
     elif in_a_recording:
         MemLabProfiler(traffic=False)._attach(trainer)
+    for callback in (each for each in trainer.callbacks if isinstance(each, MemProfCallback)):
+        ours = profiler._combined_with(callback._options) if isinstance(profiler, MemLabProfiler) else callback._options
+        callback._locate = run.finder(trainer, ours.dirpath)
     return profiler

@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-# Hands a script's `own_code` and `library_code` to its Trainers and to the ranks that it launches.
+# These hand a script's `own_code`, `library_code` and `name` to its Trainers and to the ranks that it launches.
 CODE_VARIABLE = "LIGHTNING_MEMPROF_CODE"
+NAME_VARIABLE = "LIGHTNING_MEMPROF_NAME"
+_MAX_NAME = 200
 
 Code = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 # Each package's name or absolute path, with whether it is the user's own.
@@ -23,23 +25,33 @@ class Options:
     tap: bool
     log_metrics: bool
     code: CodeOverrides = ()
+    name: str | None = None
 
     @classmethod
     def checked(
-        cls, dirpath: object, traffic: object, tap: object, log_metrics: object, code: CodeOverrides = ()
+        cls, dirpath: object, traffic: object, tap: object, log_metrics: object, code: CodeOverrides = (), name: object = None
     ) -> Options:
         if dirpath is not None and not isinstance(dirpath, str | os.PathLike):
             raise TypeError(f"dirpath must be a path or None, not {dirpath!r}")
-        for name, value in (("traffic", traffic), ("tap", tap), ("log_metrics", log_metrics)):
+        for flag, value in (("traffic", traffic), ("tap", tap), ("log_metrics", log_metrics)):
             if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}")
+                raise TypeError(f"{flag} must be True or False, not {value!r}")
         return cls(
             None if dirpath is None else os.fsdecode(dirpath),
             bool(traffic),
             bool(tap),
             bool(log_metrics),
             code,
+            run_name(name),
         )
+
+
+def run_name(given: object) -> str | None:
+    if given is not None and not isinstance(given, str):
+        raise TypeError(f"name must be text or None, not {given!r}")
+    if given is not None and len(given) > _MAX_NAME:
+        raise ValueError(f"name has {len(given)} characters, and may have {_MAX_NAME}")
+    return None if given is None else given.encode(errors="replace").decode().strip() or None
 
 
 def code_overrides(own_code: Code, library_code: Code) -> CodeOverrides:

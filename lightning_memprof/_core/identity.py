@@ -8,6 +8,7 @@ import re
 import socket
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -27,6 +28,14 @@ def _versions() -> str:
         *((name, getattr(package, "__version__", "?")) for name, package in loaded if package is not None),
     ]
     return ", ".join(f"{name} {version}" for name, version in versions)
+
+
+def _script() -> str | None:
+    """Not its arguments, which can hold secrets. A module that was run with `-m` goes by its name."""
+    main = vars(sys.modules["__main__"]) if "__main__" in sys.modules else {}
+    module = getattr(main.get("__spec__"), "name", "").removesuffix(".__main__")
+    name = module or Path(str(main.get("__file__") or "")).name
+    return name.encode(errors="replace").decode() or None
 
 
 def _local_ranks() -> int | None:
@@ -53,5 +62,7 @@ class Identity:
     local_ranks: int | None = field(default_factory=_local_ranks)
     # The run inside whose stage this one began.
     outer_run_id: str | None = None
+    name: str | None = None
+    script: str | None = field(default_factory=_script)
     host: str = field(default_factory=socket.gethostname)
     versions: str = field(default_factory=_versions)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
+from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_memprof import _native
@@ -55,6 +56,12 @@ def live_blocks(device: str) -> list[LiveBlock] | None:
     except RuntimeError:
         return None
     return None if blocks is None else [LiveBlock(*block) for block in blocks]
+
+
+def flush_running() -> None:
+    for recorder in [recorder for recorder, pid in _running.items() if pid == os.getpid()]:
+        with suppress(RuntimeError):
+            recorder.native.flush()
 
 
 def outer_run_id(run_id: str) -> str | None:

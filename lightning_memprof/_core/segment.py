@@ -21,12 +21,13 @@ from lightning_memprof._core.recorder import SegmentRecorder, outer_run_id
 from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._core.steps import StepMachine
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._options import Options
+from lightning_memprof._options import NAME_VARIABLE, Options, run_name
 from lightning_memprof._probes import exhaustion
+from lightning_memprof._storage.moves import MovableFolder
 from lightning_memprof._storage.upload import Spool, Uploader
 from lightning_memprof._vocabulary import Phase, Status
 
-_MAX_ERROR_CHARACTERS = 1000
+_MAX_ERROR_CHARACTERS = 1800
 # How a summary ends, before the folder.
 _COMMAND = "lightning-memprof merge "
 _set_compiler = torch_internals.compiler_switch()
@@ -63,7 +64,8 @@ class Segment:
         detailed: bool = False,
     ) -> None:
         """It takes over the live blocks of `earlier`. With `detailed`, its summary has annotated source."""
-        self.identity = identity = dataclasses.replace(identity, outer_run_id=outer_run_id(identity.run_id))
+        name = options.name or run_name(os.environ.get(NAME_VARIABLE))
+        self.identity = identity = dataclasses.replace(identity, outer_run_id=outer_run_id(identity.run_id), name=name)
         inherited = None if earlier is None else earlier.recorder
         self.repeat = Repeat(identity, is_remote=spool is not None)
         self.recorder: SegmentRecorder = SegmentRecorder(
@@ -75,6 +77,9 @@ class Segment:
         self._detailed = detailed
         self._pid = os.getpid()
         self._uploader = None if spool is None else Uploader(spool)
+        self._folder = MovableFolder(identity.run_folder)
+        # The folder or URL of the run, and its id.
+        self.location = (identity.run_folder if spool is None else f"{spool.url.rstrip('/')}/memprof/{spool.run_id}", identity.run_id)
         self._warned: set[str] = set()
         # The exception that the job has raised since it last ended a batch.
         self._unhandled: Outcome | None = None
@@ -126,13 +131,16 @@ class Segment:
         except BaseException as closing_fault:
             _faults.raise_if_the_jobs_own(closing_fault)
             fault = fault or closing_fault
+        folder = self._folder.release()
+        if self._uploader is None:
+            self.location = (folder, self.identity.run_id)
         if os.getpid() != self._pid:
             # This is a fork of the job. The recording goes on in the parent.
             return
         if fault is not None and str(fault) not in self._warned:
             _faults.warn_stopped(fault)
         speaks = self.identity.global_rank == 0 or outcome.status in ("failed", "oom")
-        summary = self._summary(outcome.status) if speaks and fault is None and not quietly else ""
+        summary = self._summary(outcome.status, folder) if speaks and fault is None and not quietly else ""
         if self._uploader is not None:
             uploaded = self._uploader.close()
             self._warn_once(self._uploader.take_warnings())
@@ -155,10 +163,10 @@ class Segment:
                 self._warned.add(message)
                 _faults.warn(message)
 
-    def _summary(self, status: Status) -> str:
+    def _summary(self, status: Status, folder: str) -> str:
         try:
             text, peak, problems = _native.summary(
-                self.identity.run_folder,
+                folder,
                 self.identity.global_rank,
                 self.recorder.native.segment,
                 self._detailed,

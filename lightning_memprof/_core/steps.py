@@ -7,6 +7,7 @@ recorder alone, since that can open `forward` from inside torch's allocator.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -82,7 +83,11 @@ class StepMachine:
             self._move(_Position(self.finished), phase)
 
     def see_batch(self, batch: object) -> None:
-        self._large_inputs[self.validating].see(self._recorder.tagger.tag_batch(batch))
+        shapes = self._recorder.tagger.tag_batch(batch)
+        self._large_inputs[self.validating].see(shapes)
+        # Set-up's batches, and a sanity check's, give way to the first step's.
+        if self.finished == 0 and shapes and not self.validating:
+            self._recorder.settings.batch_shape = max(shapes.values(), key=math.prod)
 
     def see_fetched_batch(self, batch: object) -> None:
         """A plain loop has it from its loader, and will move it to the GPU by itself."""

@@ -42,6 +42,8 @@ class Settings(NamedTuple):
 class SettingsProbe:
     def __init__(self, recorder: _native.Recorder) -> None:
         self._recorder = recorder
+        # Of the largest tensor of the first batch.
+        self.batch_shape: tuple[int, ...] | None = None
         self._optimizers: list[dict[str, Any]] = []
         # The latest row, if it was written before CUDA had started.
         self._without_cuda: dict[str, Any] | None = None
@@ -50,7 +52,7 @@ class SettingsProbe:
         if optimizers is not None:
             with torch_internals.without_torch_function():
                 self._optimizers = [_describe(optimizer) for optimizer in optimizers]
-        self._write(settings._asdict() | {"optimizers": self._optimizers})
+        self._write(settings._asdict() | {"optimizers": self._optimizers, "batch_shape": self.batch_shape})
 
     def update(self) -> None:
         """A script may start CUDA after it has been described, and only then can torch be asked about it."""

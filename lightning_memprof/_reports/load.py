@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import html
+import functools
 import json
 import os
 import warnings
@@ -12,15 +12,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning_memprof import _native
+from lightning_memprof._reports.notebook import framed
 from lightning_memprof._reports.plan import Plan
+from lightning_memprof._reports.results import Check, Diff, Peak, peak_of
 from lightning_memprof._storage.download import local_folder
 from lightning_memprof._text import printable
-
-# The frame has no origin, so the page can reach neither the notebook nor its server.
-_FRAME = (
-    '<iframe title="lightning-memprof report" sandbox="allow-scripts" srcdoc="{}" '
-    'style="width: 100%; height: 720px; border: 1px solid #8884; resize: vertical"></iframe>'
-)
 
 
 @dataclass(frozen=True)
@@ -141,8 +137,44 @@ class Report:
         Raises:
             ValueError: A change is malformed or cannot be made, or the recording has no traces.
         """
-        size = fit if fit is None or isinstance(fit, str) else f"{fit} B"
-        return Plan(*self._merged.plan(changes, size, rank, stage))
+        return Plan(*self._merged.plan(changes, _typed(fit), rank, stage))
+
+    @functools.cached_property
+    def peak(self) -> Peak | None:
+        """None if no rank measured its training device."""
+        return peak_of(self.to_dict())
+
+    def check(
+        self,
+        *,
+        max_peak: int | str | None = None,
+        max_host: int | str | None = None,
+        max_imbalance: int | str | None = None,
+        fail_on: str | Iterable[str] = (),
+        baseline: Report | str | os.PathLike[str] | None = None,
+        max_increase: int | str | None = None,
+    ) -> Check:
+        """What `lightning-memprof check` says. A limit is bytes, or text such as `"12GiB"` or `"5%"`.
+
+        Raises:
+            ValueError: A limit or a code is malformed, or only one of `baseline` and `max_increase` is given.
+        """
+        if (baseline is None) != (max_increase is None):
+            raise ValueError("baseline and max_increase go together")
+        earlier = None if baseline is None else (_report(baseline)._merged, _typed(max_increase) or "")
+        limits = [_typed(limit) for limit in (max_peak, max_host, max_imbalance)]
+        return Check(*self._merged.check(limits, [fail_on] if isinstance(fail_on, str) else list(fail_on), earlier))
+
+    def diff(self, after: Report | str | os.PathLike[str], *, rank: int | None = None) -> Diff:
+        """What changed from this run to `after`. The default is each one's heaviest rank.
+
+        Raises:
+            ValueError: A run lacks that rank, or measured no memory.
+        """
+        return Diff(*self._merged.diff(_report(after)._merged, rank))
+
+    def _over_its_limit(self, limit: int) -> str | None:
+        return self._merged.over_its_limit(limit)
 
     def to_html(self) -> str:
         """The page that `merge --format html` writes."""
@@ -154,24 +186,36 @@ class Report:
         return self._merged.text().rstrip()
 
     def _repr_html_(self) -> str:
-        return _FRAME.format(html.escape(self.to_html()))
+        return framed(self.to_html())
 
 
 def load(path: str | os.PathLike[str], run: str | None = None) -> Report:
     """Merges the ranks of a recorded run.
 
     Args:
-        path: A log folder, or any folder above or inside one. It may be a URL that fsspec opens.
-        run: The run's id, or the start of it. The default is the newest, preferring one with a fit.
+        path: A log folder, any folder above or inside one, or one of its files. It may be a zip or tar
+            file, or a URL that fsspec opens.
+        run: The run's name, or its id or the start of that. The default is the newest, preferring a fit.
 
     Raises:
         OSError: The folder cannot be searched, or holds no recording.
         ValueError: `run` does not name one run, or nothing of the run can be read.
     """
     # Tables are read later, perhaps from another working directory.
-    merged = _native.Merged(Path(local_folder(os.fsdecode(path))).expanduser().absolute(), run)
+    merged = _native.Merged(Path(local_folder(os.fsdecode(path))).absolute(), run)
     _warn(merged.warnings)
     return Report(merged)
+
+
+def _report(given: Report | str | os.PathLike[str]) -> Report:
+    return given if isinstance(given, Report) else load(given)
+
+
+def _typed(size: int | str | None) -> str | None:
+    """As it would be on the command line."""
+    if isinstance(size, float) and not size.is_integer():
+        raise ValueError(f'{size} is no number of bytes. Give text, such as "12GiB" or "5%".')
+    return size if size is None or isinstance(size, str) else f"{size} B"
 
 
 def _finding(row: dict[str, Any]) -> Finding:

@@ -1,4 +1,4 @@
-"""Fetches the recordings under a remote log folder, since the report reads local files."""
+"""Copies the recordings in a remote log folder or an archive, since the report reads local files."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from lightning_memprof._storage import urls
+from lightning_memprof._storage import archives, urls
 
 _OURS = re.compile(r"(^|/)rank=\d+/(\w+-\d+-\d+\.parquet|journal-\d+-\d+(-\d+-\d+)?\.log)$")
 # A running job replaces pieces of its journal, so one can vanish after it has been listed.
@@ -19,16 +19,21 @@ _TRIES = 5
 
 
 def local_folder(location: str | os.PathLike[str]) -> str:
-    """A local path as it is. For a URL, a copy of the recordings under it, which lasts until exit.
+    """A local path as it is. For a URL or an archive, a copy of its recordings, which lasts until exit.
 
     Raises:
         OSError: The store cannot be read, or holds no recording there.
     """
     url = os.fsdecode(location)
-    if not urls.is_remote(url):
-        return urls.local_path(url)
+    path = None if urls.is_remote(url) else os.path.expanduser(urls.local_path(url))  # noqa: PTH111
+    if path is not None and not archives.is_archive(path):
+        return path
     copy = tempfile.mkdtemp(prefix="lightning-memprof-copy-")
     atexit.register(_remove, copy, os.getpid())
+    if path is not None:
+        if not archives.unpack(path, lambda name: _place(name, Path(copy))):
+            raise FileNotFoundError(f"no recording in {path}. It has no file under a folder named rank=<n>.")
+        return copy
     try:
         from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
@@ -73,8 +78,12 @@ def _list(store: Any, root: str, copy: Path) -> dict[str, Path]:
     files = {}
     for name in store.find(root):
         path = unquote(name) if name.startswith(("http://", "https://")) else name
-        if _OURS.search(path):
-            # A store's names are not trusted to stay inside the copy.
-            parts = [part for part in re.split(r"[/\\:]", path) if part not in ("", ".", "..")]
-            files[name] = copy.joinpath(*parts)
+        if (local := _place(path, copy)) is not None:
+            files[name] = local
     return files
+
+
+def _place(name: str, copy: Path) -> Path | None:
+    """Where a file goes if it is ours. Its name is not trusted to stay inside the copy."""
+    parts = [part for part in re.split(r"[/\\:]", name) if part not in ("", ".", "..")]
+    return copy.joinpath(*parts) if _OURS.search("/".join(parts)) else None

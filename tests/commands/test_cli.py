@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 import made_up
 import planted
 import pytest
+from terminal import on_terminal
 from product import ROOT, SUPPORT, cli, device, merge, table
 
 
@@ -115,6 +116,7 @@ def test_help_lists_every_command_and_each_has_its_own():
     assert commands == [
         "merge",
         "plan",
+        "watch",
         "list",
         "lines",
         "traffic",
@@ -203,36 +205,6 @@ def test_a_closed_pipe_ends_quietly(recorded, arguments, code):
     done = subprocess.run(command, stdout=write, stderr=subprocess.PIPE, cwd=SUPPORT, check=False)
     os.close(write)
     assert (done.returncode, done.stderr) == (code, b"")
-
-
-@contextmanager
-def on_terminal(*arguments, **variables):
-    """Yields the process, and a function that reads its screen up to some text or to the end."""
-    ours, theirs = pty.openpty()
-    settings = {name: value for name, value in os.environ.items() if "COLOR" not in name}
-    process = subprocess.Popen(
-        [sys.executable, "-m", "lightning_memprof", *arguments],
-        stdout=theirs,
-        stderr=theirs,
-        cwd=SUPPORT,
-        env=settings | {"TERM": "xterm"} | variables,
-    )
-    os.close(theirs)
-
-    def read(until=None):
-        screen = b""
-        # Reading a terminal that nobody has open any more is an error.
-        with suppress(OSError):
-            while until is None or until.encode() not in screen:
-                screen += os.read(ours, 4096)
-        return screen.decode()
-
-    try:
-        yield process, read
-    finally:
-        process.kill()
-        process.wait()
-        os.close(ours)
 
 
 @pytest.mark.parametrize("arguments", [["check"], ["merge", "--rank", "9"], ["merge", "--wrong"]])

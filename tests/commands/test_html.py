@@ -10,6 +10,7 @@ import made_up
 import planted
 import pytest
 import troubled
+from browser import hover, page_of
 from made_up import PEAK, SPIKE
 from product import MIB, cli, device, embedded, merge, table
 
@@ -37,11 +38,6 @@ def browser():
         yield browser
 
 
-def page_of(folder, *arguments):
-    assert cli("merge", folder, "--format", "html", "--output", folder / "page", *arguments).stdout == ""
-    return (folder / "page").rename(folder / "report.html")
-
-
 @pytest.fixture(scope="module")
 def gpu_job(tmp_path_factory):
     return page_of(made_up.job(tmp_path_factory.mktemp("gpu"), ranks=4, steps=6000))
@@ -55,14 +51,6 @@ def hostile(tmp_path_factory):
     with pytest.raises(RuntimeError, match="script"):
         planted.trainer(folder).fit(runpy.run_path(str(script))["Model"](), planted.loader(40))
     return page_of(folder)
-
-
-def hover(page, selector, across, down=0.5):
-    """Returns the tooltip at these shares of an element's width and height."""
-    page.locator(selector).scroll_into_view_if_needed()
-    box = page.locator(selector).bounding_box()
-    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
-    return page.inner_text("#tip")
 
 
 def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):

@@ -20,10 +20,10 @@ LAYERS = [
     {"_tensors"},
     {"_probes"},
     {"_core"},
-    {"_drivers"},
     {"_reports"},
+    {"_drivers"},
     {"memlab"},
-    {"", "__main__", "_hook", "_old_pickles", "transformers"},
+    {"", "__main__", "_hook", "_old_pickles", "pytest_plugin", "transformers"},
 ]
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

@@ -5,16 +5,35 @@ import shutil
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
+from product import cli
 
 
 @contextmanager
 def chromium():
+    """Or else the Firefox that $FIREFOX names."""
+    if firefox := os.environ.get("FIREFOX"):
+        with sync_playwright() as playwright:
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
+        return
     program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     assert program, "Chromium is needed: run .ci/install-chromium, or name the program in $CHROMIUM"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
         yield browser
         browser.close()
+
+
+def page_of(folder, *arguments):
+    assert cli("merge", folder, "--format", "html", "--output", folder / "page", *arguments).stdout == ""
+    return (folder / "page").rename(folder / "report.html")
+
+
+def hover(page, selector, across, down=0.5):
+    """Returns the tooltip at these shares of an element's width and height."""
+    page.locator(selector).scroll_into_view_if_needed()
+    box = page.locator(selector).bounding_box()
+    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
+    return page.inner_text("#tip")
 
 
 def settle(page):
@@ -35,7 +54,7 @@ def visit(browser, file, **options):
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda request: request.url == file.as_uri() or faults.append(request.url))
+    page.on("request", lambda request: request.url.partition("#")[0] == file.as_uri() or faults.append(request.url))
     try:
         page.goto(file.as_uri())
         assert not faults

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning_memprof import _faults
+from lightning_memprof._drivers.handover import Location, found_at, report_at
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._options import Code, Options, code_overrides
 
 if TYPE_CHECKING:
     from lightning_memprof._drivers.lightning.driver import LightningDriver
+    from lightning_memprof._reports.load import Report
 
 
 class MemProfCallback(bases.Callback):
@@ -27,10 +30,13 @@ class MemProfCallback(bases.Callback):
         log_metrics: Send peaks and totals to the Trainer's loggers, at its logging interval.
         own_code: Packages or paths whose lines are yours, though they are installed.
         library_code: Packages or paths whose lines are a library's, though they are not installed.
+        name: What to call the run, in reports and in `list`.
     """
 
     # Checkpoints can hold a pickle of the callback, so that names only what will never move.
     __module__ = "lightning_memprof"
+    # Finds its latest run. A Trainer that spawns its workers never calls a hook of this copy.
+    _locate: Callable[[], Location | None] | None = None
 
     def __init__(
         self,
@@ -41,15 +47,16 @@ class MemProfCallback(bases.Callback):
         log_metrics: bool = True,
         own_code: Code = None,
         library_code: Code = None,
+        name: str | None = None,
     ) -> None:
         bases.bind()
         self._options = Options.checked(
-            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code)
+            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code), name
         )
         self._driver: LightningDriver | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_driver", *lightning_internals.INJECTED_INTO_CALLBACKS)
+        left_out = ("_driver", "_locate", *lightning_internals.INJECTED_INTO_CALLBACKS)
         state = {name: value for name, value in vars(self).items() if name not in left_out}
         return state | {"_options": dataclasses.asdict(self._options)}
 
@@ -59,6 +66,10 @@ class MemProfCallback(bases.Callback):
         # The first release pickled an `Options`.
         if isinstance(state["_options"], dict):
             self._options = Options(**state["_options"])
+
+    def report(self) -> Report:
+        """The report on the latest run that this callback recorded, as `load()` gives it."""
+        return report_at(None if self._locate is None else self._locate())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         first = next(
@@ -73,6 +84,7 @@ class MemProfCallback(bases.Callback):
             from lightning_memprof._drivers.lightning.driver import LightningDriver
 
             self._driver = LightningDriver(trainer, pl_module, stage, self._options)
+            self._locate = found_at(self._driver.segment.location)
         except BaseException as error:
             _faults.warn_stopped(error)
 
@@ -86,6 +98,7 @@ class MemProfCallback(bases.Callback):
         driver, self._driver = self._driver, None
         if driver is not None:
             driver.segment.end(exception)
+            self._locate = found_at(driver.segment.location)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._driver is not None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_memprof import _faults
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._drivers.lightning.callback import MemProfCallback
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._options import Code, Options
+
+if TYPE_CHECKING:
+    from lightning_memprof._reports.load import Report
 
 
 class MemLabProfiler(bases.Profiler):
@@ -32,12 +35,13 @@ class MemLabProfiler(bases.Profiler):
         log_metrics: bool = True,
         own_code: Code = None,
         library_code: Code = None,
+        name: str | None = None,
     ) -> None:
         # Lightning's base class may only be bound later, so its `__init__` is not called, and
         # every method that relies on that is overridden.
         self.dirpath = self.filename = None
         self._callback = MemProfCallback(
-            dirpath, traffic, tap=tap, log_metrics=log_metrics, own_code=own_code, library_code=library_code
+            dirpath, traffic, tap=tap, log_metrics=log_metrics, own_code=own_code, library_code=library_code, name=name
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -52,6 +56,11 @@ class MemLabProfiler(bases.Profiler):
             # Checkpoint callbacks stay last, as Lightning keeps them.
             trainer.callbacks = sorted([*trainer.callbacks, self._callback], key=bases.is_checkpoint)
         self._has_attached = True
+        self._recorder = next(each for each in trainer.callbacks if isinstance(each, MemProfCallback))
+
+    def report(self) -> Report:
+        """The report on the latest run that it recorded, as `load()` gives it."""
+        return vars(self).get("_recorder", self._callback).report()  # type: ignore[no-any-return]
 
     def _combined_with(self, theirs: Options) -> Options:
         ours = self._callback._options
@@ -61,6 +70,7 @@ class MemLabProfiler(bases.Profiler):
             theirs.tap and ours.tap,
             theirs.log_metrics and ours.log_metrics,
             tuple(dict.fromkeys((*theirs.code, *ours.code))),
+            theirs.name or ours.name,
         )
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:

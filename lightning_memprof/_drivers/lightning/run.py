@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +11,7 @@ from typing import Any
 
 from lightning_memprof._core import script_run
 from lightning_memprof._drivers import loggers
+from lightning_memprof._drivers.handover import Location
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._storage import runs
 from lightning_memprof._storage.upload import Spool
@@ -45,6 +48,20 @@ def locate(trainer: Any, dirpath: str | None) -> tuple[str, str, Spool | None]:
         earlier = folder.parents[1].parent.glob(f"version_*/memprof/{run.id}") if dirpath is None else ()
         run.folder = str(min(earlier, default=folder))
     return run.id, run.folder or str(folder), spool
+
+
+def finder(trainer: Any, dirpath: str | None) -> Callable[[], Location | None]:
+    """For the process that launches workers. Each stage of theirs may have a `version_N` folder of its own."""
+    reference = weakref.ref(trainer)
+
+    def find() -> Location | None:
+        if (trainer := reference()) is None:
+            return None
+        usable = None if loggers.owns_its_folder(trainer.logger) else getattr(trainer.logger, "save_dir", None)
+        run = of(trainer)
+        return Location(str(run.root or dirpath or usable or trainer.default_root_dir), run.id)
+
+    return find
 
 
 def _log_dir(trainer: Any) -> str:

@@ -14,12 +14,13 @@ from typing import Any
 from lightning_memprof import _faults
 from lightning_memprof._core import script_run
 from lightning_memprof._drivers import loggers
+from lightning_memprof._drivers.handover import found_at
 from lightning_memprof._drivers.script import session
 from lightning_memprof._drivers.script.fabric_job import FabricJob
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import wrapping
 from lightning_memprof._options import Options
-from lightning_memprof._storage import runs
+from lightning_memprof._storage import runs, urls
 
 _SET_UP = ("setup", "setup_module", "setup_optimizers", "setup_dataloaders", "init_module")
 _IN_A_SCRIPT = Options(dirpath=None, traffic=False, tap=True, log_metrics=True)
@@ -55,9 +56,11 @@ def _wish_of(fabric: Any) -> _Wish | None:
         given = lightning_internals.take_fabric_callbacks(fabric, lambda each: _options_of(each) is not None)
         default = None if script_run.destination() is None else _IN_A_SCRIPT
         options = next(map(_options_of, given), default)
-        vars(fabric)["_memprof"] = options and _Wish(
-            lightning_internals.fabric_namespace(fabric), options, runs.new_id()
-        )
+        root, run_id = script_run.destination() or (None, None)
+        root, run_id = root or (options and options.dirpath) or _log_folder(fabric), run_id or runs.new_id()
+        vars(fabric)["_memprof"] = options and _Wish(lightning_internals.fabric_namespace(fabric), options, run_id)
+        for callback in given:
+            callback._locate = found_at((urls.absolute(root), run_id))
     wish: _Wish | None = vars(fabric)["_memprof"]
     return wish
 

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, cast, get_args
 
 from lightning_memprof import _faults
 from lightning_memprof._core import script_run
-from lightning_memprof._options import Code, CodeOverrides, Options, code_overrides
+from lightning_memprof._drivers.handover import Location, report_at
+from lightning_memprof._options import Code, CodeOverrides, Options, code_overrides, run_name
 from lightning_memprof._vocabulary import Phase
 
 if TYPE_CHECKING:
     from lightning_memprof._drivers.script.driver import ScriptDriver
     from lightning_memprof._drivers.script.session import Session
+    from lightning_memprof._reports.load import Report
 
 
 def _driver() -> ScriptDriver | None:
@@ -28,7 +30,14 @@ def _driver() -> ScriptDriver | None:
 
 
 class Recording:
-    """What `record()` gives. Inside a Trainer's stage, its calls do nothing."""
+    """What `record()` gives. Inside a Trainer's stage, `step` and `phase` do nothing."""
+
+    _session: Session | None = None
+
+    def report(self) -> Report:
+        """The report on this recording, as `load()` gives it. Inside the `with` statement, it is as far as it has come."""
+        location = None if self._session is None else self._session.location
+        return report_at(None if location is None else Location(*location))
 
     def step(self) -> None:
         """Ends a step. From the first call on, the optimizer's step no longer does."""
@@ -48,7 +57,7 @@ class Recording:
 
 
 def record(
-    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = None, library_code: Code = None
+    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = None, library_code: Code = None, name: str | None = None
 ) -> AbstractContextManager[Recording]:
     """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
 
@@ -56,34 +65,37 @@ def record(
     arguments are those of `MemProfCallback`.
     """
     return _record(
-        Options.checked(dirpath, False, True, False).dirpath or ".", code_overrides(own_code, library_code)
+        Options.checked(dirpath, False, True, False).dirpath or ".", code_overrides(own_code, library_code), run_name(name)
     )
 
 
 @contextmanager
-def _record(root: str, code: CodeOverrides) -> Iterator[Recording]:
+def _record(root: str, code: CodeOverrides, name: str | None) -> Iterator[Recording]:
     # Under the `run` command, this import is what starts the recording.
     import torch  # noqa: F401
 
-    is_nested = script_run.current is not None and script_run.current.is_ours()
-    if is_nested or (session := _begin(root, code)) is None:
-        yield Recording()
+    recording = Recording()
+    if script_run.current is not None and script_run.current.is_ours():
+        recording._session = cast("Session", script_run.current)
+    if recording._session is not None or (session := _begin(root, code, name)) is None:
+        yield recording
         return
+    recording._session = session
     # A daemon thread never leaves its `with` statement.
     at_exit = functools.partial(session.close, SystemExit("Python ended while record() was open"))
     atexit.register(at_exit)
     try:
         with session.closing():
-            yield Recording()
+            yield recording
     finally:
         atexit.unregister(at_exit)
 
 
-def _begin(root: str, code: CodeOverrides) -> Session | None:
+def _begin(root: str, code: CodeOverrides, name: str | None) -> Session | None:
     try:
         from lightning_memprof._drivers.script.session import Session
 
-        return Session(root, code)
+        return Session(root, code, name)
     except BaseException as error:
         _faults.warn_stopped(error)
         return None

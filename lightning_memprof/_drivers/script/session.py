@@ -20,7 +20,7 @@ from lightning_memprof._drivers.script.fabric_job import FabricJob
 from lightning_memprof._drivers.script.hooks import GlobalHooks
 from lightning_memprof._drivers.script.models import Models
 from lightning_memprof._internals.imports import after_import
-from lightning_memprof._options import CODE_VARIABLE, CodeOverrides
+from lightning_memprof._options import CODE_VARIABLE, NAME_VARIABLE, CodeOverrides
 from lightning_memprof._storage import runs, urls
 from lightning_memprof._storage.upload import Spool
 
@@ -29,7 +29,7 @@ class Session:
     def __init__(
         self,
         root: str,
-        code: CodeOverrides = (),
+        code: CodeOverrides = (), name: str | None = None,
         *,
         known: ranks.Ranks | None = None,
         fabric: FabricJob | None = None,
@@ -44,6 +44,8 @@ class Session:
         # They outlast a fault, which may come while torch is going through its table of hooks.
         self._hooks: GlobalHooks | None = None
         self._had_a_stage = False
+        # The folder or URL of the run and its id, once there is a segment.
+        self.location: tuple[str, str] | None = None
         self._models = Models()
         if fabric is None:
             script_run.current = self
@@ -52,6 +54,8 @@ class Session:
             script_run.open_ended = self
         if code:
             os.environ[CODE_VARIABLE] = json.dumps(code)
+        if name is not None:
+            os.environ[NAME_VARIABLE] = name
         self._begin(None)
 
     def is_ours(self) -> bool:
@@ -101,6 +105,7 @@ class Session:
             script_run.current = None
             os.environ.pop(script_run.RUN_ID_VARIABLE, None)
             os.environ.pop(CODE_VARIABLE, None)
+            os.environ.pop(NAME_VARIABLE, None)
         ended_well = isinstance(exception, SystemExit) and not exception.code
         self._end(None if ended_well else exception)
 
@@ -131,6 +136,7 @@ class Session:
             if (place := self._place(stage)) is not None:
                 self._driver = ScriptDriver(*place, stage, self._models, self._fabric)
                 self._hooks = GlobalHooks(self._driver)
+                self.location = self._driver.segment.location
         except BaseException as error:
             _faults.warn_stopped(error)
 
@@ -162,6 +168,7 @@ class Session:
                 driver.note_no_steps()
             # The Trainer's stages have printed their own summaries.
             driver.segment.end(exception, quietly=self._had_a_stage and not trained and exception is None)
+            self.location = driver.segment.location
 
 
 def _watch_transformers() -> None:

@@ -17,10 +17,12 @@ from transformers.trainer_callback import TrainerCallback
 
 from lightning_memprof import _faults
 from lightning_memprof._core import script_run
+from lightning_memprof._drivers.handover import Location, report_at
 from lightning_memprof._drivers.transformers.driver import TransformersDriver
 from lightning_memprof._internals import transformers as transformers_internals
 from lightning_memprof._internals import wrapping
 from lightning_memprof._options import Code, Options, code_overrides
+from lightning_memprof._reports.load import Report
 from lightning_memprof._vocabulary import StageKind
 
 _STAGES: dict[str, StageKind] = {"train": "fit", "evaluate": "validate", "predict": "predict"}
@@ -37,6 +39,7 @@ class MemProfCallback(TrainerCallback):
     """
 
     __module__ = "lightning_memprof.transformers"
+    _location: Location | None = None
 
     def __init__(
         self,
@@ -47,20 +50,27 @@ class MemProfCallback(TrainerCallback):
         log_metrics: bool = True,
         own_code: Code = None,
         library_code: Code = None,
+        name: str | None = None,
     ) -> None:
         self._options = Options.checked(
-            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code)
+            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code), name
         )
+
+    def report(self) -> Report:
+        """The report on the latest run that this callback recorded, as `load()` gives it."""
+        return report_at(self._location)
 
 
 def _begin(trainer: Any, stage: StageKind) -> TransformersDriver | None:
     try:
-        given = (
-            each for each in transformers_internals.callbacks_of(trainer) if isinstance(each, MemProfCallback)
-        )
-        default = None if script_run.destination() is None else _IN_A_SCRIPT
-        options = next((callback._options for callback in given), default)
-        return None if options is None else TransformersDriver(trainer, stage, options)
+        callbacks = transformers_internals.callbacks_of(trainer)
+        given = next((each for each in callbacks if isinstance(each, MemProfCallback)), None)
+        if given is None and script_run.destination() is None:
+            return None
+        driver = TransformersDriver(trainer, stage, _IN_A_SCRIPT if given is None else given._options)
+        if given is not None:
+            given._location = Location(*driver.segment.location)
+        return driver
     except BaseException as error:
         _faults.warn_stopped(error)
         return None

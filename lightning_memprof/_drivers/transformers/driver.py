@@ -62,7 +62,7 @@ class TransformersDriver:
             training_device=f"cuda:{args.device.index or 0}"
             if args.device.type == "cuda"
             else args.device.type,
-            strategy=trainer.accelerator.distributed_type.value,
+            strategy=trainer.accelerator.distributed_type.value.replace("NO", ""),
         )
         earlier = None if self._script is None else self._script.segment()
         segment = Segment(identity, self, options, spool, earlier=earlier)

@@ -45,6 +45,8 @@ struct Identity {
     framework: String,
     local_ranks: Option<i32>,
     outer_run_id: Option<String>,
+    name: Option<String>,
+    script: Option<String>,
 }
 
 /// `Code` in `lightning_memprof/_probes/frame_rules.py`.
@@ -128,6 +130,8 @@ impl Recorder {
                 framework: Some(parse(&identity.framework)?),
                 local_ranks: identity.local_ranks,
                 outer_run_id: identity.outer_run_id,
+name: identity.name,
+script: identity.script,
             },
         };
         py.detach(|| memprof_recorder::Recorder::start(config)).map(Self).map_err(runtime_error)

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use arrow_array::RecordBatchIterator;
 use arrow_array::ffi_stream::FFI_ArrowArrayStream;
-use memprof_format::tables;
+use memprof_format::{Bytes, tables};
+use memprof_report::cli::library::{self, CheckRequest};
 use memprof_report::{ArrowTable, MergedRun, Progress, ReportError, render};
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
@@ -15,6 +16,11 @@ use pyo3::types::PyCapsule;
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| memprof_report::cli::main(arguments))
+}
+
+#[pyfunction]
+fn parse_size(text: &str) -> PyResult<i64> {
+    library::size(text).map(|bytes| bytes.0).map_err(PyValueError::new_err)
 }
 
 #[allow(clippy::needless_pass_by_value, reason = "for map_err")]
@@ -82,6 +88,23 @@ impl Merged {
         plan.map(|plan| (render::json(&plan), render::plan(&plan))).map_err(PyValueError::new_err)
     }
 
+    /// As JSON, and as text. `limits` are those on the peak, on the host and on the imbalance.
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+    fn check(&self, limits: [Option<String>; 3], fail_on: Vec<String>, baseline: Option<(PyRef<'_, Self>, String)>) -> PyResult<(String, String)> {
+        let [max_peak, max_host, max_imbalance] = limits;
+        let baseline = baseline.as_ref().map(|(other, limit)| (&other.0.report, limit.clone()));
+        let request = CheckRequest { max_peak, max_host, max_imbalance, fail_on, baseline };
+        library::check(&self.0.report, &request).map_err(PyValueError::new_err)
+    }
+
+    fn diff(&self, after: &Self, rank: Option<i32>) -> PyResult<[String; 3]> {
+        library::diff(&self.0.report, &after.0.report, rank).map_err(PyValueError::new_err)
+    }
+
+    fn over_its_limit(&self, limit: i64) -> Option<String> {
+        library::over_its_limit(&self.0.report, Bytes(limit))
+    }
+
     fn html(&self, py: Python<'_>) -> PyResult<(String, Vec<String>)> {
         let html = py.detach(|| render::html(&self.0, None, &Progress::default())).map_err(exception)?;
         Ok((html.page, html.warnings))
@@ -125,5 +148,6 @@ impl Batches {
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Merged>()?;
     module.add_class::<Batches>()?;
+    module.add_function(wrap_pyfunction!(parse_size, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

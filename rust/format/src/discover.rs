@@ -30,6 +30,7 @@ pub struct Run {
     pub ranks: BTreeMap<Rank, Vec<PathBuf>>,
     /// The run inside whose stage this one ran.
     pub outer: Option<String>,
+    pub name: Option<String>,
 }
 
 impl Run {
@@ -46,6 +47,8 @@ pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
     let trimmed =
         root.to_str().map(|text| Path::new(text.trim())).filter(|path| !root.exists() && path.exists());
     let root = trimmed.unwrap_or(root);
+    let run_of_a_file = root.canonicalize().ok().and_then(|file| run_of(&file));
+    let root = run_of_a_file.as_deref().unwrap_or(root);
     fs::read_dir(root).map_err(Error::io(root))?;
     let mut runs = BTreeMap::<String, Run>::new();
     let mut warnings = Vec::new();
@@ -94,6 +97,12 @@ pub fn find_runs(root: &Path) -> Result<(Vec<Run>, Vec<Error>), Error> {
     Ok((runs, warnings))
 }
 
+/// The folder of the run, if this is one of its files.
+fn run_of(file: &Path) -> Option<PathBuf> {
+    let rank_folder = file.parent().filter(|_| FileName::parse(file).is_some())?;
+    parse_rank_folder(rank_folder).and(rank_folder.parent()).map(Path::to_owned)
+}
+
 /// A rank's folder, as it was reached and without links.
 struct Found {
     rank: Rank,
@@ -131,12 +140,14 @@ fn add_rank(runs: &mut BTreeMap<String, Run>, id: String, Found { rank, folder, 
         stages: Vec::new(),
         ranks: BTreeMap::new(),
         outer: None,
+        name: None,
     });
     run.world_size = run.world_size.max(rank.0 + 1);
     for segment in segments {
         run.started = Some(run.started.map_or(segment.time_us, |started| started.min(segment.time_us)));
         run.world_size = run.world_size.max(segment.world_size.min(MAX_WORLD_SIZE));
         run.outer = run.outer.take().or_else(|| segment.outer_run_id.clone());
+        run.name = run.name.take().or_else(|| segment.name.clone());
         if !run.stages.contains(&segment.stage) {
             run.stages.push(segment.stage);
         }

@@ -18,10 +18,10 @@ use crate::pieces::{Joined, Piece};
 use crate::{Error, Table, VERSION, limits};
 
 const MAGIC: &[u8; 8] = b"MEMPROFJ";
-const HEADER_BYTES: u64 = 12;
-const FRAME_HEAD_BYTES: u64 = 8;
+pub const HEADER_BYTES: u64 = 12;
+pub const FRAME_HEAD_BYTES: u64 = 8;
 /// Bounds what a corrupt length can make a reader allocate.
-const MAX_FRAME_BYTES: u32 = 256 << 20;
+pub const MAX_FRAME_BYTES: u32 = 256 << 20;
 const MAX_TABLES_IN_FRAME: usize = 1024;
 
 /// The rows of one flush.
@@ -95,6 +95,15 @@ impl JournalWriter {
         self.file.write_all(&bytes).map_err(Error::io(&self.path))?;
         self.length += bytes.len() as u64;
         Ok(())
+    }
+
+    /// Where the file is now. `None` if it has been deleted, or if the system does not say.
+    pub fn path_now(&self) -> Option<PathBuf> {
+        #[cfg(target_os = "linux")]
+        let link = Some(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&self.file)));
+        #[cfg(not(target_os = "linux"))]
+        let link: Option<String> = None;
+        std::fs::read_link(link?).ok().filter(|path| path.exists())
     }
 
     /// A sync that can run on another thread.
@@ -204,7 +213,7 @@ impl JournalReader {
     }
 }
 
-fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+pub fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let (length, rest) = bytes.split_first_chunk::<4>()?;
     let (field, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
     *bytes = rest;

@@ -93,12 +93,23 @@ impl SegmentWriter {
     /// Seals the last journal. If this fails, or is never called, the journal stays readable.
     pub fn close(mut self) -> Result<(), Error> {
         self.sealing.finish()?;
+        self.follow_a_move();
         drop(self.journal);
         self.disk.begin(move || seal(&self.folder, self.id)).finish()
     }
 
+    /// The log folder may have been moved or renamed, and the open journal with it.
+    fn follow_a_move(&mut self) {
+        if !self.journal.path.exists()
+            && let Some(folder) = self.journal.path_now().as_deref().and_then(Path::parent)
+        {
+            folder.clone_into(&mut self.folder);
+        }
+    }
+
     fn rotate(&mut self) -> Result<(), Error> {
         self.sealing.finish()?;
+        self.follow_a_move();
         let (folder, full) = (self.folder.clone(), self.id);
         self.id.part += 1;
         self.journal =

@@ -15,6 +15,7 @@
 //! | `findings` | Relates findings to each other |
 //! | `merge` | Runs the layers above over all ranks |
 //! | `diff`, `check` | Compare a report with another, or with limits |
+//! | `watch` | Follows a running job |
 //! | `render`, `cli` | Text, JSON and HTML, and the command that prints them |
 
 mod advice;
@@ -29,11 +30,12 @@ pub mod model;
 mod plan;
 mod read;
 pub mod render;
+mod watch;
 mod words;
 
 pub use cli::in_job::{StageSummary, alarm, summary};
 pub use cli::plan::plan;
-pub use merge::{ArrowTable, MergedRun, Progress, merge};
+pub use merge::{ArrowTable, MergedRun, Progress, list, merge};
 pub use model::Report;
 pub use read::ReportError;
-pub use read::runs::list;
+

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use memprof_format::{Bytes, Category, Framework, Phase, Rank, StageKind, Step};
+use memprof_format::{Status, Bytes, Category, Framework, Phase, Rank, StageKind, Step};
 use textwrap::core::display_width;
 
-use crate::model::{
+use crate::model::{GpuLedger, RankReport, RunInfo, Setup, 
     Among, Finding, Label, OwnCaller, PeakReport, Place, PlanOption, SourceText, StageReport, Work,
 };
 
@@ -133,6 +133,42 @@ pub fn category(category: Category) -> String {
 /// A stage's name, which is unknown if the file that says so is lost.
 pub fn stage(kind: Option<StageKind>) -> String {
     kind.map_or_else(|| "a stage".to_owned(), |kind| kind.to_string())
+}
+
+/// Its id, and its name if it has one.
+pub fn run(run: &RunInfo) -> String {
+    run.setup.name.as_ref().map_or_else(|| run.id.clone(), |name| format!("{} ({name})", run.id))
+}
+
+/// "train.py, batch [8, 1024], bf16-mixed, `DDPStrategy`", in parts.
+pub fn setup(setup: &Setup) -> Vec<String> {
+    let parts = [
+        setup.script.clone(),
+        setup.batch().map(|batch| format!("batch {batch}")),
+        setup.accumulation.filter(|batches| *batches > 1).map(|batches| format!("accumulated over {batches}")),
+        setup.precision.clone(),
+        setup.strategy.clone(),
+    ];
+    parts.into_iter().flatten().collect()
+}
+
+/// "3 s ago".
+pub fn ago(seconds: i64) -> String {
+    match seconds {
+        ..120 => format!("{seconds} s ago"),
+        120..6000 => format!("{} min ago", seconds / 60),
+        6000..172_800 => format!("{} h ago", seconds / 3600),
+        _ => format!("{} d ago", seconds / 86_400),
+    }
+}
+
+/// "at the end of step 3", unless the rank failed in that step.
+pub fn ledger_moment(rank: &RankReport, ledger: &GpuLedger) -> String {
+    let failed_in_it = |stage: &StageReport| {
+        matches!(stage.status, Status::Oom | Status::Failed) && stage.last_step == Some(ledger.step)
+    };
+    let when = if rank.stages.iter().any(failed_in_it) { "at the failure in" } else { "at the end of" };
+    format!("{when} step {}", ledger.step)
 }
 
 /// What the user called to begin such a stage.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each layer, and what it may import besides `model` and `words`.
-const LAYERS: [(&str, &[&str]); 13] = [
+const LAYERS: [(&str, &[&str]); 14] = [
     ("model", &[]),
     ("words", &[]),
     ("read", &[]),
@@ -15,9 +15,10 @@ const LAYERS: [(&str, &[&str]); 13] = [
     ("findings", &["evidence"]),
     ("merge", &["read", "evidence", "plan", "advice", "diagnoses", "findings"]),
     ("diff", &[]),
-    ("check", &["findings"]),
-    ("render", &["read", "diagnoses", "findings", "merge", "diff", "check"]),
-    ("cli", &["read", "plan", "diagnoses", "merge", "diff", "check", "render"]),
+    ("check", &["findings", "diff"]),
+("watch", &["read", "merge"]),
+    ("render", &["read", "diagnoses", "findings", "merge", "diff", "check", "watch"]),
+    ("cli", &["read", "plan", "diagnoses", "merge", "diff", "check", "watch", "render"]),
 ];
 
 fn files(folder: &Path) -> Vec<PathBuf> {

@@ -27,6 +27,10 @@ pub struct SegmentRow {
     pub local_ranks: Option<i32>,
     /// The run that this process was recording as the stage began, as when a callback fits a probe.
     pub outer_run_id: Option<String>,
+    /// What the user calls the run.
+    pub name: Option<String>,
+    /// The name of the main program's file, without its folder or its arguments.
+    pub script: Option<String>,
 }
 
 impl Table for SegmentRow {

@@ -39,6 +39,8 @@ pub struct SettingsRow {
     /// How many threads the GPU runs at once. It bounds the scratch of a reduction.
     pub gpu_threads: Option<i64>,
     pub optimizers: Option<Vec<OptimizerSettings>>,
+    /// Of the first batch's largest tensor.
+    pub batch_shape: Option<Vec<i64>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

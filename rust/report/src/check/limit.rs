@@ -102,6 +102,13 @@ fn scale(unit: &str) -> Option<(f64, String)> {
 /// The number, and the unit in lower case.
 fn split(text: &str) -> Result<(f64, String), String> {
     let ignored = |character: char| character.is_whitespace() || "_'\"\u{feff}".contains(character);
+    let groups: Vec<_> = text.split(ignored).filter(|group| !group.is_empty()).collect();
+    let is_digit = |character: char| character.is_ascii_digit();
+    let digits_of = |group: &str| group.chars().take_while(|each| is_digit(*each)).count();
+    // Only thousands are set apart.
+    if let Some(pair) = groups.windows(2).find(|pair| pair[0].ends_with(is_digit) && ![0, 3].contains(&digits_of(pair[1]))) {
+        return Err(format!("that is two numbers: write {0}{1} or {0}.{1}", pair[0], pair[1]));
+    }
     let text = text.replace(ignored, "").to_lowercase();
     let end = text.rfind(|character: char| character.is_ascii_digit()).map_or(0, |last| last + 1);
     let (digits, unit) = text.split_at(end);
@@ -162,6 +169,7 @@ mod tests {
             ("12", "12GiB"),
             ("0.8", "or 80%"),
             ("1,500MB", "1500 or 1.500"),
+            ("1 5G", "15G or 1.5G"),
             ("-1GiB", "negative"),
             ("120%", "over 100%"),
             ("12 gigs of it", "not a unit"),

@@ -2,26 +2,43 @@
 
 mod findings;
 mod host;
+mod increase;
 mod limit;
 pub mod trigger;
 
 use std::cmp::Reverse;
 
+pub use increase::of_new_tensors;
 pub use limit::Limit;
 use memprof_format::{Bytes, Device, Rank, Status};
 pub use trigger::Trigger;
 
-use crate::model::{DROPPED_NOTE, DeviceReport, Finding, LineBytes, PeakReport, RankReport, Report};
+use crate::model::{DROPPED_NOTE, DeviceReport, Finding, LineBytes, PeakReport, RankReport, Report, StageReport};
 use crate::words;
 
-pub struct Limits {
+pub struct Limits<'a> {
     pub peak: Option<Limit>,
     pub host: Option<Limit>,
     pub imbalance: Option<Limit>,
     pub fail_on: Vec<Trigger>,
+    /// An earlier run, and how far the peak may rise above its peak.
+    pub baseline: Option<(&'a Report, Limit)>,
+}
+
+/// What a verdict is on.
+#[derive(Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Recording,
+    Peak,
+    Increase,
+    Host,
+    Imbalance,
+    Findings,
 }
 
 pub struct Verdict<'a> {
+    pub subject: Subject,
     pub passed: bool,
     pub text: String,
     pub grounds: Grounds<'a>,
@@ -30,8 +47,9 @@ pub struct Verdict<'a> {
 /// What is behind a failure.
 pub enum Grounds<'a> {
     None,
-    Peak(&'a [LineBytes]),
-    Gap(&'a [LineBytes]),
+    Peak(Vec<LineBytes>),
+    /// Differences between two peaks.
+    Gap(Vec<LineBytes>),
     /// Further paragraphs on related findings, and the finding to fix.
     Finding(Vec<String>, &'a Finding),
 }
@@ -44,16 +62,17 @@ pub enum Grounds<'a> {
 pub struct UnknownTotal(Limit, Rank, Device);
 
 impl Verdict<'_> {
-    fn new(passed: bool, text: String) -> Self {
-        Self { passed, text, grounds: Grounds::None }
+    fn new(subject: Subject, passed: bool, text: String) -> Self {
+        Self { subject, passed, text, grounds: Grounds::None }
     }
 }
 
-pub fn check<'a>(report: &'a Report, limits: &Limits) -> Result<Vec<Verdict<'a>>, UnknownTotal> {
+pub fn check<'a>(report: &'a Report, limits: &Limits<'_>) -> Result<Vec<Verdict<'a>>, UnknownTotal> {
     let mut verdicts = completeness(report);
     if let Some(limit) = &limits.peak {
         verdicts.extend(peak(report, limit)?);
     }
+    verdicts.extend(limits.baseline.as_ref().map(|(baseline, limit)| increase::judge(report, baseline, limit)));
     verdicts.extend(limits.host.as_ref().map(|limit| host::judge(report, limit)));
     verdicts.extend(limits.imbalance.as_ref().map(|limit| imbalance(report, limit)));
     if !limits.fail_on.is_empty() {
@@ -77,6 +96,13 @@ fn ranks_that(report: &Report, are: impl Fn(&RankReport) -> bool) -> Option<Stri
     (!ranks.is_empty()).then(|| words::capitalized(&words::ranks(ranks)))
 }
 
+/// A script need have no steps, as when it is one forward pass. It must have allocated something.
+fn has_done_nothing(rank: &RankReport) -> bool {
+    let is_a_script = rank.stages.iter().all(StageReport::is_idle_script);
+    let has_tensors = rank.peak().is_some_and(|peak| peak.at_least_bytes > Bytes::ZERO);
+    rank.stages.iter().all(|stage| stage.steps == 0) && !(is_a_script && has_tensors)
+}
+
 fn completeness(report: &Report) -> Vec<Verdict<'static>> {
     let of_ranks =
         |are: fn(&RankReport) -> bool, what: &str| Some(format!("{} {what}.", ranks_that(report, are)?));
@@ -88,7 +114,7 @@ fn completeness(report: &Report) -> Vec<Verdict<'static>> {
         of_ranks(|rank| rank.status == Status::Failed, "failed"),
         of_ranks(|rank| rank.status == Status::Unfinished, "did not finish, so the peak may be yet to come"),
         of_ranks(|rank| rank.peak().is_none(), "measured no memory on the training device"),
-        of_ranks(|rank| rank.stages.iter().all(|stage| stage.steps == 0), "finished no step"),
+        of_ranks(has_done_nothing, "finished no step"),
         of_ranks(
             |rank| judged(rank).any(|(_, peak)| peak.bytes.is_none()),
             "recorded no exact peak: torch's counters only bound it",
@@ -100,10 +126,10 @@ fn completeness(report: &Report) -> Vec<Verdict<'static>> {
         (!report.warnings.is_empty())
             .then(|| format!("Not all could be read: {}.", words::count(report.warnings.len(), "warning"))),
     ];
-    let faults: Vec<_> = faults.into_iter().flatten().map(|text| Verdict::new(false, text)).collect();
+    let faults: Vec<_> = faults.into_iter().flatten().map(|text| Verdict::new(Subject::Recording, false, text)).collect();
     if faults.is_empty() {
         let ranks = words::count(report.ranks.len(), "rank");
-        return vec![Verdict::new(true, format!("The recording is whole: {ranks} finished."))];
+        return vec![Verdict::new(Subject::Recording, true, format!("The recording is whole: {ranks} finished."))];
     }
     faults
 }
@@ -137,6 +163,7 @@ fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, Un
     };
     let others = (over.len() > 1).then(|| format!(" Over it: {}.", words::ranks(over.iter().copied())));
     Ok(Some(Verdict {
+subject: Subject::Peak,
         passed: over.is_empty() && !bounded,
         text: format!(
             "Rank {rank} peaks at {} on {device}, {relation} the limit of {limit}.{}",
@@ -146,7 +173,7 @@ fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, Un
         grounds: peak
             .held
             .by_line
-            .as_deref()
+            .clone()
             .filter(|_| !over.is_empty())
             .map_or(Grounds::None, Grounds::Peak),
     }))
@@ -154,15 +181,16 @@ fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, Un
 
 fn imbalance<'a>(report: &'a Report, limit: &Limit) -> Verdict<'a> {
     if report.run.world_size == 1 {
-        return Verdict::new(true, "A run of one rank has no imbalance.".into());
+        return Verdict::new(Subject::Imbalance, true, "A run of one rank has no imbalance.".into());
     }
     let lightest = report.by_weight().last().map(|(_, peak)| peak.at_least_bytes);
     let Some((imbalance, lightest)) = report.imbalance.as_ref().zip(lightest) else {
-        return Verdict::new(false, "The imbalance is unknown: it needs an exact peak of each rank.".into());
+        return Verdict::new(Subject::Imbalance, false, "The imbalance is unknown: it needs an exact peak of each rank.".into());
     };
     let spread = imbalance.spread_bytes;
     let passed = Some(spread) <= limit.bytes(Some(lightest));
     Verdict {
+subject: Subject::Imbalance,
         passed,
         text: format!(
             "Rank {} peaks {spread} ({}) higher than rank {}, {} the limit of {limit}.",
@@ -171,6 +199,6 @@ fn imbalance<'a>(report: &'a Report, limit: &Limit) -> Verdict<'a> {
             imbalance.min_rank,
             if passed { "within" } else { "over" },
         ),
-        grounds: imbalance.by_line.as_deref().filter(|_| !passed).map_or(Grounds::None, Grounds::Gap),
+        grounds: imbalance.by_line.clone().filter(|_| !passed).map_or(Grounds::None, Grounds::Gap),
     }
 }

@@ -37,7 +37,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Say what is wrong, which rank is the heaviest, and why
-    #[command(after_help = "\
+    #[command(visible_alias = "report", after_help = "\
 Examples:
   lightning-memprof merge logs/
   lightning-memprof merge logs/ --rank 3
@@ -64,7 +64,11 @@ Changes:
 
 The exit code is 1 if nothing fits, and 2 for a change that is malformed or cannot be made.")]
     Plan(PlanArguments),
-    /// List the recorded runs, newest first
+    /// Follow a running job: each rank's memory, findings, and the chosen rank's lines
+    #[command(after_help = "\
+Up and down choose a rank, and q quits. If the output is no terminal, it prints lines until the job ends.")]
+    Watch(WhichRun),
+    /// List the runs, newest first, with their peaks and worst findings
     List {
         /// A log folder, or any folder above or inside one
         dir: PathBuf,
@@ -80,11 +84,12 @@ Examples:
   lightning-memprof diff logs/                     the newest run, against the one before it
   lightning-memprof diff logs/ --run-a 20260301    the newest run, against that one")]
     Diff(DiffArguments),
-    /// Fail a CI job on a peak, an imbalance or a finding
+    /// Fail a CI job on a peak, its increase, an imbalance or a finding
     #[command(after_help = "\
 Examples:
   lightning-memprof check logs/ --max-peak 12GiB --max-imbalance 5%
   lightning-memprof check logs/ --max-peak 80% --fail-on warning
+  lightning-memprof check logs/ --baseline main-logs/ --max-increase 5%
 
 GB is 1000^3 bytes. GiB and G are 1024^3. A run never passes if a rank is missing, did not finish \
 or has no exact peak. The exit code is 0 for a pass, 1 for a failure, and 2 for bad usage or nothing readable.")]
@@ -105,6 +110,9 @@ Examples:
         /// The folder that the recording goes under
         #[arg(long)]
         dir: Option<PathBuf>,
+        /// What to call the run
+        #[arg(long)]
+        name: Option<String>,
         /// A Python file
         script: PathBuf,
         /// Passed on to the script
@@ -115,9 +123,9 @@ Examples:
 
 #[derive(Args)]
 pub struct WhichRun {
-    /// A log folder, or any folder above or inside one
+    /// A log folder, any folder above or inside one, one of its files, or an archive of it
     pub dir: PathBuf,
-    /// The run's id, or the start of it [default: the newest, preferring one with a fit]
+    /// The run's name, or its id or the start of that [default: the newest, preferring one with a fit]
     #[arg(long = "run", value_name = "ID")]
     pub id: Option<String>,
 }
@@ -147,6 +155,12 @@ pub struct MergeArguments {
     /// Account for all of one rank's memory instead. A page opens on this rank
     #[arg(long, value_name = "N")]
     pub rank: Option<i32>,
+    #[command(flatten)]
+    pub destination: Destination,
+}
+
+#[derive(Args)]
+pub struct Destination {
     /// html is one page that opens offline [default: text, or what the name of --output ends in]
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
@@ -169,9 +183,8 @@ pub struct DiffArguments {
     pub run_b: Option<String>,
     #[command(flatten)]
     pub device: WhichDevice,
-    /// JSON has every row, and text only the largest
-    #[arg(long, value_enum, default_value_t = DiffFormat::Text, ignore_case = true)]
-    pub format: DiffFormat,
+    #[command(flatten)]
+    pub destination: Destination,
 }
 
 #[derive(Args)]
@@ -190,6 +203,15 @@ pub struct CheckArguments {
     /// A code that `explain` lists, at any severity; or warning or error. Repeat it, or use commas
     #[arg(long, value_name = "CODE", value_parser = Trigger::list)]
     pub fail_on: Vec<Triggers>,
+    /// The log folder of an earlier run, to hold the peak against
+    #[arg(long, value_name = "DIR", requires = "max_increase")]
+    pub baseline: Option<PathBuf>,
+    /// How far the peak may rise above the baseline's: 5%, or a size
+    #[arg(long, value_name = "PERCENT", value_parser = Limit::of_gap, allow_hyphen_values = true, requires = "baseline")]
+    pub max_increase: Option<Limit>,
+    /// JSON has every line behind a failure, and text only the largest
+    #[arg(long, value_enum, default_value_t = PlainFormat::Text, ignore_case = true)]
+    pub format: PlainFormat,
 }
 
 /// Under its own name, since clap would take `Vec<Vec<_>>` for groups of values.
@@ -204,12 +226,12 @@ pub enum Format {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum DiffFormat {
+pub enum PlainFormat {
     Text,
     Json,
 }
 
-impl MergeArguments {
+impl Destination {
     pub fn format(&self) -> Format {
         let ending = self.output.as_deref().and_then(Path::extension).and_then(|ending| ending.to_str());
         self.format.or_else(|| Format::from_str(ending?, true).ok()).unwrap_or(Format::Text)
@@ -227,7 +249,7 @@ pub fn join_units(arguments: Vec<OsString>) -> Vec<OsString> {
         let text =
             |from_end| joined.iter().rev().nth(from_end).and_then(|word| word.to_str()).unwrap_or_default();
         let option = text(0).split_once('=').map_or(text(1), |(option, _)| option);
-        let is_unit = ["--max-peak", "--max-host", "--max-imbalance", "--fit"].contains(&option)
+        let is_unit = ["--max-peak", "--max-host", "--max-imbalance", "--max-increase", "--fit"].contains(&option)
             && text(0).ends_with(|last: char| last.is_ascii_digit())
             && argument.to_str().is_some_and(Limit::is_unit)
             && !Path::new(&argument).is_dir();

@@ -21,17 +21,19 @@ pub fn run(folder: &Path, id: Option<&str>) -> Result<MergedRun, CommandError> {
 /// Returns runs A and B. If no run is named for A and its folder holds B, A is the run before B.
 pub fn two_runs(which: &DiffArguments) -> Result<[MergedRun; 2], CommandError> {
     let b = run(which.dir_b.as_ref().unwrap_or(&which.dir_a), which.run_b.as_deref())?;
-    if which.run_a.is_some() {
-        return Ok([run(&which.dir_a, which.run_a.as_deref())?, b]);
-    }
-    let (runs, _) = runs::under(&which.dir_a)?;
-    let id = &b.report.run.id;
-    let Some(index) = runs.iter().position(|run| b.is(run)) else {
-        return Ok([run(&which.dir_a, None)?, b]);
+    let a = match &which.run_a {
+        Some(id) => run(&which.dir_a, Some(id))?,
+        None => earlier(&which.dir_a, &b)?,
     };
-    let before = runs::preferred(&runs[index + 1..])
-        .ok_or_else(|| CommandError::NoEarlierRun { run: id.clone(), folder: which.dir_a.clone() })?;
-    Ok([run(&which.dir_a, Some(&before.id))?, b])
+    Ok([a, b])
+}
+
+/// The newest run in `folder`, or the one before `later` if that is in there too.
+pub fn earlier(folder: &Path, later: &MergedRun) -> Result<MergedRun, CommandError> {
+    let (runs, _) = runs::under(folder)?;
+    let Some(index) = runs.iter().position(|run| later.is(run)) else { return run(folder, None) };
+    let none = || CommandError::NoEarlierRun { run: later.report.run.id.clone(), folder: folder.to_owned() };
+    run(folder, Some(&runs::preferred(&runs[index + 1..]).ok_or_else(none)?.id))
 }
 
 pub fn rank(report: &Report, wanted: Option<i32>) -> Result<&RankReport, CommandError> {

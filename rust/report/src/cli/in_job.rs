@@ -5,7 +5,7 @@ use std::path::Path;
 use memprof_format::{Bytes, Rank};
 
 use crate::merge::merge_segment;
-use crate::model::Severity;
+use crate::model::{Finding, Severity};
 use crate::{render, words};
 
 /// A few lines on one stage of one rank, with what tells whether they say more than an earlier stage's.
@@ -23,9 +23,7 @@ pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool, plan
     StageSummary {
         text: render::summary(&report, run_folder, detailed),
         peak: report.ranks.first().and_then(|rank| Some(rank.peak()?.at_least_bytes)),
-        problems: serious
-            .map(|finding| format!("{} {:?} {:?}", finding.code, finding.holder, finding.stack.first()))
-            .collect(),
+        problems: serious.map(Finding::identity).collect(),
     }
 }
 

@@ -4,22 +4,24 @@ mod arguments;
 mod choice;
 mod export;
 pub(crate) mod in_job;
+pub mod library;
 pub(crate) mod plan;
 mod terminal;
+mod watch;
 
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use arguments::{CheckArguments, Cli, Command, DiffArguments, DiffFormat, Format, MergeArguments, OneDevice};
+use arguments::{CheckArguments, Cli, Command, Destination, DiffArguments, PlainFormat, Format, MergeArguments, OneDevice};
 use clap::Parser;
 use memprof_format::{Device, Rank};
 
 use crate::check::{self, Limits, UnknownTotal};
 use crate::merge::{PlanError, Progress};
 use crate::model::{DeviceReport, FindingCode, RankReport, SourceText};
-use crate::read::{ReportError, runs};
+use crate::read::ReportError;
 use crate::{diagnoses, diff, render};
 
 const DONE: u8 = 0;
@@ -43,8 +45,8 @@ enum CommandError {
     #[error("rank {rank} has no trace of {device} to export: {reason}.")]
     NoTrace { rank: Rank, device: Device, reason: String },
     #[error(
-        "B is run {run}, and {folder} has no run before it to be A. Give two folders, or choose the runs \
-         with --run-a and --run-b; `list` shows their ids."
+        "{folder} has run {run}, and no run before it to compare that with. Give two folders. `diff` can also choose the runs \
+         with --run-a and --run-b, and `list` shows their ids."
     )]
     NoEarlierRun { run: String, folder: PathBuf },
     #[error("{0:?} is not one of the codes: {known}", known = crate::words::list(FindingCode::ALL))]
@@ -74,10 +76,11 @@ fn run(command: Command) -> Result<u8, CommandError> {
     match command {
         Command::Merge(arguments) => merge(&arguments)?,
         Command::List { dir } => {
-            let (runs, warnings) = runs::list(&dir)?;
+            let (runs, warnings) = crate::merge::list(&dir, &Progress::on_terminal())?;
             terminal::warn(&warnings);
             terminal::show(&render::list(&runs))?;
         }
+        Command::Watch(which) => watch::run(&which)?,
         Command::Lines(which) => show_device(&which, render::lines)?,
         Command::Traffic(which) => show_device(&which, render::traffic)?,
         Command::Diff(which) => compare(&which)?,
@@ -96,21 +99,33 @@ fn run(command: Command) -> Result<u8, CommandError> {
     Ok(DONE)
 }
 
-fn merge(arguments: &MergeArguments) -> Result<(), CommandError> {
-    let format = arguments.format();
-    match format {
-        Format::Json if arguments.rank.is_some() => {
-            return Err(CommandError::Usage("--rank cannot be used with JSON, which has every rank."));
+fn unwritable(path: &Path, error: io::Error) -> CommandError {
+    CommandError::Output(path.display().to_string(), error)
+}
+
+/// A mistake should not come to light only after a long merge.
+fn prepare(destination: &Destination) -> Result<Format, CommandError> {
+    match (&destination.output, destination.format()) {
+        (None, Format::Html) if io::stdout().is_terminal() => {
+            Err(CommandError::Usage("a page is for a browser: add --output report.html"))
         }
-        Format::Html if arguments.output.is_none() && io::stdout().is_terminal() => {
-            return Err(CommandError::Usage("a page is for a browser: add --output report.html"));
-        }
-        _ => {}
+        (Some(path), format) => fs::metadata(path.with_file_name(".")).map(|_| format).map_err(|error| unwritable(path, error)),
+        (None, format) => Ok(format),
     }
-    let unwritable = |path: &Path, error| CommandError::Output(path.display().to_string(), error);
-    // A mistyped folder should not come to light only after a long merge.
-    if let Some(path) = &arguments.output {
-        fs::metadata(path.with_file_name(".")).map_err(|error| unwritable(path, error))?;
+}
+
+fn deliver(destination: &Destination, text: &str) -> Result<(), CommandError> {
+    match (&destination.output, destination.format()) {
+        (Some(path), _) => fs::write(path, text).map_err(|error| unwritable(path, error)),
+        (None, Format::Text) => terminal::show(text),
+        (None, _) => terminal::emit(text),
+    }
+}
+
+fn merge(arguments: &MergeArguments) -> Result<(), CommandError> {
+    let format = prepare(&arguments.destination)?;
+    if matches!(format, Format::Json) && arguments.rank.is_some() {
+        return Err(CommandError::Usage("--rank cannot be used with JSON, which has every rank."));
     }
     let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
     let report = &recording.report;
@@ -125,11 +140,7 @@ fn merge(arguments: &MergeArguments) -> Result<(), CommandError> {
             html.page
         }
     };
-    match (&arguments.output, format) {
-        (Some(path), _) => fs::write(path, text).map_err(|error| unwritable(path, error)),
-        (None, Format::Text) => terminal::show(&text),
-        (None, _) => terminal::emit(&text),
-    }
+    deliver(&arguments.destination, &text)
 }
 
 fn show_device(
@@ -142,24 +153,33 @@ fn show_device(
 }
 
 fn compare(which: &DiffArguments) -> Result<(), CommandError> {
+    let format = prepare(&which.destination)?;
     let [a, b] = choice::two_runs(which)?;
     let (a, b) = (choice::side(&a.report, &which.device)?, choice::side(&b.report, &which.device)?);
     let diff = diff::diff(a, b);
-    match which.format {
-        DiffFormat::Text => terminal::show(&render::diff(&diff, a, b)),
-        DiffFormat::Json => terminal::emit(&render::json(&diff)),
-    }
+    let text = match format {
+        Format::Text => render::diff(&diff, a, b),
+        Format::Json => render::json(&diff),
+        Format::Html => render::diff_page(&diff, a, b),
+    };
+    deliver(&which.destination, &text)
 }
 
 fn gate(arguments: CheckArguments) -> Result<u8, CommandError> {
-    let report = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?.report;
+    let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
+    let baseline = arguments.baseline.map(|folder| choice::earlier(&folder, &recording)).transpose()?;
+    let report = recording.report;
     let limits = Limits {
+        baseline: baseline.as_ref().map(|baseline| &baseline.report).zip(arguments.max_increase),
         peak: arguments.max_peak,
         host: arguments.max_host,
         imbalance: arguments.max_imbalance,
         fail_on: arguments.fail_on.concat(),
     };
     let verdicts = check::check(&report, &limits)?;
-    terminal::show(&render::check(&report, &verdicts))?;
+    match arguments.format {
+        PlainFormat::Text => terminal::show(&render::check(&report, &verdicts))?,
+        PlainFormat::Json => terminal::emit(&render::check_json(&report, &verdicts))?,
+    }
     Ok(if verdicts.iter().all(|verdict| verdict.passed) { DONE } else { CHECK_FAILED })
 }

@@ -3,7 +3,7 @@
 
 use clap::Args;
 
-use super::arguments::{DiffFormat, WhichRun};
+use super::arguments::{PlainFormat, WhichRun};
 use super::{CHECK_FAILED, CommandError, DONE, choice, terminal};
 use crate::check::Limit;
 use crate::merge::{MergedRun, PlanRequest};
@@ -27,16 +27,16 @@ pub struct PlanArguments {
     /// Predict this change. Repeat it to combine several
     #[arg(long = "with", value_name = "CHANGE")]
     changes: Vec<Change>,
-    #[arg(long, value_enum, default_value_t = DiffFormat::Text, ignore_case = true)]
-    format: DiffFormat,
+    #[arg(long, value_enum, default_value_t = PlainFormat::Text, ignore_case = true)]
+    format: PlainFormat,
 }
 
 pub(super) fn run(arguments: PlanArguments) -> Result<u8, CommandError> {
     let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
     let plan = make(&recording, arguments.rank, arguments.stage, arguments.changes, arguments.fit.as_ref())?;
     match arguments.format {
-        DiffFormat::Text => terminal::show(&render::plan(&plan))?,
-        DiffFormat::Json => terminal::emit(&render::json(&plan))?,
+        PlainFormat::Text => terminal::show(&render::plan(&plan))?,
+        PlainFormat::Json => terminal::emit(&render::json(&plan))?,
     }
     Ok(if plan.fit_bytes.is_some() && plan.chosen.is_none() { CHECK_FAILED } else { DONE })
 }

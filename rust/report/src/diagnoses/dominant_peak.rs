@@ -206,11 +206,13 @@ fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Domina
         holder: None,
         what: match count {
             1 => format!("one tensor from {}", evidence.spell(site)),
-            _ => format!("{count} tensors of up to {size}, around {}", evidence.spell(site)),
+            _ => format!("{count} tensors of up to {size} each: the result of {}, and others of about its size", evidence.spell(site)),
         },
-        fix: "Run that line in chunks of rows, each under torch.utils.checkpoint, so that its result never exists \
-              whole. A smaller batch shrinks it too."
-            .to_owned(),
+        fix: format!(
+            "Split the input of {} by rows, and run each piece under torch.utils.checkpoint, so that the line's result \
+             never exists whole. A smaller batch shrinks that result too.",
+            evidence.spell(site)
+        ),
     })
 }
 

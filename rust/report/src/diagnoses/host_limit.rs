@@ -69,7 +69,8 @@ fn find(report: &Report, rank: &RankReport) -> Option<Finding> {
         bytes: Some(last.used),
         message,
         fix: format!(
-            "{} `merge --rank N` shows what each process held.",
+            "{1} `merge --rank {0}` shows what each process held.",
+rank.rank,
             fixes::one_of([
                 (true, "ask for more memory"),
                 (

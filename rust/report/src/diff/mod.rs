@@ -11,7 +11,7 @@ pub use lines::{LineChange, Located};
 use memprof_format::{Bytes, Category, Device, Phase, Rank, Status, Step};
 use serde::Serialize;
 
-use crate::model::{DeviceReport, FindingCode, PeakReport, RankReport, Report};
+use crate::model::{DeviceReport, FindingCode, PeakReport, RankReport, Report, RunInfo};
 
 /// One device of one rank of a run.
 #[derive(Clone, Copy)]
@@ -34,6 +34,21 @@ pub struct Diff {
     pub by_category: Option<Vec<CategoryChange>>,
     pub by_module: Option<Vec<ModuleChange>>,
     pub by_line: Option<Vec<LineChange>>,
+    /// Those that both runs recorded, and that differ.
+    pub settings: Vec<SettingChange>,
+}
+
+#[derive(Serialize)]
+pub struct SettingChange {
+    pub setting: String,
+    pub a: String,
+    pub b: String,
+}
+
+impl std::fmt::Display for SettingChange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ({} to {})", self.setting, self.a, self.b)
+    }
 }
 
 #[derive(Serialize)]
@@ -115,7 +130,24 @@ pub fn diff(a: Side, b: Side) -> Diff {
         by_category,
         by_module,
         by_line: lines::compare(a, b),
+        settings: settings(a.report, b.report),
     }
+}
+
+fn settings(a: &Report, b: &Report) -> Vec<SettingChange> {
+    let [of_a, of_b] = [a, b].map(|report| {
+        let RunInfo { setup, world_size, .. } = &report.run;
+        let mut all = setup.settings();
+        all.retain(|(name, _)| name != "name");
+        all.push(("ranks".to_owned(), world_size.to_string()));
+        all.extend(setup.allocator.is_none().then(|| ("allocator".to_owned(), "default".to_owned())));
+        all
+    });
+    let differs = |(setting, a): (String, String)| {
+        let (_, b) = of_b.iter().find(|(name, b)| *name == setting && *b != a)?;
+        Some(SettingChange { setting, a, b: b.clone() })
+    };
+    of_a.into_iter().filter_map(differs).collect()
 }
 
 fn subject(side: Side, module_prefix: Option<String>) -> DiffSubject {

@@ -3,6 +3,7 @@
 //! Ranks are merged in parallel. Each is diagnosed as it is read, so that a run of a thousand ranks holds
 //! their reports and findings in memory, and never their evidence.
 
+mod listing;
 mod merged_run;
 mod planning;
 mod progress;
@@ -13,6 +14,7 @@ use std::sync::{Mutex, PoisonError};
 
 use memprof_format::tables::SegmentRow;
 use memprof_format::{Rank, RankReader, Run, SegmentReader, rank_folder};
+pub use listing::list;
 pub(crate) use merged_run::gone;
 pub use merged_run::{ArrowTable, MergedRun};
 pub use planning::{PlanError, PlanRequest};
@@ -21,8 +23,8 @@ use rank::DiagnosedRank;
 use rayon::prelude::*;
 
 use crate::evidence::imbalance;
-use crate::model::{Imbalance, RankReport, Report, RunInfo, Severity, SourceText};
-use crate::read::{ReportError, gpus, host, in_own_pool, runs};
+use crate::model::{Imbalance, RankReport, Report, RunInfo, Setup, Severity, SourceText};
+use crate::read::{ReportError, gpus, host, in_own_pool, runs, setup};
 use crate::{diagnoses, findings};
 
 /// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
@@ -32,12 +34,31 @@ pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, ReportError>
 
 /// As [`merge`], and says where the files of the report's ranks are.
 fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<(Report, Run), ReportError> {
-    let (runs, mut warnings) = runs::under(folder)?;
+    let (runs, warnings) = runs::under(folder)?;
     let mut run = match wanted {
         Some(wanted) => runs::named(&runs, wanted)?,
         None => runs::preferred(&runs).ok_or_else(|| ReportError::NoRuns(folder.to_owned()))?,
     }
     .clone();
+    let mut report = report_on(&mut run, Some(Severity::Info), progress).map_err(|error| match error {
+        ReportError::Unreadable { id, problems } => ReportError::Unreadable { id, problems: joined(&warnings, problems) },
+        other => other,
+    })?;
+    report.warnings = joined(&warnings, report.warnings);
+    report.run.other_runs = runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect();
+    Ok((report, run))
+}
+
+/// A file of a newer format is met in the search for runs, and again as its run is read.
+fn joined(first: &[String], second: Vec<String>) -> Vec<String> {
+    let mut all = [first.to_vec(), second].concat();
+    all.dedup();
+    all
+}
+
+/// Ranks of which nothing can be read are taken out of `run`. Only findings from the severity `planned` up get the
+/// planner's fixes.
+fn report_on(run: &mut Run, planned: Option<Severity>, progress: &Progress) -> Result<Report, ReportError> {
     progress.begin("Merging ranks", run.ranks.len());
     in_own_pool(|| {
         let source = Mutex::default();
@@ -46,8 +67,7 @@ fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result
             (DiagnosedRank::read(*rank, &reader.segments, &source), reader.into_warnings())
         });
         let (ranks, problems): (Vec<_>, Vec<_>) = ranks.inspect(|_| progress.advance()).unzip();
-        warnings.extend(problems.iter().flatten().map(ToString::to_string));
-        warnings.dedup();
+        let warnings: Vec<_> = problems.iter().flatten().map(ToString::to_string).collect();
         let ranks: Vec<_> = ranks.into_iter().flatten().collect();
         if ranks.is_empty() {
             return Err(ReportError::Unreadable { id: run.id.clone(), problems: warnings });
@@ -58,16 +78,16 @@ fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result
             id: run.id.clone(),
             world_size: run.world_size,
             missing_ranks: run.missing_ranks(),
-            other_runs: runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect(),
+            other_runs: Vec::new(),
+            setup: run.ranks.values().next().map(|folders| setup::of(&RankReader::open(folders).segments)).unwrap_or_default(),
         };
         let mut report =
-            Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(&run, ranks)) };
-        planning::advise(&mut report, Some(Severity::Info), &|rank, segment, visit| {
-            with_segment(&run, rank, segment, visit);
+            Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(run, ranks)) };
+        planning::advise(&mut report, planned, &|rank, segment, visit| {
+            with_segment(run, rank, segment, visit);
         });
         Ok(report)
     })?
-    .map(|report| (report, run))
 }
 
 fn with_segment(run: &Run, rank: Rank, segment: i32, visit: &mut dyn FnMut(&SegmentReader)) {
@@ -85,7 +105,7 @@ pub(crate) fn merge_segment(
 ) -> Report {
     let reader = SegmentReader::open(&run_folder.join(rank_folder(rank)), segment);
     let SegmentRow { run_id, world_size, .. } = reader.last().unwrap_or_default();
-    let info = RunInfo { id: run_id, world_size, missing_ranks: Vec::new(), other_runs: Vec::new() };
+    let info = RunInfo { id: run_id, world_size, missing_ranks: Vec::new(), other_runs: Vec::new(), setup: Setup::default() };
     let source = Mutex::default();
     let ranks = DiagnosedRank::read(rank, [&reader], &source).into_iter().collect();
     let mut report = assemble(info, ranks, source, |_| None);

@@ -113,6 +113,11 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// The same for one cause, as its figures change.
+    pub fn identity(&self) -> String {
+        format!("{} {:?} {:?}", self.code, self.holder, self.stack.first())
+    }
+
     /// The user's own line, if the message names a library's.
     pub fn own_caller(&self) -> Option<&StackLine> {
         self.own_line.as_ref().filter(|own| self.stack.first() != Some(own))

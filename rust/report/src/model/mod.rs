@@ -11,6 +11,7 @@ mod place;
 mod plan;
 mod rank;
 mod ratio;
+mod setup;
 mod source_file;
 mod work;
 
@@ -24,7 +25,7 @@ pub use device::{
 };
 pub use finding::{Asks, Finding, LargeInput, Question, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
-use memprof_format::{Micros, Rank, StageKind, Status};
+use memprof_format::{Bytes, Micros, Rank, StageKind, Status};
 pub use movement::{
     Activity, Doer, LineTraffic, ModuleTraffic, Moved, Movement, NOTICEABLE_SECONDS, OperatorTraffic,
     Transfer, TransferContext,
@@ -37,6 +38,7 @@ pub use rank::{Among, HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
 use serde::Serialize;
+pub use setup::Setup;
 pub use source_file::SourceFile;
 pub use work::{BackwardBytes, ShownLine, Work};
 
@@ -67,6 +69,8 @@ pub struct RunInfo {
     pub world_size: i32,
     pub missing_ranks: Vec<Rank>,
     pub other_runs: Vec<String>,
+    #[serde(flatten)]
+    pub setup: Setup,
 }
 
 /// A row of `list`.
@@ -79,7 +83,13 @@ pub struct RunListing {
     pub ranks_found: usize,
     pub world_size: i32,
     pub status: Status,
+    pub is_running: bool,
     pub steps: i64,
+    /// The highest of any rank: exactly, and at least.
+    pub peak: Option<(Option<Bytes>, Bytes)>,
+    /// Of the warnings and errors.
+    pub worst: Option<FindingCode>,
+    pub setup: Setup,
 }
 
 impl Report {

@@ -83,6 +83,10 @@ pub struct StageReport {
     /// Where a stage that did not finish was last seen.
     pub last_step: Option<Step>,
     pub last_phase: Option<Phase>,
+    /// For a stage that has written no end: whether it still runs, if that can be told.
+    pub running: Option<bool>,
+    #[serde(skip)]
+    pub seconds_since_written: Option<i64>,
     #[serde(skip)]
     pub framework: Framework,
     #[serde(skip)]

@@ -1,12 +1,10 @@
-//! Finds the runs under a folder, chooses one of them, and lists them.
+//! Finds the runs under a folder, and chooses one of them.
 
 use std::path::Path;
 
-use memprof_format::{RankReader, Run, StageKind, Status, find_runs};
-use rayon::prelude::*;
+use memprof_format::{Run, StageKind, find_runs};
 
-use super::{ReportError, in_own_pool, stage};
-use crate::model::RunListing;
+use super::{ReportError, in_own_pool};
 
 /// The runs, newest first, and warnings. There is at least one run.
 pub fn under(folder: &Path) -> Result<(Vec<Run>, Vec<String>), ReportError> {
@@ -28,12 +26,13 @@ pub fn preferred(runs: &[Run]) -> Option<&Run> {
     outermost().find(trains).or_else(|| outermost().next()).or(runs.first())
 }
 
-/// The run whose id is `wanted`, or else the only one that starts with it.
+/// The run whose id is `wanted`, or else the newest of that name, or else the only one whose id starts with it.
 pub fn named<'a>(runs: &'a [Run], wanted: &str) -> Result<&'a Run, ReportError> {
     let wanted = wanted.trim().to_owned();
     let starting: Vec<_> = runs.iter().filter(|run| run.id.starts_with(&wanted)).collect();
-    match (starting.iter().find(|run| run.id == wanted), &starting[..]) {
-        (Some(run), _) | (None, [run]) => Ok(run),
+    let exact = runs.iter().find(|run| run.id == wanted).or_else(|| runs.iter().find(|run| run.name.as_ref() == Some(&wanted)));
+    match (exact, &starting[..]) {
+        (Some(run), _) | (None, &[run]) => Ok(run),
         (None, []) => {
             Err(ReportError::UnknownRun { wanted, known: runs.iter().map(|run| run.id.clone()).collect() })
         }
@@ -42,33 +41,4 @@ pub fn named<'a>(runs: &'a [Run], wanted: &str) -> Result<&'a Run, ReportError> 
             matches: starting.iter().map(|run| run.id.clone()).collect(),
         }),
     }
-}
-
-/// The runs under `folder`, newest first, and warnings.
-pub fn list(folder: &Path) -> Result<(Vec<RunListing>, Vec<String>), ReportError> {
-    let (runs, mut warnings) = under(folder)?;
-    let mut listings = Vec::new();
-    in_own_pool(|| {
-        for run in runs {
-            let outcomes = run.ranks.par_iter().map(|(_, folders)| {
-                let reader = RankReader::open(folders);
-                let stages: Vec<_> =
-                    reader.segments.iter().map(|segment| stage::StageRows::read(segment).report).collect();
-                (stage::outcome(&stages), reader.into_warnings())
-            });
-            let (outcomes, problems): (Vec<_>, Vec<_>) = outcomes.unzip();
-            warnings.extend(problems.iter().flatten().map(ToString::to_string));
-            listings.push(RunListing {
-                ranks_found: run.ranks.len(),
-                status: outcomes.iter().map(|(status, _)| *status).max().unwrap_or(Status::Unfinished),
-                steps: outcomes.iter().map(|(_, steps)| *steps).max().unwrap_or(0),
-                id: run.id,
-                path: run.path,
-                started: run.started,
-                stages: run.stages,
-                world_size: run.world_size,
-            });
-        }
-    })?;
-    Ok((listings, warnings))
 }

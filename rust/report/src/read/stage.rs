@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use memprof_format::tables::{ProgressRow, SegmentRow};
 use memprof_format::{Framework, SegmentReader, Status};
 
-use super::migrate;
+use super::{liveness, migrate};
 use crate::model::{Among, StageReport};
 
 pub struct StageRows {
@@ -27,6 +27,8 @@ impl StageRows {
             error: stopped.and_then(|progress| progress.error.clone()),
             last_step: stopped.map(|progress| progress.step),
             last_phase: stopped.map(|progress| progress.phase),
+            running: identity.as_ref().and_then(|identity| liveness::is_running(identity, progress.as_ref())),
+            seconds_since_written: stopped.map(|progress| liveness::seconds_since(progress.time_us)),
             framework: identity.as_ref().map_or(Framework::Lightning, migrate::framework),
             pid: identity.as_ref().map(|identity| identity.pid),
             segment: segment.number,

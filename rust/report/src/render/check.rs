@@ -2,35 +2,22 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::json;
+
 use super::text::holders;
 use super::text::page::{Page, WIDTH};
 use crate::check::{Grounds, Verdict};
-use crate::model::{Report, Severity};
+use crate::model::{LineBytes, Report, Severity};
 use crate::words;
 
 const MAX_LINES: usize = 3;
+const MAX_LINES_ALONE: usize = 8;
 const INDENT: &str = "      ";
 
 pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
     let mut page = Page::default();
     for verdict in verdicts {
-        paragraph(&mut page, if verdict.passed { "pass  " } else { "FAIL  " }, &verdict.text);
-        let lines = |rows, signed| {
-            move |table: &mut Page| holders::lines(table, rows, &report.source, MAX_LINES, signed)
-        };
-        match &verdict.grounds {
-            Grounds::None => {}
-            Grounds::Peak(rows) => indented(&mut page, lines(rows, false)),
-            Grounds::Gap(rows) => indented(&mut page, lines(rows, true)),
-            Grounds::Finding(related, finding) => {
-                for text in related {
-                    paragraph(&mut page, INDENT, text);
-                }
-                let frames = words::stack(finding, MAX_LINES, &report.source).into_iter().map(Vec::from);
-                indented(&mut page, |table| table.table("<", frames));
-                paragraph(&mut page, INDENT, &format!("Fix: {}", finding.fix));
-            }
-        }
+        tell(&mut page, report, verdict, MAX_LINES);
     }
     let passed = verdicts.iter().all(|verdict| verdict.passed);
     page.heading(&format!("Run {} {}.", report.run.id, if passed { "passed" } else { "failed" }));
@@ -41,6 +28,49 @@ pub fn check(report: &Report, verdicts: &[Verdict]) -> String {
         page.paragraph(&format!("It has warnings, which fail it only with --fail-on: {codes}."));
     }
     page.finish()
+}
+
+/// One verdict by itself, with more of its lines.
+pub fn verdict(report: &Report, verdict: &Verdict) -> String {
+    let mut page = Page::default();
+    tell(&mut page, report, verdict, MAX_LINES_ALONE);
+    page.finish()
+}
+
+pub fn check_json(report: &Report, verdicts: &[Verdict]) -> String {
+    let row = |verdict: &Verdict| {
+        let (lines, finding) = match &verdict.grounds {
+            Grounds::Peak(rows) | Grounds::Gap(rows) => (rows.as_slice(), None),
+            Grounds::Finding(_, finding) => (&[][..], Some(finding)),
+            Grounds::None => (&[][..], None),
+        };
+        json!({"check": verdict.subject, "passed": verdict.passed, "message": verdict.text, "lines": lines, "finding": finding})
+    };
+    super::json(&json!({
+        "schema": 1, "run": report.run.id, "passed": verdicts.iter().all(|verdict| verdict.passed),
+        "verdicts": verdicts.iter().map(row).collect::<Vec<_>>(),
+    }))
+}
+
+fn tell(page: &mut Page, report: &Report, verdict: &Verdict, most: usize) {
+        paragraph(page, if verdict.passed { "pass  " } else { "FAIL  " }, &verdict.text);
+        let lines = |rows: &[LineBytes], signed| {
+let rows = rows.to_vec();
+            move |table: &mut Page| holders::lines(table, &rows, &report.source, most, signed)
+        };
+        match &verdict.grounds {
+            Grounds::None => {}
+            Grounds::Peak(rows) => indented(page, lines(rows, false)),
+            Grounds::Gap(rows) => indented(page, lines(rows, true)),
+            Grounds::Finding(related, finding) => {
+                for text in related {
+                    paragraph(page, INDENT, text);
+                }
+                let frames = words::stack(finding, MAX_LINES, &report.source).into_iter().map(Vec::from);
+                indented(page, |table| table.table("<", frames));
+                paragraph(page, INDENT, &format!("Fix: {}", finding.fix));
+            }
+        }
 }
 
 fn paragraph(page: &mut Page, label: &str, text: &str) {

@@ -16,22 +16,21 @@ const MAX_ROWS: usize = 10;
 const HOST_NOISE: Bytes = Bytes(64 << 20);
 const HOST_SHARE: Ratio = Ratio::new(1, 20);
 
+/// A change, with what it is of. A line also has its text.
+pub type Rows = Vec<(SizeChange, Vec<String>)>;
+
 pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
     let mut page = Page::default();
     page.paragraph(&conclusion(diff));
-    let host = diff.a.host_bytes.zip(diff.b.host_bytes);
-    let host =
-        host.filter(|&(a, b)| a.max(b) - a.min(b) >= HOST_NOISE && a.max(b) - a.min(b) >= HOST_SHARE.of(a));
-    if let Some((a, b)) = host {
-        page.paragraph(&format!(
-            "The host's memory, with any workers, peaks at {a} in A and {b} in B: {:+}.",
-            b - a
-        ));
-    }
     let sides = [("A", a), ("B", b)];
     page.wide_table("<><", WIDTH, sides.map(|(name, side)| describe(name, side)));
     for caveat in caveats(diff, sides) {
         page.paragraph(&caveat);
+    }
+    if !diff.settings.is_empty() {
+        page.heading("Settings that differ");
+        let rows = diff.settings.iter().map(|row| vec![row.setting.clone(), row.a.clone(), row.b.clone()]);
+        page.table("<", [["setting", "A", "B"].map(str::to_owned).to_vec()].into_iter().chain(rows));
     }
     page.heading("By phase: each phase's own peak");
     let peak = |side: Side, phase: Phase| {
@@ -43,40 +42,42 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
         vec![change, peak(a, row.phase), peak(b, row.phase), row.phase.to_string()]
     });
     page.table(">>><", [header("phase")].into_iter().chain(phases));
-    if let Some(rows) = &diff.by_category {
-        table(
-            &mut page,
-            "category",
-            rows.iter().map(|row| (row.change, vec![words::category(row.category)])),
-        );
-    }
-    if let Some(rows) = &diff.by_module {
-        table(&mut page, "module", modules(rows).into_iter());
-        for (name, subject) in [("A", &diff.a), ("B", &diff.b)] {
-            if let Some(prefix) = &subject.module_prefix {
-                page.indented(&format!(
-                    "In {name}, the model is under `{prefix}`, which is left off its paths."
-                ));
-            }
-        }
-    }
-    if let Some(rows) = &diff.by_line {
-        table(&mut page, "line", rows.iter().map(|row| (row.change, line(row, a, b))));
+    for (noun, rows) in tables(diff, a, b, MAX_ROWS) {
+        table(&mut page, noun, rows);
     }
     page.gap();
-    if let Some((a, b)) = diff.a.peak_reserved_bytes.zip(diff.b.peak_reserved_bytes) {
-        page.paragraph(&format!("torch reserved at most {a} in A and {b} in B: {:+}.", b - a));
-    }
-    for (name, own, other) in [("A", &diff.a, &diff.b), ("B", &diff.b, &diff.a)] {
-        let codes: Vec<_> = own.findings.difference(&other.findings).copied().collect();
-        if !codes.is_empty() {
-            page.paragraph(&format!("Findings only in {name}: {}.", words::list(codes)));
-        }
+    for remark in remarks(diff) {
+        page.paragraph(&remark);
     }
     page.finish().trim_end().to_owned() + "\n"
 }
 
-fn conclusion(diff: &Diff) -> String {
+/// By category, module and line, as far as those are known. A table is empty if nothing in it changed.
+pub fn tables(diff: &Diff, a: Side, b: Side, most: usize) -> Vec<(&'static str, Rows)> {
+    let categories = diff.by_category.as_ref().map(|rows| rows.iter().map(|row| (row.change, vec![words::category(row.category)])).collect());
+    let lines = diff.by_line.as_ref().map(|rows| rows.iter().map(|row| (row.change, line(row, a, b))).collect());
+    let all = [("category", categories), ("module", diff.by_module.as_deref().map(modules)), ("line", lines)];
+    all.into_iter().filter_map(|(noun, rows)| Some((noun, largest(rows?, most)))).collect()
+}
+
+pub fn remarks(diff: &Diff) -> Vec<String> {
+    let mut remarks = Vec::new();
+    if let Some((a, b)) = diff.a.peak_reserved_bytes.zip(diff.b.peak_reserved_bytes) {
+        remarks.push(format!("torch reserved at most {a} in A and {b} in B: {:+}.", b - a));
+    }
+    for (name, own, other) in [("A", &diff.a, &diff.b), ("B", &diff.b, &diff.a)] {
+        if let Some(prefix) = &own.module_prefix {
+            remarks.push(format!("In {name}, the model is under `{prefix}`, which is left off its paths."));
+        }
+        let codes: Vec<_> = own.findings.difference(&other.findings).copied().collect();
+        if !codes.is_empty() {
+            remarks.push(format!("Findings only in {name}: {}.", words::list(codes)));
+        }
+    }
+    remarks
+}
+
+pub fn conclusion(diff: &Diff) -> String {
     let Some((change, before)) = diff.change_bytes.zip(diff.a.peak_bytes) else {
         return "The peaks cannot be compared: torch's counters do not give each one exactly.".to_owned();
     };
@@ -88,18 +89,21 @@ fn conclusion(diff: &Diff) -> String {
     format!("B peaks {size} ({}) {direction} than A.", words::percent(size, before))
 }
 
-fn describe(name: &str, side: Side) -> Vec<String> {
+pub fn describe(name: &str, side: Side) -> Vec<String> {
     vec![
         name.to_owned(),
         words::bounded(side.peak.bytes, side.peak.at_least_bytes),
-        format!("run {}, rank {} of {}", side.report.run.id, side.rank.rank, side.report.run.world_size),
+        format!("run {}, rank {} of {}", words::run(&side.report.run), side.rank.rank, side.report.run.world_size),
         format!("on {}, {}", side.device.device, words::moment_of(side.peak)),
     ]
 }
 
-/// What makes the comparison less than fair.
-fn caveats(diff: &Diff, sides: [(&str, Side); 2]) -> Vec<String> {
-    let mut caveats = Vec::new();
+/// What the comparison of the peaks leaves out, or what makes it less than fair.
+pub fn caveats(diff: &Diff, sides: [(&str, Side); 2]) -> Vec<String> {
+    let host = diff.a.host_bytes.zip(diff.b.host_bytes);
+    let host = host.filter(|&(a, b)| a.max(b) - a.min(b) >= HOST_NOISE.max(HOST_SHARE.of(a)));
+    let host = host.map(|(a, b)| format!("The host's memory, with any workers, peaks at {a} in A and {b} in B: {:+}.", b - a));
+    let mut caveats: Vec<_> = host.into_iter().collect();
     let adopted = |side: Side| {
         let mut rows = side.peak.held.by_line.iter().flatten();
         rows.any(|row| row.place.known_label() == Some(Label::BeforeRecording))
@@ -140,22 +144,28 @@ fn header(last: &str) -> Vec<String> {
 }
 
 /// The largest changes, and one row for all the rest, so that each column adds up.
-fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (SizeChange, Vec<String>)>) {
-    let mut rows: Vec<_> = rows.collect();
+fn largest(mut rows: Rows, most: usize) -> Rows {
     let changed = rows.iter().take_while(|(change, _)| change.change_bytes != Bytes::ZERO).count();
     if changed == 0 {
-        return page.heading(&format!("No {noun} changed."));
+        return Vec::new();
     }
-    if rows.len() > changed.min(MAX_ROWS) + 1 {
-        let rest = rows.split_off(changed.min(MAX_ROWS));
+    if rows.len() > changed.min(most) + 1 {
+        let rest = rows.split_off(changed.min(most));
         let sum = |part: fn(&SizeChange) -> Bytes| rest.iter().map(|(change, _)| part(change)).sum();
         let total = SizeChange {
             a_bytes: sum(|change| change.a_bytes),
             b_bytes: sum(|change| change.b_bytes),
             change_bytes: sum(|change| change.change_bytes),
         };
-        let kind = if changed > MAX_ROWS { "more" } else { "unchanged" };
+        let kind = if changed > most { "more" } else { "unchanged" };
         rows.push((total, vec![format!("({} {kind})", rest.len())]));
+    }
+    rows
+}
+
+fn table(page: &mut Page, noun: &str, rows: Rows) {
+    if rows.is_empty() {
+        return page.heading(&format!("No {noun} changed."));
     }
     page.heading(&format!("By {noun}"));
     let rows = rows.into_iter().map(|(change, names)| {
@@ -167,7 +177,7 @@ fn table(page: &mut Page, noun: &str, rows: impl Iterator<Item = (SizeChange, Ve
 }
 
 /// Numbered layers with the same figures are one row, or a deep model's would crowd out all else.
-fn modules(rows: &[ModuleChange]) -> Vec<(SizeChange, Vec<String>)> {
+fn modules(rows: &[ModuleChange]) -> Rows {
     let mut alike = BTreeMap::<_, Vec<&str>>::new();
     for ModuleChange { module, change } in rows {
         let names =

@@ -8,10 +8,12 @@ mod html;
 mod module_tree;
 mod text;
 pub(crate) mod traces;
+pub(crate) mod watch;
 
-pub(crate) use check::check;
+pub(crate) use check::{check, check_json, verdict};
 pub(crate) use diff::diff;
 pub(crate) use explain::codes;
+pub(crate) use html::diff::diff as diff_page;
 pub use html::{Html, html};
 use serde::Serialize;
 pub use text::{account, clean, lines, list, overview, plan, ranks, summary, traffic};

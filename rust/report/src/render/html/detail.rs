@@ -91,7 +91,7 @@ pub fn source(report: &Report, first: Rank) -> Value {
             });
         }
     }
-    json!(kept.into_iter().collect::<Vec<_>>())
+    json!(kept.into_iter().map(|(file, lines)| (file, lines, file.name())).collect::<Vec<_>>())
 }
 
 pub fn movement(device: &DeviceReport, source: &SourceText) -> Value {

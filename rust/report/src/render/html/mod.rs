@@ -5,6 +5,7 @@
 //! every way of turning a string into markup.
 
 mod detail;
+pub mod diff;
 mod icicle;
 mod parts;
 mod ranks;
@@ -24,7 +25,7 @@ const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 
                       base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'";
 const STYLE: &str = include_str!("assets/page.css");
 /// They share one scope. Only the last does anything when it loads.
-const SCRIPTS: [&str; 12] = [
+const SCRIPTS: [&str; 13] = [
     include_str!("assets/dom.js"),
     include_str!("assets/chart.js"),
     include_str!("assets/summary.js"),
@@ -36,6 +37,7 @@ const SCRIPTS: [&str; 12] = [
     include_str!("assets/step.js"),
     include_str!("assets/source.js"),
     include_str!("assets/machine.js"),
+    include_str!("assets/address.js"),
     include_str!("assets/page.js"),
 ];
 /// In columns. Generated code can have a tensor's values on one line.

@@ -153,6 +153,7 @@ fn figures(rank: &RankReport) -> Value {
         });
         json!({
             "device": device.device, "uuid": device.uuid, "reason": device.reason, "peak": peak,
+            "ledger_moment": device.ledger.as_ref().map(|ledger| words::ledger_moment(rank, ledger)),
             "ledger": device.ledger, "allocator": device.allocator,
             "timeline": null, "icicles": null, "blocks": null, "lines": null, "movement": null,
             "traces": "omitted",

@@ -10,7 +10,7 @@ use super::detail::placed;
 use super::timeline::MAX_STAGES;
 use crate::merge::MergedRun;
 use crate::model::{Finding, Imbalance, LineBytes, Plan, PlanOption, RankReport, Report, ShownLine};
-use crate::render::text::overview::{gaps_in_measurement, trouble};
+use crate::render::text::overview::{gaps_in_measurement, trouble_within};
 use crate::{findings, words};
 
 const MAX_FINDINGS: usize = 100;
@@ -28,7 +28,7 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
         let ranks = words::ranks(missing.iter().copied());
         format!("There is no recording of {ranks}, so the heaviest rank may not be shown.")
     });
-    let troubles = by_sentence(report, |rank| rank.stages.iter().filter_map(trouble).collect());
+    let troubles = by_sentence(report, |rank| rank.stages.iter().filter_map(|stage| trouble_within(stage, usize::MAX)).collect());
     let troubles = troubles.map(|(text, ranks)| format!("{} {text}", words::capitalized(&ranks)));
     let notes = by_sentence(report, |rank| gaps_in_measurement(rank).collect());
     let notes = notes.map(|(text, ranks)| format!("{text} ({ranks})."));
@@ -41,7 +41,9 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
         })
     });
     json!({
-        "run": report.run.id,
+        "run": words::run(&report.run),
+"setup": words::setup(&report.run.setup),
+"versions": report.run.setup.versions,
         "version": env!("CARGO_PKG_VERSION"),
         "started": recording.started().map(|time| time.strftime("%Y-%m-%d %H:%M UTC").to_string()),
         "world_size": report.run.world_size,
@@ -142,7 +144,7 @@ fn findings(report: &Report) -> Vec<Value> {
         });
         json!({
             "code": finding.code, "severity": finding.severity, "bytes": finding.bytes, "device": finding.device,
-            "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
+            "kind": finding.kind, "members": finding.ranks, "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
             "holder": finding.holder, "message": finding.message, "fix": finding.fix,
             "code_to_type": finding.code_to_type.as_deref().map(code_lines),
             "stack": stack.collect::<Vec<_>>(), "cause": findings::cause_of(shown, finding),

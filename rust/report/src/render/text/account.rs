@@ -18,31 +18,7 @@ const MAX_NAME_WIDTH: usize = 44;
 pub fn account(report: &Report, rank: &RankReport) -> String {
     let mut page = Page::default();
     findings::all(&mut page, report, rank.rank);
-    for device in &rank.devices {
-        let Some(peak) = &device.peak else { continue };
-        let size = words::bounded(peak.bytes, peak.at_least_bytes);
-        page.heading(&format!(
-            "Rank {} peaks at {size} on {}, {}.",
-            rank.rank,
-            device.device,
-            words::moment_of(peak)
-        ));
-        if Some(device.device) == rank.training_device {
-            for trouble in rank.stages.iter().filter_map(trouble) {
-                page.paragraph(&format!("It {trouble}"));
-            }
-            held(&mut page, peak, &report.source);
-            phases::of_device(&mut page, device);
-        } else if let Some(rows) = &peak.held.by_line {
-            holders::lines(&mut page, rows, &report.source, MAX_LINES_ELSEWHERE, false);
-        }
-        if device.device != Device::Cpu {
-            ledger(&mut page, device, peak);
-        }
-    }
-    if let Some(memory) = &rank.host_memory {
-        host::memory(&mut page, memory);
-    }
+    devices(&mut page, report, rank, true);
     page.gap();
     if rank.devices.iter().all(|device| device.peak.is_none()) {
         page.paragraph(&format!("No memory was measured on rank {}.", rank.rank));
@@ -51,6 +27,33 @@ pub fn account(report: &Report, rank: &RankReport) -> String {
         page.paragraph(&format!("{note}."));
     }
     page.finish().trim_end().to_owned() + "\n"
+}
+
+/// Each device, and the host. Unless it `introduces` the training device, that device's peak has been told.
+pub fn devices(page: &mut Page, report: &Report, rank: &RankReport, introduces: bool) {
+    for device in &rank.devices {
+        let Some(peak) = &device.peak else { continue };
+        let trains = Some(device.device) == rank.training_device;
+        if introduces || !trains {
+            let (size, moment) = (words::bounded(peak.bytes, peak.at_least_bytes), words::moment_of(peak));
+            page.heading(&format!("Rank {} peaks at {size} on {}, {moment}.", rank.rank, device.device));
+        }
+        if trains {
+            for trouble in rank.stages.iter().filter_map(trouble).filter(|_| introduces) {
+                page.paragraph(&format!("It {trouble}"));
+            }
+            held(page, peak, &report.source);
+            phases::of_device(page, device);
+        } else if let Some(rows) = &peak.held.by_line {
+            holders::lines(page, rows, &report.source, MAX_LINES_ELSEWHERE, false);
+        }
+        if device.device != Device::Cpu {
+            ledger(page, rank, device, peak);
+        }
+    }
+    if let Some(memory) = &rank.host_memory {
+        host::memory(page, memory);
+    }
 }
 
 fn held(page: &mut Page, peak: &PeakReport, source: &SourceText) {
@@ -117,11 +120,11 @@ fn block(block: &LargeBlock) -> Vec<Vec<String>> {
     [vec![size, words::category(block.category), what]].into_iter().chain(known).collect()
 }
 
-fn ledger(page: &mut Page, device: &DeviceReport, peak: &PeakReport) {
+fn ledger(page: &mut Page, rank: &RankReport, device: &DeviceReport, peak: &PeakReport) {
     if let Some(ledger) = &device.ledger {
         page.heading(&format!(
-            "From tensors to nvidia-smi on {}, at the end of step {}",
-            device.device, ledger.step
+            "From tensors to nvidia-smi on {}, {}",
+            device.device, words::ledger_moment(rank, ledger)
         ));
         gpus::ledger(page, ledger);
         if peak.bytes.is_some_and(|bytes| bytes <= ledger.reserved) {

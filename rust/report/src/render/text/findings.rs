@@ -23,7 +23,7 @@ pub fn serious(page: &mut Page, report: &Report) {
     let (mut full, mut short) = (0, Vec::new());
     for finding in serious {
         // The comparison of the ranks follows, with all that a gap's finding would add.
-        if full < MAX_IN_FULL && (full == 0 || finding.code != FindingCode::RankImbalance) {
+        if (full < MAX_IN_FULL || report.run.world_size == 1) && (full == 0 || finding.code != FindingCode::RankImbalance) {
             in_full(page, report, finding, None);
             full += 1;
         } else {
@@ -39,6 +39,13 @@ pub fn minor(page: &mut Page, report: &Report) {
         // The comparison of the ranks has said as much.
         let is_news = |finding: &&Finding| finding.code != FindingCode::RankImbalance && !finding.negligible;
         in_short(page, &causes(report).filter(is_news).collect::<Vec<_>>());
+    }
+}
+
+/// Those that are for information, with their stacks and their fixes.
+pub fn minor_in_full(page: &mut Page, report: &Report) {
+    for finding in causes(report).filter(|finding| finding.severity == Severity::Info && !finding.negligible) {
+        in_full(page, report, finding, None);
     }
 }
 
@@ -89,8 +96,9 @@ fn in_short(page: &mut Page, findings: &[&Finding]) {
     for finding in findings.iter().take(MAX_IN_SHORT) {
         page.hanging(&format!("{}: {}: {}", finding.severity, finding.code, words::message(finding)));
     }
-    if let Some(more) = findings.len().checked_sub(MAX_IN_SHORT).filter(|more| *more > 0) {
-        page.paragraph(&format!("--rank N shows {}.", words::count(more, "more finding")));
+    if let Some(rank) = findings.get(MAX_IN_SHORT).and_then(|next| next.ranks.first()) {
+        let more = words::count(findings.len() - MAX_IN_SHORT, "more finding");
+        page.paragraph(&format!("That leaves out {more}. --rank {rank} shows all of that rank's."));
     }
     page.gap();
 }

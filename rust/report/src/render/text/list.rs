@@ -4,10 +4,15 @@ use jiff::Timestamp;
 
 use super::page::Page;
 use crate::model::RunListing;
+use crate::words;
+
+fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".to_owned())
+}
 
 pub fn list(runs: &[RunListing]) -> String {
     let header =
-        ["run", "started (UTC)", "ranks", "steps", "stages", "status", "folder"].map(str::to_owned).to_vec();
+        ["run", "started (UTC)", "ranks", "steps", "stages", "status", "peak", "worst finding", "batch", "precision", "name", "folder"].map(str::to_owned).to_vec();
     let rows = runs.iter().map(|run| {
         let started = run.started.and_then(|started| Timestamp::from_microsecond(started.0).ok());
         let whole = usize::try_from(run.world_size) == Ok(run.ranks_found);
@@ -21,11 +26,16 @@ pub fn list(runs: &[RunListing]) -> String {
             },
             run.steps.to_string(),
             run.stages.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
-            run.status.to_string(),
+            if run.is_running { "running".to_owned() } else { run.status.to_string() },
+            or_dash(run.peak.map(|(exact, at_least)| words::bounded(exact, at_least))),
+            or_dash(run.worst.map(|code| code.to_string())),
+            or_dash(run.setup.batch()),
+            or_dash(run.setup.precision.clone()),
+            or_dash(run.setup.name.clone().or_else(|| run.setup.script.clone())),
             run.path.display().to_string(),
         ]
     });
     let mut page = Page::default();
-    page.wide_table("<<>><", usize::MAX, [header].into_iter().chain(rows));
+    page.wide_table("<<>><<><", usize::MAX, [header].into_iter().chain(rows));
     page.finish()
 }

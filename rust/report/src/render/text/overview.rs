@@ -1,11 +1,11 @@
-//! `merge`: the conclusion, the lines behind it, ranks by phase, and GPUs by process. One screen.
+//! `merge`: the conclusion, the lines behind it, ranks by phase, and GPUs by process. For several ranks it is one screen.
 
 use std::collections::BTreeMap;
 
 use memprof_format::{Bytes, Device, Rank, Source, StageKind, Status};
 
 use super::page::Page;
-use super::{findings, gpus, holders, host, phases, traffic};
+use super::{account, findings, gpus, holders, host, phases, traffic};
 use crate::model::{
     DeviceReport, FindingCode, Imbalance, PeakReport, RankReport, Ratio, Report, Severity, StageReport,
 };
@@ -48,8 +48,15 @@ pub fn overview(report: &Report) -> String {
     if gap_leads {
         findings::serious(&mut page, report);
     }
-    findings::minor(&mut page, report);
-    if let Some((heaviest, peak)) = weighed.first() {
+    // With no other rank to compare it with, there is room for all of its details.
+    let only = report.ranks.first().filter(|_| report.run.world_size == 1);
+    if let Some(rank) = only {
+        findings::minor_in_full(&mut page, report);
+        account::devices(&mut page, report, rank, false);
+    } else {
+        findings::minor(&mut page, report);
+    }
+    if let Some((heaviest, peak)) = weighed.first().filter(|_| only.is_none()) {
         let uneven = report.imbalance.as_ref().filter(|imbalance| !is_level(imbalance, peak));
         if let Some(rows) = uneven.and_then(|imbalance| imbalance.by_line.as_ref()) {
             page.heading("Lines that make up the gap");
@@ -78,7 +85,7 @@ pub fn overview(report: &Report) -> String {
     if let Some((rank, peak, device)) =
         weighed.first().and_then(|(rank, peak)| Some((rank.rank, peak, rank.training()?)))
     {
-        if let Some(ledger) = &device.ledger {
+        if let Some(ledger) = device.ledger.as_ref().filter(|_| only.is_none()) {
             page.indented(&format!("On rank {rank}'s GPU, {}", gpus::ledger_in_short(ledger, peak.bytes)));
         }
         page.gap();
@@ -158,18 +165,28 @@ fn compare(page: &mut Page, imbalance: &Imbalance, weighed: &[(&RankReport, &Pea
 
 /// "ran out of memory in the forward phase of step 3: ...".
 pub fn trouble(stage: &StageReport) -> Option<String> {
+    trouble_within(stage, MAX_ERROR_WIDTH)
+}
+
+/// With at most `width` columns of the error's first line.
+pub fn trouble_within(stage: &StageReport, width: usize) -> Option<String> {
     let at =
         stage.last_phase.zip(stage.last_step).map(|(phase, step)| format!(" {}", words::moment(phase, step)));
     let error = stage
         .error
         .as_ref()
         .and_then(|error| error.lines().next())
-        .map(|error| format!(": {}", words::shorten(error, MAX_ERROR_WIDTH)));
+        .map(|error| format!(": {}", words::shorten(error, width)));
+    let seen = if at.is_some() { ", last seen" } else { "" };
+    let written = stage.seconds_since_written.map(|age| format!(", written {}", words::ago(age))).unwrap_or_default();
     let what = match stage.status {
         Status::Finished => return None,
         Status::Unfinished if error.is_some() => "stopped",
-        Status::Unfinished if at.is_some() => "did not finish (killed, or still running), last seen",
-        Status::Unfinished => "did not finish (killed, or still running)",
+        Status::Unfinished => &match stage.running {
+            Some(true) => format!("did not finish yet (running{written}){seen}"),
+            Some(false) => format!("did not finish (killed){seen}"),
+            None => format!("did not finish (killed, or stalled){seen}"),
+        },
         Status::Failed => "failed",
         Status::Oom => "ran out of memory",
     };
@@ -255,10 +272,14 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
         .collect();
     page.paragraph(&format!(
         "Run {}: {}, {}.",
-        report.run.id,
+        words::run(&report.run),
         words::count(report.run.world_size, "rank"),
         stages.join(", ")
     ));
+    let setup = &report.run.setup;
+    for parts in [words::setup(setup), setup.versions.iter().cloned().collect()].iter().filter(|parts| !parts.is_empty()) {
+        page.indented(&parts.join(", "));
+    }
     let others = &report.run.other_runs;
     if !others.is_empty() {
         let more = others.len().saturating_sub(MAX_OTHER_RUNS);
@@ -269,8 +290,7 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
         ));
     }
     if let Some(rank) = heaviest {
-        page.paragraph(&format!(
-            "For more, add --rank {rank}, or use the commands `plan`, `lines`, `traffic` and `explain CODE`."
-        ));
+        let or = if report.run.world_size > 1 { format!("add --rank {rank}, or ") } else { String::new() };
+        page.paragraph(&format!("For more, {or}use the commands `plan`, `lines`, `traffic` and `explain CODE`."));
     }
 }

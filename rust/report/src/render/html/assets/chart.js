@@ -65,11 +65,26 @@ function bandPaths(columns, bands, x, y) {
   return Object.entries(paths).map(path);
 }
 
-function linePath(columns, { name, dashed }, x, y) {
-  const points = columns.filter(({ values }) => values[name] != null);
-  const level = ({ from, to, values }, index) => `${index ? "L" : "M"}${x(from)} ${y(values[name])}H${x(to)}`;
-  const d = points.map(level).join("");
-  return svg("path", { d, class: dashed ? "line dashed" : "line", "data-series": name, stroke: colour(name) });
+/** A series that is `sampled` has a dot for each sample, and a gap where a step has none. */
+function linePath(columns, { name, dashed, sampled }, x, y) {
+  const has = (index) => columns[index]?.values[name] != null;
+  const level = ({ from, to, values }, index) =>
+    has(index) ? `${has(index - 1) ? "L" : "M"}${x(from)} ${y(values[name])}H${x(to)}` : "";
+  const alone = columns.filter((_, index) => sampled && has(index) && !(has(index - 1) && has(index + 1)));
+  return [
+    svg("path", { d: columns.map(level).join(""), class: dashed ? "line dashed" : "line", "data-series": name, stroke: colour(name) }),
+    alone.map(({ from, to, values }) =>
+      svg("circle", { class: "sample", "data-sample": name, cx: x((from + to) / 2), cy: y(values[name]), r: 2.5, fill: colour(name) })),
+  ];
+}
+
+/** For a series with no sample among the steps in view, the nearest on each side. */
+function samplesAround(stage, { name, label }, [from, to]) {
+  const values = stage.columns[name];
+  const before = values.findLastIndex((bytes, index) => bytes != null && index * stage.width < from);
+  const after = values.findIndex((bytes, index) => bytes != null && index * stage.width >= to);
+  const known = [before, after].filter((index) => index >= 0).map((index) => `${size(values[index])} at step ${number(index * stage.width)}`);
+  return note(swatch(name), `${label} was not sampled in these steps. It was ${known.join(", and ")}.`);
 }
 
 function chartAxes(top, [from, to], x, y, width, height) {
@@ -97,7 +112,7 @@ function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, l
   const zoomTo = (range) => {
     view.zoom = range;
     hideTip();
-    draw();
+    keepingFocus(holder, draw);
   };
 
   function draw() {
@@ -116,7 +131,7 @@ function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, l
     const marked = columns.find((column) => mark?.step >= column.from && mark.step < column.to);
     const markEdges = marked && (sideBySide(marked, visible(bands), x)?.[mark.band] ?? [x(marked.from), x(marked.to)]);
     const cursor = svg("rect", { class: "cursor", y: MARGIN.top, height: y(0) - MARGIN.top, width: 0 });
-    const plot = svg("svg", { width, height, role: "img", "aria-label": label },
+    const plot = svg("svg", { width, height, role: "application", tabindex: 0, "aria-label": `${label}. Arrows read it, plus and minus zoom.` },
       chartAxes(top, [from, to], x, y, width, height),
       bandPaths(columns, visible(bands), x, y),
       visible(lines).map((line) => linePath(columns, line, x, y)),
@@ -124,19 +139,22 @@ function stepChart({ stage, bands = [], lines = [], limit, mark, view, height, l
         svg("line", { class: "limit", x1: x(from), x2: x(to), y1: y(limit.bytes), y2: y(limit.bytes) }),
         svg("text", { x: x(from) + 4, y: y(limit.bytes) - 6 }, `${limit.label}: ${size(limit.bytes)}`),
       ],
-      marked && mark.bytes <= top && chartMark(mark, sum(markEdges) / 2, y(mark.bytes), width),
+      marked && mark.bytes <= top && !view.hidden.has(mark.band) && !view.hidden.has("peak") && chartMark(mark, sum(markEdges) / 2, y(mark.bytes), width),
       cursor,
     );
     followPointer(plot, cursor, columns, shown, x, zoomTo);
+    followKeys(plot, cursor, columns, shown, x, view, zoomTo, stage.last + 1);
+    const unseen = visible(lines).filter(({ name, sampled }) => sampled && columns.every(({ values }) => values[name] == null));
     const reset = view.zoom && el("button", { class: "link", onclick: () => zoomTo(null) }, "Show all steps");
     const floor = plot.querySelector("[data-series=floor]").getAttribute("d") && el("span", {}, swatch(FLOOR.name), FLOOR.label);
-    put(holder, el("div", { class: "legend" }, floor || null, measured([...bands, ...lines]).map(legendEntry), reset), plot);
+    put(holder, el("div", { class: "legend" }, floor || null, measured([...bands, ...lines]).map(legendEntry), reset), plot,
+      unseen.map((line) => samplesAround(stage, line, [from, to])));
   }
 
   function legendEntry({ name, label }) {
     const toggle = () => {
       if (!view.hidden.delete(name)) view.hidden.add(name);
-      draw();
+      keepingFocus(holder, draw);
     };
     const kind = lines.some((line) => line.name === name) && "stroke";
     return el("button", { class: kind, "aria-pressed": String(!view.hidden.has(name)), onclick: toggle }, swatch(name), label);
@@ -154,7 +172,13 @@ function chartMark({ label }, x, y, width) {
   ];
 }
 
-/** Hovering reads a column, and dragging zooms. */
+function columnTip(column, shown) {
+  const value = ({ name, sampled }) => (column.values[name] != null ? size(column.values[name]) : sampled && "no sample");
+  const cells = shown.filter(value).map((series) => [[swatch(series.name), series.label], value(series)]);
+  return [el("b", {}, stepRange(column.from, column.to)), table("<>", null, cells)];
+}
+
+/** Hovering or a tap reads a column, and dragging zooms. */
 function followPointer(plot, cursor, columns, shown, x, zoomTo) {
   let anchor = null;
   const under = (event) => {
@@ -162,24 +186,23 @@ function followPointer(plot, cursor, columns, shown, x, zoomTo) {
     return columns.find(({ to }) => pixel < x(to)) ?? columns.at(-1);
   };
   const span = (column) => [Math.min((anchor ?? column).from, column.from), Math.max((anchor ?? column).to, column.to)];
-  const leave = () => {
+  const read = (event) => {
+    const [left, right] = span(under(event)).map(x);
+    fill(cursor, { x: left, width: right - left }, []);
+    showTip(event, columnTip(under(event), shown));
+  };
+  const leave = (event) => {
     anchor = null;
-    cursor.setAttribute("width", 0);
-    hideTip();
+    if (event.pointerType !== "touch") cursor.setAttribute("width", 0);
+    leaveTip(event);
   };
   fill(plot, {
     onpointerdown: (event) => {
       anchor = under(event);
       plot.setPointerCapture(event.pointerId);
+      read(event);
     },
-    onpointermove: (event) => {
-      const column = under(event);
-      const [left, right] = span(column).map(x);
-      fill(cursor, { x: left, width: right - left }, []);
-      const rows = shown.filter(({ name }) => column.values[name] != null);
-      const cells = rows.map(({ name, label }) => [[swatch(name), label], size(column.values[name])]);
-      showTip(event, el("b", {}, stepRange(column.from, column.to)), table("<>", null, cells));
-    },
+    onpointermove: read,
     onpointerup: (event) => {
       if (anchor && anchor !== under(event)) zoomTo(span(under(event)));
       anchor = null;
@@ -187,5 +210,32 @@ function followPointer(plot, cursor, columns, shown, x, zoomTo) {
     onpointerleave: leave,
     onpointercancel: leave,
     ondblclick: () => zoomTo(null),
+  }, []);
+}
+
+/** The arrows read a column, and plus and minus zoom around it. `view.step` keeps the place between drawings. */
+function followKeys(plot, cursor, columns, shown, x, view, zoomTo, steps) {
+  const [from, to] = [columns[0].from, columns.at(-1).to];
+  const index = () => Math.max(0, columns.findLastIndex((column) => column.from <= view.step));
+  const read = (wanted) => {
+    const column = columns[clamp(wanted, 0, columns.length - 1)];
+    if (!(view.step >= column.from && view.step < column.to)) view.step = column.from;
+    fill(cursor, { x: x(column.from), width: x(column.to) - x(column.from) }, []);
+    showTip(pointAt(plot, x(column.to), MARGIN.top), columnTip(column, shown));
+  };
+  const zoom = (factor) => {
+    const length = Math.max(1, Math.round((to - from) * factor));
+    const first = clamp(Math.round((view.step ?? from) - length / 2), 0, Math.max(0, steps - length));
+    zoomTo(length >= steps ? null : [first, first + length]);
+  };
+  fill(plot, {
+    onfocus: () => plot.matches(":focus-visible") && read(index()),
+    onblur: hideTip,
+    onkeydown: onKeys({
+      ArrowLeft: () => read(index() - 1), ArrowRight: () => read(index() + 1),
+      PageUp: () => read(index() - 20), PageDown: () => read(index() + 20),
+      Home: () => read(0), End: () => read(Infinity),
+      "+": () => zoom(1 / 2), "=": () => zoom(1 / 2), "-": () => zoom(2), Escape: () => zoomTo(null),
+    }),
   }, []);
 }

@@ -49,7 +49,7 @@ const note = (...children) => el("p", { class: "note" }, children);
 const swatch = (name) => el("i", { class: "swatch", style: { background: colour(name) } });
 /** Text in which backticks mark code. */
 const prose = (text) => text.split("`").map((piece, index) => (index % 2 ? code(piece) : piece));
-const placeAndText = (row) => [el("span", { class: "place" }, row.place), row.from && ` (${row.from}) `, row.text && code(row.text)];
+const placeAndText = (row) => [placeLink(row.place), row.from && ` (${row.from}) `, row.text && code(row.text)];
 
 /** `align` has "<" or ">" for each column, and "~" for the one that takes the room that is left. */
 function table(align, header, rows) {
@@ -57,7 +57,7 @@ function table(align, header, rows) {
   const cells = (tag, row) => row.map((cell, index) => el(tag, { class: kinds[align[index]] }, cell));
   const body = rows.map((row) => el("tr", { class: row.total && "total" }, cells("td", row)));
   const head = header && el("thead", {}, el("tr", {}, cells("th", header)));
-  return el("div", { class: "scroll" }, el("table", {}, head, el("tbody", {}, body)));
+  return el("div", { class: "scroll" }, el("table", { class: align.includes("~") && "stacks" }, head, el("tbody", {}, body)));
 }
 
 /** A figure on a bar that shows its share. */
@@ -95,4 +95,35 @@ function hideTip() {
   document.getElementById("tip").hidden = true;
 }
 
-const tipped = (content) => ({ onpointermove: (event) => showTip(event, content()), onpointerleave: hideTip });
+/** A finger leaves as soon as it is lifted, so its tip stays until the next touch or scroll. */
+const leaveTip = (event) => event.pointerType !== "touch" && hideTip();
+
+function tipped(content) {
+  const show = (event) => showTip(event, content());
+  return { onpointerdown: show, onpointermove: show, onpointerleave: leaveTip };
+}
+
+/** Where a tip goes that the keyboard has asked for: `across` pixels into the element. */
+function pointAt(node, across = 0, down = 0) {
+  const { left, top } = node.getBoundingClientRect();
+  return { clientX: left + across, clientY: top + down };
+}
+
+/** `actions` are by the key's name. */
+const onKeys = (actions) => (event) => {
+  if (!Object.hasOwn(actions, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  actions[event.key]();
+};
+
+/** Whatever had the focus inside `parent` hands it to what stands in its place afterwards. */
+function keepingFocus(parent, redraw) {
+  const stops = () => [...parent.querySelectorAll("button, summary, input, [tabindex='0']")].filter((node) => node.tabIndex >= 0);
+  const focused = document.activeElement;
+  const index = stops().indexOf(focused);
+  redraw();
+  if (index < 0) return;
+  const label = focused.getAttribute("aria-label");
+  const same = stops().find((node) => label && node.getAttribute("aria-label") === label);
+  (same ?? stops()[index] ?? stops().at(-1) ?? parent).focus({ preventScroll: true });
+}

@@ -2,12 +2,16 @@
 
 const HEAT_ROWS = 128;
 const HEAT_COLOURS = [[253, 244, 214], [250, 196, 98], [232, 112, 66], [170, 44, 88], [66, 18, 90]];
+const DARK = matchMedia("screen and (prefers-color-scheme: dark)");
+/** From the lightest rank's to the heaviest's, which is the least like the page. */
+const heatColours = () => (DARK.matches ? HEAT_COLOURS.toReversed() : HEAT_COLOURS);
 
 function heatColour(share) {
-  const position = clamp(share || 0, 0, 1) * (HEAT_COLOURS.length - 1);
-  const index = Math.min(Math.floor(position), HEAT_COLOURS.length - 2);
-  const mix = (from, channel) => Math.round(from + (HEAT_COLOURS[index + 1][channel] - from) * (position - index));
-  return `rgb(${HEAT_COLOURS[index].map(mix)})`;
+  const colours = heatColours();
+  const position = clamp(share || 0, 0, 1) * (colours.length - 1);
+  const index = Math.min(Math.floor(position), colours.length - 2);
+  const mix = (from, channel) => Math.round(from + (colours[index + 1][channel] - from) * (position - index));
+  return `rgb(${colours[index].map(mix)})`;
 }
 
 /** Rows of {members, cells}, where a cell is {rank, bytes, value} or null. */
@@ -35,10 +39,10 @@ function heatSection() {
   const [low, high] = [lowest(values) ?? 0, highest(values) ?? 0];
   // Colours span at least a hundredth of the peak, so that level ranks look level.
   const range = Math.max(high - low, (trainingPeak(ranks.get(summary.heaviest) ?? {})?.bytes ?? 0) / 100);
-  const gradient = `linear-gradient(to right, ${HEAT_COLOURS.map((channels) => `rgb(${channels})`)})`;
+  const gradient = `linear-gradient(to right, ${heatColours().map((channels) => `rgb(${channels})`)})`;
   return [
     note(
-      "Each rank's peak on its training device. Click a cell to choose its rank.",
+      "Each rank's peak on its training device. Click a cell to choose its rank, or use the arrows and Enter.",
       rows[0].members.length > 1 && ` A row is the highest of ${rows[0].members.length} ranks.`,
       map.width > 1 && ` A column is the highest of ${count(map.width, "step")}.`,
     ),
@@ -57,21 +61,34 @@ function heatMap(map, rows, colourOf, hottest) {
   const [pixels, rowHeight] = [width - MARGIN.left - MARGIN.right, clamp(Math.floor(256 / rows.length), 2, 26)];
   const height = rowHeight * rows.length;
   const x = (step) => Math.round((pixels * Math.min(step, map.last + 1)) / (map.last + 1));
-  const under = (event) => {
-    const column = Math.floor(((event.offsetX / pixels) * (map.last + 1)) / map.width);
-    return [rows[Math.floor(event.offsetY / rowHeight)]?.cells[column], column * map.width];
+  const under = (event) => [Math.floor(event.offsetY / rowHeight), Math.floor(((event.offsetX / pixels) * (map.last + 1)) / map.width)];
+  const read = (point, [row, column]) => {
+    const [cell, step] = [rows[row]?.cells[column], column * map.width];
+    if (!cell) return hideTip();
+    const title = `rank ${cell.rank}, ${stepRange(step, Math.min(step + map.width, map.last + 1))}`;
+    const gap = state.heat === "gap" && `, ${signed(cell.value)}`;
+    showTip(point, el("b", {}, title), el("div", {}, peakSize({ ...trainingPeak(ranks.get(cell.rank)), bytes: cell.bytes }), gap));
+  };
+  const choose = ([row, column]) => rows[row]?.cells[column] && chooseRank(rows[row].cells[column].rank);
+  let at = [Math.max(0, rows.findIndex(({ members }) => members.includes(state.rank))), 0];
+  const move = (down, across) => () => {
+    at = [clamp(at[0] + down, 0, rows.length - 1), clamp(at[1] + across, 0, rows[0].cells.length - 1)];
+    read(pointAt(canvas, x(at[1] * map.width), at[0] * rowHeight), at);
   };
   const canvas = el("canvas", {
-    width: pixels, height, role: "img", "aria-label": "Peak by rank and step", style: { left: `${MARGIN.left}px` },
-    onpointerleave: hideTip,
-    onclick: (event) => under(event)[0] && chooseRank(under(event)[0].rank),
-    onpointermove: (event) => {
-      const [cell, step] = under(event);
-      if (!cell) return hideTip();
-      const title = `rank ${cell.rank}, ${stepRange(step, Math.min(step + map.width, map.last + 1))}`;
-      const gap = state.heat === "gap" && `, ${signed(cell.value)}`;
-      showTip(event, el("b", {}, title), el("div", {}, peakSize({ ...trainingPeak(ranks.get(cell.rank)), bytes: cell.bytes }), gap));
+    width: pixels, height, role: "application", tabindex: 0, "aria-label": "Peak by rank and step", style: { left: `${MARGIN.left}px` },
+    onpointermove: (event) => read(event, under(event)),
+    onpointerleave: leaveTip,
+    onclick: async (event) => {
+      const cell = under(event);
+      await choose(cell);
+      read(event, cell);
     },
+    onblur: hideTip,
+    onkeydown: onKeys({
+      ArrowUp: move(-1, 0), ArrowDown: move(1, 0), ArrowLeft: move(0, -1), ArrowRight: move(0, 1),
+      PageUp: move(0, -20), PageDown: move(0, 20), Enter: () => choose(at),
+    }),
   });
   const pen = canvas.getContext("2d");
   rows.forEach(({ cells }, row) => cells.forEach((cell, column) => {

@@ -20,7 +20,7 @@ const HOST_LINES = [
   { name: "pinned", label: "pinned" },
   { name: "shm", label: "/dev/shm", dashed: true },
   { name: "cgroup", label: "cgroup, with page cache", dashed: true },
-];
+].map((line) => ({ ...line, sampled: true }));
 
 const onGpu = () => device() != null && device().device !== "cpu";
 
@@ -51,7 +51,7 @@ function ledgerTable(ledger, gpu) {
   const row = ([key, label, bytes, total], index) =>
     Object.assign([total ? "=" : index > 0 && "+", size(bytes), [!total && swatch(`ledger-${key}`), label]], { total });
   const card = gpu?.total && ` ${gpu.name ?? "The GPU"} has ${size(gpu.total)}.`;
-  return [note(`At the end of step ${number(ledger.step)}.`, card), stackedBar(parts), table("<>~", null, rows.map(row))];
+  return [note(`This is ${device().ledger_moment}.`, card), stackedBar(parts), table("<>~", null, rows.map(row))];
 }
 
 function movementSection() {
@@ -116,7 +116,7 @@ function hostSection() {
   const [stage, stageTabs] = stages ? chooseStage(stages) : [];
   const limit = { bytes: host?.cgroup_limit_bytes ?? Infinity, label: "the cgroup's limit" };
   return [
-    note("RSS counts shared pages in every process. PSS divides them, so it can be summed. Lines join samples that are a second or more apart."),
+    note("RSS counts shared pages in every process. PSS divides them, so it can be summed. Samples are a second or more apart."),
     stageTabs,
     stage && stepChart({ stage, lines: HOST_LINES, limit, view: state.host, height: 190, label: "Host memory by step" }),
     host && hostTable(host),

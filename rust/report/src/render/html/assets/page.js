@@ -12,7 +12,7 @@ const slots = (each) => [
 ];
 
 const state = {
-  rank: job.first, device: 0, segment: null,
+  rank: job.first, device: 0, segment: null, section: null, line: null, zoomedBoxes: [],
   heat: "peak", tree: "module", calls: false, traffic: "line", allBlocks: false,
   trace: null, colours: "category",
   memory: { zoom: null, hidden: new Set() },
@@ -25,7 +25,6 @@ const device = () => rank().devices[state.device];
 let unpacked = new Map();
 const part = (index) => unpacked.get(index) ?? null;
 const contentWidth = () => Math.max(280, document.getElementById("headline").clientWidth);
-const goTo = (id) => document.getElementById(id).scrollIntoView();
 const ofRank = () => `rank ${state.rank}`;
 const ofDevice = () => [ofRank(), device()?.device].filter(Boolean).join(", ");
 const leftOut = () =>
@@ -41,7 +40,7 @@ const SECTIONS = [
   { id: "ledger", short: "Ledger", title: "From tensors to nvidia-smi", draw: ledgerSection, of: ofDevice, uses: [] },
   { id: "peak", short: "Peak", title: "What holds the peak", draw: peakSection, of: ofDevice, uses: ["tree", "allBlocks"] },
   { id: "step", short: "Step", title: "Inside one step", draw: stepSection, of: ofDevice, uses: ["trace", "colours"] },
-  { id: "source", short: "Source", title: "Source", draw: sourceSection, of: ofDevice, uses: ["calls"] },
+  { id: "source", short: "Source", title: "Source", draw: sourceSection, of: ofDevice, uses: ["calls", "line"] },
   { id: "traffic", short: "Traffic", title: "Copies and traffic", draw: movementSection, of: ofDevice, uses: ["traffic"] },
   { id: "host", short: "Host", title: "Host memory", draw: hostSection, of: () => [ofRank(), rank().host].filter(Boolean).join(", "), uses: ["segment"] },
   { id: "notes", title: "Notes", draw: notesSection },
@@ -49,10 +48,7 @@ const SECTIONS = [
 
 function drawSection({ id, title, draw, of }) {
   const [section, content] = [document.getElementById(id), draw()];
-  const buttons = () => [...section.querySelectorAll("button")];
-  const focused = buttons().indexOf(document.activeElement);
-  put(section, el("h2", {}, title, of && el("span", {}, of())), content);
-  buttons()[focused]?.focus({ preventScroll: true });
+  keepingFocus(section, () => put(section, el("h2", {}, title, of && el("span", {}, of())), content));
   for (const node of document.querySelectorAll(`#${id}, [data-goes-to=${id}]`)) node.hidden = !content;
 }
 
@@ -66,6 +62,15 @@ function update(changes) {
   put(devices, rank().devices.map((each, index) => el("option", { value: index }, each.device)));
   devices.value = state.device;
   devices.hidden = rank().devices.length < 2;
+  saveAddress();
+}
+
+function goTo(id) {
+  const section = document.getElementById(id);
+  section.scrollIntoView();
+  section.focus({ preventScroll: true });
+  state.section = id;
+  saveAddress();
 }
 
 async function unpack(index) {
@@ -103,11 +108,16 @@ function toolbar() {
 
 document.body.append(
   toolbar(),
-  el("main", {}, el("div", { id: "headline" }, headline()), SECTIONS.map(({ id }) => el("section", { id }))),
-  el("div", { id: "tip", role: "tooltip", hidden: "" }),
+  el("main", {}, el("div", { id: "headline" }, headline()), SECTIONS.map(({ id }) => el("section", { id, tabindex: -1 }))),
+  el("div", { id: "tip", role: "tooltip", "aria-live": "polite", hidden: "" }),
 );
 SECTIONS.filter(({ uses }) => !uses).forEach(drawSection);
-chooseRank(state.rank);
+openAddress();
+addEventListener("hashchange", openAddress);
+addEventListener("scrollend", followScroll);
+addEventListener("touchmove", hideTip);
+addEventListener("pointerdown", hideTip, { capture: true });
+DARK.addEventListener("change", () => update({ heat: state.heat }));
 
 let drawnWidth = contentWidth();
 addEventListener("resize", () => {

@@ -19,8 +19,8 @@ function peakSection() {
     el("div", { class: "legend" }, categories.map(entry)),
     trees && [
       el("div", { class: "controls" },
-        tabs(TREES.filter(([name]) => trees[name]), trees[state.tree] ? state.tree : "stack", (tree) => update({ tree })),
-        note("Click a box to zoom in, and one above it to zoom out."),
+        tabs(TREES.filter(([name]) => trees[name]), trees[state.tree] ? state.tree : "stack", (tree) => update({ tree, zoomedBoxes: [] })),
+        note("Click a box to zoom in, and one above it to zoom out. The arrows move among them."),
       ),
       icicle(trees[state.tree] ?? trees.stack),
     ],
@@ -29,8 +29,20 @@ function peakSection() {
   ];
 }
 
+const boxKey = (node) => JSON.stringify([node.name, node.category, node.function]);
+
 function icicle(root) {
-  const holder = el("div", { class: "icicle" });
+  const paths = new WeakMap();
+  const level = (depth) => (button) => paths.get(button).length === depth;
+  const holder = el("div", {
+    class: "icicle",
+    onkeydown: onKeys({
+      ArrowLeft: () => moveTo((boxes, index, depth) => boxes.slice(0, index).findLast(level(depth))),
+      ArrowRight: () => moveTo((boxes, index, depth) => boxes.slice(index + 1).find(level(depth))),
+      ArrowUp: () => moveTo((boxes, index, depth) => boxes.slice(0, index).findLast(level(depth - 1))),
+      ArrowDown: () => moveTo((boxes, index, depth) => boxes.slice(index + 1, index + 2).find(level(depth + 1))),
+    }),
+  });
 
   function box(path, left, width, above) {
     const node = path.at(-1);
@@ -45,9 +57,28 @@ function icicle(root) {
     if (node.category) style.background = colour(node.category);
     const room = (width * contentWidth()) / 100 - 8 * name.length;
     const kind = node.category ? "leaf" : above && "above";
-    return el("button", { class: kind, style, "aria-label": `${name} ${size(node.bytes)}`, onclick: () => draw(path), ...tipped(tip) },
+    const button = el("button", {
+      class: kind, style, tabindex: -1, "aria-label": `${name} ${size(node.bytes)}`, ...tipped(tip),
+      onclick: (event) => {
+        draw(path);
+        if (event.pointerType === "touch") showTip(event, tip());
+      },
+      onfocus: () => button.matches(":focus-visible") && showTip(pointAt(button, 0, ICICLE_ROW / 2), tip()),
+      onblur: hideTip,
+    },
       room > Math.min(10, 44 - 8 * name.length) && el("b", {}, name),
       room > 70 && [el("span", {}, size(node.bytes)), node.text && code(node.text)]);
+    paths.set(button, path);
+    return button;
+  }
+
+  /** The whole tree is one stop for the tab key. */
+  function moveTo(find) {
+    const [boxes, from] = [[...holder.children], document.activeElement];
+    const next = find(boxes, boxes.indexOf(from), paths.get(from).length);
+    if (!next) return;
+    [from.tabIndex, next.tabIndex] = [-1, 0];
+    next.focus({ preventScroll: true });
   }
 
   function draw(focus) {
@@ -67,13 +98,22 @@ function icicle(root) {
     // It never shrinks, so that the page does not jump under the pointer.
     holder.style.height = `${Math.max(depth * ICICLE_ROW, holder.offsetHeight)}px`;
     holder.replaceChildren(...boxes);
+    boxes[focus.length - 1].tabIndex = 0;
     if (holder.isConnected) {
+      state.zoomedBoxes = focus.slice(1).map(boxKey);
       hideTip();
       boxes[focus.length - 1].focus({ preventScroll: true });
     }
   }
 
-  draw([root]);
+  // Another rank may lack the box, and then has the nearest one above it.
+  const zoomed = [root];
+  for (const key of state.zoomedBoxes) {
+    const child = zoomed.at(-1).children?.find((node) => boxKey(node) === key);
+    if (!child) break;
+    zoomed.push(child);
+  }
+  draw(zoomed);
   return holder;
 }
 
@@ -83,7 +123,7 @@ function largestBlocks(blocks) {
     size(block.bytes),
     number(block.count),
     [swatch(block.category), spaced(block.category)],
-    el("span", { class: "place" }, block.place),
+    placeLink(block.place),
     [block.name ?? block.module, block.shape && " ", block.shape && code(shape(block)), block.node && ` ${block.node}`],
   ];
   const shown = state.allBlocks ? blocks : blocks.slice(0, BLOCKS_SHOWN);

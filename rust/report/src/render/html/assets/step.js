@@ -99,7 +99,7 @@ function stepPlot(lives, colours, view, showInstant) {
       pressed = null;
       dragged.setAttribute("width", 0);
     },
-    onpointerleave: hideTip,
+    onpointerleave: leaveTip,
   }, []);
 
   choose(clamp(view.instant, from, to - 1));

@@ -12,11 +12,19 @@ function unevenness() {
   return gap && (gap.spread >= 2 ** 20 || gap.spread * 100 > trainingPeak(ranks.get(gap.heavy)).bytes) ? gap : null;
 }
 
+/** By the finding's kind. */
+const OUTSIDE_TORCH = {
+  growing: (bytes) => `GPU memory outside torch grew by ${bytes}`,
+  own: (bytes) => `The job holds ${bytes} of the GPU outside torch`,
+  unknown: (bytes) => `${bytes} of the GPU is in use outside torch`,
+};
+
 function headline() {
   const heavy = ranks.get(summary.heaviest);
   const facts = [count(summary.world_size, "rank"), summary.steps > 0 && count(summary.steps, "training step"), summary.started];
   return [
     el("p", { class: "facts" }, [`Run ${summary.run}`, ...facts].filter(Boolean).join(" · ")),
+    summary.setup.length > 0 && el("p", { class: "facts" }, summary.setup.join(" · ")),
     heavy ? conclusion(heavy) : el("h1", {}, "No memory was measured on the training device"),
     summary.troubles.map((text) => el("p", { class: "trouble" }, text)),
     summary.warnings.length > 0 && el("p", { class: "trouble" }, "Some files could not be read. The notes at the end name them."),
@@ -34,6 +42,10 @@ function conclusion(heavy) {
   if (summary.host_story) {
     const title = summary.findings[0].code === "oom" ? "The host's memory ran out" : "Host memory is the thing to fix";
     return [el("h1", {}, title), lead(summary.host_story, ` Tensors peak at ${peakSize(peak)} ${where}`)];
+  }
+  const [worst] = summary.findings;
+  if (worst?.code === "outside-allocator" && worst.severity !== "info" && worst.kind in OUTSIDE_TORCH) {
+    return [el("h1", {}, OUTSIDE_TORCH[worst.kind](size(worst.bytes))), lead(`Tensors peak at ${peakSize(peak)} ${where}`)];
   }
   if (gap) {
     const more = `${size(gap.spread)} (${percent(gap.spread, peak.bytes - gap.spread)}) more than rank ${gap.light}`;
@@ -120,6 +132,7 @@ function notesSection() {
     summary.stages_left_out && `The charts show at most ${summary.stages_left_out} stages: those with the highest peaks.`,
     thinned.length > 0 && `To keep this file small, some detail of ${count(thinned.length, "rank")} is left out. ` +
       "The heaviest, the lightest and those with findings were given room first.",
+    summary.versions && `Recorded with ${summary.versions}.`,
     `Made by lightning-memprof ${summary.version}. \`lightning-memprof explain CODE\` says more about a finding.`,
   ];
   return el("ul", { class: "notes" }, notes.filter(Boolean).map((text) => el("li", {}, prose(text))));

@@ -6,7 +6,7 @@ const PHASES = [
 const GPU_LINES = [
   { name: "allocated", label: "allocated after the step", dashed: true },
   { name: "reserved", label: "reserved by torch" },
-  { name: "used", label: "nvidia-smi" },
+  { name: "used", label: "nvidia-smi", sampled: true },
 ];
 
 /** The stage to show, and tabs for the others. All charts follow one choice. */
@@ -40,7 +40,7 @@ function timelineSection() {
       omitted ? "The most that tensors held in each step." : "The top of each colour is the most that tensors held in that phase.",
       stage.bounded && " Some are only lower bounds, from torch's counters.",
       stage.width > 1 && ` A column is the highest of at least ${count(stage.width, "step")}.`,
-      " Drag to zoom.",
+      " Drag to zoom, or use the arrows, plus and minus.",
     ),
     stageTabs,
     stepChart({

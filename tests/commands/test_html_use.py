@@ -1,0 +1,180 @@
+"""The page as it is used: shared by its address, by keyboard, on a phone, and in the dark."""
+
+import browser as browsing
+import made_up
+import planted
+import pyarrow.parquet as pq
+import pytest
+import torch
+from browser import hover, page_of
+from product import MIB, cli
+
+from lightning_memprof import MemProfCallback
+
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with browsing.chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Rank 1 is the heavier. NVML has a sample for every fourth step."""
+    return page_of(made_up.job(tmp_path_factory.mktemp("gpu"), ranks=2, steps=60))
+
+
+def top_of(page, selector):
+    return page.locator(selector).bounding_box()["y"]
+
+
+def focused(page):
+    return page.evaluate("document.activeElement.getAttribute('aria-label') ?? document.activeElement.id")
+
+
+def test_the_address_opens_on_the_same_rank_and_section(browser, job):
+    with browsing.visit(browser, job) as page:
+        browsing.choose(page, 0)
+        page.click("[data-goes-to=peak]")
+        address = page.url
+        for open_again in page.reload, lambda: (page.goto(f"{job.as_uri()}#rank=7&section=x"), page.goto(address)):
+            open_again()
+            page.wait_for_function("document.getElementById('rank').value === '0' && scrollY > 0")
+            assert 0 <= top_of(page, "#peak") < 60
+
+
+def test_nvidia_smi_has_gaps_where_it_has_no_sample(browser, job):
+    with browsing.visit(browser, job) as page:
+        line = page.get_attribute("#timeline [data-series=used]", "d")
+        assert (line.count("M"), line.count("L"), page.locator("[data-sample=used]").count()) == (15, 0, 15)
+        page.focus("#timeline svg")
+        for key in ["Home", "ArrowRight", "ArrowRight", *"++++++"]:
+            page.keyboard.press(key)
+        assert "nvidia-smi\tno sample" in page.inner_text("#tip")
+        assert "not sampled in these steps. It was 12.32 GiB at step" in page.inner_text("#timeline")
+
+
+def test_a_place_opens_its_line_in_the_source(browser, job):
+    with browsing.visit(browser, job) as page:
+        link = page.locator("#findings button.place").first
+        number = link.inner_text().rpartition(":")[2]
+        link.click()
+        assert page.locator("#source tr:has(.chosen) td").nth(5).inner_text() == number
+        assert "self.samples.append" in page.inner_text("#source .chosen")
+        assert 44 < top_of(page, "#source .chosen") < 880
+
+
+def test_the_source_has_only_the_chosen_ranks_badges(browser, job):
+    with browsing.visit(browser, job) as page:
+        assert "rank-imbalance" in page.locator("#source .badge").all_inner_texts()
+        browsing.choose(page, 0)
+        assert page.locator("#source .badge").all_inner_texts() == ["hidden-transfer"]
+
+
+def test_the_peaks_marker_goes_with_its_series(browser, job):
+    with browsing.visit(browser, job) as page:
+        for series, marks in ("forward", 1), ("backward", 0), ("backward", 1):
+            page.click(f"#timeline .legend >> text={series}")
+            assert page.locator("#timeline .mark").count() == marks
+
+
+def test_the_icicle_keeps_its_zoom(browser, job):
+    with browsing.visit(browser, job) as page:
+        page.locator(".icicle button[aria-label^=layers]").click()
+        zoomed = page.locator(".icicle .above").count()
+        changes = [
+            lambda: page.evaluate("update({allBlocks: true})"),
+            lambda: page.set_viewport_size({"width": 900, "height": 900}),
+            lambda: browsing.choose(page, 0),
+        ]
+        for change in changes:
+            change()
+            page.wait_for_function("drawnWidth === contentWidth()")
+            assert page.locator(".icicle .above").count() == zoomed > 0
+
+
+def test_the_keyboard_alone_will_do(browser, job):
+    with browsing.visit(browser, job) as page:
+        page.press("[data-goes-to=timeline]", "Enter")
+        assert focused(page) == "timeline"
+        for _ in range(20):
+            page.keyboard.press("Tab")
+            if focused(page).startswith("Memory by step"):
+                break
+        page.keyboard.press("End")
+        assert page.inner_text("#tip").startswith("step 59")
+        page.keyboard.press("+")
+        assert (focused(page).startswith("Memory by step"), "Show all steps" in page.inner_text("#timeline")) == (True, True)
+        page.keyboard.press("Escape")
+        assert "Show all steps" not in page.inner_text("#timeline")
+        page.press("#ranks canvas", "ArrowUp")
+        assert page.inner_text("#tip").startswith("rank 0, step 0")
+        page.keyboard.press("Enter")
+        page.wait_for_function("document.getElementById('rank').value === '0'")
+        assert focused(page) == "Peak by rank and step"
+        assert page.locator(".icicle [tabindex='0']").count() == 1 < page.locator(".icicle button").count()
+        page.press(".icicle [tabindex='0']", "ArrowDown")
+        below = focused(page)
+        page.keyboard.press("Enter")
+        assert (focused(page), page.locator(".icicle .above").count()) == (below, 1)
+
+
+def test_on_a_phone_all_is_in_reach_and_a_tap_shows_values(browser, job):
+    with browsing.visit(browser, job, **PHONE) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        for selector in "nav button:visible", "#source pre", "#traffic code", "#host td:visible":
+            edges = page.locator(selector).evaluate_all("all => all.map(one => one.getBoundingClientRect().right)")
+            assert 0 < max(edges) <= 390, selector
+        page.tap("#timeline svg")
+        assert "backward" in page.inner_text("#tip")
+        assert page.is_visible("#tip")
+
+
+def test_in_the_dark_the_heaviest_cell_is_the_brightest(browser, job):
+    brightness = """canvas => {
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        const at = (x, y) => data.slice(4 * (y * canvas.width + x)).slice(0, 3).reduce((a, b) => a + b);
+        const x = Math.floor(canvas.width * 40.5 / 60);
+        return [at(x, 5), at(x, canvas.height - 5)];
+    }"""
+    for scheme in "light", "dark":
+        with browsing.visit(browser, job, color_scheme=scheme) as page:
+            lighter_rank, heaviest = page.locator("#ranks canvas").evaluate(brightness)
+            assert (heaviest > lighter_rank) == (scheme == "dark")
+            assert hover(page, "#ranks canvas", 40.5 / 60, 0.75).startswith("rank 1, step 40")
+
+
+def test_a_failure_has_its_whole_error_and_the_ledger_of_that_moment(browser, tmp_path):
+    error = "OutOfMemoryError: " + "CUDA out of memory. " * 40 + "See the documentation."
+    (progress,) = made_up.job(tmp_path, ranks=1, steps=1).glob("**/progress-*.parquet")
+    for column, value in {"status": "oom", "error": error, "step": 0, "finished_steps": 0}.items():
+        made_up.replace_column(progress, column, value)
+    with browsing.visit(browser, page_of(tmp_path)) as page:
+        assert page.inner_text(".trouble").endswith(error)
+        assert "This is at the failure in step 0." in page.inner_text("#ledger")
+
+
+def test_a_leak_outside_torch_is_the_headline(browser, tmp_path):
+    (samples,) = made_up.job(tmp_path, ranks=1, steps=400).glob("**/gpu_samples-*.parquet")
+    rows = pq.ParquetFile(samples).read().to_pylist()
+    for index, row in enumerate(rows):
+        for holder in row, row["processes"][0]:
+            holder["used_bytes"] += index * 30 * MIB
+    for column in "used_bytes", "processes":
+        made_up.replace_column(samples, column, [row[column] for row in rows])
+    with browsing.visit(browser, page_of(tmp_path)) as page:
+        assert page.inner_text("h1").startswith("GPU memory outside torch grew by 2.")
+
+
+def test_a_diff_is_a_page_in_which_names_stay_text(browser, tmp_path):
+    for name, size in ("a", 2), ("<img src=x>", 4):
+        trainer = planted.trainer(tmp_path, callbacks=[MemProfCallback(name=name)])
+        trainer.fit(planted.Tiny(), torch.utils.data.DataLoader(torch.ones(8 * size, 1 << 15, 8), size))
+    cli("diff", tmp_path, "--output", tmp_path / "diff.html")
+    with browsing.visit(browser, tmp_path / "diff.html", java_script_enabled=False) as page:
+        text = " ".join(page.inner_text("main").split())
+        assert (text.startswith("B peaks"), "(<img src=x>)" in text) == (True, True)
+        assert "batch [2, 32768, 8] [4, 32768, 8]" in text
+        assert "+2.0 MiB 2.0 MiB 4.0 MiB inputs" in text
