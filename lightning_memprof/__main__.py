@@ -34,7 +34,9 @@ def _with_local_folders(arguments: list[str]) -> list[str]:
     """Expands a `~` that the shell has left, and puts a local copy in the place of each URL or archive."""
     local = arguments[:1]
     for before, argument in itertools.pairwise(arguments):
-        option, equals, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
+        option, equals, value = (
+            argument.partition("=") if argument.startswith("--") else (before, "", argument)
+        )
         if option in _NO_PATH or not value or value.startswith("-"):
             local.append(argument)
             continue

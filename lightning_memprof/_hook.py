@@ -75,6 +75,10 @@ def _join(trainer: Any, profiler: Any, *, by_name: bool) -> Any:
     elif in_a_recording:
         MemLabProfiler(traffic=False)._attach(trainer)
     for callback in (each for each in trainer.callbacks if isinstance(each, MemProfCallback)):
-        ours = profiler._combined_with(callback._options) if isinstance(profiler, MemLabProfiler) else callback._options
+        ours = (
+            profiler._combined_with(callback._options)
+            if isinstance(profiler, MemLabProfiler)
+            else callback._options
+        )
         callback._locate = run.finder(trainer, ours.dirpath)
     return profiler

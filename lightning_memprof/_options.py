@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-# These hand a script's `own_code`, `library_code` and `name` to its Trainers and to the ranks that it launches.
+# These hand a script's `own_code`, `library_code` and `name` to its Trainers and to the ranks that it
+# launches.
 CODE_VARIABLE = "LIGHTNING_MEMPROF_CODE"
 NAME_VARIABLE = "LIGHTNING_MEMPROF_NAME"
 _MAX_NAME = 200
@@ -29,7 +30,13 @@ class Options:
 
     @classmethod
     def checked(
-        cls, dirpath: object, traffic: object, tap: object, log_metrics: object, code: CodeOverrides = (), name: object = None
+        cls,
+        dirpath: object,
+        traffic: object,
+        tap: object,
+        log_metrics: object,
+        code: CodeOverrides = (),
+        name: object = None,
     ) -> Options:
         if dirpath is not None and not isinstance(dirpath, str | os.PathLike):
             raise TypeError(f"dirpath must be a path or None, not {dirpath!r}")

@@ -1,7 +1,7 @@
 """`@pytest.mark.limit_torch_memory("2GiB")`.
 
-pytest loads this module in every environment that has the package. So it imports nothing more, and has only hooks
-that run once, until a test has the marker.
+pytest loads this module in every environment that has the package. So it imports nothing more, and has only
+hooks that run once, until a test has the marker.
 """
 
 from __future__ import annotations
@@ -15,11 +15,15 @@ _MARKER = "limit_torch_memory"
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_MARKER}(size): fail if the tensors that the test makes peak above that size")
+    config.addinivalue_line(
+        "markers", f"{_MARKER}(size): fail if the tensors that the test makes peak above that size"
+    )
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not config.pluginmanager.has_plugin(_MARKER) and any(item.get_closest_marker(_MARKER) for item in items):
+    if not config.pluginmanager.has_plugin(_MARKER) and any(
+        item.get_closest_marker(_MARKER) for item in items
+    ):
         config.pluginmanager.register(_Limits(), _MARKER)
 
 

@@ -65,7 +65,9 @@ class Segment:
     ) -> None:
         """It takes over the live blocks of `earlier`. With `detailed`, its summary has annotated source."""
         name = options.name or run_name(os.environ.get(NAME_VARIABLE))
-        self.identity = identity = dataclasses.replace(identity, outer_run_id=outer_run_id(identity.run_id), name=name)
+        self.identity = identity = dataclasses.replace(
+            identity, outer_run_id=outer_run_id(identity.run_id), name=name
+        )
         inherited = None if earlier is None else earlier.recorder
         self.repeat = Repeat(identity, is_remote=spool is not None)
         self.recorder: SegmentRecorder = SegmentRecorder(
@@ -79,7 +81,10 @@ class Segment:
         self._uploader = None if spool is None else Uploader(spool)
         self._folder = MovableFolder(identity.run_folder)
         # The folder or URL of the run, and its id.
-        self.location = (identity.run_folder if spool is None else f"{spool.url.rstrip('/')}/memprof/{spool.run_id}", identity.run_id)
+        self.location = (
+            identity.run_folder if spool is None else f"{spool.url.rstrip('/')}/memprof/{spool.run_id}",
+            identity.run_id,
+        )
         self._warned: set[str] = set()
         # The exception that the job has raised since it last ended a batch.
         self._unhandled: Outcome | None = None

@@ -163,7 +163,9 @@ class Report:
             raise ValueError("baseline and max_increase go together")
         earlier = None if baseline is None else (_report(baseline)._merged, _typed(max_increase) or "")
         limits = [_typed(limit) for limit in (max_peak, max_host, max_imbalance)]
-        return Check(*self._merged.check(limits, [fail_on] if isinstance(fail_on, str) else list(fail_on), earlier))
+        return Check(
+            *self._merged.check(limits, [fail_on] if isinstance(fail_on, str) else list(fail_on), earlier)
+        )
 
     def diff(self, after: Report | str | os.PathLike[str], *, rank: int | None = None) -> Diff:
         """What changed from this run to `after`. The default is each one's heaviest rank.

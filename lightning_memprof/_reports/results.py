@@ -44,7 +44,13 @@ def peak_of(report: dict[str, Any]) -> Peak | None:
         return None
     rank, device, peak = max(measured, key=lambda each: each[2]["at_least_bytes"])
     where = {key: peak[key] for key in ("bytes", "at_least_bytes", "stage", "step", "phase")}
-    return Peak(rank=rank, device=device, by_category=peak["by_category"] or {}, by_line=_lines(peak["by_line"]), **where)
+    return Peak(
+        rank=rank,
+        device=device,
+        by_category=peak["by_category"] or {},
+        by_line=_lines(peak["by_line"]),
+        **where,
+    )
 
 
 def _lines(rows: list[dict[str, Any]] | None) -> tuple[LineBytes, ...]:
@@ -81,7 +87,8 @@ class Check(_Printed):
         content = self.to_dict()
         self.passed: bool = content["passed"]
         self.verdicts = tuple(
-            Verdict(row["check"], row["passed"], row["message"], _lines(row["lines"])) for row in content["verdicts"]
+            Verdict(row["check"], row["passed"], row["message"], _lines(row["lines"]))
+            for row in content["verdicts"]
         )
 
     def __bool__(self) -> bool:

@@ -47,7 +47,8 @@ def unpack(path: str, place: Callable[[str], Path | None]) -> bool:
             target = place(name)
             total += 0 if target is None else size
             if count > _MAX_ENTRIES or total > _MAX_BYTES:
-                raise OSError(f"it has over {_MAX_ENTRIES:,} files, or over {_MAX_BYTES >> 30} GiB of recordings. Unpack it first")
+                limits = f"over {_MAX_ENTRIES:,} files, or over {_MAX_BYTES >> 30} GiB of recordings"
+                raise OSError(f"it has {limits}. Unpack it first")
             if target is not None and (source := read()) is not None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with source, target.open("wb") as file:

@@ -19,7 +19,10 @@ class MovableFolder:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             with suppress(OSError):
-                if not Path(self._path).exists() and (moved := Path(f"/proc/self/fd/{descriptor}").readlink()).exists():
+                if (
+                    not Path(self._path).exists()
+                    and (moved := Path(f"/proc/self/fd/{descriptor}").readlink()).exists()
+                ):
                     self._path = str(moved)
             os.close(descriptor)
         return self._path

@@ -2,18 +2,16 @@
 
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
 
 import made_up
 import planted
 import pytest
-from terminal import on_terminal
 from product import ROOT, SUPPORT, cli, device, merge, table
+from terminal import on_terminal
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,9 @@ class Sized(planted.Tiny):
 
 def fit(folder, name, extra, size, **options):
     callback = MemProfCallback(folder, name=name)
-    trainer = planted.L.Trainer(accelerator="cpu", max_epochs=1, logger=False, callbacks=[callback], **QUIET, **options)
+    trainer = planted.L.Trainer(
+        accelerator="cpu", max_epochs=1, logger=False, callbacks=[callback], **QUIET, **options
+    )
     trainer.fit(Sized(extra), torch.utils.data.DataLoader(torch.ones(4 * size, 8), size))
     return callback.report()
 
@@ -37,7 +39,11 @@ def fit(folder, name, extra, size, **options):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    return folder, fit(folder / "main", "base", 0, 2), fit(folder / "branch", "wide <b>", 4, 6, precision="bf16-mixed")
+    return (
+        folder,
+        fit(folder / "main", "base", 0, 2),
+        fit(folder / "branch", "wide <b>", 4, 6, precision="bf16-mixed"),
+    )
 
 
 def test_a_run_says_what_it_is(runs):
@@ -48,14 +54,28 @@ def test_a_run_says_what_it_is(runs):
     assert f"torch {torch.__version__}" in run["versions"]
     text = cli("report", folder, "--run", "wide <b>").stdout
     assert text == cli("merge", folder, "--run", after.run_id).stdout
-    assert all(part in text for part in (f"Run {after.run_id} (wide <b>)", "batch [6, 8], bf16-mixed", "The peak by module"))
+    assert all(
+        part in text
+        for part in (f"Run {after.run_id} (wide <b>)", "batch [6, 8], bf16-mixed", "The peak by module")
+    )
     assert "--rank" not in text
 
 
 def test_a_script_is_named_without_its_arguments_or_its_environment(tmp_path):
     (script := tmp_path / "train.py").write_text("import torch\ntorch.ones(4)")
     logs, secret = tmp_path / "logs", "swordfish"
-    python("-m", "lightning_memprof", "run", "--dir", logs, "--name", "first", script, secret, env={"TOKEN": secret})
+    python(
+        "-m",
+        "lightning_memprof",
+        "run",
+        "--dir",
+        logs,
+        "--name",
+        "first",
+        script,
+        secret,
+        env={"TOKEN": secret},
+    )
     report = lightning_memprof.load(logs)
     assert [report.to_dict()["run"][key] for key in ("name", "script")] == ["first", "train.py"]
     assert not any(secret in str(pa.table(table).to_pylist()) for table in report.tables.values())
@@ -77,7 +97,9 @@ def test_the_list_has_each_runs_peak_and_worst_finding(runs, tmp_path):
 def test_a_diff_has_the_settings_that_differ(runs):
     folder, before, after = runs
     diff = before.diff(after)
-    assert diff.to_dict() == json.loads(cli("diff", folder / "main", folder / "branch", "--format", "json").stdout)
+    assert diff.to_dict() == json.loads(
+        cli("diff", folder / "main", folder / "branch", "--format", "json").stdout
+    )
     assert diff.change_bytes // MIB == 4
     assert [tuple(row.values()) for row in diff.to_dict()["settings"]] == [
         ("batch", "[2, 8]", "[6, 8]"),
@@ -102,7 +124,12 @@ def test_an_increase_over_the_baseline(runs, limit, code):
 def test_a_baseline_must_be_another_run_that_finished(runs, tmp_path):
     folder, before, after = runs
     assert before.check(baseline=folder / "branch", max_increase="0%")
-    assert cli("check", folder / "main", "--baseline", folder / "main", "--max-increase", "5%", check=False).returncode == 2
+    assert (
+        cli(
+            "check", folder / "main", "--baseline", folder / "main", "--max-increase", "5%", check=False
+        ).returncode
+        == 2
+    )
     assert cli("check", folder, "--baseline", folder / "main", check=False).returncode == 2
     with pytest.raises(ZeroDivisionError), lightning_memprof.record(tmp_path):
         torch.ones(64 * MIB).sum().item() / 0
@@ -127,7 +154,9 @@ def test_a_report_is_only_handed_over_once_there_is_one(tmp_path):
     profiler = MemLabProfiler(tmp_path, name="probe")
     with pytest.raises(RuntimeError, match="nothing has been recorded"):
         profiler.report()
-    planted.L.Trainer(accelerator="cpu", max_epochs=1, logger=False, profiler=profiler, **QUIET).fit(Sized(0), planted.loader())
+    planted.L.Trainer(accelerator="cpu", max_epochs=1, logger=False, profiler=profiler, **QUIET).fit(
+        Sized(0), planted.loader()
+    )
     assert (profiler.report().peak.bytes // MIB, profiler.report().to_dict()["run"]["name"]) == (40, "probe")
 
 

@@ -12,7 +12,7 @@ import pytest
 import troubled
 from browser import hover, page_of
 from made_up import PEAK, SPIKE
-from product import MIB, cli, device, embedded, merge, table
+from product import MIB, device, embedded, merge, table
 
 MARKUP = "<img src=x onerror=alert(1)>"
 HOSTILE_SOURCE = f"""

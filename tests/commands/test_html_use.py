@@ -39,7 +39,10 @@ def test_the_address_opens_on_the_same_rank_and_section(browser, job):
         browsing.choose(page, 0)
         page.click("[data-goes-to=peak]")
         address = page.url
-        for open_again in page.reload, lambda: (page.goto(f"{job.as_uri()}#rank=7&section=x"), page.goto(address)):
+        for open_again in (
+            page.reload,
+            lambda: (page.goto(f"{job.as_uri()}#rank=7&section=x"), page.goto(address)),
+        ):
             open_again()
             page.wait_for_function("document.getElementById('rank').value === '0' && scrollY > 0")
             assert 0 <= top_of(page, "#peak") < 60
@@ -106,7 +109,10 @@ def test_the_keyboard_alone_will_do(browser, job):
         page.keyboard.press("End")
         assert page.inner_text("#tip").startswith("step 59")
         page.keyboard.press("+")
-        assert (focused(page).startswith("Memory by step"), "Show all steps" in page.inner_text("#timeline")) == (True, True)
+        assert (
+            focused(page).startswith("Memory by step"),
+            "Show all steps" in page.inner_text("#timeline"),
+        ) == (True, True)
         page.keyboard.press("Escape")
         assert "Show all steps" not in page.inner_text("#timeline")
         page.press("#ranks canvas", "ArrowUp")
@@ -125,7 +131,9 @@ def test_on_a_phone_all_is_in_reach_and_a_tap_shows_values(browser, job):
     with browsing.visit(browser, job, **PHONE) as page:
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         for selector in "nav button:visible", "#source pre", "#traffic code", "#host td:visible":
-            edges = page.locator(selector).evaluate_all("all => all.map(one => one.getBoundingClientRect().right)")
+            edges = page.locator(selector).evaluate_all(
+                "all => all.map(one => one.getBoundingClientRect().right)"
+            )
             assert 0 < max(edges) <= 390, selector
         page.tap("#timeline svg")
         assert "backward" in page.inner_text("#tip")

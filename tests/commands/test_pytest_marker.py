@@ -48,7 +48,9 @@ def test_nothing_is_loaded(pytestconfig):
 
 def pytest_on(folder, suite):
     (folder / "test_it.py").write_text(suite)
-    return python("-m", "pytest", "--strict-markers", "-v", "-p", "no:cacheprovider", cwd=folder, check=False).stdout
+    return python(
+        "-m", "pytest", "--strict-markers", "-v", "-p", "no:cacheprovider", cwd=folder, check=False
+    ).stdout
 
 
 def test_a_test_fails_by_its_own_tensors_with_their_lines(tmp_path):

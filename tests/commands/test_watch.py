@@ -24,7 +24,9 @@ def test_a_running_job_on_a_terminal(tmp_path):
         jobs = nodes([tmp_path / "0", tmp_path / "1"], "jobs.leak", 200, 0.25, logs)
         try:
             text = screen.until(lambda text: "warning: leak on ranks 0-1: model.kept[*]" in text)
-            assert re.search(r"Lines that hold rank 0's peak.*\n.* MiB +scenarios/jobs.py:\d+ +self.kept", text)
+            assert re.search(
+                r"Lines that hold rank 0's peak.*\n.* MiB +scenarios/jobs.py:\d+ +self.kept", text
+            )
             for rank, each in (0, 4), (1, 8):
                 step, tensors = rank_row(text, rank)
                 assert tensors // each == pytest.approx(step, abs=1)

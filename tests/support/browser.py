@@ -54,7 +54,10 @@ def visit(browser, file, **options):
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda request: request.url.partition("#")[0] == file.as_uri() or faults.append(request.url))
+    page.on(
+        "request",
+        lambda request: request.url.partition("#")[0] == file.as_uri() or faults.append(request.url),
+    )
     try:
         page.goto(file.as_uri())
         assert not faults

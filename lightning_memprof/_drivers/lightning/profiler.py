@@ -41,7 +41,13 @@ class MemLabProfiler(bases.Profiler):
         # every method that relies on that is overridden.
         self.dirpath = self.filename = None
         self._callback = MemProfCallback(
-            dirpath, traffic, tap=tap, log_metrics=log_metrics, own_code=own_code, library_code=library_code, name=name
+            dirpath,
+            traffic,
+            tap=tap,
+            log_metrics=log_metrics,
+            own_code=own_code,
+            library_code=library_code,
+            name=name,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -51,13 +51,15 @@ def locate(trainer: Any, dirpath: str | None) -> tuple[str, str, Spool | None]:
 
 
 def finder(trainer: Any, dirpath: str | None) -> Callable[[], Location | None]:
-    """For the process that launches workers. Each stage of theirs may have a `version_N` folder of its own."""
+    """For the process that launches workers. Each of their stages may have its own `version_N` folder."""
     reference = weakref.ref(trainer)
 
     def find() -> Location | None:
         if (trainer := reference()) is None:
             return None
-        usable = None if loggers.owns_its_folder(trainer.logger) else getattr(trainer.logger, "save_dir", None)
+        usable = (
+            None if loggers.owns_its_folder(trainer.logger) else getattr(trainer.logger, "save_dir", None)
+        )
         run = of(trainer)
         return Location(str(run.root or dirpath or usable or trainer.default_root_dir), run.id)
 

@@ -58,7 +58,9 @@ def _wish_of(fabric: Any) -> _Wish | None:
         options = next(map(_options_of, given), default)
         root, run_id = script_run.destination() or (None, None)
         root, run_id = root or (options and options.dirpath) or _log_folder(fabric), run_id or runs.new_id()
-        vars(fabric)["_memprof"] = options and _Wish(lightning_internals.fabric_namespace(fabric), options, run_id)
+        vars(fabric)["_memprof"] = options and _Wish(
+            lightning_internals.fabric_namespace(fabric), options, run_id
+        )
         for callback in given:
             callback._locate = found_at((urls.absolute(root), run_id))
     wish: _Wish | None = vars(fabric)["_memprof"]

@@ -35,7 +35,7 @@ class Recording:
     _session: Session | None = None
 
     def report(self) -> Report:
-        """The report on this recording, as `load()` gives it. Inside the `with` statement, it is as far as it has come."""
+        """The report on this recording, as `load()` gives it. Inside the `with`, it covers the work so far."""
         location = None if self._session is None else self._session.location
         return report_at(None if location is None else Location(*location))
 
@@ -57,7 +57,11 @@ class Recording:
 
 
 def record(
-    dirpath: str | os.PathLike[str] = ".", *, own_code: Code = None, library_code: Code = None, name: str | None = None
+    dirpath: str | os.PathLike[str] = ".",
+    *,
+    own_code: Code = None,
+    library_code: Code = None,
+    name: str | None = None,
 ) -> AbstractContextManager[Recording]:
     """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
 
@@ -65,7 +69,9 @@ def record(
     arguments are those of `MemProfCallback`.
     """
     return _record(
-        Options.checked(dirpath, False, True, False).dirpath or ".", code_overrides(own_code, library_code), run_name(name)
+        Options.checked(dirpath, False, True, False).dirpath or ".",
+        code_overrides(own_code, library_code),
+        run_name(name),
     )
 
 

@@ -29,7 +29,8 @@ class Session:
     def __init__(
         self,
         root: str,
-        code: CodeOverrides = (), name: str | None = None,
+        code: CodeOverrides = (),
+        name: str | None = None,
         *,
         known: ranks.Ranks | None = None,
         fabric: FabricJob | None = None,

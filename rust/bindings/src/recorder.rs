@@ -130,8 +130,8 @@ impl Recorder {
                 framework: Some(parse(&identity.framework)?),
                 local_ranks: identity.local_ranks,
                 outer_run_id: identity.outer_run_id,
-name: identity.name,
-script: identity.script,
+                name: identity.name,
+                script: identity.script,
             },
         };
         py.detach(|| memprof_recorder::Recorder::start(config)).map(Self).map_err(runtime_error)

@@ -90,7 +90,12 @@ impl Merged {
 
     /// As JSON, and as text. `limits` are those on the peak, on the host and on the imbalance.
     #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
-    fn check(&self, limits: [Option<String>; 3], fail_on: Vec<String>, baseline: Option<(PyRef<'_, Self>, String)>) -> PyResult<(String, String)> {
+    fn check(
+        &self,
+        limits: [Option<String>; 3],
+        fail_on: Vec<String>,
+        baseline: Option<(PyRef<'_, Self>, String)>,
+    ) -> PyResult<(String, String)> {
         let [max_peak, max_host, max_imbalance] = limits;
         let baseline = baseline.as_ref().map(|(other, limit)| (&other.0.report, limit.clone()));
         let request = CheckRequest { max_peak, max_host, max_imbalance, fail_on, baseline };

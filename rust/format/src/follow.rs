@@ -77,7 +77,10 @@ impl Tail {
 pub enum News {
     /// What follows is of this segment. If it is `sealed`, or began in an earlier file, its rows up to here are
     /// not among the flushes.
-    Segment { number: i32, sealed: bool },
+    Segment {
+        number: i32,
+        sealed: bool,
+    },
     Flush(Flush),
 }
 
@@ -99,10 +102,15 @@ impl Follower {
     pub fn poll(&mut self) -> Vec<News> {
         let mut news = self.flushes();
         // Listing the folder costs more than reading, and a new journal only begins where this one has ended.
-        if let Some(newest) = news.is_empty().then(|| self.newest()).flatten().filter(|id| Some(*id) > self.part) {
+        if let Some(newest) =
+            news.is_empty().then(|| self.newest()).flatten().filter(|id| Some(*id) > self.part)
+        {
             let file = File::open(self.folder.join(newest.journal_name())).ok();
             if self.part.is_none_or(|part| part.segment != newest.segment) || file.is_none() {
-                news.push(News::Segment { number: newest.segment, sealed: file.is_none() || newest.part > 0 });
+                news.push(News::Segment {
+                    number: newest.segment,
+                    sealed: file.is_none() || newest.part > 0,
+                });
             }
             self.part = Some(newest);
             self.tail = file.map(|file| Tail { file, offset: HEADER_BYTES, frames: 0 });

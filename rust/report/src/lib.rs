@@ -38,4 +38,3 @@ pub use cli::plan::plan;
 pub use merge::{ArrowTable, MergedRun, Progress, list, merge};
 pub use model::Report;
 pub use read::ReportError;
-

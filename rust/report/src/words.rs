@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use memprof_format::{Status, Bytes, Category, Framework, Phase, Rank, StageKind, Step};
+use memprof_format::{Bytes, Category, Framework, Phase, Rank, StageKind, Status, Step};
 use textwrap::core::display_width;
 
-use crate::model::{GpuLedger, RankReport, RunInfo, Setup, 
-    Among, Finding, Label, OwnCaller, PeakReport, Place, PlanOption, SourceText, StageReport, Work,
+use crate::model::{
+    Among, Finding, GpuLedger, Label, OwnCaller, PeakReport, Place, PlanOption, RankReport, RunInfo, Setup,
+    SourceText, StageReport, Work,
 };
 
 const MAX_RANGES: usize = 8;
@@ -145,7 +146,10 @@ pub fn setup(setup: &Setup) -> Vec<String> {
     let parts = [
         setup.script.clone(),
         setup.batch().map(|batch| format!("batch {batch}")),
-        setup.accumulation.filter(|batches| *batches > 1).map(|batches| format!("accumulated over {batches}")),
+        setup
+            .accumulation
+            .filter(|batches| *batches > 1)
+            .map(|batches| format!("accumulated over {batches}")),
         setup.precision.clone(),
         setup.strategy.clone(),
     ];

@@ -16,7 +16,7 @@ const LAYERS: [(&str, &[&str]); 14] = [
     ("merge", &["read", "evidence", "plan", "advice", "diagnoses", "findings"]),
     ("diff", &[]),
     ("check", &["findings", "diff"]),
-("watch", &["read", "merge"]),
+    ("watch", &["read", "merge"]),
     ("render", &["read", "diagnoses", "findings", "merge", "diff", "check", "watch"]),
     ("cli", &["read", "plan", "diagnoses", "merge", "diff", "check", "watch", "render"]),
 ];

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use memprof_format::Source;
 
-use super::{Subject, Grounds, Trigger, Verdict, ranks_that};
+use super::{Grounds, Subject, Trigger, Verdict, ranks_that};
 use crate::model::{Finding, FindingCode, RankReport, Report};
 use crate::{findings, words};
 
@@ -42,7 +42,12 @@ pub fn judge<'a>(report: &'a Report, triggers: &[Trigger]) -> Vec<Verdict<'a>> {
         } else {
             told.push(format!("The cause is {}", describe(cause)));
         }
-        Verdict { subject: Subject::Findings, passed: false, text: told.remove(0), grounds: Grounds::Finding(told, cause) }
+        Verdict {
+            subject: Subject::Findings,
+            passed: false,
+            text: told.remove(0),
+            grounds: Grounds::Finding(told, cause),
+        }
     };
     matched.into_iter().map(failure).collect()
 }
@@ -57,9 +62,19 @@ fn none_found(report: &Report, triggers: &[Trigger]) -> Verdict<'static> {
     let clear = format!("No finding is {}.", names.join(", or "));
     let untapped =
         |rank: &RankReport| rank.training().is_some_and(|device| device.source == Source::Counters);
-    let Some(ranks) = ranks_that(report, untapped) else { return Verdict::new(Subject::Findings, true, clear) };
+    let Some(ranks) = ranks_that(report, untapped) else {
+        return Verdict::new(Subject::Findings, true, clear);
+    };
     match NEED_THE_TAP.into_iter().find(|code| triggers.contains(&Trigger::Code(*code))) {
-        Some(code) => Verdict::new(Subject::Findings, false, format!("{ranks} had no tap, so {code} could not be looked for.")),
-        None => Verdict::new(Subject::Findings, true, format!("{clear} {ranks} had no tap, so not all could be looked for.")),
+        Some(code) => Verdict::new(
+            Subject::Findings,
+            false,
+            format!("{ranks} had no tap, so {code} could not be looked for."),
+        ),
+        None => Verdict::new(
+            Subject::Findings,
+            true,
+            format!("{clear} {ranks} had no tap, so not all could be looked for."),
+        ),
     }
 }

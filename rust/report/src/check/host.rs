@@ -1,6 +1,6 @@
 //! `--max-host`: what each node's ranks and their workers take together.
 
-use super::{Subject, Limit, Verdict};
+use super::{Limit, Subject, Verdict};
 use crate::model::Report;
 use crate::words;
 
@@ -20,7 +20,8 @@ pub fn judge(report: &Report, limit: &Limit) -> Verdict<'static> {
     };
     let relation = if total > most { format!("{} over", total - most) } else { "within".to_owned() };
     let ranks = words::ranks(node.ranks.iter().copied());
-    Verdict::new(Subject::Host, 
+    Verdict::new(
+        Subject::Host,
         total <= most,
         format!(
             "The host memory of {ranks}, with any workers, peaks at {total}, {relation} the limit of {limit}."

@@ -22,7 +22,10 @@ pub fn judge(report: &Report, baseline: &Report, limit: &Limit) -> Verdict<'stat
     let is_whole = baseline.run.missing_ranks.is_empty()
         && baseline.ranks.iter().all(|rank| rank.status == Status::Finished);
     let Some(before) = heaviest(baseline).filter(|_| is_whole) else {
-        return fail(format!("The baseline, run {}, did not finish on every rank with an exact peak.", baseline.run.id));
+        return fail(format!(
+            "The baseline, run {}, did not finish on every rank with an exact peak.",
+            baseline.run.id
+        ));
     };
     let Some(after) = heaviest(report) else {
         return fail("The run has no exact peak to hold against the baseline's.".to_owned());
@@ -36,11 +39,21 @@ pub fn judge(report: &Report, baseline: &Report, limit: &Limit) -> Verdict<'stat
         "The peak of {new} is {size} ({}) {way} the baseline's {old}, {} the increase of {limit} that is allowed.{}",
         words::percent(size, old),
         if passed { "within" } else { "over" },
-        if passed || settings.is_empty() { String::new() } else { format!(" The runs differ in {settings}.") },
+        if passed || settings.is_empty() {
+            String::new()
+        } else {
+            format!(" The runs differ in {settings}.")
+        },
     );
-    let grown = change.by_line.into_iter().flatten().filter(|row| !passed && row.change.change_bytes > Bytes::ZERO);
+    let grown =
+        change.by_line.into_iter().flatten().filter(|row| !passed && row.change.change_bytes > Bytes::ZERO);
     let grown = grown.filter_map(|row| {
-        Some(LineBytes { place: row.b?.place, bytes: row.change.change_bytes, parts: Vec::new(), caller: None })
+        Some(LineBytes {
+            place: row.b?.place,
+            bytes: row.change.change_bytes,
+            parts: Vec::new(),
+            caller: None,
+        })
     });
     Verdict { grounds: Grounds::Gap(grown.collect()), ..Verdict::new(Subject::Increase, passed, text) }
 }
@@ -48,17 +61,28 @@ pub fn judge(report: &Report, baseline: &Report, limit: &Limit) -> Verdict<'stat
 /// Judges the device on which the most of the peak was allocated during the recording.
 pub fn of_new_tensors(report: &Report, limit: Bytes) -> Verdict<'static> {
     let peaks: Vec<_> = report.ranks.iter().flat_map(judged).collect();
-    if let Some((device, _)) = peaks.iter().find(|(_, peak)| peak.held.by_line.is_none() && peak.at_least_bytes > limit) {
+    if let Some((device, _)) =
+        peaks.iter().find(|(_, peak)| peak.held.by_line.is_none() && peak.at_least_bytes > limit)
+    {
         let reason = device.reason.as_deref().unwrap_or("its blocks were not recorded");
-        return Verdict::new(Subject::Peak, false, format!("The peak on {} has no lines: {reason}.", device.device));
+        return Verdict::new(
+            Subject::Peak,
+            false,
+            format!("The peak on {} has no lines: {reason}.", device.device),
+        );
     }
     let new = peaks.iter().map(|(device, peak)| {
         let rows = peak.held.by_line.iter().flatten().filter(|row| !row.place.is_work_of(None, &EARLIER));
         (rows.clone().map(|row| row.bytes).sum::<Bytes>(), device.device, rows.cloned().collect::<Vec<_>>())
     });
-    let Some((bytes, device, rows)) = new.max_by_key(|(bytes, ..)| *bytes).filter(|(bytes, ..)| *bytes > limit) else {
+    let Some((bytes, device, rows)) =
+        new.max_by_key(|(bytes, ..)| *bytes).filter(|(bytes, ..)| *bytes > limit)
+    else {
         return Verdict::new(Subject::Peak, true, format!("The tensors stay within {limit}."));
     };
-    let text = format!("The test's tensors peak at {bytes} on {device}, {} over its limit of {limit}.", bytes - limit);
+    let text = format!(
+        "The test's tensors peak at {bytes} on {device}, {} over its limit of {limit}.",
+        bytes - limit
+    );
     Verdict { grounds: Grounds::Peak(rows), ..Verdict::new(Subject::Peak, false, text) }
 }

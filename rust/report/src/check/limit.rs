@@ -106,8 +106,11 @@ fn split(text: &str) -> Result<(f64, String), String> {
     let is_digit = |character: char| character.is_ascii_digit();
     let digits_of = |group: &str| group.chars().take_while(|each| is_digit(*each)).count();
     // Only thousands are set apart.
-    if let Some(pair) = groups.windows(2).find(|pair| pair[0].ends_with(is_digit) && ![0, 3].contains(&digits_of(pair[1]))) {
-        return Err(format!("that is two numbers: write {0}{1} or {0}.{1}", pair[0], pair[1]));
+    let mut pairs = groups.iter().zip(groups.iter().skip(1));
+    if let Some((left, right)) =
+        pairs.find(|(left, right)| left.ends_with(is_digit) && ![0, 3].contains(&digits_of(right)))
+    {
+        return Err(format!("that is two numbers: write {left}{right} or {left}.{right}"));
     }
     let text = text.replace(ignored, "").to_lowercase();
     let end = text.rfind(|character: char| character.is_ascii_digit()).map_or(0, |last| last + 1);

@@ -13,7 +13,9 @@ pub use limit::Limit;
 use memprof_format::{Bytes, Device, Rank, Status};
 pub use trigger::Trigger;
 
-use crate::model::{DROPPED_NOTE, DeviceReport, Finding, LineBytes, PeakReport, RankReport, Report, StageReport};
+use crate::model::{
+    DROPPED_NOTE, DeviceReport, Finding, LineBytes, PeakReport, RankReport, Report, StageReport,
+};
 use crate::words;
 
 pub struct Limits<'a> {
@@ -72,7 +74,8 @@ pub fn check<'a>(report: &'a Report, limits: &Limits<'_>) -> Result<Vec<Verdict<
     if let Some(limit) = &limits.peak {
         verdicts.extend(peak(report, limit)?);
     }
-    verdicts.extend(limits.baseline.as_ref().map(|(baseline, limit)| increase::judge(report, baseline, limit)));
+    verdicts
+        .extend(limits.baseline.as_ref().map(|(baseline, limit)| increase::judge(report, baseline, limit)));
     verdicts.extend(limits.host.as_ref().map(|limit| host::judge(report, limit)));
     verdicts.extend(limits.imbalance.as_ref().map(|limit| imbalance(report, limit)));
     if !limits.fail_on.is_empty() {
@@ -126,10 +129,15 @@ fn completeness(report: &Report) -> Vec<Verdict<'static>> {
         (!report.warnings.is_empty())
             .then(|| format!("Not all could be read: {}.", words::count(report.warnings.len(), "warning"))),
     ];
-    let faults: Vec<_> = faults.into_iter().flatten().map(|text| Verdict::new(Subject::Recording, false, text)).collect();
+    let faults: Vec<_> =
+        faults.into_iter().flatten().map(|text| Verdict::new(Subject::Recording, false, text)).collect();
     if faults.is_empty() {
         let ranks = words::count(report.ranks.len(), "rank");
-        return vec![Verdict::new(Subject::Recording, true, format!("The recording is whole: {ranks} finished."))];
+        return vec![Verdict::new(
+            Subject::Recording,
+            true,
+            format!("The recording is whole: {ranks} finished."),
+        )];
     }
     faults
 }
@@ -163,19 +171,14 @@ fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, Un
     };
     let others = (over.len() > 1).then(|| format!(" Over it: {}.", words::ranks(over.iter().copied())));
     Ok(Some(Verdict {
-subject: Subject::Peak,
+        subject: Subject::Peak,
         passed: over.is_empty() && !bounded,
         text: format!(
             "Rank {rank} peaks at {} on {device}, {relation} the limit of {limit}.{}",
             words::bounded(peak.bytes, peak.at_least_bytes),
             others.unwrap_or_default(),
         ),
-        grounds: peak
-            .held
-            .by_line
-            .clone()
-            .filter(|_| !over.is_empty())
-            .map_or(Grounds::None, Grounds::Peak),
+        grounds: peak.held.by_line.clone().filter(|_| !over.is_empty()).map_or(Grounds::None, Grounds::Peak),
     }))
 }
 
@@ -185,12 +188,16 @@ fn imbalance<'a>(report: &'a Report, limit: &Limit) -> Verdict<'a> {
     }
     let lightest = report.by_weight().last().map(|(_, peak)| peak.at_least_bytes);
     let Some((imbalance, lightest)) = report.imbalance.as_ref().zip(lightest) else {
-        return Verdict::new(Subject::Imbalance, false, "The imbalance is unknown: it needs an exact peak of each rank.".into());
+        return Verdict::new(
+            Subject::Imbalance,
+            false,
+            "The imbalance is unknown: it needs an exact peak of each rank.".into(),
+        );
     };
     let spread = imbalance.spread_bytes;
     let passed = Some(spread) <= limit.bytes(Some(lightest));
     Verdict {
-subject: Subject::Imbalance,
+        subject: Subject::Imbalance,
         passed,
         text: format!(
             "Rank {} peaks {spread} ({}) higher than rank {}, {} the limit of {limit}.",

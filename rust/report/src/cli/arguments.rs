@@ -37,12 +37,15 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Say what is wrong, which rank is the heaviest, and why
-    #[command(visible_alias = "report", after_help = "\
+    #[command(
+        visible_alias = "report",
+        after_help = "\
 Examples:
   lightning-memprof merge logs/
   lightning-memprof merge logs/ --rank 3
   lightning-memprof merge logs/ --format html --output report.html
-  lightning-memprof merge logs/ --format json | jq .imbalance")]
+  lightning-memprof merge logs/ --format json | jq .imbalance"
+    )]
     Merge(MergeArguments),
     /// Say what to change, and how much it will save
     #[command(after_help = "\
@@ -249,7 +252,8 @@ pub fn join_units(arguments: Vec<OsString>) -> Vec<OsString> {
         let text =
             |from_end| joined.iter().rev().nth(from_end).and_then(|word| word.to_str()).unwrap_or_default();
         let option = text(0).split_once('=').map_or(text(1), |(option, _)| option);
-        let is_unit = ["--max-peak", "--max-host", "--max-imbalance", "--max-increase", "--fit"].contains(&option)
+        let is_unit = ["--max-peak", "--max-host", "--max-imbalance", "--max-increase", "--fit"]
+            .contains(&option)
             && text(0).ends_with(|last: char| last.is_ascii_digit())
             && argument.to_str().is_some_and(Limit::is_unit)
             && !Path::new(&argument).is_dir();

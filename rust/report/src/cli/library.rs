@@ -24,9 +24,13 @@ fn named(name: &str, text: &str, parse: fn(&str) -> Result<Limit, String>) -> Re
 
 /// As JSON, and as text.
 pub fn check(report: &Report, request: &CheckRequest<'_>) -> Result<(String, String), String> {
-    let given = |name, text: &Option<String>, parse| text.as_deref().map(|text| named(name, text, parse)).transpose();
+    let given =
+        |name, text: &Option<String>, parse| text.as_deref().map(|text| named(name, text, parse)).transpose();
     let triggers: Result<Vec<_>, _> = request.fail_on.iter().map(|text| Trigger::list(text)).collect();
-    let baseline = request.baseline.as_ref().map(|(baseline, text)| named("max_increase", text, Limit::of_gap).map(|limit| (*baseline, limit)));
+    let baseline = request
+        .baseline
+        .as_ref()
+        .map(|(baseline, text)| named("max_increase", text, Limit::of_gap).map(|limit| (*baseline, limit)));
     let limits = Limits {
         peak: given("max_peak", &request.max_peak, Limit::of_peak)?,
         host: given("max_host", &request.max_host, Limit::of_peak)?,
@@ -40,7 +44,8 @@ pub fn check(report: &Report, request: &CheckRequest<'_>) -> Result<(String, Str
 
 /// As JSON, as text and as a page.
 pub fn diff(before: &Report, after: &Report, rank: Option<i32>) -> Result<[String; 3], String> {
-    let side = |report| choice::side(report, &WhichDevice { rank, device: None }).map_err(|error| error.to_string());
+    let side =
+        |report| choice::side(report, &WhichDevice { rank, device: None }).map_err(|error| error.to_string());
     let (a, b) = (side(before)?, side(after)?);
     let change = diff::diff(a, b);
     Ok([render::json(&change), render::diff(&change, a, b), render::diff_page(&change, a, b)])

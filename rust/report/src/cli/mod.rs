@@ -14,7 +14,9 @@ use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use arguments::{CheckArguments, Cli, Command, Destination, DiffArguments, PlainFormat, Format, MergeArguments, OneDevice};
+use arguments::{
+    CheckArguments, Cli, Command, Destination, DiffArguments, Format, MergeArguments, OneDevice, PlainFormat,
+};
 use clap::Parser;
 use memprof_format::{Device, Rank};
 
@@ -109,7 +111,9 @@ fn prepare(destination: &Destination) -> Result<Format, CommandError> {
         (None, Format::Html) if io::stdout().is_terminal() => {
             Err(CommandError::Usage("a page is for a browser: add --output report.html"))
         }
-        (Some(path), format) => fs::metadata(path.with_file_name(".")).map(|_| format).map_err(|error| unwritable(path, error)),
+        (Some(path), format) => {
+            fs::metadata(path.with_file_name(".")).map(|_| format).map_err(|error| unwritable(path, error))
+        }
         (None, format) => Ok(format),
     }
 }

@@ -33,7 +33,9 @@ pub fn run(which: &WhichRun) -> Result<(), CommandError> {
         in_lines(&mut job)
     };
     match shown {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(CommandError::Output("to stdout".into(), error)),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(CommandError::Output("to stdout".into(), error))
+        }
         _ => Ok(()),
     }
 }
@@ -73,7 +75,9 @@ fn in_lines(job: &mut Job) -> io::Result<()> {
         if title.as_ref() != Some(&now) {
             writeln!(out, "{}", title.insert(now))?;
         }
-        let is_quiet = |rank: &crate::watch::LiveRank| rank.seconds_since_written().is_none_or(|age| age >= BETWEEN_STAGES_S);
+        let is_quiet = |rank: &crate::watch::LiveRank| {
+            rank.seconds_since_written().is_none_or(|age| age >= BETWEEN_STAGES_S)
+        };
         let is_over = job.has_ended() && job.is_diagnosed() && job.ranks.values().all(is_quiet);
         if Instant::now() >= next_print || is_over {
             next_print = Instant::now() + PRINT_EVERY;

@@ -70,7 +70,7 @@ fn find(report: &Report, rank: &RankReport) -> Option<Finding> {
         message,
         fix: format!(
             "{1} `merge --rank {0}` shows what each process held.",
-rank.rank,
+            rank.rank,
             fixes::one_of([
                 (true, "ask for more memory"),
                 (

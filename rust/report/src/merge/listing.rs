@@ -39,7 +39,10 @@ fn listing(run: Run, report: Option<Report>) -> RunListing {
         status: ranks().map(|rank| rank.status).max().unwrap_or(Status::Unfinished),
         is_running: ranks().flat_map(|rank| &rank.stages).any(|stage| stage.running == Some(true)),
         steps: ranks().map(|rank| rank.steps).max().unwrap_or(0),
-        peak: ranks().filter_map(|rank| rank.peak()).map(|peak| (peak.bytes, peak.at_least_bytes)).max_by_key(|peak| peak.1),
+        peak: ranks()
+            .filter_map(|rank| rank.peak())
+            .map(|peak| (peak.bytes, peak.at_least_bytes))
+            .max_by_key(|peak| peak.1),
         worst: worst.filter(|finding| finding.severity > Severity::Info).map(|finding| finding.code),
         setup: report.map_or_else(Setup::default, |report| report.run.setup),
         id: run.id,

@@ -12,9 +12,9 @@ mod rank;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
+pub use listing::list;
 use memprof_format::tables::SegmentRow;
 use memprof_format::{Rank, RankReader, Run, SegmentReader, rank_folder};
-pub use listing::list;
 pub(crate) use merged_run::gone;
 pub use merged_run::{ArrowTable, MergedRun};
 pub use planning::{PlanError, PlanRequest};
@@ -41,7 +41,9 @@ fn merge_run(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result
     }
     .clone();
     let mut report = report_on(&mut run, Some(Severity::Info), progress).map_err(|error| match error {
-        ReportError::Unreadable { id, problems } => ReportError::Unreadable { id, problems: joined(&warnings, problems) },
+        ReportError::Unreadable { id, problems } => {
+            ReportError::Unreadable { id, problems: joined(&warnings, problems) }
+        }
         other => other,
     })?;
     report.warnings = joined(&warnings, report.warnings);
@@ -79,7 +81,12 @@ fn report_on(run: &mut Run, planned: Option<Severity>, progress: &Progress) -> R
             world_size: run.world_size,
             missing_ranks: run.missing_ranks(),
             other_runs: Vec::new(),
-            setup: run.ranks.values().next().map(|folders| setup::of(&RankReader::open(folders).segments)).unwrap_or_default(),
+            setup: run
+                .ranks
+                .values()
+                .next()
+                .map(|folders| setup::of(&RankReader::open(folders).segments))
+                .unwrap_or_default(),
         };
         let mut report =
             Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(run, ranks)) };
@@ -105,7 +112,13 @@ pub(crate) fn merge_segment(
 ) -> Report {
     let reader = SegmentReader::open(&run_folder.join(rank_folder(rank)), segment);
     let SegmentRow { run_id, world_size, .. } = reader.last().unwrap_or_default();
-    let info = RunInfo { id: run_id, world_size, missing_ranks: Vec::new(), other_runs: Vec::new(), setup: Setup::default() };
+    let info = RunInfo {
+        id: run_id,
+        world_size,
+        missing_ranks: Vec::new(),
+        other_runs: Vec::new(),
+        setup: Setup::default(),
+    };
     let source = Mutex::default();
     let ranks = DiagnosedRank::read(rank, [&reader], &source).into_iter().collect();
     let mut report = assemble(info, ranks, source, |_| None);

@@ -23,7 +23,10 @@ pub struct Setup {
 impl Setup {
     /// "[8, 1024]", or the size if the shape is unknown.
     pub fn batch(&self) -> Option<String> {
-        self.batch_shape.as_ref().map(|shape| format!("{shape:?}")).or(self.batch_size.map(|size| size.to_string()))
+        self.batch_shape
+            .as_ref()
+            .map(|shape| format!("{shape:?}"))
+            .or(self.batch_size.map(|size| size.to_string()))
     }
 
     /// Those that are known, by their names for people. Each package's version is one.
@@ -38,7 +41,8 @@ impl Setup {
             ("optimizer", Some(self.optimizers.join(" and ")).filter(|names| !names.is_empty())),
             ("allocator", self.allocator.clone()),
         ];
-        let versions = self.versions.iter().flat_map(|all| all.split(", ")).filter_map(|each| each.split_once(' '));
+        let versions =
+            self.versions.iter().flat_map(|all| all.split(", ")).filter_map(|each| each.split_once(' '));
         let known = known.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
         known.chain(versions.map(|(name, version)| (name.to_owned(), version.to_owned()))).collect()
     }

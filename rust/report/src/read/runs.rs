@@ -30,7 +30,10 @@ pub fn preferred(runs: &[Run]) -> Option<&Run> {
 pub fn named<'a>(runs: &'a [Run], wanted: &str) -> Result<&'a Run, ReportError> {
     let wanted = wanted.trim().to_owned();
     let starting: Vec<_> = runs.iter().filter(|run| run.id.starts_with(&wanted)).collect();
-    let exact = runs.iter().find(|run| run.id == wanted).or_else(|| runs.iter().find(|run| run.name.as_ref() == Some(&wanted)));
+    let exact = runs
+        .iter()
+        .find(|run| run.id == wanted)
+        .or_else(|| runs.iter().find(|run| run.name.as_ref() == Some(&wanted)));
     match (exact, &starting[..]) {
         (Some(run), _) | (None, &[run]) => Ok(run),
         (None, []) => {

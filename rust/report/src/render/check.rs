@@ -53,24 +53,24 @@ pub fn check_json(report: &Report, verdicts: &[Verdict]) -> String {
 }
 
 fn tell(page: &mut Page, report: &Report, verdict: &Verdict, most: usize) {
-        paragraph(page, if verdict.passed { "pass  " } else { "FAIL  " }, &verdict.text);
-        let lines = |rows: &[LineBytes], signed| {
-let rows = rows.to_vec();
-            move |table: &mut Page| holders::lines(table, &rows, &report.source, most, signed)
-        };
-        match &verdict.grounds {
-            Grounds::None => {}
-            Grounds::Peak(rows) => indented(page, lines(rows, false)),
-            Grounds::Gap(rows) => indented(page, lines(rows, true)),
-            Grounds::Finding(related, finding) => {
-                for text in related {
-                    paragraph(page, INDENT, text);
-                }
-                let frames = words::stack(finding, MAX_LINES, &report.source).into_iter().map(Vec::from);
-                indented(page, |table| table.table("<", frames));
-                paragraph(page, INDENT, &format!("Fix: {}", finding.fix));
+    paragraph(page, if verdict.passed { "pass  " } else { "FAIL  " }, &verdict.text);
+    let lines = |rows: &[LineBytes], signed| {
+        let rows = rows.to_vec();
+        move |table: &mut Page| holders::lines(table, &rows, &report.source, most, signed)
+    };
+    match &verdict.grounds {
+        Grounds::None => {}
+        Grounds::Peak(rows) => indented(page, lines(rows, false)),
+        Grounds::Gap(rows) => indented(page, lines(rows, true)),
+        Grounds::Finding(related, finding) => {
+            for text in related {
+                paragraph(page, INDENT, text);
             }
+            let frames = words::stack(finding, MAX_LINES, &report.source).into_iter().map(Vec::from);
+            indented(page, |table| table.table("<", frames));
+            paragraph(page, INDENT, &format!("Fix: {}", finding.fix));
         }
+    }
 }
 
 fn paragraph(page: &mut Page, label: &str, text: &str) {

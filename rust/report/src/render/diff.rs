@@ -54,8 +54,12 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
 
 /// By category, module and line, as far as those are known. A table is empty if nothing in it changed.
 pub fn tables(diff: &Diff, a: Side, b: Side, most: usize) -> Vec<(&'static str, Rows)> {
-    let categories = diff.by_category.as_ref().map(|rows| rows.iter().map(|row| (row.change, vec![words::category(row.category)])).collect());
-    let lines = diff.by_line.as_ref().map(|rows| rows.iter().map(|row| (row.change, line(row, a, b))).collect());
+    let categories = diff
+        .by_category
+        .as_ref()
+        .map(|rows| rows.iter().map(|row| (row.change, vec![words::category(row.category)])).collect());
+    let lines =
+        diff.by_line.as_ref().map(|rows| rows.iter().map(|row| (row.change, line(row, a, b))).collect());
     let all = [("category", categories), ("module", diff.by_module.as_deref().map(modules)), ("line", lines)];
     all.into_iter().filter_map(|(noun, rows)| Some((noun, largest(rows?, most)))).collect()
 }
@@ -93,7 +97,12 @@ pub fn describe(name: &str, side: Side) -> Vec<String> {
     vec![
         name.to_owned(),
         words::bounded(side.peak.bytes, side.peak.at_least_bytes),
-        format!("run {}, rank {} of {}", words::run(&side.report.run), side.rank.rank, side.report.run.world_size),
+        format!(
+            "run {}, rank {} of {}",
+            words::run(&side.report.run),
+            side.rank.rank,
+            side.report.run.world_size
+        ),
         format!("on {}, {}", side.device.device, words::moment_of(side.peak)),
     ]
 }
@@ -101,8 +110,11 @@ pub fn describe(name: &str, side: Side) -> Vec<String> {
 /// What the comparison of the peaks leaves out, or what makes it less than fair.
 pub fn caveats(diff: &Diff, sides: [(&str, Side); 2]) -> Vec<String> {
     let host = diff.a.host_bytes.zip(diff.b.host_bytes);
-    let host = host.filter(|&(a, b)| a.max(b) - a.min(b) >= HOST_NOISE.max(HOST_SHARE.of(a)));
-    let host = host.map(|(a, b)| format!("The host's memory, with any workers, peaks at {a} in A and {b} in B: {:+}.", b - a));
+    let host =
+        host.filter(|&(a, b)| a.max(b) - a.min(b) >= HOST_NOISE && a.max(b) - a.min(b) >= HOST_SHARE.of(a));
+    let host = host.map(|(a, b)| {
+        format!("The host's memory, with any workers, peaks at {a} in A and {b} in B: {:+}.", b - a)
+    });
     let mut caveats: Vec<_> = host.into_iter().collect();
     let adopted = |side: Side| {
         let mut rows = side.peak.held.by_line.iter().flatten();

@@ -29,7 +29,10 @@ fn figures(rank: &LiveRank) -> [&Figure; 4] {
 /// From zero, so that a level figure looks level.
 fn history(figure: &Figure, width: usize) -> String {
     let top = figure.last(width).max().map_or(1, |top| top.0.max(1));
-    figure.last(width).map(|bytes| BARS[usize::try_from(i128::from(bytes.0) * 7 / i128::from(top)).unwrap_or(0)]).collect()
+    figure
+        .last(width)
+        .map(|bytes| BARS[usize::try_from(i128::from(bytes.0) * 7 / i128::from(top)).unwrap_or(0)])
+        .collect()
 }
 
 /// Its phase while it runs.
@@ -56,13 +59,17 @@ pub fn title(job: &Job) -> Option<String> {
     let name = run.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
     let stage = job.ranks.values().find_map(|rank| rank.identity.as_ref()).map(|row| row.stage);
     let ranks = words::count(run.world_size, "rank");
-    let ranks = if run.missing_ranks().is_empty() { ranks } else { format!("{} of {ranks}", run.ranks.len()) };
+    let ranks =
+        if run.missing_ranks().is_empty() { ranks } else { format!("{} of {ranks}", run.ranks.len()) };
     Some(words::clean(&format!("Run {}{name}: {ranks}, {}", run.id, words::stage(stage))))
 }
 
 /// What a rank's line says apart from its age, and the line.
 pub fn rank_line(number: Rank, rank: &LiveRank) -> (String, String) {
-    let known = FIGURES.iter().zip(figures(rank)).filter_map(|(name, figure)| Some(format!("{name} {}", figure.latest()?)));
+    let known = FIGURES
+        .iter()
+        .zip(figures(rank))
+        .filter_map(|(name, figure)| Some(format!("{name} {}", figure.latest()?)));
     let position = format!("rank {number}: step {}, {}", step(rank), state(rank));
     let line = [position.clone()].into_iter().chain(known).collect::<Vec<_>>().join(", ");
     (position, if rank.progress.is_some() { format!("{line}, written {}", written(rank)) } else { line })
@@ -70,7 +77,13 @@ pub fn rank_line(number: Rank, rank: &LiveRank) -> (String, String) {
 
 pub fn finding_line(finding: &Finding, ranks: &[Rank]) -> String {
     let ranks = words::ranks(ranks.iter().copied());
-    words::clean(&format!("{}: {} on {ranks}: {} Fix: {}", finding.severity, finding.code, words::message(finding), finding.fix))
+    words::clean(&format!(
+        "{}: {} on {ranks}: {} Fix: {}",
+        finding.severity,
+        finding.code,
+        words::message(finding),
+        finding.fix
+    ))
 }
 
 /// `table` has the position of the chosen rank.
@@ -123,7 +136,8 @@ fn ranks(job: &Job, width: u16) -> Table<'static> {
         Row::new([number.to_string(), step(rank), state(rank), written(rank)].into_iter().chain(sizes))
     });
     let names = columns.iter().map(|column| format!("{:>1$}", FIGURES[*column], usize::from(SIZE_WIDTH)));
-    let header = ["rank", "step", "phase", "written"].map(str::to_owned).into_iter().chain(names).map(Cell::new);
+    let header =
+        ["rank", "step", "phase", "written"].map(str::to_owned).into_iter().chain(names).map(Cell::new);
     Table::new(rows, LEADING.into_iter().chain(columns.iter().map(|_| SIZE_WIDTH + 1 + bars)))
         .header(Row::new(header).dim())
         .highlight_symbol("> ")

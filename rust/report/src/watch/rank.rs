@@ -138,7 +138,9 @@ impl LiveRank {
         self.tensors.push(of_the_device.map(|row| row.peak_bytes).max());
         let allocator = rows.latest::<AllocatorRow>().into_iter().rfind(|row| row.device == device);
         self.reserved.push(allocator.map(|row| row.reserved_bytes));
-        if let Some(uuid) = self.devices.iter().find(|row| row.device == device).and_then(|row| row.uuid.as_ref()) {
+        if let Some(uuid) =
+            self.devices.iter().find(|row| row.device == device).and_then(|row| row.uuid.as_ref())
+        {
             let sample = rows.latest::<GpuSampleRow>().into_iter().rfind(|row| row.uuid == *uuid);
             self.used.push(sample.and_then(|row| row.used_bytes));
         }

@@ -59,12 +59,15 @@ impl Verdicts {
         });
         let Some((&rank, live)) = first else { return };
         live.undiagnosed = None;
-        let Some((folder, segment)) = live.folder().parent().map(ToOwned::to_owned).zip(live.segment) else { return };
+        let Some((folder, segment)) = live.folder().parent().map(ToOwned::to_owned).zip(live.segment) else {
+            return;
+        };
         let diagnose = move || {
             let started = Instant::now();
             let mut report = merge_segment(&folder, rank, segment, None);
             report.findings.retain(|finding| finding.severity > Severity::Info);
-            let lines = report.ranks.first().and_then(|rank| rank.peak()?.held.by_line.clone()).unwrap_or_default();
+            let lines =
+                report.ranks.first().and_then(|rank| rank.peak()?.held.by_line.clone()).unwrap_or_default();
             let verdict = Verdict { findings: report.findings, lines, source: report.source, made: started };
             (verdict, started + started.elapsed() * ONE_PART_IN)
         };

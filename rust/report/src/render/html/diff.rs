@@ -9,7 +9,8 @@ use crate::diff::{Diff, Side, SizeChange};
 use crate::render::diff::{caveats, conclusion, describe, remarks, tables};
 use crate::words;
 
-const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'";
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'";
 const MAX_ROWS: usize = 40;
 
 fn text(text: &str) -> String {
@@ -22,9 +23,14 @@ fn cell(class: &str, content: &str) -> String {
 
 fn table(header: &[&str], rows: impl IntoIterator<Item = String>) -> String {
     let class = |name: &str| if ["change", "A", "B"].contains(&name) { "figure" } else { "word" };
-    let head: Vec<_> = header.iter().map(|name| format!(r#"<th class="{}">{name}</th>"#, class(name))).collect();
+    let head: Vec<_> =
+        header.iter().map(|name| format!(r#"<th class="{}">{name}</th>"#, class(name))).collect();
     let body: Vec<_> = rows.into_iter().map(|row| format!("<tr>{row}</tr>")).collect();
-    format!(r#"<div class="scroll"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>"#, head.concat(), body.concat())
+    format!(
+        r#"<div class="scroll"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>"#,
+        head.concat(),
+        body.concat()
+    )
 }
 
 fn change_row(change: SizeChange, names: &[String], widest: u64) -> String {
@@ -44,7 +50,9 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
     let sides = [("A", a), ("B", b)];
     let mut body = format!(r#"<div id="headline"><h1>{}</h1>"#, text(conclusion(diff).trim_end_matches('.')));
     let described = sides.map(|(name, side)| format!("{name}: {}.", describe(name, side)[1..].join(", ")));
-    for (class, sentences) in [("lead", described.to_vec()), ("note", caveats(diff, sides)), ("note", remarks(diff))] {
+    for (class, sentences) in
+        [("lead", described.to_vec()), ("note", caveats(diff, sides)), ("note", remarks(diff))]
+    {
         for sentence in sentences {
             let _ = write!(body, r#"<p class="{class}">{}</p>"#, text(&sentence));
         }
@@ -54,13 +62,19 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
         let _ = write!(body, "<section><h2>{title}</h2>{content}</section>");
     };
     if !diff.settings.is_empty() {
-        let rows = diff.settings.iter().map(|row| cell("word", &row.setting) + &cell("figure", &row.a) + &cell("figure", &row.b) + &cell("wide", ""));
+        let rows = diff.settings.iter().map(|row| {
+            cell("word", &row.setting) + &cell("figure", &row.a) + &cell("figure", &row.b) + &cell("wide", "")
+        });
         section("Settings that differ", table(&["setting", "A", "B", ""], rows));
     }
-    let size = |bytes: Option<Bytes>| cell("figure", &bytes.map_or("-".to_owned(), |bytes| bytes.to_string()));
+    let size =
+        |bytes: Option<Bytes>| cell("figure", &bytes.map_or("-".to_owned(), |bytes| bytes.to_string()));
     let phases = diff.by_phase.iter().map(|row| {
         let change = row.change_bytes.map_or("-".to_owned(), |change| format!("{change:+}"));
-        cell("figure", &change) + &size(row.a_bytes) + &size(row.b_bytes) + &cell("wide", &row.phase.to_string())
+        cell("figure", &change)
+            + &size(row.a_bytes)
+            + &size(row.b_bytes)
+            + &cell("wide", &row.phase.to_string())
     });
     section("By phase: each phase's own peak", table(&["change", "A", "B", "phase"], phases));
     for (noun, rows) in tables(diff, a, b, MAX_ROWS) {
@@ -68,7 +82,10 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
         let content = if rows.is_empty() {
             format!("<p>No {noun} changed.</p>")
         } else {
-            table(&["change", "A", "B", noun], rows.iter().map(|(change, names)| change_row(*change, names, widest)))
+            table(
+                &["change", "A", "B", noun],
+                rows.iter().map(|(change, names)| change_row(*change, names, widest)),
+            )
         };
         section(&format!("By {noun}"), content);
     }

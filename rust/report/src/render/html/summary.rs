@@ -28,7 +28,9 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
         let ranks = words::ranks(missing.iter().copied());
         format!("There is no recording of {ranks}, so the heaviest rank may not be shown.")
     });
-    let troubles = by_sentence(report, |rank| rank.stages.iter().filter_map(|stage| trouble_within(stage, usize::MAX)).collect());
+    let troubles = by_sentence(report, |rank| {
+        rank.stages.iter().filter_map(|stage| trouble_within(stage, usize::MAX)).collect()
+    });
     let troubles = troubles.map(|(text, ranks)| format!("{} {text}", words::capitalized(&ranks)));
     let notes = by_sentence(report, |rank| gaps_in_measurement(rank).collect());
     let notes = notes.map(|(text, ranks)| format!("{text} ({ranks})."));
@@ -42,8 +44,8 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
     });
     json!({
         "run": words::run(&report.run),
-"setup": words::setup(&report.run.setup),
-"versions": report.run.setup.versions,
+    "setup": words::setup(&report.run.setup),
+    "versions": report.run.setup.versions,
         "version": env!("CARGO_PKG_VERSION"),
         "started": recording.started().map(|time| time.strftime("%Y-%m-%d %H:%M UTC").to_string()),
         "world_size": report.run.world_size,

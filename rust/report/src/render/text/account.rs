@@ -124,7 +124,8 @@ fn ledger(page: &mut Page, rank: &RankReport, device: &DeviceReport, peak: &Peak
     if let Some(ledger) = &device.ledger {
         page.heading(&format!(
             "From tensors to nvidia-smi on {}, {}",
-            device.device, words::ledger_moment(rank, ledger)
+            device.device,
+            words::ledger_moment(rank, ledger)
         ));
         gpus::ledger(page, ledger);
         if peak.bytes.is_some_and(|bytes| bytes <= ledger.reserved) {

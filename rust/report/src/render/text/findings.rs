@@ -23,7 +23,9 @@ pub fn serious(page: &mut Page, report: &Report) {
     let (mut full, mut short) = (0, Vec::new());
     for finding in serious {
         // The comparison of the ranks follows, with all that a gap's finding would add.
-        if (full < MAX_IN_FULL || report.run.world_size == 1) && (full == 0 || finding.code != FindingCode::RankImbalance) {
+        if (full < MAX_IN_FULL || report.run.world_size == 1)
+            && (full == 0 || finding.code != FindingCode::RankImbalance)
+        {
             in_full(page, report, finding, None);
             full += 1;
         } else {
@@ -44,7 +46,8 @@ pub fn minor(page: &mut Page, report: &Report) {
 
 /// Those that are for information, with their stacks and their fixes.
 pub fn minor_in_full(page: &mut Page, report: &Report) {
-    for finding in causes(report).filter(|finding| finding.severity == Severity::Info && !finding.negligible) {
+    for finding in causes(report).filter(|finding| finding.severity == Severity::Info && !finding.negligible)
+    {
         in_full(page, report, finding, None);
     }
 }

@@ -11,8 +11,22 @@ fn or_dash(text: Option<String>) -> String {
 }
 
 pub fn list(runs: &[RunListing]) -> String {
-    let header =
-        ["run", "started (UTC)", "ranks", "steps", "stages", "status", "peak", "worst finding", "batch", "precision", "name", "folder"].map(str::to_owned).to_vec();
+    let header = [
+        "run",
+        "started (UTC)",
+        "ranks",
+        "steps",
+        "stages",
+        "status",
+        "peak",
+        "worst finding",
+        "batch",
+        "precision",
+        "name",
+        "folder",
+    ]
+    .map(str::to_owned)
+    .to_vec();
     let rows = runs.iter().map(|run| {
         let started = run.started.and_then(|started| Timestamp::from_microsecond(started.0).ok());
         let whole = usize::try_from(run.world_size) == Ok(run.ranks_found);

@@ -178,7 +178,8 @@ pub fn trouble_within(stage: &StageReport, width: usize) -> Option<String> {
         .and_then(|error| error.lines().next())
         .map(|error| format!(": {}", words::shorten(error, width)));
     let seen = if at.is_some() { ", last seen" } else { "" };
-    let written = stage.seconds_since_written.map(|age| format!(", written {}", words::ago(age))).unwrap_or_default();
+    let written =
+        stage.seconds_since_written.map(|age| format!(", written {}", words::ago(age))).unwrap_or_default();
     let what = match stage.status {
         Status::Finished => return None,
         Status::Unfinished if error.is_some() => "stopped",
@@ -277,7 +278,10 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
         stages.join(", ")
     ));
     let setup = &report.run.setup;
-    for parts in [words::setup(setup), setup.versions.iter().cloned().collect()].iter().filter(|parts| !parts.is_empty()) {
+    for parts in [words::setup(setup), setup.versions.iter().cloned().collect()]
+        .iter()
+        .filter(|parts| !parts.is_empty())
+    {
         page.indented(&parts.join(", "));
     }
     let others = &report.run.other_runs;
@@ -291,6 +295,8 @@ fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
     }
     if let Some(rank) = heaviest {
         let or = if report.run.world_size > 1 { format!("add --rank {rank}, or ") } else { String::new() };
-        page.paragraph(&format!("For more, {or}use the commands `plan`, `lines`, `traffic` and `explain CODE`."));
+        page.paragraph(&format!(
+            "For more, {or}use the commands `plan`, `lines`, `traffic` and `explain CODE`."
+        ));
     }
 }
