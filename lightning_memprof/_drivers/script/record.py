@@ -35,7 +35,7 @@ class Recording:
     _session: Session | None = None
 
     def report(self) -> Report:
-        """The report on this recording, as `load()` gives it. Inside the `with`, it covers the work so far."""
+        """This recording's report, as `load()` gives it. Inside the `with`, it covers the work so far."""
         location = None if self._session is None else self._session.location
         return report_at(None if location is None else Location(*location))
 
