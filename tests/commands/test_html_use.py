@@ -56,7 +56,10 @@ def test_nvidia_smi_has_gaps_where_it_has_no_sample(browser, job):
         for key in ["Home", "ArrowRight", "ArrowRight", *"++++++"]:
             page.keyboard.press(key)
         assert "nvidia-smi\tno sample" in page.inner_text("#tip")
-        assert "not sampled in these steps. It was 12.32 GiB at step" in page.inner_text("#timeline")
+        (file,) = job.parent.glob("**/rank=1/gpu_samples-*.parquet")
+        before, after = (used.as_py() / 2**30 for used in pq.ParquetFile(file).read()["used_bytes"][:2])
+        around = f"It was {before:.2f} GiB at step 0, and {after:.2f} GiB at step 4."
+        assert f"nvidia-smi was not sampled in these steps. {around}" in page.inner_text("#timeline")
 
 
 def test_a_place_opens_its_line_in_the_source(browser, job):
