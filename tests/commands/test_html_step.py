@@ -46,7 +46,7 @@ def test_the_source_has_backward_under_its_forward_line(browser, layered):
     assert lines
     with browsing.visit(browser, layered) as page:
         page.evaluate("document.querySelectorAll('#source details').forEach((file) => (file.open = true))")
-        page.wait_for_function("!document.querySelector('#source summary:only-child')")
+        browsing.wait_until(page, "!document.querySelector('#source summary:only-child')")
         rows = [row.split("\t") for row in page.locator("#source tbody tr").all_inner_texts()]
         rows = [[cell.strip() for cell in row] for row in rows]
         shown = {(above[5], row[1]) for above, row in itertools.pairwise(rows) if row[6] == "↑ [backward]"}

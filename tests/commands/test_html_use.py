@@ -44,7 +44,7 @@ def test_the_address_opens_on_the_same_rank_and_section(browser, job):
             lambda: (page.goto(f"{job.as_uri()}#rank=7&section=x"), page.goto(address)),
         ):
             open_again()
-            page.wait_for_function("document.getElementById('rank').value === '0' && scrollY > 0")
+            browsing.wait_until(page, "document.getElementById('rank').value === '0' && scrollY > 0")
             assert 0 <= top_of(page, "#peak") < 60
 
 
@@ -97,7 +97,7 @@ def test_the_icicle_keeps_its_zoom(browser, job):
         ]
         for change in changes:
             change()
-            page.wait_for_function("drawnWidth === contentWidth()")
+            browsing.wait_until(page, "drawnWidth === contentWidth()")
             assert page.locator(".icicle .above").count() == zoomed > 0
 
 
@@ -121,7 +121,7 @@ def test_the_keyboard_alone_will_do(browser, job):
         page.press("#ranks canvas", "ArrowUp")
         assert page.inner_text("#tip").startswith("rank 0, step 0")
         page.keyboard.press("Enter")
-        page.wait_for_function("document.getElementById('rank').value === '0'")
+        browsing.wait_until(page, "document.getElementById('rank').value === '0'")
         assert focused(page) == "Peak by rank and step"
         assert page.locator(".icicle [tabindex='0']").count() == 1 < page.locator(".icicle button").count()
         page.press(".icicle [tabindex='0']", "ArrowDown")

@@ -46,7 +46,7 @@ def test_logits_over_a_large_vocabulary(fit):
     assert_at(peak, __file__, "logits")
     assert (peak["kind"], peak["severity"]) == ("line", "info")
     assert peak["bytes"] >= 3 * 128 * 200_000 * 4
-    assert "chunks" in peak["fix"]
+    assert "Split the input of" in peak["fix"]
 
 
 def test_a_workspace_that_step_zero_makes_is_not_to_be_computed_in_chunks(fit):
@@ -60,7 +60,7 @@ def test_a_workspace_that_step_zero_makes_is_not_to_be_computed_in_chunks(fit):
             return super().training_step(batch, batch_idx)
 
     report = fit(Lazy())
-    assert [finding["message"] for finding in report["findings"] if "chunks" in finding["fix"]] == []
+    assert [finding["message"] for finding in report["findings"] if "Split" in finding["fix"]] == []
 
 
 class Caching(planted.Tiny):

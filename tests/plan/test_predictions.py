@@ -138,7 +138,7 @@ def test_frozen_convolutions(tmp_path, layers):
     (option,) = reports[16].plan("batch=64").options
     assert option.peak_bytes == pytest.approx(reports[64].plan().recorded.peak_bytes, rel=SCALED)
     (dominant,) = [finding for finding in reports[16].findings if finding.code == "dominant-peak"]
-    assert not any(word in dominant.fix.lower() for word in ("freeze", "batch", "chunks"))
+    assert not any(word in dominant.fix.lower() for word in ("freeze", "batch", "chunk", "split"))
     assert ("frozen weights" in dominant.fix) == (layers == 3)
 
 

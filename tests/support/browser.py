@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import contextmanager
 
+from forked import until
 from playwright.sync_api import sync_playwright
 from product import cli
 
@@ -34,6 +35,11 @@ def hover(page, selector, across, down=0.5):
     box = page.locator(selector).bounding_box()
     page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
     return page.inner_text("#tip")
+
+
+def wait_until(page, expression):
+    """Playwright's own wait evaluates a string in the page, which the page's policy forbids."""
+    until(lambda: page.evaluate(expression))
 
 
 def settle(page):

@@ -36,6 +36,8 @@ class Quarry:
     gains_items: bool = False
     bytes_per_batch: int = 0
     votes: Counter[tuple[Stack, ...]] = field(default_factory=Counter)
+    # The stretches in which it grew under none of the lines that were followed.
+    misses: int = 0
 
 
 class Hunt:
@@ -78,7 +80,7 @@ class Hunt:
         for path, watch in watched.items():
             culprits = watch.culprits() if path or window.is_whole else []
             if culprits and not culprits[0]:
-                self._follows_libraries = True
+                self._follows_libraries |= bool(path) or self._is_elsewhere(self._wanted[path])
             elif culprits and (path or self._is_certain(self._wanted[path], culprits)):
                 found[path] = [stack for stack in culprits if stack]
         self._found.update(found)
@@ -118,5 +120,11 @@ class Hunt:
     def _is_certain(self, quarry: Quarry, culprits: list[Stack]) -> bool:
         quarry.votes[tuple(culprits)] += 1
         votes = quarry.votes[tuple(culprits)]
-        is_large = self._meter.glance() - self._level >= _UNMISTAKABLE_BYTES
-        return votes * 2 > quarry.votes.total() and (votes >= _AGREEING_WINDOWS or is_large)
+        return votes * 2 > quarry.votes.total() and self._is_no_chance(votes)
+
+    def _is_elsewhere(self, quarry: Quarry) -> bool:
+        quarry.misses += 1
+        return quarry.misses > quarry.votes.total() and self._is_no_chance(quarry.misses)
+
+    def _is_no_chance(self, windows: int) -> bool:
+        return windows >= _AGREEING_WINDOWS or self._meter.glance() - self._level >= _UNMISTAKABLE_BYTES

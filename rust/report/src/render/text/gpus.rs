@@ -100,6 +100,9 @@ pub fn ledger(page: &mut Page, ledger: &GpuLedger) {
         .into_iter()
         .filter_map(|(sign, bytes, what)| Some(vec![sign.to_owned(), bytes?.to_string(), what.to_owned()]));
     page.table("<><", rows);
+    if ledger.device_used.is_none() {
+        page.indented("nvidia-smi had no total for this GPU.");
+    }
     if let Some(reason) = &ledger.reason {
         page.indented(&format!("The rest cannot be split by process: {reason}."));
     }
