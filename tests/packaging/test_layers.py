@@ -1,4 +1,4 @@
-"""The package's imports run one way, down the layers of docs/architecture.md."""
+"""The package's imports run one way, down the layers of docs/understand/architecture.md."""
 
 import ast
 import graphlib

@@ -16,7 +16,7 @@ def test_pyarrow_and_duckdb_read_every_table_and_the_format_page_names_every_col
     monkeypatch.setenv("LIGHTNING_MEMPROF_NVML_LIBRARY", str(fake_nvml_library))
     planted.trainer(tmp_path, profiler="memlab").fit(planted.Tiny(), planted.loader())
     (run,) = tmp_path.glob("memprof/*")
-    page = (ROOT / "docs" / "format.md").read_text()
+    page = (ROOT / "docs/reference/format.md").read_text()
     files = sorted(run.glob("rank=0/*"))
     assert len(files) >= 14
     for file in files:
@@ -45,7 +45,7 @@ def test_pyarrow_and_duckdb_read_every_table_and_the_format_page_names_every_col
 def test_the_query_on_the_format_page_runs(tmp_path, monkeypatch):
     planted.trainer(tmp_path / "logs").fit(planted.Tiny(), planted.loader())
     monkeypatch.chdir(tmp_path)
-    queries = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "format.md").read_text(), re.DOTALL)
+    queries = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/reference/format.md").read_text(), re.DOTALL)
     assert queries
     for query in queries:
         assert duckdb.execute(query).fetchall()

@@ -1,6 +1,6 @@
 """Maps the hooks and profiler actions of one stage of a Trainer to steps and phases.
 
-docs/architecture.md has the resulting table.
+docs/understand/architecture.md has the resulting table.
 """
 
 from __future__ import annotations

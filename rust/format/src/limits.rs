@@ -1,6 +1,6 @@
 //! What a file may hold. A few bytes can stand for billions of rows, so this is checked before decoding.
 //!
-//! The limits are far above what a writer makes, and `docs/limits.md` states them.
+//! The limits are far above what a writer makes, and `docs/understand/limits.md` states them.
 
 use arrow_array::RecordBatch;
 use arrow_ipc::reader::StreamReader;

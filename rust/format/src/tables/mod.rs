@@ -1,4 +1,4 @@
-//! The row types. A field is a column; `docs/format.md` explains each one.
+//! The row types. A field is a column; `docs/reference/format.md` explains each one.
 //!
 //! To add a table, define its row type in one of these modules and add it to the list at the end.
 

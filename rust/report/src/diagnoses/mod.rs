@@ -42,7 +42,7 @@ struct Diagnosis {
 macro_rules! diagnosis {
     ($page:literal, $of_device:expr, $of_run:expr) => {
         Diagnosis {
-            page: include_str!(concat!("../../../../docs/diagnoses/", $page, ".md")),
+            page: include_str!(concat!("../../../../docs/reference/diagnoses/", $page, ".md")),
             of_device: $of_device,
             of_run: $of_run,
         }

@@ -1,5 +1,5 @@
 //! The report. Every output renders this one value, and its field names are the JSON keys, which
-//! are a promise: add to them, but never rename or remove one. `docs/report.md` explains each.
+//! are a promise: add to them, but never rename or remove one. `docs/reference/json.md` explains each.
 
 mod code;
 mod device;

@@ -23,12 +23,12 @@ fn every_code_and_kind_is_in_the_snapshot_of_its_name() {
 
 #[test]
 fn every_code_has_a_page_that_the_index_links_to() {
-    let index = read("../../docs/findings.md");
+    let index = read("../../docs/reference/findings.md");
     for &code in FindingCode::ALL {
         assert!(diagnoses::page(code).starts_with(&format!("# {code}\n")), "{code} has no page");
         for kind in code.kinds() {
             assert!(diagnoses::page(code).contains(&format!("`{kind}`")), "the page of {code} lacks {kind}");
         }
-        assert!(index.contains(&format!("(diagnoses/{code}.md)")), "docs/findings.md lacks {code}");
+        assert!(index.contains(&format!("(diagnoses/{code}.md)")), "docs/reference/findings.md lacks {code}");
     }
 }
