@@ -9,7 +9,9 @@ BIN := .venv/bin
 CHOICE := $(if $(THOROUGH),(thorough or not thorough),not thorough)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: build build-dev demo test test-simulated test-oldest test-third-party lint test-gpu
+MATURIN := $(BIN)/uv tool run --from 'maturin[zig]>=1.9.4,<2' maturin
+
+.PHONY: wheel sdist build build-dev demo test test-simulated test-oldest test-third-party lint test-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -18,6 +20,13 @@ $(BIN)/uv:
 .venv/installed: pyproject.toml $(BIN)/uv
 	$(BIN)/uv pip install --quiet -r pyproject.toml --group dev
 	touch $@
+
+# Zig links against the symbols of glibc 2.28, whatever this machine has. Neither target needs torch.
+wheel: $(BIN)/uv
+	$(MATURIN) build --release --locked --zig --compatibility manylinux_2_28 --out dist
+
+sdist: $(BIN)/uv
+	$(MATURIN) sdist --out dist
 
 build: .venv/installed
 	$(BIN)/maturin develop --release --uv
@@ -55,4 +64,4 @@ test-third-party: build-dev
 	PYTHONPATH=$(CURDIR) .venv/third-party/bin/python tests/third_party logs/third-party
 
 test-gpu: build
-	$(BIN)/pytest -m gpu
+	.ci/gpu

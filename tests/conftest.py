@@ -45,6 +45,14 @@ def no_earlier_models(monkeypatch):
     monkeypatch.setattr(earlier_models, "history", earlier_models.History())
 
 
+@pytest.fixture(autouse=True)
+def shared_gpu(request, monkeypatch):
+    import product
+
+    marks = {mark.name for mark in request.node.iter_markers()}
+    monkeypatch.setattr(product, "SHARES_ITS_GPU", "gpu" in marks and "alone" not in marks)
+
+
 @pytest.fixture
 def no_other_models():
     """A script's models and optimizers are found among the objects that are not frozen."""

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from product import TESTS, run
 
-pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware, pytest.mark.alone]
 
 
 def bench(script, tmp_path, *arguments):
@@ -20,7 +20,9 @@ def bench(script, tmp_path, *arguments):
     [
         ("resnet50", 3, 1.005),
         ("gpt2", 3, 1.005),
-        pytest.param("small-transformer", 9, 1.05, marks=pytest.mark.xfail(reason="see docs/performance.md")),
+        pytest.param(
+            "small-transformer", 9, 1.04, marks=pytest.mark.xfail(reason="see docs/understand/performance.md")
+        ),
     ],
 )
 def test_the_step_takes_hardly_longer(tmp_path, workload, rounds, limit):

@@ -134,6 +134,7 @@ def neighbour():
         yield process.pid, size
 
 
+@pytest.mark.alone
 def test_a_second_process_on_the_card(tmp_path, neighbour):
     pid, size = neighbour
     others = only_warning(fit(tmp_path / "fits", lambda *_: None), "outside-allocator")
@@ -166,6 +167,7 @@ def test_a_library_that_calls_cuda_malloc_once(tmp_path, cuda_malloc):
     assert 2048 * MIB < own["bytes"] < 3072 * MIB
 
 
+@pytest.mark.alone
 def test_a_library_that_calls_cuda_malloc_in_every_step(tmp_path, cuda_malloc):
     growing = only_warning(
         fit(tmp_path, lambda *_: (cuda_malloc(16), time.sleep(0.25)), 32), "outside-allocator"

@@ -59,10 +59,12 @@ def cuda_malloc(runtime):
         runtime.cudaFree(ctypes.c_void_p(address))
 
 
+@pytest.mark.alone
 def test_cuda_malloc_with_no_holder(tmp_path, cuda_malloc):
     assert_growth(fit(tmp_path, lambda model: cuda_malloc(model.global_step)), "cudaMalloc", None)
 
 
+@pytest.mark.alone
 def test_cuda_malloc_whose_pointers_are_kept(tmp_path, cuda_malloc):
     def work(model):
         pointer = cuda_malloc(model.global_step)
@@ -72,6 +74,7 @@ def test_cuda_malloc_whose_pointers_are_kept(tmp_path, cuda_malloc):
     assert f"test_outside_allocator.py:{line_of(__file__, 'pointers')}" in growth["message"]
 
 
+@pytest.mark.alone
 def test_cuda_malloc_and_cuda_free(tmp_path, runtime):
     def work(_):
         pointer = ctypes.c_void_p()
@@ -91,6 +94,7 @@ def cupy():
 
 
 @pytest.mark.hardware
+@pytest.mark.alone
 def test_cupy_arrays_that_are_kept(tmp_path, cupy):
     def work(model):
         scores = cupy.zeros(EACH, dtype=cupy.uint8)  # cupy
@@ -100,6 +104,7 @@ def test_cupy_arrays_that_are_kept(tmp_path, cupy):
 
 
 @pytest.mark.hardware
+@pytest.mark.alone
 def test_cupy_arrays_that_go_back_to_their_pool(tmp_path, cupy):
     assert_healthy(fit(tmp_path, lambda _: cupy.zeros(EACH, dtype=cupy.uint8)), "outside-allocator")
 

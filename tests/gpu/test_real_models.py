@@ -5,10 +5,12 @@ import json
 import subprocess
 import sys
 
+import planted
 import pytest
+import torch
 from product import MIB, ROOT, assert_peak_adds_up, cli, device, merge, run, table
 
-pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware, pytest.mark.alone]
 
 MIXED = ["resnet50:bf16-mixed", "gpt2:bf16-mixed"]
 CASES = {
@@ -25,6 +27,8 @@ def trained(tmp_path_factory):
     @functools.cache
     def train_all(setting):
         folder = tmp_path_factory.mktemp("gpu")
+        if torch.cuda.is_initialized():
+            planted.empty_gpu()
         train = functools.partial(run, "real_models_on_gpu.py", folder, *CASES[setting])
         if setting == "neighbour":
             with subprocess.Popen(
@@ -107,6 +111,9 @@ def test_cuda_malloc_async_falls_back_to_counters(tmp_path):
 
 def test_two_ranks_on_one_gpu_merge_into_one_report(tmp_path):
     example = ROOT / "examples" / "imbalance.py"
+    # After a test that used CUDA in this process, that has a context on the card too.
+    query = ["nvidia-smi", "--id=0", "--query-compute-apps=used_memory", "--format=csv,noheader,nounits"]
+    earlier = [int(size) * MIB for size in subprocess.check_output(query, text=True).split()]
     run(example, tmp_path, env={"CUDA_VISIBLE_DEVICES": "0"})
     report = merge(tmp_path)
     print(cli("merge", tmp_path).stdout)
@@ -114,7 +121,10 @@ def test_two_ranks_on_one_gpu_merge_into_one_report(tmp_path):
     assert (gap["max_rank"], gap["since_step"]) == (0, 4)
     assert "self.previews.append" in example.read_text().splitlines()[gap["by_line"][0]["line"] - 1]
     (gpu,) = [gpu for gpu in report["gpus"] if gpu["ranks"]]
-    assert gpu["ranks"] == sorted(row["rank"] for row in gpu["processes"]) == [0, 1]
+    assert len(gpu["processes"]) == 2 + len(earlier)
+    assert (
+        gpu["ranks"] == sorted(row["rank"] for row in gpu["processes"] if row["rank"] is not None) == [0, 1]
+    )
     ledger = device(report)["ledger"]
     assert ledger["other_ranks"] > 200 * MIB
-    assert ledger["other_processes"] == 0
+    assert ledger["other_processes"] == sum(earlier)

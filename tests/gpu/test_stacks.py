@@ -65,8 +65,6 @@ def test_a_strategy(tmp_path, stack):
             (host,) = [each for each in healthy["ranks"][rank]["devices"] if each["device"] == "cpu"]
             # The weights' copy is pinned.
             assert (host["peak"]["untracked_bytes"] // MIB, mebibytes(host["peak"])[2]) == (PART, 2 * PART)
-    # Whatever else runs on the card is no fault of the job's.
-    healthy["findings"] = [each for each in healthy["findings"] if each["kind"] != "other_processes"]
     assert_healthy(healthy, "hidden-transfer", "leftover")
     (leak,) = [each for each in leaking["findings"] if each["code"] == "leak" and each["holder"]]
     assert_at(leak, JOB, "leak")

@@ -215,6 +215,7 @@ def test_sampling_traffic_leaves_weights_and_peaks_as_they_were(tmp_path, name, 
     ("example", "command"), [("traffic", ["traffic"]), ("nvidia_smi", ["merge", "--rank", 0])]
 )
 @pytest.mark.hardware
+@pytest.mark.alone
 def test_the_examples_have_something_to_show(tmp_path, example, command):
     print(run(ROOT / "examples" / f"{example}.py", tmp_path).stderr[-3000:])
     print(cli(*command, tmp_path).stdout)

@@ -75,6 +75,7 @@ def test_a_private_pool_is_no_fragmentation(tmp_path, fill, caught):
     assert "fragmentation" not in [finding["code"] for finding in report["findings"]]
 
 
+@pytest.mark.alone
 def test_cuda_is_refused_what_torch_has_cached(tmp_path):
     def work(_):
         planted.spike(torch.cuda.mem_get_info()[0] // MIB - 200, "cuda")

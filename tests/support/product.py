@@ -17,6 +17,8 @@ ROOT = TESTS.parent
 SCENARIOS = SUPPORT / "scenarios"
 MIB = 1 << 20
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+# The running test has other tests' processes beside it on its GPU.
+SHARES_ITS_GPU = False
 
 
 def cli(*arguments, check=True):
@@ -28,7 +30,10 @@ def cli(*arguments, check=True):
 
 
 def merge(folder, *arguments):
-    return json.loads(cli("merge", folder, "--format", "json", *arguments).stdout)
+    report = json.loads(cli("merge", folder, "--format", "json", *arguments).stdout)
+    if SHARES_ITS_GPU:
+        report["findings"] = [each for each in report["findings"] if each["kind"] != "other_processes"]
+    return report
 
 
 def device(report, rank=0):
