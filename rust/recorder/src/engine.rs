@@ -13,7 +13,7 @@ use crate::events::{EventQueue, QueuedEvent};
 use crate::leak_search::{LeakSearch, SearchState};
 use crate::sites::{Purpose, Rules, Sites};
 use crate::source::Excerpt;
-use crate::tapped::Tag;
+use crate::tapped::{Stamp, Tag};
 use crate::timeline::{Position, Timeline};
 use crate::transfers::Transfers;
 use crate::uploads::Uploads;
@@ -159,12 +159,15 @@ impl Engine {
 
     /// Must be called before anything else reads or changes the engine.
     pub(crate) fn book_queued(&mut self) {
+        if self.queue.is_empty() {
+            return;
+        }
         let mut queue = std::mem::take(&mut self.queue);
-        queue.drain().for_each(|event| self.book(event));
+        queue.drain().for_each(|(event, stamp)| self.book(event, stamp));
         self.queue = queue;
     }
 
-    fn book(&mut self, QueuedEvent { event, stack, collection, stamp }: QueuedEvent) {
+    fn book(&mut self, QueuedEvent { event, stack, collection, .. }: QueuedEvent, stamp: Stamp) {
         let (position, phase) = (self.timeline.position(), self.timeline.phase());
         let mut site = || self.sites.of(stack, phase);
         let (meters, timeline, rows) = (&mut self.meters, &self.timeline, &mut self.rows);

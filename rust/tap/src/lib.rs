@@ -17,6 +17,7 @@ mod sinks;
 mod slot;
 mod stacks;
 mod system;
+mod ticks;
 
 pub use autograd::{
     AutogradClass, AutogradKey, RunningNode, autograd_obstacle, autograd_thread, records_graphs, running_node,
@@ -29,6 +30,7 @@ pub use requests::CudaRequest;
 pub use sinks::{Sink, Subscription, forks, observe, subscribe};
 pub use stacks::{CodeId, Function, Node, NodeId, PartOf, Receiver, Stacks};
 pub use system::{ThreadKind, thread_kind};
+pub use ticks::ticks;
 
 /// Why the tap, or its stack reader, cannot work in this process.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

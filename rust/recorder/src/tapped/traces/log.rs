@@ -22,13 +22,6 @@ pub struct Stamp {
     pub request: CudaRequest,
 }
 
-impl Stamp {
-    #[inline]
-    pub fn now() -> Self {
-        Self { time: Micros::now(), request: CudaRequest::latest() }
-    }
-}
-
 /// What happened.
 #[derive(Clone, Copy)]
 pub struct Logged {

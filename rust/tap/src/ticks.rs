@@ -1,0 +1,17 @@
+//! A clock that is cheap enough to read at every allocation.
+
+/// Rises evenly with time, in a unit that is not known. Two processors' readings may disagree slightly.
+///
+/// The system's clock reads the same counter, but first waits for all earlier instructions to finish.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+pub fn ticks() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn ticks() -> u64 {
+    let elapsed = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    u64::try_from(elapsed.as_nanos()).unwrap_or(u64::MAX)
+}
