@@ -100,8 +100,12 @@ impl<'a> Columns<'a> {
         };
         let (names, keys) = (parse(dictionary.values().as_string_opt()?)?, dictionary.keys().values());
         let index = |key: &i32| key.cast_unsigned() as usize;
-        let known = keys.iter().map(index).max().is_none_or(|highest| highest < names.len());
-        known.then(|| keys.iter().map(|key| names[index(key)]).collect())
+        let highest = keys.iter().fold(0, |highest, key| key.cast_unsigned().max(highest));
+        match names[..] {
+            _ if highest as usize >= names.len() => None,
+            [only] => Some(vec![only; keys.len()]),
+            _ => Some(keys.iter().map(|key| names[index(key)]).collect()),
+        }
     }
 
     pub fn members(self, name: &str) -> Option<Self> {

@@ -2,10 +2,11 @@
 //!
 //! The recorder and the report meet only here. A recording made by a release must open in every
 //! later one, so a table may gain nullable columns and the format may gain tables, but anything
-//! else needs a new [`VERSION`]. `docs/format.md` is the published description.
+//! else needs a new [`VERSION`]. `docs/reference/format.md` is the published description.
 
 mod checksum;
 mod columns;
+mod constants;
 mod discover;
 mod disk_thread;
 mod error;
@@ -36,6 +37,7 @@ pub use names::rank_folder;
 pub use panics::catch_panic;
 pub use phase_totals::PhaseTotal;
 pub use reader::{RankReader, SegmentReader};
+pub use sealed::FileCache;
 pub use table::Table;
 pub use units::{Bytes, Micros, Rank, SiteId, StackId, Step};
 pub use vocabulary::{Category, Device, Direction, Framework, Phase, Source, StageKind, Status};

@@ -17,7 +17,7 @@ use crate::journal::JournalReader;
 use crate::names::{FileName, PartId};
 use crate::phase_totals::{self, PhaseTotal, PhaseTotals};
 use crate::pieces::Piece;
-use crate::sealed::{Sealed, Selection};
+use crate::sealed::{FileCache, Sealed, Selection};
 use crate::tables::{self, PhaseRow, SegmentRow};
 use crate::{Error, Table, catch_panic};
 
@@ -48,13 +48,14 @@ struct Part {
 
 struct ParquetFile {
     path: PathBuf,
+    cache: FileCache,
     opened: OnceCell<Option<Sealed>>,
 }
 
 impl ParquetFile {
     /// `None` for a bad file, of which the first call warns.
     fn open(&self, warnings: &RefCell<Vec<Error>>) -> Option<&Sealed> {
-        let open = || guarded(&self.path, || Sealed::open(&self.path));
+        let open = || guarded(&self.path, || Sealed::open(&self.path, &self.cache));
         self.opened.get_or_init(|| open().map_err(|error| warnings.borrow_mut().push(error)).ok()).as_ref()
     }
 }
@@ -63,29 +64,34 @@ impl RankReader {
     /// Opens a rank's folders. Where several hold a file of the same name, the first Parquet file
     /// counts, and the longest journal.
     pub fn open(folders: &[PathBuf]) -> Self {
-        let reader = Self::list(folders, usize::MAX);
+        Self::open_cached(folders, &FileCache::default())
+    }
+
+    /// As [`Self::open`], for one of many ranks.
+    pub fn open_cached(folders: &[PathBuf], cache: &FileCache) -> Self {
+        let reader = Self::list(folders, usize::MAX, cache);
         reader.segments.iter().for_each(|segment| segment.check_complete(&folders[0]));
         reader
     }
 
     /// Reads only who recorded each segment, which is quick however long the journals are.
     pub(crate) fn identities(folder: &Path) -> (Vec<SegmentRow>, Vec<Error>) {
-        let reader = Self::list(&[folder.to_owned()], 1);
+        let reader = Self::list(&[folder.to_owned()], 1, &FileCache::default());
         (reader.segments.iter().filter_map(SegmentReader::last).collect(), reader.into_warnings())
     }
 
-    fn list(folders: &[PathBuf], max_frames: usize) -> Self {
+    fn list(folders: &[PathBuf], max_frames: usize, cache: &FileCache) -> Self {
         // A journal that vanishes between listing and opening has just been sealed: look again.
         let vanished =
             |error: &Error| matches!(error, Error::Io { source, .. } if source.kind() == ErrorKind::NotFound);
-        let reader = Self::list_once(folders, max_frames);
+        let reader = Self::list_once(folders, max_frames, cache);
         if reader.segments.iter().any(|segment| segment.warnings.borrow().iter().any(vanished)) {
-            return Self::list_once(folders, max_frames);
+            return Self::list_once(folders, max_frames, cache);
         }
         reader
     }
 
-    fn list_once(folders: &[PathBuf], max_frames: usize) -> Self {
+    fn list_once(folders: &[PathBuf], max_frames: usize, cache: &FileCache) -> Self {
         let mut segments = BTreeMap::<_, SegmentReader>::new();
         let mut warnings = Vec::new();
         for folder in folders {
@@ -94,7 +100,10 @@ impl RankReader {
                 let path = file.path();
                 if let Some(name) = FileName::parse(&path) {
                     let number = name.id.segment;
-                    segments.entry(number).or_insert_with(|| SegmentReader::empty(number)).add(path, name);
+                    segments
+                        .entry(number)
+                        .or_insert_with(|| SegmentReader::empty(number))
+                        .add(path, name, cache);
                 }
             }
         }
@@ -121,14 +130,14 @@ impl RankReader {
 impl SegmentReader {
     /// Opens one segment of a local rank's folder by its files' names, however many others there are.
     pub fn open(folder: &Path, number: i32) -> Self {
-        let mut segment = Self::empty(number);
+        let (mut segment, cache) = (Self::empty(number), FileCache::default());
         for id in (0..).map(|part| PartId { segment: number, part }) {
             // The journal goes last when a part is sealed, so its Parquet files are looked for after it.
             let names = std::iter::once(id.journal_name())
                 .chain(tables::ALL.iter().map(|table| id.parquet_name(table.name)));
             for path in names.map(|name| folder.join(name)).filter(|path| path.is_file()) {
                 if let Some(name) = FileName::parse(&path) {
-                    segment.add(path, name);
+                    segment.add(path, name, &cache);
                 }
             }
             if !segment.parts.contains_key(&id.part) {
@@ -143,11 +152,15 @@ impl SegmentReader {
         Self { number, parts: BTreeMap::new(), warnings: RefCell::default() }
     }
 
-    fn add(&mut self, path: PathBuf, name: FileName) {
+    fn add(&mut self, path: PathBuf, name: FileName, cache: &FileCache) {
         let part = self.parts.entry(name.id.part).or_default();
         match name.table {
             Some(table) => {
-                part.parquet.entry(table).or_insert(ParquetFile { path, opened: OnceCell::new() });
+                part.parquet.entry(table).or_insert(ParquetFile {
+                    path,
+                    cache: cache.clone(),
+                    opened: OnceCell::new(),
+                });
             }
             None => part.pieces.push(Piece { start: name.start, path }),
         }
@@ -234,7 +247,7 @@ impl SegmentReader {
         part: &Part,
         table: &str,
         selection: Selection<'_>,
-        mut visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
+        visit: &mut dyn FnMut(&Path, &RecordBatch) -> Result<(), Error>,
     ) {
         let scanned = match (self.sealed(part, table), &part.journal) {
             (Some(file), _) => guarded(&file.path, || file.scan(selection, |batch| visit(&file.path, batch))),
@@ -256,10 +269,10 @@ impl SegmentReader {
             let kept = self.sealed(part, PhaseRow::NAME).and_then(|file| file.own_value(phase_totals::KEY));
             kept.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| {
                 let mut totals = PhaseTotals::default();
-                let add = |path: &Path, batch: &RecordBatch| {
+                let mut add = |path: &Path, batch: &RecordBatch| {
                     visit_rows(path, batch, |row: Cow<'_, PhaseRow>| totals.add(&row))
                 };
-                self.scan_part(part, PhaseRow::NAME, Selection::All(PhaseRow::DICTIONARIES), add);
+                self.scan_part(part, PhaseRow::NAME, Selection::All(PhaseRow::DICTIONARIES), &mut add);
                 totals.finish()
             })
         })

@@ -1,8 +1,11 @@
 //! Reads one Parquet file, which is checked and has its footer parsed once however often it is scanned.
 
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Schema};
@@ -11,21 +14,25 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
-use parquet::file::metadata::ParquetStatisticsPolicy;
 use parquet::file::reader::ChunkReader;
 
+use crate::constants::Constants;
 use crate::error::Failure;
 use crate::seal::{TABLES_KEY, VERSION_KEY};
 use crate::{Error, checksum, limits};
 
-const BATCH_ROWS: usize = 2048;
+const BATCH_ROWS: usize = 4096;
+/// Up to this size, starting a decoder takes longer than the rows do, so the file is kept decoded.
+const TINY_BYTES: usize = 16 << 10;
+/// Unless it is so repetitive that it has more rows than this.
+const TINY_ROWS: i64 = 4096;
 /// Up to this size a file is read whole, which is quicker than page by page.
 const SMALL_BYTES: u64 = 128 << 10;
 
 /// The part of a table that a scan needs. It may be shown more.
 #[derive(Clone, Copy)]
 pub enum Selection<'a> {
-    /// Every row, with the text columns of these names as dictionaries.
+    /// Every row. The text columns of these names may come as dictionaries.
     All(&'a [&'a str]),
     Columns(&'a [&'a str]),
     /// The last row group in which these columns pass the test.
@@ -35,14 +42,46 @@ pub enum Selection<'a> {
 pub struct Sealed {
     pub path: PathBuf,
     footer: ArrowReaderMetadata,
+    tiny: Option<Arc<Tiny>>,
 }
 
+struct Tiny {
+    bytes: Bytes,
+    footer: ArrowReaderMetadata,
+    batches: OnceLock<Vec<RecordBatch>>,
+}
+
+/// The latest tiny file of each name. Ranks run the same code, so many of their files are equal byte for
+/// byte, and those are checked and decoded once.
+#[derive(Clone, Default)]
+pub struct FileCache(Arc<Mutex<HashMap<OsString, Arc<Tiny>>>>);
+
 impl Sealed {
-    pub fn open(path: &Path) -> Result<Self, Error> {
+    pub fn open(path: &Path, cache: &FileCache) -> Result<Self, Error> {
         match contents(path)? {
+            Contents::Small(bytes) if bytes.len() <= TINY_BYTES => Self::load_tiny(path, bytes, cache),
             Contents::Small(file) => Self::load(path, &file),
             Contents::Large(file) => Self::load(path, &file),
         }
+    }
+
+    fn load_tiny(path: &Path, bytes: Bytes, cache: &FileCache) -> Result<Self, Error> {
+        let name = path.file_name().unwrap_or_default();
+        let files = || cache.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(equal) = files().get(name).filter(|known| known.bytes == bytes) {
+            return Ok(Self {
+                path: path.to_owned(),
+                footer: equal.footer.clone(),
+                tiny: Some(equal.clone()),
+            });
+        }
+        let mut sealed = Self::load(path, &bytes)?;
+        if sealed.footer.metadata().file_metadata().num_rows() <= TINY_ROWS {
+            let tiny = Arc::new(Tiny { bytes, footer: sealed.footer.clone(), batches: OnceLock::new() });
+            files().insert(name.to_owned(), tiny.clone());
+            sealed.tiny = Some(tiny);
+        }
+        Ok(sealed)
     }
 
     /// Whether the file ends as a Parquet file does. Nothing else of it is read.
@@ -53,11 +92,9 @@ impl Sealed {
     }
 
     fn load(path: &Path, file: &impl ChunkReader) -> Result<Self, Error> {
-        let options = ArrowReaderOptions::new()
-            .with_skip_arrow_metadata(true)
-            .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let footer = ArrowReaderMetadata::load(file, options).map_err(|error| Error::damaged(path, error))?;
-        let sealed = Self { path: path.to_owned(), footer };
+        let sealed = Self { path: path.to_owned(), footer, tiny: None };
         let version = sealed.value(VERSION_KEY).and_then(|version| version.parse().ok());
         Error::check_version(path, version.unwrap_or(0))?;
         sealed.check(file).map_err(|error| Error::damaged(path, error))?;
@@ -106,35 +143,60 @@ impl Sealed {
         selection: Selection<'_>,
         mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (contents, mut footer) = (contents(&self.path)?, self.footer.clone());
-        let (mut columns, mut group) = (None, None);
-        match selection {
-            Selection::All(dictionaries) => footer = self.with_dictionaries(dictionaries).unwrap_or(footer),
-            Selection::Columns(names) => columns = Some(names),
-            Selection::LastGroup(names, is_wanted) => {
-                for index in (0..footer.metadata().num_row_groups()).rev() {
-                    self.read(&contents, footer.clone(), Some(names), Some(index), |batch| {
-                        group = group.or(is_wanted(&self.path, batch)?.then_some(index));
-                        Ok(())
-                    })?;
-                    if group.is_some() {
-                        break;
-                    }
-                }
-                if group.is_none() {
-                    return Ok(());
-                }
-            }
+        let Some(tiny) = self.tiny.as_ref().filter(|_| matches!(selection, Selection::All(_))) else {
+            return self.decode(&contents(&self.path)?, selection, &mut visit);
+        };
+        if tiny.batches.get().is_none() {
+            let mut batches = Vec::new();
+            self.decode(&Contents::Small(tiny.bytes.clone()), Selection::All(&[]), &mut |batch| {
+                batches.push(batch.clone());
+                Ok(())
+            })?;
+            let _ = tiny.batches.set(batches);
         }
-        self.read(&contents, footer, columns, group, &mut visit)
+        tiny.batches.get().into_iter().flatten().try_for_each(visit)
     }
 
-    /// `None` reads all columns, or all row groups.
+    fn decode(
+        &self,
+        contents: &Contents,
+        selection: Selection<'_>,
+        visit: &mut dyn FnMut(&RecordBatch) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let footer = self.footer.clone();
+        let named =
+            |names: &[&str]| ProjectionMask::columns(self.footer.parquet_schema(), names.iter().copied());
+        match selection {
+            Selection::All(dictionaries) => {
+                let footer = self.with_dictionaries(dictionaries).unwrap_or(footer);
+                let constants = Constants::of(&footer);
+                self.read(contents, footer, constants.others.clone(), None, |batch| {
+                    visit(&constants.fill_in(batch).map_err(|error| Error::damaged(&self.path, error))?)
+                })
+            }
+            Selection::Columns(names) => self.read(contents, footer, named(names), None, visit),
+            Selection::LastGroup(names, is_wanted) => {
+                for group in (0..footer.metadata().num_row_groups()).rev() {
+                    let mut wanted = false;
+                    self.read(contents, footer.clone(), named(names), Some(group), |batch| {
+                        wanted |= is_wanted(&self.path, batch)?;
+                        Ok(())
+                    })?;
+                    if wanted {
+                        return self.read(contents, footer, ProjectionMask::all(), Some(group), visit);
+                    }
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// `None` reads all row groups.
     fn read(
         &self,
         contents: &Contents,
         footer: ArrowReaderMetadata,
-        columns: Option<&[&str]>,
+        columns: ProjectionMask,
         group: Option<usize>,
         mut visit: impl FnMut(&RecordBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
@@ -154,14 +216,11 @@ impl Sealed {
 fn batches(
     file: impl ChunkReader + 'static,
     footer: ArrowReaderMetadata,
-    columns: Option<&[&str]>,
+    columns: ProjectionMask,
     group: Option<usize>,
 ) -> parquet::errors::Result<ParquetRecordBatchReader> {
-    let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer);
-    if let Some(names) = columns {
-        let mask = ProjectionMask::columns(builder.parquet_schema(), names.iter().copied());
-        builder = builder.with_projection(mask);
-    }
+    let mut builder =
+        ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer).with_projection(columns);
     if let Some(group) = group {
         builder = builder.with_row_groups(vec![group]);
     }

@@ -197,6 +197,39 @@ fn rows_read_the_same_before_and_after_sealing() {
     assert!(warnings.is_empty(), "{warnings:?}");
 }
 
+/// The longer table has two row groups, and its last row is alone in the second.
+#[test]
+fn a_column_is_only_taken_for_constant_if_every_row_has_its_value() {
+    for count in [3, 128 * 1024 + 1] {
+        let mut rows = vec![PhaseRow { validation_batch: None, ..phase(7) }; count];
+        rows[count - 1] = PhaseRow { peak_bytes: Bytes(1), slack_bytes: None, ..rows[0].clone() };
+        let folder = tempdir().unwrap();
+        let mut writer = SegmentWriter::create(folder.path(), &identity("run", 0, 0), JOURNAL_LIMIT).unwrap();
+        append(&mut writer, &rows);
+        writer.close().unwrap();
+        assert!(read::<PhaseRow>(folder.path()).0 == rows);
+    }
+}
+
+#[test]
+fn ranks_that_share_a_cache_each_get_their_own_rows_and_their_own_damage() {
+    let (folder, cache) = (tempdir().unwrap(), memprof_format::FileCache::default());
+    let file = folder.path().join("rank=3/phases-000-00000.parquet");
+    let read = [(0, 5), (1, 5), (2, 6), (3, 6)].map(|(rank, step)| {
+        let mut writer =
+            SegmentWriter::create(folder.path(), &identity("run", rank, 0), JOURNAL_LIMIT).unwrap();
+        append(&mut writer, &[phase(step)]);
+        writer.close().unwrap();
+        if let Ok(mut bytes) = fs::read(&file) {
+            bytes[20] ^= 1;
+            fs::write(&file, bytes).unwrap();
+        }
+        let reader = RankReader::open_cached(&[folder.path().join(format!("rank={rank}"))], &cache);
+        (reader.segments[0].rows::<PhaseRow>(), reader.into_warnings().len())
+    });
+    assert_eq!(read, [(vec![phase(5)], 0), (vec![phase(5)], 0), (vec![phase(6)], 0), (vec![], 1)]);
+}
+
 #[test]
 fn a_full_journal_is_sealed_and_no_row_is_lost_or_repeated() {
     let run = tempdir().unwrap();

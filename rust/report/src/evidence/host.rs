@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use memprof_format::tables::HostSampleRow;
 use memprof_format::{Bytes, Step};
+use rustc_hash::FxHashMap;
 
 use super::trend::{FloorRise, Trend};
 use crate::model::NodeUse;
@@ -21,7 +22,7 @@ const WARM_UP_BATCHES: i64 = 2;
 struct WorkerSet {
     started: Step,
     /// By process id.
-    private: BTreeMap<i64, Trend>,
+    private: FxHashMap<i64, Trend>,
     /// The rank's own RSS.
     parent: Trend,
 }
@@ -89,7 +90,8 @@ impl HostTrends {
     /// Must be called after the last sample too, or the last set is not counted.
     pub fn end_worker_set(&mut self) {
         let set = std::mem::take(&mut self.workers);
-        let workers: Vec<_> = set.private.values().filter_map(Trend::rise).collect();
+        let by_id: BTreeMap<_, _> = set.private.into_iter().collect();
+        let workers: Vec<_> = by_id.values().filter_map(Trend::rise).collect();
         let weight = |workers: &[FloorRise]| workers.iter().map(|rise| Bytes(rise.steady)).sum::<Bytes>();
         if weight(&workers) > self.worst_workers.as_ref().map_or(Bytes::ZERO, |worst| weight(&worst.workers))
         {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use memprof_format::tables::{FootprintRow, GpuProcess, GpuSampleRow, HostSampleRow};
 use memprof_format::{Bytes, Device, Step};
+use rustc_hash::FxHashMap;
 
 use super::host::HostTrends;
 use super::outside::Footprints;
@@ -16,7 +17,7 @@ const KERNELS_LOADED: Step = Step(2);
 #[derive(Default)]
 pub struct SampleTrends {
     pub host: HostTrends,
-    pub gpus: BTreeMap<Device, GpuTrend>,
+    pub gpus: FxHashMap<Device, GpuTrend>,
     pub footprints: BTreeMap<Device, Footprints>,
 }
 

@@ -53,13 +53,18 @@ impl FloorRise {
 }
 
 impl Trend {
+    #[inline]
     pub fn add(&mut self, step: Step, value: i64) {
         let Some(point) = self.last.replace((step, value)) else { return };
         self.skipped += 1;
         if self.skipped > self.stride {
-            self.skipped = 0;
-            self.points.push(point);
+            self.keep(point);
         }
+    }
+
+    fn keep(&mut self, point: (Step, i64)) {
+        self.skipped = 0;
+        self.points.push(point);
         if self.points.len() > MAX_POINTS {
             let later = self.points.split_off(EARLY);
             self.points.extend(later.into_iter().step_by(2));

@@ -14,7 +14,7 @@ use std::sync::{Mutex, PoisonError};
 
 pub use listing::list;
 use memprof_format::tables::SegmentRow;
-use memprof_format::{Rank, RankReader, Run, SegmentReader, rank_folder};
+use memprof_format::{FileCache, Rank, RankReader, Run, SegmentReader, rank_folder};
 pub(crate) use merged_run::gone;
 pub use merged_run::{ArrowTable, MergedRun};
 pub use planning::{PlanError, PlanRequest};
@@ -64,8 +64,8 @@ fn report_on(run: &mut Run, planned: Option<Severity>, progress: &Progress) -> R
     progress.begin("Merging ranks", run.ranks.len());
     in_own_pool(|| {
         let source = Mutex::default();
-        let ranks = run.ranks.par_iter().map(|(rank, folders)| {
-            let reader = RankReader::open(folders);
+        let ranks = run.ranks.par_iter().map_init(FileCache::default, |cache, (rank, folders)| {
+            let reader = RankReader::open_cached(folders, cache);
             (DiagnosedRank::read(*rank, &reader.segments, &source), reader.into_warnings())
         });
         let (ranks, problems): (Vec<_>, Vec<_>) = ranks.inspect(|_| progress.advance()).unzip();

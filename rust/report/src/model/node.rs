@@ -25,6 +25,7 @@ pub struct NodeUse {
 
 impl NodeUse {
     /// Of the cgroup and the machine, the one with less room.
+    #[inline]
     pub fn of(sample: &HostSampleRow) -> Option<Self> {
         let time = sample.time_us;
         let cgroup = sample.cgroup_held_bytes.zip(sample.cgroup_limit_bytes);

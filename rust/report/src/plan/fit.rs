@@ -61,7 +61,7 @@ impl<'a> Search<'a> {
                 true => MARGIN_OF_A_GUESSED_LAYOUT,
             };
             let most = self.cap - Bytes(self.cap.0 / 100 * margin) - self.planner.untraced();
-            Program::new(self.job, &variant).needs(Some(most)).is_some()
+            Program::new(self.job, &variant).runs_under(most)
         })
     }
 
@@ -146,7 +146,7 @@ impl<'a> Search<'a> {
         };
         variant.order.retain(|turn| variant.steps[turn.step].kind == StepKind::Evaluation);
         let most = self.cap - Bytes(self.cap.0 / 100 * MARGIN_OF_A_GUESSED_LAYOUT);
-        Program::new(self.job, &variant).needs(Some(most)).is_some()
+        Program::new(self.job, &variant).runs_under(most)
     }
 
     /// The free changes with checkpoints, without and with the loss in chunks. Unless `all_layers`, each has as few

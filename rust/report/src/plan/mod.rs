@@ -5,6 +5,7 @@
 //! allocator. A figure that cannot be worked out is refused with its reason, and never guessed.
 
 mod candidates;
+mod caps;
 mod change;
 mod changes;
 mod code;
@@ -112,8 +113,7 @@ impl Planner {
         let program = Program::new(&self.job, &variant);
         let outcome = program.play(None).ok_or_else(|| refused("no device is that large".to_owned()))?;
         let peak_bytes = self.predict(outcome.peak);
-        let needs =
-            outcome.reserved.filter(|_| detail == Detail::WithNeeds).and_then(|_| program.needs(None));
+        let needs = outcome.reserved.filter(|_| detail == Detail::WithNeeds).and_then(|_| program.needs());
         Ok(PlanOption {
             changes: changes.iter().map(ToString::to_string).collect(),
             peak_bytes,

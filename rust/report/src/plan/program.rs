@@ -7,17 +7,10 @@ use memprof_allocator::Allocator;
 use memprof_format::tables::TraceSegment;
 use memprof_format::{Bytes, Category, Device, Phase, SiteId};
 
+use super::caps;
 use super::job::{Job, Variant};
 use super::replay::{self, unsigned};
 use super::step::{Block, Step, StepKind, serves};
-
-/// torch takes memory from the driver in multiples of this.
-const PAGE: Bytes = Bytes(2 << 20);
-/// The search for the smallest cap goes down by one part in this many at a time.
-const CAP_STEP: i64 = 200;
-/// A job is taken to run under a cap only if it also runs under those up to one part in this many higher.
-/// Fragmentation is erratic: some caps work by a lucky layout that the real job may not repeat.
-const STEADY_BAND: i64 = 25;
 
 #[derive(Clone, Copy)]
 struct Request {
@@ -242,27 +235,25 @@ impl<'a> Program<'a> {
         highest
     }
 
-    /// The smallest cap under which the job runs, or on the CPU its peak. It gives up above `most`.
-    pub fn needs(&self, most: Option<Bytes>) -> Option<Bytes> {
+    /// The smallest cap under which the job runs, or on the CPU its peak.
+    pub fn needs(&self) -> Option<Bytes> {
         let least = self.add_up().peak;
-        if most.is_some_and(|most| least > most) {
-            return None;
-        }
         let Some(uncapped) = self.play(None)?.reserved else { return Some(least) };
-        let pages = |bytes: Bytes| Bytes(bytes.0 / PAGE.0 * PAGE.0);
-        // The lowest cap of the unbroken run of those that work, which ends at `cap`.
-        let mut lowest = None;
-        let mut cap = pages(least) + PAGE;
-        while cap < uncapped {
-            if most.is_some_and(|most| lowest.unwrap_or(cap) > most) {
-                return None;
-            }
-            lowest = self.play(Some(cap)).map(|_| lowest.unwrap_or(cap));
-            if lowest.is_some_and(|lowest| cap - lowest >= Bytes(lowest.0 / STEADY_BAND)) {
-                break;
-            }
-            cap += pages(Bytes(cap.0 / CAP_STEP)).max(PAGE);
-        }
-        Some(lowest.unwrap_or(uncapped)).filter(|needs| most.is_none_or(|most| *needs <= most))
+        Some(self.lowest_cap(least, uncapped, uncapped).unwrap_or(uncapped))
+    }
+
+    /// Whether it [needs](Self::needs) no more than `most`.
+    pub fn runs_under(&self, most: Bytes) -> bool {
+        let least = self.add_up().peak;
+        least <= most
+            && self.play(None).is_some_and(|outcome| {
+                outcome.reserved.is_none_or(|uncapped| {
+                    uncapped <= most || self.lowest_cap(least, uncapped, most).is_some()
+                })
+            })
+    }
+
+    fn lowest_cap(&self, peak: Bytes, uncapped: Bytes, most: Bytes) -> Option<Bytes> {
+        caps::lowest_steady(peak, uncapped, most, |cap| self.play(Some(cap)).is_some())
     }
 }

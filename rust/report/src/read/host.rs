@@ -11,10 +11,12 @@ use crate::model::{HostMemory, NodeReport, NodeUse, RankReport};
 const LAST_USES: usize = 5;
 
 /// The PSS of the rank and its workers together.
+#[inline]
 pub fn total_bytes(row: &HostSampleRow) -> Option<Bytes> {
     Some(row.process.pss_bytes.or(row.process.rss_bytes)? + weight(&row.workers))
 }
 
+#[inline]
 fn weight(workers: &[ProcessMemory]) -> Bytes {
     workers.iter().filter_map(|worker| worker.pss_bytes.or(worker.rss_bytes)).sum()
 }
@@ -39,7 +41,7 @@ pub fn nodes(ranks: &[RankReport]) -> Vec<NodeReport> {
 }
 
 pub fn add(most: &mut HostMemory, row: &HostSampleRow) {
-    let (high, now) = (&mut most.process, &row.process);
+    let (high, now, total) = (&mut most.process, &row.process, total_bytes(row));
     high.pid = now.pid;
     for (high, now) in [
         (&mut high.rss_bytes, now.rss_bytes),
@@ -49,16 +51,18 @@ pub fn add(most: &mut HostMemory, row: &HostSampleRow) {
         (&mut most.pinned_bytes, row.pinned_bytes),
         (&mut most.shm_used_bytes, row.shm_used_bytes),
         (&mut most.cgroup_used_bytes, row.cgroup_used_bytes),
-        (&mut most.total_bytes, total_bytes(row)),
+        (&mut most.total_bytes, total),
     ] {
-        *high = now.max(*high);
+        if now > *high {
+            *high = now;
+        }
     }
     high.open_descriptors = high.open_descriptors.max(now.open_descriptors);
     most.descriptor_limit = row.descriptor_limit;
     most.shm_limit_bytes = row.shm_limit_bytes;
     most.cgroup_limit_bytes = row.cgroup_limit_bytes;
     most.machine_bytes = row.machine_bytes;
-    most.first_total_bytes = most.first_total_bytes.or(total_bytes(row));
+    most.first_total_bytes = most.first_total_bytes.or(total);
     most.last_uses.extend(NodeUse::of(row));
     if most.last_uses.len() > LAST_USES {
         most.last_uses.pop_front();

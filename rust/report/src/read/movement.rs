@@ -31,7 +31,7 @@ pub struct MovementFold {
     pub transfers: TransferFold,
     /// The last sampled step, with its segment.
     traffic: Option<((i32, Step), TrafficSums)>,
-    activity: BTreeMap<i32, ActivityFold>,
+    activity: Vec<(i32, ActivityFold)>,
 }
 
 impl MovementFold {
@@ -51,12 +51,21 @@ impl MovementFold {
     }
 
     pub fn add_sample(&mut self, segment: i32, sample: &GpuSampleRow) {
-        self.activity.entry(segment).or_default().add(sample);
+        if self.activity.last().is_none_or(|(latest, _)| *latest != segment) {
+            self.activity.push((segment, ActivityFold::default()));
+        }
+        if let Some((_, series)) = self.activity.last_mut() {
+            series.add(sample);
+        }
     }
 
     pub fn finish(self, device: Device, reasons: &UnmeasuredReasons) -> Movement {
-        let activity =
-            self.activity.into_values().max_by_key(|series| series.samples).map(ActivityFold::finish);
+        let activity = self
+            .activity
+            .into_iter()
+            .map(|(_, series)| series)
+            .max_by_key(|series| series.samples)
+            .map(ActivityFold::finish);
         let (rows, own_callers) = self.transfers.finish();
         let mut movement = Movement { activity, own_callers, ..Movement::default() };
         movement.transfers_reason = reasons.transfers.clone().filter(|_| device != Device::Cpu);

@@ -27,39 +27,82 @@ impl NvmlFold {
         devices: &mut BTreeMap<Device, DeviceFold>,
         observer: &mut impl SampleObserver,
     ) {
-        // An allocator row names its sample by time. Both tables are in order of time, so a queue pairs them.
-        let mut unpaired = BTreeMap::<Device, VecDeque<(Micros, TorchStats)>>::new();
-        segment.scan(|row: AllocatorRow| {
-            devices.entry(row.device).or_default().add_allocator(&row);
-            if let Some(time) = row.sample_time_us {
-                unpaired.entry(row.device).or_default().push_back((time, TorchStats::from(&row)));
-            }
-        });
+        let mut statistics = read_statistics(segment, devices);
         segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
+        // A rank has a handful of GPUs and thousands of samples, so all that goes by GPU is looked up here.
+        let own =
+            devices.iter_mut().filter(|(_, fold)| fold.uuid().is_some()).map(|(&device, fold)| OwnGpu {
+                device,
+                fold,
+                unpaired: statistics.remove(&device).unwrap_or_default(),
+                fullest: self.readings.remove(&device),
+            });
+        let (mut own, mut all): (Vec<_>, Vec<_>) =
+            (own.collect(), std::mem::take(&mut self.gpus).into_iter().collect());
         let (mut reading, nccl) = (GpuReading::default(), segment.rows::<NcclRow>());
         segment.scan_borrowed(|sample: &GpuSampleRow| {
-            for (&device, fold) in devices.iter_mut().filter(|(_, fold)| fold.uuid() == Some(&sample.uuid)) {
-                fold.movement.add_sample(segment.number, sample);
-                let torch = unpaired.get_mut(&device).and_then(|rows| take_for(rows, sample.time_us));
+            for gpu in own.iter_mut().filter(|gpu| gpu.fold.uuid() == Some(&sample.uuid)) {
+                gpu.fold.movement.add_sample(segment.number, sample);
+                let torch = take_for(&mut gpu.unpaired, sample.time_us);
                 let paired = torch.and_then(|torch| reading.set(torch, sample, pid)).is_some();
-                observer.gpu(device, sample, paired.then(|| reading.outside_torch()).flatten());
-                if paired && self.readings.get(&device).is_none_or(|best| reading.is_as_full_as(best)) {
-                    let known = nccl.iter().rfind(|row| row.device == device && row.step <= sample.step);
+                observer.gpu(gpu.device, sample, paired.then(|| reading.outside_torch()).flatten());
+                if paired && gpu.fullest.as_ref().is_none_or(|best| reading.is_as_full_as(best)) {
+                    let known = nccl.iter().rfind(|row| row.device == gpu.device && row.step <= sample.step);
                     reading.nccl = known.map(|row| row.bytes);
-                    std::mem::swap(self.readings.entry(device).or_default(), &mut reading);
+                    std::mem::swap(gpu.fullest.get_or_insert_default(), &mut reading);
                 }
             }
-            match self.gpus.get_mut(&sample.uuid) {
-                Some(gpu) => gpu.add(sample),
-                None => self.gpus.entry(sample.uuid.clone()).or_default().add(sample),
-            }
+            let index = all.iter().position(|(uuid, _)| *uuid == sample.uuid).unwrap_or_else(|| {
+                all.push((sample.uuid.clone(), GpuFold::default()));
+                all.len() - 1
+            });
+            all[index].1.add(sample);
         });
+        self.gpus.extend(all);
+        self.readings.extend(own.into_iter().filter_map(|gpu| Some((gpu.device, gpu.fullest?))));
     }
+}
+
+/// The statistics that name an NVML sample, by its time. Both tables are in order of time, so a queue pairs them.
+type Unpaired = VecDeque<(Micros, TorchStats)>;
+
+/// One of the rank's own GPUs, while a segment's samples are read.
+struct OwnGpu<'a> {
+    device: Device,
+    fold: &'a mut DeviceFold,
+    unpaired: Unpaired,
+    fullest: Option<GpuReading>,
+}
+
+/// Also gives each device the highest of its statistics.
+fn read_statistics(
+    segment: &SegmentReader,
+    devices: &mut BTreeMap<Device, DeviceFold>,
+) -> BTreeMap<Device, Unpaired> {
+    let mut read = Vec::<(AllocatorRow, Unpaired)>::new();
+    segment.scan_borrowed(|row: &AllocatorRow| {
+        let index = read.iter().position(|(most, _)| most.device == row.device).unwrap_or_else(|| {
+            read.push((row.clone(), Unpaired::new()));
+            read.len() - 1
+        });
+        let (most, unpaired) = &mut read[index];
+        most.peak_reserved_bytes = most.peak_reserved_bytes.max(row.peak_reserved_bytes);
+        most.inactive_split_bytes = most.inactive_split_bytes.max(row.inactive_split_bytes);
+        (most.retries, most.ooms) = (most.retries.max(row.retries), most.ooms.max(row.ooms));
+        if let Some(time) = row.sample_time_us {
+            unpaired.push_back((time, TorchStats::from(row)));
+        }
+    });
+    for (most, _) in &read {
+        devices.entry(most.device).or_default().add_allocator(most);
+    }
+    read.into_iter().map(|(most, unpaired)| (most.device, unpaired)).collect()
 }
 
 /// Takes the statistics that go with the sample of time `sampled`, and drops earlier ones, whose samples
 /// were lost.
-fn take_for(rows: &mut VecDeque<(Micros, TorchStats)>, sampled: Micros) -> Option<TorchStats> {
+#[inline]
+fn take_for(rows: &mut Unpaired, sampled: Micros) -> Option<TorchStats> {
     while rows.front()?.0 < sampled {
         rows.pop_front();
     }
