@@ -1,4 +1,4 @@
-"""What the first release offered still works. tests/fixtures/make_release_1.py ran on that release."""
+"""What each release offered still works. Each tests/fixtures/make_release_N.py ran on its release."""
 
 import io
 import json
@@ -9,12 +9,15 @@ import sys
 
 import lightning as L
 import planted
+import pyarrow
 import pytest
-from product import QUIET, TESTS, device, merge
+from product import MIB, QUIET, TESTS, device, line_of, merge
 
 import lightning_memprof
 
 RELEASE = TESTS / "fixtures" / "release-1"
+SECOND = TESTS / "fixtures" / "release-2"
+BLOCK_LINE = line_of(TESTS / "fixtures" / "release_2_job.py", "block")
 
 
 def keeps(released, now, path="$"):
@@ -31,10 +34,36 @@ def keeps(released, now, path="$"):
         assert now == released, path
 
 
-def test_every_public_name_argument_and_flag_is_still_there():
-    script = TESTS / "fixtures" / "make_release_1.py"
-    now = subprocess.run([sys.executable, script, "surface"], capture_output=True, text=True, check=True)
-    keeps(json.loads((RELEASE / "surface.json").read_text()), json.loads(now.stdout))
+@pytest.mark.parametrize("release", [RELEASE, SECOND], ids=["first", "second"])
+def test_every_public_name_argument_and_flag_is_still_there(release):
+    released = json.loads((release / "surface.json").read_text())
+    later = released["flags"].keys() - json.loads((RELEASE / "surface.json").read_text())["flags"].keys()
+    command = [sys.executable, TESTS / "fixtures" / "make_release_1.py", "surface", *later]
+    keeps(released, json.loads(subprocess.check_output(command)))
+
+
+def test_the_second_releases_recording_opens_whole():
+    tables, released = (
+        lightning_memprof.load(SECOND / "run").tables,
+        json.loads((SECOND / "rows.json").read_text()),
+    )
+    # Only the first release wrote that one.
+    assert [name for name, table in released.items() if not table["count"]] == ["scaling"]
+    for name, table in released.items():
+        now = pyarrow.table(tables[name])
+        keeps(table, {"count": len(now), "columns": now.column_names}, name)
+    keeps(json.loads((SECOND / "report.json").read_text()), merge(SECOND / "run"))
+
+
+def test_the_second_releases_recording_gives_its_planted_figures():
+    report = merge(SECOND / "run")
+    assert [(rank["status"], rank["steps"]) for rank in report["ranks"]] == [("oom", 40), ("unfinished", 40)]
+    holders = {(each["code"], each["holder"]) for each in report["findings"]}
+    assert holders >= {("leak", "model.kept[*]"), ("host-leak", "model.arrays[*]")}
+    for rank, each in enumerate([2 * MIB, 4 * MIB]):
+        (kept,) = [row for row in device(report, rank)["peak"]["by_line"] if row["line"] == BLOCK_LINE]
+        assert kept["bytes"] == 40 * each
+    assert lightning_memprof.load(SECOND / "run").plan(rank=1).replay_is_exact
 
 
 def test_a_released_recording_gives_the_released_report():

@@ -36,7 +36,9 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let on_a_gpu = evidence.device != Device::Cpu;
     let fix = match (&holder, peak.phase) {
         (Some(holder), _) => {
-            message = format!("{message} It works on all that {holder} has gathered.");
+            // Only the sizes link the two.
+            let kept = gathered.map(|group| group.bytes_among(&peak.blocks)).unwrap_or_default();
+            message = format!("{message} By then {holder} has gathered {kept}, which this probably copies.");
             let is_a_metric =
                 gathered.and_then(|group| group.holder).is_some_and(|row| row.kind == HolderKind::Metric);
             let root = gathered.and_then(|group| group.holder?.root_kind);
