@@ -106,7 +106,11 @@ pub fn screen(frame: &mut Frame<'_>, job: &Job, table: &mut TableState) {
         if let Some(verdict) = &rank.verdict {
             holders::lines(&mut page, &verdict.lines, &verdict.source, MAX_LINES.into(), false);
         }
-        let block = section(format!("Lines that hold rank {number}'s peak"));
+        let age = rank
+            .verdict
+            .as_ref()
+            .map(|verdict| format!(", as read {} s ago", verdict.made.elapsed().as_secs()));
+        let block = section(format!("Lines that hold rank {number}'s peak{}", age.unwrap_or_default()));
         frame.render_widget(Paragraph::new(page.finish()).block(block), of_lines);
     }
     let findings = job.findings().into_iter().map(|(finding, ranks)| {

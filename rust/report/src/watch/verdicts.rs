@@ -23,7 +23,7 @@ pub struct Verdict {
     /// Of its peak.
     pub lines: Vec<LineBytes>,
     pub source: SourceText,
-    made: Instant,
+    pub made: Instant,
 }
 
 pub struct Verdicts {
