@@ -4,6 +4,8 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 # The tests start many processes, and each would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
+# cargo would look for a job server that make has not handed down.
+unexport MAKEFLAGS MFLAGS
 BIN := .venv/bin
 # `make test THOROUGH=1` adds the slow repeats.
 CHOICE := $(if $(THOROUGH),(thorough or not thorough),not thorough)
@@ -11,7 +13,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 MATURIN := $(BIN)/uv tool run --from 'maturin[zig]>=1.9.4,<2' maturin
 
-.PHONY: wheel sdist build build-dev demo test test-simulated test-oldest test-third-party lint test-gpu
+.PHONY: wheel sdist build build-dev demo test test-rust test-simulated test-oldest test-third-party lint test-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -46,10 +48,13 @@ lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-test: lint build-dev
-	cargo test --workspace
+# The simulated GPU's tests run one at a time, so the shorter parts take turns beside them.
+test: build-dev
+	$(MAKE) --jobs 2 --output-sync test-simulated lint test-rust test-oldest
 	$(PYTEST) --numprocesses 2 --dist loadfile -m "not gpu and $(CHOICE)"
-	$(MAKE) --jobs 2 --output-sync test-simulated test-oldest
+
+test-rust:
+	cargo test --workspace
 
 test-simulated:
 	$(BIN)/python tests/simulated_gpu env $(PYTEST) -m "gpu and not hardware and $(CHOICE)"

@@ -132,7 +132,7 @@ def test_help_lists_every_command_and_each_has_its_own():
 
 
 def test_explain_prints_the_page_of_every_code():
-    pages = {page.stem: page.read_text() for page in (ROOT / "docs" / "diagnoses").glob("*.md")}
+    pages = {page.stem: page.read_text() for page in (ROOT / "docs/reference/diagnoses").glob("*.md")}
     listed = cli("explain").stdout.partition("\n\n")[0].splitlines()
     codes = [line.split()[0] for line in listed if not line.startswith(" ")]
     assert "leak" in codes

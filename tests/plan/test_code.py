@@ -25,10 +25,10 @@ class Layer(nn.Module):
 
 
 class Model(L.LightningModule):
-    def __init__(self, manual):
+    def __init__(self, manual, words):
         super().__init__()
         self.automatic_optimization = not manual
-        self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.embed, self.head = nn.Embedding(words, WIDTH), nn.Linear(WIDTH, words)
         self.layers = nn.Sequential(*(Layer() for _ in range(4)))
         self.optimizer_arguments = {}
 
@@ -48,9 +48,9 @@ class Model(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), **self.optimizer_arguments)
 
 
-def fit(folder, code="", batch_size=8, manual=False, **trainer):
+def fit(folder, code="", batch_size=8, manual=False, words=WORDS, **trainer):
     """In `code`, `...` stands for the arguments that the job has already."""
-    model, loader = Model(manual), {"batch_size": batch_size}
+    model, loader = Model(manual, words), {"batch_size": batch_size}
 
     class Torch:
         nn = torch.nn
@@ -75,7 +75,8 @@ def fit(folder, code="", batch_size=8, manual=False, **trainer):
 
 
 JOBS = {
-    "clipping": {"gradient_clip_val": 1.0, "batch_size": 1},
+    # With that many words, the optimizer's scratch is larger than a cuBLAS workspace in backward.
+    "clipping": {"gradient_clip_val": 1.0, "batch_size": 1, "words": 32 * WORDS},
     "mixed and clipping": {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "batch_size": 8},
     "manual": {"manual": True},
     "true half": {"precision": "bf16-true"},

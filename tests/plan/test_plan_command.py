@@ -83,6 +83,7 @@ def test_a_recording_without_traces_says_so():
     assert (done.returncode, "Record the job again" in " ".join(done.stderr.split())) == (2, True)
 
 
+@pytest.mark.thorough
 def test_views_of_ddps_buckets_on_two_ranks(tmp_path):
     run("bucket_views.py", tmp_path / "before")
     (finding,) = [

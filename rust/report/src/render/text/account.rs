@@ -34,6 +34,10 @@ pub fn devices(page: &mut Page, report: &Report, rank: &RankReport, introduces: 
     for device in &rank.devices {
         let Some(peak) = &device.peak else { continue };
         let trains = Some(device.device) == rank.training_device;
+        // A GPU with no tensors still has its ledger.
+        if !trains && device.device == Device::Cpu && peak.bytes == Some(Bytes::ZERO) {
+            continue;
+        }
         if introduces || !trains {
             let (size, moment) = (words::bounded(peak.bytes, peak.at_least_bytes), words::moment_of(peak));
             page.heading(&format!("Rank {} peaks at {size} on {}, {moment}.", rank.rank, device.device));
