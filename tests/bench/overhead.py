@@ -18,6 +18,7 @@ import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -186,6 +187,8 @@ def main():
     parser.add_argument("--without", action="append", default=[], choices=PROFILERS, help="leave a peer out")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
+    # Lightning makes the jobs ignore this signal, so `timeout` would leave them waiting for their turns.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     # Imported before forking, so that each run does not pay for them.
