@@ -17,7 +17,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { CARDS = 2, PROCESSES = 256, MAPPINGS = 1 << 14 };
+enum { CARDS = 2, PROCESSES = 1024, MAPPINGS = 1 << 14 };
 static const size_t CARD = 8ULL << 30, CONTEXT = 400 << 20;
 
 typedef struct { int pid; size_t used[CARDS]; } Process;
@@ -37,9 +37,18 @@ static Process *processes(void) {
     }
     return shared;
 }
+/* torch asks for it many times in a step, so it is only looked for once in each process. */
+static Process *own_entry;
+static void forget_own_entry(void) { own_entry = 0; }
+__attribute__((constructor)) static void follow_forks(void) { pthread_atfork(0, 0, forget_own_entry); }
 static Process *own(void) {
-    for (Process *process = processes();; process++)
-        if (process->pid == getpid() || __sync_bool_compare_and_swap(&process->pid, 0, getpid())) return process;
+    for (int index = 0; !own_entry; index++) {
+        if (index == PROCESSES) abort();
+        Process *process = processes() + index;
+        int pid = getpid(), found = __sync_val_compare_and_swap(&process->pid, 0, pid);
+        if (!found || found == pid) own_entry = process;
+    }
+    return own_entry;
 }
 static size_t held(Process *process, int card) {
     return process->pid && kill(process->pid, 0) == 0 ? process->used[card] : 0;
