@@ -124,6 +124,9 @@ def train(name, profiler, watch, folder):
     options |= QUIET | PROFILERS[profiler](folder)
     options["callbacks"] = [watch, *options.get("callbacks", ())]
     trainer = L.Trainer(max_steps=steps, devices=1, logger=CSVLogger(folder), **options)
+    # Jobs that are still filling the card would look like growth outside torch, and set off a search for it.
+    while profiler == OURS and watch.warm.n_waiting < watch.warm.parties - 1:
+        time.sleep(0.05)
     trainer.fit(model, workloads.repeat(batch, steps))
 
 
