@@ -1,5 +1,7 @@
 """The page as it is used: shared by its address, by keyboard, on a phone, and in the dark."""
 
+import shutil
+
 import browser as browsing
 import made_up
 import planted
@@ -7,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from browser import hover, page_of
-from product import MIB, cli
+from product import MIB, TESTS, cli
 
 from lightning_memprof import MemProfCallback
 
@@ -26,12 +28,24 @@ def job(tmp_path_factory):
     return page_of(made_up.job(tmp_path_factory.mktemp("gpu"), ranks=2, steps=60))
 
 
+@pytest.fixture(scope="module")
+def failed_job(tmp_path_factory):
+    """Rank 0 ran out of memory, and rank 1 is the heavier. It has every table."""
+    folder = tmp_path_factory.mktemp("failed") / "run"
+    return page_of(shutil.copytree(TESTS / "fixtures" / "release-2" / "run", folder))
+
+
 def top_of(page, selector):
     return page.locator(selector).bounding_box()["y"]
 
 
 def focused(page):
     return page.evaluate("document.activeElement.getAttribute('aria-label') ?? document.activeElement.id")
+
+
+def test_it_opens_on_the_rank_that_ran_out_of_memory(browser, failed_job):
+    with browsing.visit(browser, failed_job) as page:
+        assert (page.inner_text("h1"), page.input_value("#rank")) == ("Rank 0 ran out of memory", "0")
 
 
 def test_the_address_opens_on_the_same_rank_and_section(browser, job):
@@ -141,6 +155,22 @@ def test_on_a_phone_all_is_in_reach_and_a_tap_shows_values(browser, job):
         page.tap("#timeline svg")
         assert "backward" in page.inner_text("#tip")
         assert page.is_visible("#tip")
+
+
+@pytest.mark.parametrize("width", [320, 390])
+def test_on_a_phone_no_cell_runs_into_the_next(browser, failed_job, width):
+    overflowing = """cells => cells.filter(cell => {
+        const text = document.createRange();
+        text.selectNodeContents(cell);
+        const [inner, outer] = [text, cell].map(each => each.getBoundingClientRect());
+        return inner.width > outer.width + 1 || outer.right > innerWidth;
+    }).map(cell => cell.textContent)"""
+    with browsing.visit(browser, failed_job, viewport={"width": width, "height": 800}) as page:
+        for rank in range(2):
+            browsing.choose(page, rank)
+            cells = page.locator(".stacks :is(td, th):visible")
+            assert cells.count() > 100
+            assert cells.evaluate_all(overflowing) == []
 
 
 def test_in_the_dark_the_heaviest_cell_is_the_brightest(browser, job):

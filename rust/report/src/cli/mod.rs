@@ -139,7 +139,7 @@ fn merge(arguments: &MergeArguments) -> Result<(), CommandError> {
         Format::Text => render::overview(report),
         Format::Json => render::json(report),
         Format::Html => {
-            let html = render::html(&recording, Some(rank.rank), &Progress::on_terminal())?;
+            let html = render::html(&recording, arguments.rank.map(|_| rank.rank), &Progress::on_terminal())?;
             terminal::warn(&html.warnings);
             html.page
         }

@@ -49,7 +49,7 @@ pub struct Html {
     pub warnings: Vec<String>,
 }
 
-/// The page opens on rank `first`, or on the heaviest.
+/// The page opens on rank `first`, or on one that ran out of memory, or on the heaviest.
 pub fn html(recording: &MergedRun, first: Option<Rank>, progress: &Progress) -> Result<Html, ReportError> {
     let report = &recording.report;
     let read = in_own_pool(|| ranks::read(recording, first, progress))?;

@@ -87,11 +87,13 @@ pub fn read(recording: &MergedRun, first: Option<Rank>, progress: &Progress) -> 
     }
 }
 
-/// The chosen rank, the two ends and the middle, one rank of each finding, the ranks that broke, and
-/// then all by weight.
+/// The chosen rank, the heaviest that ran out of memory, the two ends and the middle, one rank of each finding,
+/// the ranks that broke, and then all by weight.
 fn by_interest(report: &Report, first: Option<Rank>) -> Vec<&RankReport> {
-    let weighed: Vec<_> = report.by_weight().iter().map(|(rank, _)| rank.rank).collect();
-    let typical = [weighed.first(), weighed.last(), weighed.get(weighed.len() / 2), Some(&Rank(0))];
+    let by_weight = report.by_weight();
+    let ran_out = by_weight.iter().find(|(rank, _)| rank.status == Status::Oom).map(|(rank, _)| &rank.rank);
+    let weighed: Vec<_> = by_weight.iter().map(|(rank, _)| rank.rank).collect();
+    let typical = [ran_out, weighed.first(), weighed.last(), weighed.get(weighed.len() / 2), Some(&Rank(0))];
     let found = report.findings.iter().filter_map(|finding| finding.ranks.first());
     let broken = report.ranks.iter().filter(|rank| rank.status > Status::Unfinished).map(|rank| &rank.rank);
     let wanted = first.iter().chain(typical.into_iter().flatten()).chain(found).chain(broken).chain(&weighed);
