@@ -61,6 +61,11 @@ def test_activations_that_are_as_large_as_weights_still_follow_the_batch(tmp_pat
     )
 
 
+def test_the_gradients_of_mapped_weights_do_not_follow_the_batch(tmp_path):
+    cases = ["batch=2 accumulate=2", "batch=16", "chunk=4"]
+    compare(tmp_path, Job("pretrained", 4, small=True, device="cpu"), cases)
+
+
 @on_each_device
 def test_the_optimizers_scratch_from_a_batch_of_one(tmp_path, accelerator):
     cases = ["optimizer=fused", "batch=4", "optimizer=fused zero-grad-first"]

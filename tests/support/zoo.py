@@ -1,6 +1,7 @@
 """Real models, each at a size for a GPU and a small one for the CPU. Nothing is downloaded."""
 
 import functools
+import tempfile
 
 import torch
 import transformers
@@ -153,6 +154,18 @@ def gpt2(small):
     return Language(transformers.GPT2LMHeadModel(config), 64 if small else 256)
 
 
+def pretrained(small):
+    """Its weights are mapped from a file, as after `from_pretrained` on the CPU. The largest is tied."""
+    config = transformers.GPT2Config(n_layer=2, n_embd=96, vocab_size=20001, use_cache=False)
+    net = transformers.GPT2LMHeadModel(config)
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(net.state_dict(), file.name)
+        saved = torch.load(file.name, mmap=True)
+    for name, weight in net.named_parameters():
+        weight.data = saved[name]
+    return Language(net, 8 if small else 256)
+
+
 def llama(small):
     """A batch of 4 has as many tokens as the model is wide, so that activations are as large as weights."""
     width = 128 if small else 1024
@@ -227,6 +240,7 @@ def from_torchvision(name, small):
 
 
 BY_NAME = {build.__name__: build for build in (gpt2, llama, lora, neox, bert, t5, resnet50, vit, unet, lstm)}
+BY_NAME["pretrained"] = pretrained
 BY_NAME |= {name: functools.partial(from_torchvision, name) for name in ("convnext_tiny", "swin_t")}
 BY_NAME |= {
     f"pairs-{name}": functools.partial(Contrastive, name)

@@ -5,7 +5,7 @@
 //! block must also be made by an operator of the module that owns the weight, and live as such a block does.
 
 use memprof_format::tables::SettingsRow;
-use memprof_format::{Bytes, Category, Phase, SiteId};
+use memprof_format::{Bytes, Category, Device, Phase, SiteId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::code::{Code, SiteCode};
@@ -51,28 +51,40 @@ fn has_a_side_for(batch: i64, trace: &Trace, block: &Block) -> Option<bool> {
     Some(shape.iter().any(|side| side % batch == 0))
 }
 
+/// The model's weights, each with its module. One that is mapped from a file, as `from_pretrained` leaves it on
+/// the CPU, has no block. Its gradient has, with the same size and shape.
+fn weights<'a>(traces: &'a [Trace], steps: &[Step]) -> Vec<(&'a str, Weight)> {
+    let describe = |trace: &'a Trace, block: &Block| {
+        let owner = trace.row.blocks.get(block.recorded).and_then(|recorded| trace.owner(recorded));
+        let is_single = owner.and_then(elements).is_none_or(|(size, _)| size == 2 * HALF);
+        let shape = owner.and_then(|owner| owner.shape.as_deref()).unwrap_or_default();
+        let weight = Weight {
+            bytes: block.bytes,
+            cast: is_single.then_some(Bytes(block.bytes.0 / HALF)),
+            is_kernel: shape.len() > 2 && shape[0] > 1,
+        };
+        (owner.and_then(|owner| owner.module.as_deref()).unwrap_or(""), weight)
+    };
+    let Some(last) = steps.iter().rfind(|step| step.kind != StepKind::Other) else { return Vec::new() };
+    let parameters = last.blocks.iter().filter(|block| block.old && block.category == Category::Parameters);
+    let mut found: Vec<_> = parameters.map(|block| describe(&traces[last.trace], block)).collect();
+    let has_gradients = |step: &&Step| step.made(Category::Gradients).next().is_some();
+    let on_the_cpu = |step: &&Step| traces[step.trace].row.device == Device::Cpu;
+    if let Some(step) = steps.iter().filter(on_the_cpu).rfind(has_gradients) {
+        let known: FxHashSet<_> = found.iter().map(|(module, _)| *module).collect();
+        let gradients = step.made(Category::Gradients).map(|(block, _)| &step.blocks[block]);
+        let described = gradients.map(|block| describe(&traces[step.trace], block));
+        found.extend(described.filter(|(module, _)| !known.contains(module)));
+    }
+    found
+}
+
 impl<'a> Scaling<'a> {
     pub fn new(traces: &'a [Trace], steps: &[Step], code: &'a Code, settings: &'a SettingsRow) -> Self {
         let (mut by_module, mut all) = (FxHashMap::<_, Vec<_>>::default(), Vec::new());
-        if let Some(step) = steps.iter().rfind(|step| step.kind != StepKind::Other) {
-            let trace = &traces[step.trace];
-            for block in
-                step.blocks.iter().filter(|block| block.old && block.category == Category::Parameters)
-            {
-                let owner = trace.row.blocks.get(block.recorded).and_then(|recorded| trace.owner(recorded));
-                let is_single = owner.and_then(elements).is_none_or(|(size, _)| size == 2 * HALF);
-                let shape = owner.and_then(|owner| owner.shape.as_deref()).unwrap_or_default();
-                let weight = Weight {
-                    bytes: block.bytes,
-                    cast: is_single.then_some(Bytes(block.bytes.0 / HALF)),
-                    is_kernel: shape.len() > 2 && shape[0] > 1,
-                };
-                by_module
-                    .entry(owner.and_then(|owner| owner.module.as_deref()).unwrap_or(""))
-                    .or_default()
-                    .push(weight);
-                all.push(weight);
-            }
+        for (module, weight) in weights(traces, steps) {
+            by_module.entry(module).or_default().push(weight);
+            all.push(weight);
         }
         all.sort_by_key(|weight| weight.bytes);
         all.dedup_by_key(|weight| weight.bytes);
@@ -191,6 +203,11 @@ impl<'a> Scaling<'a> {
             let others =
                 self.all.iter().rev().filter_map(|weight| self.copy_size(*weight, in_backward)).filter(fits);
             sizes.extend(others.take(if code.compiled { usize::MAX } else { 1 }));
+        }
+        // An embedding's node has no result but its weight's gradient. If the weight is tied, it also makes the
+        // sum with the other use's.
+        if code.runs("Embedding") {
+            sizes.extend_from_within(..);
         }
         let mut left = made;
         for size in sizes {

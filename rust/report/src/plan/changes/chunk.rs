@@ -125,10 +125,16 @@ fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
         let comes_again = lives[event.block].freed.is_some() || block.category == Category::Gradients;
         !event.frees && !ends_inside(event.block) && block.scaling == Bytes::ZERO && comes_again
     };
-    let mut later_piece: Vec<_> =
-        split.iter().copied().chain(region.backward.clone().filter(is_gradient)).collect();
+    let gradients: Vec<_> = region.backward.clone().filter(is_gradient).collect();
+    let mut later_piece = [split.as_slice(), &gradients].concat();
     later_piece.sort_unstable();
     let in_forward = &split[..split.partition_point(|at| *at < region.forward.end)];
+    // Unless it has been cast, the weight's gradient is a transposed view, which autograd does not add to in
+    // place. So the second piece also makes the sum of the first two.
+    let is_cast = split.iter().any(|at| step.blocks[step.events[*at].block].is_cast);
+    let of_weight =
+        gradients.iter().map(|at| step.events[*at]).max_by_key(|event| step.blocks[event.block].bytes);
+    let summed = of_weight.filter(|_| !is_cast && pieces > 1);
     let mut play = |events: &[usize], place: &dyn Fn(usize) -> usize, phase| {
         let mut copies = FxHashMap::<usize, usize>::default();
         for &at in events {
@@ -163,6 +169,14 @@ fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
     play(&split, &|at| at.max(region.backward.start), Phase::Backward);
     for _ in 1..pieces {
         play(&later_piece, &|_| region.backward.end, Phase::Backward);
+    }
+    if let Some(event) = summed {
+        let blocks = [(); 2].map(|()| step.add(step.blocks[event.block].resized(pieces, 1)));
+        for frees in [false, true] {
+            for block in blocks {
+                rewrite.edits.insert(region.backward.end, Event { block, frees, ..event });
+            }
+        }
     }
     rewrite.finish(step);
 }
