@@ -214,7 +214,8 @@ def test_the_pages_policy_forbids_requests_and_markup(browser, hostile):
         page = context.new_page()
         page.goto(hostile.as_uri())
         assert page.evaluate("fetch('data:,text').then(() => 'fetched', () => 'refused')") == "refused"
-        with pytest.raises(Exception, match=r"TrustedHTML|Sink type mismatch"):
+        refusal = {"chromium": "TrustedHTML", "firefox": "Sink type mismatch"}[browser.browser_type.name]
+        with pytest.raises(Exception, match=refusal):
             page.evaluate("document.body.innerHTML = '<b>'")
 
 

@@ -93,10 +93,10 @@ fn by_interest(report: &Report, first: Option<Rank>) -> Vec<&RankReport> {
     let by_weight = report.by_weight();
     let ran_out = by_weight.iter().find(|(rank, _)| rank.status == Status::Oom).map(|(rank, _)| &rank.rank);
     let weighed: Vec<_> = by_weight.iter().map(|(rank, _)| rank.rank).collect();
-    let typical = [ran_out, weighed.first(), weighed.last(), weighed.get(weighed.len() / 2), Some(&Rank(0))];
+    let leading = [ran_out, weighed.first(), weighed.last(), weighed.get(weighed.len() / 2), Some(&Rank(0))];
     let found = report.findings.iter().filter_map(|finding| finding.ranks.first());
     let broken = report.ranks.iter().filter(|rank| rank.status > Status::Unfinished).map(|rank| &rank.rank);
-    let wanted = first.iter().chain(typical.into_iter().flatten()).chain(found).chain(broken).chain(&weighed);
+    let wanted = first.iter().chain(leading.into_iter().flatten()).chain(found).chain(broken).chain(&weighed);
     let mut left: BTreeMap<_, _> = report.ranks.iter().map(|rank| (rank.rank, rank)).collect();
     let mut order: Vec<_> = wanted.filter_map(|rank| left.remove(rank)).collect();
     order.extend(left.into_values());
