@@ -24,8 +24,10 @@ $(BIN)/uv:
 	touch $@
 
 # Zig links against the symbols of glibc 2.28, whatever this machine has. Neither target needs torch.
+# It would also build in an unwinder of its own. torch's exceptions pass through our hooks, so both must use libgcc's.
 wheel: $(BIN)/uv
-	$(MATURIN) build --release --locked --zig --compatibility manylinux_2_28 --out dist
+	$(MATURIN) build --release --locked --zig --compatibility manylinux_2_28 --out dist \
+		-- -C link-arg=$(realpath $(shell cc -print-file-name=libgcc_s.so.1))
 
 sdist: $(BIN)/uv
 	$(MATURIN) sdist --out dist
