@@ -1,5 +1,6 @@
 """`record()` around plain loops, and around Trainers."""
 
+import ctypes
 import os
 import re
 import weakref
@@ -103,6 +104,22 @@ def test_a_leak_counts_the_loops_first_turn(tmp_path, accelerator, kept):
     leak = only_warning(report, "leak")
     assert (leak["bytes"], leak["figures"]["blocks"], leak["figures"]["since_step"]) == (8 * 16 * MIB, 8, 0)
     assert "leftover" not in [finding["code"] for finding in report["findings"]]
+
+
+def test_a_leak_leaves_out_a_workspace_that_is_as_large_as_what_is_kept(tmp_path):
+    with lightning_memprof.record(tmp_path):
+        model, outputs = nn.Linear(8, 8), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for turn in range(8):
+            made = [torch.ones(4 * MIB + extra) for extra in ((0,) if turn else (0, MIB))]
+            outputs.append(made.pop(0))
+            if made:
+                # Only C holds it, as cuBLAS does its own.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(made.pop()))
+            model(torch.ones(8)).sum().backward()
+            optimizer.step()
+    leak = only_warning(merge(tmp_path), "leak")
+    assert (leak["bytes"], leak["figures"]["blocks"]) == (8 * 16 * MIB, 8)
 
 
 def test_a_leak_leaves_out_the_one_output_that_is_kept_of_another_layer(tmp_path):

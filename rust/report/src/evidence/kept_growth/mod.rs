@@ -161,7 +161,9 @@ fn sized_by_holder(growth: &GrowthRow, seen: BlockTally, working_set: WorkingSet
     // No walk reaches a library's workspace. It shows as unseen bytes that the recent pace does not explain.
     let has_workspace =
         bytes - seen.bytes > UNLIKE_THE_KEPT.of(size_of(unseen)) && growth.recent_bytes <= size_of(blocks);
-    if unseen == 0 || (has_workspace && unseen <= FEW_BLOCKS) {
+    // A workspace as large as the kept blocks shows by the count: the walk saw the same number for every rise.
+    let saw_every_rise = seen.blocks % growth.rises.max(1) == 0 && growth.recent_bytes <= seen.bytes;
+    if unseen == 0 || ((has_workspace || saw_every_rise) && unseen <= FEW_BLOCKS) {
         BlockTally { blocks: seen.blocks, bytes: size_of(seen.blocks) }
     } else if has_workspace || working_set.varies {
         BlockTally { blocks, bytes: size_of(blocks) }

@@ -101,6 +101,13 @@ fn labels_that_are_kept_beside_inputs_that_are_not() {
 }
 
 #[test]
+fn a_workspace_of_about_the_kept_size_is_told_from_growth_since_the_last_walk() {
+    let with_workspaces = grew(22, 22 * LABELS + 1, 10 * LABELS);
+    assert_eq!(with_workspaces.list_of_labels(&[4, 20]).kept(), labels(20));
+    assert_eq!(grew(20, 20 * LABELS, 10 * LABELS).list_of_labels(&[4, 18]).kept(), labels(20));
+}
+
+#[test]
 fn inputs_of_varying_size_set_neither_the_size_nor_the_pace() {
     let situation = grew(21, 20 * LABELS + 58 * MIB, 10 * LABELS + 30 * MIB);
     assert_eq!(situation.list_of_labels(&[4, 20]).inputs([10 * MIB, 58 * MIB]).kept(), labels(20));
@@ -186,8 +193,9 @@ fn a_root_grows_past_two_blocks_or_at_the_end_of_what_a_walk_takes() {
 
 #[test]
 fn an_unseen_block_is_a_workspace_above_twice_the_size_of_the_kept() {
-    let blocks = |other| labels_and(20, other).list_of_labels(&[4, 20]).measure().blocks;
-    assert_eq!([2 * LABELS, 2 * LABELS + 1].map(blocks), [21, 20]);
+    // The walk has seen one label fewer than there were rises, so the count does not tell.
+    let blocks = |other| labels_and(19, other).list_of_labels(&[4, 19]).measure().blocks;
+    assert_eq!([2 * LABELS, 2 * LABELS + 1].map(blocks), [20, 19]);
 }
 
 #[test]
