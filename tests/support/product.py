@@ -30,10 +30,14 @@ def cli(*arguments, check=True):
 
 
 def merge(folder, *arguments):
-    report = json.loads(cli("merge", folder, "--format", "json", *arguments).stdout)
-    if SHARES_ITS_GPU:
-        report["findings"] = [each for each in report["findings"] if each["kind"] != "other_processes"]
-    return report
+    return without_neighbours(json.loads(cli("merge", folder, "--format", "json", *arguments).stdout))
+
+
+def without_neighbours(report):
+    """Leaves out the finding about other processes, where those are other tests."""
+    if not SHARES_ITS_GPU:
+        return report
+    return report | {"findings": [each for each in report["findings"] if each["kind"] != "other_processes"]}
 
 
 def device(report, rank=0):

@@ -1,7 +1,7 @@
 """Picks findings out of a report, and compares them with what a test planted."""
 
 import pytest
-from product import line_of
+from product import line_of, without_neighbours
 
 # The same training on the CPU's allocator and on CUDA's.
 on_each_device = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -11,11 +11,12 @@ on_each_device_if_thorough = pytest.mark.parametrize(
 
 
 def serious(report):
-    return [finding for finding in report["findings"] if finding["severity"] != "info"]
+    return [finding for finding in without_neighbours(report)["findings"] if finding["severity"] != "info"]
 
 
 def assert_healthy(report, *absent):
     """No warning, and none of the codes in `absent` even as info."""
+    report = without_neighbours(report)
     unwanted = serious(report) + [finding for finding in report["findings"] if finding["code"] in absent]
     assert unwanted == [], [finding["message"] for finding in unwanted]
 
@@ -28,6 +29,7 @@ def found(report, code):
 
 def only_warning(report, code):
     """One cause gives one warning."""
+    report = without_neighbours(report)
     summary = [(finding["code"], finding["message"]) for finding in report["findings"]]
     assert [finding["code"] for finding in serious(report)] == [code], summary
     assert report["findings"][0]["code"] == code
