@@ -163,6 +163,15 @@ class Recorder:
         """Until the next boundary, the first work inside a module's call opens `forward`."""
 
     def has_found_forward(self) -> bool: ...
+    def is_steady(self) -> bool:
+        """Whether the open step has no new peak, and the last few had nothing new at all.
+
+        Most other questions make the calling thread book the events that wait.
+        """
+
+    def anchor(self, code: int | None) -> None:
+        """Until a call with None, the innermost frame of the code at this address keeps running."""
+
     def inherit(self, earlier: Recorder) -> None: ...
     def take_recent(self, device: str) -> tuple[list[int | None], list[tuple[Phase, int]]]:
         """The peak since the last call, allocated, reserved and the card's use; then each phase's peak."""
@@ -189,8 +198,11 @@ class Recorder:
         """The indices of the addresses whose block lacks such a tag, and of those with no block."""
 
     def tag(self, owners: Sequence[tuple[int, Owner]]) -> None: ...
-    def tag_each(self, addresses: Sequence[int | None], owners: OwnerList) -> bool:
-        """Tags nothing, and returns False, unless each address has an owner and a block to itself."""
+    def tag_each(self, addresses: Sequence[int | None], owners: OwnerList, has_always_worked: bool) -> bool:
+        """Tags nothing, and returns False, unless each address has an owner and a block to itself.
+
+        If that `has_always_worked`, a steady job does not wait to hear, and those that can be are tagged.
+        """
 
     def expect_uploads(self, sizes: Sequence[int], owners: OwnerList) -> None:
         """The next uploads of these sizes get those owners."""
@@ -201,8 +213,11 @@ class Recorder:
 
     def set_untracked(self, device: str, size: int) -> None: ...
     def read_counters(self, device: str, current: int, peak: int) -> None: ...
-    def read_allocator(self, device: str, sizes: Sequence[int], retries: int, ooms: int) -> int:
-        """Takes allocated, reserved, peak reserved and inactive split. Returns the tap's event count."""
+    def read_allocator(self, device: str, sizes: Sequence[int], retries: int, ooms: int) -> None:
+        """Takes allocated, reserved, peak reserved and inactive split."""
+
+    def has_heard(self, device: str) -> bool:
+        """Whether the tap has had an event from the GPU."""
 
     def set_host(
         self,
@@ -234,7 +249,10 @@ class Growth:
 
     def __init__(self, recorder: Recorder) -> None: ...
     def look(self, batch_bytes: int | None) -> bool:
-        """Looks for growth after a batch, or with None after the loop. Returns whether to walk."""
+        """Looks for growth after a batch, or with None after the loop. Returns whether to walk.
+
+        A steady job hears that at its next call.
+        """
 
     def end_epoch(self, validation: bool) -> None: ...
     def end_turn(self) -> None: ...

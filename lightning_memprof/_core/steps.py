@@ -9,18 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple
+from types import CodeType
 
 from lightning_memprof._core.recorder import SegmentRecorder
 from lightning_memprof._probes import settings
 from lightning_memprof._probes.large_inputs import LargeInputs
 from lightning_memprof._vocabulary import Phase
 
-
-class _Position(NamedTuple):
-    step: int
-    # Inside a fit, each validation batch is measured like a step, under the training step before it.
-    validation_batch: int | None = None
+# A step. Inside a fit, each validation batch is measured like a step, under the training step before it.
+_Position = tuple[int, int | None]
 
 
 class StepMachine:
@@ -59,6 +56,10 @@ class StepMachine:
     def has_found_forward(self) -> bool:
         return self._native.has_found_forward()
 
+    def anchor(self, code: CodeType | None) -> None:
+        """The innermost frame of `code` runs until a call with None, so its callers need not be read."""
+        self._native.anchor(None if code is None else id(code))
+
     def interrupt(self, phase: Phase, ticket: Hashable) -> None:
         """Opens `phase` until `resume` is called with the same ticket."""
         self._interrupted[ticket] = self.phase
@@ -78,9 +79,9 @@ class StepMachine:
     def reach_batch(self, phase: Phase) -> None:
         """Some work on the next batch begins. The first such call after a batch's end opens a new step."""
         if self.validating:
-            self._move(_Position(max(self.finished - 1, 0), self._validation_batches), "validation")
+            self._move((max(self.finished - 1, 0), self._validation_batches), "validation")
         else:
-            self._move(_Position(self.finished), phase)
+            self._move((self.finished, None), phase)
 
     def see_batch(self, batch: object) -> None:
         shapes = self._recorder.tagger.tag_batch(batch)
@@ -138,7 +139,7 @@ class StepMachine:
         self._recorder.leak_search.end_epoch(validation=True)
         self._recorder.outside.tick(ends_batch=False)
         if self.finished:
-            self._move(_Position(self.finished - 1), "between")
+            self._move((self.finished - 1, None), "between")
         else:
             self._move(None, "setup")
 
@@ -178,4 +179,4 @@ class StepMachine:
         self._interrupted.clear()
         self._recorder.measure_step()
         self._position = position
-        self._native.next_step(*(position or _Position(0)), phase)
+        self._native.next_step(*(position or (0, None)), phase)

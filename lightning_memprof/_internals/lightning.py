@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_memprof._internals.library import Library, Marker
@@ -99,6 +99,13 @@ def action_kind(action: str) -> Action | None:
     if action.startswith("["):
         return _ACTIONS.get(action.rpartition(".")[2])
     return _BARE_ACTIONS.get(action)
+
+
+def step_caller(trainer: object) -> CodeType | None:
+    """The plain function that calls `training_step` and its like, inside their profiler actions."""
+    homes = (kind.__module__.removesuffix(".trainer") for kind in type(trainer).__mro__)
+    calls = (sys.modules.get(f"{home}.call") for home in homes if home.startswith(NAMESPACES))
+    return getattr(getattr(next(calls, None), "_call_strategy_hook", None), "__code__", None)
 
 
 def is_idle_action(profiler: object, action: str) -> bool:

@@ -41,6 +41,7 @@ class _Gpu:
     tapped: bool
     # torch's count of bytes ever allocated when the tap began to watch.
     allocated_at_start: int
+    is_heard: bool = False
     shortages: Shortages = field(default_factory=Shortages)
 
 
@@ -75,11 +76,13 @@ class Gpus:
             split = stats["inactive_split_bytes"]["all"]["current"]
             sizes = (allocated["current"], reserved["current"], reserved["peak"], split)
             gpu.shortages = _shortages(stats)
-            events = self._recorder.read_allocator(gpu.name, sizes, *gpu.shortages)
+            self._recorder.read_allocator(gpu.name, sizes, *gpu.shortages)
             if gpu.tapped:
                 self.turnover[index] = reserved["allocated"], reserved["freed"]
-            if gpu.tapped and events == 0 and allocated["allocated"] > gpu.allocated_at_start:
-                self._use_counters(index, "torch allocated on this GPU, and the tap saw nothing")
+            if gpu.tapped and not gpu.is_heard and allocated["allocated"] > gpu.allocated_at_start:
+                gpu.is_heard = self._recorder.has_heard(gpu.name)
+                if not gpu.is_heard:
+                    self._use_counters(index, "torch allocated on this GPU, and the tap saw nothing")
 
     def shortages(self, *, fresh: bool = False) -> Shortages:
         """Of all tapped GPUs together: now if `fresh`, and otherwise at the last step's end."""

@@ -100,6 +100,8 @@ class Tagger:
 
     def update(self) -> None:
         """Called just before a step ends."""
+        if not self._is_stale and self._recorder.is_steady():
+            return
         self._early_steps -= 1
         has_new_peak = self._recorder.has_new_peak()
         in_budget = time.monotonic() >= self._next_refresh

@@ -55,6 +55,7 @@ class Gradients:
         self._ordered: list[Slot | None] = []
         self._positions: dict[str, int] = {}
         self._owners = _native.OwnerList([])
+        self._has_always_worked = True
 
     def learn(self, slots: Sequence[Slot]) -> None:
         self._slots, self._optimized = slots, None
@@ -69,6 +70,7 @@ class Gradients:
 
     def tag(self) -> None:
         if not self._tag_quickly():
+            self._has_always_worked = False
             self.tag_by_storage()
 
     def tag_by_storage(self) -> None:
@@ -87,8 +89,8 @@ class Gradients:
                 addresses.append(None if gradient is None else gradient.data_ptr())
         except (AttributeError, RuntimeError):
             return False
-        return self._recorder.tag_each(addresses, self._owners) or (
-            self._describe_new(addresses) and self._recorder.tag_each(addresses, self._owners)
+        return self._recorder.tag_each(addresses, self._owners, self._has_always_worked) or (
+            self._describe_new(addresses) and self._recorder.tag_each(addresses, self._owners, False)
         )
 
     def _order_slots(self, optimized: list[int]) -> None:
@@ -134,6 +136,7 @@ class Inputs:
         self._form: list[tuple[object, torch.Size, torch.dtype]] = []
         self._owners = _native.OwnerList([])
         self._size = 0
+        self._has_always_worked = True
         self.shapes: BatchShapes = {}
 
     def tag(self, batch: Any) -> int | None:
@@ -148,6 +151,8 @@ class Inputs:
             for key, tensor in batch.items() if type(batch) is dict else enumerate(batch):
                 if type(tensor) is not torch.Tensor or (kind is dict and type(key) is not str):
                     return None
+                if tensor.storage_offset():
+                    return None
                 form.append((key, tensor.shape, tensor.dtype))
                 addresses.append(tensor.data_ptr())
         except RuntimeError:
@@ -158,7 +163,10 @@ class Inputs:
             self._size = sum(shape.numel() * dtype.itemsize for _, shape, dtype in form)
             self.shapes = {_input_name(key): shape for key, shape, _ in form}
             self._owners = _native.OwnerList([_input(*each) for each in form])
-        return self._size if self._recorder.tag_each(addresses, self._owners) else None
+        if self._recorder.tag_each(addresses, self._owners, self._has_always_worked):
+            return self._size
+        self._has_always_worked = False
+        return None
 
 
 def expect_upload(recorder: _native.Recorder, batch: Any) -> None:

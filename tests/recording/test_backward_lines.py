@@ -8,7 +8,7 @@ from collections import Counter
 import planted
 import pytest
 import torch
-from product import MIB, ROOT, cli, device, embedded, labelled, line_of, merge, python, row_at, table
+from product import MIB, ROOT, cli, device, embedded, labelled, line_of, merge, python, row_at, run, table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from verdicts import on_each_device
@@ -226,6 +226,10 @@ def test_an_exception_in_backward_leaves_no_node_behind(tmp_path):
 
     fit(tmp_path, Raising())
     assert row_at(table(tmp_path, "sites"), planted.__file__, "spike")["node"] is None
+
+
+def test_a_cpp_exception_passes_through_the_hook(tmp_path):
+    run("error_in_backward.py", tmp_path)
 
 
 def test_a_node_from_before_the_recording_has_its_name_and_no_line(tmp_path):

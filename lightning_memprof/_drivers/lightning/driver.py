@@ -51,6 +51,7 @@ class LightningDriver:
         self._looping = False
         # Inside `training_step` or its like.
         self._in_step = False
+        self._step_caller = lightning_internals.step_caller(trainer)
         # The size of the first batch of training, and of evaluation. A key says whether that batch trains.
         self._batch_sizes: dict[bool, int | None] = {}
         self._step_hooks = StepHooks(self)
@@ -194,6 +195,7 @@ class LightningDriver:
         elif action == "step":
             self._in_step = True
             self._steps.reach_batch(self._work)
+            self._steps.anchor(self._step_caller)
         elif action in ("before_transfer", "transfer") and not self._in_step:
             self._steps.reach_batch("transfer")
         elif action == "training_batch":
@@ -205,6 +207,7 @@ class LightningDriver:
             return
         if action == "step":
             self._in_step = False
+            self._steps.anchor(None)
         elif action == "checkpoint" or (action == "fetch" and self._in_step):
             self._steps.resume(action)
         elif action == "fetch":
@@ -224,6 +227,7 @@ class LightningDriver:
         """The phase stays open, so that the report names the one that failed."""
         if action == "step":
             self._in_step = False
+            self._steps.anchor(None)
         elif action == "training_batch":
             self._steps.end_traffic_sample(whole=False)
         self.segment.see_exception(exception)

@@ -3,7 +3,7 @@
 
 use memprof_format::tables::EarlierModelsRow;
 use memprof_format::{Bytes, Phase, SiteId};
-use memprof_recorder::{FoundStorage, Holder, LeakSearch};
+use memprof_recorder::{Engine, FoundStorage, Holder, LeakSearch};
 use pyo3::prelude::*;
 
 use crate::recorder::{Recorder, parse};
@@ -11,7 +11,7 @@ use crate::recorder::{Recorder, parse};
 /// For `gc.callbacks`. Python code there could swallow a signal handler's exception.
 #[pyfunction]
 pub fn note_collection(phase: &str, _info: &Bound<'_, PyAny>) {
-    memprof_recorder::set_collecting(phase == "start");
+    memprof_tap::set_collecting(phase == "start");
 }
 
 /// `Trail` in `lightning_memprof/_tensors/holders/trail.py`.
@@ -62,15 +62,24 @@ impl Growth {
         Self(recorder)
     }
 
+    /// A steady job gets the answer at its next call.
     fn look(&self, batch_bytes: Option<i64>) -> PyResult<bool> {
-        self.0.get().with(|engine| {
+        let look = move |engine: &mut Engine| {
             let at = engine.timeline().position();
             let mut search = engine.leak_search();
             if let Some(size) = batch_bytes {
                 search.end_batch(at, Bytes(size));
             }
-            search.look()
-        })
+            if search.look() {
+                engine.stir();
+            }
+        };
+        let recorder = self.0.get();
+        recorder.later(look)?;
+        if batch_bytes.is_some() && recorder.is_steady()? {
+            return Ok(false);
+        }
+        recorder.with(|engine| engine.leak_search().take_wish_for_a_walk())
     }
 
     fn end_epoch(&self, validation: bool) -> PyResult<()> {

@@ -17,7 +17,7 @@ mod report;
 use std::cell::RefCell;
 use std::path::PathBuf;
 
-use memprof_tap::{Event, Interpreter, Stacks, reserve};
+use memprof_tap::{Event, Interpreter, NodeId, Shortcuts, Stacks, reserve};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -69,14 +69,18 @@ fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> 
 
 #[pyfunction]
 fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
+    type Known = Shortcuts<(), Option<NodeId>>;
     // Kept between calls, so that checks go through the shortcuts that a recording takes.
     thread_local! {
-        static STACKS: RefCell<Option<Stacks>> = const { RefCell::new(None) };
+        static STACKS: RefCell<Option<(Stacks, Known)>> = const { RefCell::new(None) };
     }
     let interpreter = Interpreter::find().map_err(runtime_error)?;
     STACKS.with_borrow_mut(|stacks| {
-        let stacks = stacks.get_or_insert_with(|| Stacks::new(Some(interpreter)));
-        let innermost = stacks.capture(None, |_, _: &_| None).map(|id| stacks.node(id));
+        let (stacks, known) =
+            stacks.get_or_insert_with(|| (Stacks::new(Some(interpreter)), Shortcuts::new(Some(interpreter))));
+        let stack = known.get(()).unwrap_or_else(|| stacks.capture(None, |_, _: &_| None));
+        known.insert((), stack, stacks.limit());
+        let innermost = stack.map(|id| stacks.node(id));
         let nodes = std::iter::successors(innermost, |node| node.parent.map(|id| stacks.node(id)));
         let frames = nodes.map(|node| (stacks.code(node.code), node.line));
         Ok(frames.map(|(code, line)| (code.file.clone(), code.function.clone(), line)).collect())

@@ -2,7 +2,7 @@
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
 use memprof_format::tables::{FootprintRow, LargeDataRow, NcclRow, OutsideHolderRow, OutsideLineRow, Rows};
-use memprof_format::{Bytes, Device, Step};
+use memprof_format::{Bytes, Step};
 use pyo3::prelude::*;
 
 use crate::recorder::{Recorder, parse};
@@ -28,8 +28,8 @@ struct Share {
 pub struct Outside(Py<Recorder>);
 
 impl Outside {
-    fn add(&self, add: impl FnOnce(&mut Rows, Step)) -> PyResult<()> {
-        self.0.get().with(|engine| {
+    fn add(&self, add: impl FnOnce(&mut Rows, Step) + Send + 'static) -> PyResult<()> {
+        self.0.get().later(|engine| {
             let step = engine.timeline().position().step;
             engine.add_samples(|rows| add(rows, step));
         })
@@ -44,8 +44,7 @@ impl Outside {
     }
 
     fn known_host_bytes(&self) -> PyResult<i64> {
-        let tensors = self.0.get().with(|engine| engine.devices().total(Device::Cpu))?;
-        Ok((tensors.unwrap_or_default() + memprof_tap::reserve::table_bytes().into()).0)
+        Ok((self.0.get().cpu_total()? + memprof_tap::reserve::table_bytes().into()).0)
     }
 
     fn block_bytes(&self, address: usize) -> PyResult<Option<i64>> {
@@ -61,7 +60,7 @@ impl Outside {
     ) -> PyResult<()> {
         let (device, [freed_bytes, mapped_bytes]) = (parse(device)?, others.map(|size| size.map(Bytes)));
         let gained_bytes = Bytes(gained);
-        self.add(|rows, step| {
+        self.add(move |rows, step| {
             rows.footprints.push(FootprintRow {
                 device,
                 step,
@@ -82,7 +81,7 @@ impl Outside {
     ) -> PyResult<()> {
         let (device, (census, first_batches, batches, footprint)) = (parse(device)?, moment);
         let contents = shares.iter().map(|share| parse(&share.contents)).collect::<PyResult<Vec<_>>>()?;
-        self.add(|rows, step| {
+        self.add(move |rows, step| {
             rows.outside_holders.extend(shares.into_iter().zip(contents).map(|(share, contents)| {
                 OutsideHolderRow {
                     device,
@@ -119,11 +118,11 @@ impl Outside {
     }
 
     fn add_large_data(&self, path: String, size: i64, digest: i64) -> PyResult<()> {
-        self.add(|rows, _| rows.large_data.push(LargeDataRow { path, bytes: Bytes(size), digest }))
+        self.add(move |rows, _| rows.large_data.push(LargeDataRow { path, bytes: Bytes(size), digest }))
     }
 
     fn set_nccl(&self, device: &str, size: i64) -> PyResult<()> {
         let device = parse(device)?;
-        self.add(|rows, step| rows.nccl.push(NcclRow { device, step, bytes: Bytes(size) }))
+        self.add(move |rows, step| rows.nccl.push(NcclRow { device, step, bytes: Bytes(size) }))
     }
 }

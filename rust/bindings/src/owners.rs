@@ -1,6 +1,8 @@
 //! Descriptions of the tensors that own blocks, converted once and used in step after step.
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
+use std::sync::Arc;
+
 use memprof_recorder::Tag;
 use pyo3::prelude::*;
 
@@ -24,7 +26,24 @@ impl Owner {
 }
 
 #[pyclass]
-pub struct OwnerList(pub Vec<Option<Tag>>);
+#[derive(Clone)]
+pub struct OwnerList(pub Arc<[Option<Tag>]>);
+
+impl OwnerList {
+    /// Whether each address has an owner at its index.
+    pub fn cover(&self, addresses: &[Option<usize>]) -> bool {
+        let has_owner = |index| self.0.get(index).is_some_and(Option::is_some);
+        addresses.iter().enumerate().all(|(index, address)| address.is_none() || has_owner(index))
+    }
+
+    pub fn paired_with(&self, addresses: &[Option<usize>]) -> Vec<(usize, &Tag)> {
+        addresses
+            .iter()
+            .zip(self.0.iter())
+            .filter_map(|(address, owner)| address.zip(owner.as_ref()))
+            .collect()
+    }
+}
 
 #[pymethods]
 impl OwnerList {
@@ -34,13 +53,13 @@ impl OwnerList {
     }
 
     fn set(&mut self, index: usize, owner: Option<&Owner>) {
-        if let Some(slot) = self.0.get_mut(index) {
+        if let Some(slot) = Arc::make_mut(&mut self.0).get_mut(index) {
             *slot = owner.map(|owner| owner.0.clone());
         }
     }
 
     fn missing(&self, addresses: Vec<Option<usize>>) -> Vec<usize> {
-        let pairs = addresses.iter().zip(&self.0).enumerate();
+        let pairs = addresses.iter().zip(self.0.iter()).enumerate();
         pairs
             .filter(|(_, (address, owner))| address.is_some() && owner.is_none())
             .map(|(index, _)| index)

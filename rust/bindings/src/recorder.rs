@@ -85,6 +85,14 @@ impl Recorder {
     pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> PyResult<R> {
         self.0.with(action).map_err(runtime_error)
     }
+
+    pub fn later(&self, action: impl FnOnce(&mut Engine) + Send + 'static) -> PyResult<()> {
+        self.0.later(action).map_err(runtime_error)
+    }
+
+    pub fn cpu_total(&self) -> PyResult<Bytes> {
+        self.0.cpu_total().map_err(runtime_error)
+    }
 }
 
 #[pymethods]
@@ -143,25 +151,33 @@ impl Recorder {
     }
 
     fn enter(&self, phase: &str) -> PyResult<()> {
-        let phase = parse(phase)?;
-        self.with(|engine| engine.enter(phase))
+        self.0.enter(parse(phase)?).map_err(runtime_error)
     }
 
     fn next_step(&self, step: i64, validation_batch: Option<i64>, phase: &str) -> PyResult<()> {
-        let phase = parse(phase)?;
-        self.with(|engine| engine.next_step(Position { step: Step(step), validation_batch }, phase))
+        self.0
+            .next_step(Position { step: Step(step), validation_batch }, parse(phase)?)
+            .map_err(runtime_error)
     }
 
     fn phase(&self) -> PyResult<&'static str> {
-        self.with(|engine| engine.timeline().phase().into())
+        self.0.phase().map(Into::into).map_err(runtime_error)
     }
 
     fn await_forward(&self) -> PyResult<()> {
-        self.with(|engine| engine.timeline().await_forward())
+        self.0.await_forward().map_err(runtime_error)
     }
 
     fn has_found_forward(&self) -> PyResult<bool> {
-        self.with(|engine| engine.timeline().has_found_forward())
+        self.0.has_found_forward().map_err(runtime_error)
+    }
+
+    pub fn is_steady(&self) -> PyResult<bool> {
+        self.0.is_steady().map_err(runtime_error)
+    }
+
+    fn anchor(&self, code: Option<usize>) -> PyResult<()> {
+        self.0.anchor(code).map_err(runtime_error)
     }
 
     /// An earlier recording that has failed has nothing to hand on.
@@ -179,11 +195,11 @@ impl Recorder {
     }
 
     fn finish_batch(&self) -> PyResult<()> {
-        self.with(|engine| engine.timeline().finish_batch())
+        self.later(|engine| engine.timeline().finish_batch())
     }
 
     fn finish_validation_batch(&self) -> PyResult<()> {
-        self.with(|engine| engine.timeline().finish_validation_batch())
+        self.later(|engine| engine.timeline().finish_validation_batch())
     }
 
     /// `row` is a row of the table `settings`, as JSON.
@@ -231,7 +247,7 @@ impl Recorder {
     }
 
     fn name_modules(&self, call: usize, modules: Vec<(usize, String)>) -> PyResult<()> {
-        self.with(|engine| engine.sites().name_modules(call, modules))
+        self.0.name_modules(call, modules).map_err(runtime_error)
     }
 
     fn adopt(&self, device: &str, blocks: Vec<(usize, usize)>) -> PyResult<()> {
@@ -252,22 +268,40 @@ impl Recorder {
         })
     }
 
-    fn tag_each(&self, addresses: Vec<Option<usize>>, owners: &OwnerList) -> PyResult<bool> {
-        let pair = |(index, address): (usize, Option<usize>)| {
-            address.map(|address| Some((address, owners.0.get(index)?.as_ref()?)))
-        };
-        let pairs: Option<Vec<_>> = addresses.into_iter().enumerate().filter_map(pair).collect();
-        pairs.map_or(Ok(false), |pairs| self.with(|engine| engine.devices().tag_each(&pairs)))
+    /// Tags all of the blocks or none, and says which. If that `has_always_worked`, a steady job does not wait to hear.
+    fn tag_each(
+        &self,
+        addresses: Vec<Option<usize>>,
+        owners: &OwnerList,
+        has_always_worked: bool,
+    ) -> PyResult<bool> {
+        if !owners.cover(&addresses) {
+            return Ok(false);
+        }
+        let owners = owners.clone();
+        if !has_always_worked || !self.is_steady()? {
+            return self.with(|engine| engine.devices().tag_each(&owners.paired_with(&addresses)));
+        }
+        self.later(move |engine| {
+            let pairs = owners.paired_with(&addresses);
+            if !engine.devices().tag_each(&pairs) {
+                for (address, owner) in pairs {
+                    engine.devices().tag(address, owner);
+                }
+                engine.stir();
+            }
+        })?;
+        Ok(true)
     }
 
     fn expect_uploads(&self, sizes: Vec<i64>, owners: &OwnerList) -> PyResult<()> {
-        let tensors =
-            sizes.into_iter().zip(&owners.0).filter_map(|(size, owner)| Some((Bytes(size), owner.clone()?)));
-        self.with(|engine| engine.expect_uploads(tensors.collect()))
+        let tensors = sizes.into_iter().zip(owners.0.iter());
+        let tensors = tensors.filter_map(|(size, owner)| Some((Bytes(size), owner.clone()?))).collect();
+        self.later(|engine| engine.expect_uploads(tensors))
     }
 
     fn has_new_peak(&self) -> PyResult<bool> {
-        self.with(|engine| engine.devices().has_new_peak())
+        Ok(!self.is_steady()? && self.with(|engine| engine.devices().has_new_peak())?)
     }
 
     fn take_demand_rose(&self) -> PyResult<bool> {
@@ -289,11 +323,17 @@ impl Recorder {
         self.with(|engine| engine.devices().read_counters(device, Bytes(current), Bytes(peak)))
     }
 
-    fn read_allocator(&self, device: &str, sizes: [i64; 4], retries: i64, ooms: i64) -> PyResult<u64> {
-        let (device, [allocated, reserved, peak_reserved, inactive_split]) =
-            (parse(device)?, sizes.map(Bytes));
-        let stats = AllocatorStats { allocated, reserved, peak_reserved, inactive_split, retries, ooms };
-        self.with(|engine| engine.devices().read_allocator(device, stats))
+    fn read_allocator(&self, device: &str, sizes: [i64; 4], retries: i64, ooms: i64) -> PyResult<()> {
+        let (device, time, [allocated, reserved, peak_reserved, inactive_split]) =
+            (parse(device)?, Micros::now(), sizes.map(Bytes));
+        let stats =
+            AllocatorStats { time, allocated, reserved, peak_reserved, inactive_split, retries, ooms };
+        self.later(move |engine| engine.devices().read_allocator(device, stats))
+    }
+
+    fn has_heard(&self, device: &str) -> PyResult<bool> {
+        let device = parse(device)?;
+        self.with(|engine| engine.devices().has_heard(device))
     }
 
     fn set_host(

@@ -4,14 +4,14 @@
 //! the parts that need it, and lends callers a view of the part that they ask about.
 
 use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
-use memprof_format::{Bytes, Device, Phase, SiteId, Status};
-use memprof_tap::{AutogradKey, CopyDirection, Event, Interpreter};
+use memprof_format::{Bytes, Device, Micros, Phase, SiteId, Status};
+use memprof_tap::{Collection, CopyDirection, Event, Interpreter};
 use rustc_hash::FxHashMap;
 
-use crate::devices::{Devices, LiveBlock, Meters};
-use crate::events::{EventQueue, QueuedEvent};
+use crate::devices::{Devices, LiveBlock, Meters, device_of};
+use crate::inbox::{Lookout, Message, Queue};
 use crate::leak_search::{LeakSearch, SearchState};
-use crate::sites::{Purpose, Rules, Sites};
+use crate::sites::{Caller, Purpose, Rules, Sites};
 use crate::source::Excerpt;
 use crate::tapped::{Stamp, Tag};
 use crate::timeline::{Position, Timeline};
@@ -24,7 +24,8 @@ const MAX_QUEUED_ROWS: usize = 100_000;
 pub struct Engine {
     timeline: Timeline,
     sites: Sites,
-    queue: EventQueue,
+    /// Empty, except while it is being booked.
+    queue: Queue,
     meters: Meters,
     /// `None` where copies and waits are not recorded.
     transfers: Option<Transfers>,
@@ -33,6 +34,8 @@ pub struct Engine {
     rows: Rows,
     dropped_rows: usize,
     steps_since_flush: u32,
+    /// An order has turned up something that the job should look into.
+    stirred: bool,
 }
 
 impl Engine {
@@ -45,7 +48,7 @@ impl Engine {
         Self {
             timeline: Timeline::new(),
             sites: Sites::new(interpreter, rules),
-            queue: EventQueue::default(),
+            queue: Queue::default(),
             meters: Meters::new(tap_cuda),
             transfers: tap_transfers.then(Transfers::default),
             uploads: Uploads::default(),
@@ -53,6 +56,7 @@ impl Engine {
             rows: Rows::default(),
             dropped_rows: 0,
             steps_since_flush: 0,
+            stirred: false,
         }
     }
 
@@ -77,21 +81,32 @@ impl Engine {
         LeakSearch::new(&mut self.search, &mut self.meters, &self.sites, &mut self.rows)
     }
 
-    /// Closes the open phase and opens `phase`.
-    pub fn enter(&mut self, phase: Phase) {
-        if phase == Phase::Backward {
-            self.sites.begin_backward();
-        }
-        if self.timeline.enter(phase) {
-            self.meters.open_phase(phase);
-        }
+    /// Closes the open phase and opens `phase`, which is another.
+    pub(crate) fn enter(&mut self, phase: Phase, now: Micros) {
+        self.timeline.enter(phase);
+        self.meters.open_phase(phase, now);
     }
 
     /// Closes the open step, and opens the one at `position` in `phase`.
-    pub fn next_step(&mut self, position: Position, phase: Phase) {
+    pub(crate) fn next_step(&mut self, position: Position, phase: Phase, now: Micros) {
         self.end_step();
         self.timeline.next_step(position, phase);
-        self.meters.open_step(position, phase);
+        self.meters.open_step(position, phase, now);
+    }
+
+    /// The job is no longer steady, so that it asks its questions again.
+    pub fn stir(&mut self) {
+        self.stirred = true;
+    }
+
+    /// Whether anything has turned up since the last call that a steady job would miss.
+    pub(crate) fn take_stirred(&mut self) -> bool {
+        std::mem::take(&mut self.stirred) | self.sites.take_stirred() | self.meters.take_stirred()
+    }
+
+    /// `None` where a lookout could miss a peak, as in step 0, whose peaks are kept apart.
+    pub(crate) fn lookout(&mut self) -> Option<Lookout> {
+        (self.timeline.position().step.0 > 0).then(|| self.meters.lookout())?
     }
 
     pub fn note(&mut self, topic: &str, message: String) {
@@ -106,11 +121,6 @@ impl Engine {
     pub fn operator_site(&mut self) -> (SiteId, bool) {
         let (site, in_backward) = self.sites.of_operator(self.timeline.phase());
         (site.id, in_backward)
-    }
-
-    #[inline]
-    pub(crate) fn node_made(&mut self, key: AutogradKey) {
-        self.sites.node_made(key, self.timeline.phase());
     }
 
     /// Books the rows to the open step.
@@ -141,35 +151,38 @@ impl Engine {
         }
     }
 
-    /// Called inside torch's allocator, on the thread that caused the event.
-    #[inline]
-    pub(crate) fn event(&mut self, event: Event) {
-        if self.timeline.awaits_forward()
-            && !matches!(event, Event::Free { .. })
-            && self.sites.is_in_a_model()
-        {
-            self.book_queued();
-            self.timeline.found_forward();
-            self.enter(Phase::Forward);
+    /// Books the messages that `fetch` puts in place of an empty queue.
+    pub(crate) fn book<E>(&mut self, fetch: impl FnOnce(&mut Queue) -> Result<(), E>) -> Result<(), E> {
+        fetch(&mut self.queue)?;
+        if !self.queue.is_empty() {
+            let mut queue = std::mem::take(&mut self.queue);
+            self.book_all(&mut queue);
+            self.queue = queue;
         }
-        if self.queue.push(event, || self.sites.capture(self.timeline.phase())) {
-            self.book_queued();
+        Ok(())
+    }
+
+    fn book_all(&mut self, queue: &mut Queue) {
+        let (messages, mut time_at) = queue.drain();
+        for message in messages {
+            match message {
+                Message::Order(order) => order(self),
+                Message::Event { event, stack, thread, ticks } => {
+                    let caller = self.sites.caller_in(stack, thread.node);
+                    let stamp = Stamp { time: time_at(ticks), request: thread.request };
+                    self.book_event(event, caller, thread.collection, stamp);
+                }
+                Message::NodeMade { key, stack, inside, records_graphs } => {
+                    let caller = self.sites.caller_in(stack, inside);
+                    self.sites.node_made(key, caller, self.timeline.phase(), records_graphs);
+                }
+            }
         }
     }
 
-    /// Must be called before anything else reads or changes the engine.
-    pub(crate) fn book_queued(&mut self) {
-        if self.queue.is_empty() {
-            return;
-        }
-        let mut queue = std::mem::take(&mut self.queue);
-        queue.drain().for_each(|(event, stamp)| self.book(event, stamp));
-        self.queue = queue;
-    }
-
-    fn book(&mut self, QueuedEvent { event, stack, collection, .. }: QueuedEvent, stamp: Stamp) {
+    fn book_event(&mut self, event: Event, caller: Caller, collection: Option<Collection>, stamp: Stamp) {
         let (position, phase) = (self.timeline.position(), self.timeline.phase());
-        let mut site = || self.sites.of(stack, phase);
+        let mut site = || self.sites.of(caller, phase);
         let (meters, timeline, rows) = (&mut self.meters, &self.timeline, &mut self.rows);
         match event {
             Event::Allocate { allocator, address, size, totals } => {
@@ -256,12 +269,5 @@ impl Engine {
         self.meters.end_step(self.timeline.position(), &mut self.rows);
         self.steps_since_flush = self.steps_since_flush.saturating_add(1);
         self.dropped_rows += self.rows.drop_excess(MAX_QUEUED_ROWS);
-    }
-}
-
-fn device_of(allocator: memprof_tap::Allocator) -> Device {
-    match allocator {
-        memprof_tap::Allocator::Cpu => Device::Cpu,
-        memprof_tap::Allocator::Cuda(index) => Device::Cuda(index),
     }
 }

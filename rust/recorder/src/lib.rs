@@ -1,18 +1,20 @@
 //! Folds allocator events into small tables as they happen, and streams those to disk.
 //!
-//! One lock guards the [`Engine`]. It is taken inside torch's allocator, so whoever holds it must
-//! not call torch, wait for the GIL, or do I/O. The disk, NVML and `/proc` each have a thread, which may
+//! One lock guards the [`Engine`], and one the messages for it. Both are taken inside torch's allocator, so whoever
+//! holds one must not call torch, wait for the GIL, or do I/O. The disk, NVML and `/proc` each have a thread, which may
 //! stall for ever without holding up training.
 
 mod authorship;
 mod devices;
 mod engine;
-mod events;
+mod fault;
 mod growth;
+mod inbox;
 mod leak_search;
 pub mod line_meter;
 mod recorder;
 mod samplers;
+mod shared;
 mod sites;
 mod source;
 mod tapped;
@@ -25,9 +27,9 @@ mod writer;
 pub use authorship::CodeOverride;
 pub use devices::{AllocatorStats, Devices, LiveBlock, RecentFigures};
 pub use engine::Engine;
-pub use growth::set_collecting;
+pub use fault::Fault;
 pub use leak_search::{FoundStorage, Holder, LeakSearch};
-pub use recorder::{Config, Fault, Recorder};
+pub use recorder::{Config, Recorder};
 pub use samplers::{HostFacts, NvmlConfig};
 pub use sites::{Location, Marker, MarkerKind, Rules};
 pub use source::Cell;

@@ -3,18 +3,21 @@
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use memprof_format::tables::{NoteRow, SegmentRow};
-use memprof_format::{JOURNAL_LIMIT, SegmentWriter, Status, catch_panic};
-use memprof_tap::{AutogradKey, Event, Interpreter, Sink, Subscription, reserve};
+use memprof_format::{Bytes, Device, JOURNAL_LIMIT, Phase, SegmentWriter, Status, catch_panic};
+use memprof_tap::{Interpreter, Subscription, reserve};
 
+use crate::inbox::Inbox;
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, Schedule, host, nvml};
+use crate::shared::Shared;
+use crate::sites::Under;
 use crate::source::SourceReader;
-use crate::warnings::{PATIENCE, Stopwatch, Warnings};
-use crate::{Cell, CodeOverride, Engine, Rules, writer};
+use crate::warnings::PATIENCE;
+use crate::{Cell, CodeOverride, Engine, Fault, Position, Rules, writer};
 
 /// How long the job is made to wait for a sample, for a flush, and for the final seal.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,98 +41,6 @@ pub struct Config {
     pub nvml: NvmlConfig,
     pub cells: Vec<Cell>,
     pub code_overrides: Vec<CodeOverride>,
-}
-
-/// Why a recording stopped. What had been written until then stays readable.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Fault {
-    #[error("could not write {0}")]
-    Write(Arc<memprof_format::Error>),
-    #[error("could not start a thread: {0}")]
-    Thread(Arc<std::io::Error>),
-    #[error("the process is so near its limit on memory that there is none left to record with")]
-    OutOfMemory,
-    #[error("{} did not answer for {} s", .0.display(), PATIENCE.as_secs())]
-    Silent(PathBuf),
-    #[error(
-        "{} is not answering. Rows wait in memory, and past a limit are dropped and counted. \
-         Those that are still waiting when the process ends are lost",
-        .0.display()
-    )]
-    Stalled(PathBuf),
-    #[error("the recorder {0}. This is a bug in lightning-memprof")]
-    Panicked(String),
-    /// Not a fault of the recording, which goes on in the parent.
-    #[error("this process is a fork of the one that is recording")]
-    Forked,
-}
-
-impl<T> From<PoisonError<T>> for Fault {
-    fn from(_: PoisonError<T>) -> Self {
-        Self::Panicked("panicked".to_owned())
-    }
-}
-
-impl From<memprof_format::Error> for Fault {
-    fn from(error: memprof_format::Error) -> Self {
-        Self::Write(Arc::new(error))
-    }
-}
-
-/// What the job's threads and ours have in common.
-pub(crate) struct Shared {
-    engine: Mutex<Engine>,
-    fault: OnceLock<Fault>,
-    pub host_facts: Mutex<HostFacts>,
-    pub warnings: Warnings,
-    pub disk: Stopwatch,
-    pub nvml: Stopwatch,
-}
-
-impl Shared {
-    pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
-        self.locked(|engine| {
-            engine.book_queued();
-            action(engine)
-        })
-    }
-
-    fn locked<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
-        self.check()?;
-        let mut engine = self.engine.lock()?;
-        // The fault is set before the lock is released, so nobody sees a half-changed engine.
-        if !reserve::is_sufficient() {
-            self.fail(Fault::OutOfMemory);
-        }
-        self.check()?;
-        catch_panic(|| action(&mut engine))
-            .map_err(|panic| self.fault.get_or_init(|| Fault::Panicked(panic)).clone())
-    }
-
-    /// Tells the report, and the job if it has not yet heard of this topic, why samples are missing.
-    pub fn note_and_warn(&self, topic: &'static str, message: String) -> Result<(), Fault> {
-        self.warnings.add(topic, format!("{message}. Its figures are missing from the recording"));
-        self.with(|engine| engine.note(topic, message))
-    }
-
-    pub fn fail(&self, fault: Fault) {
-        let _ = self.fault.set(fault);
-    }
-
-    fn check(&self) -> Result<(), Fault> {
-        self.fault.get().cloned().map_or(Ok(()), Err)
-    }
-}
-
-impl Sink for Shared {
-    fn event(&self, event: Event) {
-        // The job hears of a fault at its next call.
-        let _ = self.locked(|engine| engine.event(event));
-    }
-
-    fn node_made(&self, key: AutogradKey) {
-        let _ = self.locked(|engine| engine.node_made(key));
-    }
 }
 
 struct Running {
@@ -158,14 +69,8 @@ impl Recorder {
             return Err(Fault::OutOfMemory);
         }
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
-        let shared = Arc::new(Shared {
-            engine: Mutex::new(engine),
-            fault: OnceLock::new(),
-            host_facts: Mutex::default(),
-            warnings: Warnings::default(),
-            disk: Stopwatch::default(),
-            nvml: Stopwatch::default(),
-        });
+        let (booker, wakings) = mpsc::sync_channel(1);
+        let shared = Arc::new(Shared::new(engine, config.interpreter, booker));
         let (source, folder) =
             (SourceReader::new(config.cells, config.code_overrides), config.run_folder.clone());
         // Even making the folder can hang, on a mount whose server has gone.
@@ -193,6 +98,11 @@ impl Recorder {
         let host_sampler = spawn("memprof-host", &shared, move |shared, requests| {
             let _ = Schedule::after(delay, requests).map(|schedule| host::run(shared, schedule));
         })?;
+        // It must not keep the recording alive, since only the inbox's end would end it.
+        let recording = Arc::downgrade(&shared);
+        start_thread("memprof-booker", move || {
+            wakings.iter().map_while(|()| recording.upgrade()?.book().ok()).for_each(drop);
+        })?;
         let running = Running {
             subscription: Mutex::new(Some(memprof_tap::subscribe(shared.clone()))),
             gpu_sampler: Mutex::new(Some(gpu_sampler)),
@@ -211,6 +121,80 @@ impl Recorder {
     /// Runs `action` under the lock that torch's allocator also takes: it must not call Python.
     pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
         self.running()?.shared.with(action)
+    }
+
+    /// As [`Self::with`], but returns at once. `action` runs after all that came before it, on whichever thread books.
+    pub fn later(&self, action: impl FnOnce(&mut Engine) + Send + 'static) -> Result<(), Fault> {
+        self.running()?.shared.post(|inbox| inbox.order(Box::new(action)))
+    }
+
+    /// Closes the open phase and opens `phase`.
+    pub fn enter(&self, phase: Phase) -> Result<(), Fault> {
+        let shared = &self.running()?.shared;
+        if phase == Phase::Backward {
+            shared.post_from_stack(|_| Under::Nothing, |inbox, seen| inbox.begin_backward(seen.line))
+        } else {
+            shared.post(|inbox| inbox.enter(phase))
+        }
+    }
+
+    /// Closes the open step, and opens the one at `position` in `phase`.
+    pub fn next_step(&self, position: Position, phase: Phase) -> Result<(), Fault> {
+        let shared = &self.running()?.shared;
+        shared.post(|inbox| inbox.next_step(position, phase))?;
+        if shared.inbox()?.may_become_steady() {
+            shared.with(|engine| {
+                let lookout = engine.lookout();
+                shared.inbox().map(|mut inbox| inbox.become_steady(lookout))
+            })??;
+        }
+        Ok(())
+    }
+
+    pub fn phase(&self) -> Result<Phase, Fault> {
+        self.inbox(|inbox| inbox.phase())
+    }
+
+    /// Until the next boundary, the first work inside a module's call opens `forward`.
+    pub fn await_forward(&self) -> Result<(), Fault> {
+        self.inbox(Inbox::await_forward)
+    }
+
+    pub fn has_found_forward(&self) -> Result<bool, Fault> {
+        self.inbox(|inbox| inbox.has_found_forward())
+    }
+
+    /// Whether the open step has no new peak, and the last few had nothing new at all. The job then does best to ask
+    /// nothing more, and leave the booking to another thread.
+    pub fn is_steady(&self) -> Result<bool, Fault> {
+        self.inbox(|inbox| inbox.is_steady())
+    }
+
+    /// What the CPU's tapped blocks total.
+    pub fn cpu_total(&self) -> Result<Bytes, Fault> {
+        let booked = || self.with(|engine| engine.devices().total(Device::Cpu).unwrap_or_default());
+        self.inbox(|inbox| inbox.cpu_total())?.map_or_else(booked, Ok)
+    }
+
+    /// Names modules by address. `call` is the address of the code that every module call runs.
+    pub fn name_modules(&self, call: usize, modules: Vec<(usize, String)>) -> Result<(), Fault> {
+        self.with(|engine| {
+            engine.sites().name_modules(call, modules);
+            self.inbox(|inbox| inbox.stacks.watch(call))
+        })?
+    }
+
+    /// Spares the hooks the callers of this thread's innermost frame of the code at this address. That lasts until
+    /// the step's end or a call with `None`, and the frame must neither return nor yield before.
+    pub fn anchor(&self, code: Option<usize>) -> Result<(), Fault> {
+        self.inbox(|inbox| match code {
+            Some(code) => inbox.stacks.anchor(code),
+            None => inbox.stacks.drop_anchor(),
+        })
+    }
+
+    fn inbox<R>(&self, action: impl FnOnce(&mut Inbox) -> R) -> Result<R, Fault> {
+        Ok(action(&mut *self.running()?.shared.inbox()?))
     }
 
     /// Has NVML and the host sampled now, and waits for that.
@@ -275,6 +259,7 @@ impl Recorder {
         for sampler in [&running.gpu_sampler, &running.host_sampler] {
             sampler.lock()?.take();
         }
+        self.inbox(Inbox::close)?;
         running.shared.with(|engine| {
             engine.end(status, error);
             // A journal is left unsealed for a brief stage in a loop, whose earlier turns have traces.
@@ -307,16 +292,24 @@ fn spawn<T: Send + 'static>(
     shared: &Arc<Shared>,
     work: impl FnOnce(&Shared, &mpsc::Receiver<T>) + Send + 'static,
 ) -> Result<Sender<T>, Fault> {
-    if !reserve::has_room_for_a_thread() {
-        return Err(Fault::OutOfMemory);
-    }
     let (shared, (sender, receiver)) = (Arc::clone(shared), mpsc::channel());
-    let thread = thread::Builder::new().name(name.into()).spawn(move || {
+    start_thread(name, move || {
         if let Err(panic) = catch_panic(|| work(&shared, &receiver)) {
             shared.fail(Fault::Panicked(panic));
         }
-    });
-    thread.map(|_| sender).map_err(|error| Fault::Thread(Arc::new(error)))
+    })?;
+    Ok(sender)
+}
+
+fn start_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
+    if !reserve::has_room_for_a_thread() {
+        return Err(Fault::OutOfMemory);
+    }
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map(drop)
+        .map_err(|error| Fault::Thread(Arc::new(error)))
 }
 
 /// Sends a request and waits for its answer. Returns false if the thread is alive and silent.

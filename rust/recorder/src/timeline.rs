@@ -1,4 +1,4 @@
-//! Where the job is: its step and its phase. No other copy of the phase exists, in Rust or in Python.
+//! Where the job is, as far as its messages have been booked: its step and its phase.
 
 use memprof_format::tables::ProgressRow;
 use memprof_format::{Micros, Phase, Status, Step};
@@ -17,8 +17,6 @@ pub struct Timeline {
     phase: Phase,
     finished_steps: i64,
     validation_batches: i64,
-    awaits_forward: bool,
-    has_found_forward: bool,
     /// Set once the segment has ended, with the error that ended it.
     outcome: Option<(Status, Option<String>)>,
 }
@@ -30,8 +28,6 @@ impl Timeline {
             phase: Phase::Setup,
             finished_steps: 0,
             validation_batches: 0,
-            awaits_forward: false,
-            has_found_forward: false,
             outcome: None,
         }
     }
@@ -44,14 +40,12 @@ impl Timeline {
         self.phase
     }
 
-    /// Returns whether another phase was open.
-    pub(crate) fn enter(&mut self, phase: Phase) -> bool {
-        self.awaits_forward = false;
-        std::mem::replace(&mut self.phase, phase) != phase
+    pub(crate) fn enter(&mut self, phase: Phase) {
+        self.phase = phase;
     }
 
     pub(crate) fn next_step(&mut self, position: Position, phase: Phase) {
-        (self.position, self.phase, self.awaits_forward) = (position, phase, false);
+        (self.position, self.phase) = (position, phase);
     }
 
     pub fn finish_batch(&mut self) {
@@ -60,25 +54,6 @@ impl Timeline {
 
     pub fn finish_validation_batch(&mut self) {
         self.validation_batches += 1;
-    }
-
-    /// Until the next boundary, the first work inside a module's call opens `forward`. A plain loop has
-    /// no hook for that, and torch.compile would see a forward hook.
-    pub fn await_forward(&mut self) {
-        self.awaits_forward = true;
-    }
-
-    pub(crate) fn awaits_forward(&self) -> bool {
-        self.awaits_forward
-    }
-
-    pub(crate) fn found_forward(&mut self) {
-        self.has_found_forward = true;
-    }
-
-    /// Whether a module's call has ever ended a wait for `forward`.
-    pub fn has_found_forward(&self) -> bool {
-        self.has_found_forward
     }
 
     pub(crate) fn end(&mut self, status: Status, error: Option<String>) {

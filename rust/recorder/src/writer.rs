@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use memprof_format::SegmentWriter;
 
-use crate::recorder::{Fault, Shared};
+use crate::Fault;
+use crate::shared::Shared;
 use crate::source::SourceReader;
 
 const FLUSH_EVERY: Duration = Duration::from_secs(1);

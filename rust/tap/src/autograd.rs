@@ -15,7 +15,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use crate::Unavailable;
 use crate::sinks::each_sink;
 use crate::slot::Slot;
-use crate::system::Imports;
+use crate::system::{self, Imports};
+use crate::thread::LOCAL;
 
 /// Names a node for as long as the process lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,12 +75,11 @@ static HIGHEST_NUMBER: AtomicU64 = AtomicU64::new(0);
 static HIGHEST_THREAD: AtomicU64 = AtomicU64::new(0);
 static MISFITS: AtomicU64 = AtomicU64::new(0);
 
-thread_local! {
-    static RUNNING: Cell<Option<RunningNode>> = const { Cell::new(None) };
-}
-
 pub(crate) fn install(imports: &mut Imports) {
     let _ = INSTALLED.get_or_init(|| {
+        if system::has_its_own_unwinder() {
+            return Err(Unavailable::Unwinder);
+        }
         THREAD_ID.resolve()?;
         GRAD_MODE.resolve()?;
         // SAFETY: each hook has the arguments that its symbol's mangled name spells, and its header's result.
@@ -94,12 +94,6 @@ pub(crate) fn install(imports: &mut Imports) {
 pub fn autograd_obstacle() -> Option<Unavailable> {
     let unreadable = NUMBER_WORD.load(Relaxed) == 0 && MISFITS.load(Relaxed) >= MAX_MISFITS;
     INSTALLED.get()?.clone().err().or(unreadable.then_some(Unavailable::NodeLayout))
-}
-
-/// The innermost node that the calling thread is running, with its hooks and the summing of its results.
-#[inline]
-pub fn running_node() -> Option<RunningNode> {
-    RUNNING.get()
 }
 
 /// Whether the calling thread has gradients on. A custom function makes its node even when it has not.
@@ -141,22 +135,24 @@ unsafe extern "C-unwind" fn evaluate(
     queue: *mut c_void,
 ) {
     /// Also runs when a C++ exception passes through.
-    struct Restore(Option<RunningNode>);
-    impl Drop for Restore {
+    struct Restore<'a>(&'a Cell<Option<RunningNode>>, Option<RunningNode>);
+    impl Drop for Restore<'_> {
         fn drop(&mut self) {
-            RUNNING.set(self.0);
+            self.0.set(self.1);
         }
     }
-    let outer = Restore(RUNNING.get());
     // SAFETY: the engine keeps the node alive during this call, and a node is larger than its head. The read is
     // volatile because the head has padding, and counts that other threads change. Neither is used.
     let (head, class) = unsafe { (node.read_volatile(), AutogradClass(node.cast::<usize>().read())) };
-    RUNNING.set(number_word(&head).map(|word| {
-        let key = Some(key_at(&head, word)).filter(|key| key.number != u64::MAX);
-        RunningNode { class, key: key.or_else(|| outer.0?.key) }
-    }));
-    // SAFETY: `patch` stored the address of the function that has this signature.
-    unsafe { EVALUATE.original::<Evaluate>()(engine, task, node, inputs, queue) }
+    LOCAL.with(|local| {
+        let outer = Restore(&local.node, local.node.get());
+        local.node.set(number_word(&head).map(|word| {
+            let key = Some(key_at(&head, word)).filter(|key| key.number != u64::MAX);
+            RunningNode { class, key: key.or_else(|| outer.1?.key) }
+        }));
+        // SAFETY: `patch` stored the address of the function that has this signature.
+        unsafe { EVALUATE.original::<Evaluate>()(engine, task, node, inputs, queue) }
+    });
 }
 
 fn key_at(head: &NodeHead, word: usize) -> AutogradKey {

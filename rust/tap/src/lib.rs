@@ -9,28 +9,31 @@ mod autograd;
 mod event;
 mod hooks;
 mod modes;
+mod processor;
 mod python;
 mod requests;
 pub mod reserve;
 mod runtime;
+mod shortcuts;
 mod sinks;
 mod slot;
 mod stacks;
 mod system;
-mod ticks;
+mod thread;
 
 pub use autograd::{
-    AutogradClass, AutogradKey, RunningNode, autograd_obstacle, autograd_thread, records_graphs, running_node,
+    AutogradClass, AutogradKey, RunningNode, autograd_obstacle, autograd_thread, records_graphs,
 };
 pub use event::{Allocator, CopyDirection, Event, TorchTotals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
+pub use processor::{prefetch_for_writing, ticks};
 pub use python::{Interpreter, stop_reading_stacks};
 pub use requests::CudaRequest;
+pub use shortcuts::Shortcuts;
 pub use sinks::{Sink, Subscription, forks, observe, subscribe};
 pub use stacks::{CodeId, Function, Node, NodeId, PartOf, Receiver, Stacks};
-pub use system::{ThreadKind, thread_kind};
-pub use ticks::ticks;
+pub use thread::{Collection, ThreadKind, ThreadState, set_collecting};
 
 /// Why the tap, or its stack reader, cannot work in this process.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,6 +50,11 @@ pub enum Unavailable {
     /// No word of a running node had the number that it was made with.
     #[error("the autograd nodes of this build of torch are not laid out as expected")]
     NodeLayout,
+    /// An error in backward passes through a hook, and two unwinders cannot read each other's state.
+    #[error(
+        "this build of lightning-memprof has an unwinder of its own, which would crash at an error in backward"
+    )]
+    Unwinder,
     /// What was read from torch's stack of dispatch modes is not the mode that is on it.
     #[error("this build of torch keeps its dispatch modes in an unknown way")]
     Modes,

@@ -4,11 +4,12 @@
 //! stream to CUDA's handle, and then looks up how to round the request, both through its own import table.
 //! That order is not promised by torch, so `tests/gpu/test_trace_events.py` holds it against torch's own history.
 
-use std::cell::Cell;
 use std::ffi::{CStr, c_void};
+use std::num::NonZeroUsize;
 
 use crate::slot::Slot;
 use crate::system::Imports;
+use crate::thread::LOCAL;
 
 const C10_CUDA: &CStr = c"libc10_cuda.so";
 const ROUNDING_NAME: &str = "roundup_power2_divisions";
@@ -35,30 +36,18 @@ pub struct CudaRequest {
     /// A `cudaStream_t`, which is 0 for the default stream.
     pub stream: Option<usize>,
     /// Before rounding. torch does not look up a request below 512 bytes, so that has `None` too.
-    pub size: Option<usize>,
-}
-
-thread_local! {
-    static LAST_STREAM: Cell<Option<usize>> = const { Cell::new(None) };
-    /// From a request's rounding to its answer. In between, making a new segment converts streams again.
-    static OPEN: Cell<Option<CudaRequest>> = const { Cell::new(None) };
-}
-
-impl CudaRequest {
-    /// Inside the event of a CUDA allocation or failure, this is its request.
-    #[inline]
-    pub fn latest() -> Self {
-        OPEN.get().unwrap_or(Self { stream: LAST_STREAM.get(), size: None })
-    }
+    pub size: Option<NonZeroUsize>,
 }
 
 /// The thread's request has been met or refused, and that has been reported.
 pub fn close() {
-    OPEN.set(None);
+    open(0);
 }
 
 fn open(size: usize) {
-    OPEN.set(Some(CudaRequest { stream: LAST_STREAM.get(), size: Some(size) }));
+    LOCAL.with(|local| {
+        local.request.set(CudaRequest { size: NonZeroUsize::new(size), ..local.request.get() });
+    });
 }
 
 pub static HOOKED: [&Slot; 3] = [&STREAM, &ROUNDING, &OLD_ROUNDING];
@@ -78,7 +67,12 @@ pub fn install(imports: &mut Imports) {
 unsafe extern "C-unwind" fn stream(this: *const c_void) -> usize {
     // SAFETY: `patch_in` stored the address of the function that has this signature.
     let handle = unsafe { STREAM.original::<Stream>()(this) };
-    LAST_STREAM.set(Some(handle));
+    LOCAL.with(|local| {
+        // Between a request's rounding and its answer, making a new segment converts streams again.
+        if local.request.get().size.is_none() {
+            local.request.set(CudaRequest { stream: Some(handle), size: None });
+        }
+    });
     handle
 }
 

@@ -1,8 +1,7 @@
 //! Interns Python stacks as a tree, so that one integer names a whole stack.
 //!
-//! Steps repeat, so nearly every stack is known by its fingerprint. A new one shares most of its frames
-//! with the last, and only the rest is looked up. Both shortcuts go by the addresses of code objects,
-//! and are forgotten when one dies. A function's names are copied at first sight, and outlive it.
+//! A stack shares most of its frames with the last, and only the rest is looked up. That goes by the addresses
+//! of code objects, and is forgotten when one dies. A function's names are copied at first sight, and outlive it.
 
 use std::collections::HashMap;
 
@@ -18,8 +17,8 @@ const WHOLE_STACK_NODES: usize = 12_000;
 const NODES_PER_RECEIVER: usize = 64;
 /// Shortened stacks may add this many frames. Only code that is generated without end gets that far.
 const SHORT_STACK_NODES: usize = 20_000;
-/// Each shortcut by address is begun afresh at this size, or at the limit on frames if that is higher.
-const MAX_SHORTCUTS: usize = 50_000;
+/// The table of code objects by address is begun afresh at this size.
+const MAX_CODE_ADDRESSES: usize = 50_000;
 
 /// Says what a function is to the caller of [`Stacks::capture`]. A shortened stack keeps the innermost
 /// frame of each part, which is a number below 8, and no frame that has none.
@@ -108,7 +107,6 @@ pub struct Stacks {
     /// The last stack that was walked, outermost first.
     last: Vec<(RawFrame, NodeId)>,
     last_root: Option<NodeId>,
-    by_fingerprint: FxHashMap<(u64, Option<NodeId>), Option<NodeId>>,
     deaths: u64,
 }
 
@@ -129,38 +127,16 @@ impl Stacks {
     pub fn watch(&mut self, code: usize, receivers: impl IntoIterator<Item = (usize, u32)>) {
         self.watched = code;
         self.receivers = receivers.into_iter().collect();
-        self.forget_addresses();
-    }
-
-    /// The calling thread's stack, hung under `root`. That is `root` itself if it has no frames.
-    #[inline]
-    pub fn capture(&mut self, root: Option<NodeId>, part_of: impl PartOf) -> Option<NodeId> {
-        let fingerprint = self.interpreter.as_ref().and_then(|python| python.fingerprint(self.watched));
-        let Some(fingerprint) = fingerprint else { return root };
-        if self.deaths != deaths::count() || self.by_fingerprint.len() >= MAX_SHORTCUTS.max(self.limit()) {
-            self.forget_addresses();
-        }
-        if let Some(stack) = self.by_fingerprint.get(&(fingerprint, root)) {
-            return *stack;
-        }
-        let stack = self.walk(root, part_of);
-        self.by_fingerprint.insert((fingerprint, root), stack);
-        stack
-    }
-
-    #[cold]
-    fn forget_addresses(&mut self) {
-        self.deaths = deaths::count();
-        self.by_fingerprint = FxHashMap::default();
         self.last.clear();
     }
 
-    #[cold]
-    fn walk(&mut self, root: Option<NodeId>, mut part_of: impl PartOf) -> Option<NodeId> {
-        let interpreter = self.interpreter?;
+    /// The calling thread's stack, hung under `root`. That is `root` itself if it has no frames.
+    pub fn capture(&mut self, root: Option<NodeId>, mut part_of: impl PartOf) -> Option<NodeId> {
+        let Some(interpreter) = self.interpreter else { return root };
         let mut frames = std::mem::take(&mut self.frames);
         interpreter.walk(self.watched, &mut frames);
-        if root != std::mem::replace(&mut self.last_root, root) {
+        if (root, deaths::count()) != (self.last_root, self.deaths) {
+            (self.last_root, self.deaths) = (root, deaths::count());
             self.last.clear();
         }
         let shared =
@@ -321,7 +297,7 @@ impl Stacks {
             });
             CodeId(last_index(&self.codes))
         });
-        if self.code_at.len() >= MAX_SHORTCUTS {
+        if self.code_at.len() >= MAX_CODE_ADDRESSES {
             self.code_at.clear();
         }
         self.code_at.insert(address, id);

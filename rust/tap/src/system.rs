@@ -1,41 +1,10 @@
 //! The few services of the operating system that the tap needs. Elsewhere than on 64-bit Linux
 //! they report that they are missing, and no hook is ever installed.
 
-use std::cell::Cell;
-
 pub(crate) use imp::{
-    Imports, MAPS_MEMORY, SEES_FORKS, around_fork, exported, find_definition, map, on_fork_in_child, remap,
-    thread_name, unmap,
+    Imports, MAPS_MEMORY, SEES_FORKS, around_fork, exported, find_definition, has_its_own_unwinder, map,
+    on_fork_in_child, remap, thread_name, unmap,
 };
-
-/// What a thread is for, going by the name that torch gave it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ThreadKind {
-    /// Runs backward for one GPU.
-    Autograd,
-    /// Serves gloo or NCCL.
-    Collective,
-    Other,
-}
-
-#[inline]
-pub fn thread_kind() -> ThreadKind {
-    thread_local! {
-        static KIND: Cell<Option<ThreadKind>> = const { Cell::new(None) };
-    }
-    KIND.get().unwrap_or_else(|| {
-        let name = imp::thread_name();
-        let kind = if name.starts_with(b"pt_autograd") {
-            ThreadKind::Autograd
-        } else if name.starts_with(b"pt_gloo") || name.starts_with(b"gloo") || name.starts_with(b"pt_nccl") {
-            ThreadKind::Collective
-        } else {
-            ThreadKind::Other
-        };
-        KIND.set(Some(kind));
-        kind
-    })
-}
 
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod imp {
@@ -77,6 +46,23 @@ mod imp {
         } else {
             Ok(own)
         }
+    }
+
+    /// Whether the unwinder is linked into this library, as Zig does unless it is given libgcc's.
+    pub fn has_its_own_unwinder() -> bool {
+        // Not `_Unwind_Resume`: declaring it would tell the compiler that it cannot unwind.
+        unsafe extern "C" {
+            fn _Unwind_GetRegionStart();
+        }
+        let library_of = |address| {
+            // SAFETY: the structure is four pointers, which `dladdr` fills in or leaves null.
+            unsafe {
+                let mut info: libc::Dl_info = std::mem::zeroed();
+                libc::dladdr(address, &raw mut info);
+                info.dli_fbase
+            }
+        };
+        library_of(_Unwind_GetRegionStart as *const _) == library_of(has_its_own_unwinder as *const _)
     }
 
     /// The slots through which the loaded libraries call some symbols.
@@ -205,6 +191,10 @@ mod imp {
 
     pub fn find_definition(_: &CStr, _: &CStr, _: &'static str) -> Result<usize, Unavailable> {
         Err(Unavailable::System)
+    }
+
+    pub fn has_its_own_unwinder() -> bool {
+        false
     }
 
     pub struct Imports;

@@ -2,12 +2,12 @@
 
 use memprof_format::tables::{AllocatorRow, GpuSampleRow, Rows};
 use memprof_format::{Bytes, Device, Micros, Phase, Source};
-use memprof_tap::TorchTotals;
+use memprof_tap::{Collection, TorchTotals};
 
 use super::counters::Counters;
 use super::shortages::{AllocationRequest, Shortages};
 use super::tally::Tally;
-use crate::growth::{Collection, GrowthClock};
+use crate::growth::GrowthClock;
 use crate::sites::Site;
 use crate::tapped::{Stamp, Tapped};
 use crate::timeline::Position;
@@ -15,6 +15,7 @@ use crate::timeline::Position;
 /// One reading of the statistics of torch's CUDA allocator.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AllocatorStats {
+    pub time: Micros,
     pub allocated: Bytes,
     pub reserved: Bytes,
     pub peak_reserved: Bytes,
@@ -46,8 +47,8 @@ enum Method {
 pub struct Meter {
     pub device: Device,
     pub uuid: Option<String>,
-    /// How many the tap has had that carried torch's own totals.
-    events: u64,
+    /// Whether the tap has had an event that carried torch's own totals.
+    pub has_heard: bool,
     method: Method,
     tally: Tally,
     shortages: Shortages,
@@ -69,7 +70,7 @@ impl Meter {
         Self {
             device,
             uuid: None,
-            events: 0,
+            has_heard: false,
             method: Method::Counters(Counters::default()),
             tally: Tally::default(),
             shortages: Shortages::default(),
@@ -85,10 +86,6 @@ impl Meter {
             Method::Tap(_) => Source::Tap,
             Method::Counters(_) => Source::Counters,
         }
-    }
-
-    pub fn events(&self) -> u64 {
-        self.events
     }
 
     pub fn reserve_mark(&self) -> ReserveMark {
@@ -249,7 +246,7 @@ impl Meter {
         apply: impl FnOnce(&mut Tapped, Option<Bytes>) -> Bytes,
     ) {
         if let Some(torch) = torch {
-            self.events += 1;
+            self.has_heard = true;
             self.see_reserved(torch.reserved.into());
         }
         if let Method::Tap(tapped) = &mut self.method {
@@ -276,7 +273,7 @@ impl Meter {
             step: position.step,
             validation_batch: position.validation_batch,
             device: self.device,
-            time_us: Micros::now(),
+            time_us: stats.time,
             allocated_bytes: stats.allocated,
             reserved_bytes: stats.reserved,
             peak_reserved_bytes: stats.peak_reserved,

@@ -6,6 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::meter::Meter;
 use crate::growth::GrowthClock;
+use crate::inbox::{Lookout, Watch};
 use crate::tapped::Tapped;
 use crate::timeline::{Position, Timeline};
 
@@ -16,11 +17,13 @@ pub struct Meters {
     /// The addresses of the copies that the framework leaves on the CPU as it takes the model off its GPU. They come
     /// after the job's work and would hide its peak on the CPU, so no meter counts them until work begins again.
     pub parked: FxHashSet<usize>,
+    /// A device has been declared since that was last asked.
+    stirred: bool,
 }
 
 impl Meters {
     pub fn new(tap_cuda: bool) -> Self {
-        Self { all: Vec::new(), tap_cuda, parked: FxHashSet::default() }
+        Self { all: Vec::new(), tap_cuda, parked: FxHashSet::default(), stirred: false }
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Meter> {
@@ -52,6 +55,7 @@ impl Meters {
             meter.uuid.clone_from(&row.uuid);
         }
         rows.devices.push(row);
+        self.stirred = true;
     }
 
     /// The meter that takes the device's events, if it is tapped. A GPU can be used before anyone has
@@ -63,15 +67,13 @@ impl Meters {
         self.get(device).filter(|meter| meter.source() == Source::Tap)
     }
 
-    pub fn open_phase(&mut self, phase: Phase) {
+    pub fn open_phase(&mut self, phase: Phase, now: Micros) {
         self.unpark_for(phase);
-        let now = Micros::now();
         self.all.iter_mut().for_each(|meter| meter.open_phase(phase, now));
     }
 
-    pub fn open_step(&mut self, position: Position, phase: Phase) {
+    pub fn open_step(&mut self, position: Position, phase: Phase, now: Micros) {
         self.unpark_for(phase);
-        let now = Micros::now();
         self.all.iter_mut().for_each(|meter| meter.open_step(position, phase, now));
     }
 
@@ -80,6 +82,28 @@ impl Meters {
         if !matches!(phase, Phase::Setup | Phase::Between | Phase::Checkpoint) {
             self.parked.clear();
         }
+    }
+
+    /// Whether there has been a new peak or a lost owner, or a total has changed with no event, since the last call.
+    pub fn take_stirred(&mut self) -> bool {
+        let declared = std::mem::take(&mut self.stirred);
+        self.all_tapped().fold(declared, |stirred, (_, tapped)| stirred | tapped.take_stirred())
+    }
+
+    /// It begins from the totals and the peaks as they are now.
+    pub fn lookout(&mut self) -> Option<Lookout> {
+        let cpu = self.tapped(Device::Cpu);
+        if cpu.as_ref().is_some_and(|cpu| cpu.block_count() > Lookout::MAX_CPU_BLOCKS) {
+            return None;
+        }
+        let cpu_blocks =
+            cpu.iter().flat_map(|cpu| cpu.live()).map(|(address, size, ..)| (address, size)).collect();
+        let watch = |(device, tapped): (_, &mut Tapped)| Watch {
+            device,
+            total: tapped.total(),
+            bars: tapped.peaks.bars(),
+        };
+        Some(Lookout::new(self.all_tapped().map(watch).collect(), cpu_blocks))
     }
 
     /// Has the next flush take every trace that waits.

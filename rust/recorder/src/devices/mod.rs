@@ -8,6 +8,7 @@ mod tally;
 
 use memprof_format::tables::{CapacityRow, DeviceRow, GpuSampleRow, Rows, TraceSegment};
 use memprof_format::{Bytes, Category, Device};
+use memprof_tap::Allocator;
 #[cfg(test)]
 pub use meter::Meter;
 pub use meter::{AllocatorStats, RecentFigures, ReserveMark};
@@ -16,6 +17,14 @@ pub use meters::Meters;
 use crate::sites::{Location, Site};
 use crate::tapped::{Tag, Tapped};
 use crate::timeline::Timeline;
+
+#[inline]
+pub fn device_of(allocator: Allocator) -> Device {
+    match allocator {
+        Allocator::Cpu => Device::Cpu,
+        Allocator::Cuda(index) => Device::Cuda(index),
+    }
+}
 
 pub struct LiveBlock {
     pub address: usize,
@@ -149,11 +158,15 @@ impl<'a> Devices<'a> {
         }
     }
 
-    /// Records the statistics, and returns how many events the tap has had from the device.
-    pub fn read_allocator(&mut self, device: Device, stats: AllocatorStats) -> u64 {
-        let Some(meter) = self.meters.get(device) else { return 0 };
-        self.rows.allocator.push(meter.read_allocator(self.timeline.position(), stats));
-        meter.events()
+    pub fn read_allocator(&mut self, device: Device, stats: AllocatorStats) {
+        if let Some(meter) = self.meters.get(device) {
+            self.rows.allocator.push(meter.read_allocator(self.timeline.position(), stats));
+        }
+    }
+
+    /// Whether the tap has had an event from the GPU.
+    pub fn has_heard(&mut self, device: Device) -> bool {
+        self.meters.get(device).is_some_and(|meter| meter.has_heard)
     }
 
     pub fn take_recent(&mut self, device: Device) -> RecentFigures {

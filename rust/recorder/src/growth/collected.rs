@@ -1,10 +1,8 @@
 //! Counts the blocks that were released by Python's collector, and not when their last user was done.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicU32, Ordering};
-
 use memprof_format::tables::CollectedRow;
 use memprof_format::{Bytes, Device};
+use memprof_tap::Collection;
 use rustc_hash::FxHashMap;
 
 use crate::sites::GrowthSite;
@@ -12,32 +10,11 @@ use crate::sites::GrowthSite;
 /// The first steps leave garbage once, when they import or compile. A cycle leaves it in more steps than this.
 const WARM_UP_STEPS: i64 = 2;
 
-thread_local! {
-    static RUNNING: Cell<Option<Collection>> = const { Cell::new(None) };
-}
-
-/// One run of the collector.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Collection(u32);
-
-impl Collection {
-    /// The one that this thread is in.
-    pub fn running() -> Option<Self> {
-        RUNNING.get()
-    }
-}
-
-/// Says that a collection starts or stops on this thread. It takes no lock.
-pub fn set_collecting(collecting: bool) {
-    static COLLECTIONS: AtomicU32 = AtomicU32::new(1);
-    RUNNING.set(collecting.then(|| Collection(COLLECTIONS.fetch_add(1, Ordering::Relaxed))));
-}
-
 #[derive(Default)]
 struct Garbage {
     bytes: Bytes,
     /// The latest collection, and what it released of earlier steps' blocks.
-    pile: (Collection, Bytes),
+    pile: (Option<Collection>, Bytes),
     highest_pile: Bytes,
     /// The first and the last step that made a collected block.
     made_in: Option<(u32, u32)>,
@@ -61,8 +38,8 @@ impl Collected {
         let (first, last) = site.made_in.unwrap_or((made, made));
         site.made_in = Some((first.min(made), last.max(made)));
         if made < now {
-            let so_far = if site.pile.0 == collection { site.pile.1 } else { Bytes::ZERO };
-            site.pile = (collection, so_far + size);
+            let so_far = if site.pile.0 == Some(collection) { site.pile.1 } else { Bytes::ZERO };
+            site.pile = (Some(collection), so_far + size);
             site.highest_pile = site.highest_pile.max(site.pile.1);
         }
     }

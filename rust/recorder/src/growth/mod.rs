@@ -14,7 +14,6 @@ mod track;
 use climb::MIN_RISES;
 pub use clock::GrowthClock;
 use collected::Collected;
-pub use collected::{Collection, set_collecting};
 use memprof_format::tables::{GrowthRow, GrowthState, Rows};
 use memprof_format::{Bytes, Device, SiteId};
 use rustc_hash::FxHashMap;

@@ -1,28 +1,17 @@
-//! The tap's events that have yet to be booked.
-//!
-//! Between two events torch runs enough code to push ours, and our tables, out of the processor's
-//! caches. So a hook only names its stack, and events are booked many at a time. Whatever
-//! reads or changes the engine first books those that wait, so no reader sees the delay.
+//! The messages that have yet to be booked, in the order in which they came.
 
 use memprof_format::Micros;
-use memprof_tap::{CudaRequest, Event, ticks};
+use memprof_tap::{AutogradKey, Event, NodeId, RunningNode, ThreadState, prefetch_for_writing, ticks};
 
-use crate::growth::Collection;
-use crate::sites::Caller;
-use crate::tapped::Stamp;
+use crate::Engine;
 
-/// A job that waits for its GPU in every step is least far ahead of it early in forward. This many let a
-/// forward like GPT-2's end before any is booked.
-const MAX_QUEUED: usize = 2048;
+/// What the job wants done to the engine, and needs no answer to.
+pub type Order = Box<dyn FnOnce(&mut Engine) + Send>;
 
-/// An event, with what only its own thread could say at the time.
-#[derive(Clone, Copy)]
-pub struct QueuedEvent {
-    pub event: Event,
-    pub stack: Caller,
-    pub collection: Option<Collection>,
-    request: CudaRequest,
-    ticks: u64,
+pub enum Message {
+    Event { event: Event, stack: Option<NodeId>, thread: ThreadState, ticks: u64 },
+    NodeMade { key: AutogradKey, stack: Option<NodeId>, inside: Option<RunningNode>, records_graphs: bool },
+    Order(Order),
 }
 
 /// One instant by both clocks. An event only reads the cheap one, and gets its time from two of these.
@@ -33,6 +22,7 @@ struct Moment {
 }
 
 impl Moment {
+    #[cold]
     fn now() -> Self {
         Self { ticks: ticks(), time: Micros::now() }
     }
@@ -51,42 +41,41 @@ impl Moment {
 }
 
 #[derive(Default)]
-pub struct EventQueue {
-    events: Vec<QueuedEvent>,
+pub struct Queue {
+    messages: Vec<Message>,
     /// When the first of them came.
     opened: Moment,
 }
 
-impl EventQueue {
-    /// Returns whether the queue must be booked now.
+impl Queue {
+    /// The message is made in its place, which is quicker than copying it there.
     #[inline]
-    pub fn push(&mut self, event: Event, stack: impl FnOnce() -> Caller) -> bool {
-        let index = self.events.len();
-        if index == 0 {
+    pub fn push(&mut self, message: impl FnOnce() -> Message) {
+        const CACHE_LINE: usize = 64;
+        if self.messages.is_empty() {
             self.opened = Moment::now();
         }
-        // The entry is written first, so that the processor fetches its place while the stack is read.
-        self.events.push(QueuedEvent {
-            event,
-            stack: Caller::default(),
-            collection: Collection::running(),
-            request: CudaRequest::latest(),
-            ticks: ticks(),
-        });
-        self.events[index].stack = stack();
-        // A failure is timed when it is booked, and its time says which rank failed first.
-        self.events.len() >= MAX_QUEUED || matches!(event, Event::OutOfMemory { .. })
+        self.messages.extend(std::iter::once_with(message));
+        // Another core may have read this place last. Unlocking would wait for it, and the job's own work need not.
+        let later = self.messages.as_ptr_range().end.wrapping_add(1).cast::<u8>();
+        for offset in (0..size_of::<Message>()).step_by(CACHE_LINE) {
+            prefetch_for_writing(later.wrapping_add(offset));
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.messages.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.events.is_empty()
+        self.messages.is_empty()
     }
 
-    pub fn drain(&mut self) -> impl Iterator<Item = (QueuedEvent, Stamp)> {
-        let mut time_at = self.opened.times_until(Moment::now());
-        self.events
-            .drain(..)
-            .map(move |each| (each, Stamp { time: time_at(each.ticks), request: each.request }))
+    /// The messages, and what turns their ticks into times.
+    pub fn drain(&mut self) -> (impl Iterator<Item = Message>, impl FnMut(u64) -> Micros) {
+        let time_at = self.opened.times_until(Moment::now());
+        (self.messages.drain(..), time_at)
     }
 }
 

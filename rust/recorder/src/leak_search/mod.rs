@@ -48,6 +48,8 @@ pub struct SearchState {
     clock: GrowthClock,
     schedule: WalkSchedule,
     failures: u64,
+    /// A look has called for a walk, and nobody has been told yet.
+    wants_walk: bool,
     walks: i32,
     /// The reference cycle that was found to hold a site's blocks. Later walks take it to hold them still.
     cycles: FxHashMap<(Device, GrowthSite), Holder>,
@@ -103,7 +105,7 @@ impl<'a> LeakSearch<'a> {
         self.state.clock.end_loop();
     }
 
-    /// Looks for growth, and returns whether it is time to look for holders.
+    /// Looks for growth, and returns whether it is time to look for holders. That stays so until it is taken.
     pub fn look(&mut self) -> bool {
         let mut symptoms = Symptoms::default();
         for (device, tapped) in self.meters.all_tapped() {
@@ -113,7 +115,12 @@ impl<'a> LeakSearch<'a> {
             symptoms.total += tapped.total();
         }
         self.state.clock.looked();
-        self.state.schedule.wants_walk(symptoms)
+        self.state.wants_walk |= self.state.schedule.wants_walk(symptoms);
+        self.state.wants_walk
+    }
+
+    pub fn take_wish_for_a_walk(&mut self) -> bool {
+        std::mem::take(&mut self.state.wants_walk)
     }
 
     /// How many requests for memory have failed.

@@ -2,9 +2,9 @@
 
 use memprof_format::tables::{NoteRow, Rows};
 use memprof_format::{Phase, SiteId};
-use memprof_tap::{AutogradKey, autograd_obstacle, autograd_thread, records_graphs, running_node};
+use memprof_tap::{AutogradKey, ThreadState, autograd_obstacle, autograd_thread};
 
-use super::{Booking, Caller, Marker, MarkerKind, Purpose, Site, Sites};
+use super::{Booking, Caller, Marker, MarkerKind, Purpose, Site, Sites, Under};
 
 pub const BACKWARD: &str = "backward";
 
@@ -34,20 +34,10 @@ impl Booking {
 }
 
 impl Sites {
-    /// What the calling thread is doing.
-    #[inline]
-    pub(crate) fn capture(&mut self, phase: Phase) -> Caller {
-        let stack = self.capture_stack(phase);
-        Caller { stack, origin: running_node().map(|node| self.nodes.origin_of(node, self.stacks.limit())) }
-    }
-
-    /// The calling thread is making a node.
-    #[inline]
-    pub(crate) fn node_made(&mut self, key: AutogradKey, phase: Phase) {
-        let caller = self.capture(phase);
+    pub(crate) fn node_made(&mut self, key: AutogradKey, caller: Caller, phase: Phase, records_graphs: bool) {
         self.nodes.made(key, caller, phase);
         // What a checkpoint recomputes inside a node has a graph that is never meant to run.
-        if caller.origin.is_none() && records_graphs() {
+        if caller.origin.is_none() && records_graphs {
             self.graphs.made(caller.stack, phase);
         }
     }
@@ -61,7 +51,9 @@ impl Sites {
     /// The site that the calling thread's operator is booked to, and whether it runs in backward. There it is
     /// that of the forward operator behind it, unless a checkpoint is running its forward again.
     pub(crate) fn of_operator(&mut self, phase: Phase) -> (Site, bool) {
-        let mut at = (self.capture(phase), phase);
+        let thread = ThreadState::current();
+        let stack = self.capture(Under::of(thread.kind, phase, self.backward_line));
+        let mut at = (self.caller_in(stack, thread.node), phase);
         let in_backward = at.0.origin.is_some() || self.booking(at.0.stack).is_backwards_own();
         while let Some(made) = self.maker(at.0).filter(|_| !self.booking(at.0.stack).recomputed) {
             at = made;

@@ -3,6 +3,7 @@
 //! What a stack is booked to is worked out once, from its parent's booking and its own frame.
 
 mod backward;
+mod callers;
 mod compiled;
 mod graphs;
 mod growth_sites;
@@ -13,10 +14,11 @@ mod site;
 
 use std::sync::Arc;
 
+pub use callers::{Seen, Under};
 use growth_sites::{CallChain, GrowthSites, Scope, Work};
 use memprof_format::tables::{NoteRow, Rows, SiteRow, StackRow};
 use memprof_format::{Phase, SiteId, StackId};
-use memprof_tap::{Interpreter, Node, NodeId, Receiver, Stacks, ThreadKind, thread_kind};
+use memprof_tap::{Interpreter, Node, NodeId, Receiver, Stacks};
 use modules::Modules;
 pub use nodes::Caller;
 pub use rules::{Marker, MarkerKind, Rules};
@@ -85,8 +87,6 @@ pub struct Sites {
     all: Vec<(Site, Caller)>,
     nodes: nodes::Nodes,
     compiled: compiled::Compiled,
-    /// The root of autograd's threads in the backward phase, once one has asked for it.
-    backward_root: Option<NodeId>,
     backward_line: Option<NodeId>,
     /// The frames that have called a function with a line that began backward, directly or not.
     loop_callers: FxHashSet<NodeId>,
@@ -96,6 +96,7 @@ pub struct Sites {
     excerpts: Vec<Excerpt>,
     has_noted_limit: bool,
     has_noted_nodes: bool,
+    stirred: bool,
 }
 
 impl Sites {
@@ -113,7 +114,7 @@ impl Sites {
             nodes: nodes::Nodes::default(),
             compiled: compiled::Compiled::default(),
             has_noted_nodes: false,
-            backward_root: None,
+            stirred: false,
             backward_line: None,
             loop_callers: FxHashSet::default(),
             graphs: graphs::Graphs::default(),
@@ -136,19 +137,20 @@ impl Sites {
     }
 
     /// Names modules by address. `call` is the address of the code that every module call runs.
-    pub fn name_modules(&mut self, call: usize, modules: Vec<(usize, String)>) {
+    pub(crate) fn name_modules(&mut self, call: usize, modules: Vec<(usize, String)>) {
         self.stacks.watch(call, self.modules.name(modules));
     }
 
     /// Notes the line that is about to begin backward, which on a GPU runs on another thread.
-    pub(crate) fn begin_backward(&mut self) {
-        let stack = self.capture_under(None);
-        let line = self.booking(stack).line_frame();
-        if line != self.backward_line {
-            let frames = std::iter::successors(line, |frame| self.stacks.node(*frame).parent);
-            self.loop_callers.extend(frames.skip(1));
-        }
-        (self.backward_line, self.backward_root) = (line, None);
+    pub(crate) fn begin_backward(&mut self, line: Option<NodeId>) {
+        let frames = std::iter::successors(line, |frame| self.stacks.node(*frame).parent);
+        self.loop_callers.extend(frames.skip(1));
+        self.backward_line = line;
+    }
+
+    /// Whether there is a new site since the last call.
+    pub(crate) fn take_stirred(&mut self) -> bool {
+        std::mem::take(&mut self.stirred)
     }
 
     /// Whether the site is in a caller of a function that has begun backward. A function's variables are
@@ -192,12 +194,6 @@ impl Sites {
         std::mem::take(&mut self.excerpts)
     }
 
-    /// Whether the calling thread is inside a module's call, and not for a data loader.
-    pub(crate) fn is_in_a_model(&mut self) -> bool {
-        let stack = self.capture_under(None);
-        self.stacks.is_in_watched_code() && self.booking(stack).label.as_deref() != Some("dataloader")
-    }
-
     /// A site for blocks that an earlier segment of this process saw being made.
     pub(crate) fn inherit(&mut self, earlier: &Self, site: Site) -> Site {
         let Some(stack) = earlier.all[site.id.0.unsigned_abs() as usize].1.stack else {
@@ -218,26 +214,6 @@ impl Sites {
         let booking = self.booking(stack);
         self.request_source(Some(booking.line_frame()?));
         Some(self.add(Caller { stack, origin: None }, phase, Purpose::BeforeRecording, &booking).id)
-    }
-
-    /// The stack of the calling thread.
-    #[inline]
-    fn capture_stack(&mut self, phase: Phase) -> Option<NodeId> {
-        let root = match thread_kind() {
-            ThreadKind::Autograd if phase == Phase::Backward => {
-                let new = || self.stacks.made_up(self.backward_line, AUTOGRAD_THREAD.0);
-                Some(*self.backward_root.get_or_insert_with(new))
-            }
-            ThreadKind::Autograd => Some(self.stacks.made_up(None, AUTOGRAD_THREAD.0)),
-            ThreadKind::Collective => Some(self.stacks.made_up(None, COLLECTIVE_THREAD.0)),
-            ThreadKind::Other => None,
-        };
-        self.capture_under(root)
-    }
-
-    #[inline]
-    fn capture_under(&mut self, root: Option<NodeId>) -> Option<NodeId> {
-        self.stacks.capture(root, |code, function: &_| self.roles.part_in_booking(code, function))
     }
 
     pub(crate) fn of(&mut self, caller: Caller, phase: Phase) -> Site {
@@ -300,6 +276,7 @@ impl Sites {
         let site =
             Site { id, growth, location: *self.locations.entry(location).or_insert(next), purpose, phase };
         self.all.push((site, caller));
+        self.stirred = true;
         site
     }
 

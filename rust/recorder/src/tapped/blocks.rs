@@ -89,6 +89,10 @@ impl Blocks {
         self.young.iter().map(|(address, block)| (*address, block))
     }
 
+    pub fn count(&self) -> usize {
+        self.young.len() + self.old.len()
+    }
+
     pub fn old_count(&self) -> usize {
         self.old.len()
     }

@@ -15,6 +15,7 @@ mod traces;
 use blocks::{Block, BlockKind, Blocks};
 use memprof_format::tables::{TraceAction, TraceRow};
 use memprof_format::{Bytes, Category, Device, Phase};
+use memprof_tap::Collection;
 pub use owner::{Owner, Tag};
 use peaks::{Level, Peaks};
 use rustc_hash::FxHashSet;
@@ -23,7 +24,7 @@ use totals::SiteTotals;
 pub use traces::Stamp;
 use traces::{Logged, Traces};
 
-use crate::growth::{Collection, Growth};
+use crate::growth::Growth;
 use crate::sites::{GrowthSite, Site};
 use crate::timeline::Position;
 
@@ -63,11 +64,21 @@ pub struct Tapped {
     pub untracked: Bytes,
     /// The parameters, buffers and optimizer state that were freed. Others have probably replaced them.
     pub lost_owners: FxHashSet<Tag>,
+    stirred: bool,
 }
 
 impl Tapped {
     pub fn total(&self) -> Bytes {
         self.tracked + self.unexplained
+    }
+
+    pub fn block_count(&self) -> usize {
+        self.blocks.count()
+    }
+
+    /// Whether the open step has a new peak, or since the last call one has been listed, an owner lost or a block adopted.
+    pub fn take_stirred(&mut self) -> bool {
+        std::mem::take(&mut self.stirred) || self.peaks.has_pending()
     }
 
     fn next_level(&mut self) -> Level {
@@ -130,6 +141,7 @@ impl Tapped {
     }
 
     pub fn end_step(&mut self) {
+        self.stirred |= self.peaks.has_pending();
         self.peaks.list_pending(&self.blocks, self.untracked);
         self.peaks.close_step();
         self.traces.end_step(&self.blocks);
@@ -149,7 +161,7 @@ impl Tapped {
         self.tracked += size;
         self.agree(torch);
         // Only CUDA's events have a total of torch's, and a request.
-        let requested = torch.and(self.traces.stamp.request.size).map_or(size, Bytes::from);
+        let requested = torch.and(self.traces.stamp.request.size).map_or(size, |size| size.get().into());
         let padding = (size - requested).0.try_into().unwrap_or(0);
         self.insert(TraceAction::Allocate, phase, address, (size, padding), site);
         self.totals.allocated(site, size, self.total());
@@ -191,6 +203,7 @@ impl Tapped {
     /// Takes in a block that is older than the recording.
     pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
         if self.blocks.get(address).is_none() {
+            self.stirred = true;
             self.tracked += size;
             self.unexplained -= size.min(self.unexplained.max(Bytes::ZERO));
             self.insert(TraceAction::Adopt, phase, address, (size, 0), site);
@@ -257,7 +270,10 @@ impl Tapped {
         let is_state = |tag: &&Tag| {
             matches!(tag.category, Category::Parameters | Category::Buffers | Category::OptimizerState)
         };
-        self.lost_owners.extend(block.kind.tag.as_ref().filter(is_state).cloned());
+        if let Some(owner) = block.kind.tag.as_ref().filter(is_state) {
+            self.lost_owners.insert(owner.clone());
+            self.stirred = true;
+        }
         if let Some(collection) = collection {
             self.growth.collected.free(
                 block.kind.site.growth_site(),

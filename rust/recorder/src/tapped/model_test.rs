@@ -269,7 +269,7 @@ fn bytes_that_only_torch_knows_of_are_unexplained() {
 fn a_peak_that_only_padding_raises_is_no_rise_in_demand() {
     let mut tapped = Tapped::default();
     let rose = [(1000, 1000), (1000, 1500), (1100, 1100), (1100, 2000)].map(|(requested, size)| {
-        tapped.traces.stamp.request.size = Some(requested);
+        tapped.traces.stamp.request.size = std::num::NonZeroUsize::new(requested);
         tapped.allocate(Phase::Forward, 1, Bytes(size), site(1, Phase::Forward), Some(Bytes(size)));
         tapped.free(Phase::Forward, 1, || site(1, Phase::Forward), None, Some(Bytes::ZERO));
         std::mem::take(&mut tapped.demand_rose)

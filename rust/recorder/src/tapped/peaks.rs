@@ -107,6 +107,13 @@ impl Peaks {
         }
     }
 
+    /// By phase, the highest total that is sure to be no new peak in the steps after the first.
+    pub fn bars(&self) -> [Option<Bytes>; Phase::COUNT] {
+        self.worst
+            .each_ref()
+            .map(|[later, _]| later.as_ref().map(|worst| worst.level.bytes - worst.level.doubt))
+    }
+
     pub fn fail(&mut self, level: Level) {
         (self.failure, self.at_failure, self.latest_pending) = (Some(level), None, Some(level.event));
     }

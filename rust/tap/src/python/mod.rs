@@ -10,6 +10,7 @@ mod layout;
 mod line_table;
 
 use std::ffi::{CStr, c_char};
+use std::hint::select_unpredictable;
 use std::mem::transmute;
 use std::slice;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -50,6 +51,14 @@ pub(crate) struct RawFrame {
     pub instruction: u32,
     /// The address of the first argument, in frames of the watched function. It is never followed.
     pub receiver: usize,
+}
+
+/// A running frame, and the hash of its callers. The default matches no frame.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Anchor {
+    frame: usize,
+    code: usize,
+    callers: u64,
 }
 
 /// What names a code object and maps it to lines, borrowed from the object.
@@ -116,11 +125,11 @@ impl Interpreter {
         Ok(Self { layout, this_thread_state })
     }
 
-    /// Calls `visit` with each of this thread's Python frames, innermost first: its address, its code
-    /// and its receiver. `watched` is the address of the code object whose receiver is wanted; its
+    /// Calls `visit` with each of this thread's Python frames, innermost first, while that returns true: its
+    /// address, its code and its receiver. `watched` is the address of the code object whose receiver is wanted; its
     /// function must have an argument.
     #[inline]
-    fn each_frame(&self, watched: usize, mut visit: impl FnMut(usize, usize, usize)) {
+    fn each_frame(&self, watched: usize, mut visit: impl FnMut(usize, usize, usize) -> bool) {
         if IS_ENDING.load(Ordering::Relaxed) {
             return;
         }
@@ -133,38 +142,67 @@ impl Interpreter {
             while frame != 0 {
                 if layout.inline.is_none_or(|inline| read::<u8>(frame, inline.frame_owner) < OWNED_BY_C) {
                     let code = read::<usize>(frame, layout.frame_code) & !REFERENCE_FLAGS;
-                    let receiver = if code == watched { read(frame, layout.frame_locals) } else { 0 };
-                    visit(frame, code, receiver & !REFERENCE_FLAGS);
+                    // The processor could not predict a branch here, so some word is read either way.
+                    let offset =
+                        select_unpredictable(code == watched, layout.frame_locals, layout.frame_code);
+                    let receiver = select_unpredictable(code == watched, read(frame, offset), 0);
+                    if !visit(frame, code, receiver & !REFERENCE_FLAGS) {
+                        return;
+                    }
                 }
                 frame = read(frame, layout.frame_previous);
             }
         }
     }
 
-    /// A hash of where each of this thread's frames is, or `None` if it has none. Unlike [`Self::walk`]
-    /// it reads no code object, which is seldom in the processor's cache.
+    /// Takes where a frame is into a hash.
+    ///
+    /// # Safety
+    /// `frame` must be one of this thread's Python frames.
     #[inline]
-    pub(crate) fn fingerprint(&self, watched: usize) -> Option<u64> {
-        let (mut hash, offset) = (None, self.layout.frame_instruction);
+    unsafe fn hash_frame(&self, hash: u64, frame: usize, code: usize, receiver: usize) -> u64 {
+        let offset = self.layout.frame_instruction;
+        // SAFETY: the frame is live, and the field has this type in this version.
+        let instruction = unsafe {
+            if self.layout.inline.is_some() { read(frame, offset) } else { read::<u32>(frame, offset).into() }
+        };
+        mix(hash, instruction, mix(0, code as u64, receiver as u64))
+    }
+
+    /// A hash of where each of this thread's frames is. Unlike [`Self::walk`] it reads no code object, which is
+    /// seldom in the processor's cache, and no frame beyond the anchor.
+    #[inline]
+    pub(crate) fn fingerprint(&self, watched: usize, anchor: &Anchor) -> u64 {
+        let mut hash = 0;
         self.each_frame(watched, |frame, code, receiver| {
-            // SAFETY: the frame is live, and the field has this type in this version.
-            let instruction = unsafe {
-                if self.layout.inline.is_some() {
-                    read(frame, offset)
-                } else {
-                    read::<u32>(frame, offset).into()
-                }
-            };
-            let inner = mix(hash.unwrap_or(0), instruction, code as u64);
-            hash = Some(if receiver == 0 { inner } else { mix(inner, receiver as u64, 0) });
+            // SAFETY: `each_frame` gives this thread's frames.
+            hash = unsafe { self.hash_frame(hash, frame, code, receiver) };
+            let is_anchor = (frame, code) == (anchor.frame, anchor.code);
+            if is_anchor {
+                hash = mix(hash, anchor.callers, 1);
+            }
+            !is_anchor
         });
         hash
     }
 
-    pub(crate) fn is_in(&self, watched: usize) -> bool {
-        let mut found = false;
-        self.each_frame(watched, |_, code, _| found |= code == watched);
+    /// At this thread's innermost frame of the code object at `wanted`, if it has one.
+    pub(crate) fn anchor(&self, watched: usize, wanted: usize) -> Option<Anchor> {
+        let mut found: Option<Anchor> = None;
+        self.each_frame(watched, |frame, code, receiver| {
+            if let Some(anchor) = &mut found {
+                // SAFETY: `each_frame` gives this thread's frames.
+                anchor.callers = unsafe { self.hash_frame(anchor.callers, frame, code, receiver) };
+            } else if code == wanted {
+                found = Some(Anchor { frame, code, callers: 0 });
+            }
+            true
+        });
         found
+    }
+
+    pub(crate) fn is_in(&self, watched: usize) -> bool {
+        self.anchor(watched, watched).is_some()
     }
 
     /// Fills `frames` with this thread's frames, innermost first, and follows their code's deaths.
@@ -175,6 +213,7 @@ impl Interpreter {
             // SAFETY: the frame is live, and this is its code.
             let instruction = unsafe { self.instruction(frame, code) };
             frames.extend(instruction.map(|instruction| RawFrame { code, instruction, receiver }));
+            true
         });
     }
 

@@ -12,7 +12,8 @@ use memprof_format::Bytes;
 use memprof_format::tables::HostSampleRow;
 
 use super::Schedule;
-use crate::recorder::{Fault, Shared};
+use crate::Fault;
+use crate::shared::Shared;
 
 /// For PSS the kernel walks a process's page tables, under a lock that its allocations need. So a
 /// reading is followed by a pause of this many times its length.

@@ -13,7 +13,8 @@ use memprof_format::tables::NoteRow;
 use nvml_wrapper::Nvml;
 
 use super::Schedule;
-use crate::recorder::{Fault, Shared};
+use crate::Fault;
+use crate::shared::Shared;
 
 /// Which GPUs a rank samples.
 #[derive(Clone, Debug, Default)]

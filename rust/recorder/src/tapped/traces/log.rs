@@ -143,7 +143,7 @@ impl StepLog {
             born: event.born.unwrap_or(-1),
             time: stamp.time,
             size: event.size,
-            requested: signed(stamp.request.size),
+            requested: signed(stamp.request.size.map(usize::from)),
             stream: signed(stamp.request.stream),
             total: level.bytes,
             reserved: reserved.unwrap_or(Bytes(-1)),

@@ -1,0 +1,200 @@
+//! The job's side of a recording: all that a hook or a boundary touches.
+//!
+//! Between two events torch runs enough code to push ours, and our tables, out of the processor's caches. So
+//! a hook only names its stack and leaves a message. Whatever reads the engine first books the messages that
+//! wait, so no reader sees the delay. While the job is steady it reads nothing, and another thread books them.
+
+mod lookout;
+mod queue;
+
+use std::sync::mpsc::SyncSender;
+
+pub use lookout::{Lookout, Watch};
+use memprof_format::{Bytes, Micros, Phase};
+use memprof_tap::{AutogradKey, Event, Interpreter, NodeId, Shortcuts, ThreadState, records_graphs, ticks};
+pub use queue::{Message, Order, Queue};
+
+use crate::sites::{Seen, Under};
+use crate::timeline::Position;
+
+/// A job that waits for its GPU in every step is least far ahead of it early in forward. This many messages let a
+/// forward like GPT-2's end before any is booked.
+const BATCH: usize = 4096;
+/// A steady job books for itself if the other thread falls this far behind.
+const MOST_BEHIND: usize = 4 * BATCH;
+/// A job is steady after this many steps in a row with no new peak, no new stack and nothing else to look into.
+const QUIET_STEPS: u32 = 8;
+/// The table of known stacks is begun afresh at this size, or at the limit on frames if that is higher.
+const MAX_KNOWN_STACKS: usize = 50_000;
+
+pub struct Inbox {
+    queue: Queue,
+    pub stacks: Shortcuts<Under, Seen>,
+    phase: Phase,
+    /// The line that last began backward, which on a GPU runs on another thread.
+    backward_line: Option<NodeId>,
+    awaits_forward: bool,
+    has_found_forward: bool,
+    quiet_steps: u32,
+    /// Only while the job is steady.
+    lookout: Option<Lookout>,
+    /// Wakes the thread that books. It ends when this is dropped.
+    booker: Option<SyncSender<()>>,
+}
+
+impl Inbox {
+    pub fn new(interpreter: Option<Interpreter>, booker: SyncSender<()>) -> Self {
+        Self {
+            queue: Queue::default(),
+            stacks: Shortcuts::new(interpreter),
+            phase: Phase::Setup,
+            backward_line: None,
+            awaits_forward: false,
+            has_found_forward: false,
+            quiet_steps: 0,
+            lookout: None,
+            booker: Some(booker),
+        }
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// Until the next boundary, the first work inside a module's call opens `forward`. A plain loop has
+    /// no hook for that, and torch.compile would see a forward hook.
+    pub fn await_forward(&mut self) {
+        self.awaits_forward = true;
+    }
+
+    /// Whether a module's call has ever ended a wait for `forward`.
+    pub fn has_found_forward(&self) -> bool {
+        self.has_found_forward
+    }
+
+    #[inline]
+    pub fn under(&self, thread: &ThreadState) -> Under {
+        Under::of(thread.kind, self.phase, self.backward_line)
+    }
+
+    pub fn learn(&mut self, under: Under, seen: Seen, frames: usize) {
+        self.stacks.insert(under, seen, MAX_KNOWN_STACKS.max(frames));
+    }
+
+    #[inline]
+    pub fn event(&mut self, event: Event, seen: Seen, thread: &ThreadState) {
+        if self.awaits_forward && seen.in_a_model && !matches!(event, Event::Free { .. }) {
+            self.has_found_forward = true;
+            self.enter(Phase::Forward);
+        }
+        if self.lookout.as_mut().is_some_and(|lookout| !lookout.allows(&event, self.phase)) {
+            self.disturb();
+        }
+        self.push(|| Message::Event { event, stack: seen.stack, thread: *thread, ticks: ticks() });
+    }
+
+    #[inline]
+    pub fn node_made(&mut self, key: AutogradKey, seen: Seen, thread: &ThreadState) {
+        let records_graphs = records_graphs();
+        self.push(|| Message::NodeMade { key, stack: seen.stack, inside: thread.node, records_graphs });
+    }
+
+    /// Has `order` carried out after all that has come before it.
+    pub fn order(&mut self, order: Order) {
+        self.push(|| Message::Order(order));
+    }
+
+    #[inline]
+    fn push(&mut self, message: impl FnOnce() -> Message) {
+        self.queue.push(message);
+        if self.queue.len() == BATCH {
+            self.hand_over();
+        }
+    }
+
+    /// Whether the job must book the messages itself.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.queue.len() >= if self.is_steady() { MOST_BEHIND } else { BATCH }
+    }
+
+    /// Gives the messages that wait, in exchange for an empty queue.
+    pub fn exchange(&mut self, empty: &mut Queue) {
+        std::mem::swap(&mut self.queue, empty);
+    }
+
+    /// Closes the open phase and opens `phase`.
+    pub fn enter(&mut self, phase: Phase) {
+        if phase == self.phase {
+            self.awaits_forward = false;
+        } else {
+            let now = self.open(phase);
+            self.order(Box::new(move |engine| engine.enter(phase, now)));
+        }
+    }
+
+    pub fn begin_backward(&mut self, line: Option<NodeId>) {
+        if std::mem::replace(&mut self.backward_line, line) != line {
+            self.order(Box::new(move |engine| engine.sites().begin_backward(line)));
+        }
+        self.enter(Phase::Backward);
+    }
+
+    /// Closes the open step, and opens the one at `position` in `phase`.
+    pub fn next_step(&mut self, position: Position, phase: Phase) {
+        let now = self.open(phase);
+        self.order(Box::new(move |engine| engine.next_step(position, phase, now)));
+        self.stacks.drop_anchor();
+        self.quiet_steps = self.quiet_steps.saturating_add(1);
+        self.hand_over();
+    }
+
+    fn open(&mut self, phase: Phase) -> Micros {
+        (self.phase, self.awaits_forward) = (phase, false);
+        if self.lookout.as_ref().is_some_and(|lookout| !lookout.allows_phase(phase)) {
+            self.disturb();
+        }
+        Micros::now()
+    }
+
+    /// Whether it is certain that the open step has no new peak, with no need to book it.
+    #[inline]
+    pub fn is_steady(&self) -> bool {
+        self.lookout.is_some()
+    }
+
+    pub fn may_become_steady(&self) -> bool {
+        !self.is_steady() && self.quiet_steps >= QUIET_STEPS && self.booker.is_some()
+    }
+
+    /// `lookout` begins from all the messages that have been taken. It is of no use if more have come since.
+    pub fn become_steady(&mut self, lookout: Option<Lookout>) {
+        if self.may_become_steady() && self.queue.is_empty() {
+            self.lookout = lookout;
+        }
+    }
+
+    /// Something has happened that the job may have to look into.
+    #[cold]
+    pub fn disturb(&mut self) {
+        (self.lookout, self.quiet_steps) = (None, 0);
+    }
+
+    /// What the CPU's blocks total, if that is known without booking.
+    pub fn cpu_total(&self) -> Option<Bytes> {
+        self.lookout.as_ref().map(Lookout::cpu_total)
+    }
+
+    pub fn close(&mut self) {
+        self.disturb();
+        self.booker = None;
+    }
+
+    #[cold]
+    fn hand_over(&self) {
+        if let Some(booker) = self.booker.as_ref().filter(|_| self.is_steady()) {
+            // If the channel is full, the thread is about to book anyway.
+            let _ = booker.try_send(());
+        }
+    }
+}

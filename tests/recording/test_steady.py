@@ -1,0 +1,160 @@
+"""Once a job's steps repeat, another thread books them. What happens then is still recorded exactly."""
+
+from collections import Counter
+
+import planted
+import pytest
+import torch
+from product import MIB, device, line_of, merge, row_at, table
+from torch.utils.data import DataLoader
+from verdicts import assert_at, found, on_each_device
+
+STEPS, LATE = 48, 30
+
+
+class Steady(planted.Tiny):
+    """It has 1 MiB of weights and of buffers, and says in which steps the recorder took it to be steady."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(512, 512, bias=False)
+        self.register_buffer("table", torch.ones(MIB // 4))
+        self.steady = []
+
+    def on_train_batch_end(self, *_):
+        self.steady.append(self.trainer.callbacks[-1]._driver.segment.recorder.native.is_steady())
+
+    def scratch(self, where):
+        """The same stack runs in every step, so only the size can show that one step is different."""
+        planted.spike(self.mebibytes(where, self.trainer.global_step), self.device)
+
+    def mebibytes(self, where, step):
+        return 1
+
+    def training_step(self, batch, batch_idx):
+        hidden = self.layer(batch).tanh()  # hidden
+        hidden.register_hook(lambda _: self.scratch("backward"))
+        self.scratch("forward")
+        return hidden.sum()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.scratch("optimizer")
+
+
+def fit(folder, model, accelerator, make_batch=lambda step: torch.ones(512, 512)):
+    loader = DataLoader(range(STEPS), batch_size=None, collate_fn=make_batch)
+    planted.trainer(folder, accelerator=accelerator).fit(model, loader)
+    assert model.steady[LATE - 1]
+    return merge(folder)
+
+
+def categories(peak, *names):
+    return [peak["by_category"].get(name, 0) // MIB for name in names]
+
+
+@on_each_device
+@pytest.mark.parametrize("phase", ["forward", "backward", "optimizer"])
+def test_a_spike_that_happens_once_has_its_line_and_its_owners(tmp_path, accelerator, phase):
+    model = Steady()
+    model.mebibytes = lambda *at: 200 if at == (phase, LATE) else 1
+    peak = device(fit(tmp_path, model, accelerator))["peak"]
+    assert (peak["step"], peak["phase"]) == (LATE, phase)
+    assert row_at(peak["by_line"], planted.__file__, "spike")["bytes"] == 200 * MIB
+    gradients = 0 if phase == "backward" else 1
+    assert categories(peak, "parameters", "buffers", "inputs", "gradients") == [1, 1, 1, gradients]
+    assert (model.steady[LATE], model.steady[-1]) == (False, True)
+    if phase == "forward":
+        (hidden,) = [
+            block for block in peak["largest_blocks"] if block["category"] == "activations" and block["shape"]
+        ]
+        assert hidden["shape"] == [512, 512]
+
+
+@on_each_device
+def test_every_step_is_counted(tmp_path, accelerator):
+    name = device(fit(tmp_path, Steady(), accelerator))["device"]
+    rows = sorted(
+        (row for row in table(tmp_path, "phases") if row["device"] == name), key=lambda row: row["time_us"]
+    )
+    order = ["data", "transfer", "forward", "backward", "optimizer", "between"]
+    middle = [row for row in rows if 2 <= row["step"] < STEPS - 1]
+    assert [(row["step"], row["phase"]) for row in middle] == [
+        (step, phase) for step in range(2, STEPS - 1) for phase in order
+    ]
+    assert len({(row["phase"], row["peak_bytes"], row["net_bytes"]) for row in middle}) == len(order)
+    spikes = {row["site"] for row in table(tmp_path, "sites") if row["file"] == planted.__file__}
+    totals = [
+        row for row in table(tmp_path, "site_totals") if row["site"] in spikes and row["device"] == name
+    ]
+    assert (
+        sum(row["allocated_bytes"] for row in totals)
+        == sum(row["freed_bytes"] for row in totals)
+        == 3 * STEPS * MIB
+    )
+
+
+@on_each_device
+def test_a_leak_that_stays_below_an_earlier_peak_gets_its_holder(tmp_path, accelerator):
+    class Leaks(Steady):
+        def mebibytes(self, where, step):
+            return 400 if step == 2 else 1
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx < LATE:
+                self.kept.clear()
+            self.kept.append(torch.ones(MIB, device=self.device))  # leak
+            if batch_idx == 2:
+                self.ballast = torch.ones(100 * MIB, device=self.device)
+            elif batch_idx == 4:
+                del self.ballast
+            return super().training_step(batch, batch_idx)
+
+    model = Leaks()
+    leak = found(fit(tmp_path, model, accelerator), "leak")
+    assert_at(leak, __file__, "leak")
+    assert leak["holder"].endswith("kept[*]")
+    # It was looked into while the job ran, and not only at its end.
+    assert any(LATE < row["batches"] < STEPS for row in table(tmp_path, "holders"))
+
+
+@on_each_device
+def test_a_buffer_that_is_replaced_below_the_peak_is_named_at_the_next(tmp_path, accelerator):
+    class Replaces(Steady):
+        def mebibytes(self, where, step):
+            return 200 if (where, step) == ("forward", LATE + 4) else 1
+
+        def on_train_batch_start(self, batch, batch_idx):
+            new = torch.ones_like(self.table)
+            if batch_idx == LATE:
+                self.table, new = new, self.table
+
+    peak = device(fit(tmp_path, Replaces(), accelerator))["peak"]
+    assert (peak["step"], categories(peak, "buffers", "retained")[0]) == (LATE + 4, 1)
+
+
+def test_batches_that_turn_into_slices_are_still_inputs(tmp_path):
+    model = Steady()
+    model.mebibytes = lambda *at: 200 if at == ("forward", LATE) else 1
+    report = fit(tmp_path, model, "cpu", lambda step: torch.ones(1024, 512).chunk(2)[step >= LATE])
+    assert categories(device(report)["peak"], "inputs") == [2]
+
+
+def test_a_step_that_is_called_from_two_places_has_a_stack_for_each(tmp_path):
+    class Twice(torch.optim.SGD):
+        def step(self, closure):
+            closure()  # first
+            return closure()  # second
+
+    model = Steady()
+    model.configure_optimizers = lambda: Twice(model.parameters())
+    fit(tmp_path, model, "cpu")
+    frames = {row["stack"]: row for row in table(tmp_path, "stacks")}
+    totals = {row["site"]: row["allocations"] for row in table(tmp_path, "site_totals")}
+    made = Counter()
+    for site in table(tmp_path, "sites"):
+        if (site["file"], site["line"], site["phase"]) == (__file__, line_of(__file__, "hidden"), "forward"):
+            frame = frames[site["stack"]]
+            while (frame["file"], frame["function"].rpartition(".")[2]) != (__file__, "step"):
+                frame = frames[frame["parent"]]
+            made[frame["line"]] += totals.get(site["site"], 0)
+    assert made == {line_of(__file__, mark): 2 * STEPS for mark in ("first", "second")}
