@@ -10,8 +10,11 @@ from product import MIB, assert_peak_adds_up, device, merge, row_at, run
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_gpu")]
 
 
+# FSDP reuses a block once its other streams are done, so its reserve depends on how busy the card is.
 @pytest.mark.hardware
-@pytest.mark.parametrize("case", ["eager", "graphed", "captured", "reduce-overhead", "fsdp"])
+@pytest.mark.parametrize(
+    "case", ["eager", "graphed", "captured", "reduce-overhead", pytest.param("fsdp", marks=pytest.mark.alone)]
+)
 def test_the_weights_and_torchs_peak_counters_are_those_of_an_unprofiled_process(tmp_path, case):
     def outcome(*folder):
         done = run("unharmed_on_gpu.py", case, *folder, env={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"})

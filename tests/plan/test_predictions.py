@@ -41,7 +41,8 @@ def compare(folder, job, cases):
         truth = measured(folder / str(number), job, changes)
         assert option.peak_bytes == pytest.approx(truth, rel=bound), changes
         assert option.saves_bytes == peak - option.peak_bytes
-        assert option.estimate == (job.model == "unet" and changes[0].startswith("batch"))
+        # These two have convolutions.
+        assert option.estimate == (job.model in ("unet", "vit") and changes[0].startswith("batch"))
 
 
 @on_each_device

@@ -7,8 +7,13 @@ import pytest
 import torch
 from product import MIB, device, line_of, merge, row_at, table
 from torch.utils.data import DataLoader
-from verdicts import assert_at, found, on_each_device
+from verdicts import assert_at, found
 
+# Earlier tests' garbage would be released from new stacks, and a neighbour would set off a search.
+pytestmark = pytest.mark.usefixtures("no_garbage_is_released_meanwhile")
+on_each_device = pytest.mark.parametrize(
+    "accelerator", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.alone])]
+)
 STEPS, LATE = 48, 30
 
 
@@ -44,7 +49,7 @@ class Steady(planted.Tiny):
 def fit(folder, model, accelerator, make_batch=lambda step: torch.ones(512, 512)):
     loader = DataLoader(range(STEPS), batch_size=None, collate_fn=make_batch)
     planted.trainer(folder, accelerator=accelerator).fit(model, loader)
-    assert model.steady[LATE - 1]
+    assert model.steady[LATE - 1], model.steady
     return merge(folder)
 
 
