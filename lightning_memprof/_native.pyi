@@ -144,6 +144,9 @@ class OwnerList:
     def missing(self, addresses: Sequence[int | None]) -> list[int]:
         """The indices at which there is an address and no owner."""
 
+class TagHistory:
+    """Whether tagging some kind of tensor by its address has ever failed."""
+
 class Recorder:
     def __init__(
         self,
@@ -198,10 +201,10 @@ class Recorder:
         """The indices of the addresses whose block lacks such a tag, and of those with no block."""
 
     def tag(self, owners: Sequence[tuple[int, Owner]]) -> None: ...
-    def tag_each(self, addresses: Sequence[int | None], owners: OwnerList, has_always_worked: bool) -> bool:
+    def tag_each(self, addresses: Sequence[int | None], owners: OwnerList, history: TagHistory) -> bool:
         """Tags nothing, and returns False, unless each address has an owner and a block to itself.
 
-        If that `has_always_worked`, a steady job does not wait to hear, and those that can be are tagged.
+        Until that first fails, a steady job does not wait to hear, and those that can be are tagged.
         """
 
     def expect_uploads(self, sizes: Sequence[int], owners: OwnerList) -> None:
@@ -253,6 +256,9 @@ class Growth:
 
         A steady job hears that at its next call.
         """
+
+    def wants_walk(self) -> bool:
+        """Whether a look has called for a walk that nobody has heard of."""
 
     def end_epoch(self, validation: bool) -> None: ...
     def end_turn(self) -> None: ...

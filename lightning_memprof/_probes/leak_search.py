@@ -120,6 +120,7 @@ class LeakSearch:
     def after_exception(self) -> bool:
         """Walks if memory has run out since the last walk, or a walk is overdue. Returns whether it did."""
         failures = self._growth.failures()
+        self._walk_is_due |= self._growth.wants_walk()
         wanted = failures > self._failures or self._walk_is_due or self._received_grew
         self._failures, self._received_grew = failures, False
         if wanted:

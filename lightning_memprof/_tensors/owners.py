@@ -100,11 +100,13 @@ class Tagger:
 
     def update(self) -> None:
         """Called just before a step ends."""
+        in_budget = time.monotonic() >= self._next_refresh
         if not self._is_stale and self._recorder.is_steady():
+            if in_budget:
+                self._spare_refreshes = _SPARE_REFRESHES
             return
         self._early_steps -= 1
         has_new_peak = self._recorder.has_new_peak()
-        in_budget = time.monotonic() >= self._next_refresh
         # A peak that only the allocator's padding has raised is no sign of a new tensor.
         if self._early_steps >= 0 or (has_new_peak and in_budget and self._recorder.take_demand_rose()):
             self.refresh()

@@ -55,7 +55,7 @@ class Gradients:
         self._ordered: list[Slot | None] = []
         self._positions: dict[str, int] = {}
         self._owners = _native.OwnerList([])
-        self._has_always_worked = True
+        self._history = _native.TagHistory()
 
     def learn(self, slots: Sequence[Slot]) -> None:
         self._slots, self._optimized = slots, None
@@ -70,7 +70,6 @@ class Gradients:
 
     def tag(self) -> None:
         if not self._tag_quickly():
-            self._has_always_worked = False
             self.tag_by_storage()
 
     def tag_by_storage(self) -> None:
@@ -89,8 +88,8 @@ class Gradients:
                 addresses.append(None if gradient is None else gradient.data_ptr())
         except (AttributeError, RuntimeError):
             return False
-        return self._recorder.tag_each(addresses, self._owners, self._has_always_worked) or (
-            self._describe_new(addresses) and self._recorder.tag_each(addresses, self._owners, False)
+        return self._recorder.tag_each(addresses, self._owners, self._history) or (
+            self._describe_new(addresses) and self._recorder.tag_each(addresses, self._owners, self._history)
         )
 
     def _order_slots(self, optimized: list[int]) -> None:
@@ -136,7 +135,7 @@ class Inputs:
         self._form: list[tuple[object, torch.Size, torch.dtype]] = []
         self._owners = _native.OwnerList([])
         self._size = 0
-        self._has_always_worked = True
+        self._history = _native.TagHistory()
         self.shapes: BatchShapes = {}
 
     def tag(self, batch: Any) -> int | None:
@@ -163,10 +162,7 @@ class Inputs:
             self._size = sum(shape.numel() * dtype.itemsize for _, shape, dtype in form)
             self.shapes = {_input_name(key): shape for key, shape, _ in form}
             self._owners = _native.OwnerList([_input(*each) for each in form])
-        if self._recorder.tag_each(addresses, self._owners, self._has_always_worked):
-            return self._size
-        self._has_always_worked = False
-        return None
+        return self._size if self._recorder.tag_each(addresses, self._owners, self._history) else None
 
 
 def expect_upload(recorder: _native.Recorder, batch: Any) -> None:

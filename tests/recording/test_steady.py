@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import lightning as L
 import planted
 import pytest
 import torch
@@ -46,9 +47,9 @@ class Steady(planted.Tiny):
         self.scratch("optimizer")
 
 
-def fit(folder, model, accelerator, make_batch=lambda step: torch.ones(512, 512)):
+def fit(folder, model, accelerator, make_batch=lambda step: torch.ones(512, 512), **options):
     loader = DataLoader(range(STEPS), batch_size=None, collate_fn=make_batch)
-    planted.trainer(folder, accelerator=accelerator).fit(model, loader)
+    planted.trainer(folder, accelerator=accelerator, **options).fit(model, loader)
     assert model.steady[LATE - 1], model.steady
     return merge(folder)
 
@@ -163,3 +164,23 @@ def test_a_step_that_is_called_from_two_places_has_a_stack_for_each(tmp_path):
                 frame = frames[frame["parent"]]
             made[frame["line"]] += totals.get(site["site"], 0)
     assert made == {line_of(__file__, mark): 2 * STEPS for mark in ("first", "second")}
+
+
+def test_a_walk_that_is_owed_is_made_when_the_next_step_raises(tmp_path):
+    class Fails(Steady):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx > LATE:
+                raise ValueError("planted")
+            # Step 5 has the same peaks, and has let go by the time that growth is looked for.
+            self.kept = torch.ones(16 * MIB if batch_idx in (5, LATE) else 1)
+
+    class Releases(L.Callback):
+        def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+            if batch_idx == 5:
+                model.kept = torch.ones(1)
+
+    model = Fails()
+    with pytest.raises(ValueError, match="planted"):
+        fit(tmp_path, model, "cpu", callbacks=[Releases()])
+    assert model.steady[LATE]
+    assert any(row["bytes"] == 64 * MIB and row["batches"] > LATE for row in table(tmp_path, "holders"))

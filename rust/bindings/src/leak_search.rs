@@ -79,7 +79,11 @@ impl Growth {
         if batch_bytes.is_some() && recorder.is_steady()? {
             return Ok(false);
         }
-        recorder.with(|engine| engine.leak_search().take_wish_for_a_walk())
+        self.wants_walk()
+    }
+
+    fn wants_walk(&self) -> PyResult<bool> {
+        self.0.get().with(|engine| engine.leak_search().take_wish_for_a_walk())
     }
 
     fn end_epoch(&self, validation: bool) -> PyResult<()> {

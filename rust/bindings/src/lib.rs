@@ -131,7 +131,7 @@ mod _native {
     #[pymodule_export]
     use super::outside::Outside;
     #[pymodule_export]
-    use super::owners::{Owner, OwnerList};
+    use super::owners::{Owner, OwnerList, TagHistory};
     #[pymodule_export]
     use super::post_mortem::PostMortem;
     #[pymodule_export]

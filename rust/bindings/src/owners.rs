@@ -2,6 +2,7 @@
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use memprof_recorder::Tag;
 use pyo3::prelude::*;
@@ -64,5 +65,30 @@ impl OwnerList {
             .filter(|(_, (address, owner))| address.is_some() && owner.is_none())
             .map(|(index, _)| index)
             .collect()
+    }
+}
+
+/// Whether tagging some kind of tensor by its address has ever failed.
+#[pyclass(frozen)]
+#[derive(Clone, Default)]
+pub struct TagHistory(Arc<AtomicBool>);
+
+impl TagHistory {
+    pub fn is_flawless(&self) -> bool {
+        !self.0.load(Ordering::Relaxed)
+    }
+
+    /// Returns `worked`.
+    pub fn note(&self, worked: bool) -> bool {
+        self.0.fetch_or(!worked, Ordering::Relaxed);
+        worked
+    }
+}
+
+#[pymethods]
+impl TagHistory {
+    #[new]
+    fn new() -> Self {
+        Self::default()
     }
 }

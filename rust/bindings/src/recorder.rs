@@ -14,7 +14,7 @@ use memprof_tap::Interpreter;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::owners::{Owner, OwnerList};
+use crate::owners::{Owner, OwnerList, TagHistory};
 use crate::runtime_error;
 
 pub fn parse<T: FromStr>(name: &str) -> PyResult<T> {
@@ -182,7 +182,8 @@ impl Recorder {
 
     /// An earlier recording that has failed has nothing to hand on.
     fn inherit(&self, earlier: &Self) -> PyResult<()> {
-        earlier.with(|earlier| self.with(|engine| engine.inherit(earlier))).unwrap_or(Ok(()))
+        // This one books first, so that it has taken in no release of a block that the other still lists.
+        self.with(|engine| drop(earlier.with(|earlier| engine.inherit(earlier))))
     }
 
     fn take_recent(&self, device: &str) -> PyResult<Recent> {
@@ -268,27 +269,27 @@ impl Recorder {
         })
     }
 
-    /// Tags all of the blocks or none, and says which. If that `has_always_worked`, a steady job does not wait to hear.
+    /// Tags all of the blocks or none, and says which. While `history` is flawless, a steady job does not wait to hear.
     fn tag_each(
         &self,
         addresses: Vec<Option<usize>>,
         owners: &OwnerList,
-        has_always_worked: bool,
+        history: &TagHistory,
     ) -> PyResult<bool> {
         if !owners.cover(&addresses) {
             return Ok(false);
         }
-        let owners = owners.clone();
-        if !has_always_worked || !self.is_steady()? {
-            return self.with(|engine| engine.devices().tag_each(&owners.paired_with(&addresses)));
+        let (owners, history) = (owners.clone(), history.clone());
+        if !history.is_flawless() || !self.is_steady()? {
+            return self
+                .with(|engine| history.note(engine.devices().tag_each(&owners.paired_with(&addresses))));
         }
         self.later(move |engine| {
             let pairs = owners.paired_with(&addresses);
-            if !engine.devices().tag_each(&pairs) {
+            if !history.note(engine.devices().tag_each(&pairs)) {
                 for (address, owner) in pairs {
                     engine.devices().tag(address, owner);
                 }
-                engine.stir();
             }
         })?;
         Ok(true)

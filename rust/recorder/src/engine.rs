@@ -143,7 +143,10 @@ impl Engine {
         let (phase, mut sites) = (self.timeline.phase(), FxHashMap::default());
         self.meters.parked.clone_from(&earlier.meters.parked);
         for (device, tapped) in earlier.meters.all_tapped() {
-            let Some(meter) = self.meters.for_event(device, &self.timeline, &mut self.rows) else { continue };
+            let Some(meter) = self.meters.for_event(device, Micros::now(), &self.timeline, &mut self.rows)
+            else {
+                continue;
+            };
             for (address, size, site, _) in tapped.live() {
                 let site = *sites.entry(site).or_insert_with(|| self.sites.inherit(&earlier.sites, site));
                 meter.adopt(phase, address, size, site);
@@ -189,7 +192,7 @@ impl Engine {
                 let (device, site) = (device_of(allocator), site());
                 if device == Device::Cpu && site.purpose == Purpose::MovingTheModel {
                     meters.parked.insert(address);
-                } else if let Some(meter) = meters.for_event(device, timeline, rows) {
+                } else if let Some(meter) = meters.for_event(device, stamp.time, timeline, rows) {
                     meter.stamp(stamp).allocate(position, address, size.into(), site, totals);
                     if device != Device::Cpu {
                         self.uploads.allocated(address);
@@ -198,14 +201,14 @@ impl Engine {
             }
             Event::Free { allocator, address, totals } => {
                 if !meters.parked.remove(&address)
-                    && let Some(meter) = meters.for_event(device_of(allocator), timeline, rows)
+                    && let Some(meter) = meters.for_event(device_of(allocator), stamp.time, timeline, rows)
                 {
                     meter.stamp(stamp).free(phase, address, site, collection, totals);
                 }
             }
             Event::OutOfMemory { allocator, size, totals } => {
                 self.search.count_failure();
-                if let Some(meter) = meters.for_event(device_of(allocator), timeline, rows) {
+                if let Some(meter) = meters.for_event(device_of(allocator), stamp.time, timeline, rows) {
                     meter.stamp(stamp).fail(position, size.into(), site(), totals);
                 }
             }

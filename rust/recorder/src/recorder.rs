@@ -259,7 +259,7 @@ impl Recorder {
         for sampler in [&running.gpu_sampler, &running.host_sampler] {
             sampler.lock()?.take();
         }
-        self.inbox(Inbox::close)?;
+        running.shared.close_inbox();
         running.shared.with(|engine| {
             engine.end(status, error);
             // A journal is left unsealed for a brief stage in a loop, whose earlier turns have traces.

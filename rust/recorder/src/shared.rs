@@ -1,7 +1,7 @@
 //! What the job's threads and ours have in common, and its two locks. Whoever takes both takes the engine's first.
 
 use std::sync::mpsc::SyncSender;
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memprof_format::catch_panic;
 use memprof_tap::{AutogradKey, Event, Interpreter, Sink, ThreadState, reserve};
@@ -60,6 +60,11 @@ impl Shared {
     pub fn inbox(&self) -> Result<MutexGuard<'_, Inbox>, Fault> {
         self.check()?;
         Ok(self.inbox.lock()?)
+    }
+
+    /// Ends the thread that books, even after a fault.
+    pub fn close_inbox(&self) {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner).close();
     }
 
     /// Lets `action` leave messages.

@@ -60,9 +60,9 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn tapped(device: Device, position: Position, phase: Phase) -> Self {
+    pub fn tapped(device: Device, position: Position, phase: Phase, now: Micros) -> Self {
         let mut meter = Self { method: Method::Tap(Box::default()), ..Self::counted(device) };
-        meter.open_step(position, phase, Micros::now());
+        meter.open_step(position, phase, now);
         meter
     }
 

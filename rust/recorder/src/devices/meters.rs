@@ -43,11 +43,11 @@ impl Meters {
     }
 
     /// Says how a device is measured. Changing its source starts its figures afresh.
-    pub fn declare(&mut self, row: DeviceRow, timeline: &Timeline, rows: &mut Rows) {
+    pub fn declare(&mut self, row: DeviceRow, now: Micros, timeline: &Timeline, rows: &mut Rows) {
         self.all.retain(|meter| meter.device != row.device || meter.source() == row.source);
         if self.get(row.device).is_none() {
             self.all.push(match row.source {
-                Source::Tap => Meter::tapped(row.device, timeline.position(), timeline.phase()),
+                Source::Tap => Meter::tapped(row.device, timeline.position(), timeline.phase(), now),
                 Source::Counters => Meter::counted(row.device),
             });
         }
@@ -60,9 +60,20 @@ impl Meters {
 
     /// The meter that takes the device's events, if it is tapped. A GPU can be used before anyone has
     /// declared it, and its first block must not be missed.
-    pub fn for_event(&mut self, device: Device, timeline: &Timeline, rows: &mut Rows) -> Option<&mut Meter> {
+    pub fn for_event(
+        &mut self,
+        device: Device,
+        now: Micros,
+        timeline: &Timeline,
+        rows: &mut Rows,
+    ) -> Option<&mut Meter> {
         if self.tap_cuda && device != Device::Cpu && self.get(device).is_none() {
-            self.declare(DeviceRow { device, source: Source::Tap, reason: None, uuid: None }, timeline, rows);
+            self.declare(
+                DeviceRow { device, source: Source::Tap, reason: None, uuid: None },
+                now,
+                timeline,
+                rows,
+            );
         }
         self.get(device).filter(|meter| meter.source() == Source::Tap)
     }

@@ -7,7 +7,7 @@ mod shortages;
 mod tally;
 
 use memprof_format::tables::{CapacityRow, DeviceRow, GpuSampleRow, Rows, TraceSegment};
-use memprof_format::{Bytes, Category, Device};
+use memprof_format::{Bytes, Category, Device, Micros};
 use memprof_tap::Allocator;
 #[cfg(test)]
 pub use meter::Meter;
@@ -47,7 +47,7 @@ impl<'a> Devices<'a> {
 
     /// Says how a device is measured. Changing its source starts its figures afresh.
     pub fn declare(&mut self, row: DeviceRow) {
-        self.meters.declare(row, self.timeline, self.rows);
+        self.meters.declare(row, Micros::now(), self.timeline, self.rows);
     }
 
     /// Takes in blocks, as addresses and sizes, that are older than the recording.

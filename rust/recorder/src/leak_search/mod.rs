@@ -211,6 +211,7 @@ impl<'a> LeakSearch<'a> {
             }
         }
         self.meters.all_tapped().for_each(|(_, tapped)| tapped.growth.walked());
+        self.state.wants_walk = false;
         self.state.schedule.walked(self.meters.all_tapped().map(|(_, tapped)| tapped.total()).sum());
         self.state.walks += 1;
     }

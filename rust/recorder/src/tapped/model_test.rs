@@ -133,7 +133,7 @@ fn play(actions: &[Action]) -> (Naive, Rows) {
     let (mut naive, mut written) = (Naive::default(), Rows::default());
     let (mut step, mut phase, mut span) = (0, Phase::Forward, 0);
     let at = |step| Position { step: Step(step), validation_batch: None };
-    let mut meter = Meter::tapped(Device::Cpu, at(0), phase);
+    let mut meter = Meter::tapped(Device::Cpu, at(0), phase, Micros(0));
     naive.note(step, phase);
     for action in actions {
         match *action {

@@ -4,8 +4,9 @@
 //! go on. So some address space is set aside beforehand, and serves the requests that the system refuses.
 //! Until then it is not touched, and takes no real memory. Work stays within it in one of two ways:
 //!
-//! - A hook, and whoever holds a lock that a hook needs, first asks [`is_sufficient`], and otherwise
-//!   gives up. The reserve grows with our tables, so that it can pay for their next doubling.
+//! - Whoever holds a lock that a hook needs first asks [`is_sufficient`], and otherwise gives up. The reserve
+//!   grows with our tables, so that it can pay for their next doubling. A hook that only leaves a message need
+//!   not ask, since all that can wait take less than the floor.
 //! - Work of unknown size, such as reading a recording, runs on a thread in [`PATIENT_THREADS`]. That
 //!   only gets what the others can spare, and then waits until the job has released some memory.
 

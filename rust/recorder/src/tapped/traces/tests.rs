@@ -44,7 +44,8 @@ fn at(step: usize) -> Position {
 
 impl Job {
     fn new(phase: Phase) -> Self {
-        let (meter, steps) = (Meter::tapped(Device::Cpu, at(0), phase), vec![NaiveStep::default()]);
+        let (meter, steps) =
+            (Meter::tapped(Device::Cpu, at(0), phase, Micros(0)), vec![NaiveStep::default()]);
         let mut job = Self { meter, written: Rows::default(), phase, live: BTreeMap::new(), steps };
         job.note(TraceAction::Phase, None);
         job
