@@ -69,8 +69,7 @@ impl Recorder {
             return Err(Fault::OutOfMemory);
         }
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
-        let (booker, wakings) = mpsc::sync_channel(1);
-        let shared = Arc::new(Shared::new(engine, config.interpreter, booker));
+        let shared = Arc::new(Shared::new(engine, config.interpreter));
         let (source, folder) =
             (SourceReader::new(config.cells, config.code_overrides), config.run_folder.clone());
         // Even making the folder can hang, on a mount whose server has gone.
@@ -98,11 +97,7 @@ impl Recorder {
         let host_sampler = spawn("memprof-host", &shared, move |shared, requests| {
             let _ = Schedule::after(delay, requests).map(|schedule| host::run(shared, schedule));
         })?;
-        // It must not keep the recording alive, since only the inbox's end would end it.
-        let recording = Arc::downgrade(&shared);
-        start_thread("memprof-booker", move || {
-            wakings.iter().map_while(|()| recording.upgrade()?.book().ok()).for_each(drop);
-        })?;
+        shared.inbox()?.set_writer(Some(writer.clone()));
         let running = Running {
             subscription: Mutex::new(Some(memprof_tap::subscribe(shared.clone()))),
             gpu_sampler: Mutex::new(Some(gpu_sampler)),
@@ -283,6 +278,8 @@ impl Drop for Recorder {
     fn drop(&mut self) {
         if self.forks != memprof_tap::forks() {
             let _ = ManuallyDrop::new(self.running.take());
+        } else if let Some(running) = &self.running {
+            running.shared.close_inbox();
         }
     }
 }
@@ -292,24 +289,16 @@ fn spawn<T: Send + 'static>(
     shared: &Arc<Shared>,
     work: impl FnOnce(&Shared, &mpsc::Receiver<T>) + Send + 'static,
 ) -> Result<Sender<T>, Fault> {
-    let (shared, (sender, receiver)) = (Arc::clone(shared), mpsc::channel());
-    start_thread(name, move || {
-        if let Err(panic) = catch_panic(|| work(&shared, &receiver)) {
-            shared.fail(Fault::Panicked(panic));
-        }
-    })?;
-    Ok(sender)
-}
-
-fn start_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
     if !reserve::has_room_for_a_thread() {
         return Err(Fault::OutOfMemory);
     }
-    thread::Builder::new()
-        .name(name.into())
-        .spawn(work)
-        .map(drop)
-        .map_err(|error| Fault::Thread(Arc::new(error)))
+    let (shared, (sender, receiver)) = (Arc::clone(shared), mpsc::channel());
+    let thread = thread::Builder::new().name(name.into()).spawn(move || {
+        if let Err(panic) = catch_panic(|| work(&shared, &receiver)) {
+            shared.fail(Fault::Panicked(panic));
+        }
+    });
+    thread.map(|_| sender).map_err(|error| Fault::Thread(Arc::new(error)))
 }
 
 /// Sends a request and waits for its answer. Returns false if the thread is alive and silent.

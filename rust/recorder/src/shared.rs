@@ -1,6 +1,5 @@
 //! What the job's threads and ours have in common, and its two locks. Whoever takes both takes the engine's first.
 
-use std::sync::mpsc::SyncSender;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memprof_format::catch_panic;
@@ -23,9 +22,9 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(engine: Engine, interpreter: Option<Interpreter>, booker: SyncSender<()>) -> Self {
+    pub fn new(engine: Engine, interpreter: Option<Interpreter>) -> Self {
         Self {
-            inbox: Mutex::new(Inbox::new(interpreter, booker)),
+            inbox: Mutex::new(Inbox::new(interpreter)),
             fault: OnceLock::new(),
             engine: Mutex::new(engine),
             host_facts: Mutex::default(),
@@ -39,6 +38,8 @@ impl Shared {
     pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
         self.locked(|engine| {
             engine.book(|empty| self.inbox().map(|mut inbox| inbox.exchange(empty)))?;
+            // A table may have doubled, and by the next booking the job may have taken what the reserve needs.
+            let _ = reserve::is_sufficient();
             let result = action(engine);
             if engine.take_stirred() {
                 self.inbox()?.disturb();
@@ -62,9 +63,9 @@ impl Shared {
         Ok(self.inbox.lock()?)
     }
 
-    /// Ends the thread that books, even after a fault.
+    /// Lets go of the writer, even after a fault. It would otherwise wait for requests for ever.
     pub fn close_inbox(&self) {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner).close();
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner).set_writer(None);
     }
 
     /// Lets `action` leave messages.

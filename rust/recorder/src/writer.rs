@@ -1,4 +1,6 @@
-//! The thread that moves rows from the engine to the journal.
+//! The thread that moves rows from the engine to the journal. In between, it books a steady job's messages.
+//!
+//! A thread of its own for that would have the C library set aside another 64 MiB of a limited address space.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -14,8 +16,9 @@ const FLUSH_EVERY: Duration = Duration::from_secs(1);
 const FULL_FLUSH_AT_MOST_EVERY: Duration = Duration::from_secs(60);
 const SYNC_EVERY: Duration = Duration::from_secs(30);
 
-/// Each is answered by dropping its sender.
+/// One that has a sender is answered by dropping it.
 pub enum WriteRequest {
+    Book,
     Flush(Sender<()>),
     Close { done: Sender<()>, seal: bool },
 }
@@ -33,8 +36,14 @@ pub fn run(
     loop {
         let request = requests.recv_timeout(next_flush.saturating_duration_since(Instant::now()));
         let now = Instant::now();
+        if matches!(request, Ok(WriteRequest::Book)) && now < next_flush {
+            // A fault shows again at the next flush.
+            let _ = shared.book();
+            continue;
+        }
         next_flush = now + FLUSH_EVERY;
-        let all = now >= next_full || !matches!(request, Err(RecvTimeoutError::Timeout));
+        let all =
+            now >= next_full || !matches!(request, Err(RecvTimeoutError::Timeout) | Ok(WriteRequest::Book));
         if all {
             next_full = now + ((now - started) / 10).min(FULL_FLUSH_AT_MOST_EVERY);
         }
@@ -45,7 +54,7 @@ pub fn run(
         }
         let _done = match (written, request) {
             (Err(fault), _done) => return shared.fail(fault),
-            (Ok(()), Err(RecvTimeoutError::Timeout)) => None,
+            (Ok(()), Err(RecvTimeoutError::Timeout) | Ok(WriteRequest::Book)) => None,
             (Ok(()), Ok(WriteRequest::Flush(done))) => Some(done),
             (Ok(()), Err(RecvTimeoutError::Disconnected)) => return,
             (Ok(()), Ok(WriteRequest::Close { done, seal })) => {

@@ -2,12 +2,12 @@
 //!
 //! Between two events torch runs enough code to push ours, and our tables, out of the processor's caches. So
 //! a hook only names its stack and leaves a message. Whatever reads the engine first books the messages that
-//! wait, so no reader sees the delay. While the job is steady it reads nothing, and another thread books them.
+//! wait, so no reader sees the delay. While the job is steady it reads nothing, and the writer books them.
 
 mod lookout;
 mod queue;
 
-use std::sync::mpsc::SyncSender;
+use std::sync::mpsc::Sender;
 
 pub use lookout::{Lookout, Watch};
 use memprof_format::{Bytes, Micros, Phase};
@@ -16,11 +16,12 @@ pub use queue::{Message, Order, Queue};
 
 use crate::sites::{Seen, Under};
 use crate::timeline::Position;
+use crate::writer::WriteRequest;
 
 /// A job that waits for its GPU in every step is least far ahead of it early in forward. This many messages let a
 /// forward like GPT-2's end before any is booked.
 const BATCH: usize = 4096;
-/// A steady job books for itself if the other thread falls this far behind.
+/// A steady job books for itself if the writer falls this far behind.
 const MOST_BEHIND: usize = 4 * BATCH;
 /// A job is steady after this many steps in a row with no new peak, no new stack and nothing else to look into.
 const QUIET_STEPS: u32 = 8;
@@ -38,12 +39,14 @@ pub struct Inbox {
     quiet_steps: u32,
     /// Only while the job is steady.
     lookout: Option<Lookout>,
-    /// Wakes the thread that books. It ends when this is dropped.
-    booker: Option<SyncSender<()>>,
+    /// Only while the recording runs.
+    writer: Option<Sender<WriteRequest>>,
+    /// The writer has been asked to book the messages that wait.
+    handed_over: bool,
 }
 
 impl Inbox {
-    pub fn new(interpreter: Option<Interpreter>, booker: SyncSender<()>) -> Self {
+    pub fn new(interpreter: Option<Interpreter>) -> Self {
         Self {
             queue: Queue::default(),
             stacks: Shortcuts::new(interpreter),
@@ -53,7 +56,8 @@ impl Inbox {
             has_found_forward: false,
             quiet_steps: 0,
             lookout: None,
-            booker: Some(booker),
+            writer: None,
+            handed_over: false,
         }
     }
 
@@ -121,6 +125,7 @@ impl Inbox {
     /// Gives the messages that wait, in exchange for an empty queue.
     pub fn exchange(&mut self, empty: &mut Queue) {
         std::mem::swap(&mut self.queue, empty);
+        self.handed_over = false;
     }
 
     /// Closes the open phase and opens `phase`.
@@ -164,7 +169,7 @@ impl Inbox {
     }
 
     pub fn may_become_steady(&self) -> bool {
-        !self.is_steady() && self.quiet_steps >= QUIET_STEPS && self.booker.is_some()
+        !self.is_steady() && self.quiet_steps >= QUIET_STEPS && self.writer.is_some()
     }
 
     /// `lookout` begins from all the messages that have been taken. It is of no use if more have come since.
@@ -185,16 +190,16 @@ impl Inbox {
         self.lookout.as_ref().map(Lookout::cpu_total)
     }
 
-    pub fn close(&mut self) {
+    /// With no writer, the job is never steady.
+    pub fn set_writer(&mut self, writer: Option<Sender<WriteRequest>>) {
         self.disturb();
-        self.booker = None;
+        self.writer = writer;
     }
 
     #[cold]
-    fn hand_over(&self) {
-        if let Some(booker) = self.booker.as_ref().filter(|_| self.is_steady()) {
-            // If the channel is full, the thread is about to book anyway.
-            let _ = booker.try_send(());
+    fn hand_over(&mut self) {
+        if let Some(writer) = self.writer.as_ref().filter(|_| self.is_steady() && !self.handed_over) {
+            self.handed_over = writer.send(WriteRequest::Book).is_ok();
         }
     }
 }
