@@ -20,9 +20,9 @@ use crate::writer::WriteRequest;
 
 /// A job that waits for its GPU in every step is least far ahead of it early in forward. This many messages let a
 /// forward like GPT-2's end before any is booked.
-const BATCH: usize = 4096;
+const BATCH: usize = 2048;
 /// A steady job books for itself if the writer falls this far behind.
-const MOST_BEHIND: usize = 4 * BATCH;
+const MOST_BEHIND: usize = 8 * BATCH;
 /// A job is steady after this many steps in a row with no new peak, no new stack and nothing else to look into.
 const QUIET_STEPS: u32 = 8;
 /// The table of known stacks is begun afresh at this size, or at the limit on frames if that is higher.

@@ -27,7 +27,7 @@ const LARGE: usize = 64 << 10;
 /// What one hook or one flush may need in smaller allocations.
 const FLOOR: usize = 8 << 20;
 /// What the reserve is filled with beyond the need: for the patient threads, and so as to grow seldom.
-const SPARE: usize = 16 << 20;
+const SPARE: usize = 24 << 20;
 /// Enough for Python to search for holders, and for the thread that then makes the summary.
 const ROOM: usize = 16 << 20;
 /// A stack of 2 MiB, and as much again for what the C library allocates.
