@@ -1,4 +1,5 @@
-# Needs Python 3.10 or later and Rust. Everything else is installed into .venv.
+# Needs Rust, and Python 3.10 or later for a wheel or 3.11 or later for the tests' pinned packages.
+# Everything else is installed into .venv.
 PYTHON ?= python3
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
@@ -13,15 +14,22 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 MATURIN := $(BIN)/uv tool run --from 'maturin[zig]>=1.9.4,<2' maturin
 
-.PHONY: wheel sdist build build-dev demo test test-rust test-simulated test-oldest test-third-party lint test-gpu
+.PHONY: constraints wheel sdist build build-dev demo test test-rust test-simulated test-oldest test-third-party lint test-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/installed: pyproject.toml $(BIN)/uv
-	$(BIN)/uv pip install --quiet -r pyproject.toml --group dev
+.venv/installed: pyproject.toml tests/constraints/dev.txt $(BIN)/uv
+	$(BIN)/uv pip install --quiet -r pyproject.toml --group dev --constraints tests/constraints/dev.txt
 	touch $@
+
+# Pins each environment of the tests to the newest versions that pyproject.toml allows.
+PIN := $(BIN)/uv pip compile --quiet --upgrade --no-header --no-annotate
+constraints: $(BIN)/uv
+	$(PIN) --python-version 3.11 pyproject.toml --group dev --output-file tests/constraints/dev.txt
+	$(PIN) --python-version 3.10 --group oldest --output-file tests/constraints/oldest.txt
+	$(PIN) --python-version 3.11 --group third-party --output-file tests/constraints/third-party.txt
 
 # Zig links against the symbols of glibc 2.28, whatever this machine has. Neither target needs torch.
 # It would also build in an unwinder of its own. torch's exceptions pass through our hooks, so both must use libgcc's.
@@ -67,7 +75,8 @@ test-oldest:
 # Those packages pin versions of their own, so they get an environment of their own.
 test-third-party: build-dev
 	$(BIN)/uv venv --quiet --allow-existing .venv/third-party
-	$(BIN)/uv pip install --quiet --python .venv/third-party --group third-party
+	$(BIN)/uv pip install --quiet --python .venv/third-party --group third-party \
+		--constraints tests/constraints/third-party.txt
 	PYTHONPATH=$(CURDIR) .venv/third-party/bin/python tests/third_party logs/third-party
 
 test-gpu: build
