@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_memprof._changes.applied import Applied, apply
     from lightning_memprof._drivers.lightning.callback import MemProfCallback
+    from lightning_memprof._drivers.lightning.changes import MemoryChanges
     from lightning_memprof._drivers.lightning.profiler import MemLabProfiler
     from lightning_memprof._drivers.script.record import Recording, record
     from lightning_memprof._reports.load import Finding, Report, StackLine, Table, load
@@ -19,17 +21,20 @@ if TYPE_CHECKING:
 __path__.append(str(Path(__file__).with_name("_old_pickles")))
 
 __all__ = [
+    "Applied",
     "Check",
     "Diff",
     "Finding",
     "MemLabProfiler",
     "MemProfCallback",
+    "MemoryChanges",
     "Peak",
     "Plan",
     "Recording",
     "Report",
     "StackLine",
     "Table",
+    "apply",
     "load",
     "record",
 ]
@@ -37,14 +42,18 @@ __all__ = [
 _HOMES = {
     "MemLabProfiler": "_drivers.lightning.profiler",
     "MemProfCallback": "_drivers.lightning.callback",
+    "MemoryChanges": "_drivers.lightning.changes",
     "Plan": "_reports.plan",
     **dict.fromkeys(["Finding", "Report", "StackLine", "Table", "load"], "_reports.load"),
+    **dict.fromkeys(["Applied", "apply"], "_changes.applied"),
     **dict.fromkeys(["Check", "Diff", "Peak"], "_reports.results"),
     **dict.fromkeys(["Recording", "record"], "_drivers.script.record"),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "transformers":
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

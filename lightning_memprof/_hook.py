@@ -31,7 +31,7 @@ def standalone_fabric() -> list[Any]:
 
 
 def _watch_fabric(namespace: str) -> list[Any]:
-    if script_run.destination() is not None or bases.Callback.__subclasses__():
+    if script_run.destination() is not None or bases.RecordingCallback.__subclasses__():
         try:
             from lightning_memprof._drivers.script import fabric
 
@@ -59,7 +59,7 @@ def _prepare(trainer: Any, profiler: Any) -> Any:
 
 def _join(trainer: Any, profiler: Any, *, by_name: bool) -> Any:
     in_a_recording = script_run.destination() is not None
-    callback_is_loaded = bool(bases.Callback.__subclasses__())
+    callback_is_loaded = bool(bases.RecordingCallback.__subclasses__())
     if not (by_name or in_a_recording or callback_is_loaded):
         return profiler
     from lightning_memprof._drivers.lightning import run

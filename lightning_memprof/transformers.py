@@ -1,5 +1,6 @@
-"""The callback for Hugging Face's Trainer. Importing this needs the `transformers` package."""
+"""The callbacks for Hugging Face's Trainer. Importing this needs the `transformers` package."""
 
 from lightning_memprof._drivers.transformers.callback import MemProfCallback
+from lightning_memprof._drivers.transformers.changes import MemoryChanges
 
-__all__ = ["MemProfCallback"]
+__all__ = ["MemProfCallback", "MemoryChanges"]

@@ -108,7 +108,7 @@ class SegmentRecorder:
             if earlier is not None:
                 native.inherit(earlier.native)
             self.gpus = Gpus(native, obstacles.cuda)
-            self.settings = SettingsProbe(native)
+            self.settings = SettingsProbe(native, driver.model.named_modules)
             self._pools = PrivatePools(native)
             self.tagger = Tagger(
                 native,

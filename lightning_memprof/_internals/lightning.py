@@ -169,6 +169,19 @@ def only_accumulates(trainer: Any) -> bool:
     return bool(trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate())
 
 
+def zero_grad_planner(trainer: Any) -> tuple[Any, str]:
+    """The object and the method that give a batch its `zero_grad`, or None if it adds to the last one's gradients."""
+    return trainer.fit_loop.epoch_loop.automatic_optimization, "_make_zero_grad_fn"
+
+
+def strategy_name(trainer_or_fabric: Any) -> str | None:
+    """As the user gave it or Lightning chose it. None if the user gave an object."""
+    attributes = vars(trainer_or_fabric)
+    connector = attributes.get("_accelerator_connector") or attributes.get("_connector")
+    name = getattr(connector, "_strategy_flag", None)
+    return name if type(name) is str else None
+
+
 def step_to_log(trainer: Any) -> int | None:
     """The loggers' step, if Lightning is about to log the training batch that has just ended."""
     step: int = trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -19,11 +19,30 @@ if TYPE_CHECKING:
     import torch
 
 Function = TypeVar("Function", bound="Callable[..., Any]")
+Tensor = TypeVar("Tensor", bound="torch.Tensor")
 
 COMPILED = "torch.compile"
 
 # A module's tables of hooks.
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# All that `Module.__init__` keeps in containers.
+MODULE_TABLES = (
+    *HOOK_TABLES,
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_non_persistent_buffers_set",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks_with_kwargs",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+# The method with which DataParallel makes a shallow copy of a module for each GPU.
+REPLICATES = "_replicate_for_data_parallel"
 
 _MARKERS = (
     Marker("utils/data/", None, "dataloader", "names"),
@@ -159,6 +178,60 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_modules(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def normalizes_by_batch(module: torch.nn.Module) -> bool:
+    import torch
+
+    if not issubclass(type(module), torch.nn.modules.batchnorm._BatchNorm):
+        return False
+    return bool(vars(module).get("training") or not vars(module).get("track_running_stats"))
+
+
+def is_distributed_wrapper(module: torch.nn.Module) -> bool:
+    """DDP or the first FSDP. The second one changes the class of the user's own module."""
+    return type(module).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel")
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_fsdp_view(value: object) -> bool:
+    """Whether it is FSDP's flat parameter, or a weight that is a view of that."""
+    import torch
+
+    return isinstance(value, torch.Tensor) and any(hasattr(each, "_is_flat_param") for each in (value, value._base))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts its changes in place. A tensor that was made under `inference_mode` has no counter."""
+    with without_torch_function():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward has `retain_graph`. It is true outside any, and where torch cannot say."""
+    import torch
+
+    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
+
+
+def tensor_without_values(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    import torch
+
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def without_subclasses() -> AbstractContextManager[Any]:
+    import torch
+
+    disabled: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return disabled
 
 
 def is_built(module: torch.nn.Module) -> bool:

@@ -21,7 +21,12 @@ from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.library import Library, Marker
 from lightning_memprof._probes import traffic
 
-_OURS = Library((__name__.partition(".")[0],), (), ())
+_PACKAGE = __name__.partition(".")[0]
+_RECOMPUTES = (
+    Marker("_changes/checkpoint.py", "_recompute", "", "recomputes"),
+    Marker("_changes/pieces.py", "backward", "", "recomputes"),
+)
+_OURS = Library((_PACKAGE,), (_PACKAGE,), _RECOMPUTES)
 
 
 class Code(NamedTuple):
@@ -69,7 +74,7 @@ def markers(libraries: Sequence[Library]) -> list[Marker]:
         Marker("<eval_with_key>", None, torch_internals.COMPILED, "compiled"),
         *(
             marker._replace(path=_valid(folder + marker.path.replace("/", os.sep)))
-            for library in (torch_internals.LIBRARY, *libraries)
+            for library in (_OURS, torch_internals.LIBRARY, *libraries)
             for package in library.marked
             for folder in _folders(package)
             for marker in library.markers

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_memprof import _native
+from lightning_memprof._changes import chunk
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._text import printable
 
 # torch reads only one of these. Every version knows the first.
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -19,6 +22,7 @@ _MOMENTS = {"SGD": 0, "Adagrad": 1, "RMSprop": 1, "Adam": 2, "AdamW": 2, "Adamax
 # Each of these arguments adds one more.
 _MORE_MOMENTS = ("amsgrad", "momentum", "centered")
 _FUSED = ("Adam", "AdamW", "SGD")
+_SWITCHES = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "set_grad_checkpointing")
 
 
 class Settings(NamedTuple):
@@ -37,11 +41,22 @@ class Settings(NamedTuple):
     clips_gradients: bool | None = None
     bucket_view: bool | None = None
     sanity_check: bool | None = None
+    limit_train_batches: int | None = None
+    limit_val_batches: int | None = None
+    val_check_interval: int | None = None
+    schedules_accumulation: bool | None = None
+    has_scheduler: bool | None = None
+    uses_old_gradients: bool | None = None
+    handles_gradients: bool | None = None
+    resumed: bool | None = None
+    own_optimizer: bool | None = None
+    strategy_name: str | None = None
 
 
 class SettingsProbe:
-    def __init__(self, recorder: _native.Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: _native.Recorder, named_modules: Callable[[], Iterable[tuple[str, torch.nn.Module]]]) -> None:
+        self._recorder, self._named_modules = recorder, named_modules
+        self._model: dict[str, Any] = {"batch_norm": False}
         # Of the largest tensor of the first batch.
         self.batch_shape: tuple[int, ...] | None = None
         self._optimizers: list[dict[str, Any]] = []
@@ -52,7 +67,8 @@ class SettingsProbe:
         if optimizers is not None:
             with torch_internals.without_torch_function():
                 self._optimizers = [_describe(optimizer) for optimizer in optimizers]
-        self._write(settings._asdict() | {"optimizers": self._optimizers, "batch_shape": self.batch_shape})
+            self._model = _describe_model(list(self._named_modules()), had_batch_norm=self._model["batch_norm"])
+        self._write(settings._asdict() | self._model | {"optimizers": self._optimizers, "batch_shape": self.batch_shape})
 
     def update(self) -> None:
         """A script may start CUDA after it has been described, and only then can torch be asked about it."""
@@ -83,6 +99,24 @@ def _allocator() -> tuple[str, str]:
         told = os.environ.get(_ALLOCATOR_VARIABLES[0], "")
     read = (name for name in _ALLOCATOR_VARIABLES if told and os.environ.get(name) == told)
     return next(read, _ALLOCATOR_VARIABLES[0]), "".join(told.encode(errors="replace").decode().split())
+
+
+def _describe_model(modules: list[tuple[str, torch.nn.Module]], *, had_batch_norm: bool) -> dict[str, Any]:
+    """A model is in evaluation mode for a validation, so BatchNorm counts if it has ever been seen training."""
+    kinds = {id(type(module)): type(module) for _, module in modules}
+    methods = {key: _checkpoint_switches(kind) for key, kind in kinds.items()}
+    switches = [f"{path}.{each}".lstrip(".") for path, module in modules for each in methods[id(type(module))]]
+    return {
+        "batch_norm": had_batch_norm or any(torch_internals.normalizes_by_batch(module) for _, module in modules),
+        "heads": [printable(path) for path, _ in chunk.heads(modules)],
+        "checkpoint_switches": [printable(each) for each in switches],
+    }
+
+
+def _checkpoint_switches(kind: type) -> list[str]:
+    """Those of transformers, diffusers and timm. The first two give every model the method, and a flag."""
+    flags = (inspect.getattr_static(kind, f"{start}supports_gradient_checkpointing", True) for start in ("", "_"))
+    return [name for name in _SWITCHES if inspect.getattr_static(kind, name, None)] if all(flags) else []
 
 
 def _describe(optimizer: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Option:
     estimate: bool
     cost: str
     code: str
+    same_training: Literal["exact", "rounding", "no"]
+    """Whether the job learns what it did: bit for bit, to rounding, or not for sure."""
 
 
 @dataclass(frozen=True)

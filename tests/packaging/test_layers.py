@@ -16,6 +16,7 @@ PACKAGE = "lightning_memprof"
 LAYERS = [
     {"_native", "_faults", "_options", "_text", "_vocabulary"},
     {"_internals"},
+    {"_changes"},
     {"_storage"},
     {"_tensors"},
     {"_probes"},

@@ -25,6 +25,10 @@ else:
 
 
 class Callback(_CallbackBase):
+    """The base of all our callbacks."""
+
+
+class RecordingCallback(Callback):
     """The driver knows `MemProfCallback` by this class, since the callback imports the driver."""
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lightning_memprof._reports.load import Report
 
 
-class MemProfCallback(bases.Callback):
+class MemProfCallback(bases.RecordingCallback):
     """Records the memory of every rank to `<dirpath>/memprof/<run id>/`.
 
     Args:

@@ -233,7 +233,7 @@ class LightningDriver:
         self.segment.see_exception(exception)
         # A Tuner that fails may never put the callbacks back, and then no hook ends the stage.
         if action == "fit_start" and not any(
-            isinstance(each, bases.Callback) for each in self._trainer.callbacks
+            isinstance(each, bases.RecordingCallback) for each in self._trainer.callbacks
         ):
             self.segment.end(exception)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from types import CodeType
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_memprof._changes import code, zero_grad
 from lightning_memprof._drivers.batch_size import batch_size
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import torch as torch_internals
@@ -17,6 +19,8 @@ from lightning_memprof._vocabulary import StageKind
 
 # How the Trainer's attributes begin, for the evaluation that a stage does.
 _PREFIXES = {"fit": "val", "validate": "val", "test": "test", "predict": "predict", "tune": "val"}
+# The Trainer's arguments that count batches if they are integers.
+_BATCH_COUNTS = ("limit_train_batches", "limit_val_batches", "val_check_interval")
 
 
 def roots(trainer: Any, model: Any) -> list[Root]:
@@ -55,6 +59,8 @@ def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int 
         limits.append((trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
     wrapper = trainer.strategy.model
     is_ddp = isinstance(wrapper, DistributedDataParallel)
+    is_manual = not trainer.lightning_module.automatic_optimization
+    handlers = _gradient_handlers(trainer, is_manual=is_manual)
     return common._replace(
         batch_size=batch,
         epoch_steps=epoch,
@@ -63,10 +69,30 @@ def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int 
         autocast_cache=_caches_casts(trainer.precision_plugin),
         sanity_check=bool(_count(trainer.num_sanity_val_batches)),
         accumulation=_count(trainer.accumulate_grad_batches),
-        manual_optimization=not trainer.lightning_module.automatic_optimization,
-        clips_gradients=bool(trainer.gradient_clip_val),
+        manual_optimization=is_manual,
+        clips_gradients=bool(trainer.gradient_clip_val) or any("clip_gradients" in each.co_names for each in handlers),
         bucket_view=bool(wrapper.gradient_as_bucket_view) if is_ddp else None,
+        **{name: _count(each) if type(each := getattr(trainer, name)) is int else None for name in _BATCH_COUNTS},
+        schedules_accumulation=any(
+            base.__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks for base in type(each).__mro__
+        ),
+        has_scheduler=bool(trainer.lr_scheduler_configs),
+        uses_old_gradients=not is_manual and zero_grad.obstacle(trainer) is not None,
+        handles_gradients=bool(handlers),
+        resumed=trainer.ckpt_path is not None,
+        strategy_name=lightning_internals.strategy_name(trainer),
     )
+
+
+def _gradient_handlers(trainer: Any, *, is_manual: bool) -> list[CodeType]:
+    """The job's own code that runs after gradients would be unscaled, and before the optimizer's step."""
+    module = trainer.lightning_module
+    hooks = [
+        *((module, name) for name in ("configure_gradient_clipping", *["training_step"] * is_manual)),
+        *((each, "on_before_optimizer_step") for each in (module, *trainer.callbacks)),
+    ]
+    functions = (each for owner, name in hooks for each in code.functions_under(getattr(owner, name, None), type(owner)))
+    return [each for function in functions for each in code.codes_in(function.__code__)]
 
 
 def _caches_casts(plugin: Any) -> bool | None:

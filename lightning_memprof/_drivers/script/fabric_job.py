@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from lightning_memprof._core.identity import Identity
+from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._options import Options
 from lightning_memprof._probes.settings import Settings
 from lightning_memprof._storage import runs, urls
@@ -20,7 +21,7 @@ class FabricJob:
         self.fabric = weakref.ref(fabric)
         self.options = options
         precision = str(fabric.strategy.precision.precision)
-        self.settings = Settings(precision=precision, mixed_precision=precision.endswith("mixed"))
+        self.settings = Settings(precision=precision, mixed_precision=precision.endswith("mixed"), strategy_name=lightning_internals.strategy_name(fabric))
         run_id, root = runs.of_all_ranks(run_id, root, fabric.global_rank, fabric.world_size)
         self._root = urls.absolute(root)
         self._identity = Identity(

@@ -36,6 +36,9 @@ class TransformersDriver:
         self._batch_sizes: dict[bool, int | None] = {}
         self._total_steps: int | None = None
         self._in_batch = False
+        self._resumed: bool | None = None
+        # A Trainer keeps the optimizer that it has made, so the first answer stands.
+        vars(trainer).setdefault("_memprof_own_optimizer", transformers_internals.makes_own_optimizer(trainer))
         self._script = script_run.current
         self._undo: list[Callable[[], None]] = []
         self.segment = self._start_segment(stage, options)
@@ -166,7 +169,7 @@ class TransformersDriver:
             sizes[trains] = job.samples_in(trainer, batch, trains=trains)
             settings = job.settings(trainer, sizes.get(True), sizes.get(False), fits=self._fits)
             if self._fits:
-                settings = settings._replace(total_steps=self._total_steps)
+                settings = settings._replace(total_steps=self._total_steps, resumed=self._resumed, own_optimizer=vars(trainer)["_memprof_own_optimizer"])
             steps.describe(settings, self.optimizers() if self._fits else ())
         if trains:
             steps.start_traffic_sample(self._is_typical_step)
@@ -198,6 +201,7 @@ class TransformersDriver:
         steps = self._steps
         if name == "on_train_begin":
             self._batch_sizes.clear()
+            self._resumed = self._trainer.state.global_step > 0
             self._total_steps = job.batches_left(self._trainer) or None
             self.segment.recorder.tagger.refresh()
         elif name == "on_epoch_end":

@@ -23,6 +23,19 @@ fn parse_size(text: &str) -> PyResult<i64> {
     library::size(text).map(|bytes| bytes.0).map_err(PyValueError::new_err)
 }
 
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+fn changes_to_make(texts: Vec<String>, framework: &str) -> PyResult<Vec<String>> {
+    let framework = framework.parse().map_err(super::runtime_error)?;
+    memprof_report::changes_to_make(&texts, framework).map_err(PyValueError::new_err)
+}
+
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
+fn matching_modules(pattern: &str, paths: Vec<String>, class: &str) -> PyResult<Vec<String>> {
+    memprof_report::matching_modules(pattern, &paths, class).map_err(PyValueError::new_err)
+}
+
 #[allow(clippy::needless_pass_by_value, reason = "for map_err")]
 fn exception(error: ReportError) -> PyErr {
     let message = error.to_string();
@@ -154,5 +167,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Merged>()?;
     module.add_class::<Batches>()?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)?;
+    module.add_function(wrap_pyfunction!(changes_to_make, module)?)?;
+    module.add_function(wrap_pyfunction!(matching_modules, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

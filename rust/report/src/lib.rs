@@ -37,4 +37,5 @@ pub use cli::in_job::{StageSummary, alarm, summary};
 pub use cli::plan::plan;
 pub use merge::{ArrowTable, MergedRun, Progress, list, merge};
 pub use model::Report;
+pub use plan::{changes_to_make, matching_modules};
 pub use read::ReportError;

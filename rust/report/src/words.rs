@@ -346,8 +346,8 @@ pub fn layer(module: &str) -> &str {
     &module[..end - 1]
 }
 
-/// An option's changes, with each run of numbered layers as one: `checkpoint=layers.{0..5}`.
-pub fn change_list(option: &PlanOption) -> Vec<String> {
+/// The changes, with each run of numbered layers as one: `checkpoint=layers.{0..5}`.
+pub fn change_list(changes: &[String]) -> Vec<String> {
     fn layer(change: &str) -> Option<(&str, u32)> {
         change
             .rsplit_once('.')
@@ -361,12 +361,12 @@ pub fn change_list(option: &PlanOption) -> Vec<String> {
         Some(((parent, first), (_, last))) => format!("{parent}.{{{first}..{last}}}"),
         None => run[0].clone(),
     };
-    option.changes.chunk_by(follows).map(spell).collect()
+    changes.chunk_by(follows).map(spell).collect()
 }
 
 /// "`batch=4` and `accumulate=2`".
 pub fn changes(option: &PlanOption) -> String {
-    let quoted: Vec<_> = change_list(option).iter().map(|change| format!("`{change}`")).collect();
+    let quoted: Vec<_> = change_list(&option.changes).iter().map(|change| format!("`{change}`")).collect();
     match quoted.split_last() {
         Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
         _ => quoted.concat(),

@@ -27,7 +27,7 @@ pub struct SettingsRow {
     pub accumulation: Option<i64>,
     /// The job's own code steps its optimizers.
     pub manual_optimization: Option<bool>,
-    /// The framework has been asked to clip gradients.
+    /// The framework has been asked to clip gradients, by an argument or by a call.
     pub clips_gradients: Option<bool>,
     /// DDP's `gradient_as_bucket_view`. Null without DDP.
     pub bucket_view: Option<bool>,
@@ -41,6 +41,30 @@ pub struct SettingsRow {
     pub optimizers: Option<Vec<OptimizerSettings>>,
     /// Of the first batch's largest tensor.
     pub batch_shape: Option<Vec<i64>>,
+    /// Lightning's arguments of those names, where they are counts of batches.
+    pub limit_train_batches: Option<i64>,
+    pub limit_val_batches: Option<i64>,
+    pub val_check_interval: Option<i64>,
+    /// A `GradientAccumulationScheduler` sets `accumulation` in each epoch.
+    pub schedules_accumulation: Option<bool>,
+    /// The learning rate has a schedule that the job's own code made.
+    pub has_scheduler: Option<bool>,
+    /// The job's code reads the last step's gradients before Lightning releases them, or decides how they go.
+    pub uses_old_gradients: Option<bool>,
+    /// The job has code of its own between backward and the optimizer's step.
+    pub handles_gradients: Option<bool>,
+    /// The optimizer's state came from a checkpoint.
+    pub resumed: Option<bool>,
+    /// The job's code makes the optimizer, and not Hugging Face's Trainer from its arguments.
+    pub own_optimizer: Option<bool>,
+    /// The name by which Lightning chose the strategy. Null if the job gave an object.
+    pub strategy_name: Option<String>,
+    /// The model has a `BatchNorm` that uses its batch's statistics.
+    pub batch_norm: Option<bool>,
+    /// The paths of the linear layers on which `chunk` would be made.
+    pub heads: Option<Vec<String>>,
+    /// The model's own methods that turn checkpointing on, each with its module's path.
+    pub checkpoint_switches: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use memprof_format::Device;
 use super::export::ExportArguments;
 use super::plan::PlanArguments;
 use crate::check::{Limit, Trigger};
+use crate::plan::Change;
 
 /// Reports on the memory that a PyTorch Lightning job used.
 ///
@@ -54,7 +55,7 @@ Examples:
   lightning-memprof plan logs/ --fit 24GiB                        the cheapest that fit
   lightning-memprof plan logs/ --with batch=64 --with 'checkpoint=net.layers.*'
 
-Changes:
+Changes, of which MemoryChanges and apply() make checkpoint, chunk and zero-grad-first:
   batch=N, eval-batch=N   That many samples in a batch of training, or of evaluation
   accumulate=N            Gradients are accumulated over N batches
   checkpoint=PATTERN      Those modules run again in backward. * is one name of a path
@@ -245,8 +246,9 @@ fn parse_device(name: &str) -> Result<Device, &'static str> {
     name.trim().to_lowercase().parse().map_err(|_| "expected cpu or cuda:N, such as cuda:0")
 }
 
-/// Puts `--max-peak 12 GB` back together, which a shell hands over as three words.
-pub fn join_units(arguments: Vec<OsString>) -> Vec<OsString> {
+/// Puts values back together that a shell hands over as several words: `--max-peak 12 GB`, and the changes after
+/// one `--with`, such as the expansion of `checkpoint=layers.{0..5}`.
+pub fn join_values(arguments: Vec<OsString>) -> Vec<OsString> {
     let mut joined = Vec::<OsString>::new();
     for argument in arguments {
         let text =
@@ -257,7 +259,15 @@ pub fn join_units(arguments: Vec<OsString>) -> Vec<OsString> {
             && text(0).ends_with(|last: char| last.is_ascii_digit())
             && argument.to_str().is_some_and(Limit::is_unit)
             && !Path::new(&argument).is_dir();
+        let is_another_change = option == "--with" || text(1) == "--with" && !text(0).starts_with('-');
+        let is_another_change = is_another_change
+            && argument.to_str().is_some_and(|word| {
+                !word.starts_with('-')
+                    && (word.contains('=') || word == "and" || word.parse::<Change>().is_ok())
+            })
+            && !Path::new(&argument).is_dir();
         match joined.last_mut() {
+            Some(changes) if is_another_change => changes.extend([" ".into(), argument]),
             Some(number) if is_unit => number.push(argument),
             _ => joined.push(argument),
         }

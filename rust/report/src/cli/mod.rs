@@ -55,13 +55,15 @@ enum CommandError {
     UnknownCode(String),
     #[error("{0}")]
     Usage(&'static str),
+    #[error("{0}.")]
+    Change(String),
     #[error("cannot write {0}: {1}")]
     Output(String, io::Error),
 }
 
 /// Runs the command, and returns its exit code. The first argument is the program's name.
 pub fn main(arguments: Vec<OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(arguments::join_units(arguments)) {
+    let cli = match Cli::try_parse_from(arguments::join_values(arguments)) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();

@@ -24,16 +24,17 @@ pub struct PlanArguments {
     /// Find the cheapest changes with which the process fits in this much: 24GiB, 24 GB, or 90% of the GPU
     #[arg(long, value_name = "SIZE", value_parser = Limit::of_peak, allow_hyphen_values = true)]
     fit: Option<Limit>,
-    /// Predict this change. Repeat it to combine several
+    /// Predict these changes together. It may be repeated
     #[arg(long = "with", value_name = "CHANGE")]
-    changes: Vec<Change>,
+    changes: Vec<String>,
     #[arg(long, value_enum, default_value_t = PlainFormat::Text, ignore_case = true)]
     format: PlainFormat,
 }
 
 pub(super) fn run(arguments: PlanArguments) -> Result<u8, CommandError> {
+    let changes = Change::parse_all(&arguments.changes).map_err(CommandError::Change)?;
     let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
-    let plan = make(&recording, arguments.rank, arguments.stage, arguments.changes, arguments.fit.as_ref())?;
+    let plan = make(&recording, arguments.rank, arguments.stage, changes, arguments.fit.as_ref())?;
     match arguments.format {
         PlainFormat::Text => terminal::show(&render::plan(&plan))?,
         PlainFormat::Json => terminal::emit(&render::json(&plan))?,
@@ -49,13 +50,11 @@ pub fn plan(
     changes: &[String],
     fit: Option<&str>,
 ) -> Result<Plan, String> {
-    let changes =
-        changes.iter().map(|text| text.parse().map_err(|cause| format!("invalid change {text:?}: {cause}")));
+    let changes = Change::parse_all(changes)?;
     let fit = fit
         .map(|text| Limit::of_peak(text).map_err(|cause| format!("invalid size {text:?}: {cause}")))
         .transpose()?;
-    make(recording, rank, stage, changes.collect::<Result<_, _>>()?, fit.as_ref())
-        .map_err(|error| error.to_string())
+    make(recording, rank, stage, changes, fit.as_ref()).map_err(|error| error.to_string())
 }
 
 fn make(

@@ -46,7 +46,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         question: ask(evidence, Asks::BucketViews),
         fix: match evidence.stage.framework {
             Framework::Lightning | Framework::Fabric => {
-                "Use strategy=DDPStrategy(gradient_as_bucket_view=True)."
+                "Give DDPStrategy gradient_as_bucket_view=True, beside the arguments that it has."
             }
             Framework::Script | Framework::Transformers => {
                 "Pass gradient_as_bucket_view=True to DistributedDataParallel."

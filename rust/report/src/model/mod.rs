@@ -33,7 +33,7 @@ pub use movement::{
 pub use node::{NodeReport, NodeUse};
 pub(crate) use place::sum_by_line;
 pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
-pub use plan::{Demand, Plan, PlanOption, RefusedChange};
+pub use plan::{Demand, Plan, PlanOption, RefusedChange, SameTraining};
 pub use rank::{Among, HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
 pub(crate) use ratio::{Ratio, rounded, rounded_bytes};

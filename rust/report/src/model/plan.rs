@@ -50,7 +50,19 @@ pub struct PlanOption {
     pub phase: Phase,
     pub estimate: bool,
     pub cost: String,
+    pub same_training: SameTraining,
     pub code: String,
+}
+
+/// Whether the job still learns what it did. That of several changes is the greatest of theirs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SameTraining {
+    /// Bit for bit.
+    Exact,
+    Rounding,
+    /// It learns something else, or may. The option's cost says what.
+    No,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::model::SameTraining;
+
 const KNOWN: &str = "batch=N, eval-batch=N, accumulate=N, checkpoint=PATTERN, chunk=N, zero-grad-first, \
                      optimizer=fused, optimizer=single, bucket-view, allocator=SETTINGS, precision=P and shard=N";
 /// No job has more samples in a batch, batches in a step, or ranks.
@@ -66,9 +68,9 @@ impl FromStr for Change {
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, value) = text.split_once('=').unwrap_or((text, ""));
         let name = name.trim().to_lowercase().replace('_', "-");
-        let value = value.trim().trim_matches(['"', '\'']);
+        let value = value.trim();
         if value.contains('=') {
-            return Err("give each change by itself, such as --with batch=8 --with accumulate=4".to_owned());
+            return Err("a change has one =, such as batch=8".to_owned());
         }
         let count = |least: i64, most: i64| {
             let number = value.parse().ok().filter(|number| (least..=most).contains(number));
@@ -112,7 +114,62 @@ impl FromStr for Change {
     }
 }
 
+/// Cuts a text into its changes, which are set apart by spaces, commas, semicolons or "and", and may be quoted.
+///
+/// Spaces and commas also occur inside a change, as in `batch = 8`, `layers.{0,2}` and the allocator's settings.
+fn split(text: &str) -> Vec<String> {
+    let mut depth = 0;
+    let is_gap = |character: char| {
+        depth += i32::from(character == '{') - i32::from(character == '}');
+        depth <= 0 && (character.is_whitespace() || matches!(character, ',' | ';'))
+    };
+    let unquoted = text.replace(['"', '\'', '`', '\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}'], "");
+    let mut changes = Vec::<String>::new();
+    let mut words = unquoted.split(is_gap).filter(|word| !["", "and", "--with"].contains(word)).peekable();
+    while let Some(word) = words.next() {
+        let word: String = word.split_whitespace().collect();
+        let starts = word.contains('=')
+            || word.parse::<Change>().is_ok()
+            || words.peek().is_some_and(|next| next.starts_with('='));
+        match changes.last_mut() {
+            Some(last) if last.ends_with(['=', ':']) || word.starts_with(['=', ':']) => last.push_str(&word),
+            Some(last) if !starts && last.starts_with("allocator") => *last = format!("{last},{word}"),
+            Some(last) if !starts && last.starts_with("checkpoint=") => {
+                changes.push(format!("checkpoint={word}"))
+            }
+            _ => changes.push(word),
+        }
+    }
+    changes
+}
+
 impl Change {
+    /// Each text may have several. The error is a whole message.
+    pub fn parse_all(texts: &[String]) -> Result<Vec<Self>, String> {
+        let parse = |text: String| text.parse().map_err(|cause| format!("invalid change {text:?}: {cause}"));
+        let mut changes = Vec::new();
+        for text in texts {
+            let found = split(text);
+            if found.is_empty() {
+                return Err(format!("a change is empty. The changes are {KNOWN}"));
+            }
+            changes.extend(found);
+        }
+        changes.into_iter().map(parse).collect()
+    }
+
+    pub fn same_training(&self) -> SameTraining {
+        match self {
+            Self::Checkpoint(_) | Self::ZeroGradFirst => SameTraining::Exact,
+            Self::Chunk(_)
+            | Self::Optimizer(_)
+            | Self::BucketView
+            | Self::Allocator(_)
+            | Self::EvalBatch(_) => SameTraining::Rounding,
+            Self::Batch(_) | Self::Accumulate(_) | Self::Precision(_) | Self::Shard(_) => SameTraining::No,
+        }
+    }
+
     /// Whether a job cannot have both. Only `checkpoint` may be repeated.
     pub fn excludes(&self, other: &Self) -> bool {
         std::mem::discriminant(self) == std::mem::discriminant(other) && !matches!(self, Self::Checkpoint(_))
@@ -132,8 +189,19 @@ mod tests {
             ("precision='bf16'", "precision=bf16-mixed"),
             ("optimizer=Fused", "optimizer=fused"),
             ("allocator=expandable_segments: True", "allocator=expandable_segments:True"),
+            ("batch=8,accumulate = 4", "batch=8 accumulate=4"),
+            (
+                "`chunk=8`, `checkpoint=h.{0..5}` and `zero-grad-first`",
+                "chunk=8 checkpoint=h.{0..5} zero-grad-first",
+            ),
+            ("checkpoint=down.*, up.{0, 2} bucket-view", "checkpoint=down.* checkpoint=up.{0,2} bucket-view"),
+            (
+                "allocator=max_split_size_mb:64, expandable_segments:True chunk=2",
+                "allocator=max_split_size_mb:64,expandable_segments:True chunk=2",
+            ),
         ] {
-            assert_eq!(typed.parse::<Change>().unwrap().to_string(), meant);
+            let changes = Change::parse_all(&[typed.to_owned()]).unwrap();
+            assert_eq!(changes.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "), meant);
         }
     }
 
@@ -143,12 +211,14 @@ mod tests {
             ("batch=0", "from 1"),
             ("batch=1.5", "whole number"),
             ("batch", "whole number"),
-            ("batch=8,accumulate=4", "by itself"),
+            ("batch=1,024", "not a change"),
+            ("batch=8=4", "one ="),
+            (" ", "empty"),
             ("bucket-view=false", "no value"),
             ("precision=fp8", "bf16-mixed"),
             ("offload", "not a change"),
         ] {
-            assert!(typed.parse::<Change>().unwrap_err().contains(cause), "{typed}");
+            assert!(Change::parse_all(&[typed.to_owned()]).unwrap_err().contains(cause), "{typed}");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use memprof_format::SiteId;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::Label;
 use crate::read::SiteIndex;
@@ -28,6 +28,14 @@ pub struct SiteCode {
     pub in_optimizer: bool,
     /// transformers is filling a cache of keys and values.
     pub fills_cache: bool,
+    /// The innermost frame is the forward of `torch.nn.Linear`.
+    pub in_linear: bool,
+    /// A model or one of its modules is being called.
+    pub in_a_model: bool,
+    /// `zero-grad-first` is releasing gradients.
+    pub releases_early: bool,
+    /// `chunk` is at work.
+    pub chunked: bool,
 }
 
 impl SiteCode {
@@ -54,18 +62,27 @@ pub struct Code {
     called: FxHashMap<Arc<str>, Vec<Arc<str>>>,
     /// In a script with several models, each path begins with its model's class.
     pub has_one_model: bool,
+    files: FxHashSet<Box<str>>,
 }
 
 impl Code {
     pub fn new(index: &SiteIndex) -> Self {
         let (mut sites, mut callers) = (FxHashMap::<SiteId, SiteCode>::default(), BTreeMap::new());
         let (mut ids, mut has_one_model): (Vec<_>, _) = (index.ids().collect(), false);
+        let mut all_files = FxHashSet::<Box<str>>::default();
         // A node's maker has the lower id.
         ids.sort_unstable();
         for id in ids {
             let site = index.site(id);
             let files: Vec<_> = index.frames(site).filter_map(|frame| frame.place.file.as_deref()).collect();
             let mut calls: Vec<_> = index.frames(site).filter_map(|frame| frame.module.clone()).collect();
+            for file in &files {
+                if !all_files.contains(*file) {
+                    all_files.insert((*file).into());
+                }
+            }
+            let is_under = |end: &str| files.iter().any(|file| file.ends_with(end));
+            let in_a_model = !calls.is_empty();
             has_one_model |= calls.iter().any(|call| call.is_empty());
             calls.retain(|call| !call.is_empty());
             calls.reverse();
@@ -75,10 +92,15 @@ impl Code {
                 maker: site.forward_site.filter(|_| !recomputed),
                 recomputed,
                 checkpointed: recomputed
-                    || files.iter().any(|file| file.ends_with("torch/utils/checkpoint.py")),
+                    || is_under("torch/utils/checkpoint.py")
+                    || is_under("lightning_memprof/_changes/checkpoint.py"),
                 compiled: site.is_work_of(&[Label::Compiled]) || site.source_site.is_some(),
                 in_optimizer: files.first().is_some_and(|file| file.contains("torch/optim/")),
-                fills_cache: files.iter().any(|file| file.ends_with("transformers/cache_utils.py")),
+                fills_cache: is_under("transformers/cache_utils.py"),
+                in_linear: files.first().is_some_and(|file| file.ends_with("torch/nn/modules/linear.py")),
+                in_a_model,
+                releases_early: is_under("lightning_memprof/_changes/zero_grad.py"),
+                chunked: is_under("lightning_memprof/_changes/pieces.py"),
                 calls,
                 makes: Vec::new(),
             };
@@ -98,11 +120,16 @@ impl Code {
         for (module, caller) in &callers {
             called.entry(Arc::clone(caller)).or_default().push(Arc::clone(module));
         }
-        Self { sites, unknown: SiteCode::default(), callers, called, has_one_model }
+        Self { sites, unknown: SiteCode::default(), callers, called, has_one_model, files: all_files }
     }
 
     pub fn at(&self, site: SiteId) -> &SiteCode {
         self.sites.get(&site).unwrap_or(&self.unknown)
+    }
+
+    /// Whether any recorded stack has a frame in a file whose path ends so.
+    pub fn ran(&self, end: &str) -> bool {
+        self.files.iter().any(|file| file.ends_with(end))
     }
 
     /// The submodules that `module` calls itself.

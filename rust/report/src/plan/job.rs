@@ -288,29 +288,17 @@ impl Job {
             .unwrap_or_default()
     }
 
-    /// A module's path as its model's `get_submodule` takes it.
-    pub fn path_in_its_model<'a>(&self, module: &'a str) -> &'a str {
-        if !self.stage.framework.is_a_plain_loop() || self.code.has_one_model {
-            module
-        } else {
-            module.split_once('.').map_or("", |(_, path)| path)
-        }
+    /// In a script with several models, the class that a module's path begins with.
+    pub fn model_of<'a>(&self, module: &'a str) -> Option<&'a str> {
+        module
+            .split('.')
+            .next()
+            .filter(|_| self.stage.framework.is_a_plain_loop() && !self.code.has_one_model)
     }
 
-    /// Lightning is two packages, whose classes do not mix.
-    pub fn spelled_for_its_package(&self, code: &str) -> String {
-        let has = |package: &str| {
-            self.sites.ids().any(|id| {
-                self.sites
-                    .frames(self.sites.site(id))
-                    .any(|frame| frame.place.file.as_deref().is_some_and(|file| file.contains(package)))
-            })
-        };
-        if has("/pytorch_lightning/trainer/") {
-            code.replace("lightning.pytorch", "pytorch_lightning")
-        } else {
-            code.to_owned()
-        }
+    /// A module's path as its model's `get_submodule` takes it.
+    pub fn path_in_its_model<'a>(&self, module: &'a str) -> &'a str {
+        module[self.model_of(module).map_or(0, str::len)..].trim_start_matches('.')
     }
 
     /// The training step that changes are judged by. The error is the reason to refuse one that needs it.

@@ -12,8 +12,10 @@ mod code;
 mod fit;
 mod job;
 mod leftovers;
+mod making;
 mod notes;
 mod pairs;
+mod pattern;
 mod program;
 mod replay;
 mod scaling;
@@ -28,11 +30,13 @@ pub use change::Change;
 pub use changes::allocator::with_expandable_segments;
 use fit::Search;
 use job::Job;
+pub use making::changes_to_make;
 use memprof_format::{Bytes, Device, Phase, SegmentReader};
+pub use pattern::in_a_model as matching_modules;
 use program::{Outcome, Program};
 use rayon::prelude::*;
 
-use crate::model::{Demand, Plan, PlanOption, Ratio, RefusedChange, StageReport};
+use crate::model::{Demand, Plan, PlanOption, Ratio, RefusedChange, SameTraining, StageReport};
 
 /// A change helps if it saves this much of the peak, or of the cap that the job needs. Less is within what
 /// the allocator's layout changes by itself.
@@ -127,7 +131,8 @@ impl Planner {
             phase: outcome.phase,
             estimate: price.estimate || !changes.is_empty() && notes::is_rough(self),
             cost: if price.cost.is_empty() { "none".to_owned() } else { price.cost },
-            code: price.code,
+            same_training: changes.iter().map(Change::same_training).max().unwrap_or(SameTraining::Exact),
+            code: changes::code(&self.job, changes),
         })
     }
 

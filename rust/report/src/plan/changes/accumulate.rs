@@ -2,7 +2,7 @@
 
 use memprof_format::{Category, Phase};
 
-use super::{Outcome, Price, bucket_view, gradients, spelling, zero_grad};
+use super::{Outcome, Price, bucket_view, gradients, zero_grad};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Turn, Variant};
 use crate::plan::step::{Block, StepKind};
@@ -14,6 +14,9 @@ pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> 
     }
     if job.stage.framework.is_a_plain_loop() && job.settings.optimizers.iter().flatten().count() > 1 {
         return Err("the loop has several optimizers, and may step them in any order".to_owned());
+    }
+    if job.settings.schedules_accumulation == Some(true) {
+        return Err("a GradientAccumulationScheduler sets the accumulation".to_owned());
     }
     if job.settings.accumulation == Some(batches) {
         return Err("that is what the job does already".to_owned());
@@ -31,7 +34,9 @@ pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> 
         .skip(zero_grad::start_of_forward(step))
         .any(|event| event.phase == Phase::Backward && gradients::is_old(&step.blocks[event.block]));
     let has_own = step.made(Category::Gradients).next().is_some();
-    if job.is_lightning() && recorded == 1 && has_own && !step.is_first && !is_kept_for_backward {
+    // `MemoryChanges` releases them earlier, and only in the batches in which Lightning would.
+    let is_ours = step.events.iter().any(|event| job.code.at(event.site).releases_early);
+    if job.is_lightning() && recorded == 1 && has_own && !step.is_first && !is_kept_for_backward && !is_ours {
         return Err(
             "the job releases its gradients itself in every batch, which would undo the accumulation"
                 .to_owned(),
@@ -44,9 +49,9 @@ pub fn apply(job: &Job, variant: &mut Variant, batches: i64, all: &[Change]) -> 
     let cost = if has_batch {
         String::new()
     } else {
-        format!("other numerics: {batches} batches in an optimizer's step, not {recorded}")
+        format!("learns something else: {batches} batches in an optimizer's step, not {recorded}")
     };
-    Ok(Price::new(cost, spelling::accumulation(job, batches)))
+    Ok(Price::new(cost))
 }
 
 /// Each step becomes two batches. The first is as it was, without the optimizer. All later ones are alike.

@@ -2,7 +2,7 @@
 
 use memprof_format::Device;
 
-use super::{Outcome, Price, accumulation, spelling};
+use super::{Outcome, Price, accumulation};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Block, StepKind};
@@ -12,18 +12,28 @@ pub fn of_training(job: &Job, variant: &mut Variant, size: i64, all: &[Change]) 
     let recorded = resize(job, variant, StepKind::Training, job.settings.batch_size, size)?;
     let samples = [(recorded, accumulation(job, &[])), (size, accumulation(job, all))];
     let [before, after] = samples.map(|(size, batches)| size.saturating_mul(batches));
-    let cost = match (before == after, job.runs("BatchNorm")) {
-        _ if job.pairs_samples() => {
-            format!(
-                "another loss: it compares the samples of a batch with each other, {size} and not {recorded}"
-            )
-        }
-        (false, _) => format!("other numerics: {after} samples in an optimizer's step, not {before}"),
-        (true, true) => "smaller kernels, and BatchNorm sees fewer samples".to_owned(),
-        (true, false) => "smaller kernels".to_owned(),
+    let differences = [
+        (
+            job.pairs_samples(),
+            format!("the loss compares the samples of a batch with each other, {size} and not {recorded}"),
+        ),
+        (before != after, format!("{after} samples in an optimizer's step, not {before}")),
+        (job.settings.batch_norm == Some(true), format!("BatchNorm sees {size} samples, not {recorded}")),
+        (before == after, "a mean over each batch's tokens or targets weighs them differently".to_owned()),
+        (
+            before == after && job.settings.has_scheduler == Some(true),
+            "a schedule whose length counts batches must be rescaled".to_owned(),
+        ),
+    ];
+    let is_certain = differences[..3].iter().any(|(holds, _)| *holds);
+    let differences: Vec<_> =
+        differences.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect();
+    let cost = match (size == recorded, is_certain) {
+        (true, _) if before == after => String::new(),
+        (_, true) => format!("learns something else: {}", differences.join(", and ")),
+        (_, false) => format!("may learn something else: {}", differences.join(", and ")),
     };
-    let estimate = is_rough(job);
-    Ok(Price { estimate, ..Price::new(cost, spelling::batch(job, size, true)) })
+    Ok(Price { estimate: is_rough(job), ..Price::new(cost) })
 }
 
 pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
@@ -37,7 +47,7 @@ pub fn of_evaluation(job: &Job, variant: &mut Variant, size: i64) -> Outcome {
     } else {
         ""
     };
-    Ok(Price { estimate, ..Price::new(cost, spelling::batch(job, size, false)) })
+    Ok(Price { estimate, ..Price::new(cost) })
 }
 
 /// The CPU's convolutions change their algorithm, and so their scratch, with the size of the batch.

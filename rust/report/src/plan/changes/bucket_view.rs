@@ -2,7 +2,7 @@
 
 use memprof_format::{Bytes, Category, Framework};
 
-use super::{Outcome, Price, accumulation, gradients, spelling};
+use super::{Outcome, Price, accumulation, gradients};
 use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Block, Event};
@@ -19,7 +19,12 @@ pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
         None if job.stage.framework != Framework::Script || buckets.is_empty() => {
             return Err("the job does not use DDP".to_owned());
         }
-        _ if accumulation(job, all) > 1 => return Err(UNSYNCED.to_owned()),
+        _ if job.stage.framework == Framework::Transformers => {
+            return Err("Hugging Face's Trainer has no argument for that".to_owned());
+        }
+        _ if accumulation(job, all) > 1 || job.settings.schedules_accumulation == Some(true) => {
+            return Err(UNSYNCED.to_owned());
+        }
         _ => {}
     }
     for step in &mut variant.steps {
@@ -34,5 +39,5 @@ pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
             step.events.extend([false, true].map(|frees| Event { block, frees, ..last }));
         }
     }
-    Ok(Price::new("", spelling::bucket_views(job)?))
+    Ok(Price::default())
 }

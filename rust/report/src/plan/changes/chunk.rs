@@ -1,6 +1,7 @@
-//! `chunk=N`: the model's head and its loss run on a few rows at a time, each piece under a checkpoint.
+//! `chunk=N`: the model's head and its loss run on a few rows at a time, and again in backward.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use memprof_format::{Bytes, Category, Phase};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -8,45 +9,58 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::checkpoint::made_in_forward;
 use super::checkpoint::region::{Region, Rewrite};
 use super::{Outcome, Price};
+use crate::model::Label;
 use crate::plan::job::{Job, Variant};
-use crate::plan::step::{Event, Step, StepKind};
+use crate::plan::step::{Edits, Event, Step, StepKind};
+use crate::read::Life;
 use crate::words;
 
+/// The starts of the names of the nodes that may take a gradient as large as the logits. `_changes/logits.py`
+/// does those operations on a few rows. Any other needs the whole tensor.
+const BY_ROWS: [&str; 14] = [
+    "NllLoss",
+    "LogSoftmax",
+    "Sum",
+    "ToCopy",
+    "Mul",
+    "Div",
+    "Tanh",
+    "Add",
+    "Neg",
+    "Clone",
+    "Slice",
+    "Index",
+    "View",
+    "Reshape",
+];
+/// A block of at least one part in this many of the logits is taken to be made of them. A mask of booleans is.
+const LIKE_THE_LOGITS: i64 = 4;
+
 pub fn apply(job: &Job, variant: &mut Variant, pieces: i64) -> Outcome {
-    let recorded = job.training_step()?;
-    let head = recorded.events[find(job, recorded)?.forward.start].site;
+    job.training_step()?;
     let mut recomputed = 0.0;
     for step in variant.of_kind(StepKind::Training) {
         let region = find(job, step)?;
         let (again, all) =
             (made_in_forward(step, region.forward.clone()), made_in_forward(step, 0..step.events.len()));
         recomputed = again.0 as f64 / all.0.max(1) as f64;
-        rewrite(step, &region, pieces, job.caches_casts());
+        rewrite(job, step, &region, pieces);
     }
-    let (site, module) = (job.sites.site(head), job.path_in_its_model(job.code.at(head).module()));
-    let line = job.sites.own_line(site).map_or_else(|| site.place.clone(), |own| own.place());
-    let name = if module.is_empty() { "the last layer".to_owned() } else { words::module(module) };
-    let code = format!(
-        "# In place of the logits and their loss, under {}.
-# `head` is {}, `hidden` is its input, and `targets` has the right class for each row.
-# A causal language model's targets are its tokens shifted by one.
-from torch.utils.checkpoint import checkpoint
-def chunked_loss(head, hidden, targets):
-    def piece(hidden, targets):
-        return torch.nn.functional.cross_entropy(head(hidden).float(), targets, reduction=\"sum\")
-    pieces = zip(hidden.flatten(0, -2).chunk({pieces}), targets.flatten().chunk({pieces}))
-    total = sum(checkpoint(piece, *each, use_reentrant=False) for each in pieces)
-    return total / (targets != -100).sum()",
-        words::clean(&words::place(&line)),
-        words::clean(&name),
-    );
-    let cost = "runs the last layer and the loss again, in code that you write";
-    Ok(Price { recomputed, ..Price::new(cost, code) })
+    Ok(Price { recomputed, ..Price::new("runs the last layer and the loss again") })
+}
+
+/// The path of the module that makes the logits.
+pub fn head(job: &Job) -> Option<&str> {
+    let step = job.training_step().ok()?;
+    Some(job.code.at(step.events[find(job, step).ok()?.forward.start].site).module())
 }
 
 /// The end of forward, from the last matrix product with a weight.
 fn find(job: &Job, step: &Step) -> Result<Region, String> {
     let code = |at: usize| job.code.at(step.events[at].site);
+    if step.events.iter().any(|event| job.code.at(event.site).chunked) {
+        return Err("the loss is computed in pieces already".to_owned());
+    }
     let backward = step
         .events
         .iter()
@@ -75,108 +89,175 @@ fn find(job: &Job, step: &Step) -> Result<Region, String> {
     let makes =
         |node: &str| forward.clone().any(|at| code(at).makes.iter().any(|name| name.starts_with(node)));
     // Another loss may need all rows at once, as a contrastive one does.
-    if !makes("NllLossBackward") || makes("Convolution") || !is_a_layer(job, step, &forward) {
+    if !makes("NllLoss") || job.pairs_samples() {
         return Err("only a linear layer with a cross-entropy is known to split by rows".to_owned());
     }
+    check_head(job, step, &forward)?;
     let sites: FxHashSet<_> = step.events[forward.clone()].iter().map(|event| event.site).collect();
     let mut nodes = (backward..step.events.len())
         .filter(|at| code(*at).maker.is_some_and(|maker| sites.contains(&maker)));
     let first = nodes.next().ok_or("the loss was not differentiated")?;
-    Ok(Region { forward, backward: first..nodes.next_back().unwrap_or(first) + 1 })
+    let region = Region { forward, backward: first..nodes.next_back().unwrap_or(first) + 1 };
+    check_uses(job, step, &region).map(|()| region)
 }
 
-/// Whether the product that `forward` starts with is by a weight, and not of two activations. Either it has a
-/// module to itself, or its node makes a gradient that does not follow the batch.
-fn is_a_layer(job: &Job, step: &Step, forward: &Range<usize>) -> bool {
-    let (head, last) = (step.events[forward.start].site, step.events[forward.end - 1].site);
-    let module = job.code.at(head).module();
-    let has_module = !module.is_empty()
-        && module != job.code.at(last).module()
-        && job.code.called_by(module).next().is_none();
-    let is_gradient = |event: &Event| {
-        let (code, block) = (job.code.at(event.site), step.blocks[event.block]);
-        !event.frees && code.maker == Some(head) && code.uses_a_weight() && block.scaling == Bytes::ZERO
+/// The change is made on the widest `torch.nn.Linear`, while its weight is at hand.
+fn check_head(job: &Job, step: &Step, forward: &Range<usize>) -> Result<(), String> {
+    let (head, events) = (job.code.at(step.events[forward.start].site), &step.events[forward.clone()]);
+    let is_known =
+        |heads: &Vec<String>| heads.iter().any(|path| words::module(path) == words::module(head.module()));
+    if !head.in_linear || !job.settings.heads.as_ref().is_none_or(is_known) {
+        return Err("the logits are not made by the model's widest torch.nn.Linear".to_owned());
+    }
+    let is_fsdps = |event: &Event| job.sites.site(event.site).is_work_of(&[Label::Fsdp]);
+    let mut losses = events
+        .iter()
+        .filter(|event| job.code.at(event.site).makes.iter().any(|node| node.starts_with("NllLoss")));
+    let Some(loss) = losses.next_back() else { return Ok(()) };
+    let mut before_loss = events.iter().take_while(|event| event.site != loss.site);
+    if job.sites.has_work_of(Label::Fsdp) && (before_loss.any(is_fsdps) || !job.code.at(loss.site).in_a_model)
+    {
+        return Err(
+            "the logits leave their unit of FSDP before the loss, and are needed whole there".to_owned()
+        );
+    }
+    Ok(())
+}
+
+/// All that is done with the logits must be possible on a few rows of them.
+fn check_uses(job: &Job, step: &Step, region: &Region) -> Result<(), String> {
+    let head = step.events[region.forward.start].site;
+    let made = |range: Range<usize>| step.events[range].iter().filter(|event| !event.frees);
+    let of_head = made(region.forward.clone()).filter(|event| event.site == head);
+    let logits = of_head.map(|event| step.blocks[event.block].scaling).max().unwrap_or_default();
+    let needs_all = |event: &&Event| {
+        let code = job.code.at(event.site);
+        let by_rows = |node: &str| BY_ROWS.iter().any(|start| node.starts_with(start));
+        let is_known = match &code.node {
+            Some(node) => code.maker == Some(head) || by_rows(node),
+            None => event.site == head || code.makes.iter().any(|node| by_rows(node)),
+        };
+        step.blocks[event.block].scaling * LIKE_THE_LOGITS >= logits && !is_known
     };
-    !job.pairs_samples() && (has_module || step.events[forward.end..].iter().any(is_gradient))
+    match made(region.forward.clone()).chain(made(region.backward.clone())).find(needs_all) {
+        Some(event) => {
+            let site = job.sites.site(job.code.at(event.site).maker.unwrap_or(event.site));
+            Err(format!("{} needs the logits whole", words::place(&site.place)))
+        }
+        None => Ok(()),
+    }
 }
 
-fn rewrite(step: &mut Step, region: &Region, pieces: i64, keeps_casts: bool) {
+/// As `_changes/pieces.py` runs. Forward keeps nothing of the logits. Backward makes the gradients of the head's
+/// input and weight, adds each piece to them, and last computes whatever logits the job still holds.
+fn rewrite(job: &Job, step: &mut Step, region: &Region, pieces: i64) {
     let mut rewrite = Rewrite::new(step);
-    rewrite.keep_inputs(
-        step,
-        &Region { forward: region.forward.start..region.forward.start, backward: region.backward.clone() },
-    );
-    let lives = rewrite.lives.clone();
-    let ends_inside = |block: usize| lives[block].freed.is_some_and(|freed| freed < region.backward.end);
-    let is_split = |block: usize| {
-        let (born, made) = (lives[block].born, step.blocks[block]);
-        let of_forward = born.is_some_and(|born| region.forward.contains(&born))
-            && (made.scaling > Bytes::ZERO || made.is_cast);
-        (of_forward || born.is_some_and(|born| region.backward.contains(&born))) && ends_inside(block)
+    let Region { forward, backward } = region;
+    rewrite.keep_inputs(step, &Region { forward: forward.start..forward.start, backward: backward.clone() });
+    let (lives, head) = (rewrite.lives.clone(), step.events[forward.start].site);
+    let ends_inside = |block: usize| lives[block].freed.is_some_and(|freed| freed < backward.end);
+    let made = |range: &Range<usize>| range.clone().filter(|at| !step.events[*at].frees).collect::<Vec<_>>();
+    let (in_forward, in_backward) = (made(forward), made(backward));
+    let block_at = |at: &usize| step.blocks[step.events[*at].block];
+    let logits = in_forward.iter().map(|at| block_at(at).scaling).max().unwrap_or_default();
+    let outlasts = |at: &&usize| !ends_inside(step.events[**at].block);
+    let kept: Vec<_> = in_forward
+        .iter()
+        .filter(outlasts)
+        .filter(|at| block_at(at).scaling * LIKE_THE_LOGITS >= logits)
+        .copied()
+        .collect();
+    // Anything else that is never released, such as cuBLAS's workspace, is made only once.
+    let is_gradient = |at: &&usize| {
+        lives[step.events[**at].block].freed.is_some() || block_at(at).category == Category::Gradients
     };
-    let split: Vec<_> = (0..region.backward.end).filter(|at| is_split(step.events[*at].block)).collect();
-    for at in &split {
-        rewrite.edits.drop(*at);
-    }
-    // Every piece makes a whole gradient for the head's weight, which is then added to the first one's.
-    let is_gradient = |at: &usize| {
-        let (event, block) = (step.events[*at], step.blocks[step.events[*at].block]);
-        // Anything else that is never released, such as cuBLAS's workspace, is made only once.
-        let comes_again = lives[event.block].freed.is_some() || block.category == Category::Gradients;
-        !event.frees && !ends_inside(event.block) && block.scaling == Bytes::ZERO && comes_again
+    let gradients: Vec<_> = in_backward.iter().filter(outlasts).filter(is_gradient).copied().collect();
+    let is_temporary = |at: &&usize| {
+        let block = block_at(at);
+        !outlasts(at) && (block.scaling > Bytes::ZERO || block.is_cast || backward.contains(at))
     };
-    let gradients: Vec<_> = region.backward.clone().filter(is_gradient).collect();
-    let mut later_piece = [split.as_slice(), &gradients].concat();
-    later_piece.sort_unstable();
-    let in_forward = &split[..split.partition_point(|at| *at < region.forward.end)];
-    // Unless it has been cast, the weight's gradient is a transposed view, which autograd does not add to in
-    // place. So the second piece also makes the sum of the first two.
-    let is_cast = split.iter().any(|at| step.blocks[step.events[*at].block].is_cast);
-    let of_weight =
-        gradients.iter().map(|at| step.events[*at]).max_by_key(|event| step.blocks[event.block].bytes);
-    let summed = of_weight.filter(|_| !is_cast && pieces > 1);
-    let mut play = |events: &[usize], place: &dyn Fn(usize) -> usize, phase| {
-        let mut copies = FxHashMap::<usize, usize>::default();
-        for &at in events {
-            let event = step.events[at];
-            // Where nothing is saved, a weight's copy goes as soon as its operator has run.
-            if phase == Phase::Forward && !keeps_casts && event.site != step.events[region.forward.start].site
-            {
-                for (_, block) in copies.extract_if(|_, copy| step.blocks[*copy].is_cast) {
-                    rewrite.edits.insert(place(at), Event { block, frees: true, ..event });
-                }
-            }
-            let block = if event.frees {
-                copies.remove(&event.block)
-            } else {
-                let copy = step.add(step.blocks[event.block].resized(pieces, 1));
-                Some(*copies.entry(event.block).or_insert(copy))
-            };
-            if let Some(block) = block {
-                rewrite.edits.insert(place(at), Event { block, phase, ..event });
-            }
-        }
-        let (mut left, last): (Vec<_>, _) =
-            (copies.into_values().collect(), events.last().copied().unwrap_or(0));
-        left.sort_unstable();
-        for block in left {
-            rewrite.edits.insert(place(last), Event { block, frees: true, phase, ..step.events[last] });
-        }
+    let split: FxHashSet<_> = in_forward
+        .iter()
+        .chain(&in_backward)
+        .filter(is_temporary)
+        .chain(&kept)
+        .map(|at| step.events[*at].block)
+        .collect();
+    let edits = &mut rewrite.edits;
+    let events: Vec<_> =
+        (forward.start..backward.end).filter(|at| split.contains(&step.events[*at].block)).collect();
+    events.iter().chain(&gradients).for_each(|at| edits.drop(*at));
+    // Rows are picked from the head's input, so the copies that moved rows of the logits are not made.
+    let moves_rows = |at: &usize| {
+        let code = job.code.at(step.events[lives[step.events[*at].block].born.unwrap_or(*at)].site);
+        let is_a_move =
+            |node: &Arc<str>| ["Slice", "Index", "Clone"].iter().any(|start| node.starts_with(start));
+        code.node.as_ref().is_some_and(is_a_move)
     };
-    for _ in 0..pieces {
-        play(in_forward, &|_| region.forward.start, Phase::Forward);
+    let piece: Vec<_> = events.iter().filter(|at| !moves_rows(at)).map(|at| step.events[*at]).collect();
+    let of_forward = piece.iter().take_while(|event| event.phase == Phase::Forward).count();
+    for at in &gradients {
+        edits.insert(backward.start, step.events[*at]);
     }
-    play(&split, &|at| at.max(region.backward.start), Phase::Backward);
-    for _ in 1..pieces {
-        play(&later_piece, &|_| region.backward.end, Phase::Backward);
+    // No piece holds its logits for the job, so each goes when the next tensor has been made of it.
+    let held: Vec<_> = kept.iter().map(|at| step.events[*at].block).collect();
+    let mut piece = piece;
+    let end = piece[of_forward.saturating_sub(1)];
+    piece
+        .splice(of_forward..of_forward, held.iter().map(|block| Event { block: *block, frees: true, ..end }));
+    play(step, edits, &piece[..of_forward], (forward.start, Phase::Forward), pieces);
+    play(step, edits, &piece, (backward.start, Phase::Backward), pieces);
+    for at in kept {
+        edits.insert(backward.end, Event { phase: Phase::Backward, ..step.events[at] });
     }
-    if let Some(event) = summed {
-        let blocks = [(); 2].map(|()| step.add(step.blocks[event.block].resized(pieces, 1)));
-        for frees in [false, true] {
-            for block in blocks {
-                rewrite.edits.insert(region.backward.end, Event { block, frees, ..event });
-            }
-        }
+    if let Some(of_weight) = gradients
+        .iter()
+        .map(|at| step.events[*at])
+        .filter(|event| job.code.at(event.site).maker == Some(head))
+        .max_by_key(|event| step.blocks[event.block].bytes - step.blocks[event.block].scaling)
+    {
+        add_in_place(step, edits, of_weight.block, &lives);
     }
     rewrite.finish(step);
+}
+
+/// Inserts the events of one piece. The others are alike, and find the room that it leaves.
+fn play(step: &mut Step, edits: &mut Edits, events: &[Event], (before, phase): (usize, Phase), pieces: i64) {
+    let mut copies = FxHashMap::<usize, usize>::default();
+    for event in events {
+        let block = if event.frees {
+            copies.remove(&event.block)
+        } else {
+            let copy = step.blocks[event.block].resized(pieces, 1);
+            Some(*copies.entry(event.block).or_insert_with(|| step.add(copy)))
+        };
+        if let Some(block) = block {
+            edits.insert(before, Event { block, phase, ..*event });
+        }
+    }
+    let mut left: Vec<_> = copies.into_values().collect();
+    left.sort_unstable();
+    for (block, last) in left.into_iter().zip(events.last().into_iter().cycle()) {
+        edits.insert(before, Event { block, frees: true, phase, ..*last });
+    }
+}
+
+/// A linear layer's own gradient is a transposed view, so autograd makes a third tensor to add a tied embedding's
+/// gradient to it. That of the pieces is no view, and is added to in place.
+fn add_in_place(step: &Step, edits: &mut Edits, gradient: usize, lives: &[Life]) {
+    let Some(freed) = lives[gradient].freed.filter(|freed| step.events[*freed].phase == Phase::Backward)
+    else {
+        return;
+    };
+    let Some(born) = (0..freed).rfind(|at| !step.events[*at].frees) else { return };
+    let sum = step.events[born].block;
+    if sum != gradient
+        && step.blocks[sum].bytes == step.blocks[gradient].bytes
+        && step.blocks[sum].category == Category::Gradients
+    {
+        edits.drop(freed);
+        edits.drop(born);
+        edits.insert(born, Event { block: gradient, frees: true, ..step.events[born] });
+        edits.insert(born, step.events[born]);
+    }
 }

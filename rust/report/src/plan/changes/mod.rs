@@ -10,38 +10,38 @@ mod gradients;
 mod optimizer;
 mod precision;
 mod shard;
-mod spelling;
+pub(super) mod spelling;
 mod zero_grad;
+
+use std::collections::BTreeMap;
+
+use spelling::Spelling;
 
 use super::change::Change;
 use super::job::{Job, Variant};
 use crate::model::{Label, RefusedChange};
+use crate::words;
 
-/// What a change asks of the user.
+/// What a change costs, beside typing it.
 #[derive(Default)]
 pub struct Price {
     /// Empty if it costs nothing.
     pub cost: String,
-    pub code: String,
     pub estimate: bool,
     /// The share of forward that runs again in backward, by the bytes that it allocates.
     pub recomputed: f64,
 }
 
 impl Price {
-    fn new(cost: impl Into<String>, code: impl Into<String>) -> Self {
-        Self { cost: cost.into(), code: code.into(), ..Self::default() }
+    fn new(cost: impl Into<String>) -> Self {
+        Self { cost: cost.into(), ..Self::default() }
     }
 
     fn add(&mut self, other: &Self) {
-        for (text, more, separator) in
-            [(&mut self.cost, &other.cost, "; "), (&mut self.code, &other.code, "\n\n")]
-        {
-            if !text.is_empty() && !more.is_empty() {
-                text.push_str(separator);
-            }
-            text.push_str(more);
+        if !self.cost.is_empty() && !other.cost.is_empty() {
+            self.cost.push_str("; ");
         }
+        self.cost.push_str(&other.cost);
         self.estimate |= other.estimate;
         self.recomputed += other.recomputed;
     }
@@ -77,6 +77,13 @@ fn apply_one(job: &Job, variant: &mut Variant, group: &[Change], all: &[Change])
         {
             Err("DeepSpeed manages the gradients and the optimizer's step, which is not modelled".to_owned())
         }
+        Change::Checkpoint(_) | Change::Chunk(_) if job.code.ran("deepspeed/runtime/zero/stage3.py") => {
+            Err("DeepSpeed's ZeRO-3 gathers and releases weights by a schedule that it would upset"
+                .to_owned())
+        }
+        Change::Checkpoint(_) | Change::Chunk(_) if job.code.ran("torch/nn/parallel/parallel_apply.py") => {
+            Err("it cannot be made on DataParallel's replicas. Use DistributedDataParallel".to_owned())
+        }
         Change::Batch(size) => batch::of_training(job, variant, *size, all),
         Change::EvalBatch(size) => batch::of_evaluation(job, variant, *size),
         Change::Precision(name) => precision::apply(job, variant, name),
@@ -89,6 +96,50 @@ fn apply_one(job: &Job, variant: &mut Variant, group: &[Change], all: &[Change])
         Change::Shard(ranks) => shard::apply(job, variant, *ranks, all),
         Change::Allocator(settings) => allocator::apply(job, variant, settings),
     }
+}
+
+/// What to type for changes that can be made: one line for all that this package makes, and then each setting.
+pub fn code(job: &Job, changes: &[Change]) -> String {
+    let mut changes = changes.to_vec();
+    changes.sort();
+    changes.dedup();
+    let scales_loss = job.code.ran("torch/amp/grad_scaler.py");
+    let spelling = Spelling { framework: job.stage.framework, settings: &job.settings, scales_loss };
+    let (ours, settings): (Vec<_>, Vec<_>) =
+        changes.iter().partition(|change| spelling.is_made_by_us(change));
+    let mut by_model = BTreeMap::<_, Vec<_>>::new();
+    for change in &ours {
+        let path = match change {
+            Change::Checkpoint(pattern) => pattern,
+            _ => chunk::head(job).unwrap_or_default(),
+        };
+        by_model.entry(job.model_of(path)).or_default().push(change.to_string());
+    }
+    let lines = by_model.into_iter().map(|(model, mut changes)| {
+        // So that layer 10 follows layer 9.
+        changes.sort_by_key(|change| {
+            (change.rsplit_once('.').map_or(change.clone(), |(parent, _)| parent.to_owned()), change.len())
+        });
+        let which =
+            model.map(|class| format!("# `model` is the {}\n", words::clean(class))).unwrap_or_default();
+        which + &spelling.line(&words::change_list(&changes))
+    });
+    let settings = settings.into_iter().map(|change| match change {
+        Change::Shard(ranks) => shard::code(job, *ranks),
+        _ => spelling.setting(change),
+    });
+    let parts = lines.chain(checkpoint::own_switch(job, &changes)).chain(settings);
+    let code = parts.collect::<Vec<_>>().join("\n");
+    // Lightning is two packages, whose classes do not mix.
+    [
+        ("pytorch_lightning/trainer/trainer.py", "pytorch", "pytorch_lightning"),
+        ("lightning_fabric/fabric.py", "fabric", "lightning_fabric"),
+    ]
+    .into_iter()
+    .filter(|(file, ..)| job.code.ran(file))
+    .fold(code, |code, (_, part, package)| {
+        code.replace(&format!("from lightning.{part}."), &format!("from {package}."))
+    })
 }
 
 /// The batches in one step of the optimizer, after the changes.

@@ -1,21 +1,36 @@
 //! `optimizer=fused` and `optimizer=single`: the optimizer's scratch goes, or is made for one parameter at a time.
 
 use memprof_format::tables::OptimizerSettings;
-use memprof_format::{Category, Device, Phase};
+use memprof_format::{Category, Device, Framework, Phase};
 
-use super::{Outcome, Price, spelling};
+use super::{Outcome, Price};
 use crate::plan::change::{Change, OptimizerKernel};
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Edits, Event, Step, StepKind};
+
+const RECORD_AGAIN: &str = "Record the job again with this version";
 
 pub fn apply(job: &Job, variant: &mut Variant, kernel: OptimizerKernel, all: &[Change]) -> Outcome {
     job.training_step()?;
     let optimizers = job.settings.optimizers.as_deref().filter(|all| !all.is_empty());
     let optimizers = optimizers.ok_or("the job's optimizer was not recorded")?;
-    let argument = match kernel {
-        OptimizerKernel::Fused => check_fused(job, optimizers, all).map(|()| "fused=True")?,
-        OptimizerKernel::Single => check_single(job, optimizers).map(|()| "foreach=False")?,
-    };
+    match kernel {
+        OptimizerKernel::Fused => check_fused(job, optimizers, all)?,
+        OptimizerKernel::Single => check_single(job, optimizers)?,
+    }
+    if job.settings.resumed == Some(true) {
+        return Err(
+            "the job resumes from a checkpoint, which brings back the optimizer's old arguments".to_owned()
+        );
+    }
+    // Making the optimizer by hand would lose the Trainer's groups of weight decay, and its other arguments.
+    let has_argument = kernel == OptimizerKernel::Fused && optimizers.iter().all(|each| each.name == "AdamW");
+    match job.settings.own_optimizer {
+        _ if job.stage.framework != Framework::Transformers => {}
+        None => return Err(format!("it is not known who makes the optimizer. {RECORD_AGAIN}")),
+        Some(false) if !has_argument => return Err("TrainingArguments has no `optim` for that".to_owned()),
+        Some(_) => {}
+    }
     let is_adam = optimizers.iter().any(|optimizer| optimizer.name.contains("Adam"));
     for step in variant.of_kind(StepKind::Training) {
         let scratch = scratch(job, step);
@@ -29,31 +44,51 @@ pub fn apply(job: &Job, variant: &mut Variant, kernel: OptimizerKernel, all: &[C
         }
         edits.apply(step);
     }
-    let mut calls: Vec<_> =
-        optimizers.iter().map(|optimizer| spelling::optimizer(job, &optimizer.name, argument)).collect();
-    calls.dedup();
-    Ok(Price::new(
-        if kernel == OptimizerKernel::Single { "a slower optimizer step" } else { "" },
-        calls.join("\n"),
-    ))
+    let resuming = "resuming from a checkpoint that was saved without it";
+    Ok(Price::new(match kernel {
+        OptimizerKernel::Fused => format!("{resuming} undoes it, or fails"),
+        OptimizerKernel::Single => format!("a slower optimizer step, and {resuming} undoes it"),
+    }))
 }
 
 fn check_fused(job: &Job, optimizers: &[OptimizerSettings], all: &[Change]) -> Result<(), String> {
-    let precision =
+    let changed =
         all.iter().find_map(|change| if let Change::Precision(name) = change { Some(*name) } else { None });
-    let is_mixed = precision.map_or(job.settings.mixed_precision, |name| name.ends_with("mixed"));
     if optimizers.iter().all(|optimizer| optimizer.fused == Some(true)) {
         Err("the optimizer is fused already".to_owned())
     } else if let Some(optimizer) = optimizers.iter().find(|optimizer| !optimizer.can_fuse) {
         Err(format!("{} has no fused form for this job", optimizer.name))
-    } else if is_mixed && job.settings.clips_gradients == Some(true) {
-        Err("Lightning cannot clip gradients for a fused optimizer under mixed precision".to_owned())
-    } else if optimizers.iter().any(|optimizer| optimizer.foreach == Some(true)) {
-        Err("the optimizer is given foreach=True, which torch does not take together with fused=True"
-            .to_owned())
     } else {
-        Ok(())
+        check_fused_under(job, changed.or(job.settings.precision.as_deref()).unwrap_or_default())
     }
+}
+
+/// A fused optimizer unscales the gradients itself, inside its step. So under `16-mixed` all that runs before
+/// that step sees them scaled, and under any mixed precision Lightning refuses to clip them.
+pub fn check_fused_under(job: &Job, precision: &str) -> Result<(), String> {
+    let (settings, scales) = (&job.settings, precision == "16-mixed");
+    Err(match job.stage.framework {
+        _ if !precision.ends_with("mixed") => return Ok(()),
+        Framework::Lightning if settings.clips_gradients == Some(true) => {
+            "Lightning cannot clip gradients for a fused optimizer under mixed precision".to_owned()
+        }
+        Framework::Lightning if settings.handles_gradients.is_none() => {
+            format!("it is not known whether the job clips gradients itself. {RECORD_AGAIN}")
+        }
+        Framework::Lightning if scales && settings.handles_gradients == Some(true) => {
+            "under 16-mixed, the job's own code before a fused optimizer's step would see scaled gradients"
+                .to_owned()
+        }
+        Framework::Fabric if scales => {
+            "under 16-mixed, Fabric cannot unscale or clip gradients for a fused optimizer".to_owned()
+        }
+        Framework::Transformers if scales => {
+            "under fp16, the Trainer would not notice the steps that a fused optimizer skips, and would \
+             advance the learning rate's schedule in them"
+                .to_owned()
+        }
+        _ => return Ok(()),
+    })
 }
 
 fn check_single(job: &Job, optimizers: &[OptimizerSettings]) -> Result<(), String> {

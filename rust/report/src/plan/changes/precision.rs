@@ -6,7 +6,7 @@
 use memprof_format::{Bytes, Category, Device, Phase};
 use rustc_hash::FxHashMap;
 
-use super::{Outcome, Price, spelling};
+use super::{Outcome, Price, optimizer};
 use crate::model::Ratio;
 use crate::plan::code::SiteCode;
 use crate::plan::job::{Job, Variant};
@@ -37,14 +37,13 @@ pub fn apply(job: &Job, variant: &mut Variant, name: &str) -> Outcome {
         return Err(format!("{NO_FIGURE}, since {obstacle}. {try_it}"));
     }
     let is_fused = job.settings.optimizers.iter().flatten().any(|optimizer| optimizer.fused == Some(true));
-    if is_fused && job.settings.clips_gradients == Some(true) {
-        return Err("Lightning cannot clip gradients for a fused optimizer under mixed precision".to_owned());
+    if is_fused {
+        optimizer::check_fused_under(job, name)?;
     }
     for step in variant.of_kind(StepKind::Training) {
         halve(job, step);
     }
-    let code = spelling::precision(job, name);
-    Ok(Price { estimate: true, ..Price::new("other numerics: half precision", code) })
+    Ok(Price { estimate: true, ..Price::new("learns something else: it computes in half precision") })
 }
 
 fn obstacle(job: &Job, step: &Step) -> Option<&'static str> {

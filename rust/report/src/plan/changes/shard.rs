@@ -38,6 +38,7 @@ pub fn apply(job: &Job, variant: &mut Variant, ranks: i64, all: &[Change]) -> Ou
             !["SingleDeviceStrategy", "DDPStrategy"].contains(&job.identity.strategy.as_str()),
             "the job has a strategy of its own already",
         ),
+        (ranks % nodes(job) != 0, "that many ranks cannot be spread evenly over the job's nodes"),
         (layers.len() < 2, "the model has no layers to shard one by one"),
         (
             is_mixed,
@@ -71,6 +72,23 @@ pub fn apply(job: &Job, variant: &mut Variant, ranks: i64, all: &[Change]) -> Ou
         keep_shares(job, step, ranks, &in_a_layer);
     }
     variant.keeps_layout = false;
+    let world = i64::from(job.identity.world_size);
+    let cost = if ranks == world {
+        "more communication, and each rank's weights are only whole inside forward and backward".to_owned()
+    } else {
+        format!("learns something else: {ranks} GPUs each have this batch, not {world}")
+    };
+    Ok(Price { estimate: true, ..Price::new(cost) })
+}
+
+fn nodes(job: &Job) -> i64 {
+    let on_this_node = job.identity.local_ranks.unwrap_or(job.identity.world_size);
+    i64::from(job.identity.world_size / on_this_node.max(1)).max(1)
+}
+
+/// `devices` counts the GPUs of one node.
+pub fn code(job: &Job, ranks: i64) -> String {
+    let layers = job.training_step().map(|step| modules::worthwhile(job, step)).unwrap_or_default();
     let parents: BTreeSet<_> = layers
         .iter()
         .map(|layer| words::module(layer.rsplit_once('.').map_or("", |(parent, _)| parent)))
@@ -83,12 +101,12 @@ pub fn apply(job: &Job, variant: &mut Variant, ranks: i64, all: &[Change]) -> Ou
         .filter_map(first)
         .map(|layer| format!("type(model.get_submodule({}))", literal(&layer)))
         .collect();
-    let code = format!(
-        "from lightning.pytorch.strategies import FSDPStrategy\nlayers = {{{}}}\nTrainer(..., devices={ranks}, strategy=FSDPStrategy(auto_wrap_policy=layers))",
+    let is_as_recorded = ranks == i64::from(job.identity.world_size);
+    let devices = if is_as_recorded { String::new() } else { format!("devices={}, ", ranks / nodes(job)) };
+    format!(
+        "from lightning.pytorch.strategies import FSDPStrategy\nlayers = {{{}}}\nTrainer(..., {devices}strategy=FSDPStrategy(auto_wrap_policy=layers))",
         classes.join(", ")
-    );
-    let cost = format!("{ranks} GPUs, each with this batch, and more communication");
-    Ok(Price { estimate: true, ..Price::new(cost, job.spelled_for_its_package(&code)) })
+    )
 }
 
 /// Adds the whole weights that are held while the model runs.

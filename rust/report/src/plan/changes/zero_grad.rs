@@ -7,16 +7,22 @@ use crate::plan::change::Change;
 use crate::plan::job::{Job, Variant};
 use crate::plan::step::{Edits, Event, Step, StepKind};
 
-const IN_LIGHTNING: &str = "# In the LightningModule. Lightning itself keeps the last step's gradients through forward.\ndef on_train_batch_start(self, batch, batch_idx):\n    self.zero_grad()";
-const IN_A_LOOP: &str = "# Move this to before the forward pass\noptimizer.zero_grad()";
-
 pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
     let step = job.training_step()?;
-    if accumulation(job, all) > 1 {
+    if accumulation(job, all) > 1 || job.settings.schedules_accumulation == Some(true) {
         return Err("gradients must stay alive through forward while they are accumulated".to_owned());
     }
     if job.settings.bucket_view == Some(true) || all.contains(&Change::BucketView) {
         return Err("gradients that are views of DDP's buckets take no memory of their own".to_owned());
+    }
+    if job.settings.uses_old_gradients == Some(true) {
+        return Err("the job reads the last step's gradients during forward, or has a zero_grad of its own"
+            .to_owned());
+    }
+    if job.settings.optimizers.iter().flatten().count() > 1 {
+        return Err(
+            "the job has several optimizers, and one's backward may reach another's gradients".to_owned()
+        );
     }
     if step.is_first {
         return Err("only the first step was recorded, which finds no gradients".to_owned());
@@ -29,9 +35,9 @@ pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
         .filter(|(block, _)| gradients::is_old(block))
         .map(|(_, life)| life.freed)
         .collect();
-    let last_backward = step.events.iter().rposition(|event| !event.frees && event.phase == Phase::Backward);
-    // Gradients that outlast backward are added to, and releasing them would change what the job learns.
-    if released.iter().any(|freed| freed.is_none_or(|freed| Some(freed) > last_backward)) {
+    let backward = step.events.iter().position(|event| !event.frees && event.phase == Phase::Backward);
+    // Gradients that last into backward are added to, and releasing them would change what the job learns.
+    if released.iter().any(|freed| freed.is_none_or(|freed| Some(freed) > backward)) {
         return Err(
             "the job keeps its gradients from one step to the next, to accumulate or to zero them".to_owned()
         );
@@ -49,7 +55,7 @@ pub fn apply(job: &Job, variant: &mut Variant, all: &[Change]) -> Outcome {
         }
         edits.apply(step);
     }
-    Ok(Price::new("", if job.is_lightning() { IN_LIGHTNING } else { IN_A_LOOP }))
+    Ok(Price::default())
 }
 
 pub fn start_of_forward(step: &Step) -> usize {

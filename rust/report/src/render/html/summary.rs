@@ -118,7 +118,7 @@ fn code_lines(code: &str) -> Vec<&str> {
 fn plan(plan: &Plan) -> Value {
     let option = |option: &PlanOption| {
         json!({
-            "changes": words::change_list(option).join(" "), "peak": option.peak_bytes, "saves": option.saves_bytes,
+            "changes": words::change_list(&option.changes).join(" "), "peak": option.peak_bytes, "saves": option.saves_bytes,
             "estimate": option.estimate, "cost": option.cost, "code": code_lines(&option.code),
         })
     };

@@ -38,7 +38,7 @@ pub fn plan(plan: &Plan) -> String {
         table(&mut page, &plan.options);
     }
     for option in plan.options.iter().filter(|_| plan.chosen.is_none()) {
-        page.heading(&format!("{}. Cost: {}.", words::change_list(option).join(" "), option.cost));
+        page.heading(&format!("{}. Cost: {}.", words::change_list(&option.changes).join(" "), option.cost));
         code(&mut page, &option.code);
     }
     if !plan.refused.is_empty() && plan.chosen.is_none() {
@@ -58,7 +58,7 @@ fn fit(page: &mut Page, plan: &Plan, limit: Bytes) {
         None => page.heading(&format!("No combination of changes fits in {limit}.")),
         Some(option) if option.changes.is_empty() => page.heading(&format!("It fits in {limit} as it is.")),
         Some(option) => {
-            page.heading(&format!("To fit in {limit}: {}", words::change_list(option).join(" ")));
+            page.heading(&format!("To fit in {limit}: {}", words::change_list(&option.changes).join(" ")));
             let needs =
                 option.needs_bytes.map(|needs| format!(", and the job needs {needs}")).unwrap_or_default();
             page.indented(&format!(
@@ -83,7 +83,7 @@ pub fn code(page: &mut Page, code: &str) {
 }
 
 fn in_a_cell(option: &PlanOption) -> String {
-    match &words::change_list(option)[..] {
+    match &words::change_list(&option.changes)[..] {
         [first, rest @ ..] if rest.len() > 1 || rest.concat().len() + first.len() > MAX_CHANGES_WIDTH => {
             let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
             words::shorten(first, MAX_CHANGES_WIDTH) + &more

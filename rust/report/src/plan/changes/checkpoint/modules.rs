@@ -9,6 +9,7 @@ use memprof_format::{Bytes, Phase};
 use crate::model::Ratio;
 use crate::plan::change::Change;
 use crate::plan::job::Job;
+use crate::plan::pattern::{self, Pattern};
 use crate::plan::step::Step;
 use crate::words;
 
@@ -22,24 +23,6 @@ const TOO_LARGE_A_STAGE: Ratio = Ratio::new(1, 3);
 /// A module that saves less than this of all activations is not worth a line of code.
 const TOO_SMALL: Ratio = Ratio::new(1, 500);
 
-/// Returns whether a module's path matches.
-fn matcher(pattern: &str) -> impl Fn(&str) -> bool {
-    // The dots of `{0..5}` do not part two names.
-    let wanted: Vec<_> = words::module_names(&pattern.replace("..", "\u{2026}")).map(str::to_owned).collect();
-    let in_range = |wanted: &str, name: &str| {
-        let (first, last) = wanted.strip_prefix('{')?.strip_suffix('}')?.split_once('\u{2026}')?;
-        Some((first.parse::<u32>().ok()?..=last.parse().ok()?).contains(&name.parse().ok()?))
-    };
-    move |module| {
-        let mut names = words::module_names(module);
-        let fits = |wanted: &String, name: &str| {
-            wanted == "*" || wanted == name || in_range(wanted, name) == Some(true)
-        };
-        wanted.iter().all(|wanted| names.next().is_some_and(|name| fits(wanted, name)))
-            && names.next().is_none()
-    }
-}
-
 /// The modules that were called and that a pattern matches.
 pub fn matching(job: &Job, patterns: &[Change]) -> Result<Vec<Arc<str>>, String> {
     let step = job.training_step()?;
@@ -48,8 +31,8 @@ pub fn matching(job: &Job, patterns: &[Change]) -> Result<Vec<Arc<str>>, String>
         .iter()
         .filter_map(|change| if let Change::Checkpoint(text) = change { Some(text) } else { None })
     {
-        let (before, matches) = (found.len(), matcher(pattern));
-        found.extend(job.code.callers.keys().filter(|module| matches(module)).cloned());
+        let (before, wanted) = (found.len(), Pattern::new(pattern));
+        found.extend(job.code.callers.keys().filter(|module| wanted.matches(module)).cloned());
         if found.len() == before {
             return Err(no_match(job, step, pattern));
         }
@@ -76,14 +59,13 @@ fn no_match(job: &Job, step: &Step, pattern: &str) -> String {
     if job.is_compiled() {
         return "the model is compiled, so its modules' calls cannot be seen".to_owned();
     }
-    let within = format!("{pattern}.*");
-    let hint = if job.code.callers.keys().map(|module| &**module).any(matcher(&within)) {
-        format!(" Its parts are, as checkpoint={within}")
-    } else {
-        let known: Vec<_> = as_changes(job, &worthwhile(job, step)).iter().map(ToString::to_string).collect();
-        if known.is_empty() { String::new() } else { format!(" Try {}", known.join(" ")) }
-    };
-    format!("no module that matches {pattern} was called.{hint}").trim_end_matches('.').to_owned()
+    let hint = pattern::hint(pattern, job.code.callers.keys().map(|module| &**module));
+    let layers: Vec<_> = as_changes(job, &worthwhile(job, step)).iter().map(ToString::to_string).collect();
+    let layers = Some(layers.join(" ")).filter(|layers| !layers.is_empty() && !hint.contains(layers));
+    let sentences = [format!("no module that matches {pattern} was called"), hint];
+    let sentences =
+        sentences.into_iter().chain(layers.map(|layers| format!("The model's layers are {layers}")));
+    sentences.filter(|sentence| !sentence.is_empty()).collect::<Vec<_>>().join(". ")
 }
 
 /// The layers of the model: modules that call others, and together hold most activations. Those that save the

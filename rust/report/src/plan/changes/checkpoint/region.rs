@@ -180,6 +180,8 @@ impl Rewrite {
             let release = match step.blocks[block].is_cast {
                 true if job.caches_casts() => end_of_forward,
                 true => step.run_around(born).end,
+                // The cache holds it for as long as the job holds the model's result.
+                false if job.code.at(step.events[born].site).fills_cache => end_of_forward,
                 // What comes next may save the call's result.
                 false if result == Some(block) => region.backward.start,
                 false => replaced.copied().unwrap_or(region.forward.end),

@@ -1,0 +1,47 @@
+"""The state that is not made of Python's objects or tensors: random generators, and small numpy arrays."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+_MAX_ARRAY_BYTES = 1 << 16
+
+
+class Rewindable:
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
+        self.get, self.put, self.state = get, put, get()
+
+    def has_moved(self) -> bool:
+        return pickle.dumps(self.get()) != pickle.dumps(self.state)
+
+
+def of_torch(devices: Iterable[torch.device], objects: Iterable[Any]) -> Iterator[Rewindable]:
+    yield Rewindable(torch.get_rng_state, torch.set_rng_state)
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            backend = getattr(torch, device.type)
+            calls = backend.get_rng_state, backend.set_rng_state
+            yield Rewindable(*(functools.partial(call, device=device) for call in calls))
+    yield from (Rewindable(each.get_state, each.set_state) for each in objects if type(each) is torch.Generator)
+
+
+def of_python(objects: Iterable[Any]) -> Iterator[Rewindable]:
+    yield Rewindable(random.getstate, random.setstate)
+    yield from (Rewindable(each.getstate, each.setstate) for each in objects if type(each) is random.Random)
+    if (numpy := sys.modules.get("numpy")) is None:
+        return
+    for each in (numpy.random, *objects):
+        if each is numpy.random or type(each) is numpy.random.RandomState:
+            yield Rewindable(functools.partial(each.get_state, legacy=False), each.set_state)
+        elif type(each) is numpy.random.Generator:
+            source = each.bit_generator, "state"
+            yield Rewindable(functools.partial(getattr, *source), functools.partial(setattr, *source))
+        elif type(each) is numpy.ndarray and each.nbytes <= _MAX_ARRAY_BYTES and not each.dtype.hasobject:
+            yield Rewindable(each.copy, functools.partial(numpy.copyto, each))

@@ -1,0 +1,41 @@
+"""Compares a recomputed tensor with the first one, of which only a few elements were kept."""
+
+from __future__ import annotations
+
+import torch
+
+_ELEMENTS = 2048
+# Multiples of a large prime spread evenly over a tensor of any shape.
+_STRIDE = 2_147_483_647
+# Atomic additions round differently in each run, and TF32 products on a GPU magnify that.
+_NOISE = {"cpu": 1e-5}
+_GPU_NOISE = 1e-3
+_ROUNDINGS = 4
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense array of numbers, which can be copied and read as any other."""
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    is_dense = is_dense and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    return is_dense and (tensor.element_size() > 1 or not tensor.is_floating_point())
+
+
+class Sample:
+    """Reading it from a GPU waits for that GPU."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        count, kind = min(tensor.numel(), _ELEMENTS), tensor.device.type
+        places = torch.arange(count, device="cpu") * _STRIDE % max(tensor.numel(), 1)
+        taken = torch.zeros(count, dtype=tensor.dtype, device="cpu").to(tensor.device)
+        torch.take(tensor.detach(), places.to(tensor.device), out=taken)
+        self._values = taken.cpu()
+        dtypes = [tensor.dtype] if tensor.is_floating_point() else []
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            dtypes.append(torch.get_autocast_dtype(kind))
+        roundings = (_ROUNDINGS * torch.finfo(dtype).eps for dtype in dtypes)
+        self._tolerance = max([_NOISE.get(kind, _GPU_NOISE), *roundings])
+
+    def matches(self, tensor: torch.Tensor) -> bool:
+        wide = torch.complex128 if tensor.is_complex() else torch.float64
+        first, second = (each._values.to(wide).nan_to_num(0, 0, 0) for each in (self, Sample(tensor)))
+        return first.shape == second.shape and bool((first - second).norm() <= self._tolerance * first.norm())

@@ -1,0 +1,59 @@
+"""`zero-grad-first`: the gradients that Lightning is about to release after forward go before it."""
+
+from __future__ import annotations
+
+import dis
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_memprof._changes import code
+from lightning_memprof._changes.override import Undo, override
+from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._internals.python import package_of
+
+
+def obstacle(trainer: Any) -> str | None:
+    """Why the job could tell the difference, or gains nothing."""
+    module = trainer.lightning_module
+    if not module.automatic_optimization:
+        return "under manual optimization the job releases them. Call zero_grad() after the optimizer's step"
+    for optimizer in trainer.optimizers:
+        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad and package_of(type(optimizer)) != "torch":
+            return f"{type(optimizer).__name__} has a zero_grad of its own"
+    if code.functions_under(module.optimizer_zero_grad, None):
+        return "the LightningModule has an optimizer_zero_grad of its own"
+    between = [(module, "training_step"), *((each, "on_before_zero_grad") for each in (module, *trainer.callbacks))]
+    for owner, hook in between:
+        if any(_reads_gradients(getattr(owner, hook, None), type(owner))):
+            return f"{type(owner).__name__}.{hook} reads .grad, and would no longer find the last step's gradients"
+    return None
+
+
+def _reads_gradients(hook: object, owner: type) -> Iterator[bool]:
+    for function in code.functions_under(hook, owner):
+        for each in code.codes_in(function.__code__):
+            yield "grad_norm" in each.co_names and "grad_norm" in function.__globals__
+            pairs = itertools.pairwise(dis.get_instructions(each)) if "grad" in each.co_names else ()
+            for before, step in pairs:
+                yield step.opname == "LOAD_ATTR" and step.argval == "grad" and before.argval not in ("autograd", "func")
+
+
+class ZeroGradFirst:
+    """Lightning alone knows which batches begin a cycle of accumulation, so this listens for its decision."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._releases = False
+        owner, name = lightning_internals.zero_grad_planner(trainer)
+        self.undo: Undo = override(owner, **{name: self._hear})
+
+    def _hear(self, _: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        zero_grad = original(*args, **kwargs)
+        self._releases = zero_grad is not None
+        return zero_grad
+
+    def before_forward(self, trainer: Any) -> None:
+        if self._releases:
+            trainer.optimizers[0].zero_grad()
