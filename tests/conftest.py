@@ -84,3 +84,15 @@ def fake_nvml_library(tmp_path_factory):
         ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, SUPPORT / "fake_nvml.c"], check=True
     )
     return library
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    """Two runs on a GPU then have the same bits. Memory that is never written keeps what it had."""
+    import torch
+
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -100,12 +100,15 @@ class _Call:
         checkpoint.audits = bool(self._slots) and len(self._slots) not in checkpoint.audited_counts
         return result
 
-    def _pack(self, tensor: torch.Tensor) -> _Slot:
+    def _pack(self, tensor: torch.Tensor) -> _Slot | torch.Tensor:
         slot = _Slot(tensor, audits=self._audits)
         self._slots.append(weakref.ref(slot))
-        return slot
+        # A plain backward sees what has been written to a buffer since, as to BatchNorm's statistics.
+        return tensor.detach() if self._snapshot.has_buffer(tensor) else slot
 
-    def _unpack(self, slot: _Slot) -> torch.Tensor:
+    def _unpack(self, slot: _Slot | torch.Tensor) -> torch.Tensor:
+        if isinstance(slot, torch.Tensor):
+            return slot
         if slot.tensor is None:
             try:
                 self._recompute()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from array import array
+
 import torch
 
-_ELEMENTS = 2048
+_ELEMENTS = 1024
 # Multiples of a large prime spread evenly over a tensor of any shape.
 _STRIDE = 2_147_483_647
 # Atomic additions round differently in each run, and TF32 products on a GPU magnify that.
@@ -21,14 +24,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 class Sample:
-    """Reading it from a GPU waits for that GPU."""
+    """Taking one from a GPU waits for that GPU."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         count, kind = min(tensor.numel(), _ELEMENTS), tensor.device.type
         places = torch.arange(count, device="cpu") * _STRIDE % max(tensor.numel(), 1)
         taken = torch.zeros(count, dtype=tensor.dtype, device="cpu").to(tensor.device)
-        torch.take(tensor.detach(), places.to(tensor.device), out=taken)
-        self._values = taken.cpu()
+        taken = torch.take(tensor.detach(), places.to(tensor.device), out=taken).cpu()
+        values = (taken.abs() if taken.is_complex() else taken).double().nan_to_num(0, 0, 0)
+        # Thousands of them wait for the first backward, and would count as tensors of a job on the CPU.
+        self._values = array("d", values.tolist())
         dtypes = [tensor.dtype] if tensor.is_floating_point() else []
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             dtypes.append(torch.get_autocast_dtype(kind))
@@ -36,6 +41,7 @@ class Sample:
         self._tolerance = max([_NOISE.get(kind, _GPU_NOISE), *roundings])
 
     def matches(self, tensor: torch.Tensor) -> bool:
-        wide = torch.complex128 if tensor.is_complex() else torch.float64
-        first, second = (each._values.to(wide).nan_to_num(0, 0, 0) for each in (self, Sample(tensor)))
-        return first.shape == second.shape and bool((first - second).norm() <= self._tolerance * first.norm())
+        first, second = self._values, Sample(tensor)._values
+        if first == second or len(first) != len(second):
+            return first == second
+        return math.dist(first, second) <= self._tolerance * math.hypot(*first)

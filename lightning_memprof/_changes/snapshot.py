@@ -31,14 +31,16 @@ class UnfaithfulError(Exception):
 class _Kept:
     """A tensor that the call can read."""
 
-    __slots__ = ("copy", "is_small", "name", "requires_grad", "sample", "tensor", "version")
+    __slots__ = ("copy", "is_buffer", "name", "requires_grad", "sample", "tensor", "version")
 
-    def __init__(self, tensor: torch.Tensor, name: str) -> None:
-        self.tensor, self.name = tensor, name
+    def __init__(self, tensor: torch.Tensor, name: str, *, is_buffer: bool) -> None:
+        self.tensor, self.name, self.is_buffer = tensor, name, is_buffer
         self.version, self.requires_grad = torch_internals.version_of(tensor), tensor.requires_grad
         self.copy: torch.Tensor | None = None
         self.sample: Sample | None = None
-        self.is_small = False
+
+    def is_small_buffer(self) -> bool:
+        return self.is_buffer and self.tensor.nbytes <= _SMALL_BUFFER_BYTES
 
     def has_new_version(self) -> bool:
         return torch_internals.version_of(self.tensor) != self.version
@@ -85,14 +87,16 @@ class Snapshot:
 
     def _keep(self, tensor: torch.Tensor, name: str, *, may_copy: bool, is_buffer: bool = False) -> _Kept:
         if id(tensor) not in self._kept:
-            kept = self._kept[id(tensor)] = _Kept(tensor, name)
+            kept = self._kept[id(tensor)] = _Kept(tensor, name, is_buffer=is_buffer)
             if may_copy and is_plain(tensor):
-                kept.is_small = is_buffer and tensor.nbytes <= _SMALL_BUFFER_BYTES
-                if kept.is_small or self._audits or name in self._changing:
+                if kept.is_small_buffer() or self._audits or name in self._changing:
                     kept.copy = tensor.detach().clone()
             elif self._audits and is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor):
                 kept.sample = Sample(tensor)
         return self._kept[id(tensor)]
+
+    def has_buffer(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._kept and self._kept[id(tensor)].is_buffer
 
     def forward_ended(self) -> None:
         # Another thread may be drawing from a generator that forward does not use.
@@ -103,7 +107,7 @@ class Snapshot:
                 if kept.has_new_version() or not (kept.sample is None or kept.sample.matches(kept.tensor)):
                     raise UnfaithfulError(f"its forward changes {kept.name} in place")
                 kept.sample = None
-            elif not kept.is_small and kept.name not in self._changing:
+            elif not kept.is_small_buffer() and kept.name not in self._changing:
                 if kept.has_new_version() or not torch.equal(kept.copy, kept.tensor):
                     self._changing.add(kept.name)
                 else:

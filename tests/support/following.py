@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 import lightning_memprof
 
 FRAMEWORKS = ("lightning", "transformers", "fabric", "script")
+# How far a few steps may drift by rounding alone. bfloat16 keeps 8 bits.
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
 
 @dataclass
@@ -90,7 +92,7 @@ class Learned:
         return self.gpu_peak or self.report().to_dict()["ranks"][0]["devices"][0]["peak"]["bytes"]
 
 
-def assert_same(got, true, same_training):
+def assert_same(got, true, same_training, dtype=torch.float32):
     """The weights, the buffers, the optimizer's state, the losses and the random generators."""
     assert got.generators == true.generators
     assert got.tensors.keys() == true.tensors.keys()
@@ -98,10 +100,10 @@ def assert_same(got, true, same_training):
         assert got.losses == true.losses
         assert [name for name in true.tensors if not torch.equal(got.tensors[name], true.tensors[name])] == []
     else:
-        torch.testing.assert_close(got.losses, true.losses, rtol=1e-4, atol=0)
+        torch.testing.assert_close(got.losses, true.losses, rtol=ROUNDING[dtype], atol=0)
         # Adam's first moments are the gradients, on whose scale its steps do not depend.
         for kind in ("weight", "exp_avg"):
-            assert distance(got, true, kind) < 1e-4
+            assert distance(got, true, kind) < ROUNDING[dtype]
 
 
 def distance(got, true, kind):
@@ -114,6 +116,8 @@ def distance(got, true, kind):
 
 def train(folder, job, code=""):
     gc.collect()
+    # A script's models are found among the objects that are not frozen.
+    gc.freeze()
     if job.device == "cuda":
         planted.empty_gpu()
     L.seed_everything(0, verbose=False)
@@ -188,7 +192,6 @@ def hugging_face(folder, job, code, model, data):
 
 def loop(folder, job, code, model, data):
     """As many loops do, it releases the gradients just before backward."""
-    gc.freeze()
     pasted = Pasted(code, model.to(job.device))
     optimizer, fabric = adamw(model, job, pasted), None
     loader = DataLoader(data, **pasted.given("training", {"batch_size": job.batch}))
@@ -207,5 +210,4 @@ def loop(folder, job, code, model, data):
             with torch.autocast(job.device, dtype, enabled=is_mixed):
                 loss = model(**{name: each.to(job.device) for name, each in batch.items()})
             exec(body, {"fabric": fabric, "scaler": scaler, "optimizer": optimizer, "loss": loss, "step": step})
-    gc.unfreeze()
     return optimizer

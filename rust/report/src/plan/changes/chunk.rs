@@ -97,7 +97,7 @@ fn find(job: &Job, step: &Step) -> Result<Region, String> {
     let mut nodes = (backward..step.events.len())
         .filter(|at| code(*at).maker.is_some_and(|maker| sites.contains(&maker)));
     let first = nodes.next().ok_or("the loss was not differentiated")?;
-    let region = Region { forward, backward: first..nodes.next_back().unwrap_or(first) + 1 };
+    let region = Region { forward, backward: first..nodes.next_back().unwrap_or(first) + 1, caller: None };
     check_uses(job, step, &region).map(|()| region)
 }
 
@@ -126,34 +126,45 @@ fn check_head(job: &Job, step: &Step, forward: &Range<usize>) -> Result<(), Stri
 
 /// All that is done with the logits must be possible on a few rows of them.
 fn check_uses(job: &Job, step: &Step, region: &Region) -> Result<(), String> {
-    let head = step.events[region.forward.start].site;
-    let made = |range: Range<usize>| step.events[range].iter().filter(|event| !event.frees);
-    let of_head = made(region.forward.clone()).filter(|event| event.site == head);
-    let logits = of_head.map(|event| step.blocks[event.block].scaling).max().unwrap_or_default();
-    let needs_all = |event: &&Event| {
-        let code = job.code.at(event.site);
-        let by_rows = |node: &str| BY_ROWS.iter().any(|start| node.starts_with(start));
-        let is_known = match &code.node {
-            Some(node) => code.maker == Some(head) || by_rows(node),
-            None => event.site == head || code.makes.iter().any(|node| by_rows(node)),
-        };
-        step.blocks[event.block].scaling * LIKE_THE_LOGITS >= logits && !is_known
+    let (head, code) = (step.events[region.forward.start].site, |at: usize| job.code.at(step.events[at].site));
+    let size = |at: usize| step.blocks[step.events[at].block].scaling;
+    let logits = region.forward.clone().filter(|at| step.events[*at].site == head).map(size).max().unwrap_or_default();
+    let is_large = |at: usize| size(at) * LIKE_THE_LOGITS >= logits;
+    let by_rows = |node: &Arc<str>| BY_ROWS.iter().any(|start| node.starts_with(start));
+    let loss = region.forward.clone().find(|at| code(*at).makes.iter().any(|node| node.contains("LogSoftmax")));
+    let picks_rows = region.backward.clone().any(|at| code(at).node.as_ref().is_some_and(moves_rows));
+    // The node of an addition or a copy allocates nothing, and so leaves no mark. Such a result leads to the loss
+    // if it replaces the logits, or if it can be the copy that makes a slice contiguous.
+    let leads_to_loss = |at: usize| {
+        let mut releases = (at + 1..region.forward.end).take_while(|next| step.events[*next].frees);
+        Some(at) < loss && (releases.any(is_large) || picks_rows && size(at) < logits * 2 && size(at) != logits)
     };
-    match made(region.forward.clone()).chain(made(region.backward.clone())).find(needs_all) {
-        Some(event) => {
-            let site = job.sites.site(job.code.at(event.site).maker.unwrap_or(event.site));
+    let needs_all = |at: &usize| {
+        let is_known = match &code(*at).node {
+            Some(node) => code(*at).maker == Some(head) || by_rows(node),
+            None => step.events[*at].site == head || code(*at).makes.iter().any(by_rows) || leads_to_loss(*at),
+        };
+        !step.events[*at].frees && is_large(*at) && !is_known
+    };
+    match region.forward.clone().chain(region.backward.clone()).find(needs_all) {
+        Some(at) => {
+            let site = job.sites.site(code(at).maker.unwrap_or(step.events[at].site));
             Err(format!("{} needs the logits whole", words::place(&site.place)))
         }
         None => Ok(()),
     }
 }
 
+fn moves_rows(node: &Arc<str>) -> bool {
+    node.starts_with("Slice") || node.starts_with("Index")
+}
+
 /// As `_changes/pieces.py` runs. Forward keeps nothing of the logits. Backward makes the gradients of the head's
 /// input and weight, adds each piece to them, and last computes whatever logits the job still holds.
 fn rewrite(job: &Job, step: &mut Step, region: &Region, pieces: i64) {
     let mut rewrite = Rewrite::new(step);
-    let Region { forward, backward } = region;
-    rewrite.keep_inputs(step, &Region { forward: forward.start..forward.start, backward: backward.clone() });
+    let Region { forward, backward, .. } = region;
+    rewrite.keep_inputs(job, step, &Region { forward: forward.start..forward.start, backward: backward.clone(), caller: None });
     let (lives, head) = (rewrite.lives.clone(), step.events[forward.start].site);
     let ends_inside = |block: usize| lives[block].freed.is_some_and(|freed| freed < backward.end);
     let made = |range: &Range<usize>| range.clone().filter(|at| !step.events[*at].frees).collect::<Vec<_>>();
@@ -188,20 +199,17 @@ fn rewrite(job: &Job, step: &mut Step, region: &Region, pieces: i64) {
         (forward.start..backward.end).filter(|at| split.contains(&step.events[*at].block)).collect();
     events.iter().chain(&gradients).for_each(|at| edits.drop(*at));
     // Rows are picked from the head's input, so the copies that moved rows of the logits are not made.
-    let moves_rows = |at: &usize| {
-        let code = job.code.at(step.events[lives[step.events[*at].block].born.unwrap_or(*at)].site);
-        let is_a_move =
-            |node: &Arc<str>| ["Slice", "Index", "Clone"].iter().any(|start| node.starts_with(start));
-        code.node.as_ref().is_some_and(is_a_move)
+    let is_a_move = |at: &usize| {
+        let born = lives[step.events[*at].block].born.unwrap_or(*at);
+        job.code.at(step.events[born].site).node.as_ref().is_some_and(moves_rows)
     };
-    let piece: Vec<_> = events.iter().filter(|at| !moves_rows(at)).map(|at| step.events[*at]).collect();
+    let mut piece: Vec<_> = events.iter().filter(|at| !is_a_move(at)).map(|at| step.events[*at]).collect();
     let of_forward = piece.iter().take_while(|event| event.phase == Phase::Forward).count();
     for at in &gradients {
         edits.insert(backward.start, step.events[*at]);
     }
     // No piece holds its logits for the job, so each goes when the next tensor has been made of it.
     let held: Vec<_> = kept.iter().map(|at| step.events[*at].block).collect();
-    let mut piece = piece;
     let end = piece[of_forward.saturating_sub(1)];
     piece
         .splice(of_forward..of_forward, held.iter().map(|block| Event { block: *block, frees: true, ..end }));

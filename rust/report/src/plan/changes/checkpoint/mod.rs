@@ -23,6 +23,7 @@ pub fn apply(job: &Job, variant: &mut Variant, patterns: &[Change]) -> Outcome {
         let all = made_in_forward(step, 0..step.events.len());
         let again: Bytes = regions.iter().map(|region| made_in_forward(step, region.forward.clone())).sum();
         recomputed = again.0 as f64 / all.0.max(1) as f64;
+        rewrite.keep_shared_inputs(job, step, &regions);
         for region in &regions {
             rewrite.checkpoint(job, step, region);
         }

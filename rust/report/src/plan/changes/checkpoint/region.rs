@@ -15,7 +15,7 @@ use crate::read::Life;
 
 /// The tensor that a stretch of forward has just produced is among this many of its last live blocks,
 const RECENT_BLOCKS: usize = 6;
-/// and is at least one part in this many of the largest of them. A norm's statistics follow its output.
+/// and a block is large if it is at least one part in this many of the largest of them.
 const LIKE_THE_LARGEST: i64 = 8;
 /// Where nothing saves it, an operator's result is released once this many more have been made.
 const RESULTS_IN_FLIGHT: usize = 2;
@@ -23,6 +23,8 @@ const RESULTS_IN_FLIGHT: usize = 2;
 pub struct Region {
     pub forward: Range<usize>,
     pub backward: Range<usize>,
+    /// The submodule that makes the call.
+    pub caller: Option<Arc<str>>,
 }
 
 impl Region {
@@ -68,14 +70,16 @@ impl Region {
             let own: Vec<_> = step.events[forward.clone()].iter().filter_map(window_of).collect();
             let last = own.iter().max_by_key(|window| window.end)?;
             let first = own.iter().map(|window| window.start).min().filter(|_| times_called[module] == 1);
-            Some(Self { forward, backward: first.unwrap_or(last.start)..last.end })
+            let caller = job.code.callers.get(&modules[module]).filter(|caller| !caller.is_empty()).cloned();
+            Some(Self { forward, backward: first.unwrap_or(last.start)..last.end, caller })
         };
         calls.into_iter().filter_map(region).collect()
     }
 }
 
-/// The last large block that was made for the batch among `events`, and is still live after them.
-pub fn latest_result(step: &Step, lives: &[Life], events: Range<usize>) -> Option<usize> {
+/// The tensor that `events` produce: the last block that they make for the batch and leave live. A small one
+/// that only its own operator's node needs, as a norm's statistics are, is passed over.
+fn latest_result(job: &Job, step: &Step, lives: &[Life], events: Range<usize>) -> Option<usize> {
     let is_live = |block: &usize| lives[*block].freed.is_none_or(|freed| freed >= events.end);
     let made = step.events[events.clone()].iter().rev().filter(|event| !event.frees).map(|event| event.block);
     let recent: Vec<_> = made
@@ -84,7 +88,10 @@ pub fn latest_result(step: &Step, lives: &[Life], events: Range<usize>) -> Optio
         .take(RECENT_BLOCKS)
         .collect();
     let largest = recent.iter().map(|block| step.blocks[*block].bytes).max()?;
-    recent.into_iter().find(|block| step.blocks[*block].bytes * LIKE_THE_LARGEST >= largest)
+    let is_for_its_own_node = |block: usize| {
+        lives[block].freed.is_some_and(|freed| job.code.at(step.events[freed].site).maker == Some(step.blocks[block].site))
+    };
+    recent.into_iter().find(|block| !is_for_its_own_node(*block) || step.blocks[*block].bytes * LIKE_THE_LARGEST >= largest)
 }
 
 pub struct Rewrite {
@@ -104,7 +111,7 @@ impl Rewrite {
     }
 
     /// A checkpoint holds its inputs until its last node has run.
-    pub fn keep_inputs(&mut self, step: &Step, region: &Region) {
+    pub fn keep_inputs(&mut self, job: &Job, step: &Step, region: &Region) {
         let Range { start, end } = region.forward;
         // The caller drops what it passed in as soon as the call returns.
         let dropped_until = end
@@ -119,7 +126,7 @@ impl Rewrite {
                 && step.blocks[*block].scaling > Bytes::ZERO
         };
         let inputs: Vec<_> =
-            dropped.filter(is_input).chain(latest_result(step, &self.lives, 0..start)).collect();
+            dropped.filter(is_input).chain(latest_result(job, step, &self.lives, 0..start)).collect();
         for block in inputs {
             let release = self.releases.get(&block).copied().or(self.lives[block].freed);
             if release.is_some_and(|release| release < region.backward.end) {
@@ -128,9 +135,27 @@ impl Rewrite {
         }
     }
 
+    /// What a module makes before it calls its layers, and drops as it returns, is taken to be an argument of
+    /// theirs, as a mask or a position's bias is. The first layer's checkpoint is the last to let go of it.
+    pub fn keep_shared_inputs(&mut self, job: &Job, step: &Step, regions: &[Region]) {
+        let calls = |at: usize| &job.code.at(step.events[at].site).calls[..];
+        for (block, life) in self.lives.iter().enumerate() {
+            let Some((born, freed)) = life.born.zip(life.freed) else { continue };
+            let next = regions.partition_point(|region| region.forward.end <= born);
+            let Some(region) = regions.get(next).filter(|region| born < region.forward.start) else { continue };
+            if freed < region.forward.end || step.events[freed].phase != Phase::Forward {
+                continue;
+            }
+            let Some(caller) = &region.caller else { continue };
+            if calls(born).contains(caller) && !calls(freed).iter().rev().skip(1).any(|call| call == caller) {
+                self.releases.insert(block, region.backward.end);
+            }
+        }
+    }
+
     /// Regions must be given in the order of forward.
     pub fn checkpoint(&mut self, job: &Job, step: &mut Step, region: &Region) {
-        self.keep_inputs(step, region);
+        self.keep_inputs(job, step, region);
         // A library's workspace, or a table that is cached, is only made by the first call.
         let is_made_again = |at: &usize| {
             let event = step.events[*at];
@@ -144,7 +169,7 @@ impl Rewrite {
         else {
             return;
         };
-        let result = latest_result(step, &self.lives, region.forward.clone());
+        let result = latest_result(job, step, &self.lives, region.forward.clone());
         let later = self.phase_starts.partition_point(|start| *start < region.forward.end);
         let end_of_forward = self.phase_starts.get(later).copied().unwrap_or(step.events.len());
         let mut copies = FxHashMap::default();

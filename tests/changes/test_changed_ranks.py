@@ -1,0 +1,38 @@
+"""Under DDP and FSDP, each rank's weights and buffers are those of a job without the changes."""
+
+import pytest
+import torch
+from product import free_port, run, start
+
+
+def compare(folder, count):
+    changed = [file for file in folder.glob("*.pt") if not file.name.startswith("plain")]
+    assert len(changed) == 2 * count
+    for file in changed:
+        tolerance = 1e-5 if file.name.startswith("rounding") else 0
+        true = torch.load(folder / f"plain {file.name.split()[-1]}")
+        torch.testing.assert_close(torch.load(file), true, rtol=tolerance, atol=tolerance, msg=file.name)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp2"])
+def test_on_the_cpu(tmp_path, strategy):
+    run("changed_ranks.py", tmp_path, strategy, "cpu")
+    compare(tmp_path, 1 if strategy == "ddp_spawn" else 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp-flat", "fsdp2"])
+def test_over_nccl(tmp_path, strategy):
+    # NCCL takes two ranks on one card if each seems to have a host of its own.
+    shared = {"MASTER_PORT": free_port(), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "LOCAL_RANK": "0"}
+    nodes = [shared | {"NCCL_HOSTID": f"node{rank}", "NODE_RANK": str(rank)} for rank in range(2)]
+    processes = [start("changed_ranks.py", tmp_path, strategy, "cuda", env=node) for node in nodes]
+    try:
+        for process in processes:
+            _, errors = process.communicate(timeout=150)
+            assert process.returncode == 0, errors
+    finally:
+        for process in processes:
+            process.kill()
+    compare(tmp_path, 3)

@@ -1,0 +1,399 @@
+"""A checkpointed module trains with the bits of a plain one, or raises before the first optimizer step."""
+
+import copy
+import gc
+import inspect
+import io
+import itertools
+import pickle
+import random
+import types
+import weakref
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from lightning_memprof import apply
+
+WIDTH = 16
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hardware])]
+)
+CALLS, LOSSES = 0, []
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, WIDTH)
+        self.set_up()
+
+    def set_up(self):
+        pass
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+
+class Net(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.first, self.blocks = nn.Linear(WIDTH, WIDTH), nn.ModuleList(block() for _ in range(3))
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x=x)
+        return x.square().mean()
+
+
+class Normalized(Block):
+    def set_up(self):
+        self.layer = nn.Sequential(self.layer, nn.BatchNorm1d(WIDTH, momentum=None), nn.Dropout(0.3))
+
+
+class Spectral(Block):
+    def set_up(self):
+        old, new = nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm
+        self.layer = nn.Sequential(old(self.layer), new(nn.Linear(WIDTH, WIDTH)))
+
+
+class Counts(Block):
+    calls = 0
+
+    def set_up(self):
+        self.count, self.history, self.state = 0, [], types.SimpleNamespace(seen=numpy.zeros(1))
+
+    def forward(self, x):
+        global CALLS
+        CALLS, self.count, Counts.calls = CALLS + 1, self.count + 1, Counts.calls + 1
+        self.history.append(1)
+        self.state.seen += 1
+        total = CALLS + Counts.calls + self.count + len(self.history) + self.state.seen.item()
+        return (self.layer(x) + total / 100).tanh()
+
+
+class Draws(Block):
+    def set_up(self):
+        self.generators = torch.Generator().manual_seed(1), random.Random(1), numpy.random.default_rng(1)
+
+    def forward(self, x):
+        of_torch, of_python, of_numpy = self.generators
+        shift = of_python.random() + of_numpy.random() + random.random() + numpy.random.rand()
+        return (self.layer(x) + torch.rand(WIDTH, generator=of_torch).to(x) - shift).tanh()
+
+
+class Codebook(Block):
+    """Its buffer is too large to be copied without a reason, and its version never changes."""
+
+    def set_up(self):
+        self.register_buffer("codes", torch.randn(4096, WIDTH))
+
+    def forward(self, x):
+        x = self.layer(x) * self.codes[: len(x)].clone()
+        self.codes.data.mul_(0.9).add_(x.detach().mean(0))
+        return x.tanh()
+
+
+class Caches(Block):
+    def forward(self, x):
+        if not hasattr(self, "table"):
+            self.table = torch.randn(WIDTH).to(x)
+        return (self.layer(x) * self.table).tanh()
+
+
+class ChangesItsInput(Block):
+    def forward(self, x):
+        return self.layer(x.mul_(2).add_(1))
+
+
+class Differentiates(Block):
+    def forward(self, x):
+        (slope,) = torch.autograd.grad(self.layer(x).tanh().sum(), x, create_graph=True)
+        return (slope * x).tanh()
+
+
+class Lazy(Block):
+    def set_up(self):
+        self.layer = nn.LazyLinear(WIDTH)
+
+
+class CheckpointsAPart(Block):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self.layer, x.sin(), use_reentrant=False).tanh()
+
+
+class SharesALoss(Block):
+    def forward(self, x):
+        LOSSES.append((x := self.layer(x)).square().mean())
+        return x.tanh()
+
+
+class CollectsLosses(Net):
+    def forward(self, x):
+        loss = super().forward(x) + sum(LOSSES)
+        LOSSES.clear()
+        return loss
+
+
+class CollectsByHooks(Net):
+    def __init__(self, block):
+        super().__init__(block)
+        self.found = found = []
+        for each in self.blocks:
+            each.layer.register_forward_hook(lambda _, __, result: found.append(result.abs().mean()))
+
+    def forward(self, x):
+        loss = super().forward(x) + sum(self.found)
+        self.found.clear()
+        return loss
+
+
+class Dense(Block):
+    def forward(self, x):
+        return self.layer(sum(x)).tanh()
+
+
+class GrowsAList(Net):
+    def forward(self, x):
+        features = [self.first(x)]
+        for block in self.blocks:
+            features.append(block(features))
+        return sum(features).square().mean()
+
+
+class CallsTwice(Net):
+    def forward(self, x):
+        return super().forward(x) * super().forward(-x)
+
+
+class SwitchesModes(Net):
+    """As a GAN's step does with its critic."""
+
+    def forward(self, x):
+        self.blocks.eval().requires_grad_(False)
+        loss = super().forward(x)
+        self.blocks.train().requires_grad_(True)
+        return loss + super().forward(x)
+
+
+class BorrowsWeights(Net):
+    def forward(self, x):
+        for block in self.blocks:
+            x = torch.func.functional_call(block, {name: each * 2 for name, each in block.named_parameters()}, x)
+        return x.square().mean()
+
+
+class PenalizesGradients(Net):
+    def forward(self, x):
+        loss = super().forward(x.requires_grad_())
+        return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+
+class Autocasts(Net):
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return super().forward(x).float()
+
+
+def train(net, block, device, *changes, steps=3):
+    global CALLS
+    CALLS = Counts.calls = 0
+    for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+        seed(0)
+    model = net(block).to(device)
+    apply(model, *changes)
+    optimizer = None
+    for _ in range(steps):
+        model(torch.randn(8, WIDTH, device=device)).backward()
+        optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+    draws = torch.rand(1), torch.rand(1, device=device), random.random(), numpy.random.rand(), CALLS, Counts.calls
+    return model.state_dict(), optimizer.state_dict()["state"], draws
+
+
+BLOCKS = Normalized, Spectral, Counts, Draws, Codebook, Caches, ChangesItsInput, Differentiates, Lazy, CheckpointsAPart
+CASES = [(Net, block) for block in BLOCKS] + [(CollectsLosses, SharesALoss), (GrowsAList, Dense), (CallsTwice, Spectral)]
+CASES += [(net, Normalized) for net in (CollectsByHooks, CallsTwice, SwitchesModes, Autocasts)]
+CASES += [(BorrowsWeights, Block), (PenalizesGradients, Block)]
+
+
+@on_each_device
+@pytest.mark.parametrize(("net", "block"), CASES)
+def test_the_training_has_the_same_bits(net, block, device):
+    got, true = train(net, block, device, "checkpoint=blocks.*"), train(net, block, device)
+    torch.testing.assert_close(got, true, rtol=0, atol=0)
+
+
+class HidesACounter(Block):
+    def set_up(self):
+        self.count = itertools.count(1)
+
+    def forward(self, x):
+        return self.layer(x).tanh() * next(self.count)
+
+
+class HidesAGenerator(Block):
+    """Its result does not show that, as with a LoRA adapter that starts from zero."""
+
+    def set_up(self):
+        self.up = nn.Linear(WIDTH, WIDTH, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        return x + self.up(self.layer(x) + random.SystemRandom().uniform(1, 100))
+
+
+class ChangesAWeight(Block):
+    def forward(self, x):
+        self.layer.bias.data += 1
+        return self.layer(x).tanh()
+
+
+class Shifts(Block):
+    def forward(self, x):
+        return self.layer(x + 1).tanh()
+
+
+class ChangesAnInputLater(Net):
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x += block(x)
+        return x.mean()
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("net", "block", "cause"),
+    [
+        (Net, HidesACounter, "another result"),
+        (Net, HidesAGenerator, "saves other tensors"),
+        (Net, ChangesAWeight, "changes the tensor 'bias' in place"),
+        (ChangesAnInputLater, Shifts, "its input is changed in place"),
+    ],
+)
+def test_what_cannot_be_recomputed_is_an_error_in_the_first_step(net, block, cause, device):
+    train(net, block, device, steps=1)
+    with pytest.raises(RuntimeError, match=rf"blocks\.\d cannot be checkpointed.*{cause}"):
+        train(net, block, device, "checkpoint=blocks.*", steps=1)
+
+
+class Watched(Block):
+    """It keeps a loss that is only logged, whose nodes never run."""
+
+    def forward(self, x):
+        inner = self.layer(x)
+        self.logged = {"size": inner.square().mean()}
+        Watched.latest = weakref.ref(inner.untyped_storage()), weakref.ref(x.untyped_storage())
+        return inner.sin()
+
+
+@pytest.mark.usefixtures("no_garbage_is_released_meanwhile")
+def test_nothing_is_kept_for_backward_or_from_step_to_step():
+    model, inputs = Net(Watched), []
+    apply(model, "checkpoint=blocks.*")
+    for _ in range(4):
+        loss = model(torch.ones(8, WIDTH))
+        assert Watched.latest[0]() is None
+        inputs.append(Watched.latest[1])
+        loss.backward()
+    if torch.__version__ >= "2.5":
+        assert [each() is None for each in inputs] == [True, True, True, False]
+
+
+@pytest.mark.usefixtures("no_garbage_is_released_meanwhile")
+def test_a_graph_with_no_backward_and_a_deleted_model_go_at_once():
+    model = GrowsAList(Dense)
+    apply(model, "checkpoint=blocks.*")
+    batch = torch.ones(8, WIDTH)
+    model(batch)
+    gone = [weakref.ref(each) for each in (batch, model.blocks[0], model.blocks[0].layer.weight)]
+    del model, batch
+    assert [each() for each in gone] == [None] * 3
+
+
+@pytest.mark.parametrize("block", [Normalized, Spectral])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_a_plain_model_with_weights_of_its_own(block, duplicate):
+    if block is Spectral and duplicate is not copy.deepcopy:
+        block = Block
+    model, batch = Net(block).eval(), torch.ones(8, WIDTH)
+    keys = list(model.state_dict())
+    apply(model, "checkpoint=blocks.*", "checkpoint=first")
+    twin, before = duplicate(model), model(batch).item()
+    for weight in model.parameters():
+        weight.data.add_(1)
+    assert (twin(batch).item(), list(model.state_dict()), list(twin.state_dict())) == (before, keys, keys)
+    assert "forward" not in vars(twin.blocks[0])
+
+
+def test_a_parametrized_layers_copy_has_weights_of_its_own():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
+    apply(model, "checkpoint=0")
+    twin, before = copy.deepcopy(model), model(torch.ones(2)).tolist()
+    model[0].bias.data += 1
+    assert twin(torch.ones(2)).tolist() == before
+
+
+def test_a_saved_model_does_not_name_this_package():
+    model, file = Net(Block), io.BytesIO()
+    apply(model, "checkpoint=blocks.* chunk=2")
+    torch.save(model, file)
+    assert b"memprof" not in file.getvalue()
+
+
+def test_removing_leaves_the_model_as_it_was():
+    model = Net(Block)
+    model.blocks[1].forward = own = model.blocks[1].forward
+    before = [set(vars(each)) for each in model.modules()]
+    first = apply(model, "checkpoint=blocks.{0..1}")
+    with apply(model, ["checkpoint=blocks.*"]) as second:
+        assert second.changes == ("checkpoint=blocks.*",)
+        assert list(inspect.signature(model.blocks[0].forward).parameters) == ["x"]
+        first.remove()
+        model(torch.ones(2, WIDTH)).backward()
+    assert ([set(vars(each)) for each in model.modules()], model.blocks[1].forward) == (before, own)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["checkpoint=block.*"], r"matches no module of Net.*nearest paths are blocks\.\*"),
+        (["checkpoint=net.blocks.*"], r"nearest paths are blocks\.\*"),
+        (["checkpoint=blocks"], r"Its parts are, as checkpoint=blocks\.\*"),
+        (["checkpoint=first", "checkpoint=blocks.{7..9}"], "matches no module"),
+        (["checkpoint=first batch=8"], r"make it yourself:\n(.*\n)*DataLoader\(\.\.\., batch_size=8\)"),
+        (["zero-grad-first"], r"optimizer\.zero_grad\(\)"),
+        (["optimizer=fused"], "fused=True"),
+        (["chunk=2, chunk=4"], "only one of"),
+        (["offload"], "not a change"),
+    ],
+)
+def test_a_change_that_cannot_be_made_is_refused_and_none_is_made(changes, message):
+    model = Net(Block)
+    with pytest.raises(ValueError, match=message):
+        apply(model, *changes)
+    assert not [each for each in model.modules() if "forward" in vars(each)]
+
+
+def test_a_path_may_begin_with_its_models_class():
+    model = Net(Block)
+    apply(model, "checkpoint=Net_2.blocks[1]")
+    assert ["forward" in vars(each) for each in model.blocks] == [False, True, False]
+
+
+def test_data_parallel_and_the_compiler_are_refused_before_or_after():
+    for wrap, name in ((nn.DataParallel, "DataParallel"), (lambda model: torch.compile(model, backend="eager"), "compile")):
+        with pytest.raises(ValueError, match=f"blocks.0: .*{name}"):
+            apply(wrap(Net(Block)), "checkpoint=blocks.*")
+    apply(model := Net(Block), "checkpoint=blocks.*")
+    with pytest.raises(RuntimeError, match=r"blocks.0: DataParallel"):
+        model.blocks[0]._replicate_for_data_parallel()
+    with pytest.raises(RuntimeError, match=r"blocks.0: it runs under torch.compile"):
+        torch.compile(model, backend="eager")(torch.ones(2, WIDTH))
+    torch.compiler.reset()
+    gc.collect()
