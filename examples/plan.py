@@ -2,24 +2,22 @@
 
     python examples/plan.py logs/
     lightning-memprof plan logs/
-    python examples/plan.py logs/ checkpoint
+    python examples/plan.py logs/ 'checkpoint=blocks.*'
 
-It caps its own memory at about 512 MiB. With `checkpoint` it takes the advice, and runs to the end.
+It caps its own memory at about 512 MiB. Given the change that is advised, it runs to the end.
 """
 
 import ctypes
 import resource
 import sys
-from functools import partial
 from pathlib import Path
 
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_memprof import MemProfCallback
+from lightning_memprof import MemoryChanges, MemProfCallback
 
 CAP = 1 << 29
 M_MMAP_THRESHOLD = -3
@@ -37,12 +35,10 @@ class Block(nn.Module):
 
 
 class Language(L.LightningModule):
-    def __init__(self, *, checkpointed: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
         self.blocks = nn.Sequential(*(Block() for _ in range(12)))
-        for block in self.blocks if checkpointed else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def on_train_start(self) -> None:
         if self.device.type == "cuda":
@@ -63,7 +59,7 @@ class Language(L.LightningModule):
 
 if __name__ == "__main__":
     trainer = L.Trainer(
-        callbacks=[MemProfCallback()],
+        callbacks=[MemProfCallback(), MemoryChanges(sys.argv[2:])],
         default_root_dir=sys.argv[1] if len(sys.argv) > 1 else "logs",
         devices=1,
         max_epochs=1,
@@ -71,4 +67,4 @@ if __name__ == "__main__":
         enable_checkpointing=False,
     )
     batches = [torch.randint(WORDS, (32, length)) for length in (32, 48, 32, 384, 32)]
-    trainer.fit(Language(checkpointed="checkpoint" in sys.argv[2:]), DataLoader(batches, batch_size=None))
+    trainer.fit(Language(), DataLoader(batches, batch_size=None))

@@ -29,7 +29,9 @@ def parse(given: Iterable[str | Sequence[str]], framework: Framework) -> tuple[s
     texts = [text for each in given for text in (each if isinstance(each, list | tuple) else [each])]
     for text in texts:
         if not isinstance(text, str):
-            raise TypeError(f'A change is a string, such as "checkpoint=net.layers.*", and not {type(text).__name__}.')
+            raise TypeError(
+                f'A change is a string, such as "checkpoint=net.layers.*", and not {type(text).__name__}.'
+            )
     return tuple(_native.changes_to_make(texts, framework))
 
 
@@ -42,7 +44,11 @@ class Applied:
         self.changes = changes
         # All are checked before any is made.
         self._undo: list[Undo] = [
-            override(module, forward=functools.partial(_forward, refuse, change), **{torch_internals.REPLICATES: functools.partial(_replicate, refuse)})
+            override(
+                module,
+                forward=functools.partial(_forward, refuse, change),
+                **{torch_internals.REPLICATES: functools.partial(_replicate, refuse)},
+            )
             for module, refuse, change in _replacements(model, changes)
         ]
 
@@ -53,7 +59,9 @@ class Applied:
     def __enter__(self) -> Applied:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         self.remove()
 
 
@@ -67,14 +75,18 @@ def apply(model: torch.nn.Module, *changes: str | Sequence[str]) -> Applied:
             must make yourself. The model is then as it was.
     """
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"apply() takes the model first, and then the changes. It got {type(model).__name__}.")
+        raise TypeError(
+            f"apply() takes the model first, and then the changes. It got {type(model).__name__}."
+        )
     return Applied(model, parse(changes, "script"))
 
 
 Refuse = Callable[[str], str]
 
 
-def _replacements(model: torch.nn.Module, changes: tuple[str, ...]) -> list[tuple[torch.nn.Module, Refuse, Any]]:
+def _replacements(
+    model: torch.nn.Module, changes: tuple[str, ...]
+) -> list[tuple[torch.nn.Module, Refuse, Any]]:
     root = torch_internals.unwrapped(outside_fabric(model))
     modules = dict(root.named_modules(remove_duplicate=False))
     found: list[tuple[str, str, Any]] = []
@@ -82,18 +94,31 @@ def _replacements(model: torch.nn.Module, changes: tuple[str, ...]) -> list[tupl
         name, _, value = change.partition("=")
         if name == "chunk":
             if not (heads := chunk.heads(root.named_modules())):
-                raise ValueError(f"{change} needs a torch.nn.Linear that makes the logits, and the model has none.")
+                raise ValueError(
+                    f"{change} needs a torch.nn.Linear that makes the logits, and the model has none."
+                )
             pending: weakref.WeakSet[chunk.HeadCall] = weakref.WeakSet()
             found += ((change, path, chunk.Chunk(path, int(value), pending)) for path, _ in heads)
         elif name == "checkpoint":
-            called = [path for path, each in modules.items() if type(each).forward is not torch.nn.Module.forward or "forward" in vars(each)]
+            called = [
+                path
+                for path, each in modules.items()
+                if type(each).forward is not torch.nn.Module.forward or "forward" in vars(each)
+            ]
             paths = _native.matching_modules(value, called, type(root).__name__)
             found += ((change, path, Checkpoint(path)) for path in paths)
-    outer = [each for each in model.modules() if isinstance(each, torch.nn.DataParallel) or torch_internals.is_compiled(each)]
+    outer = [
+        each
+        for each in model.modules()
+        if isinstance(each, torch.nn.DataParallel) or torch_internals.is_compiled(each)
+    ]
     enclosing = {id(part): each for each in outer for part in each.modules()}
     made: dict[tuple[int, type], tuple[torch.nn.Module, Refuse, Any]] = {}
     for change, path, replacement in found:
-        module, refuse = modules[path], functools.partial("{} cannot be applied to {}: {}.".format, change, path)
+        module, refuse = (
+            modules[path],
+            functools.partial("{} cannot be applied to {}: {}.".format, change, path),
+        )
         if (reason := _obstacle(module, enclosing.get(id(module)), replacement)) is not None:
             raise ValueError(refuse(reason))
         made.setdefault((id(module), type(replacement)), (module, refuse, replacement))
@@ -117,7 +142,9 @@ def _sharding_obstacle(module: torch.nn.Module) -> str | None:
 
 
 @torch_internals.never_compiled
-def _forward(refuse: Refuse, change: Any, module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    refuse: Refuse, change: Any, module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """A model can be compiled or partitioned after the changes were made."""
     if torch.is_grad_enabled():
         _switch_compiler(compiler := _switch_compiler(None))

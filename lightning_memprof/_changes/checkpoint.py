@@ -21,7 +21,9 @@ from lightning_memprof._changes.samples import Sample, is_plain
 from lightning_memprof._changes.snapshot import Snapshot, UnfaithfulError
 from lightning_memprof._internals import torch as torch_internals
 
-_HIDDEN_STATE = "It may depend on state that cannot be rewound, such as an iterator or a setting of the process"
+_HIDDEN_STATE = (
+    "It may depend on state that cannot be rewound, such as an iterator or a setting of the process"
+)
 
 
 class Checkpoint:
@@ -36,7 +38,9 @@ class Checkpoint:
         self.audited_counts: set[int] = set()
         self.audits = True
 
-    def __call__(self, module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not torch.is_grad_enabled() or (self.audits and _is_lazy(module)):
             return forward(*args, **kwargs)
         try:
@@ -84,7 +88,9 @@ class _Call:
         self, checkpoint: Checkpoint, forward: Callable[..., Any], module: torch.nn.Module, arguments: Any
     ) -> None:
         self._checkpoint, self._forward, self._audits = checkpoint, forward, checkpoint.audits
-        self._snapshot = Snapshot(module, arguments, checkpoint.search, checkpoint.changing, audits=self._audits)
+        self._snapshot = Snapshot(
+            module, arguments, checkpoint.search, checkpoint.changing, audits=self._audits
+        )
         self._slots: list[weakref.ref[_Slot]] = []
         # None until an audited forward has ended. A forward that differentiates is recomputed before that.
         self._results: list[Sample] | None = None
@@ -129,7 +135,9 @@ class _Call:
                 raise UnfaithfulError(f"its second run saves more tensors than the first. {_HIDDEN_STATE}")
             if (slot := waiting.pop()()) is not None:
                 if slot.layout != _layout(tensor) or not (slot.sample is None or slot.sample.matches(tensor)):
-                    raise UnfaithfulError(f"its second run saves other tensors than the first. {_HIDDEN_STATE}")
+                    raise UnfaithfulError(
+                        f"its second run saves other tensors than the first. {_HIDDEN_STATE}"
+                    )
                 slot.tensor, slot.sample = tensor.detach(), None
             if not waiting and self._results is None:
                 raise _AllSavedError
@@ -151,6 +159,17 @@ class _Call:
 
 def _results(result: Any) -> list[torch.Tensor]:
     """A cache among them also has the other layers' tensors, which the second run lacks."""
-    items = result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else [result]
-    found = (leaf for item in items if isinstance(item, torch.Tensor | tuple | list) for leaf in nested.leaves(item))
+    items = (
+        result.values()
+        if isinstance(result, dict)
+        else result
+        if isinstance(result, tuple | list)
+        else [result]
+    )
+    found = (
+        leaf
+        for item in items
+        if isinstance(item, torch.Tensor | tuple | list)
+        for leaf in nested.leaves(item)
+    )
     return [each for each in found if isinstance(each, torch.Tensor) and is_plain(each)]

@@ -31,7 +31,9 @@ def heads(modules: Iterable[tuple[str, torch.nn.Module]]) -> list[tuple[str, tor
         if type(each).forward is torch.nn.Linear.forward
     ]
     narrowed = {(_parent(path), before) for path, _, before, after in layers if before > after}
-    widths = [(path, each, after) for path, each, _, after in layers if (_parent(path), after) not in narrowed]
+    widths = [
+        (path, each, after) for path, each, _, after in layers if (_parent(path), after) not in narrowed
+    ]
     widest = max((width for _, _, width in widths), default=0)
     return [(path, each) for path, each, width in widths if width == widest > 1]
 
@@ -48,7 +50,9 @@ class Chunk:
         self.path, self.count, self.pending = path, count, pending
         self.has_warned = False
 
-    def __call__(self, head: torch.nn.Linear, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, head: torch.nn.Linear, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not torch.is_grad_enabled() or len(args) != 1 or kwargs:
             return forward(*args, **kwargs)
         hidden, weight = args[0], head.weight
@@ -97,7 +101,9 @@ class HeadCall:
     def warn(self, name: str) -> None:
         if not self.chunk.has_warned:
             self.chunk.has_warned = True
-            message = "lightning-memprof: chunk=%d saves less than it could, since %s needs the whole result of %s."
+            message = (
+                "lightning-memprof: chunk=%d saves less than it could, since %s needs the whole result of %s."
+            )
             _faults.log.warning(message, self.chunk.count, name, self.chunk.path)
 
 
@@ -113,7 +119,9 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: HeadCall, logits: Logits, *inputs: Any) -> Deferred:
         ctx.call, ctx.logits = call, logits
-        tensor = torch_internals.tensor_without_values(Deferred, logits.rows.shape, logits.dtype, logits.rows.device)
+        tensor = torch_internals.tensor_without_values(
+            Deferred, logits.rows.shape, logits.dtype, logits.rows.device
+        )
         tensor.call, tensor.logits = call, logits
         return tensor
 
@@ -122,7 +130,11 @@ class _Link(torch.autograd.Function):
         def whole(*inputs: Any) -> Any:
             return ctx.logits.whole(inputs, {}, with_graph=True)
 
-        return None, None, *pieces.gradients_of(whole, ctx.call.inputs(), ctx.needs_input_grad[2:], incoming[0])
+        return (
+            None,
+            None,
+            *pieces.gradients_of(whole, ctx.call.inputs(), ctx.needs_input_grad[2:], incoming[0]),
+        )
 
 
 class Deferred(torch.Tensor):
@@ -151,7 +163,9 @@ class Deferred(torch.Tensor):
             if each.call is not None:
                 each.call.warn(name)
                 each.call.compute()
-        args, kwargs = nested.mapped((args, kwargs), lambda each, _: each.value if type(each) is cls else each)
+        args, kwargs = nested.mapped(
+            (args, kwargs), lambda each, _: each.value if type(each) is cls else each
+        )
         return func(*args, **kwargs)
 
     def _without_computing(self, call: HeadCall, name: str, func: Any, args: Any, kwargs: Any) -> Any:

@@ -29,7 +29,9 @@ def of_torch(devices: Iterable[torch.device], objects: Iterable[Any]) -> Iterato
             backend = getattr(torch, device.type)
             calls = backend.get_rng_state, backend.set_rng_state
             yield Rewindable(*(functools.partial(call, device=device) for call in calls))
-    yield from (Rewindable(each.get_state, each.set_state) for each in objects if type(each) is torch.Generator)
+    yield from (
+        Rewindable(each.get_state, each.set_state) for each in objects if type(each) is torch.Generator
+    )
 
 
 def of_python(objects: Iterable[Any]) -> Iterator[Rewindable]:

@@ -49,7 +49,11 @@ class Logits:
 
     def is_class_axis(self, axis: object) -> bool:
         rows = self.rows
-        return type(axis) is int and -rows.dim() <= axis < rows.dim() and _class_axes(rows) == [axis % rows.dim()]
+        return (
+            type(axis) is int
+            and -rows.dim() <= axis < rows.dim()
+            and _class_axes(rows) == [axis % rows.dim()]
+        )
 
     def layer_dtype(self) -> torch.dtype:
         return self.dtype if self.parent is None else self.parent.layer_dtype()
@@ -58,7 +62,11 @@ class Logits:
         if self not in known:
             before = None if self.parent is None else self.parent.whole(inputs, known, with_graph=with_graph)
             with torch.set_grad_enabled(with_graph and self.requires_grad), self.autocast.again():
-                known[self] = self.on_whole(before) if self.on_whole and before is not None else functional.linear(*inputs)
+                known[self] = (
+                    self.on_whole(before)
+                    if self.on_whole and before is not None
+                    else functional.linear(*inputs)
+                )
         return known[self]
 
     def finish(self, piece: torch.Tensor) -> torch.Tensor:
@@ -72,20 +80,30 @@ class Logits:
                     piece = each.on_rows(piece)
         return piece
 
-    def after(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Logits | None:
+    def after(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Logits | None:
         """The result of `function(self, *args, **kwargs)`. None if that needs the whole tensor."""
         if "out" in kwargs:
             return None
         if name in _CASTS:
             probe = self._probe()
             cast = function(probe, *args, **kwargs)
-            if not isinstance(cast, torch.Tensor) or cast.device != probe.device or not cast.is_floating_point():
+            if (
+                not isinstance(cast, torch.Tensor)
+                or cast.device != probe.device
+                or not cast.is_floating_point()
+            ):
                 return None
             dtype = cast.dtype
             return self if cast is probe else self._by_rows(lambda each: each.to(dtype, copy=True))
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         if name in _ARITHMETIC and tensors:
-            return self._with_operand(function, args[0], kwargs) if len(tensors) == 1 and args and args[0] is tensors[0] else None
+            return (
+                self._with_operand(function, args[0], kwargs)
+                if len(tensors) == 1 and args and args[0] is tensors[0]
+                else None
+            )
 
         def call(tensor: torch.Tensor) -> torch.Tensor:
             result: torch.Tensor = function(tensor, *args, **kwargs)
@@ -110,7 +128,9 @@ class Logits:
 
     def _by_rows(self, on_rows: Operation, on_whole: Operation | None = None) -> Logits:
         requires_grad = self.requires_grad and torch.is_grad_enabled()
-        return Logits(self.rows, on_rows(self._probe()).dtype, requires_grad, self, on_whole or on_rows, on_rows)
+        return Logits(
+            self.rows, on_rows(self._probe()).dtype, requires_grad, self, on_whole or on_rows, on_rows
+        )
 
     def _moved(self, rows: torch.Tensor, on_whole: Operation, *, detaches: bool = False) -> Logits | None:
         if [rows.shape[axis] for axis in _class_axes(rows)] != [self._probe().shape[1]] or not rows.numel():
@@ -118,9 +138,13 @@ class Logits:
         requires_grad = self.requires_grad and torch.is_grad_enabled() and not detaches
         return Logits(rows, self.dtype, requires_grad, self, on_whole)
 
-    def _with_operand(self, function: Callable[..., Any], other: torch.Tensor, kwargs: dict[str, Any]) -> Logits | None:
+    def _with_operand(
+        self, function: Callable[..., Any], other: torch.Tensor, kwargs: dict[str, Any]
+    ) -> Logits | None:
         """A scale, or a bias for each class, that is not trained."""
-        is_per_class = self.is_class_axis(-1) and 0 < other.dim() <= self.rows.dim() and other.shape[-1] == other.numel()
+        is_per_class = (
+            self.is_class_axis(-1) and 0 < other.dim() <= self.rows.dim() and other.shape[-1] == other.numel()
+        )
         if other.requires_grad or type(other) is not torch.Tensor or not (other.dim() == 0 or is_per_class):
             return None
         operand = other.flatten().clone() if is_per_class else other.clone()
@@ -128,16 +152,24 @@ class Logits:
 
     def _reshaped(self, call: Operation) -> Logits | None:
         result = call(torch.empty(self.rows.shape, dtype=self.dtype, device="meta"))
-        if not self.is_class_axis(-1) or result.shape[-1:] != self.rows.shape[-1:] or result.dtype != self.dtype:
+        if (
+            not self.is_class_axis(-1)
+            or result.shape[-1:] != self.rows.shape[-1:]
+            or result.dtype != self.dtype
+        ):
             return None
         return self._moved(self.rows[..., 0].reshape(*result.shape[:-1], 1).expand(result.shape), call)
 
     def _selected(self, index: tuple[Any, ...]) -> Logits | None:
         """By masks or indices, such as `logits[labels != -100]`."""
-        if not self.is_class_axis(-1) or not all(isinstance(each, torch.Tensor | slice | int) for each in index):
+        if not self.is_class_axis(-1) or not all(
+            isinstance(each, torch.Tensor | slice | int) for each in index
+        ):
             return None
         index = tuple(each.clone() if isinstance(each, torch.Tensor) else each for each in index)
-        is_mask = [isinstance(each, torch.Tensor) and each.dtype in (torch.bool, torch.uint8) for each in index]
+        is_mask = [
+            isinstance(each, torch.Tensor) and each.dtype in (torch.bool, torch.uint8) for each in index
+        ]
         sides = sum(each.dim() if mask else 1 for each, mask in zip(index, is_mask, strict=True))
         if sides >= self.rows.dim() + (type(index[-1]) is slice and index[-1] == slice(None)):
             return None

@@ -38,14 +38,18 @@ class Pieces:
             return functional.linear(*inputs)
 
     def joined(self, inputs: Inputs, reduce: Callable[[torch.Tensor, slice], torch.Tensor]) -> torch.Tensor:
-        return torch.cat([reduce(self.logits.finish(self.linear(each)), at) for at, _, each in self.of(inputs)])
+        return torch.cat(
+            [reduce(self.logits.finish(self.linear(each)), at) for at, _, each in self.of(inputs)]
+        )
 
 
 class _Losses(torch.autograd.Function):
     """Each row's loss. Backward computes each piece again, and adds to one gradient of the weight."""
 
     @staticmethod
-    def forward(ctx: Any, pieces: Pieces, loss: Any, at_backward: Callable[[], None], *inputs: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, pieces: Pieces, loss: Any, at_backward: Callable[[], None], *inputs: Any
+    ) -> torch.Tensor:
         ctx.pieces, ctx.loss, ctx.at_backward = pieces, loss, at_backward
         ctx.save_for_backward(*inputs)
         return pieces.joined(inputs, loss)
@@ -59,9 +63,12 @@ class _Losses(torch.autograd.Function):
         return None, None, None, *gradients
 
 
-def _piece_by_piece(pieces: Pieces, loss: Any, inputs: Inputs, needed: tuple[bool, ...], incoming: torch.Tensor) -> list[Any]:
+def _piece_by_piece(
+    pieces: Pieces, loss: Any, inputs: Inputs, needed: tuple[bool, ...], incoming: torch.Tensor
+) -> list[Any]:
     of_hidden, of_weight, of_bias = (
-        each.new_zeros(each.shape) if wanted and each is not None else None for each, wanted in zip(inputs, needed, strict=True)
+        each.new_zeros(each.shape) if wanted and each is not None else None
+        for each, wanted in zip(inputs, needed, strict=True)
     )
     for at, rows, (hidden, weight, bias) in pieces.of(inputs):
         with torch.enable_grad():
@@ -72,7 +79,9 @@ def _piece_by_piece(pieces: Pieces, loss: Any, inputs: Inputs, needed: tuple[boo
         (gradient,) = torch.autograd.grad(losses, [edge], incoming[at])
         with torch.autocast(rows.device.type, enabled=False):
             if of_hidden is not None:
-                of_hidden.view(-1, hidden.shape[1]).index_add_(0, rows, (gradient @ weight).to(of_hidden.dtype))
+                of_hidden.view(-1, hidden.shape[1]).index_add_(
+                    0, rows, (gradient @ weight).to(of_hidden.dtype)
+                )
             if of_weight is not None and of_weight.dtype == gradient.dtype:
                 of_weight.addmm_(gradient.T, hidden)
             elif of_weight is not None:
@@ -83,7 +92,9 @@ def _piece_by_piece(pieces: Pieces, loss: Any, inputs: Inputs, needed: tuple[boo
     return [of_hidden, of_weight, of_bias]
 
 
-def _with_a_graph(pieces: Pieces, loss: Any, inputs: Inputs, needed: tuple[bool, ...], incoming: torch.Tensor) -> list[Any]:
+def _with_a_graph(
+    pieces: Pieces, loss: Any, inputs: Inputs, needed: tuple[bool, ...], incoming: torch.Tensor
+) -> list[Any]:
     """For `create_graph=True`, which would keep every piece anyway."""
 
     def losses(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
@@ -94,7 +105,9 @@ def _with_a_graph(pieces: Pieces, loss: Any, inputs: Inputs, needed: tuple[bool,
     return gradients_of(losses, inputs, needed, incoming)
 
 
-def gradients_of(compute: Callable[..., torch.Tensor], inputs: Inputs, needed: tuple[bool, ...], incoming: torch.Tensor) -> list[Any]:
+def gradients_of(
+    compute: Callable[..., torch.Tensor], inputs: Inputs, needed: tuple[bool, ...], incoming: torch.Tensor
+) -> list[Any]:
     """Runs `compute(*inputs)` inside a backward, and differentiates it."""
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -106,11 +119,18 @@ def gradients_of(compute: Callable[..., torch.Tensor], inputs: Inputs, needed: t
 
 
 def loss(
-    function: Any, given: dict[str, Any], logits: Logits, inputs: Inputs, count: int, at_backward: Callable[[], None]
+    function: Any,
+    given: dict[str, Any],
+    logits: Logits,
+    inputs: Inputs,
+    count: int,
+    at_backward: Callable[[], None],
 ) -> torch.Tensor | None:
     """The job's own call of one of `LOSSES`, with the arguments in `given`. None if it cannot be split by rows."""
     target, reduction, weights = given.pop("target"), given.pop("reduction"), given["weight"]
-    is_usual = given["size_average"] is None and given["reduce"] is None and reduction in ("mean", "sum", "none")
+    is_usual = (
+        given["size_average"] is None and given["reduce"] is None and reduction in ("mean", "sum", "none")
+    )
     if not (is_usual and logits.is_class_axis(1) and target.dtype is torch.int64):
         return None
     rows = logits.rows.select(1, 0)
@@ -124,7 +144,9 @@ def loss(
             return function(piece, targets[at], reduction="none", **given)
 
     with torch.set_grad_enabled(logits.requires_grad and torch.is_grad_enabled()):
-        losses: torch.Tensor = _Losses.apply(Pieces(logits, rows.flatten(), count), of_rows, at_backward, *inputs)
+        losses: torch.Tensor = _Losses.apply(
+            Pieces(logits, rows.flatten(), count), of_rows, at_backward, *inputs
+        )
     if reduction == "none":
         return losses.view(target.shape)
     wide = torch.promote_types(losses.dtype, torch.float32)
@@ -135,10 +157,16 @@ def loss(
     return total.to(losses.dtype)
 
 
-def argmax(logits: Logits, inputs: Inputs, count: int, dim: Any = None, keepdim: bool = False, axis: Any = None) -> torch.Tensor | None:
+def argmax(
+    logits: Logits, inputs: Inputs, count: int, dim: Any = None, keepdim: bool = False, axis: Any = None
+) -> torch.Tensor | None:
     dim = axis if dim is None else dim
     if not logits.is_class_axis(dim):
         return None
     rows = logits.rows.narrow(dim, 0, 1) if keepdim else logits.rows.select(dim, 0)
     with torch.no_grad():
-        return Pieces(logits, rows.flatten(), count).joined(inputs, lambda piece, _: piece.argmax(1)).view(rows.shape)
+        return (
+            Pieces(logits, rows.flatten(), count)
+            .joined(inputs, lambda piece, _: piece.argmax(1))
+            .view(rows.shape)
+        )

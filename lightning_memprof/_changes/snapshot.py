@@ -135,7 +135,9 @@ class Snapshot:
                 undo.callback(generator.put, generator.get())
                 generator.put(generator.state)
             undo.enter_context(self._autocast.again())
-            yield nested.mapped(self._arguments, lambda each, _: tensors[each] if type(each) is _Kept else each)
+            yield nested.mapped(
+                self._arguments, lambda each, _: tensors[each] if type(each) is _Kept else each
+            )
 
 
 def _with(copies: dict[int, torch.Tensor], contents: dict[Any, Any]) -> dict[Any, Any]:

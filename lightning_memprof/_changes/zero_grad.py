@@ -21,11 +21,17 @@ def obstacle(trainer: Any) -> str | None:
     if not module.automatic_optimization:
         return "under manual optimization the job releases them. Call zero_grad() after the optimizer's step"
     for optimizer in trainer.optimizers:
-        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad and package_of(type(optimizer)) != "torch":
+        if (
+            type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
+            and package_of(type(optimizer)) != "torch"
+        ):
             return f"{type(optimizer).__name__} has a zero_grad of its own"
     if code.functions_under(module.optimizer_zero_grad, None):
         return "the LightningModule has an optimizer_zero_grad of its own"
-    between = [(module, "training_step"), *((each, "on_before_zero_grad") for each in (module, *trainer.callbacks))]
+    between = [
+        (module, "training_step"),
+        *((each, "on_before_zero_grad") for each in (module, *trainer.callbacks)),
+    ]
     for owner, hook in between:
         if any(_reads_gradients(getattr(owner, hook, None), type(owner))):
             return f"{type(owner).__name__}.{hook} reads .grad, and would no longer find the last step's gradients"
@@ -38,7 +44,11 @@ def _reads_gradients(hook: object, owner: type) -> Iterator[bool]:
             yield "grad_norm" in each.co_names and "grad_norm" in function.__globals__
             pairs = itertools.pairwise(dis.get_instructions(each)) if "grad" in each.co_names else ()
             for before, step in pairs:
-                yield step.opname == "LOAD_ATTR" and step.argval == "grad" and before.argval not in ("autograd", "func")
+                yield (
+                    step.opname == "LOAD_ATTR"
+                    and step.argval == "grad"
+                    and before.argval not in ("autograd", "func")
+                )
 
 
 class ZeroGradFirst:

@@ -205,7 +205,9 @@ def is_fsdp_view(value: object) -> bool:
     """Whether it is FSDP's flat parameter, or a weight that is a view of that."""
     import torch
 
-    return isinstance(value, torch.Tensor) and any(hasattr(each, "_is_flat_param") for each in (value, value._base))
+    return isinstance(value, torch.Tensor) and any(
+        hasattr(each, "_is_flat_param") for each in (value, value._base)
+    )
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -221,7 +223,9 @@ def backward_keeps_graph() -> bool:
     return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
 
 
-def tensor_without_values(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+def tensor_without_values(
+    kind: type[Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     import torch
 
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)

@@ -54,7 +54,9 @@ class Settings(NamedTuple):
 
 
 class SettingsProbe:
-    def __init__(self, recorder: _native.Recorder, named_modules: Callable[[], Iterable[tuple[str, torch.nn.Module]]]) -> None:
+    def __init__(
+        self, recorder: _native.Recorder, named_modules: Callable[[], Iterable[tuple[str, torch.nn.Module]]]
+    ) -> None:
         self._recorder, self._named_modules = recorder, named_modules
         self._model: dict[str, Any] = {"batch_norm": False}
         # Of the largest tensor of the first batch.
@@ -67,8 +69,14 @@ class SettingsProbe:
         if optimizers is not None:
             with torch_internals.without_torch_function():
                 self._optimizers = [_describe(optimizer) for optimizer in optimizers]
-            self._model = _describe_model(list(self._named_modules()), had_batch_norm=self._model["batch_norm"])
-        self._write(settings._asdict() | self._model | {"optimizers": self._optimizers, "batch_shape": self.batch_shape})
+            self._model = _describe_model(
+                list(self._named_modules()), had_batch_norm=self._model["batch_norm"]
+            )
+        self._write(
+            settings._asdict()
+            | self._model
+            | {"optimizers": self._optimizers, "batch_shape": self.batch_shape}
+        )
 
     def update(self) -> None:
         """A script may start CUDA after it has been described, and only then can torch be asked about it."""
@@ -105,9 +113,12 @@ def _describe_model(modules: list[tuple[str, torch.nn.Module]], *, had_batch_nor
     """A model is in evaluation mode for a validation, so BatchNorm counts if it has ever been seen training."""
     kinds = {id(type(module)): type(module) for _, module in modules}
     methods = {key: _checkpoint_switches(kind) for key, kind in kinds.items()}
-    switches = [f"{path}.{each}".lstrip(".") for path, module in modules for each in methods[id(type(module))]]
+    switches = [
+        f"{path}.{each}".lstrip(".") for path, module in modules for each in methods[id(type(module))]
+    ]
     return {
-        "batch_norm": had_batch_norm or any(torch_internals.normalizes_by_batch(module) for _, module in modules),
+        "batch_norm": had_batch_norm
+        or any(torch_internals.normalizes_by_batch(module) for _, module in modules),
         "heads": [printable(path) for path, _ in chunk.heads(modules)],
         "checkpoint_switches": [printable(each) for each in switches],
     }
@@ -115,7 +126,9 @@ def _describe_model(modules: list[tuple[str, torch.nn.Module]], *, had_batch_nor
 
 def _checkpoint_switches(kind: type) -> list[str]:
     """Those of transformers, diffusers and timm. The first two give every model the method, and a flag."""
-    flags = (inspect.getattr_static(kind, f"{start}supports_gradient_checkpointing", True) for start in ("", "_"))
+    flags = (
+        inspect.getattr_static(kind, f"{start}supports_gradient_checkpointing", True) for start in ("", "_")
+    )
     return [name for name in _SWITCHES if inspect.getattr_static(kind, name, None)] if all(flags) else []
 
 

@@ -47,7 +47,7 @@ JOBS = {
     "convnext": (Job("convnext_tiny", 32, MIXED), STAGES),
     "swin": (Job("swin_t", 16), STAGES),
 }
-# Only these have a loss that the benchmark can run in pieces.
+# These have logits that are worth computing in pieces.
 DECODERS = ("gpt2", "llama", "lora", "neox")
 ALLOCATORS = ("expandable_segments:True", "max_split_size_mb:64", "roundup_power2_divisions:4")
 # The caps for `--fit`, as shares of what the recorded job needs.
@@ -157,7 +157,6 @@ def choose(order):
     fits = [
         (name, list(plan.chosen.changes), cap) for plan, cap in zip(plans, caps, strict=False) if plan.chosen
     ]
-    fits = [fit for fit in fits if "chunk=8" not in fit[1] or JOBS[name][0].model in DECODERS]
     # The prediction must fit. The first batch that is more than 3% and one sample above it must not.
     sizes = roomy.largest_batch, max(roomy.largest_batch + 1, int(roomy.largest_batch / 0.97)) + 1
     return fits, [(name, [f"batch={size}"], caps[-1]) for size in sizes]

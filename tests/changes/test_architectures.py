@@ -11,14 +11,22 @@ pytestmark = pytest.mark.usefixtures("deterministic")
 # The worst error of a prediction under recomputation.
 BOUND = 0.05
 # These each have something that a plain checkpoint or a plain chunked loss gets wrong.
-USUAL = {"granite": "lightning", "gemma2": "script", "t5": "fabric", "patchtst": "transformers", "densenet": "lightning"}
+USUAL = {
+    "granite": "lightning",
+    "gemma2": "script",
+    "t5": "fabric",
+    "patchtst": "transformers",
+    "densenet": "lightning",
+}
 REAL_GPU = [pytest.mark.gpu, pytest.mark.hardware]
 
 
 def cases():
     for number, name in enumerate(architectures.BY_NAME):
         marks = [] if name in USUAL else [pytest.mark.thorough]
-        yield pytest.param(name, USUAL.get(name, following.FRAMEWORKS[number % 4]), "cpu", "32-true", marks=marks)
+        yield pytest.param(
+            name, USUAL.get(name, following.FRAMEWORKS[number % 4]), "cpu", "32-true", marks=marks
+        )
         for turn, framework in enumerate(following.FRAMEWORKS):
             precision = "bf16-mixed" if (number + turn) % 2 else "32-true"
             yield pytest.param(name, framework, "cuda", precision, marks=REAL_GPU)
@@ -44,7 +52,9 @@ def test_the_printed_line_keeps_the_training_and_gives_the_predicted_peak(
             (option,) = report.plan(*changes).options
             got = following.train(tmp_path / same_training, job, option.code)
             assert option.same_training == same_training
-            following.assert_same(got, true, same_training, torch.bfloat16 if "bf16" in precision else torch.float32)
+            following.assert_same(
+                got, true, same_training, torch.bfloat16 if "bf16" in precision else torch.float32
+            )
             errors[same_training] = option.peak_bytes / got.peak() - 1
     record_property("errors", errors)
     assert max(map(abs, errors.values())) <= BOUND, errors

@@ -27,7 +27,9 @@ EXACT = "checkpoint=model.net.layers.*", "zero-grad-first"
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        blocks = (nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.ReLU()) for _ in range(3))
+        blocks = (
+            nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.ReLU()) for _ in range(3)
+        )
         self.layers, self.head = nn.Sequential(*blocks), nn.Linear(16, 32)
 
     def forward(self, x):
@@ -73,7 +75,9 @@ JOBS = {
 
 @pytest.mark.parametrize("name", JOBS)
 def test_the_training_has_the_same_bits(tmp_path, name):
-    got, true = (following.train(tmp_path / str(n), JOBS[name], code) for n, code in enumerate([line(*EXACT), ""]))
+    got, true = (
+        following.train(tmp_path / str(n), JOBS[name], code) for n, code in enumerate([line(*EXACT), ""])
+    )
     following.assert_same(got, true, "exact")
 
 
@@ -94,7 +98,9 @@ class Watches(planted.Tiny):
 
 def trainer(folder, *changes, **options):
     given = [MemoryChanges(*changes)] if changes else []
-    return L.Trainer(default_root_dir=folder, accelerator="cpu", logger=False, callbacks=given, **QUIET, **options)
+    return L.Trainer(
+        default_root_dir=folder, accelerator="cpu", logger=False, callbacks=given, **QUIET, **options
+    )
 
 
 def test_the_changes_last_for_each_fit_and_leave_nothing_behind(tmp_path):
@@ -125,7 +131,9 @@ def test_checkpoints_resume_with_the_changes_or_without(tmp_path):
 
     results = []
     for number, (before, after) in enumerate([("", ""), (line(*EXACT), ""), ("", line(*EXACT))]):
-        following.train(folder := tmp_path / str(number), Job(make, arguments={"callbacks": [Saves()]}), before)
+        following.train(
+            folder := tmp_path / str(number), Job(make, arguments={"callbacks": [Saves()]}), before
+        )
         assert b"memprof" not in (folder / "saved.ckpt").read_bytes()
         job = Job(make, arguments={"max_epochs": 2}, resumes_from=folder / "saved.ckpt")
         results.append(following.train(folder / "resumed", job, after))
@@ -139,9 +147,14 @@ class Pickles(planted.Tiny):
 
 
 def test_the_callback_pickles_during_a_fit_and_an_error_takes_the_changes_back(tmp_path):
-    trainer(tmp_path, "checkpoint=layer", "zero-grad-first", max_epochs=1).fit(model := Pickles(), planted.loader())
+    trainer(tmp_path, "checkpoint=layer", "zero-grad-first", max_epochs=1).fit(
+        model := Pickles(), planted.loader()
+    )
     assert len(model.kept) == 4
-    assert pickle.loads(pickle.dumps(MemoryChanges("chunk=8 zero_grad_first"))).changes == ("chunk=8", "zero-grad-first")
+    assert pickle.loads(pickle.dumps(MemoryChanges("chunk=8 zero_grad_first"))).changes == (
+        "chunk=8",
+        "zero-grad-first",
+    )
     with pytest.raises(RuntimeError, match="shapes"):
         trainer(tmp_path, "checkpoint=layer", max_epochs=1).fit(model, DataLoader(torch.ones(4, 3)))
     assert "forward" not in vars(model.layer)
@@ -158,8 +171,16 @@ def test_a_model_that_is_built_late(tmp_path):
 
 def test_lightning_cli(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py"])
-    callback = {"class_path": "lightning_memprof.MemoryChanges", "init_args": {"changes": ["checkpoint=layer"]}}
-    options = {"callbacks": [callback], "accelerator": "cpu", "logger": False, "default_root_dir": str(tmp_path)}
+    callback = {
+        "class_path": "lightning_memprof.MemoryChanges",
+        "init_args": {"changes": ["checkpoint=layer"]},
+    }
+    options = {
+        "callbacks": [callback],
+        "accelerator": "cpu",
+        "logger": False,
+        "default_root_dir": str(tmp_path),
+    }
     cli = LightningCLI(Watches, args={"trainer": options | {"max_epochs": 1} | QUIET}, run=False)
     cli.trainer.fit(cli.model)
     assert {changed for changed, _ in cli.model.seen} == {True}
@@ -177,7 +198,10 @@ def keeps_gradients(self, epoch, batch_idx, optimizer):
 
 @pytest.mark.parametrize(
     ("hooks", "cause"),
-    [({"training_step": logs_gradients}, "reads .grad"), ({"optimizer_zero_grad": keeps_gradients}, "of its own")],
+    [
+        ({"training_step": logs_gradients}, "reads .grad"),
+        ({"optimizer_zero_grad": keeps_gradients}, "of its own"),
+    ],
 )
 def test_zero_grad_first_is_neither_offered_nor_made_where_the_job_would_notice(tmp_path, hooks, cause):
     job = Job(make, hooks=hooks)
@@ -202,17 +226,31 @@ def test_hugging_faces_trainer_accumulates_the_models_own_loss(tmp_path):
     def train(*given):
         torch.manual_seed(0)
         model = architectures.BY_NAME["cohere"](1).net
-        data = [{"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, -100)} for ids in torch.randint(1000, (24, 16))]
-        options = {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
+        data = [
+            {"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, -100)}
+            for ids in torch.randint(1000, (24, 16))
+        ]
+        options = {
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": [],
+            "disable_tqdm": True,
+            "use_cpu": True,
+        }
         options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
         hugging_face = transformers.Trainer(
-            model, transformers.TrainingArguments(str(tmp_path), **options), train_dataset=data, callbacks=list(given)
+            model,
+            transformers.TrainingArguments(str(tmp_path), **options),
+            train_dataset=data,
+            callbacks=list(given),
         )
         hugging_face.train()
         assert "forward" not in vars(model.lm_head)
         return [(row["loss"], row["grad_norm"]) for row in hugging_face.state.log_history[:3]]
 
-    changes = lightning_memprof.transformers.MemoryChanges("checkpoint=model.layers.*, chunk=8, zero-grad-first")
+    changes = lightning_memprof.transformers.MemoryChanges(
+        "checkpoint=model.layers.*, chunk=8, zero-grad-first"
+    )
     torch.testing.assert_close(train(changes), train(), rtol=1e-5, atol=0)
 
 
@@ -222,7 +260,11 @@ def test_a_cache_that_the_job_goes_on_with_is_the_same(name):
         torch.manual_seed(0)
         net, tokens = architectures.BY_NAME[name](1).net.train(), torch.randint(1000, (2, 8))
         lightning_memprof.apply(net, *changes)
-        call = net if name == "llama" else functools.partial(lambda each, **more: net(tokens, decoder_input_ids=each, **more))
+        call = (
+            net
+            if name == "llama"
+            else functools.partial(lambda each, **more: net(tokens, decoder_input_ids=each, **more))
+        )
         first = call(tokens, use_cache=True)
         second = call(tokens, past_key_values=first.past_key_values, use_cache=True)
         (first.logits.sum() + second.logits.square().sum()).backward()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from product import free_port, run, start
+from product import run, run_as_two_nodes
 
 
 def compare(folder, count):
@@ -24,15 +24,5 @@ def test_on_the_cpu(tmp_path, strategy):
 @pytest.mark.hardware
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp-flat", "fsdp2"])
 def test_over_nccl(tmp_path, strategy):
-    # NCCL takes two ranks on one card if each seems to have a host of its own.
-    shared = {"MASTER_PORT": free_port(), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "LOCAL_RANK": "0"}
-    nodes = [shared | {"NCCL_HOSTID": f"node{rank}", "NODE_RANK": str(rank)} for rank in range(2)]
-    processes = [start("changed_ranks.py", tmp_path, strategy, "cuda", env=node) for node in nodes]
-    try:
-        for process in processes:
-            _, errors = process.communicate(timeout=150)
-            assert process.returncode == 0, errors
-    finally:
-        for process in processes:
-            process.kill()
+    run_as_two_nodes("changed_ranks.py", tmp_path, strategy, "cuda")
     compare(tmp_path, 3)

@@ -182,7 +182,9 @@ class SwitchesModes(Net):
 class BorrowsWeights(Net):
     def forward(self, x):
         for block in self.blocks:
-            x = torch.func.functional_call(block, {name: each * 2 for name, each in block.named_parameters()}, x)
+            x = torch.func.functional_call(
+                block, {name: each * 2 for name, each in block.named_parameters()}, x
+            )
         return x.square().mean()
 
 
@@ -211,12 +213,34 @@ def train(net, block, device, *changes, steps=3):
         optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.01)
         optimizer.step()
         optimizer.zero_grad()
-    draws = torch.rand(1), torch.rand(1, device=device), random.random(), numpy.random.rand(), CALLS, Counts.calls
+    draws = (
+        torch.rand(1),
+        torch.rand(1, device=device),
+        random.random(),
+        numpy.random.rand(),
+        CALLS,
+        Counts.calls,
+    )
     return model.state_dict(), optimizer.state_dict()["state"], draws
 
 
-BLOCKS = Normalized, Spectral, Counts, Draws, Codebook, Caches, ChangesItsInput, Differentiates, Lazy, CheckpointsAPart
-CASES = [(Net, block) for block in BLOCKS] + [(CollectsLosses, SharesALoss), (GrowsAList, Dense), (CallsTwice, Spectral)]
+BLOCKS = (
+    Normalized,
+    Spectral,
+    Counts,
+    Draws,
+    Codebook,
+    Caches,
+    ChangesItsInput,
+    Differentiates,
+    Lazy,
+    CheckpointsAPart,
+)
+CASES = [(Net, block) for block in BLOCKS] + [
+    (CollectsLosses, SharesALoss),
+    (GrowsAList, Dense),
+    (CallsTwice, Spectral),
+]
 CASES += [(net, Normalized) for net in (CollectsByHooks, CallsTwice, SwitchesModes, Autocasts)]
 CASES += [(BorrowsWeights, Block), (PenalizesGradients, Block)]
 
@@ -387,7 +411,10 @@ def test_a_path_may_begin_with_its_models_class():
 
 
 def test_data_parallel_and_the_compiler_are_refused_before_or_after():
-    for wrap, name in ((nn.DataParallel, "DataParallel"), (lambda model: torch.compile(model, backend="eager"), "compile")):
+    for wrap, name in (
+        (nn.DataParallel, "DataParallel"),
+        (lambda model: torch.compile(model, backend="eager"), "compile"),
+    ):
         with pytest.raises(ValueError, match=f"blocks.0: .*{name}"):
             apply(wrap(Net(Block)), "checkpoint=blocks.*")
     apply(model := Net(Block), "checkpoint=blocks.*")

@@ -38,7 +38,9 @@ def weights(like):
 
 def with_accuracy(logits, targets):
     with torch.no_grad():
-        right = (logits[:, :-1].argmax(-1) == targets[:, 1:]).sum() + logits.detach().argmax(dim=2, keepdim=True).sum()
+        right = (logits[:, :-1].argmax(-1) == targets[:, 1:]).sum() + logits.detach().argmax(
+            dim=2, keepdim=True
+        ).sum()
     return flat(logits, targets) + right / 100
 
 
@@ -88,7 +90,9 @@ WHOLE = {
     "stacked": lambda x, y: flat(torch.cat([x, x]), torch.cat([y, y])),
     "in place": changes_in_place,
     "custom function": lambda x, y: flat(Reversed.apply(x), y),
-    "copied": lambda x, y: flat(x, y) * (copy.deepcopy(x.detach()) + pickle.loads(pickle.dumps(x.detach()))).mean(),
+    "copied": lambda x, y: (
+        flat(x, y) * (copy.deepcopy(x.detach()) + pickle.loads(pickle.dumps(x.detach()))).mean()
+    ),
 }
 
 
@@ -115,7 +119,9 @@ def test_the_loss_and_its_gradients_are_the_jobs_own(name, device, caplog):
 
 @on_each_device
 @pytest.mark.parametrize("name", ["plain", "sum", "soft cap", "nll", "z-loss"])
-@pytest.mark.parametrize("precision", [{"dtype": torch.bfloat16}, {"dtype": torch.float32, "autocast": torch.bfloat16}])
+@pytest.mark.parametrize(
+    "precision", [{"dtype": torch.bfloat16}, {"dtype": torch.float32, "autocast": torch.bfloat16}]
+)
 def test_half_precision_keeps_its_dtypes(name, precision, device):
     got, true = (step((IN_PIECES | WHOLE)[name], device, *each, **precision) for each in (["chunk=4"], []))
     assert got[0].dtype == true[0].dtype
@@ -179,7 +185,9 @@ def with_probabilities(logits, targets):
     return flat(logits, targets) + logits.detach().softmax(-1).max()
 
 
-@pytest.mark.parametrize("name", ["plain", "shift", "transposed", "nll", "accuracy", "smoothing", "kept", "z-loss", "read"])
+@pytest.mark.parametrize(
+    "name", ["plain", "shift", "transposed", "nll", "accuracy", "smoothing", "kept", "z-loss", "read"]
+)
 def test_the_plan_promises_only_what_the_pieces_give(tmp_path, name, no_other_models):
     losses = IN_PIECES | WHOLE | {"kept": kept, "read": with_probabilities}
     loss_of = (losses | {"smoothing": lambda x, y: flat(x, y, label_smoothing=0.1)})[name]

@@ -36,10 +36,10 @@ def test_oom(tmp_path):
 
 def test_plan(tmp_path):
     failed = run(EXAMPLES / "plan.py", tmp_path / "failed", check=False)
-    assert "layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)" in failed.stderr
+    assert 'lightning_memprof.MemoryChanges("checkpoint=blocks.' in failed.stderr
     assert found(merge(tmp_path / "failed"), "oom")["changes"][-1].startswith("checkpoint=blocks.")
     planned = cli("plan", tmp_path / "failed", "--with", "checkpoint=blocks.*", "--format", "json")
-    run(EXAMPLES / "plan.py", tmp_path / "mended", "checkpoint")
+    run(EXAMPLES / "plan.py", tmp_path / "mended", "checkpoint=blocks.*")
     peak = device(merge(tmp_path / "mended"))["peak"]["bytes"]
     assert json.loads(planned.stdout)["options"][0]["peak_bytes"] == pytest.approx(peak, rel=0.05)
 

@@ -27,7 +27,17 @@ def test_the_json_has_the_promised_keys_and_python_has_the_same(logs):
     found = plan(logs)
     assert (found["schema"], found["rank"], found["device"], found["chosen"]) == (1, 0, "cpu", None)
     assert found["recorded"]["needs_bytes"] is None
-    keys = {"changes", "peak_bytes", "needs_bytes", "saves_bytes", "phase", "estimate", "cost", "code"}
+    keys = {
+        "changes",
+        "peak_bytes",
+        "needs_bytes",
+        "saves_bytes",
+        "phase",
+        "estimate",
+        "cost",
+        "code",
+        "same_training",
+    }
     assert all(keys <= option.keys() for option in found["options"])
     savings = [option["saves_bytes"] for option in found["options"]]
     assert savings == sorted(savings, reverse=True)
@@ -76,6 +86,23 @@ def test_a_change_that_cannot_be_made_is_refused_with_its_cause(logs, changes, c
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in " ".join(done.stderr.split())
     assert "\x1b" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--with", f"chunk=8, {LAYERS[:-1]}{{0..1}}"],
+        ["--with", f"`{LAYERS[:-1]}{{0,1}}` and `chunk=8`"],
+        # As a shell hands over `--with chunk=8 checkpoint=...{0..1}`.
+        ["--with", "chunk=8", f"{LAYERS[:-1]}0", f"{LAYERS[:-1]}1"],
+        ["--with=chunk=8", f"--with={LAYERS[:-1]}0", f"--with={LAYERS[:-1]}1"],
+    ],
+)
+def test_changes_are_read_as_plan_prints_them_and_as_a_shell_expands_them(logs, words):
+    (option,) = plan(*words, logs)["options"]
+    assert f'MemoryChanges("{LAYERS[:-1]}{{0' in option["code"]
+    (true,) = lightning_memprof.load(logs).plan("chunk=8", f"{LAYERS[:-1]}{{0..1}}").options
+    assert (option["peak_bytes"], option["same_training"]) == (true.peak_bytes, "rounding")
 
 
 def test_a_recording_without_traces_says_so():

@@ -186,16 +186,16 @@ def test_what_a_layer_makes_only_once_is_not_recomputed(tmp_path):
                 self.table = torch.empty(4 << 20)
             return super().forward(samples).tanh().sin().cos()
 
-    def fit(folder, code=""):
+    def fit(folder, *changes):
         model = planted.Tiny()
         model.layer = torch.nn.Sequential(*(Layer(8, 8) for _ in range(3)))
-        exec(code, {"self": model})
+        lightning_memprof.apply(model, *changes)
         planted.trainer(folder).fit(model, torch.utils.data.DataLoader(torch.ones(64, 2048, 8), 16))
         return lightning_memprof.load(folder)
 
     (option,) = fit(tmp_path / "before").plan("checkpoint=layer.*").options
     assert option.peak_bytes == pytest.approx(
-        fit(tmp_path / "after", option.code).plan().recorded.peak_bytes, rel=RECOMPUTED
+        fit(tmp_path / "after", *option.changes).plan().recorded.peak_bytes, rel=RECOMPUTED
     )
 
 

@@ -62,7 +62,9 @@ def decoder(name, scale, **more):
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if name not in ("GPT2LMHeadModel", "OPTForCausalLM"):
         sizes |= {"intermediate_size": 3 * width, "num_key_value_heads": 2, "attention_dropout": DROP}
-    return Model(of_transformers(name, **sizes, **tokens, **more), next_token, tokens=integers(words, 48 * scale))
+    return Model(
+        of_transformers(name, **sizes, **tokens, **more), next_token, tokens=integers(words, 48 * scale)
+    )
 
 
 def lora(scale):
@@ -85,12 +87,16 @@ def bert(scale):
 
 
 def seq2seq(name, scale, **sizes):
-    net = of_transformers(name, d_model=32 * scale, vocab_size=1000 * scale, decoder_start_token_id=0, **sizes)
+    net = of_transformers(
+        name, d_model=32 * scale, vocab_size=1000 * scale, decoder_start_token_id=0, **sizes
+    )
     return Model(net, next_token, tokens=integers(1000 * scale, 48 * scale))
 
 
 def t5(scale):
-    return seq2seq("T5ForConditionalGeneration", scale, d_ff=128 * scale, d_kv=8 * scale, num_layers=3, num_heads=4)
+    return seq2seq(
+        "T5ForConditionalGeneration", scale, d_ff=128 * scale, d_kv=8 * scale, num_layers=3, num_heads=4
+    )
 
 
 def both_sides(scale):
@@ -105,7 +111,9 @@ def bart(scale):
 def whisper(scale):
     sizes = {"d_model": 32 * scale, "vocab_size": 1000 * scale, "max_source_positions": 32 * scale}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-    net = of_transformers("WhisperForConditionalGeneration", dropout=DROP, **sizes, **tokens, **both_sides(scale))
+    net = of_transformers(
+        "WhisperForConditionalGeneration", dropout=DROP, **sizes, **tokens, **both_sides(scale)
+    )
     return Model(net, own_loss, input_features=noise(80, 64 * scale), labels=integers(1000, 32 * scale))
 
 
@@ -118,7 +126,12 @@ def wav2vec2(scale):
 def patchtst(scale):
     sizes = {"context_length": 256, "patch_length": 8, "patch_stride": 8, "prediction_length": 16}
     net = of_transformers(
-        "PatchTSTForPrediction", num_input_channels=4, d_model=32 * scale, num_hidden_layers=4, ff_dropout=DROP, **sizes
+        "PatchTSTForPrediction",
+        num_input_channels=4,
+        d_model=32 * scale,
+        num_hidden_layers=4,
+        ff_dropout=DROP,
+        **sizes,
     )
     return Model(net, own_loss, past_values=noise(256, 4), future_values=noise(16, 4))
 
@@ -149,7 +162,9 @@ def densenet(scale):
     import torchvision
 
     sizes = (8, (3, 3), 16) if scale == 1 else (32, (6, 12, 24, 16), 64)
-    return images(torchvision.models.DenseNet(*sizes, drop_rate=DROP, num_classes=8), 64 if scale == 1 else 128)
+    return images(
+        torchvision.models.DenseNet(*sizes, drop_rate=DROP, num_classes=8), 64 if scale == 1 else 128
+    )
 
 
 def swin(scale):
@@ -178,7 +193,12 @@ def unet(scale):
 def dit(scale):
     import diffusers
 
-    sizes = {"num_attention_heads": 2 * scale, "attention_head_dim": 16, "num_layers": 4, "sample_size": 16 * scale}
+    sizes = {
+        "num_attention_heads": 2 * scale,
+        "attention_head_dim": 16,
+        "num_layers": 4,
+        "sample_size": 16 * scale,
+    }
     net = diffusers.DiTTransformer2DModel(dropout=DROP, num_embeds_ada_norm=10, **sizes)
     conditions = {"timestep": integers(1000), "class_labels": integers(10)}
     return Model(net, denoise, sample=noise(4, 16 * scale, 16 * scale), **conditions)
@@ -197,7 +217,9 @@ partial = functools.partial
 BY_NAME = {
     "llama": partial(decoder, "LlamaForCausalLM"),
     "gpt2": partial(decoder, "GPT2LMHeadModel"),
-    "opt": lambda scale: decoder("OPTForCausalLM", scale, ffn_dim=128 * scale, word_embed_proj_dim=32 * scale),
+    "opt": lambda scale: decoder(
+        "OPTForCausalLM", scale, ffn_dim=128 * scale, word_embed_proj_dim=32 * scale
+    ),
     "cohere": partial(decoder, "CohereForCausalLM"),
     "granite": partial(decoder, "GraniteForCausalLM", logits_scaling=8.0),
     "gemma2": lambda scale: decoder("Gemma2ForCausalLM", scale, head_dim=8 * scale),

@@ -1,7 +1,5 @@
 """Trains a model of the zoo with some of `plan`'s changes made for real, and says what torch measured."""
 
-import functools
-import re
 from typing import NamedTuple
 
 import lightning as L
@@ -9,8 +7,9 @@ import planted
 import torch
 import zoo
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+
+from lightning_memprof import MemoryChanges
 
 # Each batch's length as a share of the longest, in a job whose lengths vary.
 VARYING = (0.5, 0.75, 0.625, 0.875, 1, 0.5, 0.75, 1)
@@ -32,10 +31,6 @@ class Module(L.LightningModule):
         super().__init__()
         self.model, self.changes = model, changes
 
-    def on_train_batch_start(self, batch, batch_idx):
-        if "zero-grad-first" in self.changes:
-            self.zero_grad()
-
     def training_step(self, batch, batch_idx):
         return self.model(**batch)
 
@@ -48,31 +43,26 @@ class Module(L.LightningModule):
         return torch.optim.AdamW(trainable, 1e-5, **ways[self.changes.get("optimizer")])
 
 
-def matching(root, patterns):
-    spelled = "|".join(re.escape(pattern).replace(r"\*", "[^.]+") for pattern in patterns)
-    return [module for name, module in root.named_modules() if patterns and re.fullmatch(spelled, name)]
-
-
 def loader(model, size, shares):
     return DataLoader(shares, batch_size=None, collate_fn=lambda share: model.sample(size, share))
 
 
 def train(folder, job, changes=(), cap=None):
     """Returns torch's peaks on a GPU, or None if the job ran out of memory under a cap of that many bytes."""
-    pairs = [change.partition("=")[::2] for change in changes]
-    named = dict(pairs)
+    named = dict(change.partition("=")[::2] for change in changes)
     if "allocator" in named:
         torch.cuda.memory._set_allocator_settings(named["allocator"])
     if cap is not None:
         torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
     torch.manual_seed(0)
     model = zoo.BY_NAME[job.model](job.small).train()
-    model.chunks = int(named.get("chunk", 1))
     module = Module(model, named)
-    for layer in matching(module, [value for name, value in pairs if name == "checkpoint"]):
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
     options = {"precision": named.get("precision", job.precision), "accelerator": job.device}
     options["accumulate_grad_batches"] = accumulation = int(named.get("accumulate", 1))
+    if ours := [
+        change for change in changes if change.startswith(("checkpoint", "chunk", "zero-grad-first"))
+    ]:
+        options["callbacks"] = [MemoryChanges(ours)]
     if "shard" in named:
         layers = {type(each) for name, each in module.named_modules() if name.rpartition(".")[2].isdigit()}
         options |= {"strategy": FSDPStrategy(auto_wrap_policy=layers), "num_nodes": int(named["shard"])}

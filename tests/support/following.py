@@ -13,6 +13,7 @@ import lightning as L
 import numpy
 import planted
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 import lightning_memprof
@@ -37,6 +38,8 @@ class Job:
     arguments: dict = field(default_factory=dict)
     # For the LightningModule's class.
     hooks: dict = field(default_factory=dict)
+    # With these arguments the job makes a DDPStrategy, or in a plain loop DistributedDataParallel.
+    ddp: dict | None = None
     gives_optimizer: bool = False
     resumes_from: object = None
 
@@ -80,9 +83,18 @@ class Learned:
     tensors: dict
     generators: dict
     losses: list
+    # Adam's first moments after one step.
+    first_gradients: list
     folder: object
     # torch's own figure, on a GPU.
     gpu_peak: int | None
+
+    def weights(self):
+        return [
+            value.double().numpy()
+            for name, value in self.tensors.items()
+            if name.endswith(("weight", "bias", "_mean", "_var"))
+        ]
 
     def report(self):
         return lightning_memprof.load(self.folder)
@@ -101,17 +113,15 @@ def assert_same(got, true, same_training, dtype=torch.float32):
         assert [name for name in true.tensors if not torch.equal(got.tensors[name], true.tensors[name])] == []
     else:
         torch.testing.assert_close(got.losses, true.losses, rtol=ROUNDING[dtype], atol=0)
-        # Adam's first moments are the gradients, on whose scale its steps do not depend.
-        for kind in ("weight", "exp_avg"):
-            assert distance(got, true, kind) < ROUNDING[dtype]
+        assert distance(got.weights(), true.weights()) < ROUNDING[dtype]
+        # Adam's steps do not show the gradients' scale. Later gradients are no guide: rounding moves a few inputs
+        # of a ReLU across zero.
+        assert distance(got.first_gradients, true.first_gradients) < ROUNDING[dtype]
 
 
-def distance(got, true, kind):
-    a, b = (
-        torch.cat([value.flatten().double() for name, value in each.tensors.items() if name.endswith(kind)])
-        for each in (got, true)
-    )
-    return float((a - b).norm() / b.norm())
+def distance(got, true):
+    a, b = (numpy.concatenate([array.ravel() for array in each]) for each in (got, true))
+    return float(numpy.linalg.norm(a - b) / numpy.linalg.norm(b))
 
 
 def train(folder, job, code=""):
@@ -123,8 +133,19 @@ def train(folder, job, code=""):
     L.seed_everything(0, verbose=False)
     model = job.make().train()
     data, losses = model.samples(job.samples), []
-    model.register_forward_hook(lambda module, _, loss: losses.append(loss.item()) if module.training else None)
-    optimizer = {"lightning": lightning, "transformers": hugging_face}.get(job.framework, loop)(folder, job, code, model, data)
+    model.register_forward_hook(
+        lambda module, _, loss: losses.append(loss.item()) if module.training else None
+    )
+    first_gradients = []
+
+    def after_a_step(optimizer, *_):
+        if not first_gradients:
+            moments = (each["exp_avg"] for each in optimizer.state.values() if "exp_avg" in each)
+            first_gradients.extend(each.cpu().float().numpy().copy() for each in moments)
+
+    with register_optimizer_step_post_hook(after_a_step):
+        run = {"lightning": lightning, "transformers": hugging_face}.get(job.framework, loop)
+        optimizer = run(folder, job, code, model, data)
     gpu_peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else None
     tensors = dict(model.state_dict()) | dict(model.named_buffers())
     for number, state in optimizer.state_dict()["state"].items():
@@ -135,7 +156,14 @@ def train(folder, job, code=""):
         "python": random.getstate(),
         "numpy": numpy.random.get_state()[1].tolist(),
     }
-    return Learned({name: each.cpu() for name, each in tensors.items()}, generators, losses, folder, gpu_peak)
+    return Learned(
+        {name: each.cpu() for name, each in tensors.items()},
+        generators,
+        losses,
+        first_gradients,
+        folder,
+        gpu_peak,
+    )
 
 
 def adamw(model, job, pasted):
@@ -157,8 +185,11 @@ def lightning(folder, job, code, model, data):
     module = type("Job", (Module,), validation | job.hooks)()
     module.model = model
     pasted = Pasted(code, module)
+    module.pasted = pasted
     module.make_optimizer = lambda: adamw(model, job, pasted)
     own = {"accelerator": job.device, "precision": job.precision} | copy.deepcopy(job.arguments)
+    if job.ddp is not None:
+        own["strategy"] = L.pytorch.strategies.DDPStrategy(**pasted.given("DDPStrategy", job.ddp))
     trainer = planted.trainer(folder, **pasted.given("Trainer", own))
     sizes = {"training": job.batch} | ({"evaluation": 2 * job.batch} if job.validates else {})
     loaders = [DataLoader(data, **pasted.given(name, {"batch_size": size})) for name, size in sizes.items()]
@@ -175,17 +206,25 @@ def hugging_face(folder, job, code, model, data):
 
     own = {"per_device_train_batch_size": job.batch, "per_device_eval_batch_size": 2 * job.batch}
     own |= {"num_train_epochs": 1, "learning_rate": 1e-3, "adam_epsilon": 1e-4, "optim": "adamw_torch"}
-    own |= {"use_cpu": job.device == "cpu", "bf16": job.precision == "bf16-mixed", "fp16": job.precision == "16-mixed"}
+    own |= {
+        "use_cpu": job.device == "cpu",
+        "bf16": job.precision == "bf16-mixed",
+        "fp16": job.precision == "16-mixed",
+    }
     own |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "remove_unused_columns": False}
     own |= {"dataloader_pin_memory": False, "eval_strategy": "epoch" if job.validates else "no"}
     pasted = Pasted(code, model)
-    arguments = transformers.TrainingArguments(str(folder), **pasted.given("TrainingArguments", own | job.arguments))
+    arguments = transformers.TrainingArguments(
+        str(folder), **pasted.given("TrainingArguments", own | job.arguments)
+    )
     # The simulated GPU has two cards, which would mean DataParallel.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     given = {"callbacks": [lightning_memprof.transformers.MemProfCallback()]}
     if job.gives_optimizer:
         given["optimizers"] = adamw(model.to(job.device), job, pasted), None
-    trainer = Trainer(model, arguments, torch.utils.data.default_collate, data, data, **pasted.given("Trainer", given))
+    trainer = Trainer(
+        model, arguments, torch.utils.data.default_collate, data, data, **pasted.given("Trainer", given)
+    )
     trainer.train()
     return trainer.optimizer
 
@@ -205,9 +244,15 @@ def loop(folder, job, code, model, data):
             arguments = {"accelerator": job.device, "devices": 1, "precision": job.precision} | job.arguments
             fabric = L.Fabric(**pasted.given("Fabric", arguments))
             model, optimizer = fabric.setup(model, optimizer)
+        elif job.ddp is not None:
+            model = torch.nn.parallel.DistributedDataParallel(
+                model, **pasted.given("DistributedDataParallel", job.ddp)
+            )
         body = compile("\n".join((pasted.loop or [own]) + pasted.after_step), __file__, "exec")
         for step, batch in enumerate(loader):
             with torch.autocast(job.device, dtype, enabled=is_mixed):
                 loss = model(**{name: each.to(job.device) for name, each in batch.items()})
-            exec(body, {"fabric": fabric, "scaler": scaler, "optimizer": optimizer, "loss": loss, "step": step})
+            exec(
+                body, {"fabric": fabric, "scaler": scaler, "optimizer": optimizer, "loss": loss, "step": step}
+            )
     return optimizer

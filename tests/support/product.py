@@ -88,6 +88,25 @@ def start(script, *arguments, **options):
     return start_python(SCENARIOS / script, *arguments, **options)
 
 
+def run_as_two_nodes(script, *arguments):
+    """NCCL takes two ranks on one card if each seems to have a host of its own."""
+    shared = {
+        "MASTER_PORT": free_port(),
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "LOCAL_RANK": "0",
+    }
+    nodes = [shared | {"NCCL_HOSTID": f"node{rank}", "NODE_RANK": str(rank)} for rank in range(2)]
+    processes = [start(script, *arguments, env=node) for node in nodes]
+    try:
+        for process in processes:
+            _, errors = process.communicate(timeout=200)
+            assert process.returncode == 0, errors
+    finally:
+        for process in processes:
+            process.kill()
+
+
 def start_python(*arguments, env=None, path=(), **options):
     loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.Popen(

@@ -7,13 +7,10 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 
 class Language(nn.Module):
-    """A decoder of transformers. `chunks` is how many pieces its head and its loss run in."""
-
-    chunks = 1
+    """A decoder of transformers."""
 
     def __init__(self, net, length):
         super().__init__()
@@ -23,16 +20,7 @@ class Language(nn.Module):
         return {"tokens": torch.randint(1, self.net.config.vocab_size, (size, int(self.length * share)))}
 
     def forward(self, tokens):
-        if self.chunks == 1 or not self.training:
-            return self.net(tokens, labels=tokens).loss
-        hidden, targets = self.net.base_model(tokens)[0].flatten(0, 1), tokens.roll(-1, 1).flatten()
-        pieces = zip(hidden.chunk(self.chunks), targets.chunk(self.chunks), strict=True)
-        return sum(checkpoint(self.piece, *piece, use_reentrant=False) for piece in pieces) / len(targets)
-
-    def piece(self, hidden, targets):
-        return functional.cross_entropy(
-            self.net.get_output_embeddings()(hidden).float(), targets, reduction="sum"
-        )
+        return self.net(tokens, labels=tokens).loss
 
 
 class Padded(Language):

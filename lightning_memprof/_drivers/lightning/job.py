@@ -70,11 +70,17 @@ def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int 
         sanity_check=bool(_count(trainer.num_sanity_val_batches)),
         accumulation=_count(trainer.accumulate_grad_batches),
         manual_optimization=is_manual,
-        clips_gradients=bool(trainer.gradient_clip_val) or any("clip_gradients" in each.co_names for each in handlers),
+        clips_gradients=bool(trainer.gradient_clip_val)
+        or any("clip_gradients" in each.co_names for each in handlers),
         bucket_view=bool(wrapper.gradient_as_bucket_view) if is_ddp else None,
-        **{name: _count(each) if type(each := getattr(trainer, name)) is int else None for name in _BATCH_COUNTS},
+        **{
+            name: _count(each) if type(each := getattr(trainer, name)) is int else None
+            for name in _BATCH_COUNTS
+        },
         schedules_accumulation=any(
-            base.__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks for base in type(each).__mro__
+            base.__name__ == "GradientAccumulationScheduler"
+            for each in trainer.callbacks
+            for base in type(each).__mro__
         ),
         has_scheduler=bool(trainer.lr_scheduler_configs),
         uses_old_gradients=not is_manual and zero_grad.obstacle(trainer) is not None,
@@ -91,7 +97,11 @@ def _gradient_handlers(trainer: Any, *, is_manual: bool) -> list[CodeType]:
         *((module, name) for name in ("configure_gradient_clipping", *["training_step"] * is_manual)),
         *((each, "on_before_optimizer_step") for each in (module, *trainer.callbacks)),
     ]
-    functions = (each for owner, name in hooks for each in code.functions_under(getattr(owner, name, None), type(owner)))
+    functions = (
+        each
+        for owner, name in hooks
+        for each in code.functions_under(getattr(owner, name, None), type(owner))
+    )
     return [each for function in functions for each in code.codes_in(function.__code__)]
 
 

@@ -21,7 +21,11 @@ class FabricJob:
         self.fabric = weakref.ref(fabric)
         self.options = options
         precision = str(fabric.strategy.precision.precision)
-        self.settings = Settings(precision=precision, mixed_precision=precision.endswith("mixed"), strategy_name=lightning_internals.strategy_name(fabric))
+        self.settings = Settings(
+            precision=precision,
+            mixed_precision=precision.endswith("mixed"),
+            strategy_name=lightning_internals.strategy_name(fabric),
+        )
         run_id, root = runs.of_all_ranks(run_id, root, fabric.global_rank, fabric.world_size)
         self._root = urls.absolute(root)
         self._identity = Identity(

@@ -38,7 +38,9 @@ class TransformersDriver:
         self._in_batch = False
         self._resumed: bool | None = None
         # A Trainer keeps the optimizer that it has made, so the first answer stands.
-        vars(trainer).setdefault("_memprof_own_optimizer", transformers_internals.makes_own_optimizer(trainer))
+        vars(trainer).setdefault(
+            "_memprof_own_optimizer", transformers_internals.makes_own_optimizer(trainer)
+        )
         self._script = script_run.current
         self._undo: list[Callable[[], None]] = []
         self.segment = self._start_segment(stage, options)
@@ -169,7 +171,11 @@ class TransformersDriver:
             sizes[trains] = job.samples_in(trainer, batch, trains=trains)
             settings = job.settings(trainer, sizes.get(True), sizes.get(False), fits=self._fits)
             if self._fits:
-                settings = settings._replace(total_steps=self._total_steps, resumed=self._resumed, own_optimizer=vars(trainer)["_memprof_own_optimizer"])
+                settings = settings._replace(
+                    total_steps=self._total_steps,
+                    resumed=self._resumed,
+                    own_optimizer=vars(trainer)["_memprof_own_optimizer"],
+                )
             steps.describe(settings, self.optimizers() if self._fits else ())
         if trains:
             steps.start_traffic_sample(self._is_typical_step)

@@ -51,7 +51,9 @@ class Model(L.LightningModule):
         if isinstance(self.trainer.strategy, ProcessesOnly):
             from torch.distributed.fsdp import fully_shard
 
-            mesh = torch.distributed.device_mesh.init_device_mesh(self.trainer.strategy.root_device.type, (2,))
+            mesh = torch.distributed.device_mesh.init_device_mesh(
+                self.trainer.strategy.root_device.type, (2,)
+            )
             for module in (*self.layers, self):
                 fully_shard(module, mesh=mesh)
 
@@ -85,5 +87,7 @@ if __name__ == "__main__":
             continue
         torch.manual_seed(0)
         options = {"accelerator": device, "max_epochs": 1, "logger": False, "default_root_dir": folder}
-        trainer = L.Trainer(strategy=STRATEGIES[strategy](), callbacks=[MemoryChanges(changes)], **ranks, **options, **QUIET)
+        trainer = L.Trainer(
+            strategy=STRATEGIES[strategy](), callbacks=[MemoryChanges(changes)], **ranks, **options, **QUIET
+        )
         trainer.fit(Model(Path(folder, name)), torch.utils.data.DataLoader(torch.randn(64, 16), 8))

@@ -126,23 +126,29 @@ fn check_head(job: &Job, step: &Step, forward: &Range<usize>) -> Result<(), Stri
 
 /// All that is done with the logits must be possible on a few rows of them.
 fn check_uses(job: &Job, step: &Step, region: &Region) -> Result<(), String> {
-    let (head, code) = (step.events[region.forward.start].site, |at: usize| job.code.at(step.events[at].site));
+    let (head, code) =
+        (step.events[region.forward.start].site, |at: usize| job.code.at(step.events[at].site));
     let size = |at: usize| step.blocks[step.events[at].block].scaling;
-    let logits = region.forward.clone().filter(|at| step.events[*at].site == head).map(size).max().unwrap_or_default();
+    let logits =
+        region.forward.clone().filter(|at| step.events[*at].site == head).map(size).max().unwrap_or_default();
     let is_large = |at: usize| size(at) * LIKE_THE_LOGITS >= logits;
     let by_rows = |node: &Arc<str>| BY_ROWS.iter().any(|start| node.starts_with(start));
-    let loss = region.forward.clone().find(|at| code(*at).makes.iter().any(|node| node.contains("LogSoftmax")));
+    let loss =
+        region.forward.clone().find(|at| code(*at).makes.iter().any(|node| node.contains("LogSoftmax")));
     let picks_rows = region.backward.clone().any(|at| code(at).node.as_ref().is_some_and(moves_rows));
     // The node of an addition or a copy allocates nothing, and so leaves no mark. Such a result leads to the loss
     // if it replaces the logits, or if it can be the copy that makes a slice contiguous.
     let leads_to_loss = |at: usize| {
         let mut releases = (at + 1..region.forward.end).take_while(|next| step.events[*next].frees);
-        Some(at) < loss && (releases.any(is_large) || picks_rows && size(at) < logits * 2 && size(at) != logits)
+        Some(at) < loss
+            && (releases.any(is_large) || picks_rows && size(at) < logits * 2 && size(at) != logits)
     };
     let needs_all = |at: &usize| {
         let is_known = match &code(*at).node {
             Some(node) => code(*at).maker == Some(head) || by_rows(node),
-            None => step.events[*at].site == head || code(*at).makes.iter().any(by_rows) || leads_to_loss(*at),
+            None => {
+                step.events[*at].site == head || code(*at).makes.iter().any(by_rows) || leads_to_loss(*at)
+            }
         };
         !step.events[*at].frees && is_large(*at) && !is_known
     };
@@ -164,7 +170,11 @@ fn moves_rows(node: &Arc<str>) -> bool {
 fn rewrite(job: &Job, step: &mut Step, region: &Region, pieces: i64) {
     let mut rewrite = Rewrite::new(step);
     let Region { forward, backward, .. } = region;
-    rewrite.keep_inputs(job, step, &Region { forward: forward.start..forward.start, backward: backward.clone(), caller: None });
+    rewrite.keep_inputs(
+        job,
+        step,
+        &Region { forward: forward.start..forward.start, backward: backward.clone(), caller: None },
+    );
     let (lives, head) = (rewrite.lives.clone(), step.events[forward.start].site);
     let ends_inside = |block: usize| lives[block].freed.is_some_and(|freed| freed < backward.end);
     let made = |range: &Range<usize>| range.clone().filter(|at| !step.events[*at].frees).collect::<Vec<_>>();
@@ -203,16 +213,24 @@ fn rewrite(job: &Job, step: &mut Step, region: &Region, pieces: i64) {
         let born = lives[step.events[*at].block].born.unwrap_or(*at);
         job.code.at(step.events[born].site).node.as_ref().is_some_and(moves_rows)
     };
-    let mut piece: Vec<_> = events.iter().filter(|at| !is_a_move(at)).map(|at| step.events[*at]).collect();
+    // No variable of the job's holds a piece. So what no node saves goes once the next tensor is made of it.
+    let is_large = |block: usize| step.blocks[block].scaling * LIKE_THE_LOGITS >= logits;
+    let is_unsaved =
+        |block: usize| is_large(block) && lives[block].freed.is_none_or(|freed| !backward.contains(&freed));
+    let (mut piece, mut unsaved) = (Vec::new(), None);
+    for event in events.iter().filter(|at| !is_a_move(at)).map(|at| step.events[*at]) {
+        if !event.frees || !is_unsaved(event.block) {
+            piece.push(event);
+        }
+        if !event.frees && is_large(event.block) {
+            let done = std::mem::replace(&mut unsaved, Some(event.block).filter(|block| is_unsaved(*block)));
+            piece.extend(done.map(|block| Event { block, frees: true, ..event }));
+        }
+    }
     let of_forward = piece.iter().take_while(|event| event.phase == Phase::Forward).count();
     for at in &gradients {
         edits.insert(backward.start, step.events[*at]);
     }
-    // No piece holds its logits for the job, so each goes when the next tensor has been made of it.
-    let held: Vec<_> = kept.iter().map(|at| step.events[*at].block).collect();
-    let end = piece[of_forward.saturating_sub(1)];
-    piece
-        .splice(of_forward..of_forward, held.iter().map(|block| Event { block: *block, frees: true, ..end }));
     play(step, edits, &piece[..of_forward], (forward.start, Phase::Forward), pieces);
     play(step, edits, &piece, (backward.start, Phase::Backward), pieces);
     for at in kept {

@@ -62,23 +62,6 @@ pub fn apply(job: &Job, changes: &[Change]) -> Result<(Variant, Price), RefusedC
         let named = || group.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ");
         total.add(&outcome.map_err(|reason| RefusedChange { change: named(), reason })?);
     }
-    if std::env::var("DBG").is_ok() {
-        for step in &variant.steps {
-            let mut live: Vec<bool> = step.blocks.iter().map(|b| b.old).collect();
-            let (mut t, mut best) = (0, (0, Vec::new(), 0));
-            for (i, e) in step.events.iter().enumerate() {
-                live[e.block] = !e.frees;
-                t += step.blocks[e.block].bytes.0 * if e.frees { -1 } else { 1 };
-                if t > best.0 { best = (t, live.clone(), i); }
-            }
-            let mut by = BTreeMap::<String, i64>::new();
-            for (b, l) in step.blocks.iter().zip(&best.1) { if *l && !b.old {
-                *by.entry(format!("{} {} {:?}", words::place(&job.sites.site(b.site).place), job.code.at(b.site).module(), job.code.at(b.site).node)).or_default() += b.bytes.0 >> 10; } }
-            let mut by: Vec<_> = by.into_iter().collect(); by.sort_by_key(|x| -x.1); by.truncate(22);
-            eprintln!("STEP {} at {:?} {}", best.0 >> 10, step.events.get(best.2).map(|e| e.phase), step.events.get(best.2).map_or("", |e| job.code.at(e.site).module()));
-            for (k, v) in by { eprintln!("   {v} {k}"); }
-        }
-    }
     Ok((variant, total))
 }
 

@@ -77,21 +77,25 @@ impl Region {
     }
 }
 
-/// The tensor that `events` produce: the last block that they make for the batch and leave live. A small one
-/// that only its own operator's node needs, as a norm's statistics are, is passed over.
+/// The tensor that `events` produce: the last large block that they make for the batch and leave live.
+///
+/// One that later code releases or saves has left them for sure. Failing that, their own nodes save the result too.
 fn latest_result(job: &Job, step: &Step, lives: &[Life], events: Range<usize>) -> Option<usize> {
-    let is_live = |block: &usize| lives[*block].freed.is_none_or(|freed| freed >= events.end);
-    let made = step.events[events.clone()].iter().rev().filter(|event| !event.frees).map(|event| event.block);
-    let recent: Vec<_> = made
-        .filter(is_live)
-        .filter(|block| step.blocks[*block].scaling > Bytes::ZERO)
-        .take(RECENT_BLOCKS)
-        .collect();
-    let largest = recent.iter().map(|block| step.blocks[*block].bytes).max()?;
-    let is_for_its_own_node = |block: usize| {
-        lives[block].freed.is_some_and(|freed| job.code.at(step.events[freed].site).maker == Some(step.blocks[block].site))
+    let is_live = |block: usize| lives[block].freed.is_none_or(|freed| freed >= events.end);
+    let is_candidate = |at: &usize| {
+        let Event { block, frees, site, .. } = step.events[*at];
+        !frees && is_live(block) && step.blocks[block].scaling > Bytes::ZERO && !job.code.at(site).fills_cache
     };
-    recent.into_iter().find(|block| !is_for_its_own_node(*block) || step.blocks[*block].bytes * LIKE_THE_LARGEST >= largest)
+    let recent: Vec<_> = events.clone().rev().filter(is_candidate).take(RECENT_BLOCKS).collect();
+    let has_left = |born: &usize| {
+        let saver =
+            lives[step.events[*born].block].freed.and_then(|at| job.code.at(step.events[at].site).maker);
+        step.events[*born..events.end].iter().all(|event| Some(event.site) != saver)
+    };
+    let left: Vec<_> = recent.iter().copied().filter(has_left).collect();
+    let mut blocks = if left.is_empty() { recent } else { left }.into_iter().map(|at| step.events[at].block);
+    let largest = blocks.clone().map(|block| step.blocks[block].bytes).max()?;
+    blocks.find(|block| step.blocks[*block].bytes * LIKE_THE_LARGEST >= largest)
 }
 
 pub struct Rewrite {
@@ -142,7 +146,9 @@ impl Rewrite {
         for (block, life) in self.lives.iter().enumerate() {
             let Some((born, freed)) = life.born.zip(life.freed) else { continue };
             let next = regions.partition_point(|region| region.forward.end <= born);
-            let Some(region) = regions.get(next).filter(|region| born < region.forward.start) else { continue };
+            let Some(region) = regions.get(next).filter(|region| born < region.forward.start) else {
+                continue;
+            };
             if freed < region.forward.end || step.events[freed].phase != Phase::Forward {
                 continue;
             }
