@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
@@ -17,6 +16,7 @@ from lightning_memprof._changes.override import Override, Undo, override
 from lightning_memprof._internals import deepspeed as deepspeed_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.lightning import outside_fabric
+from lightning_memprof._text import printable
 from lightning_memprof._vocabulary import Framework
 
 _DATA_PARALLEL = "DataParallel's replicas would all call the first GPU's module. Use DistributedDataParallel"
@@ -26,7 +26,9 @@ _switch_compiler = torch_internals.compiler_switch()
 
 def parse(given: Iterable[str | Sequence[str]], framework: Framework) -> tuple[str, ...]:
     """One string for each change. One that only the user can make is refused, with what to type."""
-    texts = [text for each in given for text in (each if isinstance(each, list | tuple) else [each])]
+    texts: list[Any] = [
+        text for each in given for text in (each if isinstance(each, list | tuple) else [each])
+    ]
     for text in texts:
         if not isinstance(text, str):
             raise TypeError(
@@ -43,14 +45,7 @@ class Applied:
     def __init__(self, model: torch.nn.Module, changes: tuple[str, ...]) -> None:
         self.changes = changes
         # All are checked before any is made.
-        self._undo: list[Undo] = [
-            override(
-                module,
-                forward=functools.partial(_forward, refuse, change),
-                **{torch_internals.REPLICATES: functools.partial(_replicate, refuse)},
-            )
-            for module, refuse, change in _replacements(model, changes)
-        ]
+        self._undo = [each.make(module) for module, each in _replacements(model, changes)]
 
     def remove(self) -> None:
         while self._undo:
@@ -66,13 +61,13 @@ class Applied:
 
 
 def apply(model: torch.nn.Module, *changes: str | Sequence[str]) -> Applied:
-    """Makes changes that `plan` names, such as "checkpoint=layers.*" and "chunk=8", for Fabric or a plain loop.
+    """Makes changes that `plan` names, such as "checkpoint=layers.*", for Fabric or a plain loop.
 
-    What the model learns stays the same. Its `state_dict`, its pickles and its copies are those of a plain model.
+    What the model learns stays the same. Its `state_dict`, its pickles and its copies are a plain model's.
 
     Raises:
-        ValueError: A change is malformed, matches nothing, cannot be made on this model, or is a setting that you
-            must make yourself. The model is then as it was.
+        ValueError: A change is malformed, matches nothing, cannot be made on this model, or is a setting
+            that you must make yourself. The model is then as it was.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
@@ -81,77 +76,89 @@ def apply(model: torch.nn.Module, *changes: str | Sequence[str]) -> Applied:
     return Applied(model, parse(changes, "script"))
 
 
-Refuse = Callable[[str], str]
+class _Replacement:
+    """One change to one module. A model can be wrapped after that is made, so the calls are checked too."""
+
+    def __init__(self, change: str, path: str, forward: Checkpoint | chunk.Chunk) -> None:
+        self.change, self.path, self.forward = change, path, forward
+        self._has_trained = False
+
+    def make(self, module: torch.nn.Module) -> Undo:
+        return override(module, forward=self._call, **{torch_internals.REPLICATES: self._replicate})
+
+    def refusal(self, reason: str) -> str:
+        return f"{self.change} cannot be applied to {printable(self.path)}: {reason}."
+
+    def obstacle(self, module: torch.nn.Module, wrapper: torch.nn.Module | None) -> str | None:
+        if isinstance(wrapper, torch.nn.DataParallel):
+            return _DATA_PARALLEL
+        if wrapper is not None:
+            return "it is TorchScript" if isinstance(wrapper, torch.jit.ScriptModule) else _COMPILED
+        if isinstance(self.forward, chunk.Chunk) and not isinstance(
+            vars(module).get("forward"), Override | None
+        ):
+            return "something else has replaced its forward"
+        if any(deepspeed_internals.PARTITION in vars(each) for each in module.parameters()):
+            return "DeepSpeed's ZeRO-3 releases its weights by a schedule that the change would upset"
+        return None
+
+    @torch_internals.never_compiled
+    def _call(self, module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return original(*args, **kwargs)
+        _switch_compiler(compiler := _switch_compiler(None))
+        if compiler is not None:
+            raise RuntimeError(self.refusal(_COMPILED))
+        if not self._has_trained and (reason := self.obstacle(module, None)) is not None:
+            raise RuntimeError(self.refusal(reason))
+        self._has_trained = True
+        return self.forward(module, original, *args, **kwargs)
+
+    def _replicate(self, *_: Any) -> None:
+        raise RuntimeError(self.refusal(_DATA_PARALLEL))
 
 
 def _replacements(
     model: torch.nn.Module, changes: tuple[str, ...]
-) -> list[tuple[torch.nn.Module, Refuse, Any]]:
+) -> list[tuple[torch.nn.Module, _Replacement]]:
     root = torch_internals.unwrapped(outside_fabric(model))
     modules = dict(root.named_modules(remove_duplicate=False))
-    found: list[tuple[str, str, Any]] = []
-    for change in changes:
-        name, _, value = change.partition("=")
-        if name == "chunk":
-            if not (heads := chunk.heads(root.named_modules())):
-                raise ValueError(
-                    f"{change} needs a torch.nn.Linear that makes the logits, and the model has none."
-                )
-            pending: weakref.WeakSet[chunk.HeadCall] = weakref.WeakSet()
-            found += ((change, path, chunk.Chunk(path, int(value), pending)) for path, _ in heads)
-        elif name == "checkpoint":
-            called = [
-                path
-                for path, each in modules.items()
-                if type(each).forward is not torch.nn.Module.forward or "forward" in vars(each)
-            ]
-            paths = _native.matching_modules(value, called, type(root).__name__)
-            found += ((change, path, Checkpoint(path)) for path in paths)
-    outer = [
-        each
+    wrappers = {
+        id(part): each
         for each in model.modules()
         if isinstance(each, torch.nn.DataParallel) or torch_internals.is_compiled(each)
-    ]
-    enclosing = {id(part): each for each in outer for part in each.modules()}
-    made: dict[tuple[int, type], tuple[torch.nn.Module, Refuse, Any]] = {}
-    for change, path, replacement in found:
-        module, refuse = (
-            modules[path],
-            functools.partial("{} cannot be applied to {}: {}.".format, change, path),
-        )
-        if (reason := _obstacle(module, enclosing.get(id(module)), replacement)) is not None:
-            raise ValueError(refuse(reason))
-        made.setdefault((id(module), type(replacement)), (module, refuse, replacement))
-    return list(made.values())
+        for part in each.modules()
+    }
+    found: dict[tuple[int, type], tuple[torch.nn.Module, _Replacement]] = {}
+    for change in changes:
+        for path, forward in _forwards(change, root, modules):
+            module, replacement = modules[path], _Replacement(change, path or type(root).__name__, forward)
+            if (reason := replacement.obstacle(module, wrappers.get(id(module)))) is not None:
+                raise ValueError(replacement.refusal(reason))
+            # A module can have several paths, and several patterns can match it.
+            found.setdefault((id(module), type(forward)), (module, replacement))
+    return list(found.values())
 
 
-def _obstacle(module: torch.nn.Module, enclosing: torch.nn.Module | None, replacement: Any) -> str | None:
-    if isinstance(enclosing, torch.nn.DataParallel):
-        return _DATA_PARALLEL
-    if enclosing is not None:
-        return "it is TorchScript" if isinstance(enclosing, torch.jit.ScriptModule) else _COMPILED
-    if isinstance(replacement, chunk.Chunk) and not isinstance(vars(module).get("forward"), Override | None):
-        return "something else has replaced its forward"
-    return _sharding_obstacle(module)
-
-
-def _sharding_obstacle(module: torch.nn.Module) -> str | None:
-    if any(deepspeed_internals.PARTITION in vars(each) for each in module.parameters()):
-        return "DeepSpeed's ZeRO-3 gathers and releases its weights by a schedule that the change would upset"
-    return None
-
-
-@torch_internals.never_compiled
-def _forward(
-    refuse: Refuse, change: Any, module: torch.nn.Module, forward: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    """A model can be compiled or partitioned after the changes were made."""
-    if torch.is_grad_enabled():
-        _switch_compiler(compiler := _switch_compiler(None))
-        if (reason := _sharding_obstacle(module) if compiler is None else _COMPILED) is not None:
-            raise RuntimeError(refuse(reason))
-    return change(module, forward, *args, **kwargs)
-
-
-def _replicate(refuse: Refuse, *_: Any) -> None:
-    raise RuntimeError(refuse(_DATA_PARALLEL))
+def _forwards(
+    change: str, root: torch.nn.Module, modules: dict[str, torch.nn.Module]
+) -> list[tuple[str, Any]]:
+    """Each module that the change is made on, with what takes the place of its forward."""
+    name, _, value = change.partition("=")
+    if name == "checkpoint":
+        # A ModuleList is never called.
+        called = [
+            path
+            for path, each in modules.items()
+            if "forward" in vars(each) or type(each).forward is not torch.nn.Module.forward
+        ]
+        paths = _native.matching_modules(value, called, type(root).__name__)
+        return [(path, Checkpoint(printable(path or type(root).__name__))) for path in paths]
+    if name == "chunk":
+        if not (heads := chunk.heads(root.named_modules())):
+            raise ValueError(
+                f"{change} needs a torch.nn.Linear that makes the logits, and the model has none."
+            )
+        pending: weakref.WeakSet[chunk.HeadCall] = weakref.WeakSet()
+        return [(path, chunk.Chunk(printable(path), int(value), pending)) for path, _ in heads]
+    return []

@@ -1,8 +1,8 @@
 """`checkpoint=PATTERN`: a module's call saves nothing for backward, and runs again when backward needs it.
 
-The graph is that of the first run, so the gradients have the same bits if the second run saves the same tensors.
-`torch.utils.checkpoint` rewinds only torch's generators, and lets no caller see those tensors. Here the second
-run starts from a snapshot. A module's first calls are also audited: the two runs' values are compared.
+The graph is that of the first run, so the gradients have the same bits if the second run saves the same
+tensors. `torch.utils.checkpoint` rewinds only torch's generators, and lets no caller see those tensors. Here
+the second run starts from a snapshot. A module's first calls are also audited: the two runs are compared.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Checkpoint:
     def __call__(
         self, module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not torch.is_grad_enabled() or (self.audits and _is_lazy(module)):
+        if self.audits and _is_lazy(module):
             return forward(*args, **kwargs)
         try:
             return _Call(self, forward, module, (args, kwargs)).run(args, kwargs)

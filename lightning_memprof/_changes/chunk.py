@@ -1,7 +1,7 @@
 """`chunk=N`: the model's head and the job's own cross-entropy run on a few rows at a time.
 
-The head returns a tensor that has no values yet. Casts, scales and reshapes of it are noted, and a loss then runs
-in pieces. Any other use computes the whole tensor, with the calls that the job made.
+The head returns a tensor that has no values yet. Casts, scales and reshapes of it are noted, and a loss then
+runs in pieces. Any other use computes the whole tensor, with the calls that the job made.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Chunk:
     def __call__(
         self, head: torch.nn.Linear, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not torch.is_grad_enabled() or len(args) != 1 or kwargs:
+        if len(args) != 1 or kwargs:
             return forward(*args, **kwargs)
         hidden, weight = args[0], head.weight
         is_plain = {type(hidden), type(weight)} <= {torch.Tensor, torch.nn.Parameter} and not hidden.is_nested
@@ -64,7 +64,7 @@ class Chunk:
 
 
 class HeadCall:
-    """The inputs of one call of a head, and the tensors that stand for its result and for what is made of that."""
+    """The inputs of one call of a head, and the tensors that stand for its result and what is made of it."""
 
     def __init__(self, chunk: Chunk, inputs: Inputs) -> None:
         self.chunk, self._inputs = chunk, inputs
@@ -81,7 +81,7 @@ class HeadCall:
     def inputs(self) -> Inputs:
         versions = [None if each is None else torch_internals.version_of(each) for each in self._inputs]
         if not self._inputs[1].untyped_storage().nbytes():
-            cause = "FSDP has released its weight before the loss. Keep the head in the unit that computes the loss"
+            cause = "FSDP has released its weight before the loss. Keep it in the unit that computes the loss"
         elif versions != self._versions:
             cause = "its input or its weight was changed in place before its result was used"
         else:
@@ -108,13 +108,13 @@ class HeadCall:
 
 
 def _compute_what_is_left(pending: weakref.WeakSet[HeadCall], own: weakref.ref[HeadCall]) -> None:
-    """Logits that outlive backward may be read after the optimizer's step, when it is too late to compute them."""
+    """Logits that outlive backward may be read after the optimizer's step, too late to compute them."""
     for call in list(pending):
         call.compute(with_graph=call is not own() or torch_internals.backward_keeps_graph())
 
 
 class _Link(torch.autograd.Function):
-    """Gives a deferred tensor a true gradient, for what takes it as it is: a custom Function, or TorchScript."""
+    """Gives a deferred tensor a gradient, for what takes it as it is: a custom Function, or TorchScript."""
 
     @staticmethod
     def forward(ctx: Any, call: HeadCall, logits: Logits, *inputs: Any) -> Deferred:
@@ -150,7 +150,7 @@ class Deferred(torch.Tensor):
         name = func.__name__ if func.__name__.endswith("_") and not func.__name__.endswith("__") else name
         deferred = [each for each in nested.leaves((args, kwargs)) if type(each) is cls]
         with torch_internals.without_subclasses():
-            # A custom Function that returns such a tensor has given it a graph that `logits` knows nothing of.
+            # A custom Function that returns such a tensor has given it a graph that `logits` lacks.
             is_adopted = any(each.requires_grad and not each.logits.requires_grad for each in deferred)
             if is_adopted or not deferred or (name in _DESCRIPTIONS and deferred[0].call is not None):
                 return func(*args, **kwargs)
@@ -185,7 +185,7 @@ class Deferred(torch.Tensor):
         return None if logits is None else self if logits is self.logits else call.defer(logits)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """This is below autograd, where no graph can be made. So what it computes is not kept."""
 
         def values(each: Any, _: str) -> Any:

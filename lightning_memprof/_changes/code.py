@@ -41,7 +41,7 @@ def codes_in(code: CodeType) -> tuple[CodeType, ...]:
 def scopes_of(function: FunctionType, owner: type | None) -> Iterator[tuple[object, dict[str, object]]]:
     """Each place outside its own locals that the function can reach by a name, with the values there.
 
-    The places are its globals, its closure's cells, the class of `self`, and the classes and modules that it names.
+    Those are its globals, its closure's cells, the class of `self`, and the classes and modules it names.
     """
     names = {name: None for code in codes_in(function.__code__) for name in code.co_names}
     variables = {name: function.__globals__[name] for name in names if name in function.__globals__}

@@ -19,7 +19,9 @@ class Rewindable:
         self.get, self.put, self.state = get, put, get()
 
     def has_moved(self) -> bool:
-        return pickle.dumps(self.get()) != pickle.dumps(self.state)
+        # numpy's states have arrays in them, which `!=` does not reduce to one answer.
+        now = self.get()
+        return now != self.state if type(now) is tuple else pickle.dumps(now) != pickle.dumps(self.state)
 
 
 def of_torch(devices: Iterable[torch.device], objects: Iterable[Any]) -> Iterator[Rewindable]:

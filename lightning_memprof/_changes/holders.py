@@ -1,7 +1,7 @@
 """Finds what a module's forward can change or depend on, beside its tensors' values.
 
-That is the attributes of the module and its parts, the objects and hooks behind them, and the globals, closures
-and class attributes that their code names. Each is read as a shallow copy, and can be written back in place.
+That is the attributes of the module and its parts, the objects and hooks behind them, and the globals,
+closures and class attributes that their code names. Each is read as a shallow copy, and put back in place.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import enum
 import functools
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import (
@@ -19,7 +20,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -46,7 +47,7 @@ class Holder:
         self.contents = self.read()
 
     def read(self) -> dict[Any, Any]:
-        return dict(self.place.items())
+        return self.place.copy() if type(self.place) is dict else dict(self.place.items())
 
     def write(self, contents: dict[Any, Any]) -> None:
         # A subclass may refuse to change, or do more than that.
@@ -54,6 +55,13 @@ class Holder:
         base.clear(self.place)
         for key, value in contents.items():
             base.__setitem__(self.place, key, value)
+
+    def replace(self, present: dict[Any, Any], wanted: dict[Any, Any]) -> None:
+        if any(map(operator.is_not, present.values(), wanted.values())) or list(present) != list(wanted):
+            self.write(wanted)
+
+    def to_search(self) -> dict[Any, Any]:
+        return self.contents if len(self.contents) <= _MAX_ITEMS else {}
 
 
 class _Items(Holder):
@@ -82,26 +90,22 @@ class _Attributes(Holder):
 
 
 class _Members(Holder):
-    """A module's attributes or buffers, without what torch and FSDP manage."""
+    """A module's attributes, or its buffers."""
 
     is_own = True
-
-    def __init__(self, place: dict[str, Any], *, under_fsdp: bool) -> None:
-        self._under_fsdp = under_fsdp
-        super().__init__(place)
-
-    def read(self) -> dict[Any, Any]:
-        contents = dict(self.place)
-        for name in torch_internals.MODULE_TABLES:
-            contents.pop(name, None)
-        if self._under_fsdp:
-            return {key: each for key, each in contents.items() if not torch_internals.is_fsdp_view(each)}
-        return contents
 
     def write(self, contents: dict[Any, Any]) -> None:
         for name in self.read().keys() - contents.keys():
             del self.place[name]
         self.place.update(contents)
+
+    def to_search(self) -> dict[Any, Any]:
+        return {name: self.contents[name] for name in self.contents.keys() - torch_internals.MODULE_TABLES}
+
+
+class _MembersUnderFsdp(_Members):
+    def read(self) -> dict[Any, Any]:
+        return {name: each for name, each in self.place.items() if not torch_internals.is_fsdp_view(each)}
 
 
 class _Namespace:
@@ -126,45 +130,62 @@ def _variables(function: object, owner: type | None) -> Variables:
     return [(_Namespace(at) if type(at) is dict else at, list(names)) for at, names in found.values()]
 
 
+class Found(NamedTuple):
+    holders: list[Holder]
+    # Each with its key, and whether it is a module's buffer or attribute.
+    tensors: list[tuple[Any, torch.Tensor, bool]]
+    # The objects that hold nothing that can be read, such as random generators.
+    opaque: list[Any]
+
+
 class Search:
     """It remembers which variables each class's `forward` names."""
 
     def __init__(self) -> None:
         self._of_class: dict[type, Variables] = {}
 
-    def run(self, module: torch.nn.Module, roots: list[Any]) -> tuple[list[Holder], list[Any]]:
-        """The holders, and the objects in them that hold nothing that can be read: generators, say."""
+    def run(self, module: torch.nn.Module, roots: list[Any]) -> Found:
         parts = list(module.modules())
-        holders = [holder for part in parts for holder in self._of_module(part)]
+        found = Found([holder for part in parts for holder in self._of_module(part)], [], [])
         for kind in dict.fromkeys(map(type, parts)):
             if kind not in self._of_class:
                 self._of_class[kind] = _variables(getattr(kind, "forward", None), kind)
-            holders += (_Attributes(*each) for each in self._of_class[kind])
-        seen, opaque = {*map(id, parts), *(id(holder.place) for holder in holders)}, []
-        waiting = deque([roots, *(holder.contents.values() for holder in holders)])
+            found.holders.extend(_Attributes(*each) for each in self._of_class[kind])
+        seen = {*map(id, parts), *(id(holder.place) for holder in found.holders)}
+        waiting: deque[Holder | list[Any]] = deque([roots, *found.holders])
         most = len(seen) + _MAX_OBJECTS
         while waiting and len(seen) < most:
-            for value in waiting.popleft():
-                if type(value) in _ATOMS or id(value) in seen or isinstance(value, torch.Tensor):
+            holder = waiting.popleft()
+            for key, value in enumerate(holder) if isinstance(holder, list) else holder.to_search().items():
+                if type(value) in _ATOMS or id(value) in seen:
+                    continue
+                if issubclass(type(value), torch.Tensor):
+                    found.tensors.append((key, value, isinstance(holder, Holder) and holder.is_own))
                     continue
                 seen.add(id(value))
-                found = list(self._of_object(value, waiting))
-                holders += found
-                waiting += (each.contents.values() for each in found if len(each.contents) <= _MAX_ITEMS)
-                opaque += [] if found else [value]
-        return holders, opaque
+                if new := list(self._of_object(value, waiting)):
+                    found.holders.extend(new)
+                    waiting += new
+                else:
+                    found.opaque.append(value)
+        return found
 
-    def _of_module(self, module: torch.nn.Module) -> Iterator[Holder]:
+    def _of_module(self, module: torch.nn.Module) -> list[Holder]:
         if torch_internals.is_distributed_wrapper(module) or not torch_internals.is_built(module):
-            return
+            return []
+        # FSDP swaps the parameters by a schedule of its own.
         under_fsdp = torch_internals.is_under_fsdp(module)
-        yield _Members(vars(module), under_fsdp=under_fsdp)
+        tables = (
+            *torch_internals.forward_hooks(module),
+            {} if under_fsdp else torch_internals.own_parameters(module),
+        )
+        holders = [
+            (_MembersUnderFsdp if under_fsdp else _Members)(vars(module)),
+            *map(Holder, filter(None, tables)),
+        ]
         if buffers := torch_internals.own_buffers(module):
-            yield _Members(buffers, under_fsdp=False)
-        # FSDP swaps the parameters, and adds hooks, by a schedule of its own.
-        if not under_fsdp and (parameters := torch_internals.own_parameters(module)):
-            yield Holder(parameters)
-        yield from map(Holder, filter(None, torch_internals.forward_hooks(module)))
+            holders.append(_Members(buffers))
+        return holders
 
     def _of_object(self, value: Any, waiting: deque[Any]) -> Iterator[Holder]:
         """What cannot change, and only leads to other objects, adds those to `waiting`."""
@@ -177,7 +198,7 @@ class Search:
         elif issubclass(kind, list | set | deque):
             yield _Items(value)
         elif issubclass(kind, tuple):
-            waiting.append(value[:_MAX_ITEMS])
+            waiting.append(list(value[:_MAX_ITEMS]))
         elif kind is Override:
             waiting.append([value.previous])
         elif kind is functools.partial:
@@ -195,7 +216,6 @@ class Search:
                 yield _Attributes(value, slots)
 
 
-@functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> list[str]:
     tables = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return [name for table in tables for name, each in table.items() if type(each) is MemberDescriptorType]

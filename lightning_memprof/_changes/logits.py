@@ -26,8 +26,8 @@ _VIEWS = {"getitem", "movedim", "narrow", "permute", "squeeze", "swapaxes", "tra
 
 @dataclass(eq=False)
 class Logits:
-    # It has the tensor's shape. Each element is the number of its row of the layer's input, so the stride is 0
-    # along the classes.
+    # It has the tensor's shape. Each element is the number of its row of the layer's input, so the stride
+    # is 0 along the classes.
     rows: torch.Tensor
     dtype: torch.dtype
     requires_grad: bool
@@ -112,8 +112,8 @@ class Logits:
         if name in _ARITHMETIC:
             return self._by_rows(call)
         if name == "log_softmax" and self.is_class_axis(args[0] if args else kwargs.get("dim")):
-            dtype = kwargs.get("dtype", args[1] if len(args) > 1 else None)
-            return self._by_rows(lambda each: each.log_softmax(1, dtype=dtype), call)
+            wanted = kwargs.get("dtype", args[1] if len(args) > 1 else None)
+            return self._by_rows(lambda each: each.log_softmax(1, dtype=wanted), call)
         if name in _KEEP_VALUES:
             return self._moved(self.rows, call, detaches=name == "detach")
         if name in _RESHAPES:

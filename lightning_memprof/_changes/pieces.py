@@ -126,7 +126,7 @@ def loss(
     count: int,
     at_backward: Callable[[], None],
 ) -> torch.Tensor | None:
-    """The job's own call of one of `LOSSES`, with the arguments in `given`. None if it cannot be split by rows."""
+    """The job's own call of one of `LOSSES`, with the `given` arguments. None if it cannot be split."""
     target, reduction, weights = given.pop("target"), given.pop("reduction"), given["weight"]
     is_usual = (
         given["size_average"] is None and given["reduce"] is None and reduction in ("mean", "sum", "none")

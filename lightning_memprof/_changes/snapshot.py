@@ -5,7 +5,6 @@ The second run gets that state in place of the present one, and whatever it chan
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 
 from lightning_memprof._changes import generators, nested
 from lightning_memprof._changes.autocast import Autocast
-from lightning_memprof._changes.holders import Holder, Search
+from lightning_memprof._changes.holders import Search
 from lightning_memprof._changes.samples import Sample, is_plain
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals import transformers as transformers_internals
@@ -73,14 +72,12 @@ class Snapshot:
             return self._keep(value, f"its input {name}".strip(), may_copy=True)
 
         self._arguments = nested.mapped(_without_others_caches(arguments, module), keep_argument)
-        self._holders, opaque = search.run(module, others)
-        for holder in self._holders:
-            for key, value in holder.contents.items():
-                if isinstance(value, torch.Tensor):
-                    is_buffer = holder.is_own and not isinstance(value, torch.nn.Parameter)
-                    self._keep(value, f"the tensor {key!r}", may_copy=is_buffer, is_buffer=is_buffer)
+        self._holders, tensors, opaque = search.run(module, others)
+        for key, tensor, is_own in tensors:
+            is_buffer = is_own and not isinstance(tensor, torch.nn.Parameter)
+            name = f"the tensor {key!r}" if type(key) is str else "a tensor in one of its containers"
+            self._keep(tensor, name, may_copy=is_buffer, is_buffer=is_buffer)
         devices = {each.tensor.device for each in self._kept.values()}
-        devices.update(each.device for each in module.parameters())
         self._autocast = Autocast({"cpu", *(device.type for device in devices)})
         self._generators = list(generators.of_torch(devices, opaque))
         self._others = list(generators.of_python(opaque))
@@ -122,15 +119,20 @@ class Snapshot:
         self._holders, self._generators = [], []
         self._kept.clear()
 
+    def _put_back(self, presents: list[dict[Any, Any]]) -> None:
+        for holder, present in zip(self._holders, presents, strict=True):
+            holder.replace(holder.read(), present)
+
     @contextmanager
     def rewound(self) -> Iterator[Any]:
         """Gives the arguments. It must be entered with gradients on."""
         with ExitStack() as undo:
             tensors = {kept: kept.stand_in(undo) for kept in self._kept.values()}
             copies = {key: tensors[kept] for key, kept in self._kept.items() if kept.copy is not None}
-            presents = [(holder, holder.read()) for holder in self._holders]
-            undo.callback(_write_all, presents)
-            _write_all([(holder, _with(copies, holder.contents)) for holder in self._holders])
+            presents = [holder.read() for holder in self._holders]
+            undo.callback(self._put_back, presents)
+            for holder, present in zip(self._holders, presents, strict=True):
+                holder.replace(present, _with(copies, holder.contents))
             for generator in self._generators:
                 undo.callback(generator.put, generator.get())
                 generator.put(generator.state)
@@ -141,20 +143,13 @@ class Snapshot:
 
 
 def _with(copies: dict[int, torch.Tensor], contents: dict[Any, Any]) -> dict[Any, Any]:
-    if copies.keys().isdisjoint(map(id, contents.values())):
+    if not copies or copies.keys().isdisjoint(map(id, contents.values())):
         return contents
     return {key: copies.get(id(value), value) for key, value in contents.items()}
 
 
-def _write_all(wanted: list[tuple[Holder, dict[Any, Any]]]) -> None:
-    for holder, contents in wanted:
-        now = holder.read()
-        if list(now) != list(contents) or any(map(operator.is_not, now.values(), contents.values())):
-            holder.write(contents)
-
-
 def _without_others_caches(arguments: Any, module: torch.nn.Module) -> Any:
-    """transformers hands each layer the keys and values of all layers, which would stay alive until its backward.
+    """transformers hands each layer all layers' keys and values, which would live until its backward.
 
     The other layers' entries keep only their shapes. Computing with one raises.
     """

@@ -34,7 +34,7 @@ def obstacle(trainer: Any) -> str | None:
     ]
     for owner, hook in between:
         if any(_reads_gradients(getattr(owner, hook, None), type(owner))):
-            return f"{type(owner).__name__}.{hook} reads .grad, and would no longer find the last step's gradients"
+            return f"{type(owner).__name__}.{hook} reads .grad, and would miss the last step's gradients"
     return None
 
 

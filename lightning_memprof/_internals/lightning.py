@@ -170,7 +170,7 @@ def only_accumulates(trainer: Any) -> bool:
 
 
 def zero_grad_planner(trainer: Any) -> tuple[Any, str]:
-    """The object and the method that give a batch its `zero_grad`, or None if it adds to the last one's gradients."""
+    """The object and the method that return a batch's `zero_grad`, or None in a batch that accumulates."""
     return trainer.fit_loop.epoch_loop.automatic_optimization, "_make_zero_grad_fn"
 
 

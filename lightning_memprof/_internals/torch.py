@@ -27,7 +27,7 @@ COMPILED = "torch.compile"
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # All that `Module.__init__` keeps in containers.
-MODULE_TABLES = (
+MODULE_TABLES = {
     *HOOK_TABLES,
     "_parameters",
     "_buffers",
@@ -40,7 +40,7 @@ MODULE_TABLES = (
     "_state_dict_pre_hooks",
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
-)
+}
 # The method with which DataParallel makes a shallow copy of a module for each GPU.
 REPLICATES = "_replicate_for_data_parallel"
 

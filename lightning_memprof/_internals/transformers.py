@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -35,10 +34,9 @@ def makes_own_optimizer(trainer: Any) -> bool:
     return is_given or any(not each.__module__.startswith("transformers.") for each in makers)
 
 
-@functools.lru_cache(maxsize=1024)
 def is_cache(kind: type) -> bool:
     """Whether it is a cache of keys and values, or one layer's part of that."""
-    return any(package_of(base) == "transformers" and "Cache" in base.__name__ for base in kind.__mro__)
+    return any("Cache" in base.__name__ and package_of(base) == "transformers" for base in kind.__mro__)
 
 
 def cache_entries(values: Iterable[Any]) -> Iterator[list[Any]]:
@@ -49,6 +47,6 @@ def cache_entries(values: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def cache_indices(module: Any) -> set[int]:
-    """The entries of a cache that a module's parts use: `layer_idx`, `kv_shared_layer_index` and their like."""
+    """The entries of a cache that a module's parts use: `layer_idx`, `kv_shared_layer_index` and such."""
     attributes = (item for part in module.modules() for item in vars(part).items())
     return {value for name, value in attributes if type(value) is int and "layer_i" in name}

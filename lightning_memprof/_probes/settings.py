@@ -110,7 +110,7 @@ def _allocator() -> tuple[str, str]:
 
 
 def _describe_model(modules: list[tuple[str, torch.nn.Module]], *, had_batch_norm: bool) -> dict[str, Any]:
-    """A model is in evaluation mode for a validation, so BatchNorm counts if it has ever been seen training."""
+    """A model is in evaluation mode during a validation, so BatchNorm counts if it has ever trained."""
     kinds = {id(type(module)): type(module) for _, module in modules}
     methods = {key: _checkpoint_switches(kind) for key, kind in kinds.items()}
     switches = [

@@ -1,4 +1,4 @@
-"""Each kind of code that `plan` prints is pasted into its job, which must learn what it did and peak where it said."""
+"""Each kind of code that `plan` prints is pasted into its job, which must learn and peak as promised."""
 
 import dataclasses
 import os

@@ -177,7 +177,7 @@ def test_the_reserve_under_another_setting(tmp_path, setting):
     assert option.reserved_bytes == pytest.approx(truth["reserved"], rel=0.02)
 
 
-def test_what_a_layer_makes_only_once_is_not_recomputed(tmp_path):
+def test_a_table_that_a_layer_caches_is_built_again_only_in_the_first_step(tmp_path):
     class Layer(torch.nn.Linear):
         table = None
 

@@ -1,4 +1,4 @@
-"""Trains a job under each framework, with the code that `plan` printed pasted in, and returns all that it learned."""
+"""Trains a job under any framework, with the code that `plan` printed pasted in. Returns what it learned."""
 
 import ast
 import copy
@@ -114,8 +114,8 @@ def assert_same(got, true, same_training, dtype=torch.float32):
     else:
         torch.testing.assert_close(got.losses, true.losses, rtol=ROUNDING[dtype], atol=0)
         assert distance(got.weights(), true.weights()) < ROUNDING[dtype]
-        # Adam's steps do not show the gradients' scale. Later gradients are no guide: rounding moves a few inputs
-        # of a ReLU across zero.
+        # Adam's steps do not show the gradients' scale. Later gradients are no guide: rounding moves a few
+        # inputs of a ReLU across zero.
         assert distance(got.first_gradients, true.first_gradients) < ROUNDING[dtype]
 
 
@@ -237,12 +237,15 @@ def loop(folder, job, code, model, data):
     is_mixed = job.framework == "script" and job.precision.endswith("mixed")
     scaler = torch.amp.GradScaler(job.device, 128.0, enabled=is_mixed and job.precision == "16-mixed")
     dtype = torch.float16 if scaler.is_enabled() else torch.bfloat16
-    own = "optimizer.zero_grad(); scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()"
+    own = "optimizer.zero_grad(); loss.backward(); optimizer.step()"
+    if scaler.is_enabled():
+        own = "optimizer.zero_grad(); scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()"
     with lightning_memprof.record(folder):
         if job.framework == "fabric":
             own = "optimizer.zero_grad(); fabric.backward(loss); optimizer.step()"
             arguments = {"accelerator": job.device, "devices": 1, "precision": job.precision} | job.arguments
             fabric = L.Fabric(**pasted.given("Fabric", arguments))
+            fabric.launch()
             model, optimizer = fabric.setup(model, optimizer)
         elif job.ddp is not None:
             model = torch.nn.parallel.DistributedDataParallel(

@@ -17,8 +17,8 @@ class MemoryChanges(bases.Callback):
     """Makes changes that lower the peak, and leave what the job learns as it was.
 
     Args:
-        changes: As `plan` prints them: "checkpoint=net.layers.*", "chunk=8" or "zero-grad-first". Give several as
-            further arguments, as a list, or in one string. Paths start from the LightningModule.
+        changes: As `plan` prints them: "checkpoint=net.layers.*", "chunk=8" or "zero-grad-first". Give
+            several as more arguments, as a list, or in one string. Paths start from the LightningModule.
     """
 
     __module__ = "lightning_memprof"
@@ -53,7 +53,7 @@ class MemoryChanges(bases.Callback):
 class _Fit:
     """Makes the changes at the first training step.
 
-    Until then any hook may still build or wrap the model. And the Tuner's trials run with no callback's hooks.
+    Until then any hook may still build or wrap the model. And the Tuner's trials call no callback.
     """
 
     def __init__(self, trainer: Any, changes: tuple[str, ...]) -> None:

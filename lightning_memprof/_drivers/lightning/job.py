@@ -19,8 +19,6 @@ from lightning_memprof._vocabulary import StageKind
 
 # How the Trainer's attributes begin, for the evaluation that a stage does.
 _PREFIXES = {"fit": "val", "validate": "val", "test": "test", "predict": "predict", "tune": "val"}
-# The Trainer's arguments that count batches if they are integers.
-_BATCH_COUNTS = ("limit_train_batches", "limit_val_batches", "val_check_interval")
 
 
 def roots(trainer: Any, model: Any) -> list[Root]:
@@ -73,10 +71,9 @@ def settings(trainer: Any, stage: StageKind, batch: int | None, eval_batch: int 
         clips_gradients=bool(trainer.gradient_clip_val)
         or any("clip_gradients" in each.co_names for each in handlers),
         bucket_view=bool(wrapper.gradient_as_bucket_view) if is_ddp else None,
-        **{
-            name: _count(each) if type(each := getattr(trainer, name)) is int else None
-            for name in _BATCH_COUNTS
-        },
+        limit_train_batches=_if_a_count(trainer.limit_train_batches),
+        limit_val_batches=_if_a_count(trainer.limit_val_batches),
+        val_check_interval=_if_a_count(trainer.val_check_interval),
         schedules_accumulation=any(
             base.__name__ == "GradientAccumulationScheduler"
             for each in trainer.callbacks
@@ -109,6 +106,11 @@ def _caches_casts(plugin: Any) -> bool | None:
     """Only Lightning's own plugin is asked, since a subclass's method is the job's code."""
     is_lightnings = type(plugin).__name__ == "MixedPrecision"
     return torch_internals.caches_casts(plugin.autocast_context_manager()) if is_lightnings else None
+
+
+def _if_a_count(argument: object) -> int | None:
+    """An integer counts batches. A float is a share of an epoch, whatever the batch's size is."""
+    return _count(argument) if type(argument) is int else None
 
 
 def _count(batches: float | list[float]) -> int | None:

@@ -13,7 +13,7 @@ from lightning_memprof._changes.applied import Applied, parse
 class MemoryChanges(TrainerCallback):
     """As `lightning_memprof.MemoryChanges`, with paths that start from the Trainer's model.
 
-    "zero-grad-first" has nothing to do here: this Trainer releases the gradients right after the optimizer's step.
+    "zero-grad-first" has nothing to do here: this Trainer releases the gradients right after each step.
     """
 
     __module__ = "lightning_memprof.transformers"

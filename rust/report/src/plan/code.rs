@@ -48,6 +48,11 @@ impl SiteCode {
         self.node.as_ref().is_some_and(|name| name.contains(node))
     }
 
+    /// Whether its operator is a product of matrices, or has one inside.
+    pub fn multiplies(&self) -> bool {
+        self.in_linear || self.uses_a_weight() || self.makes.iter().any(|node| node.contains("mmBackward"))
+    }
+
     /// Whether its operator, or in backward its node's, takes a weight.
     pub fn uses_a_weight(&self) -> bool {
         self.node.iter().chain(&self.makes).any(|node| WEIGHT_NODES.iter().any(|part| node.contains(part)))

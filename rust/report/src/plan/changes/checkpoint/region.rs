@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use memprof_format::{Bytes, Phase};
+use memprof_format::{Bytes, Device, Phase};
 use rustc_hash::FxHashMap;
 
 use crate::plan::job::Job;
@@ -162,11 +162,13 @@ impl Rewrite {
     /// Regions must be given in the order of forward.
     pub fn checkpoint(&mut self, job: &Job, step: &mut Step, region: &Region) {
         self.keep_inputs(job, step, region);
-        // A library's workspace, or a table that is cached, is only made by the first call.
+        // The second run finds the module as the first did, so it builds a cached table again. cuBLAS's
+        // workspace is only made by the first product.
         let is_made_again = |at: &usize| {
-            let event = step.events[*at];
-            !event.frees
-                && (self.lives[event.block].freed.is_some() || step.blocks[event.block].scaling > Bytes::ZERO)
+            let (event, block) = (step.events[*at], step.blocks[step.events[*at].block]);
+            let stays = self.lives[event.block].freed.is_none() && block.scaling == Bytes::ZERO;
+            let is_workspace = stays && job.device != Device::Cpu && job.code.at(event.site).multiplies();
+            !event.frees && !is_workspace
         };
         let made: Vec<_> = region.forward.clone().filter(is_made_again).collect();
         let saved_until =
