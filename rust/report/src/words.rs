@@ -6,8 +6,8 @@ use memprof_format::{Bytes, Category, Framework, Phase, Rank, StageKind, Status,
 use textwrap::core::display_width;
 
 use crate::model::{
-    Among, Finding, GpuLedger, Label, OwnCaller, PeakReport, Place, PlanOption, RankReport, RunInfo, Setup,
-    SourceText, StageReport, Work,
+    Among, Finding, GpuLedger, Label, OwnCaller, PeakReport, Place, PlanOption, RankReport, RunInfo,
+    SameTraining, Setup, SourceText, StageReport, Work,
 };
 
 const MAX_RANGES: usize = 8;
@@ -362,6 +362,15 @@ pub fn change_list(changes: &[String]) -> Vec<String> {
         None => run[0].clone(),
     };
     changes.chunk_by(follows).map(spell).collect()
+}
+
+/// What the job learns after a change, beside what it learns now.
+pub fn training(option: &PlanOption) -> &'static str {
+    match option.same_training {
+        SameTraining::Exact => "the same",
+        SameTraining::Rounding => "to rounding",
+        SameTraining::No => "may differ",
+    }
 }
 
 /// "`batch=4` and `accumulate=2`".

@@ -106,8 +106,9 @@ fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
         Some(option) if option.changes.is_empty() => {}
         Some(option) => {
             let or = smaller.filter(|smaller| smaller.changes != option.changes);
-            let or = or
-                .map(|smaller| format!(" Or use {}, for {}.", words::changes(&smaller), smaller.peak_bytes));
+            let or = or.map(|smaller| {
+                format!(" Or use {}, for {}{}.", words::changes(&smaller), smaller.peak_bytes, cost(&smaller))
+            });
             // On the CPU, what malloc holds beside the tensors is not modelled.
             let is_sure = !option.estimate && finding.device != Some(Device::Cpu);
             let fits = if is_sure { "fits" } else { "should fit" };

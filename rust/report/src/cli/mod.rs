@@ -89,7 +89,7 @@ fn run(command: Command) -> Result<u8, CommandError> {
         Command::Traffic(which) => show_device(&which, render::traffic)?,
         Command::Diff(which) => compare(&which)?,
         Command::Check(arguments) => return gate(arguments),
-        Command::Plan(arguments) => return plan::run(arguments),
+        Command::Plan(arguments) => return plan::run(&arguments),
         Command::Export(arguments) => export::export(&arguments)?,
         Command::Explain { code: None } => terminal::show(&render::codes())?,
         Command::Explain { code: Some(code) } => {

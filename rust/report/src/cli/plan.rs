@@ -31,7 +31,7 @@ pub struct PlanArguments {
     format: PlainFormat,
 }
 
-pub(super) fn run(arguments: PlanArguments) -> Result<u8, CommandError> {
+pub(super) fn run(arguments: &PlanArguments) -> Result<u8, CommandError> {
     let changes = Change::parse_all(&arguments.changes).map_err(CommandError::Change)?;
     let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
     let plan = make(&recording, arguments.rank, arguments.stage, changes, arguments.fit.as_ref())?;

@@ -18,7 +18,11 @@ fn gradients(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
 pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     // The batches that DDP does not sync make gradients of their own, with views or without. And Hugging Face's
     // Trainer has no argument for views.
-    if evidence.settings.accumulation > Some(1) || evidence.stage.framework == Framework::Transformers {
+    let settings = evidence.settings;
+    if settings.accumulation > Some(1)
+        || settings.schedules_accumulation == Some(true)
+        || evidence.stage.framework == Framework::Transformers
+    {
         return Vec::new();
     }
     let is_bucket = |group: &&BlockGroup| {

@@ -135,7 +135,7 @@ fn split(text: &str) -> Vec<String> {
             Some(last) if last.ends_with(['=', ':']) || word.starts_with(['=', ':']) => last.push_str(&word),
             Some(last) if !starts && last.starts_with("allocator") => *last = format!("{last},{word}"),
             Some(last) if !starts && last.starts_with("checkpoint=") => {
-                changes.push(format!("checkpoint={word}"))
+                changes.push(format!("checkpoint={word}"));
             }
             _ => changes.push(word),
         }

@@ -119,7 +119,7 @@ fn plan(plan: &Plan) -> Value {
     let option = |option: &PlanOption| {
         json!({
             "changes": words::change_list(&option.changes).join(" "), "peak": option.peak_bytes, "saves": option.saves_bytes,
-            "estimate": option.estimate, "cost": option.cost, "code": code_lines(&option.code),
+            "estimate": option.estimate, "training": words::training(option), "cost": option.cost, "code": code_lines(&option.code),
         })
     };
     json!({

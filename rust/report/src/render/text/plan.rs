@@ -98,7 +98,7 @@ fn figure(option: &PlanOption, bytes: Bytes) -> String {
 
 fn table(page: &mut Page, options: &[PlanOption]) {
     let has_needs = options.iter().any(|option| option.needs_bytes.is_some());
-    let row = |cells: [String; 6]| {
+    let row = |cells: [String; 7]| {
         cells.into_iter().enumerate().filter(|(at, _)| has_needs || *at != 4).map(|(_, cell)| cell).collect()
     };
     let rows = options.iter().map(|option| {
@@ -108,12 +108,13 @@ fn table(page: &mut Page, options: &[PlanOption]) {
             figure(option, option.saves_bytes),
             words::percent(option.saves_bytes, option.peak_bytes + option.saves_bytes),
             option.needs_bytes.map(|needs| figure(option, needs)).unwrap_or_default(),
+            words::training(option).to_owned(),
             option.cost.clone(),
         ])
     });
-    let head = row(["change", "peak", "saves", "", "needs", "cost"].map(str::to_owned));
+    let head = row(["change", "peak", "saves", "", "needs", "training", "cost"].map(str::to_owned));
     page.wide_table(
-        if has_needs { "<>>>><" } else { "<>>><" },
+        if has_needs { "<>>>><<" } else { "<>>><<" },
         2 * super::page::WIDTH,
         std::iter::once(head).chain(rows),
     );

@@ -44,7 +44,7 @@ pub fn made_in_forward(step: &Step, events: std::ops::Range<usize>) -> Bytes {
 
 /// A comment that names the model's own switch, where the changes checkpoint all the layers that it would.
 ///
-/// Those switches run BatchNorm's update twice, so they only do the same for a model that has none.
+/// Those switches update a batch norm's statistics twice, so they only do the same for a model that has none.
 pub fn own_switch(job: &Job, changes: &[Change]) -> Option<String> {
     let chosen = modules::matching(job, changes).ok().filter(|_| job.settings.batch_norm == Some(false))?;
     let layers = modules::worthwhile(job, job.training_step().ok()?);

@@ -11,13 +11,14 @@ function planSection() {
       el("details", {}, el("summary", {}, code(option.changes)), snippet(option.code)),
       about + size(option.peak),
       metered(about + size(option.saves), option.saves / plan.peak),
+      option.training,
       option.cost,
     ];
   };
   return [
     plan.notes.map((text) => el("p", {}, prose(text))),
     plan.options.length > 0 && [
-      table("~>>~", ["Change", "Peak", `Saves, of ${size(plan.peak)}`, "Cost"], plan.options.map(row)),
+      table("~>>~~", ["Change", "Peak", `Saves, of ${size(plan.peak)}`, "Training", "Cost"], plan.options.map(row)),
       note(`These are rank ${plan.rank}'s figures on ${plan.device}. Open a change for its code. Savings do not add up: `, code("lightning-memprof plan --fit SIZE"), " chooses a combination."),
     ],
   ];
