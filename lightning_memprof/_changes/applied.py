@@ -94,12 +94,12 @@ class _Replacement:
             return _DATA_PARALLEL
         if wrapper is not None:
             return "it is TorchScript" if isinstance(wrapper, torch.jit.ScriptModule) else _COMPILED
-        if isinstance(self.forward, chunk.Chunk) and not isinstance(
-            vars(module).get("forward"), Override | None
-        ):
+        if isinstance(self.forward, Checkpoint):
+            return None
+        if not isinstance(vars(module).get("forward"), Override | None):
             return "something else has replaced its forward"
-        if any(deepspeed_internals.PARTITION in vars(each) for each in module.parameters()):
-            return "DeepSpeed's ZeRO-3 releases its weights by a schedule that the change would upset"
+        if deepspeed_internals.are_partitioned(module.parameters()):
+            return "DeepSpeed's ZeRO-3 releases its weight before the loss"
         return None
 
     @torch_internals.never_compiled

@@ -19,6 +19,7 @@ from lightning_memprof._changes import nested
 from lightning_memprof._changes.holders import Search
 from lightning_memprof._changes.samples import Sample, is_plain
 from lightning_memprof._changes.snapshot import Snapshot, UnfaithfulError
+from lightning_memprof._internals import deepspeed as deepspeed_internals
 from lightning_memprof._internals import torch as torch_internals
 
 _HIDDEN_STATE = (
@@ -95,13 +96,15 @@ class _Call:
         # None until an audited forward has ended. A forward that differentiates is recomputed before that.
         self._results: list[Sample] | None = None
         self._may_run_again = True
+        # Under ZeRO-3, a second run that went on to its end would release weights that backward is using.
+        self._compares_results = self._audits and not deepspeed_internals.are_partitioned(module.parameters())
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with saved_tensors_hooks(self._pack, self._unpack):
             result = self._forward(*args, **kwargs)
         self._snapshot.forward_ended()
         checkpoint = self._checkpoint
-        if self._audits:
+        if self._compares_results:
             self._results = [Sample(tensor) for tensor in _results(result)]
         checkpoint.audits = bool(self._slots) and len(self._slots) not in checkpoint.audited_counts
         return result
@@ -149,6 +152,7 @@ class _Call:
             first = self._results or []
             if waiting or len(results) != len(first) or not all(map(Sample.matches, first, results)):
                 raise UnfaithfulError(f"its second run gives another result than the first. {_HIDDEN_STATE}")
+        if self._audits:
             self._results = None
             self._checkpoint.audited_counts.add(len(self._slots))
             self._checkpoint.audits = False

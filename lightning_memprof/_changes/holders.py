@@ -26,6 +26,7 @@ import torch
 
 from lightning_memprof._changes import code
 from lightning_memprof._changes.override import Override
+from lightning_memprof._internals import deepspeed as deepspeed_internals
 from lightning_memprof._internals import torch as torch_internals
 
 # An attribute can lead to a whole dataset. The nearest objects come first, and a longer container's items
@@ -173,12 +174,10 @@ class Search:
     def _of_module(self, module: torch.nn.Module) -> list[Holder]:
         if torch_internals.is_distributed_wrapper(module) or not torch_internals.is_built(module):
             return []
-        # FSDP swaps the parameters by a schedule of its own.
-        under_fsdp = torch_internals.is_under_fsdp(module)
-        tables = (
-            *torch_internals.forward_hooks(module),
-            {} if under_fsdp else torch_internals.own_parameters(module),
-        )
+        # FSDP and ZeRO-3 swap the parameters by a schedule of their own.
+        under_fsdp, parameters = torch_internals.is_under_fsdp(module), torch_internals.own_parameters(module)
+        is_sharded = under_fsdp or deepspeed_internals.are_partitioned(parameters.values())
+        tables = *torch_internals.forward_hooks(module), {} if is_sharded else parameters
         holders = [
             (_MembersUnderFsdp if under_fsdp else _Members)(vars(module)),
             *map(Holder, filter(None, tables)),

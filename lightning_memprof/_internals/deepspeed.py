@@ -49,6 +49,10 @@ _ATTRIBUTES: dict[Category, tuple[str, ...]] = {
 PARTITION = "ds_tensor"
 
 
+def are_partitioned(parameters: Iterable[Any]) -> bool:
+    return any(each is not None and PARTITION in vars(each) for each in parameters)
+
+
 def optimizers_of(holders: Iterable[Any]) -> list[Any]:
     """DeepSpeed's optimizers among `holders`, and those of the engines among them."""
     ours = (each for each in holders if package_of(type(each)) == "deepspeed")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from product import run, run_as_two_nodes
+from product import free_port, run, run_as_two_nodes, run_together
 
 
 def compare(folder, count):
@@ -18,6 +18,13 @@ def compare(folder, count):
 def test_on_the_cpu(tmp_path, strategy):
     run("changed_ranks.py", tmp_path, strategy, "cpu")
     compare(tmp_path, 1 if strategy == "ddp_spawn" else 3)
+
+
+def test_under_deepspeeds_zero_3_with_frozen_weights(tmp_path):
+    shared = {"MASTER_PORT": free_port(), "WORLD_SIZE": "2", "DS_ACCELERATOR": "cpu"}
+    ranks = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    run_together("changed_under_zero.py", tmp_path, envs=ranks)
+    compare(tmp_path, 1)
 
 
 @pytest.mark.gpu

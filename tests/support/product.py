@@ -97,7 +97,11 @@ def run_as_two_nodes(script, *arguments):
         "LOCAL_RANK": "0",
     }
     nodes = [shared | {"NCCL_HOSTID": f"node{rank}", "NODE_RANK": str(rank)} for rank in range(2)]
-    processes = [start(script, *arguments, env=node) for node in nodes]
+    run_together(script, *arguments, envs=nodes)
+
+
+def run_together(script, *arguments, envs):
+    processes = [start(script, *arguments, env=env) for env in envs]
     try:
         for process in processes:
             _, errors = process.communicate(timeout=200)

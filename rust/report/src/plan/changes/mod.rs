@@ -77,8 +77,8 @@ fn apply_one(job: &Job, variant: &mut Variant, group: &[Change], all: &[Change])
         {
             Err("DeepSpeed manages the gradients and the optimizer's step, which is not modelled".to_owned())
         }
-        Change::Checkpoint(_) | Change::Chunk(_) if job.code.ran("deepspeed/runtime/zero/stage3.py") => {
-            Err("DeepSpeed's ZeRO-3 gathers and releases weights by a schedule that it would upset"
+        Change::Chunk(_) if job.code.ran("deepspeed/runtime/zero/stage3.py") => {
+            Err("DeepSpeed's ZeRO-3 releases the last layer's weight before the loss"
                 .to_owned())
         }
         Change::Checkpoint(_) | Change::Chunk(_) if job.code.ran("torch/nn/parallel/parallel_apply.py") => {
