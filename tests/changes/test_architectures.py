@@ -6,6 +6,7 @@ import architectures
 import following
 import pytest
 import torch
+from product import cli
 
 pytestmark = pytest.mark.usefixtures("deterministic")
 # The worst error of a prediction under recomputation.
@@ -58,3 +59,28 @@ def test_the_printed_line_keeps_the_training_and_gives_the_predicted_peak(
             errors[same_training] = option.peak_bytes / got.peak() - 1
     record_property("errors", errors)
     assert max(map(abs, errors.values())) <= BOUND, errors
+
+
+def large_llama():
+    """Llama 3.2's smallest size, with a head of its own: 1.5B parameters."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
+    with torch.device("cuda"):
+        net = architectures.of_transformers("LlamaForCausalLM", num_key_value_heads=8, **sizes)
+    return architectures.Model(net, architectures.next_token, tokens=architectures.integers(128_256, 2048))
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@pytest.mark.alone
+def test_the_readmes_job_from_the_command_to_the_rerun(tmp_path):
+    job = following.Job(large_llama, device="cuda", precision="bf16-mixed", optimizer={"fused": True})
+    true = following.train(tmp_path / "plain", job)
+    print(cli("plan", tmp_path / "plain").stdout)
+    for limit in ("52GiB", "36GiB"):
+        text = cli("plan", tmp_path / "plain", "--fit", limit).stdout
+        (line,) = [each.strip() for each in text.splitlines() if "MemoryChanges" in each]
+        chosen = true.report().plan(fit=limit).chosen
+        got = following.train(tmp_path / limit, job, line)
+        print(text.partition("  change ")[0], got.peak() / 2**30, got.losses, true.losses, chosen.same_training)
+        assert got.peak() == pytest.approx(chosen.peak_bytes, rel=0.01)
+        torch.testing.assert_close(got.losses, true.losses, rtol=0 if chosen.same_training == "exact" else 1e-3, atol=0)
