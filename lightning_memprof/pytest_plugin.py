@@ -1,13 +1,14 @@
 """`@pytest.mark.limit_torch_memory("2GiB")`.
 
 pytest loads this module in every environment that has the package. So it imports nothing more, and has only
-hooks that run once, until a test has the marker.
+hooks that run once.
 """
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections.abc import Generator
+from collections.abc import Callable
 
 import pytest
 
@@ -20,11 +21,12 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not config.pluginmanager.has_plugin(_MARKER) and any(
-        item.get_closest_marker(_MARKER) for item in items
-    ):
-        config.pluginmanager.register(_Limits(), _MARKER)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    # A hook wrapper that fails a test after it has run needs pluggy 1.1, and pytest 7 also runs with 1.0.
+    for item in items:
+        if (marker := item.get_closest_marker(_MARKER)) is not None:
+            vars(item)["setup"] = functools.partial(_set_up, item.setup, marker)
+            vars(item)["runtest"] = functools.partial(_run, item.runtest, marker)
 
 
 def _limit(marker: pytest.Mark) -> int:
@@ -40,21 +42,16 @@ def _limit(marker: pytest.Mark) -> int:
     pytest.fail(problem, pytrace=False)
 
 
-class _Limits:
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if (marker := item.get_closest_marker(_MARKER)) is not None:
-            _limit(marker)
+def _set_up(set_up: Callable[[], None], marker: pytest.Mark) -> None:
+    _limit(marker)
+    set_up()
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if (marker := item.get_closest_marker(_MARKER)) is None:
-            return (yield)
-        from lightning_memprof._drivers.script import limit
 
-        with tempfile.TemporaryDirectory(prefix="lightning-memprof-") as folder:
-            with limit.recorded(folder) as recording:
-                yield
-            if (failure := limit.failure(recording, _limit(marker))) is not None:
-                pytest.fail(failure, pytrace=False)
-        return None
+def _run(run: Callable[[], None], marker: pytest.Mark) -> None:
+    from lightning_memprof._drivers.script import limit
+
+    with tempfile.TemporaryDirectory(prefix="lightning-memprof-") as folder:
+        with limit.recorded(folder) as recording:
+            run()
+        if (failure := limit.failure(recording, _limit(marker))) is not None:
+            pytest.fail(failure, pytrace=False)

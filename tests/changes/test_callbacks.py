@@ -268,7 +268,7 @@ def test_a_cache_that_the_job_goes_on_with_is_the_same(name):
         first = call(tokens, use_cache=True)
         second = call(tokens, past_key_values=first.past_key_values, use_cache=True)
         (first.logits.sum() + second.logits.square().sum()).backward()
-        return second.past_key_values.get_seq_length(), [each.grad for each in net.parameters()]
+        return second.logits, [each.grad for each in net.parameters()]
 
     layers = "checkpoint=model.layers.*" if name == "llama" else "checkpoint=decoder.block.*"
     torch.testing.assert_close(run(layers), run(), rtol=0, atol=0)

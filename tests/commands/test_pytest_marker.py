@@ -42,7 +42,9 @@ import sys
 def test_nothing_is_loaded(pytestconfig):
     ours = [name for name in sys.modules if name.startswith(("torch", "lightning"))]
     assert sorted(ours) == ["lightning_memprof", "lightning_memprof.pytest_plugin"]
-    assert not pytestconfig.pluginmanager.has_plugin("limit_torch_memory")
+    plugin = sys.modules["lightning_memprof.pytest_plugin"]
+    hooks = {each.name for each in pytestconfig.pluginmanager.get_hookcallers(plugin)}
+    assert hooks == {"pytest_configure", "pytest_collection_modifyitems"}
 """
 
 
