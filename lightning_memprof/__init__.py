@@ -4,7 +4,6 @@
 # guard that import. So nothing is loaded here: not torch, not Lightning, not the extension.
 
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,9 +15,6 @@ if TYPE_CHECKING:
     from lightning_memprof._reports.load import Finding, Report, StackLine, Table, load
     from lightning_memprof._reports.plan import Plan
     from lightning_memprof._reports.results import Check, Diff, Peak
-
-# Pickles from the first release name modules that have moved since. That folder stands in for them.
-__path__.append(str(Path(__file__).with_name("_old_pickles")))
 
 __all__ = [
     "Applied",

@@ -81,6 +81,10 @@ def test_the_readmes_job_from_the_command_to_the_rerun(tmp_path):
         (line,) = [each.strip() for each in text.splitlines() if "MemoryChanges" in each]
         chosen = true.report().plan(fit=limit).chosen
         got = following.train(tmp_path / limit, job, line)
-        print(text.partition("  change ")[0], got.peak() / 2**30, got.losses, true.losses, chosen.same_training)
+        print(
+            text.partition("  change ")[0], got.peak() / 2**30, got.losses, true.losses, chosen.same_training
+        )
         assert got.peak() == pytest.approx(chosen.peak_bytes, rel=0.01)
-        torch.testing.assert_close(got.losses, true.losses, rtol=0 if chosen.same_training == "exact" else 1e-3, atol=0)
+        torch.testing.assert_close(
+            got.losses, true.losses, rtol=0 if chosen.same_training == "exact" else 1e-3, atol=0
+        )

@@ -12,7 +12,7 @@ from lightning_memprof import _vocabulary
 from lightning_memprof._internals.library import MarkerKind
 
 PACKAGE = "lightning_memprof"
-# Each may import those before it. The entry modules, and what stands in for moved ones, come last.
+# Each may import those before it. The entry modules come last.
 LAYERS = [
     {"_native", "_faults", "_options", "_text", "_vocabulary"},
     {"_internals"},
@@ -24,7 +24,7 @@ LAYERS = [
     {"_reports"},
     {"_drivers"},
     {"memlab"},
-    {"", "__main__", "_hook", "_old_pickles", "pytest_plugin", "transformers"},
+    {"", "__main__", "_hook", "pytest_plugin", "transformers"},
 ]
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

@@ -3,15 +3,13 @@
 import io
 import json
 import pickle
-import re
 import subprocess
 import sys
 
-import lightning as L
 import planted
 import pyarrow
 import pytest
-from product import MIB, QUIET, TESTS, device, line_of, merge
+from product import MIB, TESTS, device, line_of, merge
 
 import lightning_memprof
 
@@ -73,24 +71,6 @@ def test_a_released_recording_gives_the_released_report():
     wrong = released["findings"][1]
     wrong["fix"] = wrong["fix"].replace(", and keep it on the CPU with detach().cpu()", "")
     keeps(released, now)
-
-
-@pytest.mark.parametrize("argument", ["callbacks", "profiler"])
-def test_trainer_arguments_that_the_release_pickled_still_record(tmp_path, monkeypatch, argument):
-    monkeypatch.chdir(tmp_path)
-    saved = pickle.loads((RELEASE / "arguments.pickle").read_bytes())
-    L.Trainer(accelerator="cpu", max_epochs=1, logger=False, **QUIET, **{argument: saved[argument]}).fit(
-        planted.Tiny(), planted.loader(6)
-    )
-    # Each was given a folder of its own name, and the opposite of its default for `traffic`.
-    assert (device(merge(tmp_path / argument))["traffic"] is not None) == (argument == "callbacks")
-
-
-def test_a_finding_and_a_trainers_run_that_the_release_pickled_still_load():
-    saved = pickle.loads((RELEASE / "arguments.pickle").read_bytes())
-    assert isinstance(saved["finding"], lightning_memprof.Finding)
-    assert isinstance(saved["finding"].stack[0], lightning_memprof.StackLine)
-    assert re.fullmatch(r"\d{8}-\d{6}-\w{6}", saved["run"].id)
 
 
 def test_a_new_pickle_names_only_the_public_package(tmp_path):

@@ -62,10 +62,7 @@ class MemProfCallback(bases.RecordingCallback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         bases.bind()
-        vars(self).update(state, _driver=None)
-        # The first release pickled an `Options`.
-        if isinstance(state["_options"], dict):
-            self._options = Options(**state["_options"])
+        vars(self).update(state, _driver=None, _options=Options(**state["_options"]))
 
     def report(self) -> Report:
         """The report on the latest run that this callback recorded, as `load()` gives it."""
