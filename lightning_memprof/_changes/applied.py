@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any
@@ -87,7 +86,7 @@ class _Replacement:
         return override(module, forward=self._call, **{torch_internals.REPLICATES: self._replicate})
 
     def refusal(self, reason: str) -> str:
-        return f"{self.change} cannot be applied to {printable(self.path)}: {reason}."
+        return f"{self.change} cannot be applied to {self.path}: {reason}."
 
     def obstacle(self, module: torch.nn.Module, wrapper: torch.nn.Module | None) -> str | None:
         if isinstance(wrapper, torch.nn.DataParallel):
@@ -106,6 +105,7 @@ class _Replacement:
     def _call(self, module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return original(*args, **kwargs)
+        # The compiler that is in force can only be read by replacing it.
         _switch_compiler(compiler := _switch_compiler(None))
         if compiler is not None:
             raise RuntimeError(self.refusal(_COMPILED))
@@ -132,7 +132,7 @@ def _replacements(
     found: dict[tuple[int, type], tuple[torch.nn.Module, _Replacement]] = {}
     for change in changes:
         for path, forward in _forwards(change, root, modules):
-            module, replacement = modules[path], _Replacement(change, path or type(root).__name__, forward)
+            module, replacement = modules[path], _Replacement(change, _name(path, root), forward)
             if (reason := replacement.obstacle(module, wrappers.get(id(module)))) is not None:
                 raise ValueError(replacement.refusal(reason))
             # A module can have several paths, and several patterns can match it.
@@ -153,12 +153,17 @@ def _forwards(
             if "forward" in vars(each) or type(each).forward is not torch.nn.Module.forward
         ]
         paths = _native.matching_modules(value, called, type(root).__name__)
-        return [(path, Checkpoint(printable(path or type(root).__name__))) for path in paths]
+        return [(path, Checkpoint(_name(path, root))) for path in paths]
     if name == "chunk":
         if not (heads := chunk.heads(root.named_modules())):
             raise ValueError(
                 f"{change} needs a torch.nn.Linear that makes the logits, and the model has none."
             )
-        pending: weakref.WeakSet[chunk.HeadCall] = weakref.WeakSet()
-        return [(path, chunk.Chunk(printable(path), int(value), pending)) for path, _ in heads]
+        model = object()
+        return [(path, chunk.Chunk(_name(path, root), int(value), model)) for path, _ in heads]
     return []
+
+
+def _name(path: str, root: torch.nn.Module) -> str:
+    """For a message, in which the path "1" would not read as one."""
+    return printable(f"{type(root).__name__}.{path}".rstrip(".") if not path or path[0].isdigit() else path)

@@ -15,16 +15,19 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from lightning_memprof._changes import nested
+from lightning_memprof._changes import samples
 from lightning_memprof._changes.holders import Search
 from lightning_memprof._changes.samples import Sample, is_plain
-from lightning_memprof._changes.snapshot import Snapshot, UnfaithfulError
+from lightning_memprof._changes.snapshot import Scrutiny, Snapshot, UnfaithfulError
 from lightning_memprof._internals import deepspeed as deepspeed_internals
 from lightning_memprof._internals import torch as torch_internals
 
 _HIDDEN_STATE = (
     "It may depend on state that cannot be rewound, such as an iterator or a setting of the process"
 )
+# Checksums look for a write that leaves a tensor's version as it is. They do in every call of code that
+# uses `.data`. For a kernel's write they do in one call of this many, a prime that meets any regular period.
+_CHECK_EVERY = 61
 
 
 class Checkpoint:
@@ -38,14 +41,20 @@ class Checkpoint:
         # A call that saves another number of tensors has run other code, and calls for another audit.
         self.audited_counts: set[int] = set()
         self.audits = True
+        # The second run may end at the last tensor that it saves, unless later code fills or changes one.
+        self.stops_early = True
+        self._calls = 0
 
     def __call__(
         self, module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         if self.audits and _is_lazy(module):
             return forward(*args, **kwargs)
+        self._calls += 1
+        checks = self.search.uses_data or self._calls % _CHECK_EVERY == 0
+        scrutiny: Scrutiny = "audit" if self.audits else "check" if checks else "versions"
         try:
-            return _Call(self, forward, module, (args, kwargs)).run(args, kwargs)
+            return _Call(self, forward, module, (args, kwargs), scrutiny).run(args, kwargs)
         except UnfaithfulError as cause:
             raise self.error(cause) from None
 
@@ -68,7 +77,7 @@ class _Slot:
 
     def __init__(self, tensor: torch.Tensor, *, audits: bool) -> None:
         self.layout = _layout(tensor)
-        # A kernel's workspace or statistics may be uninitialized in part. Those need no gradient.
+        # Activations and masks are compared. A kernel's workspace or statistics may be partly unwritten.
         is_defined = tensor.requires_grad or tensor.dtype is torch.bool
         self.sample = Sample(tensor) if audits and is_defined and is_plain(tensor) else None
         self.tensor: torch.Tensor | None = None
@@ -86,24 +95,28 @@ class _Call:
     """Only autograd's nodes refer to it, so it goes with the last of them."""
 
     def __init__(
-        self, checkpoint: Checkpoint, forward: Callable[..., Any], module: torch.nn.Module, arguments: Any
+        self,
+        checkpoint: Checkpoint,
+        forward: Callable[..., Any],
+        module: torch.nn.Module,
+        arguments: Any,
+        scrutiny: Scrutiny,
     ) -> None:
-        self._checkpoint, self._forward, self._audits = checkpoint, forward, checkpoint.audits
-        self._snapshot = Snapshot(
-            module, arguments, checkpoint.search, checkpoint.changing, audits=self._audits
-        )
+        self._checkpoint, self._forward, self._audits = checkpoint, forward, scrutiny == "audit"
+        self._snapshot = Snapshot(module, arguments, checkpoint.search, checkpoint.changing, scrutiny)
         self._slots: list[weakref.ref[_Slot]] = []
-        # None until an audited forward has ended. A forward that differentiates is recomputed before that.
-        self._results: list[Sample] | None = None
+        # A forward that calls `autograd.grad` is run again before it has ended, as far as it has come.
+        self._has_ended = False
         self._may_run_again = True
         # Under ZeRO-3, a second run that went on to its end would release weights that backward is using.
         self._compares_results = self._audits and not deepspeed_internals.are_partitioned(module.parameters())
+        self._results: list[Sample] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with saved_tensors_hooks(self._pack, self._unpack):
             result = self._forward(*args, **kwargs)
         self._snapshot.forward_ended()
-        checkpoint = self._checkpoint
+        checkpoint, self._has_ended = self._checkpoint, True
         if self._compares_results:
             self._results = [Sample(tensor) for tensor in _results(result)]
         checkpoint.audits = bool(self._slots) and len(self._slots) not in checkpoint.audited_counts
@@ -113,7 +126,7 @@ class _Call:
         slot = _Slot(tensor, audits=self._audits)
         self._slots.append(weakref.ref(slot))
         # A plain backward sees what has been written to a buffer since, as to BatchNorm's statistics.
-        return tensor.detach() if self._snapshot.has_buffer(tensor) else slot
+        return tensor.detach() if self._snapshot.is_state_that_changes(tensor) else slot
 
     def _unpack(self, slot: _Slot | torch.Tensor) -> torch.Tensor:
         if isinstance(slot, torch.Tensor):
@@ -131,7 +144,11 @@ class _Call:
         return tensor
 
     def _recompute(self) -> None:
-        waiting = self._slots[::-1]
+        checkpoint, waiting = self._checkpoint, self._slots[::-1]
+        compares = self._has_ended and self._compares_results
+        runs_to_end = compares or (self._has_ended and not checkpoint.stops_early)
+        saved: list[torch.Tensor] = []
+        checksums: list[torch.Tensor] = []
 
         def fill(tensor: torch.Tensor) -> torch.Tensor:
             if not waiting:
@@ -142,38 +159,36 @@ class _Call:
                         f"its second run saves other tensors than the first. {_HIDDEN_STATE}"
                     )
                 slot.tensor, slot.sample = tensor.detach(), None
-            if not waiting and self._results is None:
+                saved.extend([slot.tensor] if compares and is_plain(tensor) else [])
+            if not waiting and not runs_to_end:
                 raise _AllSavedError
+            if not waiting:
+                checksums.extend(map(samples.checksum, saved))
             return tensor.detach()
 
         with suppress(_AllSavedError), torch.enable_grad(), self._snapshot.rewound() as (args, kwargs):
             with saved_tensors_hooks(fill, lambda tensor: tensor):
                 results = _results(self._forward(*args, **kwargs))
-            first = self._results or []
-            if waiting or len(results) != len(first) or not all(map(Sample.matches, first, results)):
+            first = self._results
+            is_same = not compares or (
+                len(results) == len(first) and all(map(Sample.matches, first, results))
+            )
+            if waiting or not is_same:
                 raise UnfaithfulError(f"its second run gives another result than the first. {_HIDDEN_STATE}")
-        if self._audits:
-            self._results = None
-            self._checkpoint.audited_counts.add(len(self._slots))
-            self._checkpoint.audits = False
-        if not torch_internals.backward_keeps_graph():
+            # RReLU's kernel fills its noise after that is saved.
+            checkpoint.stops_early &= not any(samples.differ(checksums, saved))
+        if self._audits and self._has_ended:
+            self._compares_results = False
+            checkpoint.audited_counts.add(len(self._slots))
+            checkpoint.audits = False
+        if not torch_internals.backward_keeps_graph() and self._has_ended:
             self._may_run_again = False
             self._snapshot.forget_state()
 
 
 def _results(result: Any) -> list[torch.Tensor]:
-    """A cache among them also has the other layers' tensors, which the second run lacks."""
-    items = (
-        result.values()
-        if isinstance(result, dict)
-        else result
-        if isinstance(result, tuple | list)
-        else [result]
-    )
-    found = (
-        leaf
-        for item in items
-        if isinstance(item, torch.Tensor | tuple | list)
-        for leaf in nested.leaves(item)
-    )
-    return [each for each in found if isinstance(each, torch.Tensor) and is_plain(each)]
+    """The tensors that forward returned. Not those in a cache, of which the second run has only a part."""
+    items = list(result.values()) if isinstance(result, dict) else result
+    if isinstance(items, tuple | list):
+        return [tensor for item in items for tensor in _results(item)]
+    return [result] if isinstance(result, torch.Tensor) and is_plain(result) else []

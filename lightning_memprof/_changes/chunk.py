@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_memprof import _faults
 from lightning_memprof._changes import nested, pieces
@@ -21,6 +22,7 @@ from lightning_memprof._internals import torch as torch_internals
 # These say nothing of a tensor's values or its layout.
 _DESCRIPTIONS = {"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "requires_grad"}
 _DESCRIPTIONS |= {"is_cuda", "is_cpu", "is_sparse", "is_nested", "is_floating_point", "is_complex", "hash"}
+_DESCRIPTIONS |= {"grad_fn"}
 
 
 def heads(modules: Iterable[tuple[str, torch.nn.Module]]) -> list[tuple[str, torch.nn.Module]]:
@@ -45,10 +47,14 @@ def _parent(path: str) -> str:
 class Chunk:
     """Takes the place of one head's `forward`."""
 
-    def __init__(self, path: str, count: int, pending: weakref.WeakSet[HeadCall]) -> None:
-        """`pending` has the calls of all the model's heads whose results are not computed yet."""
-        self.path, self.count, self.pending = path, count, pending
+    def __init__(self, name: str, count: int, model: object) -> None:
+        """`model` is the same for all the heads of one model."""
+        self.name, self.count, self.model = name, count, model
         self.has_warned = False
+        _watch_optimizers()
+
+    def error(self, cause: str) -> RuntimeError:
+        return RuntimeError(f"chunk={self.count} cannot be applied to {self.name}: {cause}.")
 
     def __call__(
         self, head: torch.nn.Linear, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -67,10 +73,14 @@ class HeadCall:
     """The inputs of one call of a head, and the tensors that stand for its result and what is made of it."""
 
     def __init__(self, chunk: Chunk, inputs: Inputs) -> None:
-        self.chunk, self._inputs = chunk, inputs
+        self.chunk, self._inputs, self.weight = chunk, inputs, inputs[1]
         self._versions = [None if each is None else torch_internals.version_of(each) for each in inputs]
         self._tensors: list[weakref.ref[Deferred]] = []
-        chunk.pending.add(self)
+        # A loss has run in pieces, so its gradient will not pass through these tensors.
+        self.has_loss = False
+        # FSDP has hooked one of them, and must hear of any later loss's backward.
+        self.is_hooked = False
+        _pending.add(self)
 
     def defer(self, logits: Logits) -> Deferred:
         with torch.set_grad_enabled(logits.requires_grad):
@@ -79,42 +89,58 @@ class HeadCall:
         return tensor
 
     def inputs(self) -> Inputs:
-        versions = [None if each is None else torch_internals.version_of(each) for each in self._inputs]
-        if not self._inputs[1].untyped_storage().nbytes():
-            cause = "FSDP has released its weight before the loss. Keep it in the unit that computes the loss"
-        elif versions != self._versions:
-            cause = "its input or its weight was changed in place before its result was used"
-        else:
-            return self._inputs
-        raise RuntimeError(f"chunk={self.chunk.count} cannot be applied to {self.chunk.path}: {cause}.")
+        if not self.weight.untyped_storage().nbytes():
+            raise self.chunk.error("FSDP has released its weight before the loss. Keep it in the loss's unit")
+        if self._versions != [
+            None if each is None else torch_internals.version_of(each) for each in self._inputs
+        ]:
+            raise self.chunk.error("its input or its weight was changed in place before its result was used")
+        return self._inputs
 
     def compute(self, *, with_graph: bool = True) -> None:
         """All at once, so that views share their memory and a change in place reaches what it would have."""
         known: dict[Logits, torch.Tensor] = {}
         for tensor in [reference() for reference in self._tensors]:
-            if tensor is not None:
+            if tensor is not None and tensor.value is None:
                 tensor.value = tensor.logits.whole(self.inputs(), known, with_graph=with_graph)
+                for hook in tensor.hooks if tensor.value.requires_grad else ():
+                    tensor.value.register_hook(hook)
                 tensor.call = None
         self._tensors.clear()
-        self.chunk.pending.discard(self)
+        _pending.discard(self)
 
-    def warn(self, name: str) -> None:
-        if not self.chunk.has_warned:
-            self.chunk.has_warned = True
-            message = (
-                "lightning-memprof: chunk=%d saves less than it could, since %s needs the whole result of %s."
-            )
-            _faults.log.warning(message, self.chunk.count, name, self.chunk.path)
+    def warn(self, use: str) -> None:
+        chunk = self.chunk
+        if not chunk.has_warned:
+            chunk.has_warned = True
+            message = "lightning-memprof: chunk=%d saves less than it could: %s needs the logits of %s whole."
+            _faults.log.warning(message, chunk.count, use, chunk.name)
 
 
-def _compute_what_is_left(pending: weakref.WeakSet[HeadCall], own: weakref.ref[HeadCall]) -> None:
-    """Logits that outlive backward may be read after the optimizer's step, too late to compute them."""
-    for call in list(pending):
-        call.compute(with_graph=call is not own() or torch_internals.backward_keeps_graph())
+# The calls whose results are not computed yet. They must be before the weights change.
+_pending: weakref.WeakSet[HeadCall] = weakref.WeakSet()
+
+
+def _after_a_backward(model: object, own: weakref.ref[HeadCall]) -> None:
+    for call in list(_pending):
+        if call.chunk.model is model:
+            call.compute(with_graph=call is not own() or torch_internals.backward_keeps_graph())
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused optimizer leaves a weight's version as it is, so `inputs` would not notice its step."""
+
+    def before_a_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for call in list(_pending):
+            if any(each is call.weight for group in optimizer.param_groups for each in group["params"]):
+                call.compute()
+
+    register_optimizer_step_pre_hook(before_a_step)
 
 
 class _Link(torch.autograd.Function):
-    """Gives a deferred tensor a gradient, for what takes it as it is: a custom Function, or TorchScript."""
+    """A deferred tensor's own node, to which a custom Function or TorchScript attaches its own."""
 
     @staticmethod
     def forward(ctx: Any, call: HeadCall, logits: Logits, *inputs: Any) -> Deferred:
@@ -130,38 +156,44 @@ class _Link(torch.autograd.Function):
         def whole(*inputs: Any) -> Any:
             return ctx.logits.whole(inputs, {}, with_graph=True)
 
-        return (
-            None,
-            None,
-            *pieces.gradients_of(whole, ctx.call.inputs(), ctx.needs_input_grad[2:], incoming[0]),
-        )
+        gradients = pieces.gradients_of(whole, ctx.call.inputs(), ctx.needs_input_grad[2:], incoming[0])
+        return None, None, *gradients
 
 
 class Deferred(torch.Tensor):
+    """Once it has a value with a graph of its own, it has no `call`, and every use goes to that value.
+
+    TorchScript asks for its values below autograd. It then has both, and only wraps those values.
+    """
+
     logits: Logits
-    # None once `value` is set.
     call: HeadCall | None
-    value: torch.Tensor
+    value: torch.Tensor | None = None
+    hooks: tuple[Any, ...] = ()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "").strip("_")
-        name = func.__name__ if func.__name__.endswith("_") and not func.__name__.endswith("__") else name
+        kwargs, name = kwargs or {}, _name_of(func)
         deferred = [each for each in nested.leaves((args, kwargs)) if type(each) is cls]
-        with torch_internals.without_subclasses():
-            # A custom Function that returns such a tensor has given it a graph that `logits` lacks.
-            is_adopted = any(each.requires_grad and not each.logits.requires_grad for each in deferred)
-            if is_adopted or not deferred or (name in _DESCRIPTIONS and deferred[0].call is not None):
+        is_wrapper = any(each.call is not None and each.value is not None for each in deferred)
+        if is_wrapper or not deferred or (name in _DESCRIPTIONS and deferred[0].call is not None):
+            with torch_internals.without_subclasses():
                 return func(*args, **kwargs)
-        first = deferred[0]
-        if len(deferred) == 1 and first.call is not None:
+        first, in_function = deferred[0], torch_internals.is_in_a_custom_function()
+        # What a custom Function returns gets that Function's gradient, which a deferred tensor would bypass.
+        if len(deferred) == 1 and first.call is not None and not in_function:
             result = first._without_computing(first.call, name, func, args, kwargs)
             if result is not None:
                 return result
         for each in deferred:
             if each.call is not None:
-                each.call.warn(name)
+                if each.call.has_loss and (
+                    name in ("register_hook", "retain_grad") or func is torch.autograd.grad
+                ):
+                    raise each.call.chunk.error(
+                        f"{name}() asks for the logits' gradient, which exists only in pieces"
+                    )
+                each.call.warn("a custom Function" if in_function else f"`{name}`")
                 each.call.compute()
         args, kwargs = nested.mapped(
             (args, kwargs), lambda each, _: each.value if type(each) is cls else each
@@ -173,27 +205,47 @@ class Deferred(torch.Tensor):
         if func in pieces.LOSSES:
             bound = pieces.LOSSES[func].bind(*args, **kwargs)
             bound.apply_defaults()
-            if bound.arguments.pop("input") is not self:
+            if bound.arguments.pop("input") is not self or call.is_hooked:
                 return None
-            at_backward = functools.partial(_compute_what_is_left, chunk.pending, weakref.ref(call))
-            return pieces.loss(func, bound.arguments, self.logits, call.inputs(), chunk.count, at_backward)
+            at_backward = functools.partial(_after_a_backward, chunk.model, weakref.ref(call))
+            loss = pieces.loss(func, bound.arguments, self.logits, call.inputs(), chunk.count, at_backward)
+            call.has_loss |= loss is not None and loss.requires_grad
+            return loss
         if not args or args[0] is not self:
             return None
         if name == "argmax" and "out" not in kwargs:
             return pieces.argmax(self.logits, call.inputs(), chunk.count, *args[1:], **kwargs)
+        if name == "register_hook" and len(args) == 2:
+            return self._take_hook(call, args[1])
         logits = self.logits.after(name, func, args[1:], kwargs)
         return None if logits is None else self if logits is self.logits else call.defer(logits)
 
+    def _take_hook(self, call: HeadCall, hook: Any) -> Any:
+        """Fabric and FSDP hook all that a model returns. Fabric only checks who has called backward."""
+        home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+        is_fabrics = home.startswith(("lightning.fabric.", "lightning_fabric."))
+        if not (is_fabrics or (home.startswith("torch.distributed.") and call.has_loss)):
+            return None
+        call.is_hooked |= not is_fabrics
+        self.hooks += (hook,)
+        with torch_internals.without_subclasses():
+            return self.register_hook(hook)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """This is below autograd, where no graph can be made. So what it computes is not kept."""
-
         def values(each: Any, _: str) -> Any:
             if type(each) is not cls:
                 return each
-            if each.call is None:
-                return each.value.detach()
-            return each.logits.whole(each.call.inputs(), {}, with_graph=False)
+            if each.value is None:
+                assert each.call is not None
+                each.value = each.logits.whole(each.call.inputs(), {}, with_graph=False)
+            return each.value.detach()
 
         args, kwargs = nested.mapped((args, kwargs or {}), values)
         return func(*args, **kwargs)
+
+
+def _name_of(function: Any) -> str:
+    """It is "shape" for that property, "mul" for `__mul__`, and "mul_" for the method that works in place."""
+    name: str = (function.__self__ if function.__name__ == "__get__" else function).__name__
+    return name[2:-2] if name.startswith("__") else name

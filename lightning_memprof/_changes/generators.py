@@ -1,4 +1,4 @@
-"""The state that is not made of Python's objects or tensors: random generators, and small numpy arrays."""
+"""State that is read and set by calls: random generators, the choice of attention, and small numpy arrays."""
 
 from __future__ import annotations
 
@@ -26,6 +26,10 @@ class Rewindable:
 
 def of_torch(devices: Iterable[torch.device], objects: Iterable[Any]) -> Iterator[Rewindable]:
     yield Rewindable(torch.get_rng_state, torch.set_rng_state)
+    # `sdpa_kernel` around the model sets these, on the CPU too.
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        flags = torch.backends.cuda
+        yield Rewindable(getattr(flags, f"{kernel}_sdp_enabled"), getattr(flags, f"enable_{kernel}_sdp"))
     for device in devices:
         if device.type not in ("cpu", "meta"):
             backend = getattr(torch, device.type)

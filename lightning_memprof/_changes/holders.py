@@ -40,7 +40,7 @@ _ABSENT = object()
 class Holder:
     """A dictionary, and what it held."""
 
-    # Its tensors are a module's buffers or attributes.
+    # Its tensors are a module's parameters, buffers or attributes.
     is_own = False
 
     def __init__(self, place: Any) -> None:
@@ -48,7 +48,7 @@ class Holder:
         self.contents = self.read()
 
     def read(self) -> dict[Any, Any]:
-        return self.place.copy() if type(self.place) is dict else dict(self.place.items())
+        return dict(self.place) if type(self.place) in (dict, OrderedDict) else dict(self.place.items())
 
     def write(self, contents: dict[Any, Any]) -> None:
         # A subclass may refuse to change, or do more than that.
@@ -58,6 +58,8 @@ class Holder:
             base.__setitem__(self.place, key, value)
 
     def replace(self, present: dict[Any, Any], wanted: dict[Any, Any]) -> None:
+        if not (present or wanted):
+            return
         if any(map(operator.is_not, present.values(), wanted.values())) or list(present) != list(wanted):
             self.write(wanted)
 
@@ -91,7 +93,7 @@ class _Attributes(Holder):
 
 
 class _Members(Holder):
-    """A module's attributes, or its buffers."""
+    """A module's attributes, its parameters or its buffers."""
 
     is_own = True
 
@@ -131,10 +133,19 @@ def _variables(function: object, owner: type | None) -> Variables:
     return [(_Namespace(at) if type(at) is dict else at, list(names)) for at, names in found.values()]
 
 
+def _uses_data(kind: type) -> bool:
+    """peft's LoRA only does so to take back an adapter that was merged."""
+    functions = code.functions_under(getattr(kind, "forward", None), kind)
+    own = (
+        each for each in functions if not str(each.__globals__.get("__name__")).startswith("peft.tuners.lora")
+    )
+    return any("data" in each.co_names for function in own for each in code.codes_in(function.__code__))
+
+
 class Found(NamedTuple):
     holders: list[Holder]
-    # Each with its key, and whether it is a module's buffer or attribute.
-    tensors: list[tuple[Any, torch.Tensor, bool]]
+    # Each with its key in its holder. There is none for an item of a tuple.
+    tensors: list[tuple[Any, torch.Tensor, Holder | None]]
     # The objects that hold nothing that can be read, such as random generators.
     opaque: list[Any]
 
@@ -144,6 +155,8 @@ class Search:
 
     def __init__(self) -> None:
         self._of_class: dict[type, Variables] = {}
+        # Some of that code uses `.data`, and so may write to a tensor without changing its version.
+        self.uses_data = False
 
     def run(self, module: torch.nn.Module, roots: list[Any]) -> Found:
         parts = list(module.modules())
@@ -151,9 +164,12 @@ class Search:
         for kind in dict.fromkeys(map(type, parts)):
             if kind not in self._of_class:
                 self._of_class[kind] = _variables(getattr(kind, "forward", None), kind)
+                self.uses_data |= _uses_data(kind)
             found.holders.extend(_Attributes(*each) for each in self._of_class[kind])
         seen = {*map(id, parts), *(id(holder.place) for holder in found.holders)}
-        waiting: deque[Holder | list[Any]] = deque([roots, *found.holders])
+        waiting: deque[Holder | list[Any]] = deque(
+            [roots, *(each for each in found.holders if each.contents)]
+        )
         most = len(seen) + _MAX_OBJECTS
         while waiting and len(seen) < most:
             holder = waiting.popleft()
@@ -161,7 +177,7 @@ class Search:
                 if type(value) in _ATOMS or id(value) in seen:
                     continue
                 if issubclass(type(value), torch.Tensor):
-                    found.tensors.append((key, value, isinstance(holder, Holder) and holder.is_own))
+                    found.tensors.append((key, value, holder if isinstance(holder, Holder) else None))
                     continue
                 seen.add(id(value))
                 if new := list(self._of_object(value, waiting)):
@@ -177,14 +193,13 @@ class Search:
         # FSDP and ZeRO-3 swap the parameters by a schedule of their own.
         under_fsdp, parameters = torch_internals.is_under_fsdp(module), torch_internals.own_parameters(module)
         is_sharded = under_fsdp or deepspeed_internals.are_partitioned(parameters.values())
-        tables = *torch_internals.forward_hooks(module), {} if is_sharded else parameters
-        holders = [
+        tensors = filter(None, (torch_internals.own_buffers(module), {} if is_sharded else parameters))
+        return [
             (_MembersUnderFsdp if under_fsdp else _Members)(vars(module)),
-            *map(Holder, filter(None, tables)),
+            *map(_Members, tensors),
+            # Also if they are empty, since forward may add a hook.
+            *map(Holder, torch_internals.forward_hooks(module)),
         ]
-        if buffers := torch_internals.own_buffers(module):
-            holders.append(_Members(buffers))
-        return holders
 
     def _of_object(self, value: Any, waiting: deque[Any]) -> Iterator[Holder]:
         """What cannot change, and only leads to other objects, adds those to `waiting`."""

@@ -1,9 +1,10 @@
-"""Compares a recomputed tensor with the first one, of which only a few elements were kept."""
+"""Tells whether a tensor is what it was, without a copy of it."""
 
 from __future__ import annotations
 
 import math
 from array import array
+from collections.abc import Sequence
 
 import torch
 
@@ -14,6 +15,7 @@ _STRIDE = 2_147_483_647
 _NOISE = {"cpu": 1e-5}
 _GPU_NOISE = 1e-3
 _ROUNDINGS = 4
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -23,13 +25,34 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and (tensor.element_size() > 1 or not tensor.is_floating_point())
 
 
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of its bits as integers, which needs no scratch and no wait for a GPU."""
+    bits = _INTEGERS[min(tensor.element_size(), 8)]
+    values = (
+        torch.view_as_real(tensor.detach().resolve_conj()) if tensor.element_size() > 8 else tensor.detach()
+    )
+    return torch.sum(
+        values.view(bits), tuple(range(values.dim())), dtype=bits, out=_zeros((), bits, tensor.device)
+    )
+
+
+def differ(firsts: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[bool]:
+    """Whether each tensor has another checksum now. All are computed before any is waited for."""
+    seconds = [checksum(tensor) for tensor in tensors]
+    return [first.item() != second.item() for first, second in zip(firsts, seconds, strict=True)]
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu").to(device)
+
+
 class Sample:
-    """Taking one from a GPU waits for that GPU."""
+    """A few elements, to compare a recomputed tensor with up to rounding. Taking them waits for a GPU."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         count, kind = min(tensor.numel(), _ELEMENTS), tensor.device.type
         places = torch.arange(count, device="cpu") * _STRIDE % max(tensor.numel(), 1)
-        taken = torch.zeros(count, dtype=tensor.dtype, device="cpu").to(tensor.device)
+        taken = _zeros((count,), tensor.dtype, tensor.device)
         taken = torch.take(tensor.detach(), places.to(tensor.device), out=taken).cpu()
         values = (taken.abs() if taken.is_complex() else taken).double().nan_to_num(0, 0, 0)
         # Thousands of them wait for the first backward, and would count as tensors of a job on the CPU.

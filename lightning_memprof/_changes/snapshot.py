@@ -7,20 +7,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from lightning_memprof._changes import generators, nested
+from lightning_memprof._changes import generators, nested, samples
 from lightning_memprof._changes.autocast import Autocast
 from lightning_memprof._changes.holders import Search
-from lightning_memprof._changes.samples import Sample, is_plain
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals import transformers as transformers_internals
 
 # BatchNorm's kernel, and any write through `.data`, leave a tensor's version as it is. So a buffer up to this
-# size is copied in every call. A larger one is copied if an audited call has seen it change.
+# size is copied in every call. A larger one is copied if an audit has seen it change.
 _SMALL_BUFFER_BYTES = 1 << 16
+# A parameter up to this size is copied for an audit, in case forward masks or initializes it.
+_SMALL_PARAMETER_BYTES = 1 << 22
+
+# Any other tensor is one that cannot be replaced by a copy: a global, say, or a large parameter.
+_Role = Literal["input", "buffer", "parameter", "other"]
+# An audit copies all that it can. A check has checksums of what is not copied. Versions are always compared.
+Scrutiny = Literal["audit", "check", "versions"]
 
 
 class UnfaithfulError(Exception):
@@ -30,16 +36,16 @@ class UnfaithfulError(Exception):
 class _Kept:
     """A tensor that the call can read."""
 
-    __slots__ = ("copy", "is_buffer", "name", "requires_grad", "sample", "tensor", "version")
+    __slots__ = ("checksum", "copy", "name", "requires_grad", "role", "tensor", "version")
 
-    def __init__(self, tensor: torch.Tensor, name: str, *, is_buffer: bool) -> None:
-        self.tensor, self.name, self.is_buffer = tensor, name, is_buffer
+    def __init__(self, tensor: torch.Tensor, name: str, role: _Role) -> None:
+        self.tensor, self.name, self.role = tensor, name, role
         self.version, self.requires_grad = torch_internals.version_of(tensor), tensor.requires_grad
         self.copy: torch.Tensor | None = None
-        self.sample: Sample | None = None
+        self.checksum: torch.Tensor | None = None
 
     def is_small_buffer(self) -> bool:
-        return self.is_buffer and self.tensor.nbytes <= _SMALL_BUFFER_BYTES
+        return self.role == "buffer" and self.tensor.nbytes <= _SMALL_BUFFER_BYTES
 
     def has_new_version(self) -> bool:
         return torch_internals.version_of(self.tensor) != self.version
@@ -50,18 +56,23 @@ class _Kept:
             return self.copy.requires_grad_(self.requires_grad).clone()
         if self.has_new_version():
             raise UnfaithfulError(f"{self.name} is changed in place between its forward and its backward")
-        if self.tensor.requires_grad != self.requires_grad:
-            undo.callback(self.tensor.requires_grad_, not self.requires_grad)
-            self.tensor.requires_grad_(self.requires_grad)
-        return self.tensor
+        tensor = self.tensor
+        if tensor.requires_grad != self.requires_grad:
+            undo.callback(tensor.requires_grad_, not self.requires_grad)
+            tensor.requires_grad_(self.requires_grad)
+        if self.role == "input" and self.requires_grad and samples.is_plain(tensor):
+            # A hook that forward registers on its input must not run twice in the real backward.
+            tensor = tensor.view_as(tensor)
+            vars(tensor).update(vars(self.tensor))
+        return tensor
 
 
 class Snapshot:
     def __init__(
-        self, module: torch.nn.Module, arguments: Any, search: Search, changing: set[str], *, audits: bool
+        self, module: torch.nn.Module, arguments: Any, search: Search, changing: set[str], scrutiny: Scrutiny
     ) -> None:
         """`changing` has the names of the tensors that forward changes in place, and an audit adds to it."""
-        self._changing, self._audits = changing, audits
+        self._changing, self._scrutiny = changing, scrutiny
         self._kept: dict[int, _Kept] = {}
         others: list[Any] = []
 
@@ -69,55 +80,69 @@ class Snapshot:
             if not isinstance(value, torch.Tensor):
                 others.append(value)
                 return value
-            return self._keep(value, f"its input {name}".strip(), may_copy=True)
+            return self._keep(value, f"its input {name}".strip(), "input")
 
         self._arguments = nested.mapped(_without_others_caches(arguments, module), keep_argument)
         self._holders, tensors, opaque = search.run(module, others)
-        for key, tensor, is_own in tensors:
-            is_buffer = is_own and not isinstance(tensor, torch.nn.Parameter)
-            name = f"the tensor {key!r}" if type(key) is str else "a tensor in one of its containers"
-            self._keep(tensor, name, may_copy=is_buffer, is_buffer=is_buffer)
+        for key, tensor, holder in tensors:
+            role: _Role = "buffer" if holder is not None and holder.is_own else "other"
+            if role == "buffer" and isinstance(tensor, torch.nn.Parameter):
+                is_small = samples.is_plain(tensor) and tensor.nbytes <= _SMALL_PARAMETER_BYTES
+                role = "parameter" if is_small else "other"
+            elif holder is not None and tensor.grad_fn is not None and id(tensor) not in self._kept:
+                # The last call may have left it there. Its graph would keep that call's snapshot, and so on.
+                tensor = holder.contents[key] = tensor.detach().requires_grad_()
+            self._keep(tensor, f"the tensor {key!r}" if type(key) is str else "a tensor in a list", role)
         devices = {each.tensor.device for each in self._kept.values()}
         self._autocast = Autocast({"cpu", *(device.type for device in devices)})
         self._generators = list(generators.of_torch(devices, opaque))
         self._others = list(generators.of_python(opaque))
 
-    def _keep(self, tensor: torch.Tensor, name: str, *, may_copy: bool, is_buffer: bool = False) -> _Kept:
-        if id(tensor) not in self._kept:
-            kept = self._kept[id(tensor)] = _Kept(tensor, name, is_buffer=is_buffer)
-            if may_copy and is_plain(tensor):
-                if kept.is_small_buffer() or self._audits or name in self._changing:
-                    kept.copy = tensor.detach().clone()
-            elif self._audits and is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor):
-                kept.sample = Sample(tensor)
-        return self._kept[id(tensor)]
+    def _keep(self, tensor: torch.Tensor, name: str, role: _Role) -> _Kept:
+        if id(tensor) in self._kept:
+            return self._kept[id(tensor)]
+        kept = self._kept[id(tensor)] = _Kept(tensor, name, role)
+        if samples.is_plain(tensor):
+            if role != "other" and (
+                self._scrutiny == "audit" or name in self._changing or kept.is_small_buffer()
+            ):
+                kept.copy = tensor.detach().clone()
+            # One that will keep its copy in any case needs no comparison.
+            is_settled = kept.copy is not None and (name in self._changing or kept.is_small_buffer())
+            if self._scrutiny != "versions" and not is_settled and (role != "input" or kept.copy is not None):
+                kept.checksum = samples.checksum(tensor)
+        return kept
 
-    def has_buffer(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._kept and self._kept[id(tensor)].is_buffer
+    def is_state_that_changes(self, tensor: torch.Tensor) -> bool:
+        kept = self._kept.get(id(tensor))
+        return kept is not None and (
+            kept.role == "buffer" or (kept.role == "parameter" and kept.copy is not None)
+        )
 
     def forward_ended(self) -> None:
         # Another thread may be drawing from a generator that forward does not use.
         self._generators += (each for each in self._others if each.has_moved())
         self._others = []
+        checked = [(kept, kept.checksum) for kept in self._kept.values() if kept.checksum is not None]
+        differences = samples.differ([first for _, first in checked], [kept.tensor for kept, _ in checked])
+        changed = {kept for (kept, _), differs in zip(checked, differences, strict=True) if differs}
         for kept in self._kept.values():
-            if kept.copy is None:
-                if kept.has_new_version() or not (kept.sample is None or kept.sample.matches(kept.tensor)):
-                    raise UnfaithfulError(f"its forward changes {kept.name} in place")
-                kept.sample = None
-            elif not kept.is_small_buffer() and kept.name not in self._changing:
-                if kept.has_new_version() or not torch.equal(kept.copy, kept.tensor):
-                    self._changing.add(kept.name)
-                else:
-                    kept.copy = None
-        for kept in self._kept.values():
+            has_changed = kept in changed or kept.has_new_version()
+            if has_changed and kept.copy is None:
+                raise UnfaithfulError(f"its forward changes {kept.name} in place")
+            if has_changed:
+                self._changing.add(kept.name)
+            elif kept.checksum is not None:
+                kept.copy = None
+            kept.checksum = None
             if kept.copy is not None and kept.tensor.grad_fn is not None:
-                # Its graph now includes this call, which holds this snapshot.
+                # Its graph may now include this call, which holds this snapshot.
                 kept.tensor = kept.copy
 
     def forget_state(self) -> None:
-        """The state can hold the last step's graph, and through that the last step's snapshot."""
-        self._holders, self._generators = [], []
-        self._kept.clear()
+        """Only the inputs stay. Any object may hold a tensor whose graph leads back to this snapshot."""
+        self._holders, self._generators, self._arguments = [], [], None
+        self._kept = {key: kept for key, kept in self._kept.items() if kept.role == "input"}
 
     def _put_back(self, presents: list[dict[Any, Any]]) -> None:
         for holder, present in zip(self._holders, presents, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,11 @@ import torch
 from lightning_memprof._changes import code
 from lightning_memprof._changes.override import Undo, override
 from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.python import package_of
+
+# torch's functions that read the gradients of the parameters that they are given.
+_READ_GRADIENTS = frozenset({"clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"})
 
 
 def obstacle(trainer: Any) -> str | None:
@@ -33,14 +38,24 @@ def obstacle(trainer: Any) -> str | None:
         *((each, "on_before_zero_grad") for each in (module, *trainer.callbacks)),
     ]
     for owner, hook in between:
-        if any(_reads_gradients(getattr(owner, hook, None), type(owner))):
+        if any(_reads_gradients(getattr(owner, hook, None), owner)):
             return f"{type(owner).__name__}.{hook} reads .grad, and would miss the last step's gradients"
     return None
 
 
-def _reads_gradients(hook: object, owner: type) -> Iterator[bool]:
-    for function in code.functions_under(hook, owner):
+def _reads_gradients(hook: object, owner: object) -> Iterator[bool]:
+    functions = code.functions_under(hook, type(owner))
+    # And the methods of the owner's attributes that those name, as in `self.pruner.step()`.
+    names = {
+        name for function in functions for each in code.codes_in(function.__code__) for name in each.co_names
+    }
+    attributes = torch_internals.module_members(dict(getattr(owner, "__dict__", {})))
+    for kind in (type(attributes[name]) for name in names & attributes.keys()):
+        for method in (inspect.getattr_static(kind, name, None) for name in (*names, "__call__")):
+            functions += code.functions_under(method, kind)
+    for function in functions:
         for each in code.codes_in(function.__code__):
+            yield not _READ_GRADIENTS.isdisjoint(each.co_names)
             yield "grad_norm" in each.co_names and "grad_norm" in function.__globals__
             pairs = itertools.pairwise(dis.get_instructions(each)) if "grad" in each.co_names else ()
             for before, step in pairs:

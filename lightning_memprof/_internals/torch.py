@@ -223,6 +223,17 @@ def backward_keeps_graph() -> bool:
     return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
 
 
+def is_in_a_custom_function() -> bool:
+    """`Function.apply` turns off forward-mode differentiation too, which `no_grad` does not."""
+    import torch
+
+    return (
+        not torch.is_grad_enabled()
+        and not torch._C._is_fwd_grad_enabled()
+        and not torch.is_inference_mode_enabled()
+    )
+
+
 def tensor_without_values(
     kind: type[Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> Tensor:

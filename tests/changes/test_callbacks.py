@@ -191,6 +191,20 @@ def logs_gradients(self, batch, batch_idx):
     return self.model(**batch)
 
 
+class Pruner:
+    def step(self, model):
+        return nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+
+
+def asks_a_helper(self, batch, batch_idx):
+    self.pruner.step(self)
+    return self.model(**batch)
+
+
+def makes_a_helper(self, stage):
+    self.pruner = Pruner()
+
+
 def keeps_gradients(self, epoch, batch_idx, optimizer):
     if batch_idx % 2:
         optimizer.zero_grad()
@@ -200,6 +214,7 @@ def keeps_gradients(self, epoch, batch_idx, optimizer):
     ("hooks", "cause"),
     [
         ({"training_step": logs_gradients}, "reads .grad"),
+        ({"training_step": asks_a_helper, "setup": makes_a_helper}, "reads .grad"),
         ({"optimizer_zero_grad": keeps_gradients}, "of its own"),
     ],
 )

@@ -13,6 +13,7 @@ import weakref
 import numpy
 import pytest
 import torch
+import torch.nn.attention
 from torch import nn
 
 from lightning_memprof import apply
@@ -123,6 +124,51 @@ class Lazy(Block):
 class CheckpointsAPart(Block):
     def forward(self, x):
         return torch.utils.checkpoint.checkpoint(self.layer, x.sin(), use_reentrant=False).tanh()
+
+
+class EndsWithNoise(Block):
+    def forward(self, x):
+        return nn.functional.rrelu(self.layer(x), training=True)
+
+
+class RoundsInPlace(Block):
+    def forward(self, x):
+        x = self.layer(x).sigmoid()
+        x.data.round_()
+        return x
+
+
+class HooksForOneCall(Block):
+    def forward(self, x):
+        hook = self.layer.register_forward_hook(lambda _, __, result: result * 2)
+        x = self.layer(x).tanh()
+        hook.remove()
+        return x
+
+
+class ReversesAGradient(Block):
+    def forward(self, x):
+        x.register_hook(torch.neg)
+        return self.layer(x).tanh()
+
+
+class AveragesAWeight(Block):
+    def forward(self, x):
+        x = self.layer(x).tanh()
+        self.layer.weight.data.lerp_(x.detach().float().mean(0), 0.01)
+        return x
+
+
+class Attends(Block):
+    def forward(self, x):
+        x = self.layer(x)[None, None]
+        return nn.functional.scaled_dot_product_attention(x, x, x)[0, 0]
+
+
+class ChoosesAttention(Net):
+    def forward(self, x):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return super().forward(x)
 
 
 class SharesALoss(Block):
@@ -242,6 +288,8 @@ CASES = [(Net, block) for block in BLOCKS] + [
     (CallsTwice, Spectral),
 ]
 CASES += [(net, Normalized) for net in (CollectsByHooks, CallsTwice, SwitchesModes, Autocasts)]
+CASES += [(Net, block) for block in (EndsWithNoise, RoundsInPlace, HooksForOneCall, ReversesAGradient)]
+CASES += [(Net, AveragesAWeight), (Autocasts, AveragesAWeight), (ChoosesAttention, Attends)]
 CASES += [(BorrowsWeights, Block), (PenalizesGradients, Block)]
 
 
@@ -272,8 +320,11 @@ class HidesAGenerator(Block):
 
 
 class ChangesAWeight(Block):
+    def set_up(self):
+        self.table = nn.Parameter(torch.zeros(1 << 21), requires_grad=False)
+
     def forward(self, x):
-        self.layer.bias.data += 1
+        self.table.data[7] += 1
         return self.layer(x).tanh()
 
 
@@ -296,7 +347,7 @@ class ChangesAnInputLater(Net):
     [
         (Net, HidesACounter, "another result"),
         (Net, HidesAGenerator, "saves other tensors"),
-        (Net, ChangesAWeight, "changes the tensor 'bias' in place"),
+        (Net, ChangesAWeight, "changes the tensor 'table' in place"),
         (ChangesAnInputLater, Shifts, "its input is changed in place"),
     ],
 )
@@ -304,6 +355,38 @@ def test_what_cannot_be_recomputed_is_an_error_in_the_first_step(net, block, cau
     train(net, block, device, steps=1)
     with pytest.raises(RuntimeError, match=rf"blocks\.\d cannot be checkpointed.*{cause}"):
         train(net, block, device, "checkpoint=blocks.*", steps=1)
+
+
+class WarmsUp(Codebook):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls > 8:
+            self.codes.data[5] += 1
+        return (self.layer(x) * self.codes[: len(x)].clone()).tanh()
+
+
+def test_a_hidden_write_that_begins_later_is_an_error_before_it_is_repeated():
+    with pytest.raises(RuntimeError, match=r"blocks\.0 cannot be checkpointed.*'codes' in place"):
+        train(Net, WarmsUp, "cpu", "checkpoint=blocks.*", steps=9)
+
+
+class KeepsItsResult(Block):
+    def forward(self, x):
+        self.result = self.layer(x).tanh()
+        return self.result
+
+
+@pytest.mark.parametrize("differentiate", [lambda loss: loss.backward(retain_graph=True), lambda _: None])
+def test_a_graph_that_a_module_keeps_does_not_keep_those_before_it(differentiate):
+    apply(model := nn.Sequential(KeepsItsResult()), "checkpoint=0")
+    batches = [torch.ones(8, WIDTH) for _ in range(3)]
+    for batch in batches:
+        differentiate(model(batch).sum())
+    references = [weakref.ref(each) for each in batches]
+    del batches, batch
+    assert [each() is None for each in references] == [True, True, False]
 
 
 class Watched(Block):

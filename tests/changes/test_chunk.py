@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 
+import lightning
 import pytest
 import torch
 from product import device as training_device
@@ -90,6 +91,8 @@ WHOLE = {
     "stacked": lambda x, y: flat(torch.cat([x, x]), torch.cat([y, y])),
     "in place": changes_in_place,
     "custom function": lambda x, y: flat(Reversed.apply(x), y),
+    "changed after a custom function": lambda x, y: changes_in_place(Reversed.apply(x), y),
+    "hooked": lambda x, y: (x.register_hook(torch.neg), flat(x, y))[1],
     "copied": lambda x, y: (
         flat(x, y) * (copy.deepcopy(x.detach()) + pickle.loads(pickle.dumps(x.detach()))).mean()
     ),
@@ -114,7 +117,7 @@ def test_the_loss_and_its_gradients_are_the_jobs_own(name, device, caplog):
     with caplog.at_level(logging.WARNING):
         got = step(loss_of, device, "chunk=4")
     torch.testing.assert_close(got, step(loss_of, device), rtol=1e-6, atol=1e-7)
-    assert ("needs the whole result of head" in caplog.text) == (name in WHOLE and name != "custom function")
+    assert ("needs the logits of head whole" in caplog.text) == (name in WHOLE)
 
 
 @on_each_device
@@ -166,6 +169,44 @@ def test_logits_whose_weight_has_changed_are_an_error_and_never_a_wrong_value():
         model.head.bias += 1
     with pytest.raises(RuntimeError, match=r"head: its input or its weight was changed"):
         logits.sum()
+
+
+def test_logits_with_no_loss_are_computed_before_a_fused_optimizers_step():
+    model, tokens = Net(), torch.randint(WORDS, (3, 7))
+    model(tokens).sum().backward()
+    true = model(tokens).detach()
+    lightning_memprof.apply(model, "chunk=4")
+    logits = model(tokens).detach()
+    torch.optim.AdamW(model.parameters(), 1.0, fused=True).step()
+    assert torch.equal(logits, true)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, _: x.register_hook(torch.neg),
+        lambda x, _: x.retain_grad(),
+        lambda x, loss: torch.autograd.grad(loss, x),
+    ],
+)
+def test_the_gradient_of_logits_whose_loss_ran_in_pieces_is_an_error(use):
+    lightning_memprof.apply(model := Net(), "chunk=4")
+    logits = model(tokens := torch.randint(WORDS, (3, 7)))
+    loss = flat(logits, tokens)
+    with pytest.raises(RuntimeError, match=r"chunk=4 cannot be applied to head: .*only in pieces"):
+        use(logits, loss)
+
+
+def test_fabric_leaves_the_logits_that_a_model_returns_in_pieces(caplog):
+    def run(*changes):
+        torch.manual_seed(0)
+        fabric, tokens = lightning.Fabric(accelerator="cpu"), torch.randint(WORDS, (3, 7))
+        lightning_memprof.apply(model := fabric.setup(Net()), *changes)
+        fabric.backward(flat(model(tokens), tokens))
+        return [each.grad for each in model.parameters()]
+
+    torch.testing.assert_close(run("chunk=4"), run())
+    assert "whole" not in caplog.text
 
 
 def test_evaluation_gets_plain_tensors_and_a_model_without_a_head_is_refused():

@@ -65,7 +65,7 @@ int nvmlDeviceGetUtilizationRates(void *handle, unsigned rates[2]) {
 /* Counter 0 is what the GPU sends, and 1 what it receives, in KiB a second. */
 int nvmlDeviceGetPcieThroughput(void *handle, int counter, unsigned *rate) { *rate = counter ? 7000 : 3000; return OK; }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Process *processes) {
+int nvmlDeviceGetComputeRunningProcesses_v2(void *handle, unsigned *count, Process *processes) {
     const char *peer = getenv("FAKE_NVML_PEER");
     Process listed[] = {
         {fault("container") ? 4000000 : getpid(), 1200 * MIB},
@@ -79,8 +79,17 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Proce
     return OK;
 }
 
+/* As in drivers 535.43 to 535.86, whose entries in this version have a field more than its callers expect. */
+int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, void *processes) {
+    typedef struct { Process process; unsigned long long protected_memory; } Wide;
+    Process listed[3];
+    int status = nvmlDeviceGetComputeRunningProcesses_v2(handle, count, listed);
+    for (unsigned at = 0; status == OK && at < *count; at++) ((Wide *)processes)[at] = (Wide){listed[at]};
+    return status;
+}
+
 /* A process that both computes and draws is in each list, with all of its memory. */
-int nvmlDeviceGetGraphicsRunningProcesses_v3(void *handle, unsigned *count, Process *processes) {
+int nvmlDeviceGetGraphicsRunningProcesses_v2(void *handle, unsigned *count, Process *processes) {
     Process listed[] = {{4000002, 290 * MIB}, {4000003, 5000 * MIB}};
     unsigned room = *count;
     if (fault("old-driver")) return NOT_SUPPORTED;

@@ -48,6 +48,8 @@ impl Refusals {
     }
 }
 
+type List<'a> = fn(&Device<'a>) -> Result<Vec<ProcessInfo>, NvmlError>;
+
 pub struct NvmlGpu<'a> {
     device: Device<'a>,
     pub row: GpuRow,
@@ -120,12 +122,24 @@ impl<'a> NvmlGpu<'a> {
             },
             graphics: Some(graphics),
         };
-        let computing = refusals.or_note("list of processes", self.device.running_compute_processes())?;
+        let computing = self.listed(Device::running_compute_processes_v2, Device::running_compute_processes);
+        let computing = refusals.or_note("list of processes", computing)?;
         // Without this list, their memory is the remainder that the ledger shows anyway.
-        let drawing = self.device.running_graphics_processes().unwrap_or_default();
+        let drawing = self
+            .listed(Device::running_graphics_processes_v2, Device::running_graphics_processes)
+            .unwrap_or_default();
         let drawing = drawing.iter().filter(|one| computing.iter().all(|other| other.pid != one.pid));
         let computing = computing.iter().map(|each| process(each, false));
         Some(computing.chain(drawing.map(|each| process(each, true))).collect())
+    }
+
+    /// Version 2 of those calls has entries of 24 bytes in every driver. Version 3 has the same ones, except that
+    /// drivers 535.43 to 535.86 write 32 bytes, past the end of the buffer. So it is only for a driver without 2.
+    fn listed(&self, second: List<'a>, third: List<'a>) -> Result<Vec<ProcessInfo>, NvmlError> {
+        match second(&self.device) {
+            Err(NvmlError::FailedToLoadSymbol(_)) => third(&self.device),
+            found => found,
+        }
     }
 
     /// The call of drivers before 510 and of WSL, which nvml-wrapper does not offer.

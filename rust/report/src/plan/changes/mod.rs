@@ -78,8 +78,7 @@ fn apply_one(job: &Job, variant: &mut Variant, group: &[Change], all: &[Change])
             Err("DeepSpeed manages the gradients and the optimizer's step, which is not modelled".to_owned())
         }
         Change::Chunk(_) if job.code.ran("deepspeed/runtime/zero/stage3.py") => {
-            Err("DeepSpeed's ZeRO-3 releases the last layer's weight before the loss"
-                .to_owned())
+            Err("DeepSpeed's ZeRO-3 releases the last layer's weight before the loss".to_owned())
         }
         Change::Checkpoint(_) | Change::Chunk(_) if job.code.ran("torch/nn/parallel/parallel_apply.py") => {
             Err("it cannot be made on DataParallel's replicas. Use DistributedDataParallel".to_owned())
