@@ -159,10 +159,11 @@ class _Call:
                         f"its second run saves other tensors than the first. {_HIDDEN_STATE}"
                     )
                 slot.tensor, slot.sample = tensor.detach(), None
-                saved.extend([slot.tensor] if compares and is_plain(tensor) else [])
+                saved.extend([slot.tensor] if compares else [])
             if not waiting and not runs_to_end:
                 raise _AllSavedError
             if not waiting:
+                saved[:] = filter(is_plain, saved)
                 checksums.extend(map(samples.checksum, saved))
             return tensor.detach()
 

@@ -22,6 +22,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is a dense array of numbers, which can be copied and read as any other."""
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     is_dense = is_dense and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    # FSDP takes a weight's memory away between its uses, and reading it then would crash.
+    is_dense = is_dense and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
     return is_dense and (tensor.element_size() > 1 or not tensor.is_floating_point())
 
 
@@ -38,7 +40,8 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 def differ(firsts: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[bool]:
     """Whether each tensor has another checksum now. All are computed before any is waited for."""
-    seconds = [checksum(tensor) for tensor in tensors]
+    pairs = zip(firsts, tensors, strict=True)
+    seconds = [checksum(tensor) if is_plain(tensor) else first for first, tensor in pairs]
     return [first.item() != second.item() for first, second in zip(firsts, seconds, strict=True)]
 
 

@@ -14,7 +14,7 @@ def compare(folder, count):
         torch.testing.assert_close(torch.load(file), true, rtol=tolerance, atol=tolerance, msg=file.name)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp-by-hand", "fsdp2"])
 def test_on_the_cpu(tmp_path, strategy):
     run("changed_ranks.py", tmp_path, strategy, "cpu")
     compare(tmp_path, 1 if strategy == "ddp_spawn" else 3)

@@ -48,7 +48,15 @@ class Model(L.LightningModule):
         return nn.functional.cross_entropy(self.head(self.layers(x)), (x[:, 0] > 0).long())
 
     def configure_model(self):
-        if isinstance(self.trainer.strategy, ProcessesOnly):
+        if sys.argv[2] == "fsdp-by-hand":
+            from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+
+            # As under Lightning's strategy, each BatchNorm is a unit, inside the checkpointed modules.
+            policy = wrap.ModuleWrapPolicy({Block, nn.BatchNorm1d})
+            self.layers = FullyShardedDataParallel(
+                self.layers, auto_wrap_policy=policy, device_id=self.device
+            )
+        elif sys.argv[2] == "fsdp2":
             from torch.distributed.fsdp import fully_shard
 
             mesh = torch.distributed.device_mesh.init_device_mesh(
@@ -75,6 +83,7 @@ STRATEGIES = {
     "ddp": lambda: DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True),
     "ddp_spawn": lambda: "ddp_spawn",
     "fsdp2": ProcessesOnly,
+    "fsdp-by-hand": ProcessesOnly,
     "fsdp": lambda: FSDPStrategy(auto_wrap_policy={Block}),
     "fsdp-flat": lambda: FSDPStrategy(auto_wrap_policy={Block}, use_orig_params=False),
 }
