@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use memprof_format::SiteId;
+use memprof_format::{Phase, SiteId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::Label;
@@ -77,6 +77,8 @@ impl Code {
         let mut all_files = FxHashSet::<Box<str>>::default();
         // A node's maker has the lower id.
         ids.sort_unstable();
+        // A plain loop's forward phase opens at its first allocation, and so just after its first node is made.
+        let mut in_forward = FxHashMap::default();
         for id in ids {
             let site = index.site(id);
             let files: Vec<_> = index.frames(site).filter_map(|frame| frame.place.file.as_deref()).collect();
@@ -92,9 +94,16 @@ impl Code {
             calls.retain(|call| !call.is_empty());
             calls.reverse();
             let recomputed = site.recomputed == Some(true);
+            if site.phase == Phase::Forward && site.node.is_none() {
+                in_forward.extend(site.stack.map(|stack| (stack, id)));
+            }
+            let maker = site.forward_site.filter(|_| !recomputed);
+            let maker = maker.map(|maker| {
+                index.site(maker).stack.and_then(|stack| in_forward.get(&stack)).copied().unwrap_or(maker)
+            });
             let mut code = SiteCode {
                 node: site.node.clone().filter(|_| !recomputed),
-                maker: site.forward_site.filter(|_| !recomputed),
+                maker,
                 recomputed,
                 checkpointed: recomputed
                     || is_under("torch/utils/checkpoint.py")

@@ -16,7 +16,7 @@ pub struct CallSite {
     pub phase: Phase,
     /// The label of the library code that did the work, where the line called some.
     pub via: Option<Arc<str>>,
-    stack: Option<StackId>,
+    pub stack: Option<StackId>,
     pub(super) growth_site: Option<SiteId>,
     /// The autograd node that was running.
     pub node: Option<Arc<str>>,

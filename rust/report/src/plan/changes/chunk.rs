@@ -129,8 +129,12 @@ fn check_uses(job: &Job, step: &Step, region: &Region) -> Result<(), String> {
     let (head, code) =
         (step.events[region.forward.start].site, |at: usize| job.code.at(step.events[at].site));
     let size = |at: usize| step.blocks[step.events[at].block].scaling;
-    let logits =
-        region.forward.clone().filter(|at| step.events[*at].site == head).map(size).max().unwrap_or_default();
+    // Logits that the job keeps for good do not count as following the batch, but what is made of them does.
+    let of_head = region.forward.clone().filter(|at| step.events[*at].site == head).map(size).max();
+    let logits = of_head
+        .filter(|bytes| *bytes > Bytes::ZERO)
+        .or(region.forward.clone().map(size).max())
+        .unwrap_or_default();
     let is_large = |at: usize| size(at) * LIKE_THE_LOGITS >= logits;
     let by_rows = |node: &Arc<str>| BY_ROWS.iter().any(|start| node.starts_with(start));
     let loss =
