@@ -147,8 +147,9 @@ class Heavy(planted.Tiny):
 def test_a_smaller_batch_is_not_advised_for_an_optimizers_peak(fit):
     peak = found(fit(Heavy()), "dominant-peak")
     assert (peak["kind"], peak["bytes"] // MIB) == ("optimizer", 32)
-    # Of the 32 MiB, three tensors of 4 MiB stay. torch does not fuse an optimizer that has foreach=True.
-    assert (peak["changes"], round(peak["saves_bytes"] / MIB)) == (["optimizer=single"], 20)
+    # A fused optimizer needs none of the 32 MiB. With foreach=False, three tensors of 4 MiB stay.
+    assert (peak["changes"], round(peak["saves_bytes"] / MIB)) == (["optimizer=fused"], 32)
+    assert "`optimizer=single` the peak falls by 20.0 MiB" in peak["fix"]
     assert "batch" not in peak["fix"]
 
 
