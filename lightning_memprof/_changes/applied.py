@@ -1,26 +1,16 @@
-"""Reads changes as `plan` spells them, and makes them on a model."""
+"""`apply`, and the reading of changes that the callbacks share. Importing it does not import torch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from lightning_memprof import _native
-from lightning_memprof._changes import chunk
-from lightning_memprof._changes.checkpoint import Checkpoint
-from lightning_memprof._changes.override import Override, Undo, override
-from lightning_memprof._internals import deepspeed as deepspeed_internals
-from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._internals.lightning import outside_fabric
-from lightning_memprof._text import printable
 from lightning_memprof._vocabulary import Framework
 
-_DATA_PARALLEL = "DataParallel's replicas would all call the first GPU's module. Use DistributedDataParallel"
-_COMPILED = "it runs under torch.compile, which decides for itself what is saved"
-_switch_compiler = torch_internals.compiler_switch()
+if TYPE_CHECKING:
+    import torch
 
 
 def parse(given: Iterable[str | Sequence[str]], framework: Framework) -> tuple[str, ...]:
@@ -42,9 +32,10 @@ class Applied:
     __module__ = "lightning_memprof"
 
     def __init__(self, model: torch.nn.Module, changes: tuple[str, ...]) -> None:
+        from lightning_memprof._changes import replacements
+
         self.changes = changes
-        # All are checked before any is made.
-        self._undo = [each.make(module) for module, each in _replacements(model, changes)]
+        self._undo = replacements.make(model, changes)
 
     def remove(self) -> None:
         while self._undo:
@@ -68,102 +59,4 @@ def apply(model: torch.nn.Module, *changes: str | Sequence[str]) -> Applied:
         ValueError: A change is malformed, matches nothing, cannot be made on this model, or is a setting
             that you must make yourself. The model is then as it was.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(
-            f"apply() takes the model first, and then the changes. It got {type(model).__name__}."
-        )
     return Applied(model, parse(changes, "script"))
-
-
-class _Replacement:
-    """One change to one module. A model can be wrapped after that is made, so the calls are checked too."""
-
-    def __init__(self, change: str, path: str, forward: Checkpoint | chunk.Chunk) -> None:
-        self.change, self.path, self.forward = change, path, forward
-        self._has_trained = False
-
-    def make(self, module: torch.nn.Module) -> Undo:
-        return override(module, forward=self._call, **{torch_internals.REPLICATES: self._replicate})
-
-    def refusal(self, reason: str) -> str:
-        return f"{self.change} cannot be applied to {self.path}: {reason}."
-
-    def obstacle(self, module: torch.nn.Module, wrapper: torch.nn.Module | None) -> str | None:
-        if isinstance(wrapper, torch.nn.DataParallel):
-            return _DATA_PARALLEL
-        if wrapper is not None:
-            return "it is TorchScript" if isinstance(wrapper, torch.jit.ScriptModule) else _COMPILED
-        if isinstance(self.forward, Checkpoint):
-            return None
-        if not isinstance(vars(module).get("forward"), Override | None):
-            return "something else has replaced its forward"
-        if deepspeed_internals.are_partitioned(module.parameters()):
-            return "DeepSpeed's ZeRO-3 releases its weight before the loss"
-        return None
-
-    @torch_internals.never_compiled
-    def _call(self, module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return original(*args, **kwargs)
-        # The compiler that is in force can only be read by replacing it.
-        _switch_compiler(compiler := _switch_compiler(None))
-        if compiler is not None:
-            raise RuntimeError(self.refusal(_COMPILED))
-        if not self._has_trained and (reason := self.obstacle(module, None)) is not None:
-            raise RuntimeError(self.refusal(reason))
-        self._has_trained = True
-        return self.forward(module, original, *args, **kwargs)
-
-    def _replicate(self, *_: Any) -> None:
-        raise RuntimeError(self.refusal(_DATA_PARALLEL))
-
-
-def _replacements(
-    model: torch.nn.Module, changes: tuple[str, ...]
-) -> list[tuple[torch.nn.Module, _Replacement]]:
-    root = torch_internals.unwrapped(outside_fabric(model))
-    modules = dict(root.named_modules(remove_duplicate=False))
-    wrappers = {
-        id(part): each
-        for each in model.modules()
-        if isinstance(each, torch.nn.DataParallel) or torch_internals.is_compiled(each)
-        for part in each.modules()
-    }
-    found: dict[tuple[int, type], tuple[torch.nn.Module, _Replacement]] = {}
-    for change in changes:
-        for path, forward in _forwards(change, root, modules):
-            module, replacement = modules[path], _Replacement(change, _name(path, root), forward)
-            if (reason := replacement.obstacle(module, wrappers.get(id(module)))) is not None:
-                raise ValueError(replacement.refusal(reason))
-            # A module can have several paths, and several patterns can match it.
-            found.setdefault((id(module), type(forward)), (module, replacement))
-    return list(found.values())
-
-
-def _forwards(
-    change: str, root: torch.nn.Module, modules: dict[str, torch.nn.Module]
-) -> list[tuple[str, Any]]:
-    """Each module that the change is made on, with what takes the place of its forward."""
-    name, _, value = change.partition("=")
-    if name == "checkpoint":
-        # A ModuleList is never called.
-        called = [
-            path
-            for path, each in modules.items()
-            if "forward" in vars(each) or type(each).forward is not torch.nn.Module.forward
-        ]
-        paths = _native.matching_modules(value, called, type(root).__name__)
-        return [(path, Checkpoint(_name(path, root))) for path in paths]
-    if name == "chunk":
-        if not (heads := chunk.heads(root.named_modules())):
-            raise ValueError(
-                f"{change} needs a torch.nn.Linear that makes the logits, and the model has none."
-            )
-        model = object()
-        return [(path, chunk.Chunk(_name(path, root), int(value), model)) for path, _ in heads]
-    return []
-
-
-def _name(path: str, root: torch.nn.Module) -> str:
-    """For a message, in which the path "1" would not read as one."""
-    return printable(f"{type(root).__name__}.{path}".rstrip(".") if not path or path[0].isdigit() else path)

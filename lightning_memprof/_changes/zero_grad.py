@@ -70,7 +70,7 @@ class ZeroGradFirst:
     """Lightning alone knows which batches begin a cycle of accumulation, so this listens for its decision."""
 
     def __init__(self, trainer: Any) -> None:
-        self._releases = False
+        self._releases = self._is_checked = False
         owner, name = lightning_internals.zero_grad_planner(trainer)
         self.undo: Undo = override(owner, **{name: self._hear})
 
@@ -80,5 +80,8 @@ class ZeroGradFirst:
         return zero_grad
 
     def before_forward(self, trainer: Any) -> None:
+        if not self._is_checked and (reason := obstacle(trainer)) is not None:
+            raise ValueError(f"zero-grad-first cannot be applied: {reason}.")
+        self._is_checked = True
         if self._releases:
             trainer.optimizers[0].zero_grad()

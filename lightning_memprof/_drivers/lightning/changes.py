@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_memprof._changes import zero_grad
 from lightning_memprof._changes.applied import Applied, parse
 from lightning_memprof._changes.override import override
 from lightning_memprof._drivers.lightning import bases
@@ -57,15 +56,15 @@ class _Fit:
     """
 
     def __init__(self, trainer: Any, changes: tuple[str, ...]) -> None:
+        from lightning_memprof._changes.zero_grad import ZeroGradFirst
+
         self._trainer, self._changes = weakref.proxy(trainer), changes
         self._applied: Applied | None = None
-        self._zero_grad = zero_grad.ZeroGradFirst(trainer) if "zero-grad-first" in changes else None
+        self._zero_grad = ZeroGradFirst(trainer) if "zero-grad-first" in changes else None
         self._undo = override(trainer.strategy, training_step=self._training_step)
 
     def _training_step(self, _: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._applied is None:
-            if self._zero_grad is not None and (reason := zero_grad.obstacle(self._trainer)) is not None:
-                raise ValueError(f"zero-grad-first cannot be applied: {reason}.")
             self._applied = Applied(self._trainer.lightning_module, self._changes)
         if self._zero_grad is not None:
             self._zero_grad.before_forward(self._trainer)

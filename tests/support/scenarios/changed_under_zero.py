@@ -13,6 +13,8 @@ import lightning_memprof
 ZERO = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 CONFIG = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": ZERO}
 
+# DeepSpeed would compile an extension for faster collectives on one machine. gloo needs none.
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 torch.distributed.init_process_group("gloo")
 for name, changes in {"plain": [], "exact": ["checkpoint=*"]}.items():
     torch.manual_seed(0)
