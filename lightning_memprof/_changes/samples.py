@@ -28,7 +28,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of its bits as integers, which needs no scratch and no wait for a GPU."""
+    """The sum of its bits as integers, which needs no scratch."""
     bits = _INTEGERS[min(tensor.element_size(), 8)]
     values = (
         torch.view_as_real(tensor.detach().resolve_conj()) if tensor.element_size() > 8 else tensor.detach()
@@ -39,13 +39,14 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def differ(firsts: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[bool]:
-    """Whether each tensor has another checksum now. All are computed before any is waited for."""
+    """Whether each tensor has another checksum now. It waits for a GPU."""
     pairs = zip(firsts, tensors, strict=True)
     seconds = [checksum(tensor) if is_plain(tensor) else first for first, tensor in pairs]
     return [first.item() != second.item() for first, second in zip(firsts, seconds, strict=True)]
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """They are copied from the host, so a result is also defined on a simulated GPU that runs no kernel."""
     return torch.zeros(shape, dtype=dtype, device="cpu").to(device)
 
 

@@ -46,7 +46,11 @@ pub fn made_in_forward(step: &Step, events: std::ops::Range<usize>) -> Bytes {
 ///
 /// Those switches update a batch norm's statistics twice, so they only do the same for a model that has none.
 pub fn own_switch(job: &Job, changes: &[Change]) -> Option<String> {
-    let chosen = modules::matching(job, changes).ok().filter(|_| job.settings.batch_norm == Some(false))?;
+    let checkpoints = changes.iter().any(|change| matches!(change, Change::Checkpoint(_)));
+    if !checkpoints || job.settings.batch_norm != Some(false) {
+        return None;
+    }
+    let chosen = modules::matching(job, changes).ok()?;
     let layers = modules::worthwhile(job, job.training_step().ok()?);
     let switch = job.settings.checkpoint_switches.iter().flatten().find(|switch| {
         let owner = &switch[..switch.rfind('.').map_or(0, |dot| dot + 1)];
