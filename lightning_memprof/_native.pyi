@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal, TypeVar
 
+from torch import Tensor
+from torch.nn import Module
+
 from lightning_memprof._core.identity import Identity
+from lightning_memprof._internals.library import Marker
 from lightning_memprof._probes.frame_rules import Code
+from lightning_memprof._probes.outside.census import Options
 from lightning_memprof._probes.outside.search import Moment
 from lightning_memprof._probes.outside.shares import Share
 from lightning_memprof._probes.outside.watches import Stack
 from lightning_memprof._probes.selfcheck import Obstacles
-from lightning_memprof._tensors.holders.earlier_models import Pile
-from lightning_memprof._tensors.holders.scales import Scales, Weight
-from lightning_memprof._tensors.holders.trail import Trail
+from lightning_memprof._tensors.earlier_models import EarlierModel, Survivors
+from lightning_memprof._tensors.holders import OwnCode, Root
 from lightning_memprof._vocabulary import Category, Phase, Status
 
 _T = TypeVar("_T")
@@ -33,7 +38,6 @@ def make_room() -> None:
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
 
-def instances_of(classes: type[_T] | tuple[type[_T], ...], /, generation: int | None = None) -> list[_T]: ...
 def read_stack() -> list[tuple[str, str, int]]:
     """The caller's frames as the tap reads them, innermost first: file, function and line."""
 
@@ -43,15 +47,31 @@ def summary(run_folder: str, rank: int, segment: int, detailed: bool) -> tuple[s
 def alarm(run_folder: str, rank: int, segment: int) -> str | None:
     """A warning, if what the segment has written so far shows a leak that will exhaust memory."""
 
-def newest_objects(classes: tuple[type, ...], generation: int, most: int) -> list[list[Any]]: ...
-def unreachable_objects(generations: Sequence[int], most: int) -> list[Any]:
-    """The garbage among the newest objects of each generation. Nothing is released."""
+# The searches of Python's objects. No other thread runs during one.
+def instances_of(kind: type[_T], /, limit: tuple[float, OwnCode] | None = None) -> tuple[list[_T], bool]:
+    """Also whether those are all. With a limit in seconds, a large heap is searched in part."""
 
-def garbage_behind(
-    weak: Sequence[Callable[[], object]], most: int, generations: Sequence[int], newest: int
-) -> tuple[list[int], bool]:
-    """The ids of the garbage among some objects, the nearest that they lead to, and the newest of some
-    generations. Also whether they lead to no others."""
+def tensors_in(root: object, name: str, *, objects: bool) -> list[tuple[str, Tensor]]:
+    """The tensors in a container or in a module's plain attributes, each with its path. With `objects`,
+    other attributes are followed too."""
+
+def saved_tensors(losses: object, most_nodes: int, least_bytes: int, /) -> list[tuple[str, Tensor]]:
+    """What the losses' graphs have saved, each with its node's name. No unpack hook is run."""
+
+def take_census(
+    roots: Sequence[tuple[str, object]], code: OwnCode, options: Options, recorder: Recorder | None
+) -> tuple[list[dict[str, Any]], tuple[list[float], bool], bool, bool]:
+    """The fields of `Census` in rust/objects/src/census.rs."""
+
+def length_at(root: object, steps: Sequence[str], code: OwnCode) -> int:
+    """The total length of the containers at a census's path. With no `root`, it starts at a variable."""
+
+def locals_of(function: str, names: Sequence[str]) -> list[tuple[str, Any]]: ...
+def forget_locals_were_read(frame: FrameType) -> None:
+    """Keeps a tracer's first call from copying the frame's variables."""
+
+def unchanged_file_bytes(buffers: Sequence[tuple[int, int]]) -> int:
+    """How much of these addresses and sizes is in mapped files, and has not been copied by a write."""
 
 def note_collection(phase: str, info: dict[str, int]) -> None: ...
 def main(arguments: Sequence[str]) -> int: ...
@@ -268,34 +288,25 @@ class Growth:
     def end_epoch(self, validation: bool) -> None: ...
     def end_turn(self) -> None: ...
     def end_loop(self) -> None: ...
-    def add_earlier_models(self, pile: Pile) -> None: ...
+    def add_earlier_models(self, survivors: Survivors) -> None: ...
     def failures(self) -> int: ...
     def suspect_bytes(self) -> int: ...
-    def unheld(self, held: Sequence[int], candidates: Sequence[int]) -> tuple[list[int], int]:
-        """The candidates of growing sites that have no holder, and what such sites have gained."""
-
-    def claim_search(self, held: Sequence[int]) -> bool:
-        """Whether growth with no holder has yet to have its one search of all objects, which it now gets."""
-
-    def add_walk(
+    def find_holders(
         self,
-        trails: Sequence[tuple[Trail, int | None]],
-        found: Sequence[tuple[int, int | None, int]],
-        graph: int | None,
-        objects: Sequence[tuple[int, int]],
-    ) -> None:
-        """Takes the trails, each with the number of its newest autograd node. The addresses with CPU sizes,
-        and the counts of objects, go by the index of those."""
+        roots: Sequence[Root],
+        objects: tuple[Sequence[Module], object, Sequence[EarlierModel]],
+        code: OwnCode,
+        capacities: tuple[int, int],
+        seconds: float,
+        dense_parts: Callable[[Tensor], list[Tensor]],
+    ) -> tuple[list[tuple[str, bool, int, str]], bool]:
+        """Makes a walk and records it. `HolderSearch` in rust/objects/src/holders/mod.rs has the rest."""
 
-class Census:
-    def __init__(self, reserved: Sequence[object]) -> None:
-        """The `reserved` objects are only weighed as roots, and never by way of another."""
-
-    def weigh(
-        self, roots: Sequence[object], scales: Scales, in_libraries: bool, least: Weight
-    ) -> tuple[list[tuple[int, int | None, Any, list[float]]], bool]:
-        """The objects that reach any figure of `least`, and whether there was time for all. Each comes after
-        its number and its parent's, and before its weight. The roots have the first numbers."""
+class FrameRules:
+    def __init__(self, paths: Sequence[tuple[str, bool]], markers: Sequence[Marker]) -> None: ...
+    def is_line(self, file: str, function: str) -> bool: ...
+    def is_start(self, file: str, function: str) -> bool:
+        """Whether a framework starts some work there, so that no line outside answers for it."""
 
 class PostMortem:
     """Takes the rows that explain a lack of memory."""
@@ -319,7 +330,6 @@ class Outside:
     def known_host_bytes(self) -> int:
         """The CPU's blocks that the tap follows, and the recorder's own tables."""
 
-    def block_bytes(self, address: int) -> int | None: ...
     def add_footprint(self, device: str, batches: int, gained: int, others: Sequence[int | None]) -> None: ...
     def add_shares(
         self, device: str, worker: int | None, moment: Moment, shares: Sequence[Share]

@@ -60,5 +60,4 @@ RootKind = Literal[
     "garbage",
     "exception_frame",
 ]
-Feature = Literal["hyperparameters", "log", "hooks", "cache", "cycle", "tee"]
 Contents = Literal["objects", "native", "graph", "garbage", "unknown"]

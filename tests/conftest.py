@@ -40,7 +40,7 @@ def recording_never_stops(request, caplog):
 @pytest.fixture(autouse=True)
 def no_earlier_models(monkeypatch):
     """Each test is a job of its own, though the models of the others may wait for the collector."""
-    from lightning_memprof._tensors.holders import earlier_models
+    from lightning_memprof._tensors import earlier_models
 
     monkeypatch.setattr(earlier_models, "history", earlier_models.History())
 

@@ -20,8 +20,8 @@ from lightning_memprof._probes.gpus import Gpus
 from lightning_memprof._probes.host import Host
 from lightning_memprof._probes.leak_search import LeakSearch
 from lightning_memprof._probes.outside import workers
+from lightning_memprof._probes.outside.job import Job, JobCode
 from lightning_memprof._probes.outside.rank import OutsideSearches
-from lightning_memprof._probes.outside.window import CodeRules
 from lightning_memprof._probes.private_pools import PrivatePools
 from lightning_memprof._probes.segments import Segments
 from lightning_memprof._probes.settings import SettingsProbe
@@ -129,21 +129,17 @@ class SegmentRecorder:
             verdict = functools.partial(
                 _native.alarm, identity.run_folder, identity.global_rank, native.segment
             )
-            foreign = tuple(prefix for prefix, _ in paths)
+            own = holders.OwnCode(holders.package_of(driver.model), tuple(prefix for prefix, _ in paths))
             alarm = Alarm(native, verdict)
-            self.leak_search = LeakSearch(native, driver.model, driver.roots, foreign, alarm, repeat.is_brief)
-            self._rules = rules = CodeRules(
-                paths,
-                frame_rules.own_prefixes(holders.package_of(driver.model), overrides),
-                [(marker.path, marker.function) for marker in markers if marker.kind == "starts"],
-            )
+            self.leak_search = LeakSearch(native, driver.model, driver.roots, own, alarm, repeat.is_brief)
+            self._code = JobCode(paths, markers, own, frame_rules.own_prefixes(own.package, overrides))
             has_peers = identity.world_size > 1 and not repeat.is_routine
             self.outside = OutsideSearches(
-                native, driver.model, driver.roots, rules, alarm, lists_large_data=has_peers
+                native, driver.model, Job(driver.roots, self._code, native), alarm, lists_large_data=has_peers
             )
             self._mailbox = workers.mailbox(os.getpid())
             self._host = Host(native, self._mailbox, self.outside.hear_worker)
-            self._mailbox.open(rules)
+            self._mailbox.open(self._code)
             _running[self] = os.getpid()
         except Exception as error:
             native.close("unfinished", f"the recording stopped: {error}")
@@ -200,7 +196,7 @@ class SegmentRecorder:
             _running.pop(self, None)
             try:
                 self.outside.close()
-                self._mailbox.close(self._rules)
+                self._mailbox.close(self._code)
                 self.leak_search.close(self._optimizers())
             finally:
                 if self.traffic is not None:

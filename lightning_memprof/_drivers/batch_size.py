@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._tensors import storages
 
 
 def batch_size(batch: Any, told: object) -> int | None:
     """`told` is what its loader was asked for, if that is a number."""
     with torch_internals.without_torch_function():
-        tensors = storages.tensors_in(batch, "", objects=True)
+        tensors = _native.tensors_in(batch, "", objects=True)
         shapes = [tuple(tensor.shape) for _, tensor in tensors if not tensor.is_nested and tensor.dim() > 0]
     leading = Counter(int(shape[0]) for shape in shapes)
     if type(told) is not int:

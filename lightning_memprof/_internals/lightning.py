@@ -81,12 +81,6 @@ _BARE_ACTIONS: dict[str, Action] = {
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 
-# Where `save_hyperparameters` keeps the arguments themselves, and where it keeps a deep copy of them.
-HYPERPARAMETERS = "_hparams"
-COPIED_HYPERPARAMETERS = "_hparams_initial"
-# A logger keeps one more deep copy.
-LOGGED_HYPERPARAMETERS = "hparams"
-
 # The methods of Fabric that run before its launcher, and then in each rank's process.
 FABRIC_LAUNCHES = "_wrap_and_launch"
 FABRIC_RUNS_A_RANK = "_wrap_with_setup"
@@ -191,18 +185,8 @@ def step_to_log(trainer: Any) -> int | None:
     return step if trainer._logger_connector.should_update_logs and not only_accumulates(trainer) else None
 
 
-def is_metric(kind: type) -> bool:
-    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    return any(base is metric for base in type.__getattribute__(kind, "__mro__"))
-
-
 def is_part_of_the_trainer(kind: type) -> bool:
     return package_of(kind) in ("lightning", "pytorch_lightning")
-
-
-def holds_logged_values(kind: type) -> bool:
-    """Whether it is the dictionary in which `self.log` has an entry for each name."""
-    return type.__getattribute__(kind, "__name__") == "_ResultCollection" and is_part_of_the_trainer(kind)
 
 
 def loaders_of(trainer: Any) -> list[tuple[str, Any]]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from contextlib import suppress
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_memprof._internals import containers
 from lightning_memprof._internals.library import Library, Marker
@@ -23,12 +22,12 @@ Tensor = TypeVar("Tensor", bound="torch.Tensor")
 
 COMPILED = "torch.compile"
 
-# A module's tables of hooks.
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
 # All that `Module.__init__` keeps in containers.
 MODULE_TABLES = {
-    *HOOK_TABLES,
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
     "_parameters",
     "_buffers",
     "_modules",
@@ -254,11 +253,6 @@ def is_built(module: torch.nn.Module) -> bool:
     return isinstance(vars(module).get("_modules"), dict)
 
 
-def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
-    managed = ("_parameters", "_buffers", "_modules", "_trainer")
-    return {name: value for name, value in containers.items(vars(module)) if name not in managed}
-
-
 def without_torch_function() -> AbstractContextManager[Any]:
     """Keeps tensor subclasses and modes, which are users' code, from seeing our reads."""
     import torch
@@ -335,46 +329,6 @@ def current_dispatch_mode() -> object:
 
 def schema(operator: Any) -> Any:
     return operator._schema
-
-
-def graph_of(tensor: torch.Tensor) -> Any:
-    """`grad_fn`, past any property of a subclass."""
-    import torch
-
-    return vars(torch._C.TensorBase)["grad_fn"].__get__(tensor)
-
-
-def node_number(node: Any) -> int | None:
-    """Nodes are numbered as they are made. The one that stands for a parameter has no number."""
-    return None if type(node).__name__ == "AccumulateGrad" else int(node._sequence_nr())
-
-
-def gradient_of(leaf: torch.Tensor) -> torch.Tensor | None:
-    import torch
-
-    gradient: torch.Tensor | None = vars(torch._C.TensorBase)["grad"].__get__(leaf)
-    return gradient
-
-
-def saved_by(node: Any) -> list[torch.Tensor] | None:
-    """What an autograd node holds, or None if this torch only shows that through the unpack hooks."""
-    import torch
-
-    held = list(getattr(node, "__dict__", {}).values())
-    for name in _saved_names(cast(type, type(node))):
-        saved = getattr(node, name)
-        for each in saved if type(saved) is tuple else (saved,):
-            if not hasattr(type(each), "data"):
-                return None
-            held.append(each.data)
-    if type(node).__name__ == "AccumulateGrad":
-        held.append(node.variable)
-    return [each for each in held if issubclass(type(each), torch.Tensor)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _saved_names(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def storages_from_other_processes() -> int:

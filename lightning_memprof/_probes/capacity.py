@@ -13,7 +13,6 @@ from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._probes import gpus
 from lightning_memprof._tensors import storages
-from lightning_memprof._tensors.holders import pages
 from lightning_memprof._tensors.owners import Model
 
 _TABLES = (torch_internals.own_parameters, torch_internals.own_buffers)
@@ -50,8 +49,7 @@ def _mapped_bytes(recorder: _native.Recorder, model: Model) -> int:
         addresses = [address for address in parts if address]
         # The tap knows all that are in ordinary memory.
         unknown = [addresses[index] for index in recorder.untagged("parameters", addresses)[1]]
-        sizes = {address: storages.on_the_cpu(parts[address])[0] or 0 for address in unknown}
-        return pages.unchanged_file_bytes(sizes) if sizes else 0
+        return _native.unchanged_file_bytes([(at, parts[at].untyped_storage().nbytes()) for at in unknown])
     return 0
 
 

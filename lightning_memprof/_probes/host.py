@@ -70,7 +70,7 @@ class Host:
             self._hear_worker(pid, word, *arguments)
             self._searchers.update([pid] * (word == "shares"))
         if len(self._searchers) >= _MAX_WORKER_SEARCHES:
-            self._mailbox.rules = None
+            self._mailbox.code = None
         workers.intersection_update(self._children)
         others = [pid for pid in self._children if pid not in workers]
         self._recorder.set_host(sorted(workers), others, pinned_bytes(), self._cgroup_root)

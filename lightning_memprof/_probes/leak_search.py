@@ -16,14 +16,15 @@ from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._probes import capacity
 from lightning_memprof._probes.alarm import Alarm
-from lightning_memprof._tensors import holders
+from lightning_memprof._tensors import earlier_models, holders
+from lightning_memprof._tensors.module_tree import ModuleTree
 from lightning_memprof._tensors.owners import Model
+from lightning_memprof._time_budget import TimeBudget
 
 # By then lazy state exists, and what set-up left behind has had its chance to go.
 _FIRST_WALK_BATCH = 3
-# After this many walks, they take at most one part in `_WALK_BUDGET` of the time.
-_FREE_WALKS = 6
-_WALK_BUDGET = 200
+# Walks get this share of the time, and this much at once. One that has to wait is made later, or at the end.
+_WALK_BUDGET = (0.005, 0.6)
 # Growth that has passed this size gets a walk whatever the budget, and again whenever it has grown by
 # half: a fast leak leaves no time to wait.
 _ALWAYS_WORTH_A_WALK = 32 << 20
@@ -40,23 +41,21 @@ class LeakSearch:
         recorder: _native.Recorder,
         model: Model,
         roots: Callable[[], Sequence[holders.Root]],
-        foreign: tuple[str, ...],
+        code: holders.OwnCode,
         alarm: Alarm,
         is_brief: Callable[[], bool],
     ) -> None:
-        """The variables of code in the `foreign` folders are not the job's.
-
-        While the stage `is_brief`, earlier ones like it have had the walks that no growth has asked for.
-        """
+        """While the stage `is_brief`, earlier ones like it have had the walks that no growth asks for."""
         self._is_brief = is_brief
         self._recorder = recorder
         self._growth = _native.Growth(recorder)
         self._model = model
-        self._holders = holders.Search(self._growth, model, roots, foreign)
+        self._roots = roots
+        self._code = code
         self._alarm = alarm
         self._batches = 0
-        self._walks = 0
-        self._next_walk = 0.0
+        self._has_walked = False
+        self._budget = TimeBudget(*_WALK_BUDGET)
         self._urgent_bytes = _ALWAYS_WORTH_A_WALK
         self._awaits_first_walk = True
         self._walk_is_due = False
@@ -65,12 +64,13 @@ class LeakSearch:
         # The live storages that came from a loader's workers, at the last count.
         self._received = 0
         self._received_grew = False
+        self._remember_model(())
         gc.callbacks.append(_native.note_collection)
 
     def close(self, optimizers: Sequence[Any]) -> None:
         with suppress(ValueError):
             gc.callbacks.remove(_native.note_collection)
-        self._holders.remember_model(optimizers)
+        self._remember_model(optimizers)
         self._alarm.wait()
 
     def end_batch(self, batch: object, batch_bytes: int) -> None:
@@ -80,14 +80,10 @@ class LeakSearch:
             self._awaits_first_walk, self._walk_is_due = False, True
         if self._batches.bit_count() == 1:
             self._count_received()
-        if self._holders.wants_registries:
-            # That is a pause of its own, so the walk waits for the next batch.
-            self._walk_is_due |= self._find_registries()
-            return
         if not self._walk_is_due:
             return
         grown = self._growth.suspect_bytes()
-        if self._walks < _FREE_WALKS or grown >= self._urgent_bytes or time.monotonic() >= self._next_walk:
+        if grown >= self._urgent_bytes or self._budget.is_left():
             self._urgent_bytes = max(self._urgent_bytes, grown * 3 // 2)
             resume_at = time.monotonic() + _MAX_PAUSE_S
             self._walk(batch)
@@ -109,11 +105,9 @@ class LeakSearch:
     def end_loop(self) -> None:
         self.expect_no_more()
         wanted = self._growth.look(None) or self._growth.suspect_bytes() > 0
-        never_walked = self._batches > 0 and self._walks == 0 and not self._is_brief()
+        never_walked = self._batches > 0 and not self._has_walked and not self._is_brief()
         if wanted or self._walk_is_due or self._received_grew or never_walked:
             self._walk()
-            if self._holders.wants_registries and self._find_registries():
-                self._walk()
         else:
             capacity.record(self._recorder, self._model)
 
@@ -128,23 +122,32 @@ class LeakSearch:
         return wanted
 
     def _walk(self, batch: object = None) -> None:
-        started = time.monotonic()
+        history, is_first = earlier_models.history, not self._has_walked
+        self._has_walked, self._walk_is_due = True, False
+        earlier = history.models if is_first and isinstance(self._model, ModuleTree) else []
         try:
-            capacity.record(self._recorder, self._model)
-            obstacle = self._holders.record(batch)
+            with self._budget.spending():
+                capacity.record(self._recorder, self._model)
+                weighed, may_have_missed = holders.record(
+                    self._growth, self._roots(), self._model, self._code, batch, earlier
+                )
         except MemoryError:
-            obstacle = "the process had no memory left for the search"
-        if obstacle is not None and obstacle not in self._obstacles:
+            self._note("the process had no memory left for the search")
+            return
+        for survivors in history.add(weighed, self._code.foreign) if earlier else ():
+            self._growth.add_earlier_models(survivors)
+        if may_have_missed:
+            self._note("the job has too many Python objects to search them all")
+
+    def _note(self, obstacle: str) -> None:
+        if obstacle not in self._obstacles:
             self._obstacles.add(obstacle)
             self._recorder.note("holders", f"A holder may be missing: {obstacle}")
-        now = time.monotonic()
-        self._walks += 1
-        self._walk_is_due, self._next_walk = False, now + (now - started) * _WALK_BUDGET
 
-    def _find_registries(self) -> bool:
-        with suppress(MemoryError):
-            return self._holders.find_registries(_native.Outside(self._recorder).block_bytes)
-        return False
+    def _remember_model(self, optimizers: Sequence[Any]) -> None:
+        """For later stages, which weigh it if it is still alive."""
+        if isinstance(self._model, ModuleTree):
+            earlier_models.history.remember(self._model.root, optimizers, self)
 
     def _count_received(self) -> None:
         """The tap does not see what comes from a worker, so that is counted whenever the batches double."""

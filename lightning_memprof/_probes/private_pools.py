@@ -7,7 +7,6 @@ takes none.
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,9 +15,10 @@ import torch
 
 from lightning_memprof import _native
 from lightning_memprof._probes.gpus import Shortages
+from lightning_memprof._time_budget import TimeBudget
 
-# A job can retry in every step. Snapshots for that take at most one part in this many of its time.
-_TIME_BUDGET = 200
+# A job can retry in every step. Snapshots for that get this share of its time, and this much at once.
+_BUDGET = (0.005, 0.01)
 _ORDINARY_POOL = (0, 0)
 
 
@@ -27,24 +27,21 @@ class PrivatePools:
         self._rows = _native.PostMortem(recorder)
         self._seen = Shortages()
         self._free: Mapping[int, int] = {}
-        self._next_snapshot = 0.0
+        self._budget = TimeBudget(*_BUDGET)
 
     def update(self, shortages: Shortages) -> None:
         if shortages == self._seen:
             return
-        started = time.monotonic()
-        if shortages.failures == self._seen.failures and started < self._next_snapshot:
+        if shortages.failures == self._seen.failures and not self._budget.is_left():
             return
         self._seen = shortages
         # The host's memory may have run out too.
-        with suppress(MemoryError):
+        with suppress(MemoryError), self._budget.spending():
             free = _free_bytes()
             for index in {*free, *self._free}:
                 if free[index] != self._free.get(index, 0):
                     self._rows.set_private_pools(f"cuda:{index}", free[index])
             self._free = free
-        now = time.monotonic()
-        self._next_snapshot = now + (now - started) * _TIME_BUDGET
 
 
 def _free_bytes() -> Counter[int]:

@@ -6,39 +6,20 @@ is taken only when a segment has come or gone, which is never in a steady state,
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 
 from lightning_memprof import _native
+from lightning_memprof._time_budget import TimeBudget
 
-# Snapshots take at most one part in this many of the process's time.
-_TIME_BUDGET = 200
-# The seconds that the budget can save up: the reserve changes in most of a job's first steps.
-_MOST_SAVED = 0.1
+# Snapshots get this share of the process's time, and this much at once: the reserve changes in most of a
+# job's first steps.
+_budget = TimeBudget(0.005, 0.1)
 # A stage that does not train, or is one of many, has no snapshot until this many of its steps have ended,
 # counting setup as one. Such a stage is often a single batch, and is repeated thousands of times.
 _UNLISTED_STEPS = 2
-
-
-class _Budget:
-    def __init__(self) -> None:
-        self._saved = _MOST_SAVED
-        self._updated = time.monotonic()
-
-    def has_room(self) -> bool:
-        now = time.monotonic()
-        self._saved = min(self._saved + (now - self._updated) / _TIME_BUDGET, _MOST_SAVED)
-        self._updated = now
-        return self._saved > 0
-
-    def spend_since_asked(self) -> None:
-        self._saved -= time.monotonic() - self._updated
-
-
-_budget = _Budget()
 
 
 class Segments:
@@ -54,11 +35,15 @@ class Segments:
             return
         if turnover == self._listed:
             return
-        if not _budget.has_room():
+        if not _budget.is_left():
             for index in self._listed:
                 self._recorder.set_segments(f"cuda:{index}", None)
             self._listed = {}
             return
+        with _budget.spending():
+            self._list(turnover)
+
+    def _list(self, turnover: Mapping[int, tuple[int, int]]) -> None:
         found = defaultdict(list)
         for segment in torch.cuda.memory_snapshot():
             found[segment["device"]].append(
@@ -72,4 +57,3 @@ class Segments:
         for index in turnover:
             self._recorder.set_segments(f"cuda:{index}", found[index])
         self._listed = dict(turnover)
-        _budget.spend_since_asked()

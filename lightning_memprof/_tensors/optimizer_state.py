@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from lightning_memprof import _native
 from lightning_memprof._internals import containers
-from lightning_memprof._tensors import storages
 from lightning_memprof._tensors.tags import Named
 
 
@@ -49,5 +49,5 @@ class OptimizerState:
         for parameter, state in entries:
             name, path = self.parameters.get(id(parameter), ("<parameter>", None))
             for key, value in containers.items(state) if isinstance(state, dict) else [("state", state)]:
-                for found, tensor in storages.tensors_in(value, f"{optimizer}.{name}.{key}", objects=False):
+                for found, tensor in _native.tensors_in(value, f"{optimizer}.{name}.{key}", objects=False):
                     yield tensor, found, path

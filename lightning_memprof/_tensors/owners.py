@@ -77,7 +77,7 @@ class Tagger:
                 self.batch_bytes = size
                 return self._batches.shapes
             found = [
-                (tensor, name, None) for name, tensor in storages.tensors_in(batch, "batch", objects=True)
+                (tensor, name, None) for name, tensor in _native.tensors_in(batch, "batch", objects=True)
             ]
             self._tags.tag_all("inputs", found)
             self.batch_bytes = sum(tensor.numel() * tensor.element_size() for tensor, *_ in found)
@@ -168,7 +168,7 @@ class Tagger:
         optimizers = (each for reference in self._partitioners if (each := reference()) is not None)
         for name, value in deepspeed.state(optimizers, category):
             yield from (
-                (tensor, path, None) for path, tensor in storages.tensors_in(value, name, objects=False)
+                (tensor, path, None) for path, tensor in _native.tensors_in(value, name, objects=False)
             )
 
     def _tag_partitions(self, *categories: Category) -> None:
@@ -206,9 +206,8 @@ class Tagger:
 
     def _attributes(self) -> Iterator[Named]:
         for path, module in self._model.named_modules():
-            for key, value in torch_internals.own_attributes(module).items():
-                for name, tensor in storages.tensors_in(value, _join(path, key), objects=False):
-                    yield tensor, name, path
+            for name, tensor in _native.tensors_in(module, path, objects=False):
+                yield tensor, name.removeprefix("."), path
 
 
 def _members(

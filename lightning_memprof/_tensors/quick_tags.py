@@ -166,7 +166,7 @@ class Inputs:
 
 
 def expect_upload(recorder: _native.Recorder, batch: Any) -> None:
-    found = islice(storages.tensors_in(batch, "batch", objects=True), MAX_BATCH_TENSORS)
+    found = islice(_native.tensors_in(batch, "batch", objects=True), MAX_BATCH_TENSORS)
     on_host = [(tensor, name, None) for name, tensor in found if tensor.is_cpu and not tensor.is_nested]
     sizes = [tensor.numel() * tensor.element_size() for tensor, *_ in on_host]
     recorder.expect_uploads(sizes, _native.OwnerList([tags.owner("inputs", [each]) for each in on_host]))

@@ -1,11 +1,9 @@
-"""Finds the storages behind tensors and containers, keeping nothing alive and running no user code."""
+"""Finds the storages behind tensors, keeping nothing alive and running no user code."""
 
 from __future__ import annotations
 
-from collections import UserDict, deque
-from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import torch
@@ -14,34 +12,7 @@ from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
 
 _MAX_DEPTH = 4
-_MAX_OBJECTS = 1024
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_NOT_DATA = (type, ModuleType, FunctionType, MethodType, torch.nn.Module, str, bytes, int, float)
-
-
-def tensors_in(root: Any, name: str, *, objects: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a container, each with its path. With `objects`, attributes are followed too."""
-    queue = deque([(root, name, 0)])
-    room = _MAX_OBJECTS
-    while queue:
-        value, path, depth = queue.popleft()
-        if issubclass(type(value), torch.Tensor):
-            yield path, value
-        elif depth < _MAX_DEPTH and not issubclass(type(value), _NOT_DATA):
-            children = _children(value, objects, room)
-            room -= len(children)
-            queue.extend((child, path + suffix, depth + 1) for suffix, child in children)
-
-
-def _children(value: Any, objects: bool, most: int) -> list[tuple[str, Any]]:
-    if issubclass(type(value), UserDict):
-        value = attributes(value).get("data", {})
-    if issubclass(type(value), dict):
-        return [(subscript(key), child) for key, child in containers.items(value, most)]
-    if issubclass(type(value), (list, tuple, deque)):
-        return [(f"[{index}]", child) for index, child in enumerate(containers.elements(value, most))]
-    members = containers.items(attributes(value), most) if objects else ()
-    return [(f".{key}", child) for key, child in members]
 
 
 def subscript(key: Any) -> str:
@@ -92,14 +63,6 @@ def address(tensor: torch.Tensor) -> int:
         return max(first - int(tensor.storage_offset()) * tensor.element_size(), 0) if first else 0
     except RuntimeError:
         return 0
-
-
-def on_the_cpu(tensor: torch.Tensor) -> tuple[int | None, bool]:
-    """The size of a dense tensor's storage if it is on the CPU, and whether that is shared memory."""
-    if not tensor.is_cpu:
-        return None, False
-    storage = tensor.untyped_storage()
-    return storage.nbytes(), storage.is_shared()
 
 
 def reports_its_free(tensor: torch.Tensor) -> bool:

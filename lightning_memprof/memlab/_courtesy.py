@@ -37,7 +37,7 @@ class Courtesy:
 
     def yield_memory(self) -> None:
         """Tensors that shared a storage still do. They are kept alive until `restore`."""
-        if _native.instances_of(torch.cuda.CUDAGraph):
+        if _native.instances_of(torch.cuda.CUDAGraph)[0]:
             raise RuntimeError(
                 "Courtesy cannot move tensors while a CUDA graph exists: its next replay would use their old "
                 'addresses. Delete the graph, or call torch.compiler.reset() for mode="reduce-overhead".'
@@ -99,7 +99,7 @@ def _movable() -> list[_Moved]:
 
 def _of_ddp() -> set[tuple[torch.device, int]]:
     """A parameter that changes device loses its gradient accumulator, on which DDP has its hook."""
-    wrappers = _native.instances_of(DistributedDataParallel)
+    wrappers = _native.instances_of(DistributedDataParallel)[0]
     parameters = [each for wrapper in wrappers if hasattr(wrapper, "module") for each in wrapper.parameters()]
     tensors = [*parameters, *(grad for grad in map(_scan.gradient, parameters) if grad is not None)]
     staying = {

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from lightning_memprof import _native
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._tensors import storages
 from lightning_memprof.memlab import _scan
 from lightning_memprof.memlab._inventory import Named
 
@@ -96,4 +96,4 @@ def _members(
 
 def _state(prefix: str, state: object) -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in dict.items(state) if isinstance(state, dict) else [("state", state)]:
-        yield from storages.tensors_in(value, f"{prefix}.{key}", objects=False)
+        yield from _native.tensors_in(value, f"{prefix}.{key}", objects=False)

@@ -50,7 +50,7 @@ def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def live_tensors(known: Iterable[torch.Tensor] = ()) -> list[torch.Tensor]:
     """Each tensor once, the `known` first. A gradient has no Python object until it is asked for."""
-    found = {id(tensor): tensor for tensor in (*known, *_native.instances_of(torch.Tensor))}
+    found = {id(tensor): tensor for tensor in (*known, *_native.instances_of(torch.Tensor)[0])}
     gradients = (gradient(tensor) for tensor in list(found.values()))
     found.update((id(each), each) for each in gradients if each is not None)
     return list(found.values())

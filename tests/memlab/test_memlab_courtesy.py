@@ -121,4 +121,4 @@ def test_the_search_for_objects_runs_no_metaclass():
         pass
 
     instance = Derived()
-    assert (_native.instances_of(Base), asked) == ([instance], [])
+    assert (_native.instances_of(Base)[0], asked) == ([instance], [])

@@ -14,7 +14,7 @@ from lightning_memprof._internals.library import MarkerKind
 PACKAGE = "lightning_memprof"
 # Each may import those before it. The entry modules come last.
 LAYERS = [
-    {"_native", "_faults", "_options", "_text", "_vocabulary"},
+    {"_native", "_faults", "_options", "_text", "_time_budget", "_vocabulary"},
     {"_internals"},
     {"_changes"},
     {"_storage"},

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_memprof._drivers.script.search import Search
+from lightning_memprof._drivers.script.search import InstanceSearch
 from lightning_memprof._internals import containers
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.lightning import outside_fabric
@@ -18,7 +18,7 @@ from lightning_memprof._tensors.module_tree import ModuleTree
 
 class Models:
     def __init__(self) -> None:
-        self.search = Search()
+        self.search = InstanceSearch()
         # Whether the gradients are views of DDP's buckets. None without DDP.
         self.bucket_view: bool | None = None
         self._roots: list[tuple[str, weakref.ref[torch.nn.Module]]] = []

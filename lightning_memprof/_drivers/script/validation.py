@@ -9,11 +9,11 @@ from types import FrameType
 
 import torch
 
+from lightning_memprof import _native
 from lightning_memprof._core.steps import StepMachine
 from lightning_memprof._drivers.script.fetches import Fetch, Fetches, place_of
 from lightning_memprof._drivers.script.models import Models
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._tensors import storages
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Validation:
     def fetch_end(self, batch: object) -> None:
         if self._pass is not None and self._pass.batch_bytes is None:
             with torch_internals.without_torch_function():
-                tensors = (tensor for _, tensor in storages.tensors_in(batch, "", objects=True))
+                tensors = (tensor for _, tensor in _native.tensors_in(batch, "", objects=True))
                 self._pass.batch_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
     def exhausted(self, iterator: object) -> None:

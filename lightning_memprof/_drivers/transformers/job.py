@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_memprof import _native
 from lightning_memprof._drivers.batch_size import batch_size
 from lightning_memprof._internals import transformers as transformers_internals
 from lightning_memprof._probes.settings import Settings
-from lightning_memprof._tensors.holders import Root, scopes
+from lightning_memprof._tensors.holders import Root
 from lightning_memprof._tensors.module_tree import ModuleTree
 
 
@@ -30,7 +31,9 @@ class CurrentModel:
 
 
 def roots(trainer: Any) -> list[Root]:
-    evaluation = scopes.locals_of(transformers_internals.EVALUATION_LOOP)
+    evaluation = dict(
+        _native.locals_of(transformers_internals.EVALUATION_LOOP, transformers_internals.GATHERED)
+    )
     return [
         Root("trainer.optimizer", transformers_internals.optimizers_of(trainer), "optimizer", "model"),
         *(

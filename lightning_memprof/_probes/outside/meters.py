@@ -8,14 +8,19 @@ import mmap
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
 
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._time_budget import TimeBudget
 
 _STATUS = re.compile(rb"^(VmRSS|RssAnon|RssShmem|VmData|VmSwap):\s+(\d+)", re.MULTILINE)
+# Asking the C library gets this share of the time, and this much at once, unless it is this quick.
+_MALLOC_BUDGET, _QUICK_MALLOC_S = (0.002, 0.05), 0.001
+_WORTH_ASKING_MALLOC_BYTES = 4 << 20
 
 
 class Footprint(NamedTuple):
@@ -94,6 +99,9 @@ class _HostFigures(NamedTuple):
 
 
 class HostMeter:
+    """The kernel's figures are always cheap. The C library's take time for each free block in its heap, so
+    they are rationed: meanwhile, what the process gains is taken to be in use."""
+
     device = "cpu"
 
     def __init__(self, known: Callable[[], int], pinned: Callable[[], int | None]) -> None:
@@ -103,9 +111,13 @@ class HostMeter:
         self._origin: _HostFigures | None = None
         self._change = _HostFigures(0, 0, 0, 0)
         self._loaded = (0, 0)
+        self._malloc_budget = TimeBudget(*_MALLOC_BUDGET)
+        # The last figures for which the C library was asked, and how long that took.
+        self._exact: _HostFigures | None = None
+        self._malloc_s = 0.0
 
     def read(self, *, excused: bool = False) -> Footprint:
-        now = self._figures()
+        now = self._figures(after_census=excused)
         # Importing and compiling take memory in many steps of a healthy job, and then stop.
         loaded = (len(sys.modules), torch_internals.compilations())
         is_excused = excused or loaded != self._loaded
@@ -120,18 +132,30 @@ class HostMeter:
 
     def gauge(self) -> Callable[[], int]:
         """The C library counts each block as it is made. The kernel only counts pages as they are touched."""
+        if self._malloc_s > _QUICK_MALLOC_S:
+            return self.glance
         if self._change.malloc_used * 2 >= _gain(self._change):
             return lambda: _malloc_bytes()[0] - self._known()
         return lambda: self.glance() - _malloc_bytes()[1]
 
-    def _figures(self) -> _HostFigures:
+    def _figures(self, *, after_census: bool) -> _HostFigures:
         status = {name: int(size) << 10 for name, size in _STATUS.findall(_read("/proc/self/status"))}
         # The kernel takes page-locked memory for shared memory.
-        pinned = min(self._pinned() or 0, status.get(b"RssShmem", 0))
+        pinned, known = min(self._pinned() or 0, status.get(b"RssShmem", 0)), self._known()
         # Some sandboxes do not say which pages are anonymous.
         private = status.get(b"RssAnon", status.get(b"VmRSS", 0)) + status.get(b"VmSwap", 0) + pinned
-        (used, free), known = _malloc_bytes(), self._known()
-        return _HostFigures(private - known, status.get(b"VmData", 0) + pinned - known, used - known, free)
+        resident, mapped = private - known, status.get(b"VmData", 0) + pinned - known
+        if (exact := self._exact) is not None and not self._malloc_budget.is_left():
+            rise = resident - exact.resident
+            # Whatever the budget, it is asked again each time that the process's gain has doubled.
+            is_due = abs(rise) > max(self._change.resident // 2, _WORTH_ASKING_MALLOC_BYTES)
+            if self._malloc_s > _QUICK_MALLOC_S and (after_census or not is_due):
+                return _HostFigures(resident, mapped, exact.malloc_used + rise, exact.malloc_free)
+        started, (used, free) = time.thread_time(), _malloc_bytes()
+        self._malloc_s = time.thread_time() - started
+        self._malloc_budget.spend(self._malloc_s)
+        self._exact = _HostFigures(resident, mapped, used - known, free)
+        return self._exact
 
 
 def _minus(figures: _HostFigures, others: _HostFigures) -> _HostFigures:

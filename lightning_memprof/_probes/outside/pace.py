@@ -1,32 +1,12 @@
-"""Decides when growth is worth a closer look, and how much time that may take."""
+"""Decides when growth is worth a closer look, and foresees when it will come."""
 
 from __future__ import annotations
-
-import time
 
 # A reading moves by less than this as Python's pools and the C library's heap come and go.
 _NOISE_BYTES = 256 << 10
 # A jump is of a kind with the largest so far if it is this much of that.
 _LIKE_THE_LARGEST = 0.25
 _MAX_PERIODS = 8
-
-
-class Allowance:
-    """Some seconds at once, and from then on a share of the time that passes."""
-
-    def __init__(self, seconds: float, share: float) -> None:
-        self._most = self._seconds = seconds
-        self.share = share
-        self._counted = time.monotonic()
-
-    def is_left(self) -> bool:
-        now = time.monotonic()
-        self._seconds = min(self._seconds + (now - self._counted) * self.share, self._most)
-        self._counted = now
-        return self._seconds > 0
-
-    def spend(self, seconds: float) -> None:
-        self._seconds -= seconds
 
 
 class Climb:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,12 +16,11 @@ from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._probes import capacity, gpus, host
 from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.outside import copies
+from lightning_memprof._probes.outside.job import Job
 from lightning_memprof._probes.outside.meters import Footprint, GpuMeter, HostMeter
-from lightning_memprof._probes.outside.search import Job, Moment, Search
+from lightning_memprof._probes.outside.search import BATCHES_A_READING, GrowthSearch, Moment
 from lightning_memprof._probes.outside.shares import Share
 from lightning_memprof._probes.outside.watches import Stack
-from lightning_memprof._probes.outside.window import CodeRules
-from lightning_memprof._tensors import holders
 from lightning_memprof._tensors.owners import Model
 
 # By then the datasets have been loaded, and the GPU is in use if it ever will be.
@@ -40,8 +39,7 @@ class OutsideSearches:
         self,
         recorder: _native.Recorder,
         model: Model,
-        roots: Callable[[], Sequence[holders.Root]],
-        rules: CodeRules,
+        job: Job,
         alarm: Alarm,
         *,
         lists_large_data: bool,
@@ -49,7 +47,7 @@ class OutsideSearches:
         self._recorder = recorder
         self._model = model
         self._outside = outside = _native.Outside(recorder)
-        self._job = Job(roots, holders.package_of(model), rules, outside.block_bytes)
+        self._job = job
         self._alarm = alarm
         self._alarm_bytes = 0
         self._lists_large_data = lists_large_data
@@ -57,14 +55,19 @@ class OutsideSearches:
         self._sleeps_until = 0.0
         self._nccl_bytes: int | None = None
         meters = [HostMeter(outside.known_host_bytes, host.pinned_bytes)] if sys.platform == "linux" else []
-        self._searches = [Search(meter, self._job, self) for meter in meters]
+        self._searches = [GrowthSearch(meter, self._job, self) for meter in meters]
         self._host = self._searches[:1]
 
     def tick(self, *, ends_batch: bool) -> None:
         """A batch has ended, or else an epoch or a validation."""
         self._batches += ends_batch
         has_doubled = ends_batch and self._batches.bit_count() == 1
-        if ends_batch and not has_doubled and time.monotonic() < self._sleeps_until:
+        if (
+            ends_batch
+            and not has_doubled
+            and self._batches % BATCHES_A_READING
+            and time.monotonic() < self._sleeps_until
+        ):
             return
         if has_doubled:
             self._look_around()
@@ -79,12 +82,14 @@ class OutsideSearches:
 
     def finish(self) -> None:
         self._each(lambda search: search.finish(self._batches))
+        for omission in {each for search in self._host for each in search.omissions()}:
+            self._recorder.note("holders", omission)
         self._count_nccl()
 
     def close(self) -> None:
-        self._each(Search.close)
+        self._each(GrowthSearch.close)
 
-    def _each(self, action: Callable[[Search], None]) -> None:
+    def _each(self, action: Callable[[GrowthSearch], None]) -> None:
         """A process at its limit on memory or on descriptors, or a GPU that has failed, only skips a turn."""
         for search in self._searches:
             try:
@@ -106,7 +111,7 @@ class OutsideSearches:
                 index = torch.cuda.current_device()
                 # A card's free memory says nothing of this process if the host's page cache takes from it.
                 if torch_internals.has_cuda_context(index) and not gpus.is_unified(index):
-                    self._searches.append(Search(GpuMeter(index), self._job, self, self._batches - 1))
+                    self._searches.append(GrowthSearch(GpuMeter(index), self._job, self, self._batches - 1))
         self._count_nccl()
 
     def _count_nccl(self) -> None:
@@ -117,7 +122,7 @@ class OutsideSearches:
             self._nccl_bytes = size
             self._outside.set_nccl(f"cuda:{torch.cuda.current_device()}", size or 0)
 
-    def _ask_alarm(self, search: Search) -> None:
+    def _ask_alarm(self, search: GrowthSearch) -> None:
         # Later verdicts are not waited for: the leak has shown itself not to be a fast one.
         wait_s = _ALARM_WAIT_S if search.has_news else 0
         search.has_news, self._alarm_bytes = False, int(search.gained * _ALARM_FACTOR) + 1

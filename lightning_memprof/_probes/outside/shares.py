@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from lightning_memprof._tensors.holders import links
-from lightning_memprof._tensors.holders.census import Census, Part, Size
-from lightning_memprof._tensors.holders.scales import Weight
+from lightning_memprof._probes.outside.census import Census, Part, Weight
 from lightning_memprof._vocabulary import Contents
 
 # A holder with less than this share of the gain is not listed.
@@ -42,17 +40,17 @@ class Baseline:
 
     def __init__(self, census: Census) -> None:
         self.census = census
-        self._parts = {part.steps: part for root in census.roots for part in root.descendants()}
+        self._by_key = {part.key: part for part in census.parts.values() if part.key}
 
-    def size(self, part: Part) -> Size:
-        """By its path, since `text += more` makes a new object. Else by its id, as it may have moved."""
-        if (before := self._parts.get(part.steps)) is not None:
-            return before.weight, before.length
-        return self.census.sizes.get(part.key) or (Weight(), None)
+    def size(self, part: Part) -> tuple[Weight, int | None]:
+        """Its weight and its length then. It is found by its path, since `text += more` makes a new object,
+        and else by its id, as it may have moved."""
+        before = self.census.parts.get(part.steps) or self._by_key.get(part.key)
+        return (Weight(), None) if before is None else (before.weight, before.length)
 
     def buffer_bytes(self, part: Part) -> int | None:
         """The size of an array that is as large as it was, and so is only being filled."""
-        before = self._parts.get(part.steps)
+        before = self.census.parts.get(part.steps)
         # One that has room and was not named before was all but empty then.
         is_old = (
             part.weight.host < part.buffer_bytes
@@ -61,29 +59,25 @@ class Baseline:
         )
         return part.buffer_bytes if is_old and part.buffer_bytes * 2 > part.weight.host else None
 
-    def has_changed(self, key: int, weight: Weight) -> bool:
-        before = self.census.sizes.get(key, (Weight(), None))[0]
-        return weight.host > before.host + (64 << 10) or weight[2:] > before[2:]
-
     def growers(self, census: Census, figure: str, least: float) -> list[tuple[Part, float]]:
         """The deepest parts that explain a rise of `least` in one figure, the largest first."""
-        found = (each for root in census.roots for each in self._growers(root, figure, least))
+        found = (each for root in census.roots() for each in self._growers(root, figure, least))
         return sorted(found, key=lambda each: -each[1])[:_MAX_HOLDERS]
 
     def _growers(self, part: Part, figure: str, least: float) -> Iterator[tuple[Part, float]]:
         weight, length = self.size(part)
         # What a census that was cut short did not come to is not new.
-        if not self.census.is_complete and weight == Weight():
+        if not self.census.had_time and weight == Weight():
             return
         rise = getattr(part.weight, figure) - getattr(weight, figure)
         gains_items = part.length is not None and part.length > (length or 0)
-        children = (child for link, child in part.children.items() if not (gains_items and link == links.ANY))
+        children = (child for link, child in part.children.items() if not (gains_items and link == "[*]"))
         deeper = [each for child in children for each in self._growers(child, figure, least)]
         is_explained = sum(each for _, each in deeper) * 2 >= rise
         # A table that gains a key for each sample has as many small parts, and none of them is the holder.
         if deeper and is_explained and not (gains_items and len(deeper) > _MAX_HOLDERS):
             yield from deeper
-        elif rise >= least and not (part.in_library and len(part.steps) == 1):
+        elif rise >= least:
             yield part, rise
 
 

@@ -5,13 +5,10 @@ from __future__ import annotations
 import dis
 import functools
 import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, Protocol
-
-from lightning_memprof._tensors.holders import census
+from typing import Protocol
 
 # Files, lines and functions, outermost first. It is empty if none of the job's lines was running.
 Stack = tuple[tuple[str, int, str], ...]
@@ -37,26 +34,19 @@ class Watch(Protocol):
 class Lengths:
     """The line under which some containers get longer."""
 
-    def __init__(self, containers: list[Any]) -> None:
-        # Nothing else refers to the first, so it shows when the job has let go of another.
-        self._containers: list[Any] = [[], *containers]
-        self._length = self._measure()
+    def __init__(self, measure: Callable[[], int]) -> None:
+        """`measure` finds them anew each time, since a reference to one could change what the job does."""
+        self._measure = measure
+        self._length = measure()
         self._gains: Counter[Stack] = Counter()
 
     def line_ended(self, code: CodeType | None, line: int, stack: Callable[[], Stack]) -> None:
-        counts = list(map(sys.getrefcount, self._containers))
-        if counts.count(counts[0]) > 1:
-            held = zip(self._containers[1:], counts[1:], strict=True)
-            self._containers = [[], *(each for each, count in held if count > counts[0])]
         before, self._length = self._length, self._measure()
         if self._length > before:
             self._gains[stack()] += self._length - before
 
     def culprits(self) -> list[Stack]:
         return [stack for stack, _ in self._gains.most_common(1)]
-
-    def _measure(self) -> int:
-        return sum(census.length(each) or 0 for each in self._containers)
 
 
 class Assignments:

@@ -24,11 +24,12 @@ import torch
 from lightning_memprof import _faults
 from lightning_memprof._internals import python as python_internals
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._internals.library import Marker
+from lightning_memprof._probes.outside.job import Job, JobCode
 from lightning_memprof._probes.outside.meters import Footprint, HostMeter
-from lightning_memprof._probes.outside.search import Job, Moment, Search
+from lightning_memprof._probes.outside.search import GrowthSearch, Moment
 from lightning_memprof._probes.outside.shares import Share
 from lightning_memprof._probes.outside.watches import Stack
-from lightning_memprof._probes.outside.window import CodeRules
 from lightning_memprof._tensors.holders import Root
 
 _KEY = "lightning_memprof"
@@ -53,21 +54,21 @@ class Mailbox:
         os.close(writer)
         fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_NONBLOCK)
         self._address = Address(os.getpid(), self._descriptor, os.fstat(self._descriptor).st_ino)
-        # The rules of the segment that opened it last.
-        self._opener: CodeRules | None = None
+        # That of the segment that opened it last.
+        self._opener: JobCode | None = None
         # None tells new workers not to search.
-        self.rules: CodeRules | None = None
+        self.code: JobCode | None = None
         # The children that have written. Whoever reads the messages keeps this up to date.
         self.workers: set[int] = set()
         register_after_fork(self, Mailbox._in_fork)
 
-    def open(self, rules: CodeRules) -> None:
-        self._opener = self.rules = rules
+    def open(self, code: JobCode) -> None:
+        self._opener = self.code = code
         python_internals.inherited_settings()[_KEY] = self
 
-    def close(self, rules: CodeRules | None) -> None:
-        """`rules` are those that `open` was given. A segment may end after the next has begun."""
-        if rules is self._opener:
+    def close(self, code: JobCode | None) -> None:
+        """`code` is that that `open` was given. A segment may end after the next has begun."""
+        if code is self._opener:
             self._opener = None
             python_internals.inherited_settings().pop(_KEY, None)
 
@@ -82,14 +83,14 @@ class Mailbox:
     def __reduce__(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         """Runs in the rank as it spawns a child. A child that is no worker need not even import this."""
         if self._opener is not None and _is_iterating():
-            return _wake_up, (self._address, self.rules)
+            return _wake_up, (self._address, self.code)
         return type(None), ()
 
     def _in_fork(self) -> None:
         was_open = self._opener is not None
         self.close(self._opener)
         if was_open and _is_iterating():
-            _wake_up(self._address, self.rules)
+            _wake_up(self._address, self.code)
 
 
 @functools.cache
@@ -105,13 +106,13 @@ def _is_iterating() -> bool:
     return frame is not None
 
 
-def _wake_up(address: Address, rules: CodeRules | None) -> None:
+def _wake_up(address: Address, code: JobCode | None) -> None:
     """Runs in a new worker. Whatever goes wrong here, the worker must start."""
     with suppress(Exception):
         agent = _Agent(address)
         agent.send("started")
-        if rules is not None:
-            agent.follow_fetches(rules)
+        if code is not None:
+            agent.follow_fetches(code)
 
 
 class _Agent:
@@ -119,7 +120,7 @@ class _Agent:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._search: Search | None = None
+        self._search: GrowthSearch | None = None
         self._batches = 0
         self._originals: dict[Any, Callable[..., Any]] = {}
 
@@ -135,12 +136,12 @@ class _Agent:
                 finally:
                     os.close(descriptor)
 
-    def follow_fetches(self, rules: CodeRules) -> None:
+    def follow_fetches(self, code: JobCode) -> None:
         def fetch(fetcher: Any, *args: Any, **kwargs: Any) -> Any:
             original = next(each for kind, each in originals.items() if isinstance(fetcher, kind))
             batch = original(fetcher, *args, **kwargs)
             try:
-                self._fetched(fetcher, rules)
+                self._fetched(fetcher, code)
             except BaseException as error:
                 self._stop()
                 _faults.raise_if_the_jobs_own(error)
@@ -152,13 +153,13 @@ class _Agent:
         for kind in self._originals:
             kind.fetch = fetch
 
-    def _fetched(self, fetcher: Any, rules: CodeRules) -> None:
+    def _fetched(self, fetcher: Any, code: JobCode) -> None:
         if self._search is None:
             # A loader's workers run the same code, so one speaks for all.
             if getattr(torch.utils.data.get_worker_info(), "id", 0) != 0:
                 self._stop()
                 return
-            self._search = Search(HostMeter(int, int), _job(fetcher, rules), self)
+            self._search = GrowthSearch(HostMeter(int, int), _job(fetcher, code), self)
         self._batches += 1
         self._search.tick(self._batches, ends_batch=True)
 
@@ -178,12 +179,12 @@ class _Agent:
         self.send("line", path, [stack[-_MAX_FRAMES:] for stack in stacks[:2]])
 
 
-def _job(fetcher: Any, rules: CodeRules) -> Job:
+def _job(fetcher: Any, code: JobCode) -> Job:
     dataset, collate = fetcher.dataset, fetcher.collate_fn
     roots = [Root("dataset", dataset, "loader", "dataset"), Root("collate_fn", collate, "variable")]
     if (iterator := getattr(fetcher, "dataset_iter", None)) is not None:
         roots.append(Root("iter(dataset)", iterator, "variable"))
     # A forked worker still has the frames of the rank's loop under its own.
-    starts = [*rules.starts, (__file__, "fetch")]
-    package = python_internals.package_of(type(dataset))
-    return Job(lambda: roots, package, rules._replace(starts=starts), lambda _: None, spares_libraries=True)
+    markers = [Marker(__file__, "fetch", "", "starts"), *code.markers]
+    own = code.own._replace(package=python_internals.package_of(type(dataset)))
+    return Job(lambda: roots, code._replace(markers=markers, own=own), None)

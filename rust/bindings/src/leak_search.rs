@@ -1,12 +1,15 @@
 //! The recorder's half of the search for leaks, as a Python class.
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
-use memprof_format::tables::EarlierModelsRow;
-use memprof_format::{Bytes, Phase, SiteId};
-use memprof_recorder::{Engine, FoundStorage, Holder, LeakSearch};
+use memprof_format::tables::{EarlierModelsRow, Holder};
+use memprof_format::{Bytes, Phase};
+use memprof_objects::{EarlierModel, HolderSearch, OwnCode, Start, Survivor};
+use memprof_recorder::{Engine, LeakSearch};
 use pyo3::prelude::*;
 
 use crate::recorder::{Recorder, parse};
+
+type Object<'py> = Bound<'py, PyAny>;
 
 /// For `gc.callbacks`. Python code there could swallow a signal handler's exception.
 #[pyfunction]
@@ -14,21 +17,9 @@ pub fn note_collection(phase: &str, _info: &Bound<'_, PyAny>) {
     memprof_tap::set_collecting(phase == "start");
 }
 
-/// `Trail` in `lightning_memprof/_tensors/holders/trail.py`.
+/// `Survivors` in `lightning_memprof/_tensors/earlier_models.py`.
 #[derive(FromPyObject)]
-struct Trail {
-    kind: String,
-    root_kind: String,
-    root: String,
-    path: String,
-    closure_variable: Option<String>,
-    feature: Option<String>,
-    argument: Option<String>,
-}
-
-/// `Pile` in `lightning_memprof/_tensors/holders/earlier_models.py`.
-#[derive(FromPyObject)]
-struct Pile {
+struct Survivors {
     device: String,
     garbage: bool,
     models: i64,
@@ -37,13 +28,6 @@ struct Pile {
     seen_at_model: i64,
     /// Files, lines and functions, outermost first.
     stack: Vec<(String, i32, String)>,
-}
-
-fn holder((trail, graph_site): (Trail, Option<SiteId>)) -> PyResult<Holder> {
-    let Trail { kind, root_kind, root, path, closure_variable, feature, argument } = trail;
-    let (kind, root_kind, feature) =
-        (parse(&kind)?, parse(&root_kind)?, feature.as_deref().map(parse).transpose()?);
-    Ok(Holder { kind, root_kind, root, path, closure_variable, feature, argument, graph_site })
 }
 
 #[pyclass(frozen)]
@@ -100,8 +84,8 @@ impl Growth {
         self.with(|search| search.end_loop())
     }
 
-    fn add_earlier_models(&self, pile: Pile) -> PyResult<()> {
-        let Pile { device, garbage, models, size, class_name: class, seen_at_model, stack } = pile;
+    fn add_earlier_models(&self, survivors: Survivors) -> PyResult<()> {
+        let Survivors { device, garbage, models, size, class_name: class, seen_at_model, stack } = survivors;
         let (device, bytes) = (parse(&device)?, Bytes(size));
         self.0.get().with(|engine| {
             let site = engine.sites().described(&stack, Phase::Setup);
@@ -118,38 +102,31 @@ impl Growth {
         self.with(|search| search.suspect_bytes().0)
     }
 
-    fn unheld(&self, held: Vec<usize>, candidates: Vec<usize>) -> PyResult<(Vec<usize>, i64)> {
-        self.with(|search| search.unheld(&held, &candidates)).map(|(indices, bytes)| (indices, bytes.0))
-    }
-
-    fn claim_search(&self, held: Vec<usize>) -> PyResult<bool> {
-        self.with(|search| search.claim_search(&held))
-    }
-
-    fn add_walk(
+    fn find_holders<'py>(
         &self,
-        trails: Vec<(Trail, Option<u64>)>,
-        found: Vec<(usize, Option<i64>, usize)>,
-        graph: Option<usize>,
-        objects: Vec<(usize, i64)>,
-    ) -> PyResult<()> {
-        let trails: Vec<_> = self.0.get().with(|engine| {
-            let with_site =
-                |(trail, node): (_, Option<u64>)| (trail, node.and_then(|node| engine.sites().of_node(node)));
-            trails.into_iter().map(with_site).collect()
-        })?;
-        let holders = trails.into_iter().map(holder).collect::<PyResult<Vec<_>>>()?;
-        let storage = |(address, size, holder): (_, Option<i64>, _)| FoundStorage {
-            address,
-            cpu_bytes: size.map(Bytes),
-            holder,
+        roots: Vec<(String, Object<'py>, String, String)>,
+        objects: (Vec<Object<'py>>, Object<'py>, Vec<EarlierModel<'py>>),
+        code: OwnCode,
+        capacities: [u64; 2],
+        seconds: f64,
+        dense_parts: Object<'py>,
+    ) -> PyResult<(Vec<Survivor>, bool)> {
+        let start = |(name, value, root_kind, kind): (_, _, String, String)| {
+            Ok(Start { name, value, root_kind: parse(&root_kind)?, kind: parse(&kind)? })
         };
-        let found: Vec<_> = found.into_iter().map(storage).collect();
-        self.with(|search| {
-            for (holder, count) in objects {
-                search.add_objects(&holders[holder], count);
+        let (starts, (modules, batch, earlier_models)) = (roots.into_iter().map(start).collect::<PyResult<_>>()?, objects);
+        let suspects = &|held: &[usize], candidates: &[usize]| self.with(|search| search.unheld(held, candidates)).unwrap_or_default();
+        let search = HolderSearch { starts, modules, batch, earlier_models, code, capacities, seconds, suspects, dense_parts };
+        let found = search.run()?;
+        self.0.get().with(|engine| {
+            let with_site = |(holder, node): (Holder, Option<u64>)| Holder { graph_site: node.and_then(|node| engine.sites().of_node(node)), ..holder };
+            let holders: Vec<_> = found.holders.into_iter().map(with_site).collect();
+            let mut search = engine.leak_search();
+            for (holder, count) in found.objects {
+                search.add_objects(&holders[holder], count.try_into().unwrap_or(i64::MAX));
             }
-            search.add_walk(&holders, &found, graph);
-        })
+            search.add_walk(&holders, &found.storages, found.opaque_graph);
+        })?;
+        Ok((found.survivors, found.may_have_missed))
     }
 }

@@ -4,7 +4,6 @@
 //! which can free a tensor, whose hook takes that lock.
 
 mod allocator;
-mod census;
 mod leak_search;
 mod memlab;
 mod objects;
@@ -123,11 +122,7 @@ mod _native {
     #[pymodule_export]
     use super::allocator::AllocatorModel;
     #[pymodule_export]
-    use super::census::Census;
-    #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
-    #[pymodule_export]
-    use super::objects::{garbage_behind, instances_of, newest_objects, unreachable_objects};
     #[pymodule_export]
     use super::outside::Outside;
     #[pymodule_export]
@@ -146,6 +141,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        super::objects::register(module)?;
         super::report::register(module)?;
         super::memlab::register(module)
     }

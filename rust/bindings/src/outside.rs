@@ -47,10 +47,6 @@ impl Outside {
         Ok((self.0.get().cpu_total()? + memprof_tap::reserve::table_bytes().into()).0)
     }
 
-    fn block_bytes(&self, address: usize) -> PyResult<Option<i64>> {
-        self.0.get().with(|engine| engine.devices().block_bytes(address).map(|bytes| bytes.0))
-    }
-
     fn add_footprint(
         &self,
         device: &str,

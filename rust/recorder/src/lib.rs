@@ -28,7 +28,7 @@ pub use authorship::CodeOverride;
 pub use devices::{AllocatorStats, Devices, LiveBlock, RecentFigures};
 pub use engine::Engine;
 pub use fault::Fault;
-pub use leak_search::{FoundStorage, Holder, LeakSearch};
+pub use leak_search::LeakSearch;
 pub use recorder::{Config, Recorder};
 pub use samplers::{HostFacts, NvmlConfig};
 pub use sites::{Location, Marker, MarkerKind, Rules};

@@ -145,6 +145,28 @@ pub enum Feature {
     Tee,
 }
 
+/// A way to a tensor from one of the job's variables.
+#[derive(Clone)]
+pub struct Holder {
+    pub kind: HolderKind,
+    pub root_kind: RootKind,
+    pub root: String,
+    pub path: String,
+    pub closure_variable: Option<String>,
+    pub feature: Option<Feature>,
+    pub argument: Option<String>,
+    pub graph_site: Option<SiteId>,
+}
+
+/// A storage that a walk came to.
+pub struct FoundStorage {
+    pub address: usize,
+    /// Its size if it is on the CPU, where the tap does not know the older storages.
+    pub cpu_bytes: Option<Bytes>,
+    /// The index of its holder.
+    pub holder: usize,
+}
+
 /// What one walk over Python's objects found of a site's blocks, at one path.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HolderRow {

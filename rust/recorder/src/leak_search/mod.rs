@@ -1,13 +1,13 @@
 //! The recorder's half of the search for leaks. It says which sites are suspect and when to look for
-//! their holders. Python then walks its objects, and this matches the storages that it found to sites.
+//! their holders. `rust/objects` then walks Python's objects, and this matches the storages found to sites.
 
 mod schedule;
 
 use std::cmp::Reverse;
 
-use memprof_format::tables::{Feature, HolderKind, HolderRow, RootKind, Rows};
-use memprof_format::{Bytes, Device, SiteId};
-use rustc_hash::{FxHashMap, FxHashSet};
+use memprof_format::tables::{FoundStorage, Holder, HolderKind, HolderRow, Rows};
+use memprof_format::{Bytes, Device};
+use rustc_hash::FxHashMap;
 use schedule::{Symptoms, WalkSchedule};
 
 use crate::devices::Meters;
@@ -17,28 +17,6 @@ use crate::timeline::Position;
 
 /// Of a walk's rows, those of suspect sites are all kept, and this many of the others.
 const MAX_OTHER_HOLDERS: usize = 256;
-
-/// A way to a tensor from one of the job's variables.
-#[derive(Clone)]
-pub struct Holder {
-    pub kind: HolderKind,
-    pub root_kind: RootKind,
-    pub root: String,
-    pub path: String,
-    pub closure_variable: Option<String>,
-    pub feature: Option<Feature>,
-    pub argument: Option<String>,
-    pub graph_site: Option<SiteId>,
-}
-
-/// A storage that a walk came to.
-pub struct FoundStorage {
-    pub address: usize,
-    /// Its size if it is on the CPU, where the tap does not know the older storages.
-    pub cpu_bytes: Option<Bytes>,
-    /// The index of its holder.
-    pub holder: usize,
-}
 
 /// What each suspect site has gained.
 type Suspects = FxHashMap<(Device, GrowthSite), Bytes>;
@@ -53,8 +31,6 @@ pub struct SearchState {
     walks: i32,
     /// The reference cycle that was found to hold a site's blocks. Later walks take it to hold them still.
     cycles: FxHashMap<(Device, GrowthSite), Holder>,
-    /// The sites for which all of Python's objects have been searched.
-    searched: FxHashSet<(Device, GrowthSite)>,
 }
 
 impl SearchState {
@@ -147,14 +123,6 @@ impl<'a> LeakSearch<'a> {
         };
         let indices = candidates.iter().enumerate().filter(wanted).map(|(index, _)| index).collect();
         (indices, unheld.into_values().sum())
-    }
-
-    /// Whether a site of [`Self::unheld`] has yet to have its one search of all of Python's objects.
-    /// Each counts as searched from now on.
-    pub fn claim_search(&mut self, held: &[usize]) -> bool {
-        let (unheld, before) = (self.unheld_sites(held.iter().copied()), self.state.searched.len());
-        self.state.searched.extend(unheld.into_keys().filter(|site| !self.state.cycles.contains_key(site)));
-        self.state.searched.len() > before
     }
 
     /// Adds a dataset's container of `count` Python objects to the walk that is about to be recorded.

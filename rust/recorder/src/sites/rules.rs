@@ -106,6 +106,16 @@ impl Roles {
 }
 
 impl Rules {
+    /// Whether a function's frames can be lines.
+    pub fn is_line(&self, file: &str, function: &str) -> bool {
+        matches!(self.role(file, function), Role::Line)
+    }
+
+    /// Whether a framework starts some work in the function, so that no line outside it answers for that.
+    pub fn is_start(&self, file: &str, function: &str) -> bool {
+        matches!(self.role(file, function), Role::Marker(at) if self.markers[at].kind == MarkerKind::Starts)
+    }
+
     fn role(&self, file: &str, function: &str) -> Role {
         let marks = |marker: &Marker| {
             file.starts_with(&marker.path) && marker.function.as_ref().is_none_or(|name| name == function)

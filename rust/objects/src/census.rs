@@ -1,0 +1,334 @@
+//! Weighs what the job's variables and the libraries' globals hold, and names the heavy parts.
+
+use std::hash::{BuildHasher, BuildHasherDefault};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyString};
+use rustc_hash::{FxHashSet, FxHasher};
+
+use crate::class::{Kind, Node, Role};
+use crate::contents::Contents;
+use crate::garbage::{Garbage, OBJECTS_A_GENERATION};
+use crate::links::{ANY, IN_CACHE, Link};
+use crate::pages::Pages;
+use crate::paths::{Path, PathId, Paths};
+use crate::roots::{OwnCode, Scopes, Variables};
+use crate::tensors::Graphs;
+use crate::walk::{Visitor, Walk};
+use crate::weight::Weight;
+use crate::{Object, address, raw};
+
+/// A tensor's C++ objects and its smallest block, going by a list of a million scalars.
+const TENSOR_BYTES: f64 = 450.0;
+/// How many nodes of autograd graphs are followed in one census.
+const MAX_NODES: usize = 20_000;
+/// An aligned integer in this range is most likely a pointer, as ctypes gives for `malloc` or `cudaMalloc`.
+const ADDRESSES: std::ops::Range<u64> = 1 << 44..1 << 48;
+/// The result has no more parts than this. The shallowest are kept.
+const MAX_PARTS: usize = 10_000;
+
+#[derive(FromPyObject)]
+pub struct CensusOptions {
+    pub seconds: f64,
+    /// A part that reaches none of these figures of [`Weight`] is not named.
+    pub notable: [f64; 5],
+    /// Whether the libraries' globals and the garbage are weighed too.
+    pub whole_process: bool,
+    /// Whether the pages that another process has too are left out.
+    pub exclusive: bool,
+    pub digests: bool,
+}
+
+/// The objects at one path. There are several where it runs through a short list.
+#[derive(IntoPyObject)]
+pub struct Part {
+    /// The root's name, and then each link.
+    pub steps: Vec<String>,
+    /// As a report shows it.
+    pub path: String,
+    pub in_library: bool,
+    /// The figures of their [`Weight`], with all that lies behind them.
+    pub weight: [f64; 5],
+    pub digest: u32,
+    pub length: Option<usize>,
+    pub max_length: Option<usize>,
+    /// What its arrays and tensors would take once all of them had been written to.
+    pub buffer_bytes: u64,
+    /// Whether it is a module or a parameter.
+    pub is_model: bool,
+    /// The address of its first object.
+    pub key: usize,
+}
+
+pub struct Census {
+    /// Each comes after its parent.
+    pub parts: Vec<Part>,
+    /// What waits for Python's collector, and whether that is much of all that was looked at.
+    pub garbage: ([f64; 5], bool),
+    pub had_time: bool,
+    pub is_complete: bool,
+}
+
+impl Census {
+    /// It starts from the `roots`, in order. `block_bytes` gives the size of torch's block at an address.
+    pub fn take<'py>(
+        py: Python<'py>,
+        roots: Variables<'py>,
+        code: &OwnCode,
+        options: &CensusOptions,
+        block_bytes: &dyn Fn(usize) -> Option<i64>,
+    ) -> PyResult<Self> {
+        let (mut walk, mut sizes) = (Walk::new(py, options.seconds)?, SizeEstimator::new(options, block_bytes));
+        let mut scopes = Scopes::new(py, code, &mut walk)?;
+        let given = roots.into_iter().filter(|(_, root)| walk.claim(root)).map(|root| vec![root]);
+        for root in given.collect::<Vec<_>>() {
+            sizes.weigh(&mut walk, root, 0.5)?;
+        }
+        for mut variables in std::mem::take(&mut scopes.own) {
+            variables.retain(|(_, value)| walk.claim(value));
+            sizes.weigh(&mut walk, variables, 0.6)?;
+        }
+        let (first_in_library, mut garbage) = (sizes.paths.all().count(), ([0.0; 5], false));
+        if options.whole_process {
+            sizes.in_libraries = true;
+            let globals = scopes.claim_libraries(&mut walk)?;
+            sizes.weigh(&mut walk, globals, 0.9)?;
+            garbage = sizes.weigh_garbage(py, &mut walk)?;
+        }
+        let (had_time, is_complete) = (!walk.deadline.was_missed, !walk.was_cut_short());
+        Ok(Self { parts: sizes.into_parts(first_in_library), garbage, had_time, is_complete })
+    }
+}
+
+#[derive(Clone, Default)]
+struct Totals {
+    weight: Weight,
+    length: Option<u32>,
+    max_length: Option<u32>,
+    buffer_bytes: u64,
+    is_cache: bool,
+    is_model: bool,
+    key: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    path: Path,
+    /// The object is the one that the path names, and not a part of that.
+    is_named: bool,
+    /// The share of it that counts here. The views of one buffer each get an equal part of it.
+    share: f32,
+}
+
+struct SizeEstimator<'a, 'py> {
+    options: &'a CensusOptions,
+    block_bytes: &'a dyn Fn(usize) -> Option<i64>,
+    in_libraries: bool,
+    paths: Paths,
+    totals: Vec<Totals>,
+    storages: FxHashSet<usize>,
+    graphs: Graphs<'py>,
+    pages: Pages,
+}
+
+impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
+    type Place = Place;
+    const SAMPLE: usize = 256;
+
+    fn follow(&mut self, from: Place, link: &Link<'py>, to: &Node<'py>, is_new: bool) -> Option<Place> {
+        if from.share < 1.0 {
+            return Some(Place { is_named: false, ..from });
+        }
+        // The libraries' functions are too many, and seldom hold data.
+        let is_code = self.in_libraries && matches!(to.class.kind, Kind::Function | Kind::Class);
+        let is_named = !from.path.is_closed && !matches!(link, Link::Key);
+        (is_new && !is_code).then(|| {
+            let path = self.paths.extend(from.path, link, false);
+            Place { path, is_named: is_named && (!path.is_closed || path.id.index() > from.path.id.index()), share: 1.0 }
+        })
+    }
+
+    fn visit(
+        &mut self,
+        node: &Node<'py>,
+        contents: Option<&Contents<'py>>,
+        place: Place,
+    ) -> PyResult<(Option<Place>, Weight)> {
+        let (class, mut inside, mut weight) = (&node.class, Place { share: 1.0, ..place }, Weight::default());
+        let (own, buffer_bytes) = self.weigh_one(node).unwrap_or_default();
+        weight.add(own, place.share.into());
+        if class.kind == Kind::Array && let base = node.read("base")? && !base.is_none() && contents.is_none() {
+            let views = (raw::reference_count(&base) - 1).max(1) as f32;
+            inside.share = (place.share / views).min(1.0_f32.next_down());
+        }
+        inside.path.is_closed |= class.role == Role::Value
+            || class.kind == Kind::Cache
+            || contents.is_some_and(Contents::is_series);
+        if place.is_named {
+            let totals = self.totals(place.path.id);
+            let small = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
+            if let Some(contents) = contents.filter(|_| class.kind != Kind::Array) {
+                totals.length = Some(totals.length.unwrap_or(0).saturating_add(small(contents.length)));
+                totals.max_length = contents.max_length.map(small);
+            }
+            totals.buffer_bytes += buffer_bytes;
+            totals.is_cache |= class.kind == Kind::Cache;
+            totals.is_model |= class.kind == Kind::Module || class.role == Role::Parameter;
+            totals.key = if totals.key == 0 { address(&node.object) } else { totals.key };
+        }
+        Ok(((place.share == 1.0 || class.kind == Kind::Array).then_some(inside), weight))
+    }
+
+    /// It is divided among all that refer to it, so a shared one weighs next to nothing.
+    fn weigh_atom(&mut self, atom: &Node<'py>, in_series: bool) -> Weight {
+        let is_integer = atom.object.is_exact_instance_of::<pyo3::types::PyInt>();
+        let is_pointer = |number: u64| ADDRESSES.contains(&number) && number.is_multiple_of(16);
+        let counts = is_integer && (in_series || !self.in_libraries);
+        let natives = f64::from(counts && atom.object.extract().is_ok_and(is_pointer));
+        let mut weight = Weight { natives, ..Weight::default() };
+        if in_series {
+            let users = (raw::reference_count(&atom.object) - 1).max(1) as f64;
+            (weight.host, weight.digest) = (atom.class.bytes_of(&atom.object) as f64 / users, self.digest(atom));
+        }
+        weight
+    }
+
+    fn add(&mut self, place: Place, weight: Weight) {
+        self.totals(place.path.id).weight.add(weight, 1.0);
+    }
+}
+
+impl<'a, 'py> SizeEstimator<'a, 'py> {
+    fn new(options: &'a CensusOptions, block_bytes: &'a dyn Fn(usize) -> Option<i64>) -> Self {
+        let (paths, totals, storages, graphs, pages) = Default::default();
+        Self { options, block_bytes, in_libraries: false, paths, totals, storages, graphs, pages }
+    }
+
+    fn totals(&mut self, path: PathId) -> &mut Totals {
+        self.totals.resize(self.totals.len().max(path.index() + 1), Totals::default());
+        &mut self.totals[path.index()]
+    }
+
+    fn weigh(&mut self, walk: &mut Walk<'py>, roots: Variables<'py>, part: f64) -> PyResult<()> {
+        let root = |(name, value): (String, Object<'py>)| {
+            Ok((walk.classes.node(value)?, Place { path: self.paths.root(&name), is_named: true, share: 1.0 }))
+        };
+        let roots = roots.into_iter().map(root).collect::<PyResult<_>>()?;
+        walk.explore(roots, part, self);
+        Ok(())
+    }
+
+    fn weigh_garbage(&mut self, py: Python<'py>, walk: &mut Walk<'py>) -> PyResult<([f64; 5], bool)> {
+        walk.deadline.share(0.7);
+        let garbage: Vec<_> = Garbage::find(py, Vec::new(), &mut walk.deadline)?.objects().cloned().collect();
+        let (is_plentiful, path) = (garbage.len() * 3 >= OBJECTS_A_GENERATION, self.paths.root(""));
+        let place = Place { path: Path { is_closed: true, ..path }, is_named: false, share: 1.0 };
+        let root = |object| walk.claim(&object).then(|| Ok((walk.classes.node(object)?, place)));
+        let roots = garbage.into_iter().filter_map(root).collect::<PyResult<_>>()?;
+        walk.explore(roots, 1.0, self);
+        Ok((std::mem::take(&mut self.totals(path.id).weight).figures(), is_plentiful))
+    }
+
+    /// An object's own weight, and the size of its buffer if it is an array or a tensor.
+    fn weigh_one(&mut self, node: &Node<'py>) -> PyResult<(Weight, u64)> {
+        let mut weight = Weight { host: node.class.bytes_of(&node.object) as f64, ..Weight::default() };
+        let size = |name| node.read(name)?.extract::<u64>();
+        match node.class.kind {
+            Kind::Array => {
+                let (start, size) = (raw::array_address(&node.object) as u64, size("nbytes")?);
+                // The size that NumPy gives includes the buffer, if the array owns it.
+                if weight.host >= size as f64 && node.read("base")?.is_none() {
+                    weight.host += self.pages.resident_bytes(start, size, self.options.exclusive) as f64 - size as f64;
+                    let has_pointers = node.read("dtype")?.getattr("hasobject")?.is_truthy()?;
+                    weight.digest = if has_pointers { 0 } else { self.digest_at(start, size) };
+                }
+                return Ok((weight, size));
+            }
+            Kind::Tensor | Kind::WrapperTensor => {
+                weight.host += TENSOR_BYTES;
+                weight.nodes = node.graph().map_or(0, |top| self.graphs.span(&top, MAX_NODES)) as f64;
+                if node.class.kind == Kind::Tensor && node.is_on_the_cpu()? && self.add_storage(node, &mut weight).is_ok() {
+                    return Ok((weight, size("nbytes")?));
+                }
+            }
+            // It does not give its size, which is at least one byte for each character up to its position.
+            Kind::StringIo => weight.host += size("tell")? as f64,
+            Kind::CupyArray => weight.device = size("nbytes")? as f64,
+            Kind::Text => weight.digest = self.digest(node),
+            _ => weight.natives = f64::from(node.class.is_native),
+        }
+        Ok((weight, 0))
+    }
+
+    fn add_storage(&mut self, tensor: &Node<'py>, weight: &mut Weight) -> PyResult<()> {
+        let Some(start) = tensor.storage_address()?.filter(|start| self.storages.insert(*start)) else {
+            return Ok(());
+        };
+        match (self.block_bytes)(start) {
+            Some(_) if tensor.class.role == Role::Parameter => {}
+            Some(size) => (weight.tensors, weight.digest) = (size as f64, self.digest_at(start as u64, size.unsigned_abs())),
+            None => {
+let (size, false) = tensor.storage_size()? else { return Ok(()) };
+                weight.host += self.pages.resident_bytes(start as u64, size, self.options.exclusive) as f64;
+                weight.digest = self.digest_at(start as u64, size);
+            }
+        }
+        Ok(())
+    }
+
+    #[allow(clippy::cast_possible_truncation, reason = "it is a hash")]
+    fn digest_at(&self, start: u64, size: u64) -> u32 {
+        if self.options.digests { self.pages.digest(start, size) as u32 } else { 0 }
+    }
+
+    /// Of a number or a text. Python's own hash of a text differs between processes.
+    #[allow(clippy::cast_possible_truncation, reason = "it is a hash")]
+    fn digest(&self, atom: &Node<'py>) -> u32 {
+        let hash = |bytes: &[u8]| {
+            let spread: Vec<_> = bytes.iter().step_by(bytes.len() / 64 + 1).collect();
+            BuildHasherDefault::<FxHasher>::default().hash_one(spread) as u32
+        };
+        match (atom.object.cast::<PyBytes>(), atom.object.cast_exact::<PyString>()) {
+            _ if !self.options.digests => 0,
+            (Ok(bytes), _) => hash(bytes.as_bytes()),
+            // Encoding all of a long text would copy it.
+            (_, Ok(text)) => {
+                let start = text.get_item(pyo3::types::PySlice::new(text.py(), 0, 1024, 1));
+                start.and_then(|start| start.extract::<String>()).map_or(0, |start| hash(start.as_bytes()))
+            }
+            _ => atom.read("__float__").and_then(|number| number.extract()).map_or(0, |number: f64| hash(&number.to_ne_bytes())),
+        }
+    }
+
+    fn into_parts(mut self, first_in_library: usize) -> Vec<Part> {
+        for path in self.paths.all().rev() {
+            let weight = self.totals(path).weight;
+            if let Some(parent) = self.paths.parent(path) {
+                self.totals(parent).weight.add(weight, 1.0);
+            }
+        }
+        let is_notable = |path: &PathId| {
+            let figures = self.totals[path.index()].weight.figures();
+            figures.into_iter().zip(self.options.notable).any(|(figure, least)| figure >= least)
+        };
+        let part = |path: PathId| {
+            let (totals, steps) = (&self.totals[path.index()], self.paths.steps(path));
+            let [cache, items] = [(totals.is_cache, IN_CACHE), (totals.length.is_some(), ANY)];
+            Part {
+                path: [cache, items].into_iter().filter(|(has, _)| *has).fold(steps.concat(), |text, (_, end)| text + end),
+                steps,
+                in_library: path.index() >= first_in_library,
+                weight: totals.weight.figures(),
+digest: totals.weight.digest,
+                length: totals.length.map(|count| count as usize),
+                max_length: totals.max_length.map(|count| count as usize),
+                buffer_bytes: totals.buffer_bytes,
+                is_model: totals.is_model,
+                key: totals.key,
+            }
+        };
+        let mut notable: Vec<_> = self.paths.all().filter(is_notable).collect();
+        notable.sort_by_cached_key(|path| self.paths.ancestors(*path).count());
+        notable.into_iter().take(MAX_PARTS).map(part).collect()
+    }
+}
