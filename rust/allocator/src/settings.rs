@@ -4,8 +4,10 @@
 
 use std::str::FromStr;
 
-use crate::sizes::{DEFAULT_LARGE_SEGMENT, MIB, OWN_SEGMENT_FROM};
-
+pub(crate) const MIB: u64 = 1 << 20;
+pub(crate) const DEFAULT_LARGE_SEGMENT: u64 = 20 * MIB;
+/// A request of this size or more gets a segment that is cut to fit it.
+pub(crate) const OWN_SEGMENT_FROM: u64 = 10 * MIB;
 /// Rounding is set apart for each power of two from 1 MiB to 32 GiB.
 pub(crate) const ROUNDING_INTERVALS: usize = 16;
 
@@ -80,6 +82,14 @@ impl FromStr for Settings {
 }
 
 impl Settings {
+    /// The text of `old` with `new` added. Where both have a key, only the new entry is kept.
+    pub fn overlaid(old: &str, new: &str) -> String {
+        let key = |setting: &str| setting.split(':').next().map(str::to_owned);
+        let is_kept =
+            |entry: &&str| !entry.is_empty() && new.split(',').all(|added| key(added) != key(entry));
+        old.split(',').filter(is_kept).chain([new]).collect::<Vec<_>>().join(",")
+    }
+
     fn set(&mut self, key: &str, value: &str) -> Result<(), SettingsError> {
         let bad = |expected: &str| SettingsError::BadValue {
             key: key.to_owned(),

@@ -1,17 +1,13 @@
 //! The rules that depend on sizes alone: rounding, the size of a new segment, and when a block is split.
 
-use crate::settings::{ROUNDING_INTERVALS, Settings};
+use crate::settings::{DEFAULT_LARGE_SEGMENT, MIB, OWN_SEGMENT_FROM, ROUNDING_INTERVALS, Settings};
 
-pub(crate) const MIB: u64 = 1 << 20;
 /// Every block is a multiple of this.
 const MIN_BLOCK: u64 = 512;
 /// The largest block of the small pool.
 const MAX_SMALL_BLOCK: u64 = MIB;
 const SMALL_SEGMENT: u64 = 2 * MIB;
-pub(crate) const DEFAULT_LARGE_SEGMENT: u64 = 20 * MIB;
-/// A request of this size or more gets a segment that is cut to fit it.
-pub(crate) const OWN_SEGMENT_FROM: u64 = 10 * MIB;
-/// Such a segment is a multiple of this.
+/// A segment that is cut to fit its request is a multiple of this.
 const OWN_SEGMENT_STEP: u64 = 2 * MIB;
 /// No size or address in the model is above this, so that sums of a few cannot overflow.
 pub(crate) const MAX_BYTES: u64 = 1 << 60;

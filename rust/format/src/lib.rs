@@ -14,6 +14,7 @@ mod export;
 mod follow;
 mod journal;
 mod limits;
+pub mod module_path;
 mod names;
 mod panics;
 mod phase_totals;

@@ -24,13 +24,11 @@ use crate::names::PartId;
 use crate::phase_totals::{self, PhaseTotals};
 use crate::pieces::Piece;
 use crate::reader::visit_rows;
+use crate::sealed::{TABLES_KEY, VERSION_KEY};
 use crate::table::Thinning;
 use crate::tables::PhaseRow;
 use crate::{Error, Table, VERSION, checksum, tables};
 
-pub const VERSION_KEY: &str = "memprof.format_version";
-/// Lists the tables of the part, so that a reader can tell a lost file from an empty table.
-pub const TABLES_KEY: &str = "memprof.tables";
 /// Bounds the memory that sealing takes inside the training process.
 const ROW_GROUP_ROWS: usize = 128 * 1024;
 

@@ -18,9 +18,11 @@ use parquet::file::reader::ChunkReader;
 
 use crate::constants::Constants;
 use crate::error::Failure;
-use crate::seal::{TABLES_KEY, VERSION_KEY};
 use crate::{Error, checksum, limits};
 
+pub const VERSION_KEY: &str = "memprof.format_version";
+/// Lists the tables of the part, so that a reader can tell a lost file from an empty table.
+pub const TABLES_KEY: &str = "memprof.tables";
 const BATCH_ROWS: usize = 4096;
 /// Up to this size, starting a decoder takes longer than the rows do, so the file is kept decoded.
 const TINY_BYTES: usize = 16 << 10;

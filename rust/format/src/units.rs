@@ -50,6 +50,12 @@ impl Micros {
 
 impl Bytes {
     pub const ZERO: Self = Self(0);
+
+    /// A negative size counts as none.
+    #[inline]
+    pub fn unsigned(self) -> u64 {
+        self.0.max(0).unsigned_abs()
+    }
 }
 
 impl From<u64> for Bytes {

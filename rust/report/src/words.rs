@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+pub use memprof_format::module_path::unwrapped as module;
 use memprof_format::{Bytes, Category, Framework, Phase, Rank, StageKind, Status, Step};
+use memprof_plan::SameTraining;
 use textwrap::core::display_width;
 
 use crate::model::{
-    Among, Finding, GpuLedger, Label, OwnCaller, PeakReport, Place, PlanOption, RankReport, RunInfo,
-    SameTraining, Setup, SourceText, StageReport, Work,
+    Among, Finding, GpuLedger, Label, OwnCaller, PeakReport, Place, PlanOption, RankReport, RunInfo, Setup,
+    SourceText, StageReport, Work,
 };
 
 const MAX_RANGES: usize = 8;
@@ -272,18 +274,6 @@ pub fn stack(finding: &Finding, most: usize, text: &SourceText) -> Vec<[String; 
     lines
         .map(|(word, line)| [format!("{word} {}", place(&line.place())), source(&line.place(), text)])
         .collect()
-}
-
-/// The names in a module's path, without those of the wrappers that torch.compile, FSDP, checkpointing
-/// and Lightning's strategies put around the user's modules.
-pub fn module_names(path: &str) -> impl Iterator<Item = &str> {
-    const WRAPPERS: [&str; 4] =
-        ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"];
-    path.split_terminator('.').filter(|name| !WRAPPERS.contains(name))
-}
-
-pub fn module(path: &str) -> String {
-    module_names(path).collect::<Vec<_>>().join(".")
 }
 
 /// The text of a line, or what a label stands for.

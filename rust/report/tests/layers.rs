@@ -9,16 +9,16 @@ const LAYERS: [(&str, &[&str]); 14] = [
     ("words", &[]),
     ("read", &[]),
     ("evidence", &["read"]),
-    ("plan", &["read"]),
-    ("advice", &["evidence", "plan"]),
+    ("planning", &["read"]),
+    ("advice", &["evidence", "planning"]),
     ("diagnoses", &["evidence", "advice"]),
     ("findings", &["evidence"]),
-    ("merge", &["read", "evidence", "plan", "advice", "diagnoses", "findings"]),
+    ("merge", &["read", "evidence", "planning", "advice", "diagnoses", "findings"]),
     ("diff", &[]),
     ("check", &["findings", "diff"]),
     ("watch", &["read", "merge"]),
     ("render", &["read", "diagnoses", "findings", "merge", "diff", "check", "watch"]),
-    ("cli", &["read", "plan", "diagnoses", "merge", "diff", "check", "watch", "render"]),
+    ("cli", &["read", "planning", "diagnoses", "merge", "diff", "check", "watch", "render"]),
 ];
 
 fn files(folder: &Path) -> Vec<PathBuf> {

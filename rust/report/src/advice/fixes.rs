@@ -5,7 +5,7 @@ use memprof_format::{Bytes, Category, Device, Framework, Phase, StageKind};
 
 use crate::evidence::{DeviceEvidence, bytes_in};
 use crate::model::{Label, Ratio};
-use crate::plan::with_expandable_segments;
+use crate::planning::allocator_assignment;
 use crate::words;
 
 /// Backward begins with all that its forward has saved, so a training forward never peaks far above it. One
@@ -13,8 +13,6 @@ use crate::words;
 const FORWARD_WITHOUT_BACKWARD: Ratio = Ratio::new(5, 4);
 /// A model that trains less than this share of its weights is as good as frozen.
 const WORTH_FREEZING: Ratio = Ratio::new(1, 10);
-/// A prediction for a batch of more than this many times the recorded one rests on a small part of it.
-const FAR_FROM_RECORDED: i64 = 16;
 
 pub const NONE_NEEDED: &str = "Nothing needs to change.";
 
@@ -118,22 +116,6 @@ pub fn may_be_evaluation(evidence: &DeviceEvidence<'_>, phase: Phase, bytes: Byt
     (in_a_loop && has_gradients_on && bytes > FORWARD_WITHOUT_BACKWARD.of(backward)).then_some(backward)
 }
 
-pub fn headroom(
-    largest: i64,
-    batch: i64,
-    (limit, device): (Bytes, Device),
-    (per_sample, phase, fixed): (Bytes, Phase, Bytes),
-) -> String {
-    let is_far = largest > batch.saturating_mul(FAR_FROM_RECORDED);
-    let doubt =
-        if is_far { " That is far from what was recorded, so confirm it with a larger batch." } else { "" };
-    format!(
-        "A training batch of up to {} should fit in the {limit} that {device} can give, against {batch} now. Each \
-         sample adds {per_sample} in {phase}, on top of {fixed}.{doubt}",
-        words::count(largest, "sample"),
-    )
-}
-
 pub fn ddp_buckets(buckets: Bytes, saved: Bytes, peak: Bytes) -> String {
     format!(
         "DDP's buckets hold a second copy of the gradients, {buckets}. Sharing them would lower the peak by {saved} ({}).",
@@ -146,6 +128,6 @@ pub fn for_fragmentation(evidence: &DeviceEvidence<'_>) -> String {
     if evidence.settings.expandable_segments {
         return order.to_owned();
     }
-    let (variable, settings) = with_expandable_segments(evidence.settings);
+    let (variable, settings) = allocator_assignment(evidence.settings, "expandable_segments:True");
     format!("Set {variable}={settings} before the job starts. Or else {}", order.to_lowercase())
 }

@@ -1,10 +1,11 @@
 //! Answers a finding's question with the planner's figures: what to change, and what that saves.
 
 use memprof_format::{Bytes, Device, Phase};
+use memprof_plan::{Change, Detail, PeakSplit, Shortfall};
 
 use super::fixes::{self, NONE_NEEDED};
 use crate::model::{Asks, Finding, FindingKind, PlanOption, Ratio};
-use crate::plan::{Change, Detail, Planner, expandable_segments};
+use crate::planning::PlannedStage;
 use crate::words;
 
 /// A fix names this many options. `plan` has the rest.
@@ -13,21 +14,23 @@ const MAX_OPTIONS: usize = 2;
 const WORTH_BUCKET_VIEWS: Ratio = Ratio::new(1, 20);
 /// If less than this follows the batch, the allocator's rounding would decide the largest batch.
 const MEASURABLE: Bytes = Bytes(1 << 20);
+/// A prediction for a batch of more than this many times the recorded one rests on a small part of it.
+const FAR_FROM_RECORDED: i64 = 16;
 const NOTHING_HELPS: &str =
     "Of the changes that `plan` can work out for this job, none lowers the peak by 1%.";
 
 /// Returns whether the finding stands. Without a planner, it keeps the fix that its diagnosis gave it.
-pub fn answer(finding: &mut Finding, planner: Option<&Planner>) -> bool {
+pub fn answer(finding: &mut Finding, stage: Option<&PlannedStage>) -> bool {
     let Some(asks) = finding.question.map(|question| question.asks) else { return true };
-    let Some(planner) = planner else { return !matches!(asks, Asks::LargestBatch(_)) };
+    let Some(stage) = stage else { return !matches!(asks, Asks::LargestBatch(_)) };
     match asks {
-        Asks::LowerPeak => lower_peak(finding, planner),
-        Asks::Fit(cap) => fit(finding, planner, cap),
-        Asks::FitOtherwise(cap) => fit_otherwise(finding, planner, cap),
-        Asks::LargestBatch(cap) => return largest_batch(finding, planner, cap).is_some(),
-        Asks::SmallerEvaluation(size) => smaller_evaluation(finding, planner, size),
-        Asks::LessFragmentation(cap) => less_fragmentation(finding, planner, cap),
-        Asks::BucketViews => return bucket_views(finding, planner),
+        Asks::LowerPeak => lower_peak(finding, stage),
+        Asks::Fit(cap) => fit(finding, stage, cap),
+        Asks::FitOtherwise(cap) => fit_otherwise(finding, stage, cap),
+        Asks::LargestBatch(cap) => return largest_batch(finding, stage, cap).is_some(),
+        Asks::SmallerEvaluation(size) => smaller_evaluation(finding, stage, size),
+        Asks::LessFragmentation(cap) => less_fragmentation(finding, stage, cap),
+        Asks::BucketViews => return bucket_views(finding, stage),
     }
     true
 }
@@ -49,8 +52,8 @@ fn cost(option: &PlanOption) -> String {
     if option.cost == "none" { ", at no cost".to_owned() } else { format!(" ({})", option.cost) }
 }
 
-fn best_options(planner: &Planner) -> Vec<PlanOption> {
-    let mut options = planner.overview().options.clone();
+fn best_options(stage: &PlannedStage) -> Vec<PlanOption> {
+    let mut options = stage.overview().options.clone();
     // A saving that is free is worth knowing of beside the largest.
     let free = options.iter().position(|option| option.cost == "none").filter(|free| *free >= MAX_OPTIONS);
     if let Some(free) = free {
@@ -60,14 +63,14 @@ fn best_options(planner: &Planner) -> Vec<PlanOption> {
     options
 }
 
-fn lower_peak(finding: &mut Finding, planner: &Planner) {
-    let options = best_options(planner);
+fn lower_peak(finding: &mut Finding, stage: &PlannedStage) {
+    let options = best_options(stage);
     match options.first() {
         Some(best) => {
             // Those kinds have remedies that are none of the planner's changes.
             let has_more = match finding.kind {
                 Some(FindingKind::Line) => {
-                    !planner.overview().options.iter().any(|option| option.changes[0].starts_with("chunk"))
+                    !stage.overview().options.iter().any(|option| option.changes[0].starts_with("chunk"))
                 }
                 kind => matches!(kind, Some(FindingKind::Module | FindingKind::ModelState)),
             };
@@ -75,10 +78,10 @@ fn lower_peak(finding: &mut Finding, planner: &Planner) {
                 options.iter().map(lowers).chain(has_more.then(|| finding.fix.clone())).collect();
             adopt(finding, best, sentences.join(" "));
         }
-        None if planner.knows_a_whole_step() => {
+        None if stage.planner.knows_a_whole_step() => {
             // Those kinds' own fixes take their tensors to follow the batch, which the plan has just refuted.
             let is_refuted = matches!(finding.kind, Some(FindingKind::Line | FindingKind::Activations))
-                && !planner.overview().refused.iter().any(|refusal| refusal.change.starts_with("batch"));
+                && !stage.overview().refused.iter().any(|refusal| refusal.change.starts_with("batch"));
             finding.fix = if is_refuted {
                 NOTHING_HELPS.to_owned()
             } else {
@@ -89,18 +92,20 @@ fn lower_peak(finding: &mut Finding, planner: &Planner) {
     }
 }
 
-fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
-    if !planner.knows_a_whole_step() {
-        let advice = words::capitalized(&planner.advice_without_a_whole_step(Some(cap)));
-        finding.fix = if planner.took_another_path() {
+fn fit(finding: &mut Finding, stage: &PlannedStage, cap: Bytes) {
+    if !stage.planner.knows_a_whole_step() {
+        let advice = words::capitalized(&stage.shortfall(cap));
+        finding.fix = if stage.planner.shortfall(Some(cap)) == Shortfall::OtherCode {
             format!("{advice}. {}", finding.fix)
         } else {
             format!("{advice}.")
         };
         return;
     }
-    let (cheapest, smaller) = rayon::join(|| planner.cheapest(&[], cap), || planner.smaller_batch(cap));
-    let whole = format!("The whole job would peak at {}.", planner.peak());
+    let (cheapest, smaller) =
+        rayon::join(|| stage.planner.cheapest(&[], cap), || stage.planner.smaller_batch(cap));
+    let [cheapest, smaller] = [cheapest, smaller].map(|found| Some(stage.worded(&found?)));
+    let whole = format!("The whole job would peak at {}.", stage.planner.peak());
     match cheapest {
         // Something other than its steps took the room, so the diagnosis knows better.
         Some(option) if option.changes.is_empty() => {}
@@ -131,9 +136,9 @@ fn fit(finding: &mut Finding, planner: &Planner, cap: Bytes) {
 }
 
 /// Keeps the finding's fix, and adds the changes that would do without it, if there are any.
-fn fit_otherwise(finding: &mut Finding, planner: &Planner, cap: Bytes) {
+fn fit_otherwise(finding: &mut Finding, stage: &PlannedStage, cap: Bytes) {
     let first = finding.fix.clone();
-    fit(finding, planner, cap);
+    fit(finding, stage, cap);
     finding.fix = if finding.changes.is_empty() {
         first
     } else {
@@ -141,13 +146,21 @@ fn fit_otherwise(finding: &mut Finding, planner: &Planner, cap: Bytes) {
     };
 }
 
-fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option<()> {
-    let batch = planner.batch_size()?;
+fn largest_batch(finding: &mut Finding, stage: &PlannedStage, cap: Bytes) -> Option<()> {
+    let batch = stage.batch_size()?;
     // The margin must not turn down the batch that has just run.
-    let largest = planner.largest_batch(&[], cap)?.max(batch);
-    let (per_sample, phase, fixed) =
-        planner.split_at(largest).filter(|(each, ..)| *each * batch >= MEASURABLE)?;
-    finding.message = fixes::headroom(largest, batch, (cap, finding.device?), (per_sample, phase, fixed));
+    let largest = stage.planner.largest_batch(&[], cap)?.max(batch);
+    let PeakSplit { per_sample, fixed, phase } =
+        stage.planner.split_at(largest).filter(|split| split.per_sample * batch >= MEASURABLE)?;
+    let is_far = largest > batch.saturating_mul(FAR_FROM_RECORDED);
+    let doubt =
+        if is_far { " That is far from what was recorded, so confirm it with a larger batch." } else { "" };
+    finding.message = format!(
+        "A training batch of up to {} should fit in the {cap} that {} can give, against {batch} now. Each \
+         sample adds {per_sample} in {phase}, on top of {fixed}.{doubt}",
+        words::count(largest, "sample"),
+        finding.device?,
+    );
     finding.figures.extend([
         ("largest_batch", largest),
         ("bytes_per_sample", per_sample.0),
@@ -155,7 +168,7 @@ fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option
     ]);
     let keeps_the_batch =
         |option: &&PlanOption| !option.changes.iter().any(|change| change.starts_with("batch="));
-    match planner.overview().options.iter().find(keeps_the_batch) {
+    match stage.overview().options.iter().find(keeps_the_batch) {
         Some(best) => adopt(finding, best, format!("There is more room to be had. {}", lowers(best))),
         None => NONE_NEEDED.clone_into(&mut finding.fix),
     }
@@ -163,11 +176,10 @@ fn largest_batch(finding: &mut Finding, planner: &Planner, cap: Bytes) -> Option
 }
 
 /// The largest batch of evaluation, by halves, that no longer sets the peak.
-fn smaller_evaluation(finding: &mut Finding, planner: &Planner, recorded: i64) {
+fn smaller_evaluation(finding: &mut Finding, stage: &PlannedStage, recorded: i64) {
     let sizes = std::iter::successors(Some(recorded / 2), |size| Some(size / 2)).take_while(|size| *size > 0);
     let mut best = None;
-    for option in sizes.filter_map(|size| planner.option(&[Change::EvalBatch(size)], Detail::PeaksOnly).ok())
-    {
+    for option in sizes.filter_map(|size| stage.option(&[Change::EvalBatch(size)], Detail::PeaksOnly).ok()) {
         if best.insert(option).phase != Phase::Validation {
             break;
         }
@@ -181,15 +193,15 @@ fn smaller_evaluation(finding: &mut Finding, planner: &Planner, recorded: i64) {
     }
 }
 
-fn less_fragmentation(finding: &mut Finding, planner: &Planner, cap: Option<Bytes>) {
+fn less_fragmentation(finding: &mut Finding, stage: &PlannedStage, cap: Option<Bytes>) {
     let needs = |changes: &[Change]| {
-        planner.option(changes, Detail::WithNeeds).ok().and_then(|option| Some((option.needs_bytes?, option)))
+        stage.option(changes, Detail::WithNeeds).ok().and_then(|option| Some((option.needs_bytes?, option)))
     };
-    let Some(((before, _), (after, option))) = needs(&[]).zip(needs(&[expandable_segments()])) else {
+    let Some(((before, _), (after, option))) = needs(&[]).zip(needs(&[Change::expandable_segments()])) else {
         return;
     };
     match cap {
-        Some(cap) if after > cap => fit(finding, planner, cap),
+        Some(cap) if after > cap => fit(finding, stage, cap),
         _ if after < before => {
             let fix = format!("{} With that setting the job needs {after}, and not {before}.", finding.fix);
             adopt(finding, &option, fix);
@@ -198,11 +210,11 @@ fn less_fragmentation(finding: &mut Finding, planner: &Planner, cap: Option<Byte
     }
 }
 
-fn bucket_views(finding: &mut Finding, planner: &Planner) -> bool {
-    let Ok(option) = planner.option(&[Change::BucketView], Detail::PeaksOnly) else { return true };
+fn bucket_views(finding: &mut Finding, stage: &PlannedStage) -> bool {
+    let Ok(option) = stage.option(&[Change::BucketView], Detail::PeaksOnly) else { return true };
     let buckets = Bytes(finding.figures.get("bucket_bytes").copied().unwrap_or_default());
-    finding.message = fixes::ddp_buckets(buckets, option.saves_bytes, planner.peak());
+    finding.message = fixes::ddp_buckets(buckets, option.saves_bytes, stage.planner.peak());
     finding.bytes = Some(option.saves_bytes);
     adopt(finding, &option, finding.fix.clone());
-    option.saves_bytes >= WORTH_BUCKET_VIEWS.of(planner.peak())
+    option.saves_bytes >= WORTH_BUCKET_VIEWS.of(stage.planner.peak())
 }

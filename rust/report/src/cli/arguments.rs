@@ -10,7 +10,7 @@ use memprof_format::Device;
 use super::export::ExportArguments;
 use super::plan::PlanArguments;
 use crate::check::{Limit, Trigger};
-use crate::plan::Change;
+use crate::planning::parse;
 
 /// Reports on the memory that a PyTorch Lightning job used.
 ///
@@ -262,8 +262,7 @@ pub fn join_values(arguments: Vec<OsString>) -> Vec<OsString> {
         let is_another_change = option == "--with" || text(1) == "--with" && !text(0).starts_with('-');
         let is_another_change = is_another_change
             && argument.to_str().is_some_and(|word| {
-                !word.starts_with('-')
-                    && (word.contains('=') || word == "and" || word.parse::<Change>().is_ok())
+                !word.starts_with('-') && (word.contains('=') || word == "and" || parse::change(word).is_ok())
             })
             && !Path::new(&argument).is_dir();
         match joined.last_mut() {

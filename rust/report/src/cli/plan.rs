@@ -2,13 +2,14 @@
 #![allow(clippy::doc_markdown, reason = "help is plain text")]
 
 use clap::Args;
+use memprof_plan::Change;
 
 use super::arguments::{PlainFormat, WhichRun};
 use super::{CHECK_FAILED, CommandError, DONE, choice, terminal};
 use crate::check::Limit;
 use crate::merge::{MergedRun, PlanRequest};
 use crate::model::{Plan, RankReport};
-use crate::plan::Change;
+use crate::planning::parse;
 use crate::render;
 
 #[derive(Args)]
@@ -32,7 +33,7 @@ pub struct PlanArguments {
 }
 
 pub(super) fn run(arguments: &PlanArguments) -> Result<u8, CommandError> {
-    let changes = Change::parse_all(&arguments.changes).map_err(CommandError::Change)?;
+    let changes = parse::changes(&arguments.changes).map_err(CommandError::Change)?;
     let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
     let plan = make(&recording, arguments.rank, arguments.stage, changes, arguments.fit.as_ref())?;
     match arguments.format {
@@ -50,7 +51,7 @@ pub fn plan(
     changes: &[String],
     fit: Option<&str>,
 ) -> Result<Plan, String> {
-    let changes = Change::parse_all(changes)?;
+    let changes = parse::changes(changes)?;
     let fit = fit
         .map(|text| Limit::of_peak(text).map_err(|cause| format!("invalid size {text:?}: {cause}")))
         .transpose()?;

@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 
 use memprof_format::tables::{
-    BlockGroup, CapacityRow, EarlierModelsRow, HolderKind, HolderRow, PeakRow, ScalingRow, SettingsRow,
-    ShortageRow,
+    BlockGroup, CapacityRow, EarlierModelsRow, HolderKind, HolderRow, PeakRow, SettingsRow, ShortageRow,
 };
 use memprof_format::{Bytes, Category, Device, Phase, SiteId, Status};
 use rustc_hash::FxHashSet;
@@ -37,8 +36,6 @@ pub struct DeviceEvidence<'a> {
     pub shortages: Vec<&'a ShortageRow>,
     /// Of all devices.
     pub post_mortem: &'a PostMortem,
-    /// The moments of a steady step that are the peak at some batch size. Only recordings without traces have them.
-    pub scaling: Vec<&'a ScalingRow>,
     pub limit: Option<TensorLimit>,
     /// What a limit on this process alone, such as `ulimit -v`, still left it.
     pub process_room: Option<Bytes>,
@@ -81,7 +78,6 @@ impl<'a> DeviceEvidence<'a> {
             earlier_models: on(device, &facts.earlier_models, |row| row.device),
             shortages: on(device, &facts.shortages, |row| row.device),
             post_mortem: &facts.post_mortem,
-            scaling: on(device, &facts.scaling, |row| row.device),
             limit: capacity.map(|row| limit(row, &trends.host, facts.stage.local_ranks)),
             process_room: capacity.filter(|row| row.capped).map(|row| row.room_bytes),
             host: &trends.host,

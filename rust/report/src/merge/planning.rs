@@ -7,11 +7,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use memprof_format::{Bytes, Device, Rank, SegmentReader, StageKind, Status};
+use memprof_plan::{Change, Detail};
 
 use super::MergedRun;
 use crate::advice::planned;
 use crate::model::{FindingCode, Plan, RankReport, RefusedChange, Report, Severity, StageReport};
-use crate::plan::{Change, Detail, Planner};
+use crate::planning::PlannedStage;
 use crate::read::{ReportError, in_own_pool, on_this_thread};
 
 /// What `plan` is asked.
@@ -42,10 +43,10 @@ fn open(
     rank: &RankReport,
     segment: i32,
     device: Device,
-) -> Result<Planner, String> {
+) -> Result<PlannedStage, String> {
     let stage = rank.stages.iter().find(|stage| stage.segment == segment).ok_or("it has no such stage")?;
     let mut planner = Err("its files are gone".to_owned());
-    with_segment(rank.rank, segment, &mut |reader| planner = Planner::read(reader, stage, device));
+    with_segment(rank.rank, segment, &mut |reader| planner = PlannedStage::read(reader, stage, device));
     planner
 }
 
@@ -113,19 +114,18 @@ impl MergedRun {
             let with_segment = |rank, segment, visit: &mut dyn FnMut(&SegmentReader)| {
                 super::with_segment(&self.run, rank, segment, visit);
             };
-            let planner =
+            let stage =
                 open(&with_segment, rank, segment, device.device).map_err(|reason| no_plan(&reason))?;
-            let mut plan = if request.changes.is_empty() {
-                planner.survey(Detail::WithNeeds)
+            let (planner, given) = (&stage.planner, &request.changes);
+            let mut plan = if given.is_empty() {
+                stage.survey(Detail::WithNeeds)
             } else {
-                let option =
-                    planner.option(&request.changes, Detail::WithNeeds).map_err(PlanError::Refused)?;
-                Plan { options: vec![option], ..planner.outline(Detail::WithNeeds) }
+                stage.plan_of(given).map_err(PlanError::Refused)?
             };
             if let Some(cap) = request.fit.map(|fit| fit - outside.unwrap_or_default()) {
-                let given = &request.changes;
-                (plan.chosen, plan.largest_batch) =
+                let (chosen, largest) =
                     rayon::join(|| planner.cheapest(given, cap), || planner.largest_batch(given, cap));
+                (plan.chosen, plan.largest_batch) = (chosen.map(|chosen| stage.worded(&chosen)), largest);
             }
             Ok::<_, PlanError>(plan)
         })??;

@@ -10,7 +10,6 @@ mod node;
 mod place;
 mod plan;
 mod rank;
-mod ratio;
 mod setup;
 mod source_file;
 mod work;
@@ -26,6 +25,7 @@ pub use device::{
 pub use finding::{Asks, Finding, LargeInput, Question, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
 use memprof_format::{Bytes, Micros, Rank, StageKind, Status};
+pub use memprof_plan::Ratio;
 pub use movement::{
     Activity, Doer, LineTraffic, ModuleTraffic, Moved, Movement, NOTICEABLE_SECONDS, OperatorTraffic,
     Transfer, TransferContext,
@@ -33,10 +33,9 @@ pub use movement::{
 pub use node::{NodeReport, NodeUse};
 pub(crate) use place::sum_by_line;
 pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
-pub use plan::{Demand, Plan, PlanOption, RefusedChange, SameTraining};
+pub use plan::{Demand, Plan, PlanOption, RefusedChange};
 pub use rank::{Among, HostMemory, Imbalance, RankReport, StageReport};
 pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
-pub(crate) use ratio::{Ratio, rounded, rounded_bytes};
 use serde::Serialize;
 pub use setup::Setup;
 pub use source_file::SourceFile;
@@ -107,4 +106,15 @@ pub(crate) fn by_weight(ranks: &[RankReport]) -> Vec<(&RankReport, &PeakReport)>
     let mut ranks: Vec<_> = ranks.iter().filter_map(|rank| Some((rank, rank.peak()?))).collect();
     ranks.sort_by_key(|(rank, peak)| (std::cmp::Reverse(peak.at_least_bytes), rank.rank));
     ranks
+}
+
+/// A count that was worked out in floating point.
+#[allow(clippy::cast_possible_truncation, reason = "the cast saturates")]
+pub(crate) fn rounded(count: f64) -> i64 {
+    count.round() as i64
+}
+
+/// A size that was worked out in floating point.
+pub(crate) fn rounded_bytes(size: f64) -> Bytes {
+    Bytes(rounded(size))
 }

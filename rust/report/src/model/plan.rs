@@ -1,6 +1,7 @@
 //! What a job would need after a change. The field names are the JSON keys of `plan`.
 
 use memprof_format::{Bytes, Device, Phase, Rank, StageKind};
+use memprof_plan::SameTraining;
 use serde::Serialize;
 
 #[derive(Clone, Debug, Serialize)]
@@ -52,17 +53,6 @@ pub struct PlanOption {
     pub cost: String,
     pub same_training: SameTraining,
     pub code: String,
-}
-
-/// Whether the job still learns what it did. That of several changes is the greatest of theirs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum SameTraining {
-    /// Bit for bit.
-    Exact,
-    Rounding,
-    /// It learns something else, or may. The option's cost says what.
-    No,
 }
 
 #[derive(Clone, Debug, Serialize)]

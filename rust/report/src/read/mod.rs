@@ -39,4 +39,4 @@ pub use post_mortem::PostMortem;
 pub use rank::{RankFacts, read_rank};
 pub use segment::{SampleObserver, SegmentFacts};
 pub use sites::SiteIndex;
-pub use trace::{Life, Trace};
+pub use trace::Trace;

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use memprof_format::tables::{
     CapacityRow, CollectedRow, EarlierModelsRow, FootprintRow, GpuSampleRow, GrowthRow, HolderRow,
-    HostSampleRow, OutsideHolderRow, OutsideLineRow, PeakRow, ScalingRow, SettingsRow, ShortageRow,
-    UnusedGraphRow,
+    HostSampleRow, OutsideHolderRow, OutsideLineRow, PeakRow, SettingsRow, ShortageRow, UnusedGraphRow,
 };
 use memprof_format::{Bytes, Device, SegmentReader, SiteId};
 use rustc_hash::FxHashMap;
@@ -28,8 +27,6 @@ pub struct SegmentFacts {
     pub shortages: Vec<ShortageRow>,
     pub post_mortem: PostMortem,
     pub capacity: Vec<CapacityRow>,
-    /// Only recordings without traces have these.
-    pub scaling: Vec<ScalingRow>,
     /// Empty for the Tuner's trials, unless the rank ran nothing else. So is `allocations`.
     pub peaks: Vec<PeakRow>,
     /// How many blocks each site has made.
@@ -68,7 +65,6 @@ impl SegmentFacts {
             collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
             shortages,
             capacity: segment.last_of_each(|row: &CapacityRow| row.device),
-            scaling: segment.rows(),
             peaks: Vec::new(),
             allocations: FxHashMap::default(),
             training_device: None,

@@ -4,16 +4,10 @@ use std::cmp::Reverse;
 
 use memprof_format::tables::{TraceAction, TraceBlock, TraceEvent, TraceOwner, TraceRole, TraceRow};
 use memprof_format::{Bytes, Device, SegmentReader};
+use memprof_plan::Life;
 
 /// No device holds this much. Below it, sums are exact in a web page too.
 const IMPOSSIBLE_BYTES: Bytes = Bytes(1 << 53);
-
-/// The indices of the events that made and released a block, where those are in the trace.
-#[derive(Clone, Copy, Default)]
-pub struct Life {
-    pub born: Option<usize>,
-    pub freed: Option<usize>,
-}
 
 /// It has at least one event, and a block is made at most once and then released at most once.
 pub struct Trace {

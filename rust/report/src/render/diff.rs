@@ -192,8 +192,8 @@ fn table(page: &mut Page, noun: &str, rows: Rows) {
 fn modules(rows: &[ModuleChange]) -> Rows {
     let mut alike = BTreeMap::<_, Vec<&str>>::new();
     for ModuleChange { module, change } in rows {
-        let names =
-            words::module_names(module).map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
+        let names = memprof_format::module_path::names(module)
+            .map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
         let pattern = names.collect::<Vec<_>>().join(".");
         alike.entry((pattern, change.a_bytes, change.b_bytes)).or_default().push(module);
     }

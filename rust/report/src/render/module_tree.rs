@@ -40,7 +40,7 @@ pub fn fold<'a>(blocks: impl IntoIterator<Item = (&'a str, Option<Category>, Byt
     let mut root = Unfolded { count: 1, ..Unfolded::default() };
     for (path, category, bytes) in blocks {
         let mut node = &mut root;
-        for name in words::module_names(path).take(MAX_DEPTH) {
+        for name in memprof_format::module_path::names(path).take(MAX_DEPTH) {
             node.inclusive += bytes;
             node = node.children.entry(name).or_insert_with(|| Unfolded { count: 1, ..Unfolded::default() });
         }

@@ -194,25 +194,27 @@ fn bucket_views_must_save_a_twentieth_and_1_mib() {
 /// A batch of 8 needs `scaling` bytes on top of 400 MiB, of the 2,000 MiB that there are.
 fn batch_of_8(job: MadeUp, scaling: i64) -> MadeUp {
     let job = job.settings(|row| row.batch_size = Some(8)).limit(2000 * MIB);
-    job.scales(Backward, 400 * MIB, scaling, scaling / 4).peak(Backward, &[]).filled_to(400 * MIB + scaling)
+    job.traces_a_step(400 * MIB, scaling).peak(Backward, &[]).filled_to(400 * MIB + scaling)
 }
 
 #[test]
 fn headroom() {
-    let late = batch_of_8(fit(), 80 * MIB).peak(Optimizer, &[]).filled_to(GIB);
     snapshot(
         "headroom",
-        [
-            ("on a GPU", batch_of_8(fit(), 80 * MIB)),
-            ("on the CPU, which strands nothing", batch_of_8(fit().on_cpu(), 80 * MIB)),
-            ("with optimizer state that came late", late),
-        ],
+        [("on a GPU", batch_of_8(fit(), 80 * MIB)), ("on the CPU", batch_of_8(fit().on_cpu(), 80 * MIB))],
+    );
+}
+
+#[test]
+fn headroom_needs_a_trace() {
+    nothing(
+        fit().settings(|row| row.batch_size = Some(8)).limit(2000 * MIB).peak(Backward, &[]).filled_to(GIB),
     );
 }
 
 #[test]
 fn headroom_needs_1_mib_that_scales_and_no_leak_of_as_much() {
-    boundary("headroom", from(MIB), |scaling| batch_of_8(fit(), scaling));
+    boundary("headroom", from(MIB), |scaling| batch_of_8(fit().on_cpu(), scaling));
     boundary("headroom", below(MIB), |leaked| {
         batch_of_8(fit(), 80 * MIB).grows(LINE, MIB).growth(|row| row.grown_bytes = Bytes(leaked))
     });

@@ -2,7 +2,8 @@
 
 use memprof_format::tables::{
     BlockGroup, CapacityRow, CollectedRow, EarlierModelsRow, GrowthRow, GrowthState, HolderKind, HolderRow,
-    PeakRow, ScalingRow, ShortageRow, SiteTotalRow, UnusedGraphRow,
+    PeakRow, ShortageRow, SiteTotalRow, TraceAction, TraceBlock, TraceEvent, TraceRole, TraceRow,
+    UnusedGraphRow,
 };
 use memprof_format::{Bytes, Category, Micros, Phase, Step};
 
@@ -253,16 +254,46 @@ impl MadeUp {
         self.shortage(|row| row.reserved_bytes = Some(row.allocated_bytes + Bytes(bytes)))
     }
 
-    /// In `phase`, `fixed` bytes do not depend on the batch, and `scaling` bytes in blocks of up to `largest`
-    /// do.
-    pub fn scales(mut self, phase: Phase, fixed: i64, scaling: i64, largest: i64) -> Self {
-        self.rows.scaling.push(ScalingRow {
-            device: self.device(),
-            step: Step(1),
+    /// Traces a step whose forward adds `activations` to the `parameters`, and whose backward releases them.
+    pub fn traces_a_step(mut self, parameters: i64, activations: i64) -> Self {
+        let site = self.id("train.py:1");
+        let block = |category, bytes| TraceBlock {
+            address: None,
+            bytes: Bytes(bytes),
+            count: 1,
+            averaged: false,
+            site,
+            category,
+            owner: None,
+        };
+        let event = |action, phase, block, total| TraceEvent {
+            action,
+            elapsed_us: 0,
             phase,
-            fixed_bytes: Bytes(fixed),
-            scaling_bytes: Bytes(scaling),
-            largest_bytes: Bytes(largest),
+            block,
+            site: Some(site),
+            requested_bytes: None,
+            stream: None,
+            total_bytes: Bytes(total),
+            reserved_bytes: None,
+        };
+        self.rows.traces.push(TraceRow {
+            device: self.device(),
+            role: TraceRole::Steady,
+            step: Step(1),
+            validation_batch: None,
+            peak_bytes: Bytes(parameters + activations),
+            time_us: Micros(0),
+            cut_events: 0,
+            sampled: false,
+            events: vec![
+                event(TraceAction::Phase, Phase::Forward, None, parameters),
+                event(TraceAction::Allocate, Phase::Forward, Some(1), parameters + activations),
+                event(TraceAction::Free, Phase::Backward, Some(1), parameters),
+            ],
+            blocks: vec![block(Category::Parameters, parameters), block(Category::Activations, activations)],
+            owners: Vec::new(),
+            segments: None,
         });
         self
     }

@@ -15,8 +15,8 @@ use std::path::Path;
 pub use evidence::block;
 use memprof_format::tables::{
     AllocatorRow, CapacityRow, CollectedRow, DeviceRow, EarlierModelsRow, GpuRow, GpuSampleRow, GrowthRow,
-    HolderRow, HostSampleRow, PeakRow, PhaseRow, ProgressRow, ScalingRow, SegmentRow, SettingsRow,
-    ShortageRow, SiteRow, SiteTotalRow, StackRow, TransferRow, UnusedGraphRow,
+    HolderRow, HostSampleRow, PeakRow, PhaseRow, ProgressRow, SegmentRow, SettingsRow, ShortageRow, SiteRow,
+    SiteTotalRow, StackRow, TraceRow, TransferRow, UnusedGraphRow,
 };
 use memprof_format::{
     Device, Error, Frame, Framework, JOURNAL_LIMIT, Micros, Phase, Rank, SegmentWriter, SiteId, Source,
@@ -59,7 +59,7 @@ struct MadeUpRows {
     earlier_models: Vec<EarlierModelsRow>,
     shortages: Vec<ShortageRow>,
     capacity: Vec<CapacityRow>,
-    scaling: Vec<ScalingRow>,
+    traces: Vec<TraceRow>,
     transfers: Vec<TransferRow>,
     host: Vec<HostSampleRow>,
     allocator: Vec<AllocatorRow>,
@@ -260,7 +260,7 @@ impl MadeUp {
         frame.push(&rows.earlier_models)?;
         frame.push(&rows.shortages)?;
         frame.push(&rows.capacity)?;
-        frame.push(&rows.scaling)?;
+        frame.push(&rows.traces)?;
         frame.push(&rows.transfers)?;
         frame.push(&rows.host)?;
         frame.push(&rows.allocator)?;

@@ -1,0 +1,109 @@
+//! The changes that can be planned, and their spelling.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// No job has more samples in a batch, batches in a step, or ranks.
+pub const MAX_COUNT: i64 = 1 << 24;
+/// Each piece is played, so this bounds the work.
+pub const MAX_CHUNKS: i64 = 256;
+
+/// They are applied in this order: first those that resize blocks, and then those that move events.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    Batch(i64),
+    EvalBatch(i64),
+    Precision(&'static str),
+    Chunk(i64),
+    Checkpoint(String),
+    Optimizer(OptimizerKernel),
+    ZeroGradFirst,
+    BucketView,
+    Accumulate(i64),
+    Shard(i64),
+    Allocator(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OptimizerKernel {
+    Fused,
+    Single,
+}
+
+/// Whether the job still learns what it did. That of several changes is the greatest of theirs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SameTraining {
+    /// Bit for bit.
+    Exact,
+    Rounding,
+    /// It learns something else, or may.
+    No,
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Batch(size) => write!(f, "batch={size}"),
+            Self::EvalBatch(size) => write!(f, "eval-batch={size}"),
+            Self::Precision(name) => write!(f, "precision={name}"),
+            Self::Chunk(pieces) => write!(f, "chunk={pieces}"),
+            Self::Checkpoint(pattern) => write!(f, "checkpoint={pattern}"),
+            Self::Optimizer(OptimizerKernel::Fused) => f.write_str("optimizer=fused"),
+            Self::Optimizer(OptimizerKernel::Single) => f.write_str("optimizer=single"),
+            Self::ZeroGradFirst => f.write_str("zero-grad-first"),
+            Self::BucketView => f.write_str("bucket-view"),
+            Self::Accumulate(batches) => write!(f, "accumulate={batches}"),
+            Self::Shard(ranks) => write!(f, "shard={ranks}"),
+            Self::Allocator(settings) => write!(f, "allocator={settings}"),
+        }
+    }
+}
+
+impl Change {
+    pub fn expandable_segments() -> Self {
+        Self::Allocator("expandable_segments:True".to_owned())
+    }
+
+    /// In the order in which they are applied, and each once.
+    pub fn in_order(changes: &[Self]) -> Vec<Self> {
+        let mut changes = changes.to_vec();
+        changes.sort();
+        changes.dedup();
+        changes
+    }
+
+    /// The batches in a step of the optimizer, if one of the changes sets that.
+    pub fn accumulation(changes: &[Self]) -> Option<i64> {
+        changes
+            .iter()
+            .find_map(|change| if let Self::Accumulate(batches) = change { Some(*batches) } else { None })
+    }
+
+    /// The modules that a checkpoint is for.
+    pub fn pattern(&self) -> Option<&str> {
+        if let Self::Checkpoint(pattern) = self { Some(pattern) } else { None }
+    }
+
+    pub fn same_training(&self) -> SameTraining {
+        match self {
+            Self::Checkpoint(_) | Self::ZeroGradFirst => SameTraining::Exact,
+            Self::Chunk(_)
+            | Self::Optimizer(_)
+            | Self::BucketView
+            | Self::Allocator(_)
+            | Self::EvalBatch(_) => SameTraining::Rounding,
+            Self::Batch(_) | Self::Accumulate(_) | Self::Precision(_) | Self::Shard(_) => SameTraining::No,
+        }
+    }
+
+    /// Whether a job cannot have both. Only `checkpoint` may be repeated.
+    pub fn excludes(&self, other: &Self) -> bool {
+        self.is_of_the_kind_of(other) && self.pattern().is_none()
+    }
+
+    pub fn is_of_the_kind_of(&self, other: &Self) -> bool {
+        std::mem::discriminant(self) == std::mem::discriminant(other)
+    }
+}

@@ -1,0 +1,21 @@
+//! `allocator=SETTINGS`: the same requests, served under other settings.
+
+use memprof_allocator::Settings;
+use memprof_format::Device;
+
+use crate::job::{Job, Variant};
+use crate::refusal::Refusal;
+
+/// The settings are added to those that the job has, and the later of two wins.
+pub fn apply(job: &Job, variant: &mut Variant, added: &str) -> Result<(), Refusal> {
+    if job.setup.device == Device::Cpu {
+        return Err(Refusal::OnTheCpu);
+    }
+    let settings =
+        Settings::overlaid(&job.setup.allocator_text, added).parse().map_err(Refusal::BadSettings)?;
+    if settings == variant.allocator {
+        return Err(Refusal::AlreadyMade);
+    }
+    (variant.allocator, variant.keeps_layout) = (settings, false);
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Which modules a pattern means, and which are worth checkpointing.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use memprof_format::module_path::{self, is_numbered, parent};
+use memprof_format::{Bytes, Phase};
+
+use crate::change::Change;
+use crate::job::Job;
+use crate::pattern::Pattern;
+use crate::ratio::Ratio;
+use crate::refusal::Refusal;
+
+/// A module that saves more than this of all activations is split into the modules that it calls, since its
+/// recomputation would bring most of the peak back.
+const TOO_LARGE: Ratio = Ratio::new(2, 5);
+/// One of a list of layers is only split if it saves nearly all.
+const TOO_LARGE_A_LAYER: Ratio = Ratio::new(2, 3);
+/// One that has layers of its own, as a stage of a `ResNet` or a block of T5 has, is split from this much.
+const TOO_LARGE_A_STAGE: Ratio = Ratio::new(1, 3);
+/// A module that saves less than this of all activations is not worth a line of code.
+const TOO_SMALL: Ratio = Ratio::new(1, 500);
+
+/// The modules that were called and that a pattern matches.
+pub fn matching(job: &Job, patterns: &[Change]) -> Result<Vec<Arc<str>>, Refusal> {
+    let step = job.training_step()?;
+    let mut found = Vec::new();
+    for pattern in patterns.iter().filter_map(Change::pattern) {
+        let (before, wanted) = (found.len(), Pattern::new(pattern));
+        found.extend(job.sites.callers.keys().filter(|module| wanted.matches(module)).cloned());
+        if found.len() == before {
+            return Err(if job.is_compiled() {
+                Refusal::Compiled
+            } else {
+                Refusal::NoMatch(pattern.to_owned())
+            });
+        }
+    }
+    found.sort();
+    found.dedup();
+    for code in
+        step.events.iter().filter(|event| event.phase == Phase::Forward).map(|event| job.sites.at(event.site))
+    {
+        let mut chosen = code.calls.iter().filter(|call| found.binary_search(call).is_ok());
+        let Some(module) = chosen.next().map(|module| module_path::unwrapped(module)) else { continue };
+        if code.compiled {
+            return Err(Refusal::ModuleCompiled(module));
+        } else if code.checkpointed {
+            return Err(Refusal::ModuleCheckpointed(module));
+        } else if let Some(inner) =
+            chosen.map(|inner| module_path::unwrapped(inner)).find(|inner| *inner != module)
+        {
+            return Err(Refusal::Nested { outer: module, inner });
+        }
+    }
+    Ok(found)
+}
+
+/// The layers of the model: modules that call others, and together hold most activations. Those that save the
+/// most come first, and of equals the earliest, since the last layer is recomputed at once and gains nothing.
+pub fn worthwhile(job: &Job) -> Vec<Arc<str>> {
+    let Ok(step) = job.training_step() else { return Vec::new() };
+    // For each module: the bytes that it saves, its first event, and whether it cannot be checkpointed.
+    let mut saved = BTreeMap::<&str, (Bytes, usize, bool)>::new();
+    let (mut all, lives) = (Bytes::ZERO, step.lives());
+    for (index, event) in
+        step.events.iter().enumerate().filter(|(_, event)| !event.frees && event.phase == Phase::Forward)
+    {
+        let code = job.sites.at(event.site);
+        let is_saved = lives[event.block]
+            .freed
+            .is_some_and(|freed| job.sites.at(step.events[freed].site).node.is_some());
+        let bytes = step.blocks[event.block].bytes * i64::from(is_saved);
+        all += bytes * i64::from(!code.calls.is_empty());
+        for call in &code.calls {
+            let module = saved.entry(call).or_insert((Bytes::ZERO, index, false));
+            *module = (module.0 + bytes, module.1, module.2 || code.checkpointed || code.compiled);
+        }
+    }
+    let (mut chosen, mut waiting) = (Vec::new(), job.sites.called_by("").collect::<Vec<_>>());
+    // A damaged recording can make modules call each other, but then none of them is reached from the top.
+    while let Some(module) = waiting.pop() {
+        let Some(&(bytes, first, is_barred)) = saved.get(&**module) else { continue };
+        let parts: Vec<_> = job.sites.called_by(module).collect();
+        let holds_layers = parts
+            .iter()
+            .filter(|part| is_numbered(part) && job.sites.called_by(part).next().is_some())
+            .count()
+            > 1;
+        let is_layer = module.rsplit('.').next().is_some_and(|name| name.parse::<u32>().is_ok());
+        let too_large = if is_layer { TOO_LARGE_A_LAYER } else { TOO_LARGE };
+        if bytes > too_large.of(all) || holds_layers && (!is_layer || bytes > TOO_LARGE_A_STAGE.of(all)) {
+            waiting.extend(parts);
+        } else if !parts.is_empty() && !is_barred && bytes >= TOO_SMALL.of(all) {
+            chosen.push((Reverse(bytes), first, module.clone()));
+        }
+    }
+    chosen.sort();
+    chosen.into_iter().map(|(.., module)| module).collect()
+}
+
+/// Spells the modules, with a `*` where they are all of their parent's.
+pub fn as_changes(job: &Job, modules: &[Arc<str>]) -> Vec<Change> {
+    // For each parent: how many of its modules were called, and how many of those are chosen.
+    let mut counts = BTreeMap::<&str, (usize, usize)>::new();
+    job.sites.callers.keys().for_each(|module| counts.entry(parent(module)).or_default().0 += 1);
+    for module in modules {
+        counts.entry(parent(module)).or_default().1 += 1;
+    }
+    let spell = |module: &Arc<str>| match counts[parent(module)] {
+        (called, chosen) if called > 1 && chosen == called => {
+            module_path::unwrapped(format!("{}.*", parent(module)).trim_start_matches('.'))
+        }
+        _ => module_path::unwrapped(module),
+    };
+    let mut patterns: Vec<_> = modules.iter().map(spell).collect();
+    patterns.sort_by(|a, b| module_path::order(a, b));
+    patterns.dedup();
+    patterns.into_iter().map(Change::Checkpoint).collect()
+}

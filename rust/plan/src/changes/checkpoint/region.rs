@@ -1,0 +1,242 @@
+//! Rewrites a stretch of forward, and the stretch of backward that belongs to it, as a checkpoint runs them.
+//!
+//! A trace does not say which tensors a call takes and returns. But a block that one of the call's nodes
+//! releases was saved by it, and the call's input is the last large block that was made before it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use memprof_format::{Bytes, Device, Phase};
+use rustc_hash::FxHashMap;
+
+use crate::job::Job;
+use crate::step::Life;
+use crate::step::{Edits, Event, Step};
+
+/// The tensor that a stretch of forward has just produced is among this many of its last live blocks,
+const RECENT_BLOCKS: usize = 6;
+/// and a block is large if it is at least one part in this many of the largest of them.
+const LIKE_THE_LARGEST: i64 = 8;
+/// Where nothing saves it, an operator's result is released once this many more have been made.
+const RESULTS_IN_FLIGHT: usize = 2;
+
+pub struct Region {
+    pub forward: Range<usize>,
+    pub backward: Range<usize>,
+    /// The submodule that makes the call.
+    pub caller: Option<Arc<str>>,
+}
+
+impl Region {
+    /// The calls of `modules` that saved something. The modules are sorted.
+    pub fn of_calls(job: &Job, step: &Step, lives: &[Life], modules: &[Arc<str>]) -> Vec<Self> {
+        let (mut calls, mut windows) =
+            (Vec::<(usize, Range<usize>)>::new(), Vec::<(usize, Range<usize>)>::new());
+        let (mut last, mut of_site) = (None, FxHashMap::default());
+        for (index, event) in step.events.iter().enumerate() {
+            let code = job.sites.at(event.site);
+            // A parameter's own node belongs to no call, and runs among those of any.
+            if code.node.is_some() && code.maker.is_none() {
+                continue;
+            }
+            let module = *of_site
+                .entry(event.site)
+                .or_insert_with(|| code.calls.iter().find_map(|call| modules.binary_search(call).ok()));
+            let here = module.map(|module| (module, code.node.is_some()));
+            let runs = if code.node.is_some() { &mut windows } else { &mut calls };
+            match (module, runs.last_mut()) {
+                (Some(_), Some((_, run))) if here == last => run.end = index + 1,
+                (Some(module), _) if code.node.is_some() || event.phase == Phase::Forward => {
+                    runs.push((module, index..index + 1));
+                }
+                _ => {
+                    last = None;
+                    continue;
+                }
+            }
+            last = here;
+        }
+        let mut times_called = vec![0; modules.len()];
+        for (module, _) in &calls {
+            times_called[*module] += 1;
+        }
+        let region = |(module, forward): (usize, Range<usize>)| {
+            let window_of = |event: &Event| {
+                let freed = lives[event.block].freed.filter(|_| !event.frees)?;
+                let window = windows.get(windows.partition_point(|(_, window)| window.end <= freed))?;
+                (window.0 == module && window.1.contains(&freed)).then(|| window.1.clone())
+            };
+            // A later call of the same module may save this one's result, and is differentiated earlier.
+            let own: Vec<_> = step.events[forward.clone()].iter().filter_map(window_of).collect();
+            let last = own.iter().max_by_key(|window| window.end)?;
+            let first = own.iter().map(|window| window.start).min().filter(|_| times_called[module] == 1);
+            let caller = job.sites.callers.get(&modules[module]).filter(|caller| !caller.is_empty()).cloned();
+            Some(Self { forward, backward: first.unwrap_or(last.start)..last.end, caller })
+        };
+        calls.into_iter().filter_map(region).collect()
+    }
+}
+
+/// The tensor that `events` produce: the last large block that they make for the batch and leave live.
+///
+/// One that later code releases or saves has left them for sure. Failing that, their own nodes save the result too.
+fn latest_result(job: &Job, step: &Step, lives: &[Life], events: Range<usize>) -> Option<usize> {
+    let is_live = |block: usize| lives[block].freed.is_none_or(|freed| freed >= events.end);
+    let is_candidate = |at: &usize| {
+        let Event { block, frees, site, .. } = step.events[*at];
+        !frees
+            && is_live(block)
+            && step.blocks[block].scaling > Bytes::ZERO
+            && !job.sites.at(site).fills_cache
+    };
+    let recent: Vec<_> = events.clone().rev().filter(is_candidate).take(RECENT_BLOCKS).collect();
+    let has_left = |born: &usize| {
+        let saver =
+            lives[step.events[*born].block].freed.and_then(|at| job.sites.at(step.events[at].site).maker);
+        step.events[*born..events.end].iter().all(|event| Some(event.site) != saver)
+    };
+    let left: Vec<_> = recent.iter().copied().filter(has_left).collect();
+    let mut blocks = if left.is_empty() { recent } else { left }.into_iter().map(|at| step.events[at].block);
+    let largest = blocks.clone().map(|block| step.blocks[block].bytes).max()?;
+    blocks.find(|block| step.blocks[*block].bytes * LIKE_THE_LARGEST >= largest)
+}
+
+pub struct Rewrite {
+    /// As they were before the rewriting.
+    pub lives: Vec<Life>,
+    pub edits: Edits,
+    /// The blocks whose releases move, each with the index of the event that it now comes before.
+    releases: FxHashMap<usize, usize>,
+    phase_starts: Vec<usize>,
+}
+
+impl Rewrite {
+    pub fn new(step: &Step) -> Self {
+        let phase_starts =
+            (1..step.events.len()).filter(|at| step.events[*at].phase != step.events[at - 1].phase).collect();
+        Self { phase_starts, lives: step.lives(), edits: Edits::default(), releases: FxHashMap::default() }
+    }
+
+    /// A checkpoint holds its inputs until its last node has run.
+    pub fn keep_inputs(&mut self, job: &Job, step: &Step, region: &Region) {
+        let Range { start, end } = region.forward;
+        // The caller drops what it passed in as soon as the call returns.
+        let dropped_until = end
+            + step.events[end..]
+                .iter()
+                .take_while(|event| event.frees && event.phase == Phase::Forward)
+                .count();
+        let dropped =
+            step.events[start..dropped_until].iter().filter(|event| event.frees).map(|event| event.block);
+        let is_input = |block: &usize| {
+            self.lives.get(*block).and_then(|life| life.born).is_some_and(|born| born < start)
+                && step.blocks[*block].scaling > Bytes::ZERO
+        };
+        let inputs: Vec<_> =
+            dropped.filter(is_input).chain(latest_result(job, step, &self.lives, 0..start)).collect();
+        for block in inputs {
+            let release = self.releases.get(&block).copied().or(self.lives[block].freed);
+            if release.is_some_and(|release| release < region.backward.end) {
+                self.releases.insert(block, region.backward.end);
+            }
+        }
+    }
+
+    /// What a module makes before it calls its layers, and drops as it returns, is taken to be an argument of
+    /// theirs, as a mask or a position's bias is. The first layer's checkpoint is the last to let go of it.
+    pub fn keep_shared_inputs(&mut self, job: &Job, step: &Step, regions: &[Region]) {
+        let calls = |at: usize| &job.sites.at(step.events[at].site).calls[..];
+        for (block, life) in self.lives.iter().enumerate() {
+            let Some((born, freed)) = life.born.zip(life.freed) else { continue };
+            let next = regions.partition_point(|region| region.forward.end <= born);
+            let Some(region) = regions.get(next).filter(|region| born < region.forward.start) else {
+                continue;
+            };
+            if freed < region.forward.end || step.events[freed].phase != Phase::Forward {
+                continue;
+            }
+            let Some(caller) = &region.caller else { continue };
+            if calls(born).contains(caller) && !calls(freed).iter().rev().skip(1).any(|call| call == caller) {
+                self.releases.insert(block, region.backward.end);
+            }
+        }
+    }
+
+    /// Regions must be given in the order of forward.
+    pub fn checkpoint(&mut self, job: &Job, step: &mut Step, region: &Region) {
+        self.keep_inputs(job, step, region);
+        // The second run finds the module as the first did, so it builds a cached table again. cuBLAS's
+        // workspace is only made by the first product.
+        let is_made_again = |at: &usize| {
+            let (event, block) = (step.events[*at], step.blocks[step.events[*at].block]);
+            let stays = self.lives[event.block].freed.is_none() && block.scaling == Bytes::ZERO;
+            let is_workspace =
+                stays && job.setup.device != Device::Cpu && job.sites.at(event.site).multiplies();
+            !event.frees && !is_workspace
+        };
+        let made: Vec<_> = region.forward.clone().filter(is_made_again).collect();
+        let saved_until =
+            |block: usize| self.lives[block].freed.filter(|freed| region.backward.contains(freed));
+        let Some(last_saved) = made.iter().copied().rfind(|at| saved_until(step.events[*at].block).is_some())
+        else {
+            return;
+        };
+        let result = latest_result(job, step, &self.lives, region.forward.clone());
+        let later = self.phase_starts.partition_point(|start| *start < region.forward.end);
+        let end_of_forward = self.phase_starts.get(later).copied().unwrap_or(step.events.len());
+        let mut copies = FxHashMap::default();
+        // Recomputation stops at the last tensor that backward needs.
+        for at in region.forward.start..=last_saved {
+            let event = step.events[at];
+            if made.binary_search(&at).is_ok() {
+                copies.insert(event.block, step.add(step.blocks[event.block]));
+            }
+            if let Some(&block) = copies.get(&event.block) {
+                self.edits.insert(region.backward.start, Event { block, phase: Phase::Backward, ..event });
+            }
+        }
+        for (position, &born) in made.iter().enumerate().filter(|(_, born)| **born <= last_saved) {
+            let block = step.events[born].block;
+            let Some(freed) = saved_until(block) else {
+                if self.lives[block].freed.is_none_or(|freed| freed > last_saved) {
+                    let event = Event {
+                        block: copies[&block],
+                        frees: true,
+                        phase: Phase::Backward,
+                        ..step.events[born]
+                    };
+                    self.edits.insert(region.backward.start, event);
+                }
+                continue;
+            };
+            self.edits.insert(freed, Event { block: copies[&block], ..step.events[freed] });
+            let is_like = |at: &&usize| {
+                step.blocks[step.events[**at].block].bytes * LIKE_THE_LARGEST >= step.blocks[block].bytes
+            };
+            let replaced = made[position + 1..].iter().filter(is_like).nth(RESULTS_IN_FLIGHT - 1);
+            let release = match step.blocks[block].is_cast {
+                true if job.setup.caches_casts => end_of_forward,
+                true => step.run_around(born).end,
+                // The cache holds it for as long as the job holds the model's result.
+                false if job.sites.at(step.events[born].site).fills_cache => end_of_forward,
+                // What comes next may save the call's result.
+                false if result == Some(block) => region.backward.start,
+                false => replaced.copied().unwrap_or(region.forward.end),
+            };
+            self.releases.insert(block, release);
+        }
+    }
+
+    pub fn finish(self, step: &mut Step) {
+        // Releases come first, so that a recomputation finds the room that they make.
+        let mut edits = Edits::default();
+        let mut releases: Vec<_> = self.releases.into_iter().collect();
+        releases.sort_unstable();
+        for (block, before) in releases {
+            self.lives[block].freed.into_iter().for_each(|freed| edits.drop(freed));
+            edits.free(step, block, before);
+        }
+        edits.append(self.edits);
+        edits.apply(step);
+    }
+}

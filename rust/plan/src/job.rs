@@ -1,0 +1,127 @@
+//! A recording as the changes see it, and the variants that they make of it.
+
+use std::sync::Arc;
+
+use memprof_allocator::Settings;
+use memprof_format::{Bytes, Category};
+
+use crate::change::Change;
+use crate::prediction::Cost;
+use crate::recording::{Rules, Setup, Trace};
+use crate::refusal::Refusal;
+use crate::sites::{Site, Sites};
+use crate::step::{Block, Step, StepKind};
+
+pub struct Job {
+    pub setup: Setup,
+    pub sites: Sites,
+    pub rules: Arc<dyn Rules>,
+    pub autocast: bool,
+    /// The model has a convolution, whether or not that is trained.
+    pub convolves: bool,
+    /// In the order of time.
+    pub traces: Vec<Trace>,
+    pub recorded: Variant,
+    /// The allocator's segments at the start of the earliest trace are known.
+    pub has_layout: bool,
+    pub measured_peak: Bytes,
+    pub failure: Option<Failure>,
+}
+
+/// The request that a step ran out of memory at.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub kind: StepKind,
+    pub step: memprof_format::Step,
+    /// The tensors that were live, and the request.
+    pub reached: Bytes,
+    /// The rest of the step could be worked out. Otherwise the job's figures are lower bounds.
+    pub completed: bool,
+    /// Other steps of its kind ran to their ends.
+    pub has_whole_steps: bool,
+}
+
+/// The job with some changes made.
+#[derive(Clone)]
+pub struct Variant {
+    pub steps: Vec<Step>,
+    pub order: Vec<Turn>,
+    pub allocator: Settings,
+    /// What was allocated before the first step lies where it did in the recording.
+    pub keeps_layout: bool,
+    pub cost: Cost,
+    /// One of the changes can only be estimated.
+    pub estimate: bool,
+}
+
+/// One step as it is played.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub step: usize,
+    /// How many thousandths of the step's size it has, where it stands for a shorter batch that has no trace.
+    pub thousandths: Option<i64>,
+}
+
+impl Variant {
+    pub fn of_kind(&mut self, kind: StepKind) -> impl Iterator<Item = &mut Step> {
+        self.steps.iter_mut().filter(move |step| step.kind == kind)
+    }
+
+    /// The last training step that starts with the gradients of the one before, or else the last of all. The
+    /// first step finds none, and neither does one that follows a validation that has released them.
+    pub fn typical(&self) -> Option<&Step> {
+        let finds_gradients = |step: &&Step| step.blocks.iter().any(Block::is_old_gradient);
+        self.steps.iter().filter(|step| step.kind == StepKind::Training).max_by_key(finds_gradients)
+    }
+}
+
+impl Job {
+    /// For each training step, its largest activation, and its index.
+    pub fn lengths(&self) -> Vec<(Bytes, usize)> {
+        let training =
+            self.recorded.steps.iter().enumerate().filter(|(_, step)| step.kind == StepKind::Training);
+        let largest =
+            |step: &Step| step.made(Category::Activations).map(|(block, _)| step.blocks[block].scaling).max();
+        training.filter_map(|(index, step)| Some((largest(step)?, index))).collect()
+    }
+
+    pub fn is_compiled(&self) -> bool {
+        self.recorded.steps.iter().any(|step| self.has_site(step, |site| site.compiled))
+    }
+
+    /// Whether the traced training steps differ in size, as with sequences of several lengths.
+    pub fn varies(&self) -> bool {
+        self.lengths().windows(2).any(|pair| pair[0].0 != pair[1].0)
+    }
+
+    /// Whether the loss compares the samples of a batch with each other.
+    pub fn pairs_samples(&self) -> bool {
+        self.recorded.steps.iter().flat_map(|step| &step.blocks).any(|block| block.holds_pairs)
+    }
+
+    /// Whether cuDNN tries its algorithms on this job.
+    pub fn benchmarks(&self) -> bool {
+        self.recorded.steps.iter().flat_map(|step| &step.blocks).any(|block| block.optional)
+    }
+
+    /// Whether any event of the step is at such a site.
+    pub fn has_site(&self, step: &Step, is_such: impl Fn(&Site) -> bool) -> bool {
+        step.events.iter().any(|event| is_such(self.sites.at(event.site)))
+    }
+
+    /// Whether gradients are accumulated over several batches, with those changes made.
+    pub fn accumulates(&self, changes: &[Change]) -> bool {
+        Change::accumulation(changes).or(self.setup.accumulation) > Some(1)
+            || self.setup.schedules_accumulation
+    }
+
+    /// The module of the tensor that owns one of a step's blocks. It is empty if there is none.
+    pub fn module_of(&self, step: &Step, block: &Block) -> &str {
+        self.traces[step.trace].tensor(block).map_or("", |tensor| &tensor.module)
+    }
+
+    /// The training step that changes are judged by.
+    pub fn training_step(&self) -> Result<&Step, Refusal> {
+        self.recorded.typical().ok_or(Refusal::NoTraining)
+    }
+}

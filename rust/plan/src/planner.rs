@@ -1,0 +1,211 @@
+//! The questions that a planner answers.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use memprof_format::Bytes;
+use rayon::prelude::*;
+
+use crate::change::{Change, SameTraining};
+use crate::changes::checkpoint::modules;
+use crate::changes::{self, chunk};
+use crate::job::Job;
+use crate::prediction::{Caveat, PeakSplit, Prediction};
+use crate::program::Program;
+use crate::ratio::Ratio;
+use crate::recording::{Recording, Rules};
+use crate::refusal::{Refusal, Refused};
+use crate::search::Search;
+use crate::shortfall::{self, Shortfall};
+use crate::{candidates, prepare};
+
+/// A change helps if it saves this much of the peak, or of the cap that the job needs. Less is within what
+/// the allocator's layout changes by itself.
+const MIN_SAVING: Ratio = Ratio::new(1, 100);
+/// The traces stand for the job if they come this close to its measured peak.
+const MAX_UNTRACED: Ratio = Ratio::new(1, 50);
+
+/// Whether to search for the smallest cap of each prediction, which takes most of the time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    PeaksOnly,
+    WithNeeds,
+}
+
+pub struct Planner {
+    job: Job,
+    /// The peak of the job's steps, played with no change.
+    played: Bytes,
+    /// What the job's peak had beyond its traces, where that is more than the allocator's rounding: a killed
+    /// job's last steps, say. No change is taken to lower it.
+    untraced: Bytes,
+    caveats: Vec<Caveat>,
+}
+
+impl Planner {
+    /// `None` if the steps have a size that no device could hold.
+    pub fn new(recording: Recording, rules: Arc<dyn Rules>) -> Option<Self> {
+        let replay_is_exact = recording.replay_is_exact;
+        let job = prepare::job(recording, rules);
+        let played = Program::new(&job, &job.recorded).play(None)?.peak;
+        let missing = job.measured_peak - played;
+        let untraced = if missing > MAX_UNTRACED.of(job.measured_peak) { missing } else { Bytes::ZERO };
+        let caveats = [
+            job.failure.map(|failure| {
+                let completed = Caveat::StepCompleted { step: failure.step, reached: failure.reached };
+                if failure.completed { completed } else { Caveat::NoWholeStep }
+            }),
+            (replay_is_exact == Some(false)).then_some(Caveat::InexactReplay),
+            (untraced > Bytes::ZERO).then_some(Caveat::Untraced(untraced)),
+            job.is_compiled().then_some(Caveat::Compiled),
+            job.benchmarks().then_some(Caveat::Benchmarks),
+        ];
+        Some(Self { job, played, untraced, caveats: caveats.into_iter().flatten().collect() })
+    }
+
+    pub fn caveats(&self) -> &[Caveat] {
+        &self.caveats
+    }
+
+    /// False if the job ran out of memory before it showed what a whole step needs.
+    pub fn knows_a_whole_step(&self) -> bool {
+        !self.caveats.contains(&Caveat::NoWholeStep)
+    }
+
+    /// For a job that [showed no whole step](Self::knows_a_whole_step) under `cap`.
+    pub fn shortfall(&self, cap: Option<Bytes>) -> Shortfall {
+        shortfall::of(&self.job, cap)
+    }
+
+    /// The peak of the job as it is. If it ran out of memory, that is the one that it would have reached.
+    pub fn peak(&self) -> Bytes {
+        self.calibrated(self.played)
+    }
+
+    /// The least that the job's tensors are known to reach.
+    pub fn peak_at_least(&self) -> Bytes {
+        self.job.measured_peak.max(self.job.failure.map_or(Bytes::ZERO, |failure| failure.reached))
+    }
+
+    /// The highest reserve in the traces of a job that ran its steps to their ends.
+    pub fn measured_reserve(&self) -> Option<Bytes> {
+        self.job.traces.iter().filter_map(|trace| trace.reserved).max().filter(|_| self.job.failure.is_none())
+    }
+
+    /// Steps without a trace shift the allocator's rounding a little. So a played peak is taken relative to that
+    /// of the unchanged job, and a change that leaves the peak alone gives the measured one to the byte.
+    fn calibrated(&self, played: Bytes) -> Bytes {
+        if self.job.failure.is_some() || self.untraced > Bytes::ZERO {
+            return played + self.untraced;
+        }
+        let scaled =
+            i128::from(played.0) * i128::from(self.job.measured_peak.0) / i128::from(self.played.0.max(1));
+        Bytes(scaled.try_into().unwrap_or(i64::MAX))
+    }
+
+    pub fn predict(&self, changes: &[Change], detail: Detail) -> Result<Prediction, Refused> {
+        let refused = |why| Refused { changes: changes.to_vec(), why };
+        if !self.knows_a_whole_step() {
+            return Err(refused(Refusal::NoWholeStep));
+        }
+        let variant = changes::apply(&self.job, changes)?;
+        let program = Program::new(&self.job, &variant);
+        let outcome = program.play(None).ok_or_else(|| refused(Refusal::LargerThanAnyDevice))?;
+        let peak = self.calibrated(outcome.peak);
+        let needs = outcome.reserved.filter(|_| detail == Detail::WithNeeds).and_then(|_| program.needs());
+        // Where sizes vary, each step that has no trace may have left a segment of its own in the cache.
+        let reserved =
+            outcome.reserved.filter(|_| variant.allocator.expandable_segments || !self.job.varies());
+        let is_rough = self.caveats.iter().any(|caveat| caveat.makes_estimates());
+        Ok(Prediction {
+            changes: changes.to_vec(),
+            peak,
+            phase: outcome.phase,
+            saves: self.peak() - peak,
+            needs: needs.map(|needs| (needs + self.untraced).max(peak)),
+            reserved: reserved.map(|reserved| reserved + self.untraced),
+            estimate: variant.estimate || !changes.is_empty() && is_rough,
+            cost: variant.cost,
+            same_training: changes.iter().map(Change::same_training).max().unwrap_or(SameTraining::Exact),
+        })
+    }
+
+    /// The job as it is, every usual change that helps with the largest saving first, and those that are refused.
+    pub fn survey(&self, detail: Detail) -> (Option<Prediction>, Vec<Prediction>, Vec<Refused>) {
+        let judge = |candidate: Result<Vec<Change>, Refusal>| {
+            self.predict(&candidate.map_err(|why| Refused { changes: Vec::new(), why })?, detail)
+        };
+        let candidates = if self.knows_a_whole_step() { candidates::all(&self.job) } else { Vec::new() };
+        let (unchanged, judged): (_, Vec<_>) = rayon::join(
+            || self.predict(&[], detail).ok(),
+            || candidates.into_par_iter().map(judge).collect(),
+        );
+        let needs = unchanged.as_ref().and_then(|unchanged| unchanged.needs);
+        let helps = |prediction: &Prediction| match prediction.changes[..] {
+            [Change::Allocator(_)] => needs
+                .zip(prediction.needs)
+                .is_some_and(|(before, after)| before - after >= MIN_SAVING.of(before)),
+            _ => prediction.saves >= MIN_SAVING.of(self.peak()),
+        };
+        let (mut helpful, mut refused) = (Vec::new(), Vec::new());
+        for outcome in judged {
+            match outcome {
+                Ok(prediction) => helpful.extend(Some(prediction).filter(helps)),
+                Err(refusal) => refused.push(refusal),
+            }
+        }
+        helpful.sort_by_key(|prediction| Reverse(prediction.saves));
+        (unchanged, helpful, refused)
+    }
+
+    fn search<'a>(&'a self, given: &'a [Change], cap: Bytes) -> Option<Search<'a>> {
+        self.knows_a_whole_step().then_some(Search { job: &self.job, given, cap, untraced: self.untraced })
+    }
+
+    /// The cheapest changes that fit under `cap` on torch's reserve, with those that are `given`.
+    pub fn cheapest(&self, given: &[Change], cap: Bytes) -> Option<Prediction> {
+        self.predict(&self.search(given, cap)?.cheapest()?, Detail::WithNeeds).ok()
+    }
+
+    /// The largest smaller batch that fits under `cap` and needs no other change than accumulation.
+    pub fn smaller_batch(&self, cap: Bytes) -> Option<Prediction> {
+        self.predict(&self.search(&[], cap)?.batch_alone()?, Detail::PeaksOnly).ok()
+    }
+
+    pub fn largest_batch(&self, given: &[Change], cap: Bytes) -> Option<i64> {
+        self.search(given, cap)?.largest_batch()
+    }
+
+    /// What the peak is made of with a batch of that size.
+    pub fn split_at(&self, batch: i64) -> Option<PeakSplit> {
+        let variant = changes::apply(&self.job, &[Change::Batch(batch)]).ok()?;
+        let (sum, scaling) = Program::new(&self.job, &variant).add_up_with_scaling();
+        let fixed = sum.peak - scaling + self.untraced;
+        Some(PeakSplit { per_sample: Bytes(scaling.0 / batch.max(1)), fixed, phase: sum.phase })
+    }
+
+    /// Whether the loss compares the samples of a batch with each other.
+    pub fn pairs_samples(&self) -> bool {
+        self.job.pairs_samples()
+    }
+
+    /// The path of every submodule that was called, in alphabetical order.
+    pub fn modules(&self) -> impl Iterator<Item = &str> {
+        self.job.sites.callers.keys().map(|module| &**module)
+    }
+
+    /// The modules that are worth checkpointing, which `shard` makes units of too.
+    pub fn layers(&self) -> Vec<Arc<str>> {
+        modules::worthwhile(&self.job)
+    }
+
+    /// The fewest changes that checkpoint those modules.
+    pub fn checkpoints(&self, modules: &[Arc<str>]) -> Vec<Change> {
+        modules::as_changes(&self.job, modules)
+    }
+
+    /// The path of the module that makes the logits, if `chunk` can be made.
+    pub fn head(&self) -> Option<&str> {
+        chunk::head(&self.job)
+    }
+}

@@ -1,0 +1,65 @@
+//! What the planner says of a job.
+
+use memprof_format::{Bytes, Phase};
+
+use crate::change::{Change, SameTraining};
+
+#[derive(Clone, Debug)]
+pub struct Prediction {
+    pub changes: Vec<Change>,
+    /// Predicts `max_memory_allocated()`, which is reached in `phase`.
+    pub peak: Bytes,
+    pub phase: Phase,
+    pub saves: Bytes,
+    /// The smallest cap on torch's reserve under which the job runs. `None` on the CPU, or if it was not asked for.
+    pub needs: Option<Bytes>,
+    /// Predicts `max_memory_reserved()` on a card that has room to spare. `None` where sizes vary from step to step.
+    pub reserved: Option<Bytes>,
+    pub estimate: bool,
+    pub cost: Cost,
+    pub same_training: SameTraining,
+}
+
+/// The work that changes add. Each is the share of forward that runs again in backward, by the bytes that it
+/// allocates.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub checkpointed: f64,
+    pub chunked: f64,
+}
+
+impl Cost {
+    pub fn recomputed(self) -> f64 {
+        self.checkpointed + self.chunked
+    }
+}
+
+/// A peak, as the part that follows the batch and the rest.
+pub struct PeakSplit {
+    pub per_sample: Bytes,
+    pub fixed: Bytes,
+    pub phase: Phase,
+}
+
+/// What limits all predictions for a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caveat {
+    /// That step ran out of memory at that total, and its rest is predicted from other steps.
+    StepCompleted {
+        step: memprof_format::Step,
+        reached: Bytes,
+    },
+    NoWholeStep,
+    InexactReplay,
+    /// The job peaked that far above its traced steps. Every figure includes it.
+    Untraced(Bytes),
+    Compiled,
+    /// cuDNN tries its algorithms, and may choose others after a change.
+    Benchmarks,
+}
+
+impl Caveat {
+    pub fn makes_estimates(self) -> bool {
+        matches!(self, Self::InexactReplay | Self::Untraced(_) | Self::Compiled | Self::Benchmarks)
+    }
+}

@@ -1,0 +1,83 @@
+//! Turns a recording into a job: finds what follows the batch, completes a step that ran out of memory, and
+//! decides in which order the steps are played.
+
+use std::sync::Arc;
+
+use crate::job::{Job, Turn, Variant};
+use crate::prediction::Cost;
+use crate::recording::{Recording, Rules};
+use crate::scaling::Scaling;
+use crate::step::{Step, StepKind};
+use crate::{leftovers, unfinished};
+
+/// Where batches differ in length, these thousandths of the longest are played before each turn of it. What they
+/// leave behind, in segments of their own sizes, is what fragments such a job's memory.
+const SHORTER_BATCHES: [[i64; 2]; 2] = [[750, 875], [580, 930]];
+
+pub fn job(recording: Recording, rules: Arc<dyn Rules>) -> Job {
+    let Recording { setup, sites, mut steps, traces, peak, finished, .. } = recording;
+    steps.iter_mut().for_each(Step::drop_teardown);
+    let scaling = Scaling::new(&traces, &steps, &sites, &setup);
+    for step in &mut steps {
+        scaling.classify(step, &traces[step.trace]);
+        leftovers::fix_what_gathers(step, &sites);
+    }
+    if setup.keeps_variables {
+        leftovers::follow_their_own_kind(&mut steps, &sites);
+    }
+    scaling.find_pairs(&mut steps);
+    let mut job = Job {
+        autocast: scaling.autocast,
+        convolves: scaling.convolves(),
+        has_layout: traces[0].restore(&setup.allocator, setup.ties, None).is_some(),
+        measured_peak: peak,
+        recorded: Variant {
+            steps,
+            order: Vec::new(),
+            allocator: setup.allocator.clone(),
+            keeps_layout: true,
+            cost: Cost::default(),
+            estimate: false,
+        },
+        setup,
+        sites,
+        rules,
+        traces,
+        failure: None,
+    };
+    let ended =
+        job.traces.iter().rposition(|trace| trace.failure.is_some_and(|failure| failure.ended_the_step));
+    job.failure = ended.and_then(|index| unfinished::complete(&mut job, index, finished));
+    job.recorded.order = order(&job);
+    job
+}
+
+/// The steps in the order of time, and then again, since fragmentation takes a few steps to settle. The
+/// last training step also follows the first, where the job's untraced second step was.
+fn order(job: &Job) -> Vec<Turn> {
+    let steps = &job.recorded.steps;
+    let first = steps.iter().position(|step| step.is_first);
+    let repeats =
+        |index: &usize| steps[*index].kind != StepKind::Other && first.is_none_or(|first| *index > first);
+    let again: Vec<_> = (0..steps.len()).filter(repeats).collect();
+    let mut order: Vec<_> = (0..steps.len()).chain(again.iter().copied()).collect();
+    let second = again.iter().find(|index| steps[**index].kind == StepKind::Training);
+    if let Some((first, second)) =
+        first.zip(second).filter(|(_, second)| job.traces[steps[**second].trace].number.0 > 1)
+    {
+        order.insert(first + 1, *second);
+    }
+    let longest = job.lengths().into_iter().max().filter(|_| job.varies()).map(|(_, step)| step);
+    let mut between = SHORTER_BATCHES.iter();
+    let turns = order.into_iter().flat_map(|step| {
+        let shorter = (longest == Some(step) && Some(step) != first).then(|| between.next()).flatten();
+        shorter
+            .into_iter()
+            .flatten()
+            .copied()
+            .map(Some)
+            .chain([None])
+            .map(move |thousandths| Turn { step, thousandths })
+    });
+    turns.collect()
+}

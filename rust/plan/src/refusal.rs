@@ -1,0 +1,85 @@
+//! Why a change has no prediction.
+
+use memprof_allocator::SettingsError;
+use memprof_format::SiteId;
+
+use crate::change::Change;
+
+#[derive(Debug)]
+pub struct Refused {
+    /// Those that the refusal is about. There are none where a survey found no change of some kind to try.
+    pub changes: Vec<Change>,
+    pub why: Refusal,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Refusal {
+    /// With the reason that the caller's [`Rules`](crate::Rules) gave.
+    Forbidden(String),
+    /// They are two values of one setting.
+    Conflict,
+    AlreadyMade,
+    NoWholeStep,
+    NoTraining,
+    NoEvaluation,
+    LargerThanAnyDevice,
+    /// The change has no meaning on the CPU, or no figure there.
+    OnTheCpu,
+    /// The compiler decides what the change would.
+    Compiled,
+
+    // `batch` and `accumulate`
+    UnknownBatch,
+    BatchOfOne,
+    /// Accumulation cannot be taken out of the steps.
+    RecordedWithAccumulation,
+    ReleasesOwnGradients,
+
+    // `zero-grad-first` and `bucket-view`
+    OnlyFirstStep,
+    KeepsGradients,
+    NoBuckets,
+    /// Under accumulation, the batches that DDP does not sync have gradients beside the buckets.
+    UnsyncedGradients,
+
+    // `checkpoint`. Each text is a pattern, or a module's path.
+    NoMatch(String),
+    ModuleCompiled(String),
+    ModuleCheckpointed(String),
+    Nested {
+        outer: String,
+        inner: String,
+    },
+    SavesNothing,
+    LayersCheckpointed,
+    NoLayers,
+
+    // `chunk`
+    NoBackward,
+    SeveralLosses,
+    NoHead,
+    LossCheckpointed,
+    LogitsNotLargest,
+    NoCrossEntropy,
+    LossNotDifferentiated,
+    HeadNotWidest,
+    LogitsLeaveTheirUnit,
+    /// The code at that site cannot be run on a few rows at a time.
+    NeedsWholeLogits(SiteId),
+
+    // `precision` and `shard`, where the estimate could be over 10% off
+    NotFromSingleToMixed,
+    UsesAutocast,
+    Recomputes,
+    Recurrent,
+    LargeSoftmax,
+    LargeEvaluation,
+    MostlyFrozen,
+
+    // `shard`, which replaces these
+    ClipsGradients,
+    BucketViews,
+
+    // `allocator`
+    BadSettings(SettingsError),
+}

@@ -1,0 +1,106 @@
+//! What the planner needs to know of each site: the modules whose calls it is inside, and whose work it is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use memprof_format::SiteId;
+use rustc_hash::FxHashMap;
+
+/// Parts of the names of the autograd nodes whose operators multiply by a weight, or look one up.
+const WEIGHT_NODES: [&str; 7] = ["Mm", "Addmm", "Convolution", "Embedding", "Rnn", "Lstm", "Linear"];
+
+#[derive(Default)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a separate fact about the site")]
+pub struct Site {
+    /// The submodules that are being called, outermost first. Backward's own work takes them from its `maker`.
+    pub calls: Vec<Arc<str>>,
+    /// The autograd node that is running, and the site that made it. That has a lower id.
+    pub node: Option<Arc<str>>,
+    pub maker: Option<SiteId>,
+    /// The nodes that were made here and did something in backward. [`Sites::new`] fills them in.
+    pub makes: Vec<Arc<str>>,
+    pub in_validation: bool,
+    pub recomputed: bool,
+    pub checkpointed: bool,
+    pub compiled: bool,
+    /// The innermost frame is of one of torch's optimizers.
+    pub in_optimizer: bool,
+    /// A cache of keys and values is being filled.
+    pub fills_cache: bool,
+    /// The innermost frame is the forward of `torch.nn.Linear`.
+    pub in_linear: bool,
+    /// A model or one of its modules is being called.
+    pub in_a_model: bool,
+    /// `zero-grad-first` is releasing gradients.
+    pub releases_early: bool,
+    /// `chunk` is at work.
+    pub chunked: bool,
+    /// FSDP is at work.
+    pub in_fsdp: bool,
+    /// Its live blocks grow from step to step.
+    pub grows: bool,
+}
+
+impl Site {
+    /// The innermost module. It is empty outside all submodules.
+    pub fn module(&self) -> &str {
+        self.calls.last().map_or("", |module| module)
+    }
+
+    pub fn runs(&self, node: &str) -> bool {
+        self.node.as_ref().is_some_and(|name| name.contains(node))
+    }
+
+    /// Whether its operator is a product of matrices, or has one inside.
+    pub fn multiplies(&self) -> bool {
+        self.in_linear || self.uses_a_weight() || self.makes.iter().any(|node| node.contains("mmBackward"))
+    }
+
+    /// Whether its operator, or in backward its node's, takes a weight.
+    pub fn uses_a_weight(&self) -> bool {
+        self.node.iter().chain(&self.makes).any(|node| WEIGHT_NODES.iter().any(|part| node.contains(part)))
+    }
+}
+
+pub struct Sites {
+    by_id: FxHashMap<SiteId, Site>,
+    unknown: Site,
+    /// Each submodule that was called, with the one that first called it. That is empty for the outermost.
+    pub(crate) callers: BTreeMap<Arc<str>, Arc<str>>,
+    called: FxHashMap<Arc<str>, Vec<Arc<str>>>,
+    pub(crate) has_fsdp: bool,
+}
+
+impl Sites {
+    pub fn new(sites: BTreeMap<SiteId, Site>) -> Self {
+        let (mut by_id, mut callers) = (FxHashMap::<SiteId, Site>::default(), BTreeMap::new());
+        for (id, mut site) in sites {
+            if let Some(maker) = site.maker.and_then(|maker| by_id.get_mut(&maker)) {
+                maker.makes.extend(site.node.clone());
+                site.calls.clone_from(&maker.calls);
+                site.compiled |= maker.compiled;
+            } else if !site.recomputed {
+                let outer = std::iter::once("".into()).chain(site.calls.iter().cloned());
+                for (caller, call) in outer.zip(&site.calls).filter(|(caller, call)| caller != *call) {
+                    callers.entry(call.clone()).or_insert(caller);
+                }
+            }
+            by_id.insert(id, site);
+        }
+        let mut called = FxHashMap::<_, Vec<_>>::default();
+        for (module, caller) in &callers {
+            called.entry(Arc::clone(caller)).or_default().push(Arc::clone(module));
+        }
+        let has_fsdp = by_id.values().any(|site| site.in_fsdp);
+        Self { by_id, unknown: Site::default(), callers, called, has_fsdp }
+    }
+
+    pub fn at(&self, site: SiteId) -> &Site {
+        self.by_id.get(&site).unwrap_or(&self.unknown)
+    }
+
+    /// The submodules that `module` calls itself.
+    pub fn called_by(&self, module: &str) -> impl Iterator<Item = &Arc<str>> {
+        self.called.get(module).into_iter().flatten()
+    }
+}

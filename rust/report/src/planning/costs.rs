@@ -1,0 +1,73 @@
+//! Words what changes cost: the work that they add, and what the job learns differently.
+
+use memprof_plan::{Change, OptimizerKernel, Planner, Prediction};
+
+use super::stage::Stage;
+
+const RESUMING: &str = "resuming from a checkpoint that was saved without it";
+
+/// "none" if they cost nothing.
+pub fn of(stage: &Stage, planner: &Planner, prediction: &Prediction) -> String {
+    let all = Change::in_order(&prediction.changes);
+    let (accumulation, world) = (stage.settings.accumulation.unwrap_or(1), stage.identity.world_size);
+    let cost = |change: &Change| {
+        Some(match change {
+            Change::Batch(size) => return of_a_batch(stage, planner, *size, &all),
+            Change::EvalBatch(_) if planner.pairs_samples() => {
+                "another validation loss, if it compares a batch's samples with each other".to_owned()
+            }
+            Change::Precision(_) => "learns something else: it computes in half precision".to_owned(),
+            Change::Chunk(_) => "runs the last layer and the loss again".to_owned(),
+            Change::Checkpoint(_) => {
+                format!("runs about {:.0}% of forward again", (prediction.cost.checkpointed * 100.0).max(1.0))
+            }
+            Change::Optimizer(OptimizerKernel::Fused) => format!("{RESUMING} undoes it, or fails"),
+            Change::Optimizer(OptimizerKernel::Single) => {
+                format!("a slower optimizer step, and {RESUMING} undoes it")
+            }
+            // A new batch's cost covers the accumulation too.
+            Change::Accumulate(batches) if !all.iter().any(|change| matches!(change, Change::Batch(_))) => {
+                format!("learns something else: {batches} batches in an optimizer's step, not {accumulation}")
+            }
+            Change::Shard(ranks) if *ranks == i64::from(world) => {
+                "more communication, and each rank's weights are only whole inside forward and backward"
+                    .to_owned()
+            }
+            Change::Shard(ranks) => {
+                format!("learns something else: {ranks} GPUs each have this batch, not {world}")
+            }
+            Change::EvalBatch(_)
+            | Change::Accumulate(_)
+            | Change::ZeroGradFirst
+            | Change::BucketView
+            | Change::Allocator(_) => return None,
+        })
+    };
+    let costs: Vec<_> = all.chunk_by(Change::is_of_the_kind_of).filter_map(|kind| cost(&kind[0])).collect();
+    if costs.is_empty() { "none".to_owned() } else { costs.join("; ") }
+}
+
+fn of_a_batch(stage: &Stage, planner: &Planner, size: i64, all: &[Change]) -> Option<String> {
+    let settings = &stage.settings;
+    let (recorded, batches) = (settings.batch_size?, settings.accumulation.unwrap_or(1));
+    let before = recorded.saturating_mul(batches);
+    let after = size.saturating_mul(Change::accumulation(all).unwrap_or(batches));
+    let differences = [
+        (
+            planner.pairs_samples(),
+            format!("the loss compares the samples of a batch with each other, {size} and not {recorded}"),
+        ),
+        (before != after, format!("{after} samples in an optimizer's step, not {before}")),
+        (settings.batch_norm == Some(true), format!("BatchNorm sees {size} samples, not {recorded}")),
+        (before == after, "a mean over each batch's tokens or targets weighs them differently".to_owned()),
+        (
+            before == after && settings.has_scheduler == Some(true),
+            "a schedule whose length counts batches must be rescaled".to_owned(),
+        ),
+    ];
+    let learns = if differences[..3].iter().any(|(holds, _)| *holds) { "learns" } else { "may learn" };
+    let differences: Vec<_> =
+        differences.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect();
+    (size != recorded || before != after)
+        .then(|| format!("{learns} something else: {}", differences.join(", and ")))
+}

@@ -1,0 +1,53 @@
+//! Tells the planner whose work each site is, going by the files in its stack.
+
+use memprof_format::tables::GrowthRow;
+use memprof_format::{Device, Phase, SegmentReader};
+use memprof_plan::{Site, Sites};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::model::Label;
+use crate::read::SiteIndex;
+
+pub fn read(segment: &SegmentReader, index: &SiteIndex, device: Device) -> Sites {
+    let growth = segment.rows::<GrowthRow>().into_iter().filter(|row| row.device == device);
+    let growing: FxHashSet<_> = growth.map(|row| row.site).collect();
+    let mut ids: Vec<_> = index.ids().collect();
+    ids.sort_unstable();
+    // A plain loop's forward phase opens at its first allocation, and so just after its first node is made.
+    let mut in_forward = FxHashMap::default();
+    let describe = |id| {
+        let site = index.site(id);
+        let files: Vec<_> = index.frames(site).filter_map(|frame| frame.place.file.as_deref()).collect();
+        let is_under = |end: &str| files.iter().any(|file| file.ends_with(end));
+        let calls: Vec<_> = index.frames(site).filter_map(|frame| frame.module.clone()).collect();
+        let recomputed = site.recomputed == Some(true);
+        if site.phase == Phase::Forward && site.node.is_none() {
+            in_forward.extend(site.stack.map(|stack| (stack, id)));
+        }
+        let maker = site.forward_site.filter(|_| !recomputed).map(|maker| {
+            index.site(maker).stack.and_then(|stack| in_forward.get(&stack)).copied().unwrap_or(maker)
+        });
+        let described = Site {
+            in_a_model: !calls.is_empty(),
+            calls: calls.into_iter().rev().filter(|call| !call.is_empty()).collect(),
+            node: site.node.clone().filter(|_| !recomputed),
+            maker,
+            makes: Vec::new(),
+            in_validation: site.phase == Phase::Validation,
+            recomputed,
+            checkpointed: recomputed
+                || is_under("torch/utils/checkpoint.py")
+                || is_under("lightning_memprof/_changes/checkpoint.py"),
+            compiled: site.is_work_of(&[Label::Compiled]) || site.source_site.is_some(),
+            in_optimizer: files.first().is_some_and(|file| file.contains("torch/optim/")),
+            fills_cache: is_under("transformers/cache_utils.py"),
+            in_linear: files.first().is_some_and(|file| file.ends_with("torch/nn/modules/linear.py")),
+            releases_early: is_under("lightning_memprof/_changes/zero_grad.py"),
+            chunked: is_under("lightning_memprof/_changes/pieces.py"),
+            in_fsdp: site.is_work_of(&[Label::Fsdp]),
+            grows: growing.contains(&index.growth_site(id)),
+        };
+        (id, described)
+    };
+    Sites::new(ids.into_iter().map(describe).collect())
+}

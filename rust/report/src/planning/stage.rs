@@ -1,0 +1,139 @@
+//! One stage of one rank: how it was set up, and what the planner is given of it.
+
+use memprof_allocator::Ties;
+use memprof_format::tables::{OptimizerSettings, PeakRow, SegmentRow, SettingsRow};
+use memprof_format::{Device, Framework, SegmentReader, Status};
+use memprof_plan::{Optimizer, Recording, Setup};
+use rustc_hash::FxHashSet;
+
+use super::{replay, sites, steps};
+use crate::model::{Label, SourceFile, StageReport};
+use crate::read::SiteIndex;
+
+pub struct Stage {
+    pub device: Device,
+    pub report: StageReport,
+    pub identity: SegmentRow,
+    pub settings: SettingsRow,
+    pub sites: SiteIndex,
+    pub uses_deepspeed: bool,
+    /// Those with a frame in any recorded stack.
+    files: FxHashSet<SourceFile>,
+    /// Each module's path begins with its model's class, as in a script with several models.
+    names_its_models: bool,
+}
+
+/// The first two numbers of torch's version, in text such as "Python 3.12.1, torch 2.11.0+cu130".
+fn ties(versions: &str) -> Ties {
+    let version = versions.split(", ").find_map(|part| part.strip_prefix("torch ")).unwrap_or_default();
+    let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
+    Ties::of_torch(numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+impl Stage {
+    pub fn read(segment: &SegmentReader, report: &StageReport, device: Device) -> Self {
+        let sites = SiteIndex::read(segment);
+        let frames = || sites.ids().flat_map(|id| sites.frames(sites.site(id)));
+        let has_one_model = frames().any(|frame| frame.module.as_deref() == Some(""));
+        Self {
+            device,
+            report: report.clone(),
+            identity: segment.last().unwrap_or_default(),
+            settings: segment.last().unwrap_or_default(),
+            uses_deepspeed: sites.has_work_of(Label::Deepspeed),
+            files: frames().filter_map(|frame| frame.place.file.clone()).collect(),
+            names_its_models: report.framework.is_a_plain_loop() && !has_one_model,
+            sites,
+        }
+    }
+
+    /// The error says why the stage cannot be planned.
+    pub fn recording(&self, segment: &SegmentReader) -> Result<Recording, String> {
+        let (read, setup) = (steps::read_traces(segment, self.device)?, self.setup()?);
+        let traces: Vec<_> = read.iter().map(steps::measured).collect();
+        let both = || read.iter().zip(&traces);
+        let replays = both()
+            .filter(|_| self.device != Device::Cpu)
+            .filter_map(|(read, trace)| replay::is_exact(read, trace, &setup));
+        let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
+        let peaks = peaks.iter().filter(|row| row.device == self.device).map(|row| row.bytes);
+        Ok(Recording {
+            sites: sites::read(segment, &self.sites, self.device),
+            steps: both()
+                .enumerate()
+                .map(|(index, (read, trace))| steps::step(read, index, &trace.allocations, &self.report))
+                .collect(),
+            peak: peaks.chain(traces.iter().map(|trace| trace.peak)).max().unwrap_or_default(),
+            finished: self.report.status == Status::Finished,
+            replay_is_exact: replays.reduce(|all, exact| all && exact),
+            setup,
+            traces,
+        })
+    }
+
+    fn setup(&self) -> Result<Setup, String> {
+        let settings = &self.settings;
+        let told = settings.allocator.clone().filter(|_| self.device != Device::Cpu).unwrap_or_default();
+        let optimizer = |optimizer: &OptimizerSettings| Optimizer {
+            name: optimizer.name.clone(),
+            fused: optimizer.fused == Some(true),
+            foreach: self.is_foreach(optimizer),
+            trainable_bytes: optimizer.trainable_bytes,
+            moments: optimizer.moments,
+        };
+        Ok(Setup {
+            device: self.device,
+            ranks: self.identity.world_size.into(),
+            batch_size: settings.batch_size,
+            eval_batch_size: settings.eval_batch_size,
+            accumulation: settings.accumulation,
+            schedules_accumulation: settings.schedules_accumulation == Some(true),
+            precision: settings.precision.clone(),
+            mixed_precision: settings.mixed_precision,
+            caches_casts: settings.autocast_cache.unwrap_or(true),
+            optimizers: self.optimizers().iter().map(optimizer).collect(),
+            clips_gradients: settings.clips_gradients == Some(true),
+            bucket_view: settings.bucket_view,
+            may_be_sharded: !self.has_a_plain_strategy(),
+            releases_gradients_late: self.report.framework == Framework::Lightning,
+            keeps_variables: self.report.framework.is_a_plain_loop(),
+            evaluates_first: settings.sanity_check == Some(true),
+            heads: settings.heads.clone(),
+            cudnn_benchmark: settings.cudnn_benchmark,
+            gpu_threads: settings.gpu_threads,
+            workspaces: settings.workspace_bytes.clone().unwrap_or_default(),
+            allocator: told.parse().map_err(|error| format!("its allocator cannot be modelled: {error}"))?,
+            allocator_text: told,
+            ties: ties(&self.identity.versions),
+        })
+    }
+
+    /// Whether any recorded stack has a frame in a file whose path ends so.
+    pub fn ran(&self, end: &str) -> bool {
+        self.files.iter().any(|file| file.ends_with(end))
+    }
+
+    pub fn optimizers(&self) -> &[OptimizerSettings] {
+        self.settings.optimizers.as_deref().unwrap_or_default()
+    }
+
+    /// Left to itself, torch updates all parameters at once on a GPU only.
+    pub fn is_foreach(&self, optimizer: &OptimizerSettings) -> bool {
+        optimizer.foreach.unwrap_or(self.device != Device::Cpu)
+    }
+
+    /// Whether Lightning's strategy is one that keeps the whole model on each rank.
+    pub fn has_a_plain_strategy(&self) -> bool {
+        ["SingleDeviceStrategy", "DDPStrategy"].contains(&self.identity.strategy.as_str())
+    }
+
+    pub fn nodes(&self) -> i64 {
+        let on_this_node = self.identity.local_ranks.unwrap_or(self.identity.world_size);
+        i64::from(self.identity.world_size / on_this_node.max(1)).max(1)
+    }
+
+    /// In a script with several models, the class that a module's path begins with.
+    pub fn model_of<'a>(&self, module: &'a str) -> Option<&'a str> {
+        module.split('.').next().filter(|_| self.names_its_models)
+    }
+}

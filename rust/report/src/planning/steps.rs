@@ -1,0 +1,159 @@
+//! Reads a stage's traces into the planner's steps.
+
+use memprof_allocator::Segment;
+use memprof_format::tables::{TraceAction, TraceBlock, TraceOwner, TraceRole, TraceSegment};
+use memprof_format::{Bytes, Category, Device, Phase, SegmentReader, SiteId};
+use memprof_plan::{Allocation, Block, Event, FailedRequest, Life, Step, StepKind, Tensor, serves};
+
+use crate::model::StageReport;
+use crate::read::Trace;
+
+/// A step was given up at a failed request if fewer allocations than this follow. cuDNN catches its own
+/// failures, and the step goes on.
+const ALLOCATIONS_AFTER_GIVING_UP: usize = 8;
+
+/// Each step once, in the order of time. The error says why the stage cannot be planned.
+pub fn read_traces(segment: &SegmentReader, device: Device) -> Result<Vec<Trace>, String> {
+    let mut heads = segment.trace_heads();
+    heads.retain(|head| head.device == device);
+    let mut traces = Vec::<Trace>::new();
+    for head in heads {
+        // One step can have several roles. Setup and what follows a validation share their step's number.
+        let is_known = |known: &Trace| {
+            (known.row.step, known.row.validation_batch, known.row.peak_bytes)
+                == (head.step, head.validation_batch, head.peak_bytes)
+        };
+        if !traces.iter().any(is_known) {
+            let trace = Trace::read(segment, device, head.role)
+                .map_err(|fault| format!("a trace is damaged: {fault}"))?;
+            if trace.row.cut_events > 0 {
+                return Err("its steps have more events than a trace holds".to_owned());
+            }
+            traces.push(trace);
+        }
+    }
+    traces.sort_by_key(|trace| trace.row.time_us);
+    if traces.is_empty() {
+        return Err(
+            "it has no trace of a step. Record the job again with this version, and with the tap on".into()
+        );
+    }
+    Ok(traces)
+}
+
+fn kind_of(trace: &Trace, stage: &StageReport) -> StepKind {
+    let has = |phases: &[Phase]| trace.row.events.iter().any(|event| phases.contains(&event.phase));
+    match trace.row.role {
+        TraceRole::Outside => StepKind::Other,
+        _ if trace.row.validation_batch.is_some() => StepKind::Evaluation,
+        _ if has(&[Phase::Forward, Phase::Backward, Phase::Optimizer]) => StepKind::Training,
+        _ if stage.trains() || has(&[Phase::Setup]) => StepKind::Other,
+        _ if has(&[Phase::Validation, Phase::Test, Phase::Predict]) => StepKind::Evaluation,
+        _ => StepKind::Other,
+    }
+}
+
+fn was_given_up(trace: &Trace) -> bool {
+    trace.last_failure().is_some_and(|at| {
+        let later = trace.row.events[at..].iter().filter(|event| event.action == TraceAction::Allocate);
+        later.count() < ALLOCATIONS_AFTER_GIVING_UP
+    })
+}
+
+/// What stays of a trace beside its step.
+pub fn measured(trace: &Trace) -> memprof_plan::Trace {
+    let allocation = |(block, life): (&TraceBlock, Life)| Allocation {
+        address: block.address.map(i64::cast_unsigned),
+        bytes: block.bytes,
+        old: life.born.is_none(),
+        tensor: trace.owner(block).map(tensor),
+    };
+    let failure = trace.last_failure().map(|at| &trace.row.events[at]).map(|event| FailedRequest {
+        reached: event.total_bytes + event.requested_bytes.unwrap_or_default(),
+        ended_the_step: was_given_up(trace),
+    });
+    memprof_plan::Trace {
+        number: trace.row.step,
+        peak: trace.row.peak_bytes,
+        reserved: trace.row.events.iter().filter_map(|event| event.reserved_bytes).max(),
+        allocations: trace.blocks().map(allocation).collect(),
+        segments: trace.row.segments.as_ref().map(|all| all.iter().map(segment).collect()),
+        failure,
+    }
+}
+
+fn tensor(owner: &TraceOwner) -> Tensor {
+    // A type's name has its bits, as `bfloat16` does. `bool` has none.
+    let element_bytes = owner.dtype.as_deref().map(|dtype| {
+        let bits = dtype.split(|each: char| !each.is_ascii_digit()).find(|digits| !digits.is_empty());
+        (bits.and_then(|bits| bits.parse::<i64>().ok()).unwrap_or(8) / 8).max(1)
+    });
+    Tensor { module: owner.module.clone().unwrap_or_default(), shape: owner.shape.clone(), element_bytes }
+}
+
+fn segment(recorded: &TraceSegment) -> Segment {
+    Segment {
+        address: recorded.address.cast_unsigned(),
+        bytes: recorded.bytes.unsigned(),
+        stream: recorded.stream.cast_unsigned(),
+        small: recorded.small,
+        expandable: recorded.expandable,
+        private_pool: match recorded.pool[..] {
+            [a, b] if (a, b) != (0, 0) => Some((a.cast_unsigned(), b.cast_unsigned())),
+            _ => None,
+        },
+    }
+}
+
+/// The trace has the `index`, and `allocations` are those that were [measured] of it.
+pub fn step(trace: &Trace, index: usize, allocations: &[Allocation], stage: &StageReport) -> Step {
+    let block = |(at, (block, life)): (usize, (&TraceBlock, Life))| {
+        let (bytes, stream) = match life.born.map(|born| &trace.row.events[born]) {
+            Some(birth) => (birth.requested_bytes.unwrap_or(block.bytes), birth.stream),
+            None => (old_request(&allocations[at]) * block.count, old_stream(trace, block)),
+        };
+        Block {
+            stream: stream.unwrap_or(0).cast_unsigned(),
+            old: life.born.is_none(),
+            allocation: Some(at),
+            ..Block::new(block.site, block.category, bytes)
+        }
+    };
+    let (kind, blocks) = (kind_of(trace, stage), trace.blocks().enumerate().map(block).collect());
+    let is_first = kind == StepKind::Training && trace.row.step.0 == 0;
+    let mut step = Step { kind, trace: index, is_first, is_overlay: false, blocks, events: Vec::new() };
+    let failure = trace.last_failure().filter(|_| was_given_up(trace));
+    for event in &trace.row.events[..failure.unwrap_or(trace.row.events.len())] {
+        if let Some((block, recorded, _)) = trace.block_of(event) {
+            let (frees, site) = (event.action == TraceAction::Free, event.site.unwrap_or(recorded.site));
+            step.events.push(Event { block, frees, phase: event.phase, site });
+        }
+    }
+    if let Some(event) = failure.map(|at| &trace.row.events[at]) {
+        let site = event.site.unwrap_or(SiteId(0));
+        let block =
+            step.add(Block::new(site, Category::Temporaries, event.requested_bytes.unwrap_or_default()));
+        step.events.push(Event { block, frees: false, phase: event.phase, site });
+    }
+    let old = trace.blocks().filter(|(_, life)| life.born.is_none());
+    let unexplained = trace.row.events[0].total_bytes - old.map(|(block, _)| block.bytes * block.count).sum();
+    if unexplained > Bytes::ZERO {
+        step.add(Block { old: true, ..Block::new(SiteId(1), Category::Unexplained, unexplained) });
+    }
+    step
+}
+
+/// What was asked for is only known from the block's tensor. Without one, the rounded size stands for it.
+fn old_request(allocation: &Allocation) -> Bytes {
+    let exact = allocation.tensor.as_ref().and_then(Tensor::bytes);
+    exact.filter(|exact| exact.0 > 0 && serves(allocation.bytes, *exact)).unwrap_or(allocation.bytes)
+}
+
+fn old_stream(trace: &Trace, block: &TraceBlock) -> Option<i64> {
+    let address = block.address?;
+    // Nearly all segments are the default stream's, which needs no search.
+    let mut others = trace.row.segments.iter().flatten().filter(|segment| segment.stream != 0);
+    others
+        .find(|segment| (segment.address..segment.address.saturating_add(segment.bytes.0)).contains(&address))
+        .map(|segment| segment.stream)
+}
