@@ -104,7 +104,7 @@ fn summary(
     let rank = memprof_format::Rank(rank);
     let summarize = |plans| {
         let folder = run_folder.clone();
-        in_job(py, move || memprof_report::summary(&folder, rank, segment, detailed, plans))
+        in_job(py, move || memprof_render::summary(&folder, rank, segment, detailed, plans))
     };
     // Traces take the most memory to read, and a post-mortem without them is better than none.
     let summary = summarize(true).or_else(|_| summarize(false))?;
@@ -113,7 +113,7 @@ fn summary(
 
 #[pyfunction]
 fn alarm(py: Python<'_>, run_folder: PathBuf, rank: i32, segment: i32) -> PyResult<Option<String>> {
-    in_job(py, move || memprof_report::alarm(&run_folder, memprof_format::Rank(rank), segment))
+    in_job(py, move || memprof_render::alarm(&run_folder, memprof_format::Rank(rank), segment))
 }
 
 #[pymodule]

@@ -6,16 +6,19 @@ use std::path::PathBuf;
 
 use arrow_array::RecordBatchIterator;
 use arrow_array::ffi_stream::FFI_ArrowArrayStream;
+use memprof_cli::library::{self, CheckRequest};
 use memprof_format::{Bytes, tables};
-use memprof_report::cli::library::{self, CheckRequest};
-use memprof_report::{ArrowTable, MergedRun, Progress, ReportError, render};
+use memprof_render as render;
+use memprof_report::merge::{ArrowTable, MergedRun, Progress};
+use memprof_report::planning;
+use memprof_report::read::ReportError;
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| memprof_report::cli::main(arguments))
+    py.detach(|| memprof_cli::main(arguments))
 }
 
 #[pyfunction]
@@ -27,13 +30,13 @@ fn parse_size(text: &str) -> PyResult<i64> {
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 fn changes_to_make(texts: Vec<String>, framework: &str) -> PyResult<Vec<String>> {
     let framework = framework.parse().map_err(super::runtime_error)?;
-    memprof_report::changes_to_make(&texts, framework).map_err(PyValueError::new_err)
+    planning::changes_to_make(&texts, framework).map_err(PyValueError::new_err)
 }
 
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 fn matching_modules(pattern: &str, paths: Vec<String>, class: &str) -> PyResult<Vec<String>> {
-    memprof_report::matching_modules(pattern, &paths, class).map_err(PyValueError::new_err)
+    planning::matching_modules(pattern, &paths, class).map_err(PyValueError::new_err)
 }
 
 #[allow(clippy::needless_pass_by_value, reason = "for map_err")]
@@ -97,7 +100,7 @@ impl Merged {
         rank: Option<i32>,
         stage: Option<i32>,
     ) -> PyResult<(String, String)> {
-        let plan = py.detach(|| memprof_report::plan(&self.0, rank, stage, &changes, fit));
+        let plan = py.detach(|| library::plan(&self.0, rank, stage, &changes, fit));
         plan.map(|plan| (render::json(&plan), render::plan(&plan))).map_err(PyValueError::new_err)
     }
 

@@ -7,7 +7,7 @@ pub mod failed_step;
 pub mod fixes;
 pub mod growth;
 pub mod oom_causes;
-pub mod outsiders;
+pub mod other_processes;
 pub mod planned;
 pub mod transfers;
 

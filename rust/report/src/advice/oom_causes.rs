@@ -2,8 +2,8 @@
 
 use memprof_format::Bytes;
 
-use super::outsiders;
-use crate::evidence::{DeviceEvidence, Outsider};
+use super::other_processes;
+use crate::evidence::{DeviceEvidence, NonTorchMemory};
 use crate::model::{Asks, FindingKind};
 
 pub struct OomCause {
@@ -27,31 +27,31 @@ impl OomCause {
     /// Another process, or a library of this one that allocates outside torch, which has `reserved` bytes.
     pub fn outside(evidence: &DeviceEvidence<'_>, reserved: Bytes) -> Option<Self> {
         const FIND_IT: &str = "Find it with nvidia-smi, and stop it or limit its pool.";
-        let outsider = Outsider::of(evidence, reserved)?;
-        let cause = |kind, why, fix| Self::new(kind, outsider.avoidable_bytes(), why, fix);
-        Some(match outsider {
-            Outsider::Processes { bytes, largest: Some(process) } => {
+        let memory = NonTorchMemory::of(evidence, reserved)?;
+        let cause = |kind, why, fix| Self::new(kind, memory.avoidable_bytes(), why, fix);
+        Some(match memory {
+            NonTorchMemory::Processes { bytes, largest: Some(process) } => {
                 let graphics = process.graphics == Some(true);
                 let why = format!(
                     "The cause is other processes, which hold {bytes} of the card. The largest is {}.",
-                    outsiders::name(process.pid, graphics)
+                    other_processes::name(process.pid, graphics)
                 );
-                let cause = cause(FindingKind::OtherProcess, why, outsiders::fix(Some(graphics)));
+                let cause = cause(FindingKind::OtherProcess, why, other_processes::fix(Some(graphics)));
                 Self { holder: Some(format!("pid {}", process.pid)), ..cause }
             }
-            Outsider::Processes { bytes, largest: None } => cause(
+            NonTorchMemory::Processes { bytes, largest: None } => cause(
                 FindingKind::OtherProcess,
                 format!(
                     "The cause is outside this process: {bytes} of the card is in use, mostly by processes that NVML does not list."
                 ),
-                outsiders::fix(None),
+                other_processes::fix(None),
             ),
-            Outsider::Library(bytes) => cause(
+            NonTorchMemory::Library(bytes) => cause(
                 FindingKind::OutsideAllocator,
                 format!("The cause is outside torch's allocator: a library of this process holds {bytes}."),
                 FIND_IT,
             ),
-            Outsider::Unknown(bytes) => cause(
+            NonTorchMemory::Unknown(bytes) => cause(
                 FindingKind::OtherProcess,
                 format!(
                     "The cause is outside torch's allocator: another process or a library holds {bytes}."

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use memprof_format::Source;
 
-use super::{Grounds, Subject, Trigger, Verdict, ranks_that};
+use super::Trigger;
+use super::verdict::{Grounds, Subject, Verdict, ranks_that};
 use crate::model::{Finding, FindingCode, RankReport, Report};
 use crate::{findings, words};
 

@@ -2,7 +2,8 @@
 
 use memprof_format::{Bytes, Status};
 
-use super::{Grounds, Limit, Subject, Verdict, judged};
+use super::Limit;
+use super::verdict::{Grounds, Subject, Verdict, judged};
 use crate::diff::{self, Side};
 use crate::model::{Label, LineBytes, Report};
 use crate::words;

@@ -5,6 +5,7 @@ mod host;
 mod increase;
 mod limit;
 pub mod trigger;
+mod verdict;
 
 use std::cmp::Reverse;
 
@@ -12,10 +13,10 @@ pub use increase::of_new_tensors;
 pub use limit::Limit;
 use memprof_format::{Bytes, Device, Rank, Status};
 pub use trigger::Trigger;
+pub use verdict::{Grounds, Subject, Verdict};
+use verdict::{judged, ranks_that};
 
-use crate::model::{
-    DROPPED_NOTE, DeviceReport, Finding, LineBytes, PeakReport, RankReport, Report, StageReport,
-};
+use crate::model::{DROPPED_NOTE, RankReport, Report, StageReport};
 use crate::words;
 
 pub struct Limits<'a> {
@@ -27,47 +28,12 @@ pub struct Limits<'a> {
     pub baseline: Option<(&'a Report, Limit)>,
 }
 
-/// What a verdict is on.
-#[derive(Clone, Copy, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Subject {
-    Recording,
-    Peak,
-    Increase,
-    Host,
-    Imbalance,
-    Findings,
-}
-
-pub struct Verdict<'a> {
-    pub subject: Subject,
-    pub passed: bool,
-    pub text: String,
-    pub grounds: Grounds<'a>,
-}
-
-/// What is behind a failure.
-pub enum Grounds<'a> {
-    None,
-    Peak(Vec<LineBytes>),
-    /// Differences between two peaks.
-    Gap(Vec<LineBytes>),
-    /// Further paragraphs on related findings, and the finding to fix.
-    Finding(Vec<String>, &'a Finding),
-}
-
 #[derive(Debug, thiserror::Error)]
 #[error(
     "--max-peak {0} needs the size of {2} on rank {1}, and {why}. Give a size instead, such as 12GiB.",
     why = if *.2 == Device::Cpu { "only GPUs have one" } else { "NVML did not record it" }
 )]
 pub struct UnknownTotal(Limit, Rank, Device);
-
-impl Verdict<'_> {
-    fn new(subject: Subject, passed: bool, text: String) -> Self {
-        Self { subject, passed, text, grounds: Grounds::None }
-    }
-}
 
 pub fn check<'a>(report: &'a Report, limits: &Limits<'_>) -> Result<Vec<Verdict<'a>>, UnknownTotal> {
     let mut verdicts = completeness(report);
@@ -82,21 +48,6 @@ pub fn check<'a>(report: &'a Report, limits: &Limits<'_>) -> Result<Vec<Verdict<
         verdicts.extend(findings::judge(report, &limits.fail_on));
     }
     Ok(verdicts)
-}
-
-/// The training device, and any other GPU that the rank used.
-fn judged(rank: &RankReport) -> impl Iterator<Item = (&DeviceReport, &PeakReport)> {
-    let peaks = rank.devices.iter().filter_map(|device| Some((device, device.peak.as_ref()?)));
-    peaks.filter(|(device, peak)| {
-        Some(device.device) == rank.training_device
-            || (device.device != Device::Cpu && peak.at_least_bytes > Bytes::ZERO)
-    })
-}
-
-/// "Ranks 0-3", or nothing if no rank is so.
-fn ranks_that(report: &Report, are: impl Fn(&RankReport) -> bool) -> Option<String> {
-    let ranks: Vec<_> = report.ranks.iter().filter(|rank| are(rank)).map(|rank| rank.rank).collect();
-    (!ranks.is_empty()).then(|| words::capitalized(&words::ranks(ranks)))
 }
 
 /// A script need have no steps, as when it is one forward pass. It must have allocated something.

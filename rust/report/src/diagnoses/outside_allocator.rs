@@ -6,7 +6,7 @@ use memprof_format::tables::Contents;
 use memprof_format::{Bytes, Device};
 
 use crate::advice::growth::{container, traced_line};
-use crate::advice::{finding_at, outsiders};
+use crate::advice::{finding_at, other_processes};
 use crate::evidence::{Cadence, DeviceEvidence, FloorRise, OutsideHolder, UNLISTED};
 use crate::model::{
     DeviceReport, Finding, FindingCode, FindingKind, GpuLedger, GpuReport, Ratio, Report, Severity, rounded,
@@ -177,7 +177,9 @@ fn others(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport) -> Option<
     let largest = strangers().next().filter(|_| listed >= remainder);
     let sentences = [
         Some(format!("Other processes hold {bytes} of {}{}.", device.device, share.unwrap_or_default())),
-        largest.map(|process| format!("The largest is {}.", outsiders::name(process.pid, process.graphics))),
+        largest.map(|process| {
+            format!("The largest is {}.", other_processes::name(process.pid, process.graphics))
+        }),
         unlisted.map(|bytes| format!("NVML lists no process for {bytes} of that.")),
     ];
     Some(Finding {
@@ -185,7 +187,7 @@ fn others(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport) -> Option<
         bytes: Some(bytes),
         message: sentences.into_iter().flatten().collect::<Vec<_>>().join(" "),
         holder: largest.map(|process| format!("pid {}", process.pid)),
-        fix: outsiders::fix(largest.map(|process| process.graphics)).to_owned(),
+        fix: other_processes::fix(largest.map(|process| process.graphics)).to_owned(),
         kind: Some(FindingKind::OtherProcesses),
         subject: "others".to_owned(),
         ..Finding::new(FindingCode::OutsideAllocator)

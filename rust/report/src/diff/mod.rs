@@ -3,24 +3,19 @@
 mod align;
 mod lines;
 mod modules;
+mod sides;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 pub use lines::{LineChange, Located};
 use memprof_format::{Bytes, Category, Device, Phase, Rank, Status, Step};
+pub use modules::ModuleChange;
 use serde::Serialize;
+use sides::changes;
+pub use sides::{Side, SizeChange};
 
-use crate::model::{DeviceReport, FindingCode, PeakReport, RankReport, Report, RunInfo};
-
-/// One device of one rank of a run.
-#[derive(Clone, Copy)]
-pub struct Side<'a> {
-    pub report: &'a Report,
-    pub rank: &'a RankReport,
-    pub device: &'a DeviceReport,
-    pub peak: &'a PeakReport,
-}
+use crate::model::{DeviceReport, FindingCode, Report, RunInfo};
 
 #[derive(Serialize)]
 pub struct Diff {
@@ -70,14 +65,6 @@ pub struct DiffSubject {
     pub findings: BTreeSet<FindingCode>,
 }
 
-#[derive(Clone, Copy, Serialize)]
-#[allow(clippy::struct_field_names, reason = "these are JSON keys")]
-pub struct SizeChange {
-    pub a_bytes: Bytes,
-    pub b_bytes: Bytes,
-    pub change_bytes: Bytes,
-}
-
 /// A peak is `None` where the run lacks the phase, or counters only bound it.
 #[derive(Serialize)]
 pub struct PhaseChange {
@@ -92,24 +79,6 @@ pub struct CategoryChange {
     pub category: Category,
     #[serde(flatten)]
     pub change: SizeChange,
-}
-
-#[derive(Serialize)]
-pub struct ModuleChange {
-    pub module: String,
-    #[serde(flatten)]
-    pub change: SizeChange,
-}
-
-impl SizeChange {
-    pub fn new(a_bytes: Bytes, b_bytes: Bytes) -> Self {
-        Self { a_bytes, b_bytes, change_bytes: b_bytes - a_bytes }
-    }
-
-    /// Sorts the largest change first, up or down.
-    pub fn order(self) -> Reverse<(u64, Bytes)> {
-        Reverse((self.change_bytes.0.unsigned_abs(), self.b_bytes))
-    }
 }
 
 pub fn diff(a: Side, b: Side) -> Diff {
@@ -177,18 +146,4 @@ fn phases(a: &DeviceReport, b: &DeviceReport) -> Vec<PhaseChange> {
     let mut rows: Vec<_> = phases.into_iter().map(row).collect();
     rows.sort_by_key(|row| Reverse(row.change_bytes.map(|change| change.0.unsigned_abs())));
     rows
-}
-
-/// The keys that hold something in either run, the largest change first.
-fn changes<K: Ord>(
-    a: impl IntoIterator<Item = (K, Bytes)>,
-    b: impl IntoIterator<Item = (K, Bytes)>,
-) -> impl Iterator<Item = (K, SizeChange)> {
-    let mut sums = BTreeMap::<K, (Bytes, Bytes)>::new();
-    a.into_iter().for_each(|(key, bytes)| sums.entry(key).or_default().0 += bytes);
-    b.into_iter().for_each(|(key, bytes)| sums.entry(key).or_default().1 += bytes);
-    sums.retain(|_, sizes| *sizes != Default::default());
-    let mut rows: Vec<_> = sums.into_iter().map(|(key, (a, b))| (key, SizeChange::new(a, b))).collect();
-    rows.sort_by_key(|(_, change)| change.order());
-    rows.into_iter()
 }

@@ -4,12 +4,20 @@
 use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
+use serde::Serialize;
 
-use super::{ModuleChange, changes};
+use super::sides::{SizeChange, changes};
 use crate::model::ModuleBytes;
 
 /// How many wrappers deep a model may be.
 const MAX_PREFIX_DEPTH: usize = 3;
+
+#[derive(Serialize)]
+pub struct ModuleChange {
+    pub module: String,
+    #[serde(flatten)]
+    pub change: SizeChange,
+}
 
 /// Also returns the prefix that was taken off each run's paths.
 pub fn compare(a: &[ModuleBytes], b: &[ModuleBytes]) -> (Vec<ModuleChange>, [Option<String>; 2]) {

@@ -18,7 +18,7 @@ use crate::evidence::DeviceEvidence;
 use crate::model::{Finding, FindingCode, RankReport};
 
 /// Takes the findings of one device in one segment, and the evidence that they came from.
-pub fn relate_on_device(mut findings: Vec<Finding>, evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+pub(crate) fn relate_on_device(mut findings: Vec<Finding>, evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     superseded::drop_dominant_peak_of_growth_or_spike(&mut findings, evidence);
     symptoms::blame_spike_for_gathering(&mut findings, evidence);
     symptoms::relate_unused_graph(&mut findings, evidence);
@@ -26,7 +26,7 @@ pub fn relate_on_device(mut findings: Vec<Finding>, evidence: &DeviceEvidence<'_
 }
 
 /// Takes the united findings of all of a rank's segments, and marks those that remain as the rank's.
-pub fn relate_on_rank(mut findings: Vec<Finding>, rank: &RankReport) -> Vec<Finding> {
+pub(crate) fn relate_on_rank(mut findings: Vec<Finding>, rank: &RankReport) -> Vec<Finding> {
     superseded::drop_dominant_peaks_of_lower_stages(&mut findings, rank);
     superseded::drop_leftovers_of_leaks(&mut findings);
     symptoms::relate_host_leaks(&mut findings);
@@ -37,7 +37,7 @@ pub fn relate_on_rank(mut findings: Vec<Finding>, rank: &RankReport) -> Vec<Find
 }
 
 /// Returns the report's findings, worst first. `of_run` are those of the diagnoses that see all ranks.
-pub fn relate_in_run(mut of_run: Vec<Finding>, mut of_ranks: Vec<Finding>) -> Vec<Finding> {
+pub(crate) fn relate_in_run(mut of_run: Vec<Finding>, mut of_ranks: Vec<Finding>) -> Vec<Finding> {
     superseded::drop_ooms_that_are_explained(&mut of_run, &of_ranks);
     of_run.append(&mut of_ranks);
     let mut findings = unite(of_run);

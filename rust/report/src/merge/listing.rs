@@ -4,7 +4,8 @@ use std::path::Path;
 
 use memprof_format::{Run, Status};
 
-use super::{Progress, report_on};
+use super::Progress;
+use super::run::report_on;
 use crate::model::{Report, RunListing, Setup, Severity};
 use crate::read::{ReportError, runs};
 

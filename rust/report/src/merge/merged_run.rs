@@ -9,7 +9,8 @@ use memprof_format::tables::Entry;
 use memprof_format::{Export, Rank, RankReader, Run};
 use rayon::prelude::*;
 
-use super::{Progress, merge_run};
+use super::Progress;
+use super::run::merge_run;
 use crate::model::Report;
 use crate::read::{ReportError, in_own_pool};
 
@@ -27,24 +28,24 @@ pub struct ArrowTable {
 }
 
 impl MergedRun {
-    /// Chooses a run as [`merge`](crate::merge()) does.
+    /// Chooses a run as [`merge`](super::merge()) does.
     pub fn open(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<Self, ReportError> {
         merge_run(folder, wanted, progress).map(|(report, run)| Self { report, run })
     }
 
-    pub(crate) fn reader(&self, rank: Rank) -> RankReader {
+    pub fn reader(&self, rank: Rank) -> RankReader {
         RankReader::open(&self.run.ranks[&rank])
     }
 
     /// Whether `run` is made of these very files. A copy of them has the same id, but counts as another run.
-    pub(crate) fn is(&self, run: &Run) -> bool {
+    pub fn is(&self, run: &Run) -> bool {
         let folders = |run: &Run| -> BTreeSet<_> {
             run.ranks.values().flatten().filter_map(|folder| folder.canonicalize().ok()).collect()
         };
         run.id == self.run.id && !folders(run).is_disjoint(&folders(&self.run))
     }
 
-    pub(crate) fn started(&self) -> Option<jiff::Timestamp> {
+    pub fn started(&self) -> Option<jiff::Timestamp> {
         jiff::Timestamp::from_microsecond(self.run.started?.0).ok()
     }
 
@@ -66,6 +67,6 @@ impl MergedRun {
     }
 }
 
-pub(crate) fn gone(rank: Rank) -> String {
+pub fn gone(rank: Rank) -> String {
     format!("the files of rank {rank} are gone since the report was made")
 }

@@ -1,44 +1,21 @@
-//! Opens the planner on a stage of a merged run, for `plan` and for the findings whose fix it works out.
+//! Opens the planner on a stage of a merged run, and has it work out the fixes of findings.
 //!
 //! A trace is the bulkiest thing in a recording. So only the ranks that the report speaks of are planned, once
 //! all have been read.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Device, Rank, SegmentReader, StageKind, Status};
-use memprof_plan::{Change, Detail};
+use memprof_format::{Device, Rank, SegmentReader, StageKind, Status};
 
-use super::MergedRun;
 use crate::advice::planned;
-use crate::model::{FindingCode, Plan, RankReport, RefusedChange, Report, Severity, StageReport};
+use crate::model::{FindingCode, RankReport, Report, Severity, StageReport};
 use crate::planning::PlannedStage;
-use crate::read::{ReportError, in_own_pool, on_this_thread};
-
-/// What `plan` is asked.
-#[derive(Default)]
-pub struct PlanRequest {
-    pub changes: Vec<Change>,
-    /// A bound on all that the process holds on its device.
-    pub fit: Option<Bytes>,
-    /// From 1.
-    pub stage: Option<i32>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum PlanError {
-    #[error(transparent)]
-    Report(#[from] ReportError),
-    #[error("rank {0} cannot be planned: {1}.")]
-    NoPlan(Rank, String),
-    #[error("{} cannot be planned: {}.", .0.change, .0.reason)]
-    Refused(RefusedChange),
-}
+use crate::read::on_this_thread;
 
 /// Calls its last argument with the reader of a rank's segment.
 pub type WithSegment<'a> = &'a dyn Fn(Rank, i32, &mut dyn FnMut(&SegmentReader));
 
-fn open(
+pub(super) fn open(
     with_segment: WithSegment<'_>,
     rank: &RankReport,
     segment: i32,
@@ -51,7 +28,7 @@ fn open(
 }
 
 /// The stage that ran out of memory, or else the one with the peak. The Tuner runs out on purpose.
-fn stage_to_plan(rank: &RankReport) -> Option<i32> {
+pub(super) fn stage_to_plan(rank: &RankReport) -> Option<i32> {
     let ran_out = |stage: &&StageReport| stage.status == Status::Oom && !stage.is(StageKind::Tune);
     rank.stages.iter().rfind(ran_out).map(|stage| stage.segment).or(rank.peak().map(|peak| peak.segment))
 }
@@ -96,88 +73,5 @@ pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment:
             .remove(&(rank.rank, segment, device))
             .unwrap_or_else(|| open(with_segment, rank, segment, device));
         report.plan = planner.ok().map(|planner| planner.overview().clone());
-    }
-}
-
-impl MergedRun {
-    pub fn plan(&self, rank: &RankReport, request: &PlanRequest) -> Result<Plan, PlanError> {
-        let no_plan = |reason: &str| PlanError::NoPlan(rank.rank, reason.to_owned());
-        let device =
-            rank.training().ok_or_else(|| no_plan("no memory was measured on its training device"))?;
-        if let Some(reason) = &device.reason {
-            return Err(no_plan(&format!("a plan needs the allocator tap, and {reason}")));
-        }
-        let segment = request.stage.map(|number| number.saturating_sub(1)).or_else(|| stage_to_plan(rank));
-        let segment = segment.ok_or_else(|| no_plan("no memory was measured on its training device"))?;
-        let outside = device.ledger.as_ref().and_then(|ledger| Some(ledger.process? - ledger.reserved));
-        let mut plan = in_own_pool(|| {
-            let with_segment = |rank, segment, visit: &mut dyn FnMut(&SegmentReader)| {
-                super::with_segment(&self.run, rank, segment, visit);
-            };
-            let stage =
-                open(&with_segment, rank, segment, device.device).map_err(|reason| no_plan(&reason))?;
-            let (planner, given) = (&stage.planner, &request.changes);
-            let mut plan = if given.is_empty() {
-                stage.survey(Detail::WithNeeds)
-            } else {
-                stage.plan_of(given).map_err(PlanError::Refused)?
-            };
-            if let Some(cap) = request.fit.map(|fit| fit - outside.unwrap_or_default()) {
-                let (chosen, largest) =
-                    rayon::join(|| planner.cheapest(given, cap), || planner.largest_batch(given, cap));
-                (plan.chosen, plan.largest_batch) = (chosen.map(|chosen| stage.worded(&chosen)), largest);
-            }
-            Ok::<_, PlanError>(plan)
-        })??;
-        (plan.fit_bytes, plan.outside_bytes) = (request.fit, outside);
-        if request.fit.is_some() && outside.is_none() && device.device != Device::Cpu {
-            plan.notes.push(
-                "What the process holds outside torch's allocator was not measured, and is not counted."
-                    .to_owned(),
-            );
-        }
-        plan.notes.extend(self.notes_on_the_rest(rank, segment, &plan));
-        Ok(plan)
-    }
-
-    /// What a plan of one stage's steps leaves out: growth, and the rank's other stages.
-    fn notes_on_the_rest(&self, rank: &RankReport, segment: i32, plan: &Plan) -> Vec<String> {
-        let growth = [FindingCode::Leak, FindingCode::RetainedGraph, FindingCode::ReferenceCycle];
-        let grows = self.report.findings.iter().find(|finding| {
-            growth.contains(&finding.code)
-                && finding.severity > Severity::Info
-                && finding.device == Some(plan.device)
-                && finding.ranks.contains(&rank.rank)
-        });
-        let grows = grows.map(|finding| {
-            format!(
-                "Memory grows from step to step, so more batches need more. `merge` has the {} finding.",
-                finding.code
-            )
-        });
-        let reader = self.reader(rank.rank);
-        let others = rank
-            .stages
-            .iter()
-            .filter(|stage| stage.segment != segment && !stage.is(StageKind::Tune))
-            .filter_map(|stage| {
-                let totals =
-                    reader.segments.iter().find(|reader| reader.number == stage.segment)?.trace_heads();
-                Some((
-                    totals
-                        .iter()
-                        .filter(|head| head.device == plan.device)
-                        .map(|head| head.peak_bytes)
-                        .max()?,
-                    Reverse(stage.segment),
-                    stage.kind,
-                ))
-            });
-        let lowest = plan.options.iter().chain(&plan.chosen).map(|option| option.peak_bytes).min();
-        let other = others.max().filter(|(peak, ..)| lowest.is_some_and(|lowest| *peak > lowest)).map(|(peak, Reverse(segment), kind)| {
-            let (stage, number) = (crate::words::stage(kind), segment.saturating_add(1));
-            format!("These figures are of one stage. Another, {stage}, peaks at {peak}, and --stage {number} plans it.")
-        });
-        grows.into_iter().chain(other).collect()
     }
 }

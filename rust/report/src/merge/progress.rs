@@ -21,11 +21,11 @@ struct Shown {
 }
 
 impl Progress {
-    pub(crate) fn on_terminal() -> Self {
+    pub fn on_terminal() -> Self {
         Self(io::stderr().is_terminal().then(Shown::start).flatten())
     }
 
-    pub(crate) fn begin(&self, work: &'static str, ranks: usize) {
+    pub fn begin(&self, work: &'static str, ranks: usize) {
         if let Some(Shown { bar, .. }) = &self.0 {
             bar.set_style(style("{spinner} {msg} [{bar:30}] {pos}/{len}, {elapsed}"));
             bar.set_message(work);
@@ -34,7 +34,7 @@ impl Progress {
         }
     }
 
-    pub(crate) fn advance(&self) {
+    pub fn advance(&self) {
         if let Some(Shown { bar, .. }) = &self.0 {
             bar.inc(1);
         }

@@ -5,6 +5,7 @@ mod code;
 mod device;
 mod finding;
 mod gpu;
+mod lines;
 mod movement;
 mod node;
 mod place;
@@ -24,6 +25,8 @@ pub use device::{
 };
 pub use finding::{Asks, Finding, LargeInput, Question, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
+pub(crate) use lines::sum_by_line;
+pub use lines::{LineBytes, OwnCaller, ShownLine};
 use memprof_format::{Bytes, Micros, Rank, StageKind, Status};
 pub use memprof_plan::Ratio;
 pub use movement::{
@@ -31,15 +34,13 @@ pub use movement::{
     Transfer, TransferContext,
 };
 pub use node::{NodeReport, NodeUse};
-pub(crate) use place::sum_by_line;
-pub use place::{HeldLine, Label, LineBytes, OwnCaller, Place, StackLine};
+pub use place::{HeldLine, Label, Place, StackLine};
 pub use plan::{Demand, Plan, PlanOption, RefusedChange};
-pub use rank::{Among, HostMemory, Imbalance, RankReport, StageReport};
-pub(crate) use rank::{DROPPED_NOTE, GPU_NOTE};
+pub use rank::{Among, DROPPED_NOTE, GPU_NOTE, HostMemory, Imbalance, RankReport, StageReport};
 use serde::Serialize;
 pub use setup::Setup;
 pub use source_file::SourceFile;
-pub use work::{BackwardBytes, ShownLine, Work};
+pub use work::{BackwardBytes, Work};
 
 #[derive(Debug, Serialize)]
 pub struct Report {

@@ -1,13 +1,11 @@
 //! Where in a program bytes are booked: to a line, or to the label of work that has none.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use memprof_format::Bytes;
 use serde::Serialize;
 use strum::{EnumString, IntoStaticStr};
 
-use super::{ShownLine, SourceFile};
+use super::SourceFile;
 
 /// A line, or the label of work that has none.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -93,37 +91,4 @@ pub struct HeldLine {
     pub stack: Vec<StackLine>,
     /// The path from that variable to the blocks.
     pub holder: String,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct LineBytes {
-    #[serde(flatten)]
-    pub place: Place,
-    pub bytes: Bytes,
-    /// What is shown in this row's place, if anything. The sizes sum to `bytes`.
-    #[serde(skip)]
-    pub parts: Vec<ShownLine>,
-    #[serde(skip)]
-    pub caller: Option<OwnCaller>,
-}
-
-/// The user's own line that led to the most of a library line's bytes.
-#[derive(Clone, Debug)]
-pub struct OwnCaller {
-    pub line: StackLine,
-    /// It led to all of them.
-    pub alone: bool,
-}
-
-/// Adds up the rows of each place, drops those that come to nothing, and puts the largest first.
-pub(crate) fn sum_by_line(rows: impl IntoIterator<Item = (Place, Bytes)>) -> Vec<LineBytes> {
-    let mut sums = BTreeMap::<Place, Bytes>::new();
-    for (place, bytes) in rows {
-        *sums.entry(place).or_default() += bytes;
-    }
-    let sums = sums.into_iter().filter(|(_, bytes)| *bytes != Bytes::ZERO);
-    let mut rows: Vec<_> =
-        sums.map(|(place, bytes)| LineBytes { place, bytes, caller: None, parts: Vec::new() }).collect();
-    rows.sort_by_key(|row| std::cmp::Reverse(row.bytes));
-    rows
 }

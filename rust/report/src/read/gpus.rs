@@ -5,11 +5,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use memprof_format::Rank;
-use memprof_format::tables::{GpuRow, GpuSampleRow};
 use rustc_hash::FxHashMap;
 
 use super::RankFacts;
-use super::mean::Mean;
+use super::nvml::GpuFold;
 use crate::model::{GpuReport, ProcessOnGpu, RankReport};
 
 /// Which rank a process is. Process ids only mean something on their own host.
@@ -25,47 +24,6 @@ impl<'a> Pids<'a> {
 
     fn rank(&self, host: Option<&str>, pid: i64) -> Option<Rank> {
         self.0.get(&(host, pid)).copied()
-    }
-}
-
-/// The samples of one GPU.
-#[derive(Default)]
-pub struct GpuFold {
-    row: Option<GpuRow>,
-    fullest: Option<GpuSampleRow>,
-    busy: Mean,
-    memory_busy: Mean,
-}
-
-impl GpuFold {
-    pub fn describe(&mut self, row: GpuRow) {
-        self.row = Some(row);
-    }
-
-    pub fn add(&mut self, sample: &GpuSampleRow) {
-        self.busy.add(sample.gpu_utilization);
-        self.memory_busy.add(sample.memory_utilization);
-        self.keep_if_fuller(sample);
-    }
-
-    fn keep_if_fuller(&mut self, sample: &GpuSampleRow) {
-        let fullness = |sample: &GpuSampleRow| sample.used_bytes.or_else(|| sample.listed_bytes());
-        if self.fullest.as_ref().is_none_or(|fullest| fullness(sample) >= fullness(fullest)) {
-            // Most samples of a steady job tie, so the list's buffer is reused. The UUID is not copied
-            // either, since the fold is kept under it.
-            let mut processes = self.fullest.take().and_then(|fullest| fullest.processes);
-            processes.clone_from(&sample.processes);
-            self.fullest = Some(GpuSampleRow { uuid: String::new(), processes, ..*sample });
-        }
-    }
-
-    fn merge(&mut self, other: Self) {
-        self.row = self.row.take().or(other.row);
-        self.busy.merge(other.busy);
-        self.memory_busy.merge(other.memory_busy);
-        if let Some(sample) = &other.fullest {
-            self.keep_if_fuller(sample);
-        }
     }
 }
 

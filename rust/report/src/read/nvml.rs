@@ -7,8 +7,49 @@ use memprof_format::{Device, Micros, SegmentReader};
 
 use super::SampleObserver;
 use super::device::DeviceFold;
-use super::gpus::GpuFold;
 use super::ledger::{GpuReading, TorchStats};
+use super::mean::Mean;
+
+/// The samples of one GPU.
+#[derive(Default)]
+pub struct GpuFold {
+    pub row: Option<GpuRow>,
+    pub fullest: Option<GpuSampleRow>,
+    pub busy: Mean,
+    pub memory_busy: Mean,
+}
+
+impl GpuFold {
+    fn describe(&mut self, row: GpuRow) {
+        self.row = Some(row);
+    }
+
+    fn add(&mut self, sample: &GpuSampleRow) {
+        self.busy.add(sample.gpu_utilization);
+        self.memory_busy.add(sample.memory_utilization);
+        self.keep_if_fuller(sample);
+    }
+
+    fn keep_if_fuller(&mut self, sample: &GpuSampleRow) {
+        let fullness = |sample: &GpuSampleRow| sample.used_bytes.or_else(|| sample.listed_bytes());
+        if self.fullest.as_ref().is_none_or(|fullest| fullness(sample) >= fullness(fullest)) {
+            // Most samples of a steady job tie, so the list's buffer is reused. The UUID is not copied
+            // either, since the fold is kept under it.
+            let mut processes = self.fullest.take().and_then(|fullest| fullest.processes);
+            processes.clone_from(&sample.processes);
+            self.fullest = Some(GpuSampleRow { uuid: String::new(), processes, ..*sample });
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.row = self.row.take().or(other.row);
+        self.busy.merge(other.busy);
+        self.memory_busy.merge(other.memory_busy);
+        if let Some(sample) = &other.fullest {
+            self.keep_if_fuller(sample);
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct NvmlFold {

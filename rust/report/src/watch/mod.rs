@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use memprof_format::{Rank, Run};
-pub use rank::{Figure, LiveRank};
-pub use verdicts::Verdict;
+pub use rank::{Figure, LiveRank, RankFindings};
 use verdicts::Verdicts;
 
 use crate::model::Finding;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use memprof_format::tables::{
     AllocatorRow, DeviceRow, GpuSampleRow, GrowthRow, HolderRow, HostSampleRow, OutsideHolderRow, PhaseRow,
@@ -9,7 +10,7 @@ use memprof_format::tables::{
 };
 use memprof_format::{Bytes, Device, Flush, Follower, News, SegmentReader, Status, Table};
 
-use super::Verdict;
+use crate::model::{Finding, LineBytes, SourceText};
 use crate::read::liveness;
 
 /// A figure has a point for each flush, which is about a second.
@@ -45,6 +46,15 @@ pub enum Urgency {
     Evidence,
 }
 
+/// What a rank's own files say of it.
+pub struct RankFindings {
+    pub findings: Vec<Finding>,
+    /// Of its peak.
+    pub lines: Vec<LineBytes>,
+    pub source: SourceText,
+    pub made: Instant,
+}
+
 pub struct LiveRank {
     follower: Follower,
     pub segment: Option<i32>,
@@ -57,7 +67,7 @@ pub struct LiveRank {
     /// The whole GPU's, as nvidia-smi shows it.
     pub used: Figure,
     pub host: Figure,
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<RankFindings>,
     pub(super) undiagnosed: Option<Urgency>,
 }
 

@@ -9,25 +9,15 @@ use std::time::Instant;
 
 use memprof_format::Rank;
 
-use super::LiveRank;
-use super::rank::Urgency;
+use super::rank::{LiveRank, RankFindings, Urgency};
 use crate::merge::merge_segment;
-use crate::model::{Finding, LineBytes, Severity, SourceText};
+use crate::model::Severity;
 
 /// While the job runs, diagnoses take one part in this many of the time.
 const ONE_PART_IN: u32 = 25;
 
-/// What a rank's own files say of it.
-pub struct Verdict {
-    pub findings: Vec<Finding>,
-    /// Of its peak.
-    pub lines: Vec<LineBytes>,
-    pub source: SourceText,
-    pub made: Instant,
-}
-
 pub struct Verdicts {
-    running: Option<(Rank, JoinHandle<(Verdict, Instant)>)>,
+    running: Option<(Rank, JoinHandle<(RankFindings, Instant)>)>,
     next: Instant,
 }
 
@@ -68,7 +58,8 @@ impl Verdicts {
             report.findings.retain(|finding| finding.severity > Severity::Info);
             let lines =
                 report.ranks.first().and_then(|rank| rank.peak()?.held.by_line.clone()).unwrap_or_default();
-            let verdict = Verdict { findings: report.findings, lines, source: report.source, made: started };
+            let verdict =
+                RankFindings { findings: report.findings, lines, source: report.source, made: started };
             (verdict, started + started.elapsed() * ONE_PART_IN)
         };
         self.running = thread::Builder::new().spawn(diagnose).ok().map(|thread| (rank, thread));

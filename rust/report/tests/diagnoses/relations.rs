@@ -4,6 +4,8 @@ use memprof_format::Category::{Activations, Parameters, Retained, Temporaries};
 use memprof_format::Phase::{Backward, Forward, Setup, Validation};
 use memprof_format::tables::HolderKind::Other;
 use memprof_format::{Micros, Rank, StageKind, Status};
+use memprof_report::merge::merge_segment;
+use memprof_report::model::FindingCode;
 
 use crate::expect::{above, below, boundary, findings, snapshot};
 use crate::gpus::beside_another_process;
@@ -88,7 +90,8 @@ fn inside_a_job_of_several_ranks_other_processes_are_not_reported() {
     let tells = |job: MadeUp| {
         let folder = tempfile::tempdir().unwrap();
         job.write(folder.path());
-        memprof_report::summary(folder.path(), Rank(0), 0, false, true).text.contains("outside-allocator")
+        let findings = merge_segment(folder.path(), Rank(0), 0, None).findings;
+        findings.iter().any(|finding| finding.code == FindingCode::OutsideAllocator)
     };
     assert!(tells(beside_another_process(4 * GIB)));
     assert!(!tells(beside_another_process(4 * GIB).and(fit().rank(1))));

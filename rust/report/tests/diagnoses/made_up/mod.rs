@@ -22,7 +22,8 @@ use memprof_format::{
     Device, Error, Frame, Framework, JOURNAL_LIMIT, Micros, Phase, Rank, SegmentWriter, SiteId, Source,
     StackId, StageKind, Status, Step,
 };
-use memprof_report::{Report, merge};
+use memprof_report::merge::merge;
+use memprof_report::model::Report;
 
 pub const KIB: i64 = 1 << 10;
 pub const MIB: i64 = 1 << 20;

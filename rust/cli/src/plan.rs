@@ -1,0 +1,67 @@
+//! `plan`: what to change, and how much it will save.
+#![allow(clippy::doc_markdown, reason = "help is plain text")]
+
+use clap::Args;
+use memprof_plan::Change;
+use memprof_render as render;
+use memprof_report::check::Limit;
+use memprof_report::merge::{MergedRun, PlanRequest};
+use memprof_report::model::{Plan, RankReport};
+use memprof_report::planning::parse;
+
+use crate::arguments::{PlainFormat, WhichRun};
+use crate::error::{CHECK_FAILED, CommandError, DONE};
+use crate::{choice, terminal};
+
+#[derive(Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    run: WhichRun,
+    /// The rank to plan for [default: the first that ran out of memory, or else the heaviest]
+    #[arg(long, value_name = "N")]
+    rank: Option<i32>,
+    /// Which call of fit, validate, test or predict, from 1 [default: the one with the peak]
+    #[arg(long, value_name = "N")]
+    stage: Option<i32>,
+    /// Find the cheapest changes with which the process fits in this much: 24GiB, 24 GB, or 90% of the GPU
+    #[arg(long, value_name = "SIZE", value_parser = Limit::of_peak, allow_hyphen_values = true)]
+    fit: Option<Limit>,
+    /// Predict these changes together. It may be repeated
+    #[arg(long = "with", value_name = "CHANGE")]
+    changes: Vec<String>,
+    #[arg(long, value_enum, default_value_t = PlainFormat::Text, ignore_case = true)]
+    format: PlainFormat,
+}
+
+pub(super) fn run(arguments: &PlanArguments) -> Result<u8, CommandError> {
+    let changes = parse::changes(&arguments.changes).map_err(CommandError::Change)?;
+    let recording = choice::run(&arguments.run.dir, arguments.run.id.as_deref())?;
+    let plan = make(&recording, arguments.rank, arguments.stage, changes, arguments.fit.as_ref())?;
+    match arguments.format {
+        PlainFormat::Text => terminal::show(&render::plan(&plan))?,
+        PlainFormat::Json => terminal::emit(&render::json(&plan))?,
+    }
+    Ok(if plan.fit_bytes.is_some() && plan.chosen.is_none() { CHECK_FAILED } else { DONE })
+}
+
+pub fn make(
+    recording: &MergedRun,
+    rank: Option<i32>,
+    stage: Option<i32>,
+    changes: Vec<Change>,
+    fit: Option<&Limit>,
+) -> Result<Plan, CommandError> {
+    let report = &recording.report;
+    let rank = choice::rank(report, rank.or(report.rank_to_plan().map(|rank| rank.rank.0)))?;
+    let fit = fit.map(|limit| {
+        limit.bytes(total(recording, rank)).ok_or(CommandError::Usage(
+            "--fit takes a size here: a percentage needs a GPU whose size was recorded.",
+        ))
+    });
+    Ok(recording.plan(rank, &PlanRequest { changes, fit: fit.transpose()?, stage })?)
+}
+
+fn total(recording: &MergedRun, rank: &RankReport) -> Option<memprof_format::Bytes> {
+    let uuid = rank.training()?.uuid.as_ref()?;
+    recording.report.gpus.iter().find(|gpu| gpu.uuid == *uuid)?.total_bytes
+}

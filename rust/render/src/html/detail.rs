@@ -1,0 +1,144 @@
+//! The report's tables as the page takes them: places spelled out, and lengths bounded.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use memprof_format::{Bytes, Rank};
+use memprof_report::model::{DeviceReport, Flow, LargeBlock, Moved, Place, RankReport, Report, SourceText};
+use memprof_report::words;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+const MAX_LINES: usize = 1000;
+const MAX_ROWS: usize = 40;
+const MAX_WORKERS: usize = 16;
+const MAX_LINE_WIDTH: usize = 240;
+const SOURCE_BUDGET: usize = 1_000_000;
+/// The lines of source that are kept on each side of one with figures.
+const CONTEXT: i32 = 3;
+
+/// A row of the report, with its place in words and not as a path.
+pub fn placed(row: impl Serialize, place: &Place, source: &SourceText) -> Value {
+    let mut row = json!(row);
+    if let Some(fields) = row.as_object_mut() {
+        fields.retain(|key, _| !["file", "line", "label"].contains(&key.as_str()));
+    }
+    for key in ["module", "name"] {
+        if let Some(path) = row[key].as_str() {
+            row[key] = words::module(path).into();
+        }
+    }
+    row["place"] = words::place(place).into();
+    let work = row.get("work").and_then(Value::as_str).map(|work| format!("[{work}] ")).unwrap_or_default();
+    row["text"] = words::shorten(&(work + &words::source(place, source)), MAX_LINE_WIDTH).into();
+    row
+}
+
+pub fn blocks(device: &DeviceReport) -> Value {
+    let blocks = device.peak.as_ref().and_then(|peak| peak.held.largest_blocks.as_ref());
+    let row = |block: &LargeBlock| {
+        json!({
+            "bytes": block.bytes, "count": block.count, "category": block.category, "name": block.name.as_deref().map(words::module),
+            "shape": block.shape, "dtype": block.dtype, "module": words::module(&block.origin.module), "node": block.role(),
+            "place": words::work_for(block.origin.work, &block.origin.place),
+        })
+    };
+    blocks.map(|blocks| blocks.iter().map(row).collect::<Vec<_>>()).into()
+}
+
+/// By file, in the report's order: the file with the line that holds the most is first.
+pub fn lines(device: &DeviceReport, source: &SourceText) -> Value {
+    let Some(lines) = &device.lines else { return Value::Null };
+    let mut files = Vec::<(_, Vec<Value>)>::new();
+    for line in lines.iter().take(MAX_LINES) {
+        let flow = |flow: Flow| [flow.allocated_bytes, flow.freed_bytes, flow.peak_bytes];
+        let label = line
+            .place
+            .file
+            .is_none()
+            .then(|| [words::place(&line.place), words::source(&line.place, source)]);
+        let calls = (line.inclusive != line.own).then(|| flow(line.inclusive));
+        let indirect: Vec<_> = line.indirect.iter().map(|(work, done)| (work, flow(*done))).collect();
+        let row = json!([line.place.line, line.held_peak_bytes, flow(line.own), calls, label, indirect]);
+        match files.iter_mut().find(|(file, _)| *file == &line.place.file) {
+            Some((_, rows)) => rows.push(row),
+            None => files.push((&line.place.file, vec![row])),
+        }
+    }
+    json!({"files": files, "more": lines.len().saturating_sub(MAX_LINES)})
+}
+
+/// The text around the lines that have figures, as `[file, {line: text}]`. Those of rank `first`
+/// come first, in case there is no room for all.
+pub fn source(report: &Report, first: Rank) -> Value {
+    let devices = report.rank(first).into_iter().chain(&report.ranks).flat_map(|rank| &rank.devices);
+    let lines = devices.flat_map(|device| device.lines.iter().flatten().take(MAX_LINES));
+    let (mut kept, mut seen, mut size) = (BTreeMap::<_, BTreeMap<_, _>>::new(), BTreeSet::new(), 0);
+    for line in lines.filter(|line| seen.insert(&line.place)) {
+        let Some((file, number)) = line.place.file.as_ref().zip(line.place.line) else { continue };
+        let Some(text) = report.source.get(file).filter(|_| size < SOURCE_BUDGET) else { continue };
+        let definition = line.function.as_ref().and_then(|function| {
+            let start = format!("def {function}(");
+            text.range(..=number).rev().find(|(_, text)| text.contains(&start))
+        });
+        let around = text.range(number.saturating_sub(CONTEXT)..=number.saturating_add(CONTEXT));
+        for (number, text) in around.chain(definition) {
+            kept.entry(file).or_default().entry(number).or_insert_with(|| {
+                let text = words::shorten(&words::clean(text), MAX_LINE_WIDTH);
+                size += super::markup::encode(json!({number.to_string(): text})).len();
+                text
+            });
+        }
+    }
+    json!(kept.into_iter().map(|(file, lines)| (file, lines, file.name())).collect::<Vec<_>>())
+}
+
+pub fn movement(device: &DeviceReport, source: &SourceText) -> Value {
+    let movement = &device.movement;
+    let mut copies: Vec<_> = movement.rows().collect();
+    copies.sort_by(|a, b| b.blocked_seconds.total_cmp(&a.blocked_seconds));
+    let lines =
+        movement.traffic.iter().flatten().map(|row| (row.moved, placed(json!({}), &row.place, source)));
+    let modules = movement.traffic_by_module.iter().flatten().map(|row| {
+        (
+            row.moved,
+            json!({"name": if row.module.is_empty() { "(outside any submodule)" } else { &row.module }}),
+        )
+    });
+    let operators = movement.traffic_by_operator.iter().flatten().map(|row| {
+        (row.moved, json!({"name": format!("{} ({})", row.operator, words::count(row.calls, "call"))}))
+    });
+    json!({
+        "copies": copies.iter().take(MAX_ROWS).map(|row| placed(row, &row.place, source)).collect::<Vec<_>>(),
+        "more_copies": copies.len().saturating_sub(MAX_ROWS),
+        "copies_reason": movement.transfers_reason,
+        "traffic": movement.traffic_step.map(|step| {
+            json!({"step": step, "line": traffic(lines), "module": traffic(modules), "operator": traffic(operators)})
+        }),
+        "traffic_reason": movement.traffic_reason,
+        "activity": movement.activity,
+    })
+}
+
+/// The busiest, and one row for the rest.
+fn traffic(rows: impl Iterator<Item = (Moved, Value)>) -> Vec<Value> {
+    let mut rows: Vec<_> = rows.map(|(moved, name)| (moved.read_bytes, moved.written_bytes, name)).collect();
+    if rows.len() > MAX_ROWS {
+        let rest = rows.split_off(MAX_ROWS - 1);
+        let read: Bytes = rest.iter().map(|row| row.0).sum();
+        let written: Bytes = rest.iter().map(|row| row.1).sum();
+        rows.push((read, written, json!({"name": format!("({} more)", rest.len())})));
+    }
+    rows.into_iter().map(|row| json!(row)).collect()
+}
+
+pub fn host_memory(rank: &RankReport) -> Value {
+    let Some(host) = &rank.host_memory else { return Value::Null };
+    let mut workers: Vec<_> = host.workers.iter().collect();
+    workers.sort_by_key(|worker| Reverse(worker.pss_bytes));
+    let mut value = json!(host);
+    value["more_workers"] = workers.len().saturating_sub(MAX_WORKERS).into();
+    workers.truncate(MAX_WORKERS);
+    value["workers"] = json!(workers);
+    value
+}

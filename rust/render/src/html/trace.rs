@@ -1,0 +1,153 @@
+//! The traces of one stage as the page takes them: columns of small numbers, which compress well since
+//! layers repeat.
+
+use std::collections::BTreeMap;
+
+use memprof_format::tables::TraceAction;
+use memprof_format::{Bytes, RankReader};
+use memprof_report::model::{DeviceReport, RankReport, SourceText, StackLine};
+use memprof_report::read::{SiteIndex, Trace};
+use memprof_report::words;
+use serde_json::{Value, json};
+
+use crate::traces::{self, BlockDescription, Descriptions, Span};
+
+/// Of a block's stack, the innermost. The user's own line is shown however deep it is.
+const MAX_LINES: usize = 6;
+/// In columns, of a line's source text.
+const MAX_TEXT_WIDTH: usize = 100;
+/// A stage's further traces are left out once those before have this many events and blocks. That many
+/// take about a megabyte of the page.
+const MAX_ENTRIES: usize = 500_000;
+
+/// Which of a rank's traces the page gets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TraceShare {
+    All,
+    /// The one that is shown first, unless it is very long.
+    One,
+    None,
+}
+
+/// [`TraceShare::One`] leaves out a trace with more events and blocks than this.
+const MAX_ENTRIES_OF_ONE: usize = 50_000;
+
+/// `None` if the device's traces are left out. The traces are of the stage that ran out of memory or has
+/// the peak, and the one to show comes first.
+pub fn of_device(
+    reader: &RankReader,
+    (rank, device): (&RankReport, &DeviceReport),
+    share: TraceShare,
+    source: &SourceText,
+) -> Option<Value> {
+    if share == TraceShare::None {
+        return None;
+    }
+    let Some((segment, heads)) = traces::by_interest(reader, rank, device).next() else {
+        return Some(
+            json!({"traces": [], "notes": [format!("No step was traced: {}.", traces::why_none(device))]}),
+        );
+    };
+    let (sites, mut shown, mut notes, mut entries) = (SiteIndex::read(segment), Vec::new(), Vec::new(), 0);
+    for head in &heads {
+        if entries > MAX_ENTRIES {
+            notes.push(format!(
+                "The {} trace is left out to keep the file small. `export` has it.",
+                head.role
+            ));
+            continue;
+        }
+        match Trace::read(segment, device.device, head.role) {
+            Ok(trace) => {
+                entries += trace.row.events.len() + trace.row.blocks.len();
+                if share == TraceShare::One && entries > MAX_ENTRIES_OF_ONE {
+                    return None;
+                }
+                shown.push(columns(&trace, &Descriptions::new(&trace, &sites), source));
+            }
+            Err(fault) => notes.push(format!("The {} trace is damaged: {fault}.", head.role)),
+        }
+        if share == TraceShare::One {
+            notes.extend(
+                (heads.len() > 1)
+                    .then(|| format!("For this rank's other steps, add `--rank {}` to `merge`.", rank.rank)),
+            );
+            break;
+        }
+    }
+    let stage = rank.stages.iter().find(|stage| stage.segment == segment.number).and_then(|stage| stage.kind);
+    let stage = (rank.stages.len() > 1)
+        .then(|| format!("stage {} of the run, {}", segment.number.saturating_add(1), words::stage(stage)));
+    Some(json!({"traces": shown, "notes": notes, "stage": stage}))
+}
+
+/// Each value as its distance from the one before.
+fn differences(values: impl Iterator<Item = i64>) -> Vec<i64> {
+    values.scan(0, |before, value| Some(value.saturating_sub(std::mem::replace(before, value)))).collect()
+}
+
+fn columns(trace: &Trace, descriptions: &Descriptions, source: &SourceText) -> Value {
+    let events = &trace.row.events;
+    let index = |event: usize| i64::try_from(event).unwrap_or(i64::MAX);
+    // The order of the stack, from the bottom. What lasts goes under what does not, so that it stays level.
+    let mut blocks: Vec<_> = trace.blocks().enumerate().collect();
+    blocks.sort_by_key(|(_, (block, life))| (life.born, life.freed.is_some(), block.category));
+    let lives = || blocks.iter().map(|(_, (_, life))| life);
+    let spans = |spans: Vec<Span>| {
+        spans.into_iter().map(|span| json!([span.name, span.first, span.last])).collect::<Value>()
+    };
+    let failures = events.iter().enumerate().filter(|(_, event)| event.action == TraceAction::Fail);
+    let mut lines = BTreeMap::new();
+    let origins: Vec<_> = descriptions.distinct.iter().map(|each| origin(each, &mut lines)).collect();
+    let mut lines: Vec<_> = lines.into_values().collect();
+    lines.sort_unstable_by_key(|(number, _)| *number);
+    let lines = lines.into_iter().map(|(_, line)| {
+        let text = words::shorten(&words::source(&line.place(), source), MAX_TEXT_WIDTH);
+        json!({"place": words::place(&line.place()), "text": text, "own": line.file.is_own()})
+    });
+    json!({
+        "title": traces::title(trace), "role": trace.row.role, "caveats": traces::caveats(trace),
+        "peak": trace.row.peak_bytes, "highest": trace.highest(),
+        "elapsed": differences(events.iter().map(|event| event.elapsed_us)),
+        "unexplained": differences(unexplained(trace).map(|bytes| bytes.0)),
+        "phases": spans(traces::phase_spans(trace)), "layers": spans(traces::layer_spans(trace, descriptions)),
+        "failures": failures.map(|(at, event)| json!([at, event.requested_bytes])).collect::<Value>(),
+        // A block that is older than the trace is born at -1, and one that outlives it has a length of 0.
+        "born": differences(lives().map(|life| life.born.map_or(-1, index))),
+        "length": lives().map(|life| life.freed.map_or(0, |freed| index(freed) - life.born.map_or(-1, index))).collect::<Value>(),
+        "bytes": blocks.iter().map(|(_, (block, _))| (block.bytes * block.count).0).collect::<Value>(),
+        "count": blocks.iter().map(|(_, (block, _))| block.count).collect::<Value>(),
+        "origin": differences(blocks.iter().map(|(block, _)| index(descriptions.indices[*block]))),
+        "origins": origins, "lines": lines.collect::<Value>(),
+    })
+}
+
+/// After each event, the part of the total that the live blocks do not account for.
+fn unexplained(trace: &Trace) -> impl Iterator<Item = Bytes> {
+    let old = trace.blocks().filter(|(_, life)| life.born.is_none());
+    let mut known: Bytes = old.map(|(block, _)| block.bytes * block.count).sum();
+    trace.row.events.iter().map(move |event| {
+        if let Some((_, block, _)) = trace.block_of(event) {
+            known += block.bytes * if event.action == TraceAction::Free { -1 } else { 1 };
+        }
+        event.total_bytes - known
+    })
+}
+
+/// `lines` numbers each line of any stack, by its file and its number there.
+fn origin<'a>(
+    description: &'a BlockDescription,
+    lines: &mut BTreeMap<(&'a str, i32), (usize, &'a StackLine)>,
+) -> Value {
+    let own = description.stack.iter().position(|line| line.file.is_own());
+    let shown =
+        description.stack.iter().enumerate().filter(|(depth, _)| *depth < MAX_LINES || Some(*depth) == own);
+    let stack = shown.map(|(_, line)| line).map(|line| {
+        let next = lines.len();
+        lines.entry((&*line.file, line.line)).or_insert((next, line)).0
+    });
+    json!({
+        "place": words::place(&description.place), "stack": stack.collect::<Value>(), "category": description.category,
+        "layer": words::layer(&description.module), "facts": description.facts,
+    })
+}

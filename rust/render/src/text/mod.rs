@@ -1,0 +1,26 @@
+//! Text for a terminal, a hundred columns wide. Each file is one page or one part of several.
+
+mod account;
+mod findings;
+pub(crate) mod gpus;
+pub(crate) mod holders;
+pub(crate) mod host;
+mod lines;
+mod list;
+mod modules;
+pub(crate) mod overview;
+pub(crate) mod page;
+mod phases;
+pub(crate) mod plan;
+mod summary;
+pub(crate) mod traffic;
+pub(crate) mod transfers;
+pub(crate) mod troubles;
+
+pub use account::account;
+pub use lines::lines;
+pub use list::list;
+pub use overview::overview;
+pub use plan::plan;
+pub use summary::summary;
+pub use traffic::traffic;

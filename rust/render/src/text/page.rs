@@ -1,0 +1,78 @@
+//! Paragraphs and tables. All text passes through here, and leaves with no control character in it.
+
+use comfy_table::presets::NOTHING;
+use comfy_table::{CellAlignment, Table};
+use memprof_report::words::{clean, shorten};
+use textwrap::core::display_width;
+
+pub const WIDTH: usize = 100;
+
+#[derive(Default)]
+pub struct Page(String);
+
+impl Page {
+    /// A line that must stay whole, such as a command to copy.
+    pub fn verbatim(&mut self, text: &str) {
+        self.0.push_str(clean(text).trim_end());
+        self.0.push('\n');
+    }
+
+    pub fn paragraph(&mut self, text: &str) {
+        self.wrapped(text, "", "");
+    }
+
+    pub fn indented(&mut self, text: &str) {
+        self.wrapped(text, "  ", "  ");
+    }
+
+    pub fn hanging(&mut self, text: &str) {
+        self.wrapped(text, "", "  ");
+    }
+
+    /// The first line begins with `first`, and the others with `indent`.
+    pub fn wrapped(&mut self, text: &str, first: &str, indent: &str) {
+        let options = textwrap::Options::new(WIDTH)
+            .initial_indent(first)
+            .subsequent_indent(indent)
+            .break_words(false)
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        self.0.push_str(&textwrap::fill(&clean(text), options));
+        self.0.push('\n');
+    }
+
+    pub fn gap(&mut self) {
+        if !self.0.is_empty() && !self.0.ends_with("\n\n") {
+            self.0.push('\n');
+        }
+    }
+
+    pub fn heading(&mut self, text: &str) {
+        self.gap();
+        self.paragraph(text);
+    }
+
+    /// `align` has `<` or `>` for each column, and its last applies to the rest. Rows are cut at the
+    /// page's edge, so free text belongs in the last column.
+    pub fn table(&mut self, align: &str, rows: impl IntoIterator<Item = Vec<String>>) {
+        self.wide_table(align, WIDTH, rows);
+    }
+
+    pub fn wide_table(&mut self, align: &str, width: usize, rows: impl IntoIterator<Item = Vec<String>>) {
+        let mut table = Table::new();
+        table.load_style(NOTHING);
+        table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| clean(cell)).collect::<Vec<_>>()));
+        let sides = align.chars().chain(align.chars().last().into_iter().cycle());
+        for (column, side) in table.column_iter_mut().zip(sides) {
+            column.set_padding((2, 0));
+            column.set_cell_alignment(if side == '>' { CellAlignment::Right } else { CellAlignment::Left });
+        }
+        for line in table.lines() {
+            let line = line.trim_end();
+            self.verbatim(&if display_width(line) > width { shorten(line, width) } else { line.to_owned() });
+        }
+    }
+
+    pub fn finish(self) -> String {
+        self.0
+    }
+}

@@ -1,0 +1,58 @@
+//! Sentences on a rank that did not finish, or that was not measured in full.
+
+use memprof_format::{Device, Source, Status};
+use memprof_report::model::{DeviceReport, RankReport, StageReport};
+use memprof_report::words;
+
+/// In columns. torch's out-of-memory message runs on for several lines' worth.
+const MAX_ERROR_WIDTH: usize = 120;
+
+/// "ran out of memory in the forward phase of step 3: ...".
+pub fn trouble(stage: &StageReport) -> Option<String> {
+    trouble_within(stage, MAX_ERROR_WIDTH)
+}
+
+/// With at most `width` columns of the error's first line.
+pub fn trouble_within(stage: &StageReport, width: usize) -> Option<String> {
+    let at =
+        stage.last_phase.zip(stage.last_step).map(|(phase, step)| format!(" {}", words::moment(phase, step)));
+    let error = stage
+        .error
+        .as_ref()
+        .and_then(|error| error.lines().next())
+        .map(|error| format!(": {}", words::shorten(error, width)));
+    let seen = if at.is_some() { ", last seen" } else { "" };
+    let written =
+        stage.seconds_since_written.map(|age| format!(", written {}", words::ago(age))).unwrap_or_default();
+    let what = match stage.status {
+        Status::Finished => return None,
+        Status::Unfinished if error.is_some() => "stopped",
+        Status::Unfinished => &match stage.running {
+            Some(true) => format!("did not finish yet (running{written}){seen}"),
+            Some(false) => format!("did not finish (killed){seen}"),
+            None => format!("did not finish (killed, or stalled){seen}"),
+        },
+        Status::Failed => "failed",
+        Status::Oom => "ran out of memory",
+    };
+    let text = format!("{what}{}{}", at.unwrap_or_default(), error.unwrap_or_default());
+    Some(if text.ends_with('.') { text } else { text + "." })
+}
+
+/// Why something of a rank was not measured.
+pub fn gaps_in_measurement(rank: &RankReport) -> impl Iterator<Item = String> {
+    // Of the other devices, only a GPU that has no figures at all is worth a note.
+    let is_told = |device: &&DeviceReport| {
+        Some(device.device) == rank.training_device || (device.device != Device::Cpu && device.peak.is_none())
+    };
+    let counted = rank.devices.iter().filter(is_told).filter(|device| device.source == Source::Counters);
+    let counted = counted.map(|device| {
+        let what = match (&device.peak, device.device) {
+            (Some(_), _) => "The source is counters, with no lines".to_owned(),
+            (None, Device::Cpu) => "This device needs the tap".to_owned(),
+            (None, gpu) => format!("The tensors on {gpu} were not measured"),
+        };
+        format!("{what}: {}", device.reason.as_deref().unwrap_or("no reason given"))
+    });
+    counted.chain(rank.notes.iter().cloned())
+}

@@ -1,0 +1,147 @@
+//! Makes the report of a whole run, or of one segment from inside its job.
+
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use memprof_format::tables::SegmentRow;
+use memprof_format::{FileCache, Rank, RankReader, Run, SegmentReader, rank_folder};
+use rayon::prelude::*;
+
+use super::rank::DiagnosedRank;
+use super::{Progress, planning};
+use crate::evidence::imbalance;
+use crate::model::{Imbalance, RankReport, Report, RunInfo, Setup, Severity, SourceText};
+use crate::read::{ReportError, gpus, host, in_own_pool, runs, setup};
+use crate::{diagnoses, findings};
+
+/// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
+pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, ReportError> {
+    Ok(merge_run(folder, wanted, &Progress::default())?.0)
+}
+
+/// As [`merge`], and says where the files of the report's ranks are.
+pub fn merge_run(
+    folder: &Path,
+    wanted: Option<&str>,
+    progress: &Progress,
+) -> Result<(Report, Run), ReportError> {
+    let (runs, warnings) = runs::under(folder)?;
+    let mut run = match wanted {
+        Some(wanted) => runs::named(&runs, wanted)?,
+        None => runs::preferred(&runs).ok_or_else(|| ReportError::NoRuns(folder.to_owned()))?,
+    }
+    .clone();
+    let mut report = report_on(&mut run, Some(Severity::Info), progress).map_err(|error| match error {
+        ReportError::Unreadable { id, problems } => {
+            ReportError::Unreadable { id, problems: joined(&warnings, problems) }
+        }
+        other => other,
+    })?;
+    report.warnings = joined(&warnings, report.warnings);
+    report.run.other_runs = runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect();
+    Ok((report, run))
+}
+
+/// A file of a newer format is met in the search for runs, and again as its run is read.
+fn joined(first: &[String], second: Vec<String>) -> Vec<String> {
+    let mut all = [first.to_vec(), second].concat();
+    all.dedup();
+    all
+}
+
+/// Ranks of which nothing can be read are taken out of `run`. Only findings from the severity `planned` up get the
+/// planner's fixes.
+pub fn report_on(
+    run: &mut Run,
+    planned: Option<Severity>,
+    progress: &Progress,
+) -> Result<Report, ReportError> {
+    progress.begin("Merging ranks", run.ranks.len());
+    in_own_pool(|| {
+        let source = Mutex::default();
+        let ranks = run.ranks.par_iter().map_init(FileCache::default, |cache, (rank, folders)| {
+            let reader = RankReader::open_cached(folders, cache);
+            (DiagnosedRank::read(*rank, &reader.segments, &source), reader.into_warnings())
+        });
+        let (ranks, problems): (Vec<_>, Vec<_>) = ranks.inspect(|_| progress.advance()).unzip();
+        let warnings: Vec<_> = problems.iter().flatten().map(ToString::to_string).collect();
+        let ranks: Vec<_> = ranks.into_iter().flatten().collect();
+        if ranks.is_empty() {
+            return Err(ReportError::Unreadable { id: run.id.clone(), problems: warnings });
+        }
+        // A rank of which nothing could be read is as good as missing.
+        run.ranks.retain(|rank, _| ranks.binary_search_by_key(rank, |read| read.facts.report.rank).is_ok());
+        let info = RunInfo {
+            id: run.id.clone(),
+            world_size: run.world_size,
+            missing_ranks: run.missing_ranks(),
+            other_runs: Vec::new(),
+            setup: run
+                .ranks
+                .values()
+                .next()
+                .map(|folders| setup::of(&RankReader::open(folders).segments))
+                .unwrap_or_default(),
+        };
+        let mut report =
+            Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(run, ranks)) };
+        planning::advise(&mut report, planned, &|rank, segment, visit| {
+            with_segment(run, rank, segment, visit);
+        });
+        Ok(report)
+    })?
+}
+
+pub fn with_segment(run: &Run, rank: Rank, segment: i32, visit: &mut dyn FnMut(&SegmentReader)) {
+    let reader = RankReader::open(&run.ranks[&rank]);
+    reader.segments.iter().filter(|reader| reader.number == segment).for_each(visit);
+}
+
+/// Reports on one segment of one rank from inside the job. It goes by that rank's files alone, since the
+/// other ranks may still be writing. Only findings from the severity `planned` up get the planner's fixes.
+pub fn merge_segment(run_folder: &Path, rank: Rank, segment: i32, planned: Option<Severity>) -> Report {
+    let reader = SegmentReader::open(&run_folder.join(rank_folder(rank)), segment);
+    let SegmentRow { run_id, world_size, .. } = reader.last().unwrap_or_default();
+    let info = RunInfo {
+        id: run_id,
+        world_size,
+        missing_ranks: Vec::new(),
+        other_runs: Vec::new(),
+        setup: Setup::default(),
+    };
+    let source = Mutex::default();
+    let ranks = DiagnosedRank::read(rank, [&reader], &source).into_iter().collect();
+    let mut report = assemble(info, ranks, source, |_| None);
+    if world_size > 1 {
+        findings::drop_those_about_unread_ranks(&mut report.findings);
+    }
+    planning::advise(&mut report, planned, &|_, _, visit| visit(&reader));
+    report
+}
+
+/// Does all that needs every rank. The report has no warnings yet.
+fn assemble(
+    run: RunInfo,
+    ranks: Vec<DiagnosedRank>,
+    source: Mutex<SourceText>,
+    find_imbalance: impl FnOnce(&[RankReport]) -> Option<Imbalance>,
+) -> Report {
+    let (facts, of_ranks): (Vec<_>, Vec<_>) =
+        ranks.into_iter().map(|rank| (rank.facts, rank.findings)).unzip();
+    let (ranks, gpus) = gpus::join(facts);
+    let mut report = Report {
+        schema: 1,
+        run,
+        imbalance: find_imbalance(&ranks),
+        nodes: host::nodes(&ranks),
+        ranks,
+        gpus,
+        findings: Vec::new(),
+        warnings: Vec::new(),
+        plan: None,
+        source: source.into_inner().unwrap_or_else(PoisonError::into_inner),
+    };
+    report.findings =
+        findings::relate_in_run(diagnoses::of_run(&report), of_ranks.into_iter().flatten().collect());
+    report
+}
