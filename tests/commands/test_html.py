@@ -65,7 +65,7 @@ def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
             "peak": ["activations4.69 GiB", "net.layers.0.attention"],
             "step": ["No step was traced"],
             "source": ["2.34 GiB", "x = x + self.attention(x)"],
-            "traffic": ["24,000 ms", "to host", "67%", "90%"],
+            "traffic": ["24000.00 ms", "to host", "67%", "90%"],
             "host": ["3.91 GiB", "worker 4", "Pinned: 256.0 MiB"],
             "notes": ["lightning-memprof"],
         }
@@ -73,6 +73,9 @@ def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
         for name, texts in sections.items():
             shown = page.inner_text(f"#{name}")
             assert [text for text in texts if text not in shown] == [], shown
+        # The charts spell sizes themselves, and must round as the text report does.
+        sizes = {1023: "1023 B", 1280: "1.2 KiB", (1 << 20) - 8: "1.0 MiB", -(5 << 28): "-1.25 GiB"}
+        assert {size: page.evaluate("size", size) for size in sizes} == sizes
 
 
 def test_warnings_are_in_full_and_the_rest_opens_on_a_click(browser, gpu_job):

@@ -1,13 +1,16 @@
 //! The report's tables as the page takes them: places spelled out, and lengths bounded.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use memprof_format::{Bytes, Rank};
-use memprof_report::model::{DeviceReport, Flow, LargeBlock, Moved, Place, RankReport, Report, SourceText};
+use memprof_format::Rank;
+use memprof_report::model::{
+    DeviceReport, Flow, LargeBlock, Moved, Place, RankReport, Report, SourceText, Transfer, Work,
+};
 use memprof_report::words;
-use serde::Serialize;
 use serde_json::{Value, json};
+
+use crate::text::traffic::{self, Mover};
+use crate::text::{host, transfers};
 
 const MAX_LINES: usize = 1000;
 const MAX_ROWS: usize = 40;
@@ -17,20 +20,10 @@ const SOURCE_BUDGET: usize = 1_000_000;
 /// The lines of source that are kept on each side of one with figures.
 const CONTEXT: i32 = 3;
 
-/// A row of the report, with its place in words and not as a path.
-pub fn placed(row: impl Serialize, place: &Place, source: &SourceText) -> Value {
-    let mut row = json!(row);
-    if let Some(fields) = row.as_object_mut() {
-        fields.retain(|key, _| !["file", "line", "label"].contains(&key.as_str()));
-    }
-    for key in ["module", "name"] {
-        if let Some(path) = row[key].as_str() {
-            row[key] = words::module(path).into();
-        }
-    }
+/// The fields of `row`, with a place in words and its text.
+pub fn placed(mut row: Value, work: Option<Work>, place: &Place, source: &SourceText) -> Value {
     row["place"] = words::place(place).into();
-    let work = row.get("work").and_then(Value::as_str).map(|work| format!("[{work}] ")).unwrap_or_default();
-    row["text"] = words::shorten(&(work + &words::source(place, source)), MAX_LINE_WIDTH).into();
+    row["text"] = words::shorten(&words::source_for(work, place, source), MAX_LINE_WIDTH).into();
     row
 }
 
@@ -97,48 +90,41 @@ pub fn movement(device: &DeviceReport, source: &SourceText) -> Value {
     let movement = &device.movement;
     let mut copies: Vec<_> = movement.rows().collect();
     copies.sort_by(|a, b| b.blocked_seconds.total_cmp(&a.blocked_seconds));
-    let lines =
-        movement.traffic.iter().flatten().map(|row| (row.moved, placed(json!({}), &row.place, source)));
-    let modules = movement.traffic_by_module.iter().flatten().map(|row| {
-        (
-            row.moved,
-            json!({"name": if row.module.is_empty() { "(outside any submodule)" } else { &row.module }}),
-        )
-    });
-    let operators = movement.traffic_by_operator.iter().flatten().map(|row| {
-        (row.moved, json!({"name": format!("{} ({})", row.operator, words::count(row.calls, "call"))}))
-    });
+    let copy = |row: &&Transfer| {
+        let cells = [
+            words::milliseconds(row.blocked_seconds),
+            row.count.to_string(),
+            row.direction.map(|_| row.bytes.to_string()).unwrap_or_default(),
+            transfers::kind(row).to_owned(),
+            row.phase.to_string(),
+            words::or_unknown(row.active_steps),
+        ];
+        let mut shown =
+            placed(json!({"cells": cells, "weight": row.blocked_seconds}), None, &row.place, source);
+        shown["place"] = transfers::place(row).into();
+        shown
+    };
+    let total = traffic::total(movement);
+    let mover = |(moved, name): (Moved, Mover<'_>)| {
+        let row = json!({"cells": traffic::figures(moved, total), "weight": moved.total()});
+        match name {
+            Mover::Line(place) => placed(row, None, place, source),
+            Mover::Named(name) => json!({"cells": row["cells"], "weight": row["weight"], "name": name}),
+        }
+    };
+    let tables = traffic::tables(movement, [MAX_ROWS; 2])
+        .map(|(by, rows)| (by, rows.into_iter().map(mover).collect::<Value>()));
     json!({
-        "copies": copies.iter().take(MAX_ROWS).map(|row| placed(row, &row.place, source)).collect::<Vec<_>>(),
+        "copies": copies.iter().take(MAX_ROWS).map(copy).collect::<Value>(),
         "more_copies": copies.len().saturating_sub(MAX_ROWS),
         "copies_reason": movement.transfers_reason,
-        "traffic": movement.traffic_step.map(|step| {
-            json!({"step": step, "line": traffic(lines), "module": traffic(modules), "operator": traffic(operators)})
-        }),
+        "traffic": movement.traffic_step.map(|step| json!({"step": step, "total": total, "tables": tables})),
         "traffic_reason": movement.traffic_reason,
-        "activity": movement.activity,
+        "activity": movement.activity.as_deref().map(traffic::over_time),
     })
 }
 
-/// The busiest, and one row for the rest.
-fn traffic(rows: impl Iterator<Item = (Moved, Value)>) -> Vec<Value> {
-    let mut rows: Vec<_> = rows.map(|(moved, name)| (moved.read_bytes, moved.written_bytes, name)).collect();
-    if rows.len() > MAX_ROWS {
-        let rest = rows.split_off(MAX_ROWS - 1);
-        let read: Bytes = rest.iter().map(|row| row.0).sum();
-        let written: Bytes = rest.iter().map(|row| row.1).sum();
-        rows.push((read, written, json!({"name": format!("({} more)", rest.len())})));
-    }
-    rows.into_iter().map(|row| json!(row)).collect()
-}
-
 pub fn host_memory(rank: &RankReport) -> Value {
-    let Some(host) = &rank.host_memory else { return Value::Null };
-    let mut workers: Vec<_> = host.workers.iter().collect();
-    workers.sort_by_key(|worker| Reverse(worker.pss_bytes));
-    let mut value = json!(host);
-    value["more_workers"] = workers.len().saturating_sub(MAX_WORKERS).into();
-    workers.truncate(MAX_WORKERS);
-    value["workers"] = json!(workers);
-    value
+    let Some(memory) = &rank.host_memory else { return Value::Null };
+    json!({"table": host::table(memory, MAX_WORKERS), "limits": host::limits(memory), "cgroup": memory.cgroup_limit_bytes})
 }

@@ -116,16 +116,17 @@ impl<'a> IcicleNode<'a> {
         self.sizes(&mut sizes);
         sizes.sort_unstable_by_key(|bytes| Reverse(*bytes));
         let too_small = sizes.get(MAX_NODES).copied().unwrap_or(Bytes::ZERO);
-        json!({"name": "the peak", "bytes": self.bytes, "children": self.children(too_small, source)})
+        let children = self.children(self.bytes, too_small, source);
+        sized(json!({"name": "the peak", "children": children}), self.bytes, self.bytes)
     }
 
-    fn children(&self, too_small: Bytes, source: &SourceText) -> Vec<Value> {
+    fn children(&self, peak: Bytes, too_small: Bytes, source: &SourceText) -> Vec<Value> {
         let (mut shown, rest): (Vec<_>, Vec<_>) =
             self.children.iter().partition(|(_, node)| node.bytes > too_small);
         shown.sort_by_key(|(_, node)| Reverse(node.bytes));
         let shown = shown.into_iter().map(|(name, node)| {
             let mut value = match name {
-                IcicleName::Category(category) => return json!({"category": category, "bytes": node.bytes}),
+                IcicleName::Category(category) => json!({"category": category}),
                 IcicleName::Module(name) => json!({"name": name}),
                 IcicleName::Work(work, node) => json!({"name": format!("[{work}]"), "text": node}),
                 IcicleName::Skipped => json!({"name": "..."}),
@@ -134,13 +135,20 @@ impl<'a> IcicleNode<'a> {
                     "text": words::shorten(&words::source(place, source), MAX_TEXT_WIDTH),
                 }),
             };
-            value["bytes"] = json!(node.bytes);
-            value["children"] = node.children(too_small, source).into();
-            value
+            if !node.children.is_empty() {
+                value["children"] = node.children(peak, too_small, source).into();
+            }
+            sized(value, node.bytes, peak)
         });
         let bytes: Bytes = rest.iter().map(|(_, node)| node.bytes).sum();
         let rest = (bytes != Bytes::ZERO)
-            .then(|| json!({"name": format!("({} smaller)", rest.len()), "bytes": bytes}));
+            .then(|| sized(json!({"name": format!("({} smaller)", rest.len())}), bytes, peak));
         shown.chain(rest).collect()
     }
+}
+
+fn sized(mut node: Value, bytes: Bytes, peak: Bytes) -> Value {
+    node["bytes"] = bytes.0.into();
+    node["share"] = words::percent(bytes, peak).into();
+    node
 }

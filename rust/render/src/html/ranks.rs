@@ -7,9 +7,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
 
-use memprof_format::{Rank, Status};
+use memprof_format::{Device, Rank, Status};
 use memprof_report::merge::{MergedRun, Progress};
-use memprof_report::model::{RankReport, Report};
+use memprof_report::model::{DeviceReport, RankReport, Report};
 use memprof_report::{merge, words};
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -19,6 +19,7 @@ use super::series::StepSeries;
 use super::timeline::{self, MAX_STAGES, StageKey};
 use super::trace::{self, TraceShare};
 use super::{detail, icicle};
+use crate::text::ledger;
 
 const RANKS_AT_ONCE: usize = 64;
 /// The first few ranks get the finest timelines. The others share a number of buckets.
@@ -155,8 +156,7 @@ fn figures(rank: &RankReport) -> Value {
         });
         json!({
             "device": device.device, "uuid": device.uuid, "reason": device.reason, "peak": peak,
-            "ledger_moment": device.ledger.as_ref().map(|ledger| words::ledger_moment(rank, ledger)),
-            "ledger": device.ledger, "allocator": device.allocator,
+            "ledger": (device.device != Device::Cpu).then(|| ledger_of(rank, device)),
             "timeline": null, "icicles": null, "blocks": null, "lines": null, "movement": null,
             "traces": "omitted",
         })
@@ -164,6 +164,17 @@ fn figures(rank: &RankReport) -> Value {
     json!({
         "rank": rank.rank, "host": rank.host, "status": rank.status, "trains": rank.training().is_some(),
         "devices": devices.collect::<Vec<_>>(), "host_timeline": null, "host_memory": null,
+    })
+}
+
+/// The labels of the figures are the same for every device, and are in the summary.
+fn ledger_of(rank: &RankReport, device: &DeviceReport) -> Value {
+    let measured = device.ledger.as_ref();
+    json!({
+        "figures": measured.map(|measured| ledger::ROWS.map(|(.., figure)| figure(measured))),
+        "moment": measured.map(|measured| words::ledger_moment(rank, measured)),
+        "used": measured.and_then(|measured| measured.device_used),
+        "notes": ledger::notes(device).into_iter().chain(ledger::allocator(device)).collect::<Value>(),
     })
 }
 

@@ -1,17 +1,17 @@
 //! What the page says of the whole job: findings, the imbalance, troubles, GPUs and notes.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
-use memprof_format::{Bytes, Rank, Status};
+use memprof_format::{Rank, Status};
 use memprof_report::merge::MergedRun;
-use memprof_report::model::{Finding, Imbalance, LineBytes, Plan, PlanOption, RankReport, Report, ShownLine};
+use memprof_report::model::{Finding, Imbalance, LineBytes, Plan, PlanOption, Report, ShownLine};
 use memprof_report::{findings, words};
 use serde_json::{Value, json};
 
 use super::detail::placed;
 use super::timeline::MAX_STAGES;
-use crate::text::troubles::{gaps_in_measurement, trouble_within};
+use crate::text::overview::is_level;
+use crate::text::plan::figure;
+use crate::text::troubles::{by_sentence, gaps_in_measurement, missing_ranks, trouble_within};
+use crate::text::{gpus, holders, host, ledger};
 
 const MAX_FINDINGS: usize = 100;
 const MAX_STACK: usize = 12;
@@ -23,29 +23,21 @@ const SHOWN_FROM_ONE_IN: u64 = 100;
 
 pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
     let report = &recording.report;
-    let missing = &report.run.missing_ranks;
-    let missing = (!missing.is_empty()).then(|| {
-        let ranks = words::ranks(missing.iter().copied());
-        format!("There is no recording of {ranks}, so the heaviest rank may not be shown.")
-    });
-    let troubles = by_sentence(report, |rank| {
-        rank.stages.iter().filter_map(|stage| trouble_within(stage, usize::MAX)).collect()
-    });
-    let troubles = troubles.map(|(text, ranks)| format!("{} {text}", words::capitalized(&ranks)));
-    let notes = by_sentence(report, |rank| gaps_in_measurement(rank).collect());
+    let troubles =
+        by_sentence(report, |rank| rank.stages.iter().filter_map(|stage| trouble_within(stage, usize::MAX)));
+    let troubles =
+        rarest_first(troubles).map(|(text, ranks)| format!("{} {text}", words::capitalized(&ranks)));
+    let notes = rarest_first(by_sentence(report, gaps_in_measurement));
     let notes = notes.map(|(text, ranks)| format!("{text} ({ranks})."));
     let ran_out = report.ranks.iter().filter(|rank| rank.status == Status::Oom);
     let ran_out: Vec<_> = ran_out.map(|rank| rank.rank).collect();
     let gpus = report.gpus.iter().map(|gpu| {
-        json!({
-            "uuid": gpu.uuid, "name": gpu.name, "index": gpu.index, "total": gpu.total_bytes, "used": gpu.used_bytes,
-            "processes": gpu.processes.as_ref().map(|all| all.iter().take(MAX_PROCESSES).collect::<Vec<_>>()),
-        })
+        json!({"uuid": gpu.uuid, "name": gpu.name, "total": gpu.total_bytes, "processes": gpus::processes(gpu, MAX_PROCESSES)})
     });
     json!({
         "run": words::run(&report.run),
-    "setup": words::setup(&report.run.setup),
-    "versions": report.run.setup.versions,
+        "setup": words::setup(&report.run.setup),
+        "versions": report.run.setup.versions,
         "version": env!("CARGO_PKG_VERSION"),
         "started": recording.started().map(|time| time.strftime("%Y-%m-%d %H:%M UTC").to_string()),
         "world_size": report.run.world_size,
@@ -53,30 +45,24 @@ pub fn summary(recording: &MergedRun, more_warnings: &[String]) -> Value {
         "stages_left_out": report.ranks.iter().any(|rank| rank.stages.len() > MAX_STAGES).then_some(MAX_STAGES),
         "heaviest": report.by_weight().first().map(|(rank, _)| rank.rank),
         "out_of_memory": (!ran_out.is_empty()).then(|| words::capitalized(&words::ranks(ran_out))),
-        "host_story": crate::text::host::story(report),
-        "imbalance": report.imbalance.as_ref().map(|gap| imbalance(report, gap)),
+        "host_story": host::story(report),
+        "compared": report.imbalance.is_some(),
+        "gap": report.imbalance.as_ref().and_then(|gap| imbalance(report, gap)),
         "findings": findings(report),
         "plan": report.plan.as_ref().map(plan),
         "more_findings": report.findings.len().saturating_sub(MAX_FINDINGS),
-        "troubles": bounded(missing.into_iter().chain(troubles)),
+        "troubles": bounded(missing_ranks(report).into_iter().chain(troubles)),
         "notes": bounded(notes),
         "warnings": bounded(report.warnings.iter().chain(more_warnings).cloned()),
+        "ledger_rows": ledger::ROWS.map(|(colour, sign, label, _)| [colour, sign, label]),
         "gpus": gpus.collect::<Vec<_>>(),
     })
 }
 
-/// Each sentence with the ranks of which it is true. The rarest is first, as the likeliest cause.
-fn by_sentence(
-    report: &Report,
-    sentences: impl Fn(&RankReport) -> Vec<String>,
+/// Sentences with their ranks in words. What is true of few ranks is the likeliest cause.
+fn rarest_first(
+    groups: impl IntoIterator<Item = (String, Vec<Rank>)>,
 ) -> impl Iterator<Item = (String, String)> {
-    let mut groups = BTreeMap::<String, Vec<Rank>>::new();
-    for rank in &report.ranks {
-        for sentence in sentences(rank) {
-            let ranks = groups.entry(sentence).or_default();
-            ranks.extend((ranks.last() != Some(&rank.rank)).then_some(rank.rank));
-        }
-    }
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by_key(|(_, ranks)| ranks.len());
     groups.into_iter().map(|(text, ranks)| (text, words::ranks(ranks)))
@@ -91,23 +77,16 @@ fn bounded(mut sentences: impl Iterator<Item = String>) -> Vec<String> {
 
 /// The largest, and one row for the rest.
 fn lines(report: &Report, rows: &[LineBytes]) -> Vec<Value> {
-    let mut rows = ShownLine::of(rows);
-    rows.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
-    let whole: u64 = rows.iter().map(|row| row.bytes.0.unsigned_abs()).fold(0, u64::saturating_add);
-    let large = rows.iter().take_while(|row| row.bytes.0.unsigned_abs() >= whole / SHOWN_FROM_ONE_IN).count();
-    let shown = large.clamp(1, MAX_LINES);
-    let rest = rows.split_off(if rows.len() > shown + 1 { shown } else { rows.len() });
-    let bytes: Bytes = rest.iter().map(|row| row.bytes).sum();
-    let rest =
-        (!rest.is_empty()).then(|| json!({"bytes": bytes, "place": words::count(rest.len(), "more line")}));
+    let rows = ShownLine::of(rows);
+    let sizes = || rows.iter().map(|row| row.bytes.0.unsigned_abs());
+    let least = sizes().fold(0, u64::saturating_add) / SHOWN_FROM_ONE_IN;
+    let large = sizes().filter(|size| *size >= least).count();
+    let (rows, rest) = holders::largest(rows, large.clamp(1, MAX_LINES));
     let shown = |row: &ShownLine| {
-        placed(
-            json!({"bytes": row.bytes, "work": row.work, "from": row.caller.as_ref().map(words::caller)}),
-            &row.place,
-            &report.source,
-        )
+        let figures = json!({"bytes": row.bytes, "from": row.caller.as_ref().map(words::caller)});
+        placed(figures, row.work, &row.place, &report.source)
     };
-    rows.iter().map(shown).chain(rest).collect()
+    rows.iter().map(shown).chain(rest.map(|(bytes, name)| json!({"bytes": bytes, "place": name}))).collect()
 }
 
 /// A line at a time, since the page's text has no control characters.
@@ -118,8 +97,9 @@ fn code_lines(code: &str) -> Vec<&str> {
 fn plan(plan: &Plan) -> Value {
     let option = |option: &PlanOption| {
         json!({
-            "changes": words::change_list(&option.changes).join(" "), "peak": option.peak_bytes, "saves": option.saves_bytes,
-            "estimate": option.estimate, "training": words::training(option), "cost": option.cost, "code": code_lines(&option.code),
+            "changes": words::change_list(&option.changes).join(" "), "peak": figure(option, option.peak_bytes),
+            "saves": figure(option, option.saves_bytes), "weight": option.saves_bytes,
+            "training": words::training(option), "cost": option.cost, "code": code_lines(&option.code),
         })
     };
     json!({
@@ -128,12 +108,15 @@ fn plan(plan: &Plan) -> Value {
     })
 }
 
-fn imbalance(report: &Report, gap: &Imbalance) -> Value {
-    json!({
-        "heavy": gap.max_rank, "light": gap.min_rank, "spread": gap.spread_bytes,
+/// `None` if the ranks are level.
+fn imbalance(report: &Report, gap: &Imbalance) -> Option<Value> {
+    let peak = report.rank(gap.max_rank)?.peak().filter(|peak| !is_level(gap, peak))?;
+    let share = words::percent(gap.spread_bytes, peak.at_least_bytes - gap.spread_bytes);
+    Some(json!({
+        "heavy": gap.max_rank, "light": gap.min_rank, "spread": format!("{} ({share})", gap.spread_bytes),
         "since": gap.since_step.filter(|_| gap.until_step.is_none() && gap.openings == Some(1)),
         "lines": lines(report, gap.by_line.as_deref().unwrap_or_default()),
-    })
+    }))
 }
 
 /// Each with the index of the finding that it is a symptom of.
@@ -142,15 +125,15 @@ fn findings(report: &Report) -> Vec<Value> {
     let describe = |finding: &Finding| {
         let stack = finding.stack.iter().take(MAX_STACK).map(|frame| {
             let place = frame.place();
-            placed(json!({"at": (&frame.file, frame.line)}), &place, &report.source)
+            placed(json!({"at": (&frame.file, frame.line)}), None, &place, &report.source)
         });
         json!({
-            "code": finding.code, "severity": finding.severity, "bytes": finding.bytes, "device": finding.device,
+            "code": finding.code, "severity": finding.severity, "bytes": finding.bytes,
             "kind": finding.kind, "members": finding.ranks, "rank": finding.ranks.first(), "ranks": words::ranks(finding.ranks.iter().copied()),
-            "holder": finding.holder, "message": finding.message, "fix": finding.fix,
+            "message": finding.message, "fix": finding.fix,
             "code_to_type": finding.code_to_type.as_deref().map(code_lines),
             "stack": stack.collect::<Vec<_>>(), "cause": findings::cause_of(shown, finding),
-            "own": finding.own_caller().map(|own| placed(json!({}), &own.place(), &report.source)),
+            "own": finding.own_caller().map(|own| placed(json!({}), None, &own.place(), &report.source)),
             "live": finding.by_line.as_ref().map(|rows| lines(report, rows)),
         })
     };

@@ -1,12 +1,12 @@
 //! `merge --rank`: all that one rank holds, from its tensors up to nvidia-smi's figure.
 
 use memprof_format::{Bytes, Device};
-use memprof_report::model::{DeviceReport, LargeBlock, PeakReport, RankReport, Report, SourceText};
+use memprof_report::model::{LargeBlock, PeakReport, RankReport, Report, SourceText};
 use memprof_report::words;
 
 use super::page::Page;
 use super::troubles::{gaps_in_measurement, trouble};
-use super::{findings, gpus, holders, host, modules, phases};
+use super::{findings, holders, host, ledger, modules, phases};
 
 const MAX_LINES: usize = 10;
 const MAX_BLOCKS: usize = 10;
@@ -52,7 +52,7 @@ pub fn devices(page: &mut Page, report: &Report, rank: &RankReport, introduces: 
             holders::lines(page, rows, &report.source, MAX_LINES_ELSEWHERE, false);
         }
         if device.device != Device::Cpu {
-            ledger(page, rank, device, peak);
+            ledger::in_full(page, rank, device);
         }
     }
     if let Some(memory) = &rank.host_memory {
@@ -122,40 +122,4 @@ fn block(block: &LargeBlock) -> Vec<Vec<String>> {
     let known = (block.name.is_none() && !known.is_empty())
         .then(|| vec![String::new(), String::new(), format!("  {known}")]);
     [vec![size, words::category(block.category), what]].into_iter().chain(known).collect()
-}
-
-fn ledger(page: &mut Page, rank: &RankReport, device: &DeviceReport, peak: &PeakReport) {
-    if let Some(ledger) = &device.ledger {
-        page.heading(&format!(
-            "From tensors to nvidia-smi on {}, {}",
-            device.device,
-            words::ledger_moment(rank, ledger)
-        ));
-        gpus::ledger(page, ledger);
-        if peak.bytes.is_some_and(|bytes| bytes <= ledger.reserved) {
-            let (bytes, reserved) = (peak.at_least_bytes, ledger.reserved);
-            page.indented(&format!(
-                "The peak needed {bytes}, which is {} of what is reserved.",
-                words::percent(bytes, reserved)
-            ));
-            peak.held
-                .by_category
-                .iter()
-                .for_each(|categories| holders::categories_in_a_line(page, categories));
-        }
-    } else {
-        page.heading(&format!(
-            "There is no ledger for {}: NVML gave no sample of it while torch's reserve held still.",
-            device.device
-        ));
-    }
-    if let Some(allocator) = &device.allocator {
-        page.indented(&format!(
-            "At most {} was reserved and {} fragmented. Allocation retries: {}. Out-of-memory errors: {}.",
-            allocator.peak_reserved_bytes,
-            allocator.max_inactive_split_bytes,
-            allocator.retries,
-            allocator.ooms,
-        ));
-    }
 }

@@ -1,9 +1,8 @@
-//! What NVML saw: GPUs by process, and one GPU's ledger.
+//! What NVML saw: GPUs by process.
 
 use std::cmp::Reverse;
 
-use memprof_format::Bytes;
-use memprof_report::model::{GpuLedger, GpuReport};
+use memprof_report::model::GpuReport;
 use memprof_report::words;
 
 use super::page::Page;
@@ -48,7 +47,7 @@ pub fn by_process(page: &mut Page, gpus: &[GpuReport]) {
             ]
             .as_slice(),
             &busy,
-            &[processes(gpu)],
+            &[processes(gpu, MAX_PROCESSES)],
         ]
         .concat()
     });
@@ -67,68 +66,14 @@ pub fn by_process(page: &mut Page, gpus: &[GpuReport]) {
     }
 }
 
-fn processes(gpu: &GpuReport) -> String {
+pub fn processes(gpu: &GpuReport, most: usize) -> String {
     let Some(processes) = &gpu.processes else { return "not listed by NVML".to_owned() };
-    let named = processes.iter().take(MAX_PROCESSES).map(|process| {
+    let named = processes.iter().take(most).map(|process| {
         let name = process.rank.map_or_else(|| format!("pid {}", process.pid), |rank| format!("rank {rank}"));
         let name = if process.graphics { name + " (graphics)" } else { name };
         process.used_bytes.map_or_else(|| name.clone(), |bytes| format!("{name}: {bytes}"))
     });
-    let more =
-        processes.len().checked_sub(MAX_PROCESSES).filter(|more| *more > 0).map(|more| format!("+{more}"));
+    let more = processes.len().checked_sub(most).filter(|more| *more > 0).map(|more| format!("+{more}"));
     let text = named.chain(more).collect::<Vec<_>>().join(", ");
     if text.is_empty() { "none".to_owned() } else { text }
-}
-
-pub fn ledger(page: &mut Page, ledger: &GpuLedger) {
-    let unexplained =
-        if ledger.process.is_some() { "unexplained" } else { "this process's context, and other processes" };
-    let rows = [
-        (" ", Some(ledger.allocated), "allocated: live tensors"),
-        ("+", Some(ledger.cached_free), "cached: free, and kept by torch for the next step"),
-        ("+", Some(ledger.fragmented), "fragmented: free, in segments that are partly in use"),
-        ("=", Some(ledger.reserved), "reserved by torch"),
-        ("+", ledger.context_without_nccl(), "CUDA context and libraries"),
-        ("+", ledger.nccl, "NCCL's buffers"),
-        ("=", ledger.process, "this process"),
-        ("+", ledger.other_ranks, "other ranks"),
-        ("+", ledger.other_processes, "other processes"),
-        ("+", ledger.unexplained, unexplained),
-        ("=", ledger.device_used, "used, as nvidia-smi shows it"),
-    ];
-    let rows = rows
-        .into_iter()
-        .filter_map(|(sign, bytes, what)| Some(vec![sign.to_owned(), bytes?.to_string(), what.to_owned()]));
-    page.table("<><", rows);
-    if ledger.device_used.is_none() {
-        page.indented("nvidia-smi had no total for this GPU.");
-    }
-    if let Some(reason) = &ledger.reason {
-        page.indented(&format!("The rest cannot be split by process: {reason}."));
-    }
-}
-
-/// The ledger in a sentence. Between steps most of the peak is cache, so the peak is given instead.
-pub fn ledger_in_short(ledger: &GpuLedger, peak: Option<Bytes>) -> String {
-    let (tensors, what) = match peak.filter(|peak| *peak <= ledger.reserved) {
-        Some(peak) => (peak, "for the peak's tensors"),
-        None => (ledger.allocated, "in tensors between steps"),
-    };
-    let others = ledger.other_ranks.zip(ledger.other_processes).map(|(ranks, processes)| ranks + processes);
-    let parts = [
-        (Some(tensors), what),
-        (Some(ledger.reserved - tensors), "more in torch's cache"),
-        (ledger.context_without_nccl(), "for the CUDA context and libraries"),
-        (ledger.nccl, "for NCCL"),
-        (others, "in other processes"),
-        (
-            ledger.unexplained,
-            if others.is_some() { "unexplained" } else { "for the context and any other processes" },
-        ),
-    ];
-    let parts = parts.into_iter().filter_map(|(bytes, what)| {
-        bytes.filter(|bytes| *bytes != Bytes::ZERO).map(|bytes| format!("{bytes} {what}"))
-    });
-    let whole = ledger.device_used.map_or("had no total".to_owned(), |used| format!("showed {used}"));
-    format!("nvidia-smi {whole}: {}.", parts.collect::<Vec<_>>().join(", "))
 }

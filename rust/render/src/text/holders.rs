@@ -12,12 +12,17 @@ use super::page::Page;
 /// Categories under this share of the whole are shown together, as "the rest".
 const NAMED_CATEGORY: Ratio = Ratio::new(1, 100);
 
-/// The `limit` rows that matter most, and one for the rest, so that the column still adds up.
-pub fn lines(page: &mut Page, rows: &[LineBytes], source: &SourceText, limit: usize, signed: bool) {
-    let size = |bytes: Bytes| if signed { format!("{bytes:+}") } else { bytes.to_string() };
-    let mut rows = ShownLine::of(rows);
+/// The `limit` rows that matter most, and the sum and the name of the rest, so that the column still adds up.
+pub fn largest(mut rows: Vec<ShownLine>, limit: usize) -> (Vec<ShownLine>, Option<(Bytes, String)>) {
     rows.sort_by_key(|row| Reverse(row.bytes.0.unsigned_abs()));
     let rest = rows.split_off(if rows.len() > limit + 1 { limit } else { rows.len() });
+    let sum = rest.iter().map(|row| row.bytes).sum();
+    (rows, (!rest.is_empty()).then(|| (sum, words::count(rest.len(), "more line"))))
+}
+
+pub fn lines(page: &mut Page, rows: &[LineBytes], source: &SourceText, limit: usize, signed: bool) {
+    let size = |bytes: Bytes| if signed { format!("{bytes:+}") } else { bytes.to_string() };
+    let (mut rows, rest) = largest(ShownLine::of(rows), limit);
     rows.sort_by_key(|row| Reverse(row.bytes));
     let shown = rows.iter().map(|row| {
         let text = words::source_for(row.work, &row.place, source);
@@ -27,9 +32,7 @@ pub fn lines(page: &mut Page, rows: &[LineBytes], source: &SourceText, limit: us
             .map_or_else(|| text.clone(), |own| format!("({}) {text}", words::caller(own)));
         vec![size(row.bytes), words::place(&row.place), text]
     });
-    let rest = (!rest.is_empty())
-        .then(|| vec![size(rest.iter().map(|row| row.bytes).sum()), words::count(rest.len(), "more line")]);
-    page.table("><", shown.chain(rest));
+    page.table("><", shown.chain(rest.map(|(bytes, name)| vec![size(bytes), name])));
 }
 
 pub fn largest_first(categories: &BTreeMap<Category, Bytes>) -> Vec<(Category, Bytes)> {

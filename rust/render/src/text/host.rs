@@ -66,6 +66,12 @@ fn of_a_warning(report: &Report) -> Option<String> {
 
 pub fn memory(page: &mut Page, host: &HostMemory) {
     page.heading("Host memory at its highest. RSS counts shared pages in every process; PSS can be summed.");
+    page.table("<>", table(host, MAX_WORKERS));
+    page.indented(&limits(host));
+}
+
+/// A header, the rank, its `most` largest workers, and a row for the rest.
+pub fn table(host: &HostMemory, most: usize) -> Vec<Vec<String>> {
     let row = |name: String, process: &ProcessMemory| {
         let sizes = [process.rss_bytes, process.pss_bytes, process.private_bytes, process.shared_bytes];
         [name]
@@ -78,16 +84,16 @@ pub fn memory(page: &mut Page, host: &HostMemory) {
         ["process", "RSS", "PSS", "private", "shared memory", "open files"].map(str::to_owned).to_vec();
     let mut workers: Vec<_> = host.workers.iter().collect();
     workers.sort_by_key(|worker| Reverse(worker.pss_bytes));
-    let rest = workers.split_off(workers.len().min(MAX_WORKERS));
+    let rest = workers.split_off(workers.len().min(most));
     let rest = (!rest.is_empty()).then(|| {
         let pss: Option<Bytes> = rest.iter().map(|worker| worker.pss_bytes).sum();
         vec![words::count(rest.len(), "more worker"), String::new(), words::or_unknown(pss)]
     });
     let workers = workers.iter().map(|worker| row(format!("worker {}", worker.pid), worker));
-    page.table(
-        "<>",
-        [header, row("the rank".to_owned(), &host.process)].into_iter().chain(workers).chain(rest),
-    );
+    [header, row("the rank".to_owned(), &host.process)].into_iter().chain(workers).chain(rest).collect()
+}
+
+pub fn limits(host: &HostMemory) -> String {
     let of = |used: Option<Bytes>, limit: Bytes| format!("{} of {limit}", words::or_unknown(used));
     let facts = [
         host.pinned_bytes.map(|pinned| format!("Pinned: {pinned}.")),
@@ -97,5 +103,5 @@ pub fn memory(page: &mut Page, host: &HostMemory) {
             format!("Cgroup, with its page cache: {}.", of(host.cgroup_used_bytes, limit))
         })),
     ];
-    page.indented(&facts.into_iter().flatten().collect::<Vec<_>>().join(" "));
+    facts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

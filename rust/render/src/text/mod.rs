@@ -1,10 +1,13 @@
 //! Text for a terminal, a hundred columns wide. Each file is one page or one part of several.
+//!
+//! What the web page shows too is worded and grouped here, and the page only lays it out.
 
 mod account;
 mod findings;
 pub(crate) mod gpus;
 pub(crate) mod holders;
 pub(crate) mod host;
+pub(crate) mod ledger;
 mod lines;
 mod list;
 mod modules;

@@ -9,8 +9,8 @@ use memprof_report::model::{
 use memprof_report::words;
 
 use super::page::Page;
-use super::troubles::{gaps_in_measurement, trouble};
-use super::{account, findings, gpus, holders, host, phases, traffic};
+use super::troubles::{by_sentence, gaps_in_measurement, missing_ranks, trouble};
+use super::{account, findings, gpus, holders, host, ledger, phases, traffic};
 
 const MAX_LINES: usize = 5;
 const MAX_TROUBLES: usize = 3;
@@ -85,7 +85,7 @@ pub fn overview(report: &Report) -> String {
         weighed.first().and_then(|(rank, peak)| Some((rank.rank, peak, rank.training()?)))
     {
         if let Some(ledger) = device.ledger.as_ref().filter(|_| only.is_none()) {
-            page.indented(&format!("On rank {rank}'s GPU, {}", gpus::ledger_in_short(ledger, peak.bytes)));
+            page.indented(&format!("On rank {rank}'s GPU, {}", ledger::in_short(ledger, peak.bytes)));
         }
         page.gap();
         for sentence in traffic::in_short(device) {
@@ -107,7 +107,7 @@ fn device(rank: &RankReport) -> String {
     rank.training_device.map(|device| device.to_string()).unwrap_or_default()
 }
 
-fn is_level(imbalance: &Imbalance, peak: &PeakReport) -> bool {
+pub fn is_level(imbalance: &Imbalance, peak: &PeakReport) -> bool {
     imbalance.spread_bytes < LEVEL_BYTES && imbalance.spread_bytes <= LEVEL_SHARE.of(peak.at_least_bytes)
 }
 
@@ -181,21 +181,14 @@ fn troubles(page: &mut Page, report: &Report) {
     if others > 0 {
         page.paragraph(&format!("{} did not finish either.", words::count(others, "more rank")));
     }
-    if !report.run.missing_ranks.is_empty() {
-        let missing = words::ranks(report.run.missing_ranks.iter().copied());
-        page.paragraph(&format!(
-            "There is no recording of {missing}, so the heaviest rank may not be shown."
-        ));
+    if let Some(sentence) = missing_ranks(report) {
+        page.paragraph(&sentence);
     }
 }
 
 fn footer(page: &mut Page, report: &Report, heaviest: Option<Rank>) {
     page.gap();
-    let mut notes = BTreeMap::<_, Vec<Rank>>::new();
-    for rank in &report.ranks {
-        gaps_in_measurement(rank).for_each(|note| notes.entry(note).or_default().push(rank.rank));
-    }
-    for (note, ranks) in notes.iter().take(MAX_TROUBLES) {
+    for (note, ranks) in by_sentence(report, gaps_in_measurement).iter().take(MAX_TROUBLES) {
         let some =
             (ranks.len() < report.ranks.len()).then(|| format!(" ({})", words::ranks(ranks.iter().copied())));
         page.paragraph(&format!("{note}{}.", some.unwrap_or_default()));

@@ -92,7 +92,8 @@ fn in_a_cell(option: &PlanOption) -> String {
     }
 }
 
-fn figure(option: &PlanOption, bytes: Bytes) -> String {
+/// One of the option's sizes, marked if it is an estimate.
+pub fn figure(option: &PlanOption, bytes: Bytes) -> String {
     format!("{}{bytes}", if option.estimate { "~" } else { "" })
 }
 

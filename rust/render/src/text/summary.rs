@@ -8,7 +8,7 @@ use memprof_report::words;
 use super::overview::peak_sentence;
 use super::page::Page;
 use super::troubles::{gaps_in_measurement, trouble};
-use super::{findings, gpus, holders, host, lines, traffic};
+use super::{findings, holders, host, ledger, lines, traffic};
 
 const MAX_LINES: usize = 3;
 
@@ -36,7 +36,7 @@ pub fn summary(report: &Report, run_folder: &Path, detailed: bool) -> String {
             holders::lines(&mut page, rows, source, MAX_LINES, false);
         }
         if let Some(ledger) = rank.training().and_then(|device| device.ledger.as_ref()) {
-            page.indented(&gpus::ledger_in_short(ledger, rank.peak().and_then(|peak| peak.bytes)));
+            page.indented(&ledger::in_short(ledger, rank.peak().and_then(|peak| peak.bytes)));
         }
         // On a CPU, a missing driver is not news.
         let on_cpu = rank.training_device == Some(memprof_format::Device::Cpu);

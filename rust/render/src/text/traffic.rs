@@ -1,7 +1,7 @@
 //! `traffic`: what keeps a device's memory busy, kept apart from what is copied to and from it.
 
 use memprof_format::{Bytes, Device};
-use memprof_report::model::{Activity, DeviceReport, Moved, Movement, RankReport, SourceText};
+use memprof_report::model::{Activity, DeviceReport, Moved, Movement, Place, RankReport, SourceText};
 use memprof_report::words;
 
 use super::page::Page;
@@ -32,12 +32,13 @@ pub fn traffic(rank: &RankReport, device: &DeviceReport, source: &SourceText) ->
         transfers::tables(&mut page, movement, source);
     }
     if let Some(activity) = &movement.activity {
-        over_time(&mut page, activity);
+        page.heading("NVML over time, for the whole GPU");
+        page.table(">", over_time(activity));
     }
     page.finish()
 }
 
-fn total(movement: &Movement) -> Bytes {
+pub fn total(movement: &Movement) -> Bytes {
     movement.traffic.iter().flatten().map(|row| row.moved.total()).sum()
 }
 
@@ -55,55 +56,69 @@ pub fn in_short(device: &DeviceReport) -> Vec<String> {
 fn estimate(page: &mut Page, rank: &RankReport, device: &DeviceReport, source: &SourceText) {
     let movement = &device.movement;
     let Some(step) = movement.traffic_step else { return };
-    let total = total(movement);
-    let table = |page: &mut Page, last: &str, limit: usize, rows: Vec<(Moved, String)>| {
-        let header = ["share", "read", "written", last].map(str::to_owned).to_vec();
-        let cells = |moved: Moved, name: String| {
-            vec![
-                words::percent(moved.total(), total),
-                moved.read_bytes.to_string(),
-                moved.written_bytes.to_string(),
-                name,
-            ]
-        };
-        let rest = rows.get(limit..).filter(|rest| !rest.is_empty()).map(|rest| {
-            let sum = |part: fn(&Moved) -> Bytes| rest.iter().map(|(moved, _)| part(moved)).sum();
-            let moved = Moved {
-                read_bytes: sum(|moved| moved.read_bytes),
-                written_bytes: sum(|moved| moved.written_bytes),
-                ..Moved::default()
-            };
-            cells(moved, format!("{} more", rest.len()))
-        });
-        let shown = rows.into_iter().take(limit).map(|(moved, name)| cells(moved, name));
-        page.table(">>><", [header].into_iter().chain(shown).chain(rest));
-        page.gap();
-    };
     page.heading(&format!(
         "Traffic on {} in step {step} of rank {}, with backward booked to its forward line. It is an estimate from \
          tensor sizes: kernels that reread their inputs move more, and tensors that stay in the cache less.",
         device.device, rank.rank,
     ));
-    let lines = movement.traffic.iter().flatten();
-    let lines = lines.map(|row| {
-        (row.moved, format!("{}  {}", words::place(&row.place), words::source(&row.place, source)))
-    });
-    table(page, "line", MAX_LINES, lines.collect());
-    let modules = movement.traffic_by_module.iter().flatten();
-    let name = |module: &str| {
-        Some(words::module(module))
-            .filter(|name| !name.is_empty())
-            .unwrap_or_else(|| "(outside any submodule)".to_owned())
-    };
-    table(page, "module", MAX_OTHERS, modules.map(|row| (row.moved, name(&row.module))).collect());
-    let operators = movement.traffic_by_operator.iter().flatten();
-    let operators =
-        operators.map(|row| (row.moved, format!("{} ({})", row.operator, words::count(row.calls, "call"))));
-    table(page, "operator", MAX_OTHERS, operators.collect());
+    for (by, rows) in tables(movement, [MAX_LINES, MAX_OTHERS]) {
+        let header = ["share", "read", "written", by].map(str::to_owned).to_vec();
+        let cells = rows.into_iter().map(|(moved, name)| {
+            let name = match name {
+                Mover::Line(place) => format!("{}  {}", words::place(place), words::source(place, source)),
+                Mover::Named(name) => name,
+            };
+            [figures(moved, total(movement)).as_slice(), &[name]].concat()
+        });
+        page.table(">>><", [header].into_iter().chain(cells));
+        page.gap();
+    }
 }
 
-fn over_time(page: &mut Page, activity: &[Activity]) {
-    page.heading("NVML over time, for the whole GPU");
+pub enum Mover<'a> {
+    Line(&'a Place),
+    Named(String),
+}
+
+/// The traffic by line, by module and by operator. Each has its busiest rows, and one for the rest.
+pub fn tables(
+    movement: &Movement,
+    [most_lines, most_others]: [usize; 2],
+) -> [(&'static str, Vec<(Moved, Mover<'_>)>); 3] {
+    let lines = movement.traffic.iter().flatten().map(|row| (row.moved, Mover::Line(&row.place)));
+    let modules = movement.traffic_by_module.iter().flatten().map(|row| {
+        let name = Some(words::module(&row.module)).filter(|name| !name.is_empty());
+        (row.moved, Mover::Named(name.unwrap_or_else(|| "(outside any submodule)".to_owned())))
+    });
+    let operators = movement.traffic_by_operator.iter().flatten().map(|row| {
+        (row.moved, Mover::Named(format!("{} ({})", row.operator, words::count(row.calls, "call"))))
+    });
+    [
+        ("line", busiest(lines, most_lines)),
+        ("module", busiest(modules, most_others)),
+        ("operator", busiest(operators, most_others)),
+    ]
+}
+
+fn busiest<'a>(mut rows: impl Iterator<Item = (Moved, Mover<'a>)>, most: usize) -> Vec<(Moved, Mover<'a>)> {
+    let mut shown: Vec<_> = rows.by_ref().take(most).collect();
+    let (mut rest, mut count) = (Moved::default(), 0);
+    for (moved, _) in rows {
+        rest.read_bytes += moved.read_bytes;
+        rest.written_bytes += moved.written_bytes;
+        count += 1;
+    }
+    shown.extend((count > 0).then(|| (rest, Mover::Named(format!("{count} more")))));
+    shown
+}
+
+/// A row's share of the `total`, what it read, and what it wrote.
+pub fn figures(moved: Moved, total: Bytes) -> [String; 3] {
+    [words::percent(moved.total(), total), moved.read_bytes.to_string(), moved.written_bytes.to_string()]
+}
+
+/// NVML's figures over time, under a header.
+pub fn over_time(activity: &[Activity]) -> Vec<Vec<String>> {
     let header = ["steps", "busy", "memory busy", "PCIe in", "PCIe out"].map(str::to_owned).to_vec();
     let rate = |bytes: Option<Bytes>| words::or_unknown(bytes.map(|bytes| format!("{bytes}/s")));
     let rows = activity.iter().map(|range| {
@@ -116,5 +131,5 @@ fn over_time(page: &mut Page, activity: &[Activity]) {
             rate(range.pcie_out_bytes_per_s),
         ]
     });
-    page.table(">", [header].into_iter().chain(rows));
+    [header].into_iter().chain(rows).collect()
 }

@@ -64,6 +64,20 @@ pub fn tables(page: &mut Page, movement: &Movement, source: &SourceText) {
     }
 }
 
+pub fn kind(row: &Transfer) -> &'static str {
+    match row.direction {
+        Some(Direction::HostToDevice) => "to GPU",
+        Some(Direction::DeviceToHost) => "to host",
+        Some(Direction::DeviceToDevice) => "on GPU",
+        None => "wait",
+    }
+}
+
+/// The line, with the library code that it called.
+pub fn place(row: &Transfer) -> String {
+    words::place(&row.place) + &row.via.as_ref().map(|via| format!(" [{via}]")).unwrap_or_default()
+}
+
 /// With `in_all`, the figures are totals, and a column has the steps in which they came about.
 fn table(page: &mut Page, mut rows: Vec<&Transfer>, in_all: bool, source: &SourceText) {
     rows.sort_by(|a, b| b.blocked_seconds.total_cmp(&a.blocked_seconds));
@@ -80,15 +94,8 @@ fn table(page: &mut Page, mut rows: Vec<&Transfer>, in_all: bool, source: &Sourc
     });
     let header = ["steps", "blocked", "count", "bytes", "what", "phase", "line"].map(str::to_owned).to_vec();
     let cells = rows.iter().map(|row| {
-        let what = match row.direction {
-            Some(Direction::HostToDevice) => "to GPU",
-            Some(Direction::DeviceToHost) => "to host",
-            Some(Direction::DeviceToDevice) => "on GPU",
-            None => "wait",
-        };
         let figure = |total| if in_all { total } else { per_step(row, total) };
         let count = format!("{:.2}", figure(row.count as f64));
-        let via = row.via.as_ref().map(|via| format!(" [{via}]")).unwrap_or_default();
         vec![
             words::or_unknown(row.active_steps),
             format!("{:.2} ms", figure(row.blocked_seconds) * 1e3),
@@ -96,9 +103,9 @@ fn table(page: &mut Page, mut rows: Vec<&Transfer>, in_all: bool, source: &Sourc
             row.direction
                 .map(|_| if in_all { row.bytes } else { bytes_per_step(row) }.to_string())
                 .unwrap_or_default(),
-            what.to_owned(),
+            kind(row).to_owned(),
             row.phase.to_string(),
-            format!("{}{via}  {}", words::place(&row.place), words::source(&row.place, source)),
+            format!("{}  {}", place(row), words::source(&row.place, source)),
         ]
     });
     let rows = [header].into_iter().chain(cells).map(|mut cells| cells.split_off((!in_all).into()));

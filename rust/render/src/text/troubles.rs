@@ -1,7 +1,9 @@
 //! Sentences on a rank that did not finish, or that was not measured in full.
 
-use memprof_format::{Device, Source, Status};
-use memprof_report::model::{DeviceReport, RankReport, StageReport};
+use std::collections::BTreeMap;
+
+use memprof_format::{Device, Rank, Source, Status};
+use memprof_report::model::{DeviceReport, RankReport, Report, StageReport};
 use memprof_report::words;
 
 /// In columns. torch's out-of-memory message runs on for several lines' worth.
@@ -55,4 +57,25 @@ pub fn gaps_in_measurement(rank: &RankReport) -> impl Iterator<Item = String> {
         format!("{what}: {}", device.reason.as_deref().unwrap_or("no reason given"))
     });
     counted.chain(rank.notes.iter().cloned())
+}
+
+pub fn missing_ranks(report: &Report) -> Option<String> {
+    let missing = Some(&report.run.missing_ranks).filter(|missing| !missing.is_empty())?;
+    let ranks = words::ranks(missing.iter().copied());
+    Some(format!("There is no recording of {ranks}, so the heaviest rank may not be shown."))
+}
+
+/// Each sentence, with the ranks of which it is true.
+pub fn by_sentence<'a, S: IntoIterator<Item = String>>(
+    report: &'a Report,
+    sentences: impl Fn(&'a RankReport) -> S,
+) -> BTreeMap<String, Vec<Rank>> {
+    let mut groups = BTreeMap::<String, Vec<Rank>>::new();
+    for rank in &report.ranks {
+        for sentence in sentences(rank) {
+            let ranks = groups.entry(sentence).or_default();
+            ranks.extend((ranks.last() != Some(&rank.rank)).then_some(rank.rank));
+        }
+    }
+    groups
 }

@@ -1,4 +1,7 @@
-// Builds elements and spells figures. Every string becomes a text node, never markup.
+// Builds elements. Every string becomes a text node, never markup.
+//
+// Tables that the text report has too arrive in words. Only sizes and counts are spelled here as well, since the
+// charts work them out under the pointer.
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -18,7 +21,8 @@ const svg = (tag, attributes = {}, ...children) =>
 const put = (parent, ...children) => parent.replaceChildren(...present(children));
 
 const UNITS = [[2 ** 40, "TiB", 2], [2 ** 30, "GiB", 2], [2 ** 20, "MiB", 1], [2 ** 10, "KiB", 1]];
-const unitOf = (bytes) => UNITS.find(([unit]) => Math.abs(bytes) >= unit) ?? [1, "B", 0];
+/** What would round to 1,024 of one unit is shown in the next. */
+const unitOf = (bytes) => UNITS.find(([unit]) => Math.abs(bytes) * (1 + 1 / 20000) >= unit) ?? [1, "B", 0];
 
 function size(bytes) {
   if (bytes == null) return "?";
@@ -27,11 +31,6 @@ function size(bytes) {
   const scaled = (bytes / unit) * 10 ** decimals;
   const rounded = Math.abs(scaled % 1) === 0.5 ? 2 * Math.round(scaled / 2) : Math.round(scaled);
   return `${(rounded / 10 ** decimals).toFixed(decimals)} ${name}`;
-}
-
-function percent(part, whole) {
-  const share = (100 * part) / Math.max(whole, 1);
-  return share > 0 && share < 0.1 ? "<0.1%" : `${share.toFixed(share < 10 ? 1 : 0)}%`;
 }
 
 const signed = (bytes) => (bytes > 0 ? "+" : "") + size(bytes);

@@ -5,16 +5,13 @@ const snippet = (lines) => el("pre", { class: "snippet" }, lines.join("\n"));
 function planSection() {
   const { plan } = summary;
   if (!plan || plan.options.length + plan.notes.length === 0) return null;
-  const row = (option) => {
-    const about = option.estimate ? "~" : "";
-    return [
-      el("details", {}, el("summary", {}, code(option.changes)), snippet(option.code)),
-      about + size(option.peak),
-      metered(about + size(option.saves), option.saves / plan.peak),
-      option.training,
-      option.cost,
-    ];
-  };
+  const row = (option) => [
+    el("details", {}, el("summary", {}, code(option.changes)), snippet(option.code)),
+    option.peak,
+    metered(option.saves, option.weight / plan.peak),
+    option.training,
+    option.cost,
+  ];
   return [
     plan.notes.map((text) => el("p", {}, prose(text))),
     plan.options.length > 0 && [

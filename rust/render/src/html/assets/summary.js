@@ -6,12 +6,6 @@ const gpuOf = (device) => summary.gpus.find((gpu) => gpu.uuid === device.uuid);
 const rankLink = (rank, label = `rank ${rank}`) =>
   el("button", { class: "link", onclick: () => chooseRank(rank).then(() => goTo("timeline")) }, label);
 
-/** A gap under 1% and under 1 MiB is the loss and a few logged scalars. */
-function unevenness() {
-  const gap = summary.imbalance;
-  return gap && (gap.spread >= 2 ** 20 || gap.spread * 100 > trainingPeak(ranks.get(gap.heavy)).bytes) ? gap : null;
-}
-
 /** By the finding's kind. */
 const OUTSIDE_TORCH = {
   growing: (bytes) => `GPU memory outside torch grew by ${bytes}`,
@@ -32,7 +26,7 @@ function headline() {
 }
 
 function conclusion(heavy) {
-  const [device, gap] = [heavy.devices[0], unevenness()];
+  const [device, gap] = [heavy.devices[0], summary.gap];
   const { peak, ledger } = device;
   const where = `on ${device.device}, ${peak.moment}.`;
   if (summary.out_of_memory) {
@@ -48,18 +42,18 @@ function conclusion(heavy) {
     return [el("h1", {}, OUTSIDE_TORCH[worst.kind](size(worst.bytes))), lead(`Tensors peak at ${peakSize(peak)} ${where}`)];
   }
   if (gap) {
-    const more = `${size(gap.spread)} (${percent(gap.spread, peak.bytes - gap.spread)}) more than rank ${gap.light}`;
+    const more = `${gap.spread} more than rank ${gap.light}`;
     const since = gap.since != null && ` The gap has been open since step ${number(gap.since)}.`;
     return [el("h1", {}, `Rank ${heavy.rank} needs ${more}`), lead(`It peaks at ${peakSize(peak)} ${where}`, since)];
   }
-  const compared = summary.imbalance
+  const compared = summary.compared
     ? " The ranks are level."
     : ranks.size > 1 && " The ranks cannot be compared, since not all have an exact peak.";
   return [el("h1", {}, `Tensors peak at ${peakSize(peak)}`), lead(`That is ${summary.world_size > 1 ? `rank ${heavy.rank} ` : ""}${where}`, compared)];
 
   function lead(...sentences) {
     const total = gpuOf(device)?.total;
-    const shown = ledger?.device_used != null && ` nvidia-smi showed ${size(ledger.device_used)}${total ? ` of ${size(total)}` : ""} on that GPU.`;
+    const shown = ledger?.used != null && ` nvidia-smi showed ${size(ledger.used)}${total ? ` of ${size(total)}` : ""} on that GPU.`;
     return el("p", { class: "lead" }, sentences, shown);
   }
 }
@@ -112,7 +106,7 @@ function minorFinding(finding) {
 function findingsSection() {
   const causes = summary.findings.filter((finding) => finding.cause == null);
   const [serious, minor] = [false, true].map((wanted) => causes.filter(({ severity }) => (severity === "info") === wanted));
-  const gap = unevenness();
+  const { gap } = summary;
   return [
     serious.length > 0 ? serious.map(findingCard) : el("p", {}, "No diagnosis raised a warning."),
     gap?.lines.length > 0 && [
