@@ -26,7 +26,7 @@ pub struct Settings {
     pub roundup_power2_divisions: [u64; ROUNDING_INTERVALS],
     /// The share of the cap above which idle segments are released. It has no effect without a cap.
     pub garbage_collection_threshold: Option<f64>,
-    /// The model does not know the card's size: the caller turns this into the allocator's cap.
+    /// The share of the card that the reserve may take. [`Self::cap`] turns it into the allocator's cap.
     pub per_process_memory_fraction: Option<f64>,
 }
 
@@ -82,6 +82,14 @@ impl FromStr for Settings {
 }
 
 impl Settings {
+    /// The bound that the settings put on the reserve, on a card of that size as CUDA gives it. A share of 1 is none.
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "torch truncates too")]
+    pub fn cap(&self, card: u64) -> Option<u64> {
+        self.per_process_memory_fraction
+            .filter(|share| *share < 1.0)
+            .map(|share| (share * card as f64) as u64)
+    }
+
     /// The text of `old` with `new` added. Where both have a key, only the new entry is kept.
     pub fn overlaid(old: &str, new: &str) -> String {
         let key = |setting: &str| setting.split(':').next().map(str::to_owned);

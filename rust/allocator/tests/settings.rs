@@ -87,3 +87,10 @@ proptest! {
         let _ = text.parse::<Settings>();
     }
 }
+
+#[test]
+fn a_share_of_the_card_below_one_is_a_cap() {
+    let cap = |text: &str| text.parse::<Settings>().unwrap().cap(1001);
+    assert_eq!(cap("per_process_memory_fraction:0.5"), Some(500));
+    assert_eq!((cap("per_process_memory_fraction:1.0"), cap("")), (None, None));
+}

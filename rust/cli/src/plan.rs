@@ -6,7 +6,7 @@ use memprof_plan::Change;
 use memprof_render as render;
 use memprof_report::check::Limit;
 use memprof_report::merge::{MergedRun, PlanRequest};
-use memprof_report::model::{Plan, RankReport};
+use memprof_report::model::Plan;
 use memprof_report::planning::parse;
 
 use crate::arguments::{PlainFormat, WhichRun};
@@ -53,15 +53,11 @@ pub fn make(
 ) -> Result<Plan, CommandError> {
     let report = &recording.report;
     let rank = choice::rank(report, rank.or(report.rank_to_plan().map(|rank| rank.rank.0)))?;
+    let total = rank.training().and_then(|device| report.gpu_of(device)?.total_bytes);
     let fit = fit.map(|limit| {
-        limit.bytes(total(recording, rank)).ok_or(CommandError::Usage(
+        limit.bytes(total).ok_or(CommandError::Usage(
             "--fit takes a size here: a percentage needs a GPU whose size was recorded.",
         ))
     });
     Ok(recording.plan(rank, &PlanRequest { changes, fit: fit.transpose()?, stage })?)
-}
-
-fn total(recording: &MergedRun, rank: &RankReport) -> Option<memprof_format::Bytes> {
-    let uuid = rank.training()?.uuid.as_ref()?;
-    recording.report.gpus.iter().find(|gpu| gpu.uuid == *uuid)?.total_bytes
 }

@@ -47,6 +47,8 @@ pub struct Variant {
     pub steps: Vec<Step>,
     pub order: Vec<Turn>,
     pub allocator: Settings,
+    /// The bound that those settings put on the reserve.
+    pub cap: Option<Bytes>,
     /// What was allocated before the first step lies where it did in the recording.
     pub keeps_layout: bool,
     pub cost: Cost,
@@ -63,6 +65,12 @@ pub struct Turn {
 }
 
 impl Variant {
+    /// The lower of `limit` and its own cap, with that many hundredths left free.
+    pub fn usable(&self, limit: Bytes, margin: i64) -> Bytes {
+        let limit = self.cap.map_or(limit, |cap| cap.min(limit));
+        limit - Bytes(limit.0 / 100 * margin)
+    }
+
     pub fn of_kind(&mut self, kind: StepKind) -> impl Iterator<Item = &mut Step> {
         self.steps.iter_mut().filter(move |step| step.kind == kind)
     }

@@ -59,6 +59,7 @@ impl Planner {
             (untraced > Bytes::ZERO).then_some(Caveat::Untraced(untraced)),
             job.is_compiled().then_some(Caveat::Compiled),
             job.benchmarks().then_some(Caveat::Benchmarks),
+            job.setup.cap.map(Caveat::Capped),
         ];
         Some(Self { job, played, untraced, caveats: caveats.into_iter().flatten().collect() })
     }
@@ -113,9 +114,14 @@ impl Planner {
         let outcome = program.play(None).ok_or_else(|| refused(Refusal::LargerThanAnyDevice))?;
         let peak = self.calibrated(outcome.peak);
         let needs = outcome.reserved.filter(|_| detail == Detail::WithNeeds).and_then(|_| program.needs());
+        // Under a cap, torch releases cached memory sooner.
+        let capped = variant.cap.and_then(|cap| program.play(Some(cap - self.untraced)));
+        if let Some(cap) = variant.cap.filter(|_| capped.is_none() && variant.cap != self.job.setup.cap) {
+            return Err(refused(Refusal::OverTheNewCap(cap)));
+        }
+        let reserved = capped.unwrap_or(outcome).reserved;
         // Where sizes vary, each step that has no trace may have left a segment of its own in the cache.
-        let reserved =
-            outcome.reserved.filter(|_| variant.allocator.expandable_segments || !self.job.varies());
+        let reserved = reserved.filter(|_| variant.allocator.expandable_segments || !self.job.varies());
         let is_rough = self.caveats.iter().any(|caveat| caveat.makes_estimates());
         Ok(Prediction {
             changes: changes.to_vec(),

@@ -56,6 +56,8 @@ pub enum Caveat {
     Compiled,
     /// cuDNN tries its algorithms, and may choose others after a change.
     Benchmarks,
+    /// The allocator's settings cap the reserve at that, so no search goes beyond it.
+    Capped(Bytes),
 }
 
 impl Caveat {

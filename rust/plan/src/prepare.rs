@@ -35,6 +35,7 @@ pub fn job(recording: Recording, rules: Arc<dyn Rules>) -> Job {
             steps,
             order: Vec::new(),
             allocator: setup.allocator.clone(),
+            cap: setup.cap,
             keeps_layout: true,
             cost: Cost::default(),
             estimate: false,

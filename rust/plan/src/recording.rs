@@ -65,6 +65,10 @@ pub struct Setup {
     pub allocator: Settings,
     pub allocator_text: String,
     pub ties: Ties,
+    /// The bound that those settings put on the reserve, where it was in force.
+    pub cap: Option<Bytes>,
+    /// The GPU's memory, as CUDA counts it.
+    pub card: Option<Bytes>,
 }
 
 pub struct Optimizer {

@@ -1,7 +1,7 @@
 //! Why a change has no prediction.
 
 use memprof_allocator::SettingsError;
-use memprof_format::SiteId;
+use memprof_format::{Bytes, SiteId};
 
 use crate::change::Change;
 
@@ -82,4 +82,8 @@ pub enum Refusal {
 
     // `allocator`
     BadSettings(SettingsError),
+    /// They cap the reserve at a share of the card, whose size is unknown.
+    UnknownCard,
+    /// The job would run out of memory under the cap that they set.
+    OverTheNewCap(Bytes),
 }

@@ -57,7 +57,7 @@ impl Search<'_> {
                 }
                 true => MARGIN_OF_A_GUESSED_LAYOUT,
             };
-            let most = self.cap - Bytes(self.cap.0 / 100 * margin) - self.untraced;
+            let most = variant.usable(self.cap, margin) - self.untraced;
             Program::new(self.job, &variant).runs_under(most)
         })
     }
@@ -143,7 +143,7 @@ impl Search<'_> {
             return true;
         };
         variant.order.retain(|turn| variant.steps[turn.step].kind == StepKind::Evaluation);
-        let most = self.cap - Bytes(self.cap.0 / 100 * MARGIN_OF_A_GUESSED_LAYOUT);
+        let most = variant.usable(self.cap, MARGIN_OF_A_GUESSED_LAYOUT);
         Program::new(self.job, &variant).runs_under(most)
     }
 

@@ -98,8 +98,7 @@ fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, Un
     let mut all = Vec::new();
     for rank in &report.ranks {
         for (device, peak) in judged(rank) {
-            let gpu = report.gpus.iter().find(|gpu| Some(&gpu.uuid) == device.uuid.as_ref());
-            let total = gpu.and_then(|gpu| gpu.total_bytes);
+            let total = report.gpu_of(device).and_then(|gpu| gpu.total_bytes);
             let unknown = || UnknownTotal(limit.clone(), rank.rank, device.device);
             all.push((rank.rank, device.device, peak, total, limit.bytes(total).ok_or_else(unknown)?));
         }

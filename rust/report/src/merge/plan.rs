@@ -45,8 +45,8 @@ impl MergedRun {
             let with_segment = |rank, segment, visit: &mut dyn FnMut(&SegmentReader)| {
                 run::with_segment(&self.run, rank, segment, visit);
             };
-            let stage =
-                open(&with_segment, rank, segment, device.device).map_err(|reason| no_plan(&reason))?;
+            let stage = open(&with_segment, &self.report, rank, segment, device.device)
+                .map_err(|reason| no_plan(&reason))?;
             let (planner, given) = (&stage.planner, &request.changes);
             let mut plan = if given.is_empty() {
                 stage.survey(Detail::WithNeeds)

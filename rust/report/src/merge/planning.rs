@@ -17,13 +17,17 @@ pub type WithSegment<'a> = &'a dyn Fn(Rank, i32, &mut dyn FnMut(&SegmentReader))
 
 pub(super) fn open(
     with_segment: WithSegment<'_>,
+    report: &Report,
     rank: &RankReport,
     segment: i32,
     device: Device,
 ) -> Result<PlannedStage, String> {
     let stage = rank.stages.iter().find(|stage| stage.segment == segment).ok_or("it has no such stage")?;
+    let gpu = rank.training().and_then(|device| report.gpu_of(device));
+    // CUDA's total leaves out what the driver keeps for itself.
+    let card = gpu.and_then(|gpu| Some(gpu.total_bytes? - gpu.driver_reserved_bytes.unwrap_or_default()));
     let mut planner = Err("its files are gone".to_owned());
-    with_segment(rank.rank, segment, &mut |reader| planner = PlannedStage::read(reader, stage, device));
+    with_segment(rank.rank, segment, &mut |reader| planner = PlannedStage::read(reader, stage, device, card));
     planner
 }
 
@@ -62,7 +66,7 @@ pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment:
         };
         let key = (rank.rank, question.segment, device);
         let planner =
-            planners.entry(key).or_insert_with(|| open(with_segment, rank, question.segment, device));
+            planners.entry(key).or_insert_with(|| open(with_segment, report, rank, question.segment, device));
         let Ok(planner) = planner else { return planned::answer(finding, None) };
         on_this_thread(|| planned::answer(finding, Some(planner)))
     });
@@ -71,7 +75,7 @@ pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment:
     if let Some((segment, device)) = stage_to_plan(rank).zip(rank.training_device) {
         let planner = planners
             .remove(&(rank.rank, segment, device))
-            .unwrap_or_else(|| open(with_segment, rank, segment, device));
+            .unwrap_or_else(|| open(with_segment, report, rank, segment, device));
         report.plan = planner.ok().map(|planner| planner.overview().clone());
     }
 }

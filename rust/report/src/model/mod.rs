@@ -97,6 +97,10 @@ impl Report {
         self.ranks.iter().find(|report| report.rank == rank)
     }
 
+    pub fn gpu_of(&self, device: &DeviceReport) -> Option<&GpuReport> {
+        self.gpus.iter().find(|gpu| Some(&gpu.uuid) == device.uuid.as_ref())
+    }
+
     /// The ranks that have a peak on their training device, heaviest first.
     pub fn by_weight(&self) -> Vec<(&RankReport, &PeakReport)> {
         by_weight(&self.ranks)

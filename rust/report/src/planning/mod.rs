@@ -34,10 +34,15 @@ pub(crate) struct PlannedStage {
 }
 
 impl PlannedStage {
-    /// The error says why the stage cannot be planned.
-    pub fn read(segment: &SegmentReader, stage: &StageReport, device: Device) -> Result<Self, String> {
+    /// `card` is the GPU's memory, if NVML gave it. The error says why the stage cannot be planned.
+    pub fn read(
+        segment: &SegmentReader,
+        stage: &StageReport,
+        device: Device,
+        card: Option<Bytes>,
+    ) -> Result<Self, String> {
         let stage = Arc::new(Stage::read(segment, stage, device));
-        let recording = stage.recording(segment)?;
+        let recording = stage.recording(segment, card)?;
         let replay_is_exact = recording.replay_is_exact;
         let planner = Planner::new(recording, stage.clone()).ok_or("its trace has a size that cannot be")?;
         Ok(Self { planner, stage, replay_is_exact, overview: OnceLock::new() })

@@ -112,6 +112,10 @@ fn reason(stage: &Stage, planner: &Planner, why: &Refusal, change: Option<&Chang
         (R::MostlyFrozen, _) => return format!("{NO_FIGURE} for a model that is mostly frozen"),
         (R::ClipsGradients, _) => "Lightning's FSDP does not clip gradients by their norm",
         (R::BucketViews, _) => "FSDP takes the place of DDP and its views",
+        (R::UnknownCard, _) => "the size of the GPU was not recorded, so a share of it has no figure",
+        (R::OverTheNewCap(cap), _) => {
+            return format!("the job would run out of memory under that cap of {cap}");
+        }
         (R::BadSettings(error), _) => return error.to_string(),
     }
     .to_owned()
@@ -161,6 +165,11 @@ pub fn note(planner: &Planner, caveat: Caveat) -> String {
         Caveat::Untraced(bytes) => {
             return format!(
                 "The job peaked {bytes} above its traced steps. Every figure is an estimate that includes that."
+            );
+        }
+        Caveat::Capped(cap) => {
+            return format!(
+                "per_process_memory_fraction caps torch's reserve at {cap}, and --fit stays under that too."
             );
         }
         Caveat::InexactReplay => {

@@ -1,13 +1,13 @@
 //! One stage of one rank: how it was set up, and what the planner is given of it.
 
-use memprof_allocator::Ties;
-use memprof_format::tables::{OptimizerSettings, PeakRow, SegmentRow, SettingsRow};
-use memprof_format::{Device, Framework, SegmentReader, Status};
+use memprof_allocator::{Settings, Ties};
+use memprof_format::tables::{CapacityRow, OptimizerSettings, PeakRow, SegmentRow, SettingsRow};
+use memprof_format::{Bytes, Device, Framework, SegmentReader, Status};
 use memprof_plan::{Optimizer, Recording, Setup};
 use rustc_hash::FxHashSet;
 
 use super::{replay, sites, steps};
-use crate::model::{Label, SourceFile, StageReport};
+use crate::model::{Label, SourceFile, StageReport, rounded_bytes};
 use crate::read::SiteIndex;
 
 pub struct Stage {
@@ -48,8 +48,8 @@ impl Stage {
     }
 
     /// The error says why the stage cannot be planned.
-    pub fn recording(&self, segment: &SegmentReader) -> Result<Recording, String> {
-        let (read, setup) = (steps::read_traces(segment, self.device)?, self.setup()?);
+    pub fn recording(&self, segment: &SegmentReader, card: Option<Bytes>) -> Result<Recording, String> {
+        let (read, setup) = (steps::read_traces(segment, self.device)?, self.setup(segment, card)?);
         let traces: Vec<_> = read.iter().map(steps::measured).collect();
         let both = || read.iter().zip(&traces);
         let replays = both()
@@ -71,9 +71,16 @@ impl Stage {
         })
     }
 
-    fn setup(&self) -> Result<Setup, String> {
+    fn setup(&self, segment: &SegmentReader, card: Option<Bytes>) -> Result<Setup, String> {
         let settings = &self.settings;
         let told = settings.allocator.clone().filter(|_| self.device != Device::Cpu).unwrap_or_default();
+        let allocator: Settings =
+            told.parse().map_err(|error| format!("its allocator cannot be modelled: {error}"))?;
+        // torch reads the share once, and the job can overrule it by a call. The recorded capacity has what holds.
+        let cap = allocator.per_process_memory_fraction.filter(|share| *share > 0.0).and_then(|share| {
+            let row = segment.rows::<CapacityRow>().into_iter().rfind(|row| row.device == self.device)?;
+            row.capped.then_some((row.allocated_bytes + row.room_bytes, share))
+        });
         let optimizer = |optimizer: &OptimizerSettings| Optimizer {
             name: optimizer.name.clone(),
             fused: optimizer.fused == Some(true),
@@ -102,7 +109,9 @@ impl Stage {
             cudnn_benchmark: settings.cudnn_benchmark,
             gpu_threads: settings.gpu_threads,
             workspaces: settings.workspace_bytes.clone().unwrap_or_default(),
-            allocator: told.parse().map_err(|error| format!("its allocator cannot be modelled: {error}"))?,
+            allocator,
+            cap: cap.map(|(cap, _)| cap),
+            card: card.or(cap.map(|(cap, share)| rounded_bytes(cap.0 as f64 / share))),
             allocator_text: told,
             ties: ties(&self.identity.versions),
         })
