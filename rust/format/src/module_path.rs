@@ -14,6 +14,11 @@ pub fn unwrapped(path: &str) -> String {
     names(path).collect::<Vec<_>>().join(".")
 }
 
+/// The unwrapped path with `*` for each number, which a layer shares with its like.
+pub fn without_numbers(path: &str) -> String {
+    names(path).map(|name| if name.parse::<u32>().is_ok() { "*" } else { name }).collect::<Vec<_>>().join(".")
+}
+
 /// It is empty for a module at the top.
 pub fn parent(path: &str) -> &str {
     path.rsplit_once('.').map_or("", |(parent, _)| parent)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memprof_format::{Bytes, Phase, Status};
+use memprof_format::{Bytes, Phase, Status, module_path};
 use memprof_report::diff::{Diff, LineChange, Located, ModuleChange, Side, SizeChange};
 use memprof_report::model::{Label, Ratio};
 use memprof_report::words;
@@ -29,19 +29,10 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
     }
     if !diff.settings.is_empty() {
         page.heading("Settings that differ");
-        let rows = diff.settings.iter().map(|row| vec![row.setting.clone(), row.a.clone(), row.b.clone()]);
-        page.table("<", [["setting", "A", "B"].map(str::to_owned).to_vec()].into_iter().chain(rows));
+        page.table("<", settings(diff));
     }
     page.heading("By phase: each phase's own peak");
-    let peak = |side: Side, phase: Phase| {
-        let summary = side.device.phases.get(&phase);
-        summary.map_or("-".to_owned(), |summary| words::bounded(summary.peak_bytes, summary.at_least_bytes))
-    };
-    let phases = diff.by_phase.iter().map(|row| {
-        let change = row.change_bytes.map_or("-".to_owned(), |change| format!("{change:+}"));
-        vec![change, peak(a, row.phase), peak(b, row.phase), row.phase.to_string()]
-    });
-    page.table(">>><", [header("phase")].into_iter().chain(phases));
+    page.table(">>><", phases(diff, a, b));
     for (noun, rows) in tables(diff, a, b, MAX_ROWS) {
         table(&mut page, noun, rows);
     }
@@ -50,6 +41,24 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
         page.paragraph(&remark);
     }
     page.finish().trim_end().to_owned() + "\n"
+}
+
+/// The first row is the header, here and in [`phases`].
+pub fn settings(diff: &Diff) -> Vec<Vec<String>> {
+    let rows = diff.settings.iter().map(|row| vec![row.setting.clone(), row.a.clone(), row.b.clone()]);
+    [["setting", "A", "B"].map(str::to_owned).to_vec()].into_iter().chain(rows).collect()
+}
+
+pub fn phases(diff: &Diff, a: Side, b: Side) -> Vec<Vec<String>> {
+    let peak = |side: Side, phase: Phase| {
+        let summary = side.device.phases.get(&phase);
+        summary.map_or("-".to_owned(), |summary| words::bounded(summary.peak_bytes, summary.at_least_bytes))
+    };
+    let rows = diff.by_phase.iter().map(|row| {
+        let change = row.change_bytes.map_or("-".to_owned(), |change| format!("{change:+}"));
+        vec![change, peak(a, row.phase), peak(b, row.phase), row.phase.to_string()]
+    });
+    [header("phase")].into_iter().chain(rows).collect()
 }
 
 /// By category, module and line, as far as those are known. A table is empty if nothing in it changed.
@@ -192,15 +201,14 @@ fn table(page: &mut Page, noun: &str, rows: Rows) {
 fn modules(rows: &[ModuleChange]) -> Rows {
     let mut alike = BTreeMap::<_, Vec<&str>>::new();
     for ModuleChange { module, change } in rows {
-        let names = memprof_format::module_path::names(module)
-            .map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
-        let pattern = names.collect::<Vec<_>>().join(".");
-        alike.entry((pattern, change.a_bytes, change.b_bytes)).or_default().push(module);
+        alike
+            .entry((module_path::without_numbers(module), change.a_bytes, change.b_bytes))
+            .or_default()
+            .push(module);
     }
     let rows = alike.into_iter().map(|((pattern, a, b), modules)| {
         let name = match modules[..] {
-            [module] if words::module(module).is_empty() => "(outside any submodule)".to_owned(),
-            [module] => words::module(module),
+            [module] => words::module_row(module),
             _ => format!("{pattern} ({})", words::count(modules.len(), "module")),
         };
         let total = |each| modules.iter().map(|_| each).sum();

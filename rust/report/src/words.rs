@@ -212,6 +212,15 @@ pub fn moment(phase: Phase, step: Step) -> String {
     }
 }
 
+/// " in the backward phase of step 3", for a stage that stopped there. It is empty if that is unknown.
+pub fn last_moment(stage: &StageReport) -> String {
+    stage
+        .last_phase
+        .zip(stage.last_step)
+        .map(|(phase, step)| format!(" {}", moment(phase, step)))
+        .unwrap_or_default()
+}
+
 /// As [`moment`], with the stage unless it is the only fit.
 pub fn moment_of(peak: &PeakReport) -> String {
     let moment = moment(peak.phase, peak.step);
@@ -274,6 +283,11 @@ pub fn stack(finding: &Finding, most: usize, text: &SourceText) -> Vec<[String; 
     lines
         .map(|(word, line)| [format!("{word} {}", place(&line.place())), source(&line.place(), text)])
         .collect()
+}
+
+/// A module as a table's row names it.
+pub fn module_row(path: &str) -> String {
+    Some(module(path)).filter(|name| !name.is_empty()).unwrap_or_else(|| "(outside any submodule)".to_owned())
 }
 
 /// The text of a line, or what a label stands for.

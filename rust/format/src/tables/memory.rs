@@ -1,5 +1,7 @@
 //! What torch's allocators held, and when.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::columns::Columns;
@@ -140,6 +142,14 @@ pub struct BlockGroup {
 }
 
 impl BlockGroup {
+    pub fn by_category(groups: &[Self]) -> BTreeMap<Category, Bytes> {
+        let mut sums = BTreeMap::new();
+        for group in groups {
+            *sums.entry(group.category).or_default() += group.bytes();
+        }
+        sums
+    }
+
     pub fn bytes(&self) -> Bytes {
         self.block_bytes * self.count
     }

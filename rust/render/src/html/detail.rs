@@ -9,6 +9,7 @@ use memprof_report::model::{
 use memprof_report::words;
 use serde_json::{Value, json};
 
+use crate::text::lines::around;
 use crate::text::traffic::{self, Mover};
 use crate::text::{host, transfers};
 
@@ -68,14 +69,9 @@ pub fn source(report: &Report, first: Rank) -> Value {
     let lines = devices.flat_map(|device| device.lines.iter().flatten().take(MAX_LINES));
     let (mut kept, mut seen, mut size) = (BTreeMap::<_, BTreeMap<_, _>>::new(), BTreeSet::new(), 0);
     for line in lines.filter(|line| seen.insert(&line.place)) {
-        let Some((file, number)) = line.place.file.as_ref().zip(line.place.line) else { continue };
+        let Some(file) = line.place.file.as_ref() else { continue };
         let Some(text) = report.source.get(file).filter(|_| size < SOURCE_BUDGET) else { continue };
-        let definition = line.function.as_ref().and_then(|function| {
-            let start = format!("def {function}(");
-            text.range(..=number).rev().find(|(_, text)| text.contains(&start))
-        });
-        let around = text.range(number.saturating_sub(CONTEXT)..=number.saturating_add(CONTEXT));
-        for (number, text) in around.chain(definition) {
+        for (number, text) in around(line, text, CONTEXT) {
             kept.entry(file).or_default().entry(number).or_insert_with(|| {
                 let text = words::shorten(&words::clean(text), MAX_LINE_WIDTH);
                 size += super::markup::encode(json!({number.to_string(): text})).len();

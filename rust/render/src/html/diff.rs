@@ -7,7 +7,7 @@ use memprof_report::diff::{Diff, Side, SizeChange};
 use memprof_report::words;
 
 use super::markup::{document, escape};
-use crate::diff::{caveats, conclusion, describe, remarks, tables};
+use crate::diff::{caveats, conclusion, describe, phases, remarks, settings, tables};
 
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'";
@@ -31,6 +31,14 @@ fn table(header: &[&str], rows: impl IntoIterator<Item = String>) -> String {
         head.concat(),
         body.concat()
     )
+}
+
+/// The first row is the header. A column that the rows lack is empty.
+fn plain(rows: &[Vec<String>], classes: [&str; 4]) -> String {
+    let padded =
+        |row: &Vec<String>| std::array::from_fn::<_, 4, _>(|at| row.get(at).cloned().unwrap_or_default());
+    let cells = |row| padded(row).iter().zip(classes).map(|(content, class)| cell(class, content)).collect();
+    table(&padded(&rows[0]).each_ref().map(String::as_str), rows[1..].iter().map(cells))
 }
 
 fn change_row(change: SizeChange, names: &[String], widest: u64) -> String {
@@ -62,21 +70,12 @@ pub fn diff(diff: &Diff, a: Side, b: Side) -> String {
         let _ = write!(body, "<section><h2>{title}</h2>{content}</section>");
     };
     if !diff.settings.is_empty() {
-        let rows = diff.settings.iter().map(|row| {
-            cell("word", &row.setting) + &cell("figure", &row.a) + &cell("figure", &row.b) + &cell("wide", "")
-        });
-        section("Settings that differ", table(&["setting", "A", "B", ""], rows));
+        section("Settings that differ", plain(&settings(diff), ["word", "figure", "figure", "wide"]));
     }
-    let size =
-        |bytes: Option<Bytes>| cell("figure", &bytes.map_or("-".to_owned(), |bytes| bytes.to_string()));
-    let phases = diff.by_phase.iter().map(|row| {
-        let change = row.change_bytes.map_or("-".to_owned(), |change| format!("{change:+}"));
-        cell("figure", &change)
-            + &size(row.a_bytes)
-            + &size(row.b_bytes)
-            + &cell("wide", &row.phase.to_string())
-    });
-    section("By phase: each phase's own peak", table(&["change", "A", "B", "phase"], phases));
+    section(
+        "By phase: each phase's own peak",
+        plain(&phases(diff, a, b), ["figure", "figure", "figure", "wide"]),
+    );
     for (noun, rows) in tables(diff, a, b, MAX_ROWS) {
         let widest = rows.iter().map(|(change, _)| change.change_bytes.0.unsigned_abs()).max().unwrap_or(0);
         let content = if rows.is_empty() {

@@ -130,15 +130,12 @@ fn of_rank(recording: &MergedRun, rank: &RankReport, buckets: usize, share: Trac
         ];
         parts.extend(own.map(|(name, part)| (format!("/devices/{index}/{name}"), part)));
     }
-    let mut warnings: Vec<_> =
-        reader.segments.is_empty().then(|| merge::gone(rank.rank)).into_iter().collect();
-    warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
     let parts = parts.into_iter().filter(|(_, part)| !part.is_null());
     RankDetail {
         figures: figures(rank),
         parts: parts.map(|(pointer, part)| (pointer, PackedPart::new(part))).collect(),
         heat,
-        warnings,
+        warnings: merge::problems(rank.rank, reader),
     }
 }
 

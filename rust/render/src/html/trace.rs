@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use memprof_format::RankReader;
 use memprof_format::tables::TraceAction;
-use memprof_format::{Bytes, RankReader};
 use memprof_report::model::{DeviceReport, RankReport, SourceText, StackLine};
 use memprof_report::read::{SiteIndex, Trace};
 use memprof_report::words;
@@ -109,7 +109,7 @@ fn columns(trace: &Trace, descriptions: &Descriptions, source: &SourceText) -> V
         "title": traces::title(trace), "role": trace.row.role, "caveats": traces::caveats(trace),
         "peak": trace.row.peak_bytes, "highest": trace.highest(),
         "elapsed": differences(events.iter().map(|event| event.elapsed_us)),
-        "unexplained": differences(unexplained(trace).map(|bytes| bytes.0)),
+        "unexplained": differences(trace.unexplained().map(|bytes| bytes.0)),
         "phases": spans(traces::phase_spans(trace)), "layers": spans(traces::layer_spans(trace, descriptions)),
         "failures": failures.map(|(at, event)| json!([at, event.requested_bytes])).collect::<Value>(),
         // A block that is older than the trace is born at -1, and one that outlives it has a length of 0.
@@ -119,18 +119,6 @@ fn columns(trace: &Trace, descriptions: &Descriptions, source: &SourceText) -> V
         "count": blocks.iter().map(|(_, (block, _))| block.count).collect::<Value>(),
         "origin": differences(blocks.iter().map(|(block, _)| index(descriptions.indices[*block]))),
         "origins": origins, "lines": lines.collect::<Value>(),
-    })
-}
-
-/// After each event, the part of the total that the live blocks do not account for.
-fn unexplained(trace: &Trace) -> impl Iterator<Item = Bytes> {
-    let old = trace.blocks().filter(|(_, life)| life.born.is_none());
-    let mut known: Bytes = old.map(|(block, _)| block.bytes * block.count).sum();
-    trace.row.events.iter().map(move |event| {
-        if let Some((_, block, _)) = trace.block_of(event) {
-            known += block.bytes * if event.action == TraceAction::Free { -1 } else { 1 };
-        }
-        event.total_bytes - known
     })
 }
 

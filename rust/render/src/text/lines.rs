@@ -80,16 +80,10 @@ fn annotate(page: &mut Page, lines: Vec<&LineTotals>, source: &SourceText, conte
 fn file_rows(lines: &[&LineTotals], text: Option<&BTreeMap<i32, String>>, context: i32) -> Vec<Vec<String>> {
     let mut shown = BTreeMap::<i32, Option<&LineTotals>>::new();
     for line in lines {
-        let number = line.place.line.unwrap_or_default();
-        let around = text
-            .into_iter()
-            .flat_map(|text| text.range(number.saturating_sub(context)..=number.saturating_add(context)));
-        let definition =
-            text.and_then(|text| text.range(..=number).rev().find(|(_, text)| starts_function(text, line)));
-        for (number, _) in around.chain(definition) {
+        for (number, _) in text.into_iter().flat_map(|text| around(line, text, context)) {
             shown.entry(*number).or_default();
         }
-        shown.insert(number, Some(line));
+        shown.insert(line.place.line.unwrap_or_default(), Some(line));
     }
     let mut rows = Vec::new();
     let mut last = None;
@@ -115,6 +109,17 @@ fn file_rows(lines: &[&LineTotals], text: Option<&BTreeMap<i32, String>>, contex
         );
     }
     rows
+}
+
+/// The source that is shown with a line: `context` lines on each side, and the start of its function.
+pub fn around<'a>(
+    line: &LineTotals,
+    text: &'a BTreeMap<i32, String>,
+    context: i32,
+) -> impl Iterator<Item = (&'a i32, &'a String)> + use<'a> {
+    let number = line.place.line.unwrap_or_default();
+    let definition = text.range(..=number).rev().find(|(_, text)| starts_function(text, line));
+    text.range(number.saturating_sub(context)..=number.saturating_add(context)).chain(definition)
 }
 
 fn starts_function(text: &str, line: &LineTotals) -> bool {

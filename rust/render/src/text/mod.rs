@@ -8,7 +8,7 @@ pub(crate) mod gpus;
 pub(crate) mod holders;
 pub(crate) mod host;
 pub(crate) mod ledger;
-mod lines;
+pub(crate) mod lines;
 mod list;
 mod modules;
 pub(crate) mod overview;

@@ -86,10 +86,8 @@ pub fn tables(
     [most_lines, most_others]: [usize; 2],
 ) -> [(&'static str, Vec<(Moved, Mover<'_>)>); 3] {
     let lines = movement.traffic.iter().flatten().map(|row| (row.moved, Mover::Line(&row.place)));
-    let modules = movement.traffic_by_module.iter().flatten().map(|row| {
-        let name = Some(words::module(&row.module)).filter(|name| !name.is_empty());
-        (row.moved, Mover::Named(name.unwrap_or_else(|| "(outside any submodule)".to_owned())))
-    });
+    let modules = movement.traffic_by_module.iter().flatten();
+    let modules = modules.map(|row| (row.moved, Mover::Named(words::module_row(&row.module))));
     let operators = movement.traffic_by_operator.iter().flatten().map(|row| {
         (row.moved, Mover::Named(format!("{} ({})", row.operator, words::count(row.calls, "call"))))
     });

@@ -16,14 +16,13 @@ pub fn trouble(stage: &StageReport) -> Option<String> {
 
 /// With at most `width` columns of the error's first line.
 pub fn trouble_within(stage: &StageReport, width: usize) -> Option<String> {
-    let at =
-        stage.last_phase.zip(stage.last_step).map(|(phase, step)| format!(" {}", words::moment(phase, step)));
+    let at = words::last_moment(stage);
     let error = stage
         .error
         .as_ref()
         .and_then(|error| error.lines().next())
         .map(|error| format!(": {}", words::shorten(error, width)));
-    let seen = if at.is_some() { ", last seen" } else { "" };
+    let seen = if at.is_empty() { "" } else { ", last seen" };
     let written =
         stage.seconds_since_written.map(|age| format!(", written {}", words::ago(age))).unwrap_or_default();
     let what = match stage.status {
@@ -37,7 +36,7 @@ pub fn trouble_within(stage: &StageReport, width: usize) -> Option<String> {
         Status::Failed => "failed",
         Status::Oom => "ran out of memory",
     };
-    let text = format!("{what}{}{}", at.unwrap_or_default(), error.unwrap_or_default());
+    let text = format!("{what}{at}{}", error.unwrap_or_default());
     Some(if text.ends_with('.') { text } else { text + "." })
 }
 

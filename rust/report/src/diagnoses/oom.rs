@@ -68,10 +68,6 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             cause.fix,
         ),
     };
-    let mut by_category = BTreeMap::new();
-    for group in blocks {
-        *by_category.entry(group.category).or_default() += group.bytes();
-    }
     let figures = [
         ("allocated_bytes", Some(failure.allocated_bytes.0)),
         ("limit_bytes", evidence.limit.map(|limit| limit.bytes.0)),
@@ -90,7 +86,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         figures: figures.into_iter().filter_map(|(name, figure)| Some((name, figure?))).collect(),
         kind: Some(cause.kind),
         by_line: Some(evidence.by_line(blocks)),
-        by_category: Some(by_category),
+        by_category: Some(BlockGroup::by_category(blocks)),
         inputs: step.inputs.iter().map(|input| input.row.into()).collect(),
         subject: subject(fatal),
         // The first rank to fail is the cause of the others' trouble.
@@ -105,16 +101,12 @@ pub fn check_run(report: &Report) -> Vec<Finding> {
     let ran_out = report.ranks.iter().filter(|rank| rank.status == Status::Oom);
     let findings = ran_out.filter_map(|rank| {
         let stage = rank.stages.iter().rfind(|stage| stage.status == Status::Oom)?;
-        let at = stage
-            .last_phase
-            .zip(stage.last_step)
-            .map(|(phase, step)| format!(" {}", words::moment(phase, step)));
         Some(Finding {
             severity: Severity::Error,
             ranks: vec![rank.rank],
             message: format!(
                 "Out of memory{}, on a request that the tap did not see.",
-                at.unwrap_or_default(),
+                words::last_moment(stage)
             ),
             fix: "The peak in this report shows what was live before it.".to_owned(),
             subject: subject(true),

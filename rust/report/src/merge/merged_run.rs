@@ -56,9 +56,7 @@ impl MergedRun {
             let reader = self.reader(rank);
             let batches = reader.segments.iter().map(|segment| export.read(rank, segment));
             let batches = batches.collect::<Result<Vec<_>, _>>()?.concat();
-            let mut warnings: Vec<_> = reader.segments.is_empty().then(|| gone(rank)).into_iter().collect();
-            warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
-            Ok((batches, warnings))
+            Ok((batches, problems(rank, reader)))
         };
         let ranks: Result<(Vec<_>, Vec<_>), ReportError> =
             in_own_pool(|| self.run.ranks.par_iter().map(|(rank, _)| read(rank)).collect())?;
@@ -67,6 +65,11 @@ impl MergedRun {
     }
 }
 
-pub fn gone(rank: Rank) -> String {
-    format!("the files of rank {rank} are gone since the report was made")
+/// What could not be read of a rank that was opened again.
+pub fn problems(rank: Rank, reader: RankReader) -> Vec<String> {
+    let gone = reader
+        .segments
+        .is_empty()
+        .then(|| format!("the files of rank {rank} are gone since the report was made"));
+    gone.into_iter().chain(reader.into_warnings().iter().map(ToString::to_string)).collect()
 }

@@ -12,7 +12,7 @@ mod rank;
 mod run;
 
 pub use listing::list;
-pub use merged_run::{ArrowTable, MergedRun, gone};
+pub use merged_run::{ArrowTable, MergedRun, problems};
 pub use plan::{PlanError, PlanRequest};
 pub use progress::Progress;
 pub use run::{merge, merge_segment};

@@ -14,8 +14,7 @@ pub(super) fn hint<'a>(pattern: &str, paths: impl Iterator<Item = &'a str>) -> S
     let (parts, mut has_parts, mut known) = (Pattern::new(&within), false, Vec::new());
     for path in paths.filter(|path| !path.is_empty()) {
         has_parts |= parts.matches(path);
-        let names = module_path::names(path).map(|name| if name.parse::<u32>().is_ok() { "*" } else { name });
-        known.push(names.collect::<Vec<_>>().join("."));
+        known.push(module_path::without_numbers(path));
     }
     if has_parts {
         return format!("Its parts are, as checkpoint={within}");

@@ -135,9 +135,7 @@ pub fn step(trace: &Trace, index: usize, allocations: &[Allocation], stage: &Sta
             step.add(Block::new(site, Category::Temporaries, event.requested_bytes.unwrap_or_default()));
         step.events.push(Event { block, frees: false, phase: event.phase, site });
     }
-    let old = trace.blocks().filter(|(_, life)| life.born.is_none());
-    let unexplained = trace.row.events[0].total_bytes - old.map(|(block, _)| block.bytes * block.count).sum();
-    if unexplained > Bytes::ZERO {
+    if let Some(unexplained) = trace.unexplained().next().filter(|bytes| *bytes > Bytes::ZERO) {
         step.add(Block { old: true, ..Block::new(SiteId(1), Category::Unexplained, unexplained) });
     }
     step

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use memprof_format::Bytes;
 use memprof_format::tables::{BlockGroup, PeakRow};
+use memprof_format::{Bytes, module_path};
 
 use super::origins::shown_place;
 use super::{SiteIndex, own_lines};
@@ -13,15 +13,11 @@ use crate::model::{BlockOrigin, LargeBlock, ModuleBytes, PeakContents, ShownLine
 const LARGEST_BLOCKS: usize = 20;
 
 pub fn peak_contents(peak: &PeakRow, sites: &SiteIndex) -> PeakContents {
-    let mut by_category = BTreeMap::new();
-    for group in &peak.blocks {
-        *by_category.entry(group.category).or_default() += group.bytes();
-    }
     let (by_line, backward) = (own_lines::by_line(&peak.blocks, sites), sites.backward(&peak.blocks));
     let mut indirect = ShownLine::of(&by_line);
     indirect.retain(|row| matches!(row.work, Some(Work::Recomputed | Work::Compiled)));
     PeakContents {
-        by_category: Some(by_category),
+        by_category: Some(BlockGroup::by_category(&peak.blocks)),
         by_line: Some(by_line),
         backward_reason: backward.as_ref().err().copied(),
         backward: backward.ok(),
@@ -44,9 +40,8 @@ fn by_module(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<ModuleBytes> {
     for group in blocks {
         let path = module(group, sites);
         sums.entry(path).or_default().0 += group.bytes();
-        let ancestors = std::iter::successors(Some(path), |path| {
-            (!path.is_empty()).then(|| path.rsplit_once('.').map_or("", |(parent, _)| parent))
-        });
+        let ancestors =
+            std::iter::successors(Some(path), |path| (!path.is_empty()).then(|| module_path::parent(path)));
         for ancestor in ancestors {
             sums.entry(ancestor).or_default().1 += group.bytes();
         }

@@ -66,6 +66,18 @@ impl Trace {
         self.row.owners.get(usize::try_from(block.owner?).ok()?)
     }
 
+    /// After each event, the part of the total that the live blocks do not account for.
+    pub fn unexplained(&self) -> impl Iterator<Item = Bytes> {
+        let old = self.blocks().filter(|(_, life)| life.born.is_none());
+        let mut known: Bytes = old.map(|(block, _)| block.bytes * block.count).sum();
+        self.row.events.iter().map(move |event| {
+            if let Some((_, block, _)) = self.block_of(event) {
+                known += block.bytes * if event.action == TraceAction::Free { -1 } else { 1 };
+            }
+            event.total_bytes - known
+        })
+    }
+
     /// The index of the last event that is a failed request.
     pub fn last_failure(&self) -> Option<usize> {
         self.row.events.iter().rposition(|event| event.action == TraceAction::Fail)
