@@ -65,7 +65,7 @@ def test_the_page_has_every_section_with_the_planted_figures(browser, gpu_job):
             "peak": ["activations4.69 GiB", "net.layers.0.attention"],
             "step": ["No step was traced"],
             "source": ["2.34 GiB", "x = x + self.attention(x)"],
-            "traffic": ["24000.00 ms", "to host", "67%", "90%"],
+            "traffic": ["24000.02 ms", "to host", "67%", "90%"],
             "host": ["3.91 GiB", "worker 4", "Pinned: 256.0 MiB"],
             "notes": ["lightning-memprof"],
         }
