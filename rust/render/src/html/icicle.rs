@@ -81,7 +81,12 @@ pub fn of_peak(reader: &RankReader, device: &DeviceReport, source: &SourceText) 
     let has_library_lines =
         found.blocks.iter().any(|group| sites.origin(group.site).site.place.is_in_a_library());
     let own = has_library_lines.then(|| own.tree(source));
-    Some(json!({"module": by_module.tree(source), "stack": stacks.tree(source), "own": own}))
+    // `json!` would copy each tree.
+    Some(Value::from_iter([
+        ("module", by_module.tree(source)),
+        ("stack", stacks.tree(source)),
+        ("own", own.into()),
+    ]))
 }
 
 impl<'a> IcicleNode<'a> {
@@ -116,17 +121,16 @@ impl<'a> IcicleNode<'a> {
         self.sizes(&mut sizes);
         sizes.sort_unstable_by_key(|bytes| Reverse(*bytes));
         let too_small = sizes.get(MAX_NODES).copied().unwrap_or(Bytes::ZERO);
-        let children = self.children(self.bytes, too_small, source);
-        sized(json!({"name": "the peak", "children": children}), self.bytes, self.bytes)
+        json!({"name": "the peak", "bytes": self.bytes, "children": self.children(too_small, source)})
     }
 
-    fn children(&self, peak: Bytes, too_small: Bytes, source: &SourceText) -> Vec<Value> {
+    fn children(&self, too_small: Bytes, source: &SourceText) -> Vec<Value> {
         let (mut shown, rest): (Vec<_>, Vec<_>) =
             self.children.iter().partition(|(_, node)| node.bytes > too_small);
         shown.sort_by_key(|(_, node)| Reverse(node.bytes));
         let shown = shown.into_iter().map(|(name, node)| {
             let mut value = match name {
-                IcicleName::Category(category) => json!({"category": category}),
+                IcicleName::Category(category) => return json!({"category": category, "bytes": node.bytes}),
                 IcicleName::Module(name) => json!({"name": name}),
                 IcicleName::Work(work, node) => json!({"name": format!("[{work}]"), "text": node}),
                 IcicleName::Skipped => json!({"name": "..."}),
@@ -135,20 +139,13 @@ impl<'a> IcicleNode<'a> {
                     "text": words::shorten(&words::source(place, source), MAX_TEXT_WIDTH),
                 }),
             };
-            if !node.children.is_empty() {
-                value["children"] = node.children(peak, too_small, source).into();
-            }
-            sized(value, node.bytes, peak)
+            value["bytes"] = json!(node.bytes);
+            value["children"] = node.children(too_small, source).into();
+            value
         });
         let bytes: Bytes = rest.iter().map(|(_, node)| node.bytes).sum();
         let rest = (bytes != Bytes::ZERO)
-            .then(|| sized(json!({"name": format!("({} smaller)", rest.len())}), bytes, peak));
+            .then(|| json!({"name": format!("({} smaller)", rest.len()), "bytes": bytes}));
         shown.chain(rest).collect()
     }
-}
-
-fn sized(mut node: Value, bytes: Bytes, peak: Bytes) -> Value {
-    node["bytes"] = bytes.0.into();
-    node["share"] = words::percent(bytes, peak).into();
-    node
 }

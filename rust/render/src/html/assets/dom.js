@@ -1,7 +1,7 @@
 // Builds elements. Every string becomes a text node, never markup.
 //
-// Tables that the text report has too arrive in words. Only sizes and counts are spelled here as well, since the
-// charts work them out under the pointer.
+// Tables that the text report has too arrive in words. Only sizes, shares and counts are spelled here as well,
+// since the charts work them out under the pointer.
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -31,6 +31,11 @@ function size(bytes) {
   const scaled = (bytes / unit) * 10 ** decimals;
   const rounded = Math.abs(scaled % 1) === 0.5 ? 2 * Math.round(scaled / 2) : Math.round(scaled);
   return `${(rounded / 10 ** decimals).toFixed(decimals)} ${name}`;
+}
+
+function percent(part, whole) {
+  const share = (100 * part) / Math.max(whole, 1);
+  return share > 0 && share < 0.1 ? "<0.1%" : `${share.toFixed(share < 10 ? 1 : 0)}%`;
 }
 
 const signed = (bytes) => (bytes > 0 ? "+" : "") + size(bytes);

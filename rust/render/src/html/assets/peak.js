@@ -51,7 +51,7 @@ function icicle(root) {
     const tip = () => [
       el("b", {}, node.category ? [name, dotted && ` of ${dotted}`] : dotted || name, node.function && ` in ${node.function}`),
       node.text && el("div", {}, code(node.text)),
-      el("div", {}, `${size(node.bytes)}, ${node.share} of the peak`),
+      el("div", {}, `${size(node.bytes)}, ${percent(node.bytes, root.bytes)} of the peak`),
     ];
     const style = { left: `${left}%`, width: `${width}%`, top: `${(path.length - 1) * ICICLE_ROW}px` };
     if (node.category) style.background = colour(node.category);
