@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+pub use memprof_format::module_path::unwrapped as module;
 use memprof_format::{Bytes, Category, Framework, Phase, Rank, StageKind, Status, Step};
+use memprof_plan::SameTraining;
 use textwrap::core::display_width;
 
 use crate::model::{
-    Among, Finding, GpuLedger, Label, OwnCaller, PeakReport, Place, PlanOption, RankReport, RunInfo,
-    SameTraining, Setup, SourceText, StageReport, Work,
+    Among, Finding, GpuLedger, Label, OwnCaller, PeakReport, Place, PlanOption, RankReport, RunInfo, Setup,
+    SourceText, StageReport, Work,
 };
 
 const MAX_RANGES: usize = 8;
@@ -210,6 +212,15 @@ pub fn moment(phase: Phase, step: Step) -> String {
     }
 }
 
+/// " in the backward phase of step 3", for a stage that stopped there. It is empty if that is unknown.
+pub fn last_moment(stage: &StageReport) -> String {
+    stage
+        .last_phase
+        .zip(stage.last_step)
+        .map(|(phase, step)| format!(" {}", moment(phase, step)))
+        .unwrap_or_default()
+}
+
 /// As [`moment`], with the stage unless it is the only fit.
 pub fn moment_of(peak: &PeakReport) -> String {
     let moment = moment(peak.phase, peak.step);
@@ -274,16 +285,9 @@ pub fn stack(finding: &Finding, most: usize, text: &SourceText) -> Vec<[String; 
         .collect()
 }
 
-/// The names in a module's path, without those of the wrappers that torch.compile, FSDP, checkpointing
-/// and Lightning's strategies put around the user's modules.
-pub fn module_names(path: &str) -> impl Iterator<Item = &str> {
-    const WRAPPERS: [&str; 4] =
-        ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"];
-    path.split_terminator('.').filter(|name| !WRAPPERS.contains(name))
-}
-
-pub fn module(path: &str) -> String {
-    module_names(path).collect::<Vec<_>>().join(".")
+/// A module as a table's row names it.
+pub fn module_row(path: &str) -> String {
+    Some(module(path)).filter(|name| !name.is_empty()).unwrap_or_else(|| "(outside any submodule)".to_owned())
 }
 
 /// The text of a line, or what a label stands for.

@@ -9,7 +9,8 @@ use memprof_format::tables::Entry;
 use memprof_format::{Export, Rank, RankReader, Run};
 use rayon::prelude::*;
 
-use super::{Progress, merge_run};
+use super::Progress;
+use super::run::merge_run;
 use crate::model::Report;
 use crate::read::{ReportError, in_own_pool};
 
@@ -27,24 +28,24 @@ pub struct ArrowTable {
 }
 
 impl MergedRun {
-    /// Chooses a run as [`merge`](crate::merge()) does.
+    /// Chooses a run as [`merge`](super::merge()) does.
     pub fn open(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<Self, ReportError> {
         merge_run(folder, wanted, progress).map(|(report, run)| Self { report, run })
     }
 
-    pub(crate) fn reader(&self, rank: Rank) -> RankReader {
+    pub fn reader(&self, rank: Rank) -> RankReader {
         RankReader::open(&self.run.ranks[&rank])
     }
 
     /// Whether `run` is made of these very files. A copy of them has the same id, but counts as another run.
-    pub(crate) fn is(&self, run: &Run) -> bool {
+    pub fn is(&self, run: &Run) -> bool {
         let folders = |run: &Run| -> BTreeSet<_> {
             run.ranks.values().flatten().filter_map(|folder| folder.canonicalize().ok()).collect()
         };
         run.id == self.run.id && !folders(run).is_disjoint(&folders(&self.run))
     }
 
-    pub(crate) fn started(&self) -> Option<jiff::Timestamp> {
+    pub fn started(&self) -> Option<jiff::Timestamp> {
         jiff::Timestamp::from_microsecond(self.run.started?.0).ok()
     }
 
@@ -55,9 +56,7 @@ impl MergedRun {
             let reader = self.reader(rank);
             let batches = reader.segments.iter().map(|segment| export.read(rank, segment));
             let batches = batches.collect::<Result<Vec<_>, _>>()?.concat();
-            let mut warnings: Vec<_> = reader.segments.is_empty().then(|| gone(rank)).into_iter().collect();
-            warnings.extend(reader.into_warnings().iter().map(ToString::to_string));
-            Ok((batches, warnings))
+            Ok((batches, problems(rank, reader)))
         };
         let ranks: Result<(Vec<_>, Vec<_>), ReportError> =
             in_own_pool(|| self.run.ranks.par_iter().map(|(rank, _)| read(rank)).collect())?;
@@ -66,6 +65,11 @@ impl MergedRun {
     }
 }
 
-pub(crate) fn gone(rank: Rank) -> String {
-    format!("the files of rank {rank} are gone since the report was made")
+/// What could not be read of a rank that was opened again.
+pub fn problems(rank: Rank, reader: RankReader) -> Vec<String> {
+    let gone = reader
+        .segments
+        .is_empty()
+        .then(|| format!("the files of rank {rank} are gone since the report was made"));
+    gone.into_iter().chain(reader.into_warnings().iter().map(ToString::to_string)).collect()
 }

@@ -4,16 +4,10 @@ use std::cmp::Reverse;
 
 use memprof_format::tables::{TraceAction, TraceBlock, TraceEvent, TraceOwner, TraceRole, TraceRow};
 use memprof_format::{Bytes, Device, SegmentReader};
+use memprof_plan::Life;
 
 /// No device holds this much. Below it, sums are exact in a web page too.
 const IMPOSSIBLE_BYTES: Bytes = Bytes(1 << 53);
-
-/// The indices of the events that made and released a block, where those are in the trace.
-#[derive(Clone, Copy, Default)]
-pub struct Life {
-    pub born: Option<usize>,
-    pub freed: Option<usize>,
-}
 
 /// It has at least one event, and a block is made at most once and then released at most once.
 pub struct Trace {
@@ -70,6 +64,18 @@ impl Trace {
 
     pub fn owner(&self, block: &TraceBlock) -> Option<&TraceOwner> {
         self.row.owners.get(usize::try_from(block.owner?).ok()?)
+    }
+
+    /// After each event, the part of the total that the live blocks do not account for.
+    pub fn unexplained(&self) -> impl Iterator<Item = Bytes> {
+        let old = self.blocks().filter(|(_, life)| life.born.is_none());
+        let mut known: Bytes = old.map(|(block, _)| block.bytes * block.count).sum();
+        self.row.events.iter().map(move |event| {
+            if let Some((_, block, _)) = self.block_of(event) {
+                known += block.bytes * if event.action == TraceAction::Free { -1 } else { 1 };
+            }
+            event.total_bytes - known
+        })
     }
 
     /// The index of the last event that is a failed request.
