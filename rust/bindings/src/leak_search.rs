@@ -71,7 +71,7 @@ impl Growth {
                 search.end_batch(at, Bytes(size));
             }
             if search.look() {
-                engine.stir();
+                engine.mark_dirty();
             }
         };
         let recorder = self.0.get();

@@ -17,7 +17,7 @@ mod report;
 use std::cell::RefCell;
 use std::path::PathBuf;
 
-use memprof_tap::{Event, Interpreter, NodeId, Shortcuts, Stacks, reserve};
+use memprof_tap::{Event, Interpreter, NodeId, StackCache, Stacks, reserve};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -69,15 +69,15 @@ fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> 
 
 #[pyfunction]
 fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
-    type Known = Shortcuts<(), Option<NodeId>>;
-    // Kept between calls, so that checks go through the shortcuts that a recording takes.
+    type Known = StackCache<(), Option<NodeId>>;
+    // Kept between calls, so that checks go through the cache that a recording uses.
     thread_local! {
         static STACKS: RefCell<Option<(Stacks, Known)>> = const { RefCell::new(None) };
     }
     let interpreter = Interpreter::find().map_err(runtime_error)?;
     STACKS.with_borrow_mut(|stacks| {
-        let (stacks, known) =
-            stacks.get_or_insert_with(|| (Stacks::new(Some(interpreter)), Shortcuts::new(Some(interpreter))));
+        let (stacks, known) = stacks
+            .get_or_insert_with(|| (Stacks::new(Some(interpreter)), StackCache::new(Some(interpreter))));
         let stack = known.get(()).unwrap_or_else(|| stacks.capture(None, |_, _: &_| None));
         known.insert((), stack, stacks.limit());
         let innermost = stack.map(|id| stacks.node(id));
@@ -87,9 +87,15 @@ fn read_stack() -> PyResult<Vec<(String, String, i32)>> {
     })
 }
 
-/// Reads a recording from inside the job, which may have left little memory for that.
-fn in_job<R: Send + 'static>(py: Python<'_>, read: impl FnOnce() -> R + Send + 'static) -> PyResult<R> {
-    py.detach(|| reserve::if_memory_lasts(read)).ok_or_else(|| runtime_error("the process is out of memory"))
+/// On a thread of its own, since a report makes its thread one of rayon's for good.
+fn in_job<R: Send>(py: Python<'_>, read: impl FnOnce() -> R + Send) -> PyResult<R> {
+    py.detach(|| {
+        std::thread::scope(|scope| {
+            let thread =
+                std::thread::Builder::new().name("memprof-report".into()).spawn_scoped(scope, read)?;
+            Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+    })
 }
 
 #[pyfunction]
@@ -102,12 +108,7 @@ fn summary(
     detailed: bool,
 ) -> PyResult<(String, Option<i64>, Vec<String>)> {
     let rank = memprof_format::Rank(rank);
-    let summarize = |plans| {
-        let folder = run_folder.clone();
-        in_job(py, move || memprof_report::summary(&folder, rank, segment, detailed, plans))
-    };
-    // Traces take the most memory to read, and a post-mortem without them is better than none.
-    let summary = summarize(true).or_else(|_| summarize(false))?;
+    let summary = in_job(py, || memprof_report::summary(&run_folder, rank, segment, detailed, true))?;
     Ok((summary.text, summary.peak.map(|bytes| bytes.0), summary.problems))
 }
 

@@ -19,19 +19,15 @@ impl PostMortem {
     }
 
     fn add_large_input(&self, name: String, shape: Vec<i64>, usual_shape: Vec<i64>) -> PyResult<()> {
-        self.0.get().with(|engine| {
-            let Position { step, validation_batch } = engine.timeline().position();
-            let row = LargeInputRow { step, validation_batch, name, shape, usual_shape };
-            engine.add_samples(|rows| rows.large_inputs.push(row));
+        self.0.get().add_to_step(|rows, Position { step, validation_batch }| {
+            rows.large_inputs.push(LargeInputRow { step, validation_batch, name, shape, usual_shape });
         })
     }
 
     fn set_private_pools(&self, device: &str, free: i64) -> PyResult<()> {
-        let device = parse(device)?;
-        self.0.get().with(|engine| {
-            let step = engine.timeline().position().step;
-            let row = PrivatePoolRow { device, step, time_us: Micros::now(), free_bytes: Bytes(free) };
-            engine.add_samples(|rows| rows.private_pools.push(row));
+        let (device, time_us, free_bytes) = (parse(device)?, Micros::now(), Bytes(free));
+        self.0.get().add_to_step(|rows, at| {
+            rows.private_pools.push(PrivatePoolRow { device, step: at.step, time_us, free_bytes });
         })
     }
 

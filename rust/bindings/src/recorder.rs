@@ -1,14 +1,13 @@
 //! The recorder as a Python class.
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use memprof_format::tables::{DeviceRow, SegmentRow, SettingsRow, TraceSegment, TrafficRow};
+use memprof_format::tables::{DeviceRow, Rows, SegmentRow, SettingsRow, TraceSegment, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
 use memprof_recorder::{
-    AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Location, Marker, NvmlConfig, Position,
-    Rules,
+    AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Marker, NvmlConfig, Position, Rules,
 };
 use memprof_tap::Interpreter;
 use pyo3::exceptions::PyValueError;
@@ -19,14 +18,6 @@ use crate::runtime_error;
 
 pub fn parse<T: FromStr>(name: &str) -> PyResult<T> {
     name.parse().map_err(|_| PyValueError::new_err(format!("unknown name {name:?}")))
-}
-
-fn code_override((text, own): (String, bool)) -> CodeOverride {
-    if Path::new(&text).is_absolute() {
-        CodeOverride::Path { path: text.into(), own }
-    } else {
-        CodeOverride::Package { name: text.replace('.', "/"), own }
-    }
 }
 
 /// `Identity` in `lightning_memprof/_core/identity.py`.
@@ -90,6 +81,10 @@ impl Recorder {
         self.0.later(action).map_err(runtime_error)
     }
 
+    pub fn add_to_step(&self, add: impl FnOnce(&mut Rows, Position)) -> PyResult<()> {
+        self.with(|engine| engine.add_to_step(add))
+    }
+
     pub fn cpu_total(&self) -> PyResult<Bytes> {
         self.0.cpu_total().map_err(runtime_error)
     }
@@ -119,7 +114,7 @@ impl Recorder {
             tap_transfers: obstacles.transfers.is_none(),
             nvml: NvmlConfig { whole_node: identity.local_rank == 0, library: nvml_library },
             cells: cells.into_iter().map(|(file, name, text)| Cell { file, name, text }).collect(),
-            code_overrides: overrides.into_iter().map(code_override).collect(),
+            code_overrides: overrides.into_iter().map(|(text, own)| CodeOverride::new(&text, own)).collect(),
             first_free_segment,
             first_sample_after: std::time::Duration::from_secs_f64(first_sample_after_s),
             run_folder: identity.run_folder,
@@ -182,7 +177,7 @@ impl Recorder {
 
     /// An earlier recording that has failed has nothing to hand on.
     fn inherit(&self, earlier: &Self) -> PyResult<()> {
-        // This one books first, so that it has taken in no release of a block that the other still lists.
+        // This one processes its messages first, so that it has taken in no release of a block that the other still lists.
         self.with(|engine| drop(earlier.with(|earlier| engine.inherit(earlier))))
     }
 
@@ -206,7 +201,7 @@ impl Recorder {
     /// `row` is a row of the table `settings`, as JSON.
     fn set_settings(&self, row: &str) -> PyResult<()> {
         let row: SettingsRow = serde_json::from_str(row).map_err(super::runtime_error)?;
-        self.with(|engine| engine.set_settings(row))
+        self.add_to_step(|rows, _| rows.settings.push(row))
     }
 
     fn set_segments(&self, device: &str, segments: Option<Vec<CudaSegment>>) -> PyResult<()> {
@@ -228,10 +223,7 @@ impl Recorder {
         let device = parse(device)?;
         let Some(blocks) = self.with(|engine| engine.live_blocks(device))? else { return Ok(None) };
         let blocks = blocks.into_iter().map(|block| {
-            let (file, line, label) = match block.location {
-                Location::Line(file, line) => (Some(file), Some(line), None),
-                Location::Label(label) => (None, None, Some(label.to_string())),
-            };
+            let (file, line, label) = block.location.columns();
             (block.address, block.size.0, block.category.to_string(), file, line, label)
         });
         Ok(Some(blocks.collect()))
@@ -269,35 +261,19 @@ impl Recorder {
         })
     }
 
-    /// Tags all of the blocks or none, and says which. While `history` is flawless, a steady job does not wait to hear.
     fn tag_each(
         &self,
         addresses: Vec<Option<usize>>,
         owners: &OwnerList,
         history: &TagHistory,
     ) -> PyResult<bool> {
-        if !owners.cover(&addresses) {
-            return Ok(false);
-        }
-        let (owners, history) = (owners.clone(), history.clone());
-        if !history.is_flawless() || !self.is_steady()? {
-            return self
-                .with(|engine| history.note(engine.devices().tag_each(&owners.paired_with(&addresses))));
-        }
-        self.later(move |engine| {
-            let pairs = owners.paired_with(&addresses);
-            if !history.note(engine.devices().tag_each(&pairs)) {
-                for (address, owner) in pairs {
-                    engine.devices().tag(address, owner);
-                }
-            }
-        })?;
-        Ok(true)
+        self.0.tag_each(addresses, owners.0.clone(), history.0.clone()).map_err(runtime_error)
     }
 
-    fn expect_uploads(&self, sizes: Vec<i64>, owners: &OwnerList) -> PyResult<()> {
-        let tensors = sizes.into_iter().zip(owners.0.iter());
-        let tensors = tensors.filter_map(|(size, owner)| Some((Bytes(size), owner.clone()?))).collect();
+    fn expect_uploads(&self, sizes: Vec<Option<i64>>, owners: &OwnerList) -> PyResult<()> {
+        let tensors =
+            owners.0.paired_with(&sizes).into_iter().map(|(size, owner)| (Bytes(size), owner.clone()));
+        let tensors = tensors.collect();
         self.later(|engine| engine.expect_uploads(tensors))
     }
 
@@ -384,8 +360,10 @@ impl Recorder {
                 written_bytes,
             })
         });
-        let rows = rows.collect::<PyResult<_>>()?;
-        self.with(|engine| engine.add_traffic(rows))
+        let traffic: Vec<_> = rows.collect::<PyResult<_>>()?;
+        self.add_to_step(|rows, at| {
+            rows.traffic.extend(traffic.into_iter().map(|row| TrafficRow { step: at.step, ..row }))
+        })
     }
 
     fn sample(&self, py: Python<'_>) -> PyResult<()> {

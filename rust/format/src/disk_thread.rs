@@ -22,7 +22,6 @@ impl DiskThread {
     /// Its errors name `folder`. It ends once it has been dropped and its work is done.
     pub fn start(folder: &Path) -> Result<Self, Error> {
         let (queue, waiting) = mpsc::channel::<Work>();
-        // The extension's allocator knows this name, and makes the thread wait when memory is short.
         let thread = thread::Builder::new().name("memprof-disk".into());
         thread.spawn(move || waiting.into_iter().for_each(|work| work())).map_err(Error::io(folder))?;
         Ok(Self { folder: folder.to_owned(), queue })

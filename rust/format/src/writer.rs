@@ -16,6 +16,9 @@ use crate::{Error, Frame, Table};
 /// The size at which a journal is sealed and the next one begun.
 pub const JOURNAL_LIMIT: u64 = 256 << 20;
 
+/// Sealing takes this much memory, and more for a long journal and for a large frame: see `borrow_for_sealing`.
+const BYTES_TO_SEAL: u64 = 16 << 20;
+
 /// The open journal of a segment.
 pub struct SegmentWriter {
     folder: PathBuf,
@@ -27,6 +30,9 @@ pub struct SegmentWriter {
     sealing: Job,
     /// So can a sync, while a checkpoint is being written to the same disk.
     syncing: Job,
+    largest_frame: u64,
+    /// Sets this many bytes aside until its result is dropped. If it cannot, the journal is left unsealed.
+    pub lender: fn(usize) -> Option<Box<dyn Send>>,
 }
 
 impl SegmentWriter {
@@ -66,7 +72,18 @@ impl SegmentWriter {
             }
         };
         let disk = DiskThread::start(&folder)?;
-        Ok(Self { folder, id, journal, limit, disk, sealing: Job::default(), syncing: Job::default() })
+        let (sealing, syncing) = Default::default();
+        Ok(Self {
+            folder,
+            id,
+            journal,
+            limit,
+            disk,
+            sealing,
+            syncing,
+            largest_frame: 0,
+            lender: |_| Some(Box::new(())),
+        })
     }
 
     pub fn segment(&self) -> i32 {
@@ -77,7 +94,10 @@ impl SegmentWriter {
         if self.journal.length >= self.limit {
             self.rotate()?;
         }
-        self.journal.append(frame, self.id.segment)
+        let before = self.journal.length;
+        self.journal.append(frame, self.id.segment)?;
+        self.largest_frame = self.largest_frame.max(self.journal.length - before);
+        Ok(())
     }
 
     /// Begins to push the journal to storage, and returns the outcome of the push before. Network
@@ -94,8 +114,15 @@ impl SegmentWriter {
     pub fn close(mut self) -> Result<(), Error> {
         self.sealing.finish()?;
         self.follow_a_move();
+        let loan = self.borrow_for_sealing();
         drop(self.journal);
-        self.disk.begin(move || seal(&self.folder, self.id)).finish()
+        begin_sealing(&self.disk, self.folder, self.id, loan).finish()
+    }
+
+    /// Sealing keeps an index of the journal and a compressed row group, and makes several copies of one frame.
+    fn borrow_for_sealing(&mut self) -> Option<Box<dyn Send>> {
+        let bytes = BYTES_TO_SEAL + self.journal.length / 4 + 6 * std::mem::take(&mut self.largest_frame);
+        (self.lender)(bytes.try_into().ok()?)
     }
 
     /// The log folder may have been moved or renamed, and the open journal with it.
@@ -111,12 +138,17 @@ impl SegmentWriter {
         self.sealing.finish()?;
         self.follow_a_move();
         let (folder, full) = (self.folder.clone(), self.id);
+        let loan = self.borrow_for_sealing();
         self.id.part += 1;
         self.journal =
             JournalWriter::create(folder.join(self.id.journal_name()), &Frame::default(), full.segment)?;
-        self.sealing = self.disk.begin(move || seal(&folder, full));
+        self.sealing = begin_sealing(&self.disk, folder, full, loan);
         Ok(())
     }
+}
+
+fn begin_sealing(disk: &DiskThread, folder: PathBuf, id: PartId, loan: Option<Box<dyn Send>>) -> Job {
+    loan.map_or_else(Job::default, |loan| disk.begin(move || seal(&folder, id).map(|()| drop(loan))))
 }
 
 fn after_the_last(folder: &Path) -> Result<i32, Error> {

@@ -8,13 +8,24 @@ use std::path::{Path, PathBuf};
 use memprof_format::tables::FileRow;
 use rustc_hash::FxHashMap;
 
-/// The user's word on some code.
+/// Code that the user has called their own, or a library's.
 #[derive(Clone, Debug)]
 pub enum CodeOverride {
     /// A package or a module, with slashes for its dots.
     Package { name: String, own: bool },
     /// An absolute folder or file.
     Path { path: PathBuf, own: bool },
+}
+
+impl CodeOverride {
+    /// `text` is an absolute path, or a package's name.
+    pub fn new(text: &str, own: bool) -> Self {
+        if Path::new(text).is_absolute() {
+            Self::Path { path: text.into(), own }
+        } else {
+            Self::Package { name: text.replace('.', "/"), own }
+        }
+    }
 }
 
 pub struct Authorship {
@@ -94,14 +105,8 @@ mod tests {
     const INSTALLED: &str = "/home/lab/.venv/lib/python3.12/site-packages/accelerate/utils/operations.py";
 
     fn is_own(file: &str, overrides: &[(&str, bool)]) -> bool {
-        let parse = |&(text, own): &(&str, bool)| {
-            if text.starts_with('/') {
-                CodeOverride::Path { path: text.into(), own }
-            } else {
-                CodeOverride::Package { name: text.into(), own }
-            }
-        };
-        Authorship::new(overrides.iter().map(parse).collect()).describe(file).own
+        let overrides = overrides.iter().map(|(text, own)| CodeOverride::new(text, *own));
+        Authorship::new(overrides.collect()).describe(file).own
     }
 
     #[test]

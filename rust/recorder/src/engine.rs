@@ -3,15 +3,14 @@
 //! Each part has one job and knows nothing of the engine. The engine passes each event and boundary to
 //! the parts that need it, and lends callers a view of the part that they ask about.
 
-use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
+use memprof_format::tables::{NoteRow, Rows};
 use memprof_format::{Bytes, Device, Micros, Phase, SiteId, Status};
-use memprof_tap::{Collection, CopyDirection, Event, Interpreter};
+use memprof_tap::{CopyDirection, Event, Interpreter, NodeId, ThreadState};
 use rustc_hash::FxHashMap;
 
 use crate::devices::{Devices, LiveBlock, Meters, device_of};
-use crate::inbox::{Lookout, Message, Queue};
 use crate::leak_search::{LeakSearch, SearchState};
-use crate::sites::{Caller, Purpose, Rules, Sites};
+use crate::sites::{Purpose, Rules, Sites};
 use crate::source::Excerpt;
 use crate::tapped::{Stamp, Tag};
 use crate::timeline::{Position, Timeline};
@@ -24,8 +23,6 @@ const MAX_QUEUED_ROWS: usize = 100_000;
 pub struct Engine {
     timeline: Timeline,
     sites: Sites,
-    /// Empty, except while it is being booked.
-    queue: Queue,
     meters: Meters,
     /// `None` where copies and waits are not recorded.
     transfers: Option<Transfers>,
@@ -35,7 +32,7 @@ pub struct Engine {
     dropped_rows: usize,
     steps_since_flush: u32,
     /// An order has turned up something that the job should look into.
-    stirred: bool,
+    dirty: bool,
 }
 
 impl Engine {
@@ -48,7 +45,6 @@ impl Engine {
         Self {
             timeline: Timeline::new(),
             sites: Sites::new(interpreter, rules),
-            queue: Queue::default(),
             meters: Meters::new(tap_cuda),
             transfers: tap_transfers.then(Transfers::default),
             uploads: Uploads::default(),
@@ -56,7 +52,7 @@ impl Engine {
             rows: Rows::default(),
             dropped_rows: 0,
             steps_since_flush: 0,
-            stirred: false,
+            dirty: false,
         }
     }
 
@@ -95,38 +91,23 @@ impl Engine {
     }
 
     /// The job is no longer steady, so that it asks its questions again.
-    pub fn stir(&mut self) {
-        self.stirred = true;
+    pub fn mark_dirty(&mut self) {
+        self.dirty = true;
     }
 
     /// Whether anything has turned up since the last call that a steady job would miss.
-    pub(crate) fn take_stirred(&mut self) -> bool {
-        std::mem::take(&mut self.stirred) | self.sites.take_stirred() | self.meters.take_stirred()
-    }
-
-    /// `None` where a lookout could miss a peak, as in step 0, whose peaks are kept apart.
-    pub(crate) fn lookout(&mut self) -> Option<Lookout> {
-        (self.timeline.position().step.0 > 0).then(|| self.meters.lookout())?
+    pub(crate) fn take_dirty(&mut self) -> bool {
+        std::mem::take(&mut self.dirty) | self.sites.take_dirty() | self.meters.take_dirty()
     }
 
     pub fn note(&mut self, topic: &str, message: String) {
         self.rows.notes.push(NoteRow { topic: topic.to_owned(), message });
     }
 
-    pub fn set_settings(&mut self, settings: SettingsRow) {
-        self.rows.settings.push(settings);
-    }
-
-    /// The site that the calling thread's operator is booked to, and whether it runs in backward.
+    /// The site of the calling thread's operator, and whether it runs in backward.
     pub fn operator_site(&mut self) -> (SiteId, bool) {
         let (site, in_backward) = self.sites.of_operator(self.timeline.phase());
         (site.id, in_backward)
-    }
-
-    /// Books the rows to the open step.
-    pub fn add_traffic(&mut self, rows: Vec<TrafficRow>) {
-        let step = self.timeline.position().step;
-        self.rows.traffic.extend(rows.into_iter().map(|row| TrafficRow { step, ..row }));
     }
 
     /// `None` if the device has no tap.
@@ -154,36 +135,9 @@ impl Engine {
         }
     }
 
-    /// Books the messages that `fetch` puts in place of an empty queue.
-    pub(crate) fn book<E>(&mut self, fetch: impl FnOnce(&mut Queue) -> Result<(), E>) -> Result<(), E> {
-        fetch(&mut self.queue)?;
-        if !self.queue.is_empty() {
-            let mut queue = std::mem::take(&mut self.queue);
-            self.book_all(&mut queue);
-            self.queue = queue;
-        }
-        Ok(())
-    }
-
-    fn book_all(&mut self, queue: &mut Queue) {
-        let (messages, mut time_at) = queue.drain();
-        for message in messages {
-            match message {
-                Message::Order(order) => order(self),
-                Message::Event { event, stack, thread, ticks } => {
-                    let caller = self.sites.caller_in(stack, thread.node);
-                    let stamp = Stamp { time: time_at(ticks), request: thread.request };
-                    self.book_event(event, caller, thread.collection, stamp);
-                }
-                Message::NodeMade { key, stack, inside, records_graphs } => {
-                    let caller = self.sites.caller_in(stack, inside);
-                    self.sites.node_made(key, caller, self.timeline.phase(), records_graphs);
-                }
-            }
-        }
-    }
-
-    fn book_event(&mut self, event: Event, caller: Caller, collection: Option<Collection>, stamp: Stamp) {
+    pub(crate) fn event(&mut self, event: Event, stack: Option<NodeId>, thread: &ThreadState, time: Micros) {
+        let caller = self.sites.caller_in(stack, thread.node);
+        let stamp = Stamp { time, request: thread.request };
         let (position, phase) = (self.timeline.position(), self.timeline.phase());
         let mut site = || self.sites.of(caller, phase);
         let (meters, timeline, rows) = (&mut self.meters, &self.timeline, &mut self.rows);
@@ -203,7 +157,7 @@ impl Engine {
                 if !meters.parked.remove(&address)
                     && let Some(meter) = meters.for_event(device_of(allocator), stamp.time, timeline, rows)
                 {
-                    meter.stamp(stamp).free(phase, address, site, collection, totals);
+                    meter.stamp(stamp).free(phase, address, site, thread.collection, totals);
                 }
             }
             Event::OutOfMemory { allocator, size, totals } => {
@@ -217,7 +171,7 @@ impl Engine {
                     let site = site();
                     transfers.add(
                         (Device::Cuda(device), position),
-                        (site, || self.sites.via(site)),
+                        (site, || self.sites.via(site.id)),
                         copy,
                         blocked,
                     );
@@ -227,6 +181,12 @@ impl Engine {
                 }
             }
         }
+    }
+
+    /// Queues rows of the open step, which a probe has measured.
+    pub fn add_to_step(&mut self, add: impl FnOnce(&mut Rows, Position)) {
+        let position = self.timeline.position();
+        self.add_samples(|rows| add(rows, position));
     }
 
     /// Queues the rows of a sampler or a probe.
@@ -244,7 +204,7 @@ impl Engine {
 
     /// The process may be about to end, so the next flush takes every trace that waits.
     pub(crate) fn hurry_traces(&mut self) {
-        self.meters.hurry_traces();
+        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.hurry());
     }
 
     pub(crate) fn forgo_traces(&mut self) {

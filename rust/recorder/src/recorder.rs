@@ -8,16 +8,17 @@ use std::thread;
 use std::time::Duration;
 
 use memprof_format::tables::{NoteRow, SegmentRow};
-use memprof_format::{Bytes, Device, JOURNAL_LIMIT, Phase, SegmentWriter, Status, catch_panic};
+use memprof_format::{Bytes, Device, Phase, Status, catch_panic};
 use memprof_tap::{Interpreter, Subscription, reserve};
 
-use crate::inbox::Inbox;
+use crate::inbox::{Inbox, Lookout};
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, Schedule, host, nvml};
 use crate::shared::Shared;
-use crate::sites::Under;
+use crate::sites::StackRoot;
 use crate::source::SourceReader;
 use crate::warnings::PATIENCE;
-use crate::{Cell, CodeOverride, Engine, Fault, Position, Rules, writer};
+use crate::writer::{self, WriteRequest};
+use crate::{Cell, CodeOverride, Engine, Fault, Position, Rules};
 
 /// How long the job is made to wait for a sample, for a flush, and for the final seal.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -47,9 +48,10 @@ struct Running {
     folder: PathBuf,
     shared: Arc<Shared>,
     subscription: Mutex<Option<Subscription>>,
-    writer: Sender<writer::WriteRequest>,
+    writer: Sender<WriteRequest>,
     gpu_sampler: Sampler,
     host_sampler: Sampler,
+    host_facts: Arc<Mutex<HostFacts>>,
 }
 
 /// `None` once the thread has been told to stop, or has failed to answer.
@@ -76,15 +78,12 @@ impl Recorder {
         let (created, creation) = mpsc::channel();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
             let (folder, first_free) = (&config.run_folder, config.first_free_segment);
-            match catch_panic(|| {
-                SegmentWriter::create_from(folder, &config.segment, JOURNAL_LIMIT, first_free)
-            }) {
-                Ok(Ok(journal)) if created.send(Ok(journal.segment())).is_ok() => {
+            match writer::create(folder, &config.segment, first_free) {
+                Ok(journal) if created.send(Ok(journal.segment())).is_ok() => {
                     writer::run(shared, journal, source, requests);
                 }
-                Ok(Ok(_)) => {}
-                Ok(Err(error)) => drop(created.send(Err(error.into()))),
-                Err(panic) => drop(created.send(Err(Fault::Panicked(panic)))),
+                Ok(_) => {}
+                Err(fault) => drop(created.send(Err(fault))),
             }
         })?;
         let segment = creation.recv_timeout(PATIENCE).map_err(|_| Fault::Silent(folder.clone()))??;
@@ -94,14 +93,18 @@ impl Recorder {
             let _ =
                 Schedule::after(delay, requests).map(|schedule| nvml::run(shared, &config.nvml, schedule));
         })?;
+        let host_facts = Arc::<Mutex<HostFacts>>::default();
+        let facts = Arc::clone(&host_facts);
         let host_sampler = spawn("memprof-host", &shared, move |shared, requests| {
-            let _ = Schedule::after(delay, requests).map(|schedule| host::run(shared, schedule));
+            let _ = Schedule::after(delay, requests).map(|schedule| host::run(shared, &facts, schedule));
         })?;
-        shared.inbox()?.set_writer(Some(writer.clone()));
+        let waker = writer.clone();
+        shared.inbox()?.set_writer(Some(Box::new(move || waker.send(WriteRequest::Process).is_ok())));
         let running = Running {
             subscription: Mutex::new(Some(memprof_tap::subscribe(shared.clone()))),
             gpu_sampler: Mutex::new(Some(gpu_sampler)),
             host_sampler: Mutex::new(Some(host_sampler)),
+            host_facts,
             folder,
             shared,
             writer,
@@ -118,7 +121,7 @@ impl Recorder {
         self.running()?.shared.with(action)
     }
 
-    /// As [`Self::with`], but returns at once. `action` runs after all that came before it, on whichever thread books.
+    /// As [`Self::with`], but returns at once. `action` runs after all that came before it, on whichever thread processes it.
     pub fn later(&self, action: impl FnOnce(&mut Engine) + Send + 'static) -> Result<(), Fault> {
         self.running()?.shared.post(|inbox| inbox.order(Box::new(action)))
     }
@@ -127,7 +130,7 @@ impl Recorder {
     pub fn enter(&self, phase: Phase) -> Result<(), Fault> {
         let shared = &self.running()?.shared;
         if phase == Phase::Backward {
-            shared.post_from_stack(|_| Under::Nothing, |inbox, seen| inbox.begin_backward(seen.line))
+            shared.post_from_stack(|_| StackRoot::Nothing, |inbox, known| inbox.begin_backward(known.line))
         } else {
             shared.post(|inbox| inbox.enter(phase))
         }
@@ -139,7 +142,7 @@ impl Recorder {
         shared.post(|inbox| inbox.next_step(position, phase))?;
         if shared.inbox()?.may_become_steady() {
             shared.with(|engine| {
-                let lookout = engine.lookout();
+                let lookout = Lookout::of(engine);
                 shared.inbox().map(|mut inbox| inbox.become_steady(lookout))
             })??;
         }
@@ -160,21 +163,21 @@ impl Recorder {
     }
 
     /// Whether the open step has no new peak, and the last few had nothing new at all. The job then does best to ask
-    /// nothing more, and leave the booking to another thread.
+    /// nothing more, and leave its messages to another thread.
     pub fn is_steady(&self) -> Result<bool, Fault> {
         self.inbox(|inbox| inbox.is_steady())
     }
 
     /// What the CPU's tapped blocks total.
     pub fn cpu_total(&self) -> Result<Bytes, Fault> {
-        let booked = || self.with(|engine| engine.devices().total(Device::Cpu).unwrap_or_default());
-        self.inbox(|inbox| inbox.cpu_total())?.map_or_else(booked, Ok)
+        let processed = || self.with(|engine| engine.devices().total(Device::Cpu).unwrap_or_default());
+        self.inbox(|inbox| inbox.cpu_total())?.map_or_else(processed, Ok)
     }
 
     /// Names modules by address. `call` is the address of the code that every module call runs.
     pub fn name_modules(&self, call: usize, modules: Vec<(usize, String)>) -> Result<(), Fault> {
         self.with(|engine| {
-            engine.sites().name_modules(call, modules);
+            engine.sites().frames.name_modules(call, modules);
             self.inbox(|inbox| inbox.stacks.watch(call))
         })?
     }
@@ -223,7 +226,7 @@ impl Recorder {
     }
 
     pub fn set_host_facts(&self, facts: HostFacts) -> Result<(), Fault> {
-        *self.running()?.shared.host_facts.lock()? = facts;
+        *self.running()?.host_facts.lock()? = facts;
         Ok(())
     }
 
@@ -239,7 +242,7 @@ impl Recorder {
     pub fn flush(&self) -> Result<(), Fault> {
         let running = self.running()?;
         running.shared.with(Engine::hurry_traces)?;
-        if let Err(panic) = catch_panic(|| ask(&running.writer, writer::WriteRequest::Flush, FLUSH_TIMEOUT)) {
+        if let Err(panic) = catch_panic(|| ask(&running.writer, WriteRequest::Flush, FLUSH_TIMEOUT)) {
             running.shared.fail(Fault::Panicked(panic));
         }
         running.shared.check()
@@ -263,7 +266,7 @@ impl Recorder {
             }
         })?;
         let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };
-        if !ask(&running.writer, |done| writer::WriteRequest::Close { done, seal }, timeout) {
+        if !ask(&running.writer, |done| WriteRequest::Close { done, seal }, timeout) {
             return Err(Fault::Stalled(running.folder.clone()));
         }
         running.shared.check()

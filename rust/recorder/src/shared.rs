@@ -1,21 +1,20 @@
 //! What the job's threads and ours have in common, and its two locks. Whoever takes both takes the engine's first.
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use memprof_format::catch_panic;
 use memprof_tap::{AutogradKey, Event, Interpreter, Sink, ThreadState, reserve};
 
-use crate::inbox::Inbox;
-use crate::samplers::HostFacts;
-use crate::sites::{Seen, Under};
+use crate::inbox::{Inbox, Queue};
+use crate::sites::{KnownStack, StackRoot};
 use crate::warnings::{Stopwatch, Warnings};
-use crate::{Engine, Fault};
+use crate::{Engine, Fault, poison};
 
 pub struct Shared {
     inbox: Mutex<Inbox>,
     fault: OnceLock<Fault>,
-    engine: Mutex<Engine>,
-    pub host_facts: Mutex<HostFacts>,
+    /// With the queue that is exchanged for the inbox's. That is empty, except while it is being processed.
+    engine: Mutex<(Engine, Queue)>,
     pub warnings: Warnings,
     pub disk: Stopwatch,
     pub nvml: Stopwatch,
@@ -26,34 +25,37 @@ impl Shared {
         Self {
             inbox: Mutex::new(Inbox::new(interpreter)),
             fault: OnceLock::new(),
-            engine: Mutex::new(engine),
-            host_facts: Mutex::default(),
+            engine: Mutex::new((engine, Queue::default())),
             warnings: Warnings::default(),
             disk: Stopwatch::default(),
             nvml: Stopwatch::default(),
         }
     }
 
-    /// Books the messages that wait, and runs `action`.
+    /// Processes the messages that wait, and runs `action`.
     pub fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Result<R, Fault> {
-        self.locked(|engine| {
-            engine.book(|empty| self.inbox().map(|mut inbox| inbox.exchange(empty)))?;
-            // A table may have doubled, and by the next booking the job may have taken what the reserve needs.
+        self.locked(|engine, queue| {
+            self.inbox()?.exchange(queue);
+            queue.apply_to(engine);
+            // A table may have doubled, and by the next call the job may have taken what the reserve needs.
             let _ = reserve::is_sufficient();
             let result = action(engine);
-            if engine.take_stirred() {
+            if engine.take_dirty() {
                 self.inbox()?.disturb();
             }
             Ok(result)
         })
     }
 
-    fn locked<R>(&self, action: impl FnOnce(&mut Engine) -> Result<R, Fault>) -> Result<R, Fault> {
+    fn locked<R>(
+        &self,
+        action: impl FnOnce(&mut Engine, &mut Queue) -> Result<R, Fault>,
+    ) -> Result<R, Fault> {
         self.check()?;
-        let mut engine = self.engine.lock()?;
+        let (engine, queue) = &mut *self.engine.lock()?;
         // The fault is set before the lock is released, so nobody sees a half-changed engine.
         self.check_memory()?;
-        catch_panic(|| action(&mut engine))
+        reserve::counting_tables(|| catch_panic(|| action(engine, queue)))
             .map_err(|panic| self.fault.get_or_init(|| Fault::Panicked(panic)).clone())?
     }
 
@@ -65,7 +67,7 @@ impl Shared {
 
     /// Lets go of the writer, even after a fault. It would otherwise wait for requests for ever.
     pub fn close_inbox(&self) {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner).set_writer(None);
+        poison::lock(&self.inbox).set_writer(None);
     }
 
     /// Lets `action` leave messages.
@@ -73,60 +75,61 @@ impl Shared {
         self.check_memory()?;
         let mut inbox = self.inbox()?;
         action(&mut inbox);
-        self.book_if_full(inbox)
+        self.process_if_full(inbox)
     }
 
     /// Lets `action` leave messages, with what is known of the calling thread's stack.
     #[inline]
     pub fn post_from_stack(
         &self,
-        under: impl FnOnce(&Inbox) -> Under,
-        action: impl FnOnce(&mut Inbox, Seen),
+        root: impl FnOnce(&Inbox) -> StackRoot,
+        action: impl FnOnce(&mut Inbox, KnownStack),
     ) -> Result<(), Fault> {
         let mut inbox = self.inbox()?;
-        let under = under(&inbox);
-        let seen = if let Some(seen) = inbox.stacks.get(under) {
-            seen
+        let root = root(&inbox);
+        let known = if let Some(known) = inbox.stacks.get(root) {
+            known
         } else {
             drop(inbox);
-            let seen = self.learn_stack(under)?;
+            let known = self.learn_stack(root)?;
             inbox = self.inbox()?;
-            seen
+            known
         };
-        action(&mut inbox, seen);
-        self.book_if_full(inbox)
+        action(&mut inbox, known);
+        self.process_if_full(inbox)
     }
 
     #[cold]
-    fn learn_stack(&self, under: Under) -> Result<Seen, Fault> {
-        self.locked(|engine| {
-            let (seen, is_new) = engine.sites().see(under);
+    fn learn_stack(&self, root: StackRoot) -> Result<KnownStack, Fault> {
+        self.locked(|engine, _| {
+            let (known, is_new) = engine.sites().frames.learn(root);
             let mut inbox = self.inbox()?;
-            inbox.learn(under, seen, engine.sites().frame_limit());
+            inbox.learn(root, known, engine.sites().frames.stacks.limit());
             if is_new {
                 inbox.disturb();
             }
-            Ok(seen)
+            Ok(known)
         })
     }
 
     #[inline]
-    fn book_if_full(&self, inbox: MutexGuard<'_, Inbox>) -> Result<(), Fault> {
+    fn process_if_full(&self, inbox: MutexGuard<'_, Inbox>) -> Result<(), Fault> {
         let is_full = inbox.is_full();
         drop(inbox);
-        if is_full { self.book() } else { Ok(()) }
+        if is_full { self.process() } else { Ok(()) }
     }
 
     #[cold]
-    pub fn book(&self) -> Result<(), Fault> {
+    pub fn process(&self) -> Result<(), Fault> {
         self.with(|_| ())
     }
 
     /// Called inside torch, on the thread that caused it. The job hears of a fault at its next call.
     #[inline]
-    fn hear(&self, tell: impl FnOnce(&mut Inbox, Seen, &ThreadState)) {
+    fn post_from_hook(&self, tell: impl FnOnce(&mut Inbox, KnownStack, &ThreadState)) {
         let thread = ThreadState::current();
-        let _ = self.post_from_stack(|inbox| inbox.under(&thread), |inbox, seen| tell(inbox, seen, &thread));
+        let _ =
+            self.post_from_stack(|inbox| inbox.root_for(&thread), |inbox, known| tell(inbox, known, &thread));
     }
 
     /// Tells the report, and the job if it has not yet heard of this topic, why samples are missing.
@@ -158,14 +161,14 @@ impl Shared {
 
 impl Sink for Shared {
     fn event(&self, event: Event) {
-        self.hear(|inbox, seen, thread| inbox.event(event, seen, thread));
-        // A failure is timed when it is booked, and its time says which rank failed first.
+        self.post_from_hook(|inbox, known, thread| inbox.event(event, known, thread));
+        // A failure is timed when it is processed, and its time says which rank failed first.
         if matches!(event, Event::OutOfMemory { .. }) {
-            let _ = self.book();
+            let _ = self.process();
         }
     }
 
     fn node_made(&self, key: AutogradKey) {
-        self.hear(|inbox, seen, thread| inbox.node_made(key, seen, thread));
+        self.post_from_hook(|inbox, known, thread| inbox.node_made(key, known, thread));
     }
 }

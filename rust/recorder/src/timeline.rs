@@ -1,9 +1,9 @@
-//! Where the job is, as far as its messages have been booked: its step and its phase.
+//! Where the job is, as far as its messages have been processed: its step and its phase.
 
 use memprof_format::tables::ProgressRow;
 use memprof_format::{Micros, Phase, Status, Step};
 
-/// The step that rows are booked to.
+/// The step that rows belong to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {
     pub step: Step,

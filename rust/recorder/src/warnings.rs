@@ -1,7 +1,9 @@
 //! Trouble that the job should hear of once, though the recording goes on.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
+
+use crate::poison::lock;
 
 /// How long the disk or NVML may be silent before that is worth a warning.
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -42,8 +44,4 @@ impl Warnings {
     pub fn take(&self) -> Vec<String> {
         lock(&self.0).iter_mut().filter_map(|(_, message)| message.take()).collect()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

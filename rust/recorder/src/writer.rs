@@ -1,11 +1,14 @@
-//! The thread that moves rows from the engine to the journal. In between, it books a steady job's messages.
+//! The thread that moves rows from the engine to the journal. In between, it processes a steady job's messages.
 //!
 //! A thread of its own for that would have the C library set aside another 64 MiB of a limited address space.
 
+use std::path::Path;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use memprof_format::SegmentWriter;
+use memprof_format::tables::SegmentRow;
+use memprof_format::{JOURNAL_LIMIT, SegmentWriter, catch_panic};
+use memprof_tap::reserve;
 
 use crate::Fault;
 use crate::shared::Shared;
@@ -18,9 +21,16 @@ const SYNC_EVERY: Duration = Duration::from_secs(30);
 
 /// One that has a sender is answered by dropping it.
 pub enum WriteRequest {
-    Book,
+    Process,
     Flush(Sender<()>),
     Close { done: Sender<()>, seal: bool },
+}
+
+pub fn create(folder: &Path, segment: &SegmentRow, first_free: Option<i32>) -> Result<SegmentWriter, Fault> {
+    let create = || SegmentWriter::create_from(folder, segment, JOURNAL_LIMIT, first_free);
+    let mut writer = catch_panic(create).map_err(Fault::Panicked)??;
+    writer.lender = |bytes| Some(Box::new(reserve::lend(bytes)?));
+    Ok(writer)
 }
 
 pub fn run(
@@ -36,14 +46,14 @@ pub fn run(
     loop {
         let request = requests.recv_timeout(next_flush.saturating_duration_since(Instant::now()));
         let now = Instant::now();
-        if matches!(request, Ok(WriteRequest::Book)) && now < next_flush {
+        if matches!(request, Ok(WriteRequest::Process)) && now < next_flush {
             // A fault shows again at the next flush.
-            let _ = shared.book();
+            let _ = shared.process();
             continue;
         }
         next_flush = now + FLUSH_EVERY;
-        let all =
-            now >= next_full || !matches!(request, Err(RecvTimeoutError::Timeout) | Ok(WriteRequest::Book));
+        let all = now >= next_full
+            || !matches!(request, Err(RecvTimeoutError::Timeout) | Ok(WriteRequest::Process));
         if all {
             next_full = now + ((now - started) / 10).min(FULL_FLUSH_AT_MOST_EVERY);
         }
@@ -54,7 +64,7 @@ pub fn run(
         }
         let _done = match (written, request) {
             (Err(fault), _done) => return shared.fail(fault),
-            (Ok(()), Err(RecvTimeoutError::Timeout) | Ok(WriteRequest::Book)) => None,
+            (Ok(()), Err(RecvTimeoutError::Timeout) | Ok(WriteRequest::Process)) => None,
             (Ok(()), Ok(WriteRequest::Flush(done))) => Some(done),
             (Ok(()), Err(RecvTimeoutError::Disconnected)) => return,
             (Ok(()), Ok(WriteRequest::Close { done, seal })) => {

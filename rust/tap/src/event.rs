@@ -1,5 +1,6 @@
 //! What the hooks report.
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 /// Which of torch's allocators acted.
@@ -14,6 +15,15 @@ pub enum Allocator {
 pub struct TorchTotals {
     pub allocated: usize,
     pub reserved: usize,
+}
+
+/// What is known of a request to the CUDA allocator. Each part is `None` if its function cannot be tapped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CudaRequest {
+    /// A `cudaStream_t`, which is 0 for the default stream.
+    pub stream: Option<usize>,
+    /// Before rounding. torch does not look up a request below 512 bytes, so that has `None` too.
+    pub size: Option<NonZeroUsize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,7 +22,7 @@ pub struct Hooks {
 /// Patches the libraries that are loaded now, once. torch must have been imported.
 pub fn install() -> &'static Hooks {
     static HOOKS: OnceLock<Hooks> = OnceLock::new();
-    reserve::cushions::lay();
+    reserve::emergency_blocks::set_aside();
     HOOKS.get_or_init(|| {
         let slots = [&REPORT, &REPORT_FAILURE, &CPU_FAILED, &CPU_NEW, &CPU_DELETE];
         let others = runtime::HOOKED.into_iter().chain(autograd::HOOKED).chain(requests::HOOKED);

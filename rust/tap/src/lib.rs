@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod autograd;
+mod autograd_node;
 mod event;
 mod hooks;
 mod modes;
@@ -14,24 +15,22 @@ mod python;
 mod requests;
 pub mod reserve;
 mod runtime;
-mod shortcuts;
 mod sinks;
 mod slot;
+mod stack_cache;
 mod stacks;
 mod system;
 mod thread;
 
-pub use autograd::{
-    AutogradClass, AutogradKey, RunningNode, autograd_obstacle, autograd_thread, records_graphs,
-};
-pub use event::{Allocator, CopyDirection, Event, TorchTotals};
+pub use autograd::{autograd_obstacle, autograd_thread, records_graphs};
+pub use autograd_node::{AutogradClass, AutogradKey, RunningNode};
+pub use event::{Allocator, CopyDirection, CudaRequest, Event, TorchTotals};
 pub use hooks::{Hooks, install};
 pub use modes::hide_dispatch_mode;
 pub use processor::{prefetch_for_writing, ticks};
 pub use python::{Interpreter, stop_reading_stacks};
-pub use requests::CudaRequest;
-pub use shortcuts::Shortcuts;
 pub use sinks::{Sink, Subscription, forks, observe, subscribe};
+pub use stack_cache::StackCache;
 pub use stacks::{CodeId, Function, Node, NodeId, PartOf, Receiver, Stacks};
 pub use thread::{Collection, ThreadKind, ThreadState, set_collecting};
 

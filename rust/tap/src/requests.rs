@@ -7,6 +7,7 @@
 use std::ffi::{CStr, c_void};
 use std::num::NonZeroUsize;
 
+use crate::CudaRequest;
 use crate::slot::Slot;
 use crate::system::Imports;
 use crate::thread::LOCAL;
@@ -29,15 +30,6 @@ static OLD_ROUNDING: Slot = Slot::new(
 
 type Stream = unsafe extern "C-unwind" fn(*const c_void) -> usize;
 type Rounding = unsafe extern "C-unwind" fn(usize) -> usize;
-
-/// What is known of a request. Each part is `None` if its function cannot be tapped.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CudaRequest {
-    /// A `cudaStream_t`, which is 0 for the default stream.
-    pub stream: Option<usize>,
-    /// Before rounding. torch does not look up a request below 512 bytes, so that has `None` too.
-    pub size: Option<NonZeroUsize>,
-}
 
 /// The thread's request has been met or refused, and that has been reported.
 pub fn close() {

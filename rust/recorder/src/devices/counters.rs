@@ -18,7 +18,7 @@ impl Counters {
         self.last.map(|(current, _)| current)
     }
 
-    /// Books what happened in `phase` since the last reading.
+    /// Counts what happened in `phase` since the last reading.
     pub fn read(&mut self, tally: &mut Tally, phase: Phase, current: Bytes, peak: Bytes) {
         let Some((current_before, peak_before)) = self.last.replace((current, peak)) else { return };
         let (least, most) = match peak.cmp(&peak_before) {

@@ -6,7 +6,6 @@ use rustc_hash::FxHashSet;
 
 use super::meter::Meter;
 use crate::growth::GrowthClock;
-use crate::inbox::{Lookout, Watch};
 use crate::tapped::Tapped;
 use crate::timeline::{Position, Timeline};
 
@@ -18,12 +17,12 @@ pub struct Meters {
     /// after the job's work and would hide its peak on the CPU, so no meter counts them until work begins again.
     pub parked: FxHashSet<usize>,
     /// A device has been declared since that was last asked.
-    stirred: bool,
+    dirty: bool,
 }
 
 impl Meters {
     pub fn new(tap_cuda: bool) -> Self {
-        Self { all: Vec::new(), tap_cuda, parked: FxHashSet::default(), stirred: false }
+        Self { all: Vec::new(), tap_cuda, parked: FxHashSet::default(), dirty: false }
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Meter> {
@@ -55,7 +54,7 @@ impl Meters {
             meter.uuid.clone_from(&row.uuid);
         }
         rows.devices.push(row);
-        self.stirred = true;
+        self.dirty = true;
     }
 
     /// The meter that takes the device's events, if it is tapped. A GPU can be used before anyone has
@@ -96,30 +95,9 @@ impl Meters {
     }
 
     /// Whether there has been a new peak or a lost owner, or a total has changed with no event, since the last call.
-    pub fn take_stirred(&mut self) -> bool {
-        let declared = std::mem::take(&mut self.stirred);
-        self.all_tapped().fold(declared, |stirred, (_, tapped)| stirred | tapped.take_stirred())
-    }
-
-    /// It begins from the totals and the peaks as they are now.
-    pub fn lookout(&mut self) -> Option<Lookout> {
-        let cpu = self.tapped(Device::Cpu);
-        if cpu.as_ref().is_some_and(|cpu| cpu.block_count() > Lookout::MAX_CPU_BLOCKS) {
-            return None;
-        }
-        let cpu_blocks =
-            cpu.iter().flat_map(|cpu| cpu.live()).map(|(address, size, ..)| (address, size)).collect();
-        let watch = |(device, tapped): (_, &mut Tapped)| Watch {
-            device,
-            total: tapped.total(),
-            bars: tapped.peaks.bars(),
-        };
-        Some(Lookout::new(self.all_tapped().map(watch).collect(), cpu_blocks))
-    }
-
-    /// Has the next flush take every trace that waits.
-    pub fn hurry_traces(&mut self) {
-        self.all_tapped().for_each(|(_, tapped)| tapped.traces.hurry());
+    pub fn take_dirty(&mut self) -> bool {
+        let declared = std::mem::take(&mut self.dirty);
+        self.all_tapped().fold(declared, |dirty, (_, tapped)| dirty | tapped.take_dirty())
     }
 
     pub fn end_step(&mut self, position: Position, rows: &mut Rows) {

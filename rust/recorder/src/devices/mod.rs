@@ -33,7 +33,7 @@ pub struct LiveBlock {
     pub location: Location,
 }
 
-/// The meters, with the step and the phase that their figures are booked to.
+/// The meters, with the step and the phase that their figures belong to.
 pub struct Devices<'a> {
     meters: &'a mut Meters,
     timeline: &'a Timeline,
@@ -151,7 +151,7 @@ impl<'a> Devices<'a> {
         }
     }
 
-    /// Books torch's current and peak figures to the open phase of a device that has no tap.
+    /// Adds torch's current and peak figures to the open phase of a device that has no tap.
     pub fn read_counters(&mut self, device: Device, current: Bytes, peak: Bytes) {
         if let Some(meter) = self.meters.get(device) {
             meter.read_counters(self.timeline.phase(), current, peak);
@@ -190,6 +190,10 @@ impl<'a> Devices<'a> {
         for meter in self.meters.iter_mut().filter(|meter| meter.uuid.as_ref() == Some(&sample.uuid)) {
             meter.see_sample(sample, before);
         }
+    }
+
+    pub(crate) fn all_tapped(&mut self) -> impl Iterator<Item = (Device, &mut Tapped)> {
+        self.meters.all_tapped()
     }
 
     fn tapped(&mut self) -> impl Iterator<Item = &mut Tapped> {

@@ -54,7 +54,7 @@ impl Tally {
         self.count(phase, Bytes::ZERO, total, Some(total));
     }
 
-    /// Books a change in which the total reached at least `peak` and at most `ceiling`.
+    /// Counts a change in which the total reached at least `peak` and at most `ceiling`.
     pub fn count(&mut self, phase: Phase, change: Bytes, peak: Bytes, ceiling: Option<Bytes>) {
         if let Some(entry) = &mut self.entries[phase as usize] {
             entry.net += change;

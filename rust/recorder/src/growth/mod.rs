@@ -7,6 +7,7 @@
 mod climb;
 mod clock;
 mod collected;
+mod live;
 #[cfg(test)]
 mod tests;
 mod track;
@@ -14,27 +15,14 @@ mod track;
 use climb::MIN_RISES;
 pub use clock::GrowthClock;
 use collected::Collected;
+pub use live::Live;
 use memprof_format::tables::{GrowthRow, GrowthState, Rows};
 use memprof_format::{Bytes, Device, SiteId};
 use rustc_hash::FxHashMap;
 use track::{Reading, Track};
 
-use crate::sites::{GrowthSite, Site, slot};
-
-/// A site's blocks at one moment. Ordered by the bytes first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Live {
-    pub bytes: Bytes,
-    pub blocks: i64,
-}
-
-impl Live {
-    /// `blocks` is negative for blocks that go.
-    pub fn add(&mut self, size: Bytes, blocks: i64) {
-        self.bytes += size * blocks;
-        self.blocks += blocks;
-    }
-}
+use crate::growing_list::slot;
+use crate::sites::{GrowthSite, Site, index_of};
 
 /// What is updated at each of a site's events.
 #[derive(Clone, Copy, Default)]
@@ -67,7 +55,7 @@ pub struct Growth {
 impl Growth {
     /// The site's blocks gained or lost one: `blocks` is 1 or -1. Its `size` includes its `padding`.
     pub fn hold(&mut self, site: GrowthSite, size: Bytes, padding: Bytes, blocks: i64) {
-        let balance = slot(&mut self.balances, site.id.0.unsigned_abs());
+        let balance = slot(&mut self.balances, index_of(site.id));
         balance.live.add(size, blocks);
         balance.padding += padding * blocks;
         if blocks < 0 {
@@ -83,7 +71,7 @@ impl Growth {
     /// only a site that was quiet can be the return of one that ran a whole climb.
     pub fn note_release(&mut self, site: GrowthSite, age: u32, by: SiteId, quiet: u32) {
         if i64::from(age.min(quiet)) >= MIN_RISES - 1 {
-            slot(&mut self.balances, site.id.0.unsigned_abs()).released_at = Some(by);
+            slot(&mut self.balances, index_of(site.id)).released_at = Some(by);
         }
     }
 
@@ -98,7 +86,7 @@ impl Growth {
     ) -> bool {
         let mut has_doubled = false;
         for site in self.changed.drain(..) {
-            let balance = slot(&mut self.balances, site.id.0.unsigned_abs());
+            let balance = slot(&mut self.balances, index_of(site.id));
             balance.changed = false;
             // Adopted blocks were there all along, whenever they are first seen.
             let was_adopted = site.id == Site::BEFORE_RECORDING.id;
@@ -149,7 +137,7 @@ impl Growth {
                 rows.growth.push(row);
             }
         }
-        let released = |site: GrowthSite| self.balances[site.id.0.unsigned_abs() as usize].released;
+        let released = |site: GrowthSite| self.balances[index_of(site.id)].released;
         self.collected.take_rows(device, released, all, &mut rows.collected);
     }
 }

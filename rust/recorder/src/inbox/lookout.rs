@@ -5,14 +5,15 @@ use memprof_tap::{Allocator, Event};
 use rustc_hash::FxHashMap;
 use strum::EnumCount;
 
+use crate::Engine;
 use crate::devices::device_of;
 
 /// One tapped device.
-pub struct Watch {
-    pub device: Device,
-    pub total: Bytes,
+struct Watch {
+    device: Device,
+    total: Bytes,
     /// By phase, the highest total that is no new peak. `None` if any would be.
-    pub bars: [Option<Bytes>; Phase::COUNT],
+    bars: [Option<Bytes>; Phase::COUNT],
 }
 
 impl Watch {
@@ -29,10 +30,25 @@ pub struct Lookout {
 
 impl Lookout {
     /// A job with more blocks on the CPU is never steady, so that copying their sizes stays brief.
-    pub const MAX_CPU_BLOCKS: usize = 20_000;
+    const MAX_CPU_BLOCKS: usize = 20_000;
 
-    pub fn new(watches: Vec<Watch>, cpu_blocks: FxHashMap<usize, Bytes>) -> Self {
-        Self { watches, cpu_blocks }
+    /// It begins from the totals and the peaks as they are now. `None` where it could miss a peak, as in step 0,
+    /// whose peaks are kept apart.
+    pub fn of(engine: &mut Engine) -> Option<Self> {
+        let mut lookout = Self { watches: Vec::new(), cpu_blocks: FxHashMap::default() };
+        if engine.timeline().position().step.0 <= 0 {
+            return None;
+        }
+        for (device, tapped) in engine.devices().all_tapped() {
+            if device == Device::Cpu {
+                if tapped.block_count() > Self::MAX_CPU_BLOCKS {
+                    return None;
+                }
+                lookout.cpu_blocks = tapped.live().map(|(address, size, ..)| (address, size)).collect();
+            }
+            lookout.watches.push(Watch { device, total: tapped.total(), bars: tapped.peaks.bars() });
+        }
+        Some(lookout)
     }
 
     /// Takes in an event, and returns whether all is still as it has been before.

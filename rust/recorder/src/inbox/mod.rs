@@ -1,36 +1,37 @@
 //! The job's side of a recording: all that a hook or a boundary touches.
 //!
 //! Between two events torch runs enough code to push ours, and our tables, out of the processor's caches. So
-//! a hook only names its stack and leaves a message. Whatever reads the engine first books the messages that
-//! wait, so no reader sees the delay. While the job is steady it reads nothing, and the writer books them.
+//! a hook only names its stack and leaves a message. Whatever reads the engine first processes the messages that
+//! wait, so no reader sees the delay. While the job is steady it reads nothing, and the writer processes them.
 
 mod lookout;
 mod queue;
 
-use std::sync::mpsc::Sender;
-
-pub use lookout::{Lookout, Watch};
+pub use lookout::Lookout;
 use memprof_format::{Bytes, Micros, Phase};
-use memprof_tap::{AutogradKey, Event, Interpreter, NodeId, Shortcuts, ThreadState, records_graphs, ticks};
-pub use queue::{Message, Order, Queue};
+use memprof_tap::{AutogradKey, Event, Interpreter, NodeId, StackCache, ThreadState, records_graphs, ticks};
+pub use queue::Queue;
+use queue::{Message, Order};
 
-use crate::sites::{Seen, Under};
+use crate::sites::{KnownStack, StackRoot};
 use crate::timeline::Position;
-use crate::writer::WriteRequest;
 
 /// A job that waits for its GPU in every step is least far ahead of it early in forward. This many messages let a
-/// forward like GPT-2's end before any is booked.
+/// forward like GPT-2's end before any is processed.
 const BATCH: usize = 2048;
-/// A steady job books for itself if the writer falls this far behind.
+/// A steady job processes its own messages if the writer falls this far behind.
 const MOST_BEHIND: usize = 8 * BATCH;
 /// A job is steady after this many steps in a row with no new peak, no new stack and nothing else to look into.
 const QUIET_STEPS: u32 = 8;
 /// The table of known stacks is begun afresh at this size, or at the limit on frames if that is higher.
 const MAX_KNOWN_STACKS: usize = 50_000;
 
+/// Asks the writer to process the messages that wait. Returns whether it is still there.
+type WakeWriter = Box<dyn Fn() -> bool + Send>;
+
 pub struct Inbox {
     queue: Queue,
-    pub stacks: Shortcuts<Under, Seen>,
+    pub stacks: StackCache<StackRoot, KnownStack>,
     phase: Phase,
     /// The line that last began backward, which on a GPU runs on another thread.
     backward_line: Option<NodeId>,
@@ -40,8 +41,8 @@ pub struct Inbox {
     /// Only while the job is steady.
     lookout: Option<Lookout>,
     /// Only while the recording runs.
-    writer: Option<Sender<WriteRequest>>,
-    /// The writer has been asked to book the messages that wait.
+    writer: Option<WakeWriter>,
+    /// The writer has been asked to process the messages that wait.
     handed_over: bool,
 }
 
@@ -49,7 +50,7 @@ impl Inbox {
     pub fn new(interpreter: Option<Interpreter>) -> Self {
         Self {
             queue: Queue::default(),
-            stacks: Shortcuts::new(interpreter),
+            stacks: StackCache::new(interpreter),
             phase: Phase::Setup,
             backward_line: None,
             awaits_forward: false,
@@ -77,30 +78,30 @@ impl Inbox {
     }
 
     #[inline]
-    pub fn under(&self, thread: &ThreadState) -> Under {
-        Under::of(thread.kind, self.phase, self.backward_line)
+    pub fn root_for(&self, thread: &ThreadState) -> StackRoot {
+        StackRoot::of(thread.kind, self.phase, self.backward_line)
     }
 
-    pub fn learn(&mut self, under: Under, seen: Seen, frames: usize) {
-        self.stacks.insert(under, seen, MAX_KNOWN_STACKS.max(frames));
+    pub fn learn(&mut self, root: StackRoot, known: KnownStack, frames: usize) {
+        self.stacks.insert(root, known, MAX_KNOWN_STACKS.max(frames));
     }
 
     #[inline]
-    pub fn event(&mut self, event: Event, seen: Seen, thread: &ThreadState) {
-        if self.awaits_forward && seen.in_a_model && !matches!(event, Event::Free { .. }) {
+    pub fn event(&mut self, event: Event, known: KnownStack, thread: &ThreadState) {
+        if self.awaits_forward && known.in_a_model && !matches!(event, Event::Free { .. }) {
             self.has_found_forward = true;
             self.enter(Phase::Forward);
         }
         if self.lookout.as_mut().is_some_and(|lookout| !lookout.allows(&event, self.phase)) {
             self.disturb();
         }
-        self.push(|| Message::Event { event, stack: seen.stack, thread: *thread, ticks: ticks() });
+        self.push(|| Message::Event { event, stack: known.stack, thread: *thread, ticks: ticks() });
     }
 
     #[inline]
-    pub fn node_made(&mut self, key: AutogradKey, seen: Seen, thread: &ThreadState) {
+    pub fn node_made(&mut self, key: AutogradKey, known: KnownStack, thread: &ThreadState) {
         let records_graphs = records_graphs();
-        self.push(|| Message::NodeMade { key, stack: seen.stack, inside: thread.node, records_graphs });
+        self.push(|| Message::NodeMade { key, stack: known.stack, inside: thread.node, records_graphs });
     }
 
     /// Has `order` carried out after all that has come before it.
@@ -116,7 +117,7 @@ impl Inbox {
         }
     }
 
-    /// Whether the job must book the messages itself.
+    /// Whether the job must process the messages itself.
     #[inline]
     pub fn is_full(&self) -> bool {
         self.queue.len() >= if self.is_steady() { MOST_BEHIND } else { BATCH }
@@ -162,7 +163,7 @@ impl Inbox {
         Micros::now()
     }
 
-    /// Whether it is certain that the open step has no new peak, with no need to book it.
+    /// Whether it is certain that the open step has no new peak, with no need to process its messages.
     #[inline]
     pub fn is_steady(&self) -> bool {
         self.lookout.is_some()
@@ -185,21 +186,21 @@ impl Inbox {
         (self.lookout, self.quiet_steps) = (None, 0);
     }
 
-    /// What the CPU's blocks total, if that is known without booking.
+    /// What the CPU's blocks total, if that is known without processing them.
     pub fn cpu_total(&self) -> Option<Bytes> {
         self.lookout.as_ref().map(Lookout::cpu_total)
     }
 
     /// With no writer, the job is never steady.
-    pub fn set_writer(&mut self, writer: Option<Sender<WriteRequest>>) {
+    pub fn set_writer(&mut self, writer: Option<WakeWriter>) {
         self.disturb();
         self.writer = writer;
     }
 
     #[cold]
     fn hand_over(&mut self) {
-        if let Some(writer) = self.writer.as_ref().filter(|_| self.is_steady() && !self.handed_over) {
-            self.handed_over = writer.send(WriteRequest::Book).is_ok();
+        if let Some(wake) = self.writer.as_ref().filter(|_| self.is_steady() && !self.handed_over) {
+            self.handed_over = wake();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The messages that have yet to be booked, in the order in which they came.
+//! The messages that have yet to be processed, in the order in which they came.
 
 use memprof_format::Micros;
 use memprof_tap::{AutogradKey, Event, NodeId, RunningNode, ThreadState, prefetch_for_writing, ticks};
@@ -72,10 +72,25 @@ impl Queue {
         self.messages.is_empty()
     }
 
-    /// The messages, and what turns their ticks into times.
-    pub fn drain(&mut self) -> (impl Iterator<Item = Message>, impl FnMut(u64) -> Micros) {
-        let time_at = self.opened.times_until(Moment::now());
-        (self.messages.drain(..), time_at)
+    /// Leaves the queue empty.
+    pub fn apply_to(&mut self, engine: &mut Engine) {
+        if self.is_empty() {
+            return;
+        }
+        let mut time_at = self.opened.times_until(Moment::now());
+        for message in self.messages.drain(..) {
+            match message {
+                Message::Order(order) => order(engine),
+                Message::Event { event, stack, thread, ticks } => {
+                    engine.event(event, stack, &thread, time_at(ticks))
+                }
+                Message::NodeMade { key, stack, inside, records_graphs } => {
+                    let (caller, phase) =
+                        (engine.sites().caller_in(stack, inside), engine.timeline().phase());
+                    engine.sites().node_made(key, caller, phase, records_graphs);
+                }
+            }
+        }
     }
 }
 

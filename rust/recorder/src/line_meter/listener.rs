@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use memprof_tap::{Allocator, Event, Sink, TorchTotals, reserve};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Stat;
 use super::names::{ACTIVE, ALLOCATED, BLOCKS};
-use super::{Stat, lock};
+use crate::poison::lock;
 
 #[derive(Clone, Copy, Default)]
 pub struct Highs {
@@ -34,7 +35,7 @@ impl CpuStats {
         if !reserve::is_sufficient() {
             return;
         }
-        self.sizes.insert(address, signed(size));
+        reserve::counting_tables(|| self.sizes.insert(address, signed(size)));
         self.bytes.change(signed(size));
         self.blocks.change(1);
     }
@@ -59,8 +60,8 @@ pub struct Listener {
 
 impl Listener {
     pub fn new(allocator: Allocator) -> Self {
-        let ledger = CpuStats { freed_early: Some(FxHashSet::default()), ..CpuStats::default() };
-        Self { allocator, state: Mutex::new((Highs::default(), ledger)), events: AtomicU64::new(0) }
+        let cpu = CpuStats { freed_early: Some(FxHashSet::default()), ..CpuStats::default() };
+        Self { allocator, state: Mutex::new((Highs::default(), cpu)), events: AtomicU64::new(0) }
     }
 
     pub fn events(&self) -> u64 {
@@ -68,27 +69,27 @@ impl Listener {
     }
 
     pub fn adopt(&self, blocks: &[(usize, usize)]) {
-        let ledger = &mut lock(&self.state).1;
-        let freed = ledger.freed_early.take().unwrap_or_default();
+        let cpu = &mut lock(&self.state).1;
+        let freed = cpu.freed_early.take().unwrap_or_default();
         for &(address, size) in blocks {
-            if !ledger.sizes.contains_key(&address) && !freed.contains(&address) {
-                ledger.insert(address, size);
+            if !cpu.sizes.contains_key(&address) && !freed.contains(&address) {
+                cpu.insert(address, size);
             }
         }
     }
 
     /// Starts the highs afresh. For the CPU it also fills in `stats`.
     pub fn take(&self, stats: &mut [Stat]) -> Highs {
-        let (highs, ledger) = &mut *lock(&self.state);
+        let (highs, cpu) = &mut *lock(&self.state);
         if self.allocator == Allocator::Cpu {
-            (stats[ALLOCATED], stats[ACTIVE], stats[BLOCKS]) = (ledger.bytes, ledger.bytes, ledger.blocks);
+            (stats[ALLOCATED], stats[ACTIVE], stats[BLOCKS]) = (cpu.bytes, cpu.bytes, cpu.blocks);
         }
         mem::take(highs)
     }
 
     pub fn reset_peaks(&self) {
-        let ledger = &mut lock(&self.state).1;
-        (ledger.bytes.peak, ledger.blocks.peak) = (ledger.bytes.current, ledger.blocks.current);
+        let cpu = &mut lock(&self.state).1;
+        (cpu.bytes.peak, cpu.blocks.peak) = (cpu.bytes.current, cpu.blocks.current);
     }
 }
 
@@ -96,21 +97,21 @@ impl Sink for Listener {
     fn event(&self, event: Event) {
         match event {
             Event::Allocate { allocator, address, size, totals } if allocator == self.allocator => {
-                let (highs, ledger) = &mut *lock(&self.state);
+                let (highs, cpu) = &mut *lock(&self.state);
                 let (allocated, reserved) = if let Some(TorchTotals { allocated, reserved }) = totals {
                     (signed(allocated), signed(reserved))
                 } else {
-                    ledger.insert(address, size);
-                    (ledger.bytes.current, 0)
+                    cpu.insert(address, size);
+                    (cpu.bytes.current, 0)
                 };
                 highs.allocations += 1;
                 highs.allocated = highs.allocated.max(allocated);
                 highs.reserved = highs.reserved.max(reserved);
             }
             Event::Free { allocator, address, totals: None } if allocator == self.allocator => {
-                let ledger = &mut lock(&self.state).1;
-                ledger.remove(address);
-                if let Some(freed) = &mut ledger.freed_early {
+                let cpu = &mut lock(&self.state).1;
+                cpu.remove(address);
+                if let Some(freed) = &mut cpu.freed_early {
                     freed.insert(address);
                 }
             }

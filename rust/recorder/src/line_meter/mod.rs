@@ -11,7 +11,7 @@ mod names;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use figures::{Bounds, Figures, Stat};
@@ -19,20 +19,11 @@ use listener::{Highs, Listener};
 use memprof_tap::{Allocator, Subscription};
 use names::{ACTIVE, ALLOCATED, RESERVED};
 
+use crate::growing_list::slot;
+use crate::poison::lock;
+
 /// Emptying torch's cache sends no event. Handing a segment back to the driver takes longer than this.
 const TOO_SHORT_TO_RELEASE: Duration = Duration::from_micros(25);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A statistic that has not appeared yet is zero, as all are before CUDA starts.
-fn slot<T: Default + Clone>(values: &mut Vec<T>, index: usize) -> &mut T {
-    if values.len() <= index {
-        values.resize(index + 1, T::default());
-    }
-    &mut values[index]
-}
 
 #[derive(Default)]
 struct Totals {

@@ -6,7 +6,7 @@ use std::sync::{LazyLock, Mutex};
 
 use rustc_hash::FxHashMap;
 
-use super::lock;
+use crate::poison::lock;
 
 pub const ALLOCATED: usize = 0;
 pub const ACTIVE: usize = 1;

@@ -3,12 +3,14 @@
 //! A call is the line that enters the outermost module. Its graph is used if any node from under it has run,
 //! so a branch of the model that the loss does not need is not reported.
 
-use memprof_format::tables::UnusedGraphRow;
 use memprof_format::{Phase, SiteId};
 use memprof_tap::{NodeId, autograd_obstacle};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Caller, Sites, slot};
+use super::frames::Frames;
+use super::nodes::{Caller, Nodes};
+use super::site::Site;
+use crate::growing_list::slot;
 
 #[derive(Default)]
 pub struct Graphs {
@@ -32,7 +34,8 @@ impl Graphs {
     #[inline]
     pub fn made(&mut self, stack: Option<NodeId>, phase: Phase) {
         if let Some(stack) = stack {
-            let makes_nodes = &mut slot(&mut self.makes_nodes, stack.0)[usize::from(evaluates(phase))];
+            let makes_nodes =
+                &mut slot(&mut self.makes_nodes, stack.0 as usize)[usize::from(evaluates(phase))];
             self.makers += usize::from(!std::mem::replace(makes_nodes, true));
         }
     }
@@ -40,34 +43,31 @@ impl Graphs {
     fn makes_nodes(&self, stack: NodeId, phase: Phase) -> bool {
         self.makes_nodes.get(stack.0 as usize).is_some_and(|flags| flags[usize::from(evaluates(phase))])
     }
-}
 
-impl Sites {
-    /// Adds the rows that have changed. In a steady job nothing has, and this returns at once.
-    pub(super) fn list_unused_graphs(&mut self, rows: &mut Vec<UnusedGraphRow>) {
-        let counts = [self.graphs.makers, self.nodes.ran.len(), self.all.len()];
-        if std::mem::replace(&mut self.graphs.listed_at, counts) == counts || autograd_obstacle().is_some() {
-            return;
+    /// The sites whose rows have changed, each with its call and whether that is used. `sites` has all of them.
+    pub fn take_changes(
+        &mut self,
+        frames: &mut Frames,
+        nodes: &Nodes,
+        sites: &[(Site, Caller)],
+    ) -> Vec<(Site, NodeId, bool)> {
+        let (counts, mut changed) = ([self.makers, nodes.ran.len(), sites.len()], Vec::new());
+        if std::mem::replace(&mut self.listed_at, counts) == counts || autograd_obstacle().is_some() {
+            return changed;
         }
-        // This books the stacks that have only made nodes so far.
-        self.booking(None);
-        let call_of =
-            |stack: NodeId, phase| Some((self.bookings[stack.0 as usize].model_call?, evaluates(phase)));
+        let mut call_of =
+            |stack, phase| Some((frames.attribution(Some(stack)).model_call?, evaluates(phase)));
         let used: FxHashSet<_> =
-            self.nodes.ran.iter().filter_map(|(stack, phase)| call_of(*stack, *phase)).collect();
-        let mut changed = Vec::new();
-        for (site, caller) in self.all.iter().filter(|(_, caller)| caller.origin.is_none()) {
-            let stack = caller.stack.filter(|stack| self.graphs.makes_nodes(*stack, site.phase));
+            nodes.ran.iter().filter_map(|(stack, phase)| call_of(*stack, *phase)).collect();
+        for (site, caller) in sites.iter().filter(|(_, caller)| caller.origin.is_none()) {
+            let stack = caller.stack.filter(|stack| self.makes_nodes(*stack, site.phase));
             let Some(call) = stack.and_then(|stack| call_of(stack, site.phase)) else { continue };
             let used = used.contains(&call);
-            if self.graphs.written.get(&site.id).copied().unwrap_or(true) != used {
-                self.graphs.written.insert(site.id, used);
+            if self.written.get(&site.id).copied().unwrap_or(true) != used {
+                self.written.insert(site.id, used);
                 changed.push((*site, call.0, used));
             }
         }
-        for (site, call, used) in changed {
-            let call = self.of(Caller { stack: Some(call), origin: None }, site.phase).id;
-            rows.push(UnusedGraphRow { site: site.id, call, used });
-        }
+        changed
     }
 }

@@ -1,4 +1,4 @@
-//! Remembers where each autograd node was made, so that its work in backward can be booked there.
+//! Remembers where each autograd node was made, so that its work in backward can be attributed there.
 //!
 //! A node's number is new in every step. It only leads to the node's origin, which repeats: its class, and
 //! the stack that made it.

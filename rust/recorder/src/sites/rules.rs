@@ -3,7 +3,7 @@
 use memprof_tap::{CodeId, Function, Stacks};
 use rustc_hash::FxHashMap;
 
-/// How frames are booked.
+/// How frames are attributed.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
     /// Prefixes of file names, each with whether frames under it can be lines. The longest match
@@ -74,9 +74,9 @@ impl Roles {
         *self.known.entry(code).or_insert_with(|| self.rules.role(&function.file, &function.function))
     }
 
-    /// The innermost line, label and start of a framework's work decide what a stack is booked to. Each
+    /// The innermost line, label and start of a framework's work decide what a stack is attributed to. Each
     /// has a number here, so that a shortened stack keeps those frames.
-    pub fn part_in_booking(&mut self, code: CodeId, function: &Function) -> Option<u8> {
+    pub fn part_in_attribution(&mut self, code: CodeId, function: &Function) -> Option<u8> {
         match self.of(code, function) {
             Role::Line => Some(0),
             Role::Marker(index) => Some(match self.marker(index).kind {

@@ -22,6 +22,16 @@ pub enum Location {
     Label(Arc<str>),
 }
 
+impl Location {
+    /// A file and a line, or else a label.
+    pub fn columns(&self) -> (Option<String>, Option<i32>, Option<String>) {
+        match self {
+            Self::Line(file, line) => (Some(file.clone()), Some(*line), None),
+            Self::Label(label) => (None, None, Some(label.to_string())),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Site {
     pub id: SiteId,
@@ -54,11 +64,7 @@ impl Site {
     }
 }
 
-/// The item of a list that is kept by site or location. The list grows to hold it.
-pub fn slot<T: Clone + Default>(items: &mut Vec<T>, index: u32) -> &mut T {
-    let index = index as usize;
-    if index >= items.len() {
-        items.resize(index + 1, T::default());
-    }
-    &mut items[index]
+/// Where a list by site has this one.
+pub fn index_of(site: SiteId) -> usize {
+    site.0.unsigned_abs() as usize
 }

@@ -1,25 +1,9 @@
 //! The live blocks of one device. Those of the open step are young, and the others old.
 
-use memprof_format::{Bytes, Category};
 use rustc_hash::FxHashMap;
 
-use super::census::{Census, Counted};
+use super::kinds::{BlockKind, Counted, KindCounts};
 use super::owner::Tag;
-use crate::sites::Site;
-
-/// All that a report says of a block. Blocks of one kind are counted together.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct BlockKind {
-    pub size: Bytes,
-    pub site: Site,
-    pub tag: Option<Tag>,
-}
-
-impl BlockKind {
-    pub fn owner_category(&self) -> Option<Category> {
-        self.tag.as_ref().filter(|tag| !tag.is_saved()).map(|tag| tag.category)
-    }
-}
 
 #[derive(Clone)]
 pub struct Block {
@@ -40,7 +24,7 @@ type ByAddress = FxHashMap<usize, Block>;
 pub struct Blocks {
     young: ByAddress,
     old: ByAddress,
-    census: Census,
+    old_kinds: KindCounts,
 }
 
 impl Blocks {
@@ -55,7 +39,7 @@ impl Blocks {
     pub fn remove(&mut self, address: usize) -> Option<Block> {
         self.young.remove(&address).or_else(|| {
             let block = self.old.remove(&address)?;
-            self.census.count(&block.kind, -1);
+            self.old_kinds.count(&block.kind, -1);
             Some(block)
         })
     }
@@ -64,15 +48,15 @@ impl Blocks {
         if let Some(block) = self.young.get_mut(&address) {
             block.kind.tag = Some(tag);
         } else if let Some(block) = self.old.get_mut(&address) {
-            self.census.count(&block.kind, -1);
+            self.old_kinds.count(&block.kind, -1);
             block.kind.tag = Some(tag);
-            self.census.count(&block.kind, 1);
+            self.old_kinds.count(&block.kind, 1);
         }
     }
 
     pub fn end_step(&mut self) {
         for (address, block) in self.young.drain() {
-            self.census.count(&block.kind, 1);
+            self.old_kinds.count(&block.kind, 1);
             self.old.insert(address, block);
         }
     }
@@ -98,6 +82,6 @@ impl Blocks {
     }
 
     pub fn list_old(&self) -> Vec<Counted> {
-        self.census.list()
+        self.old_kinds.list()
     }
 }

@@ -4,7 +4,7 @@
 //! to equal it, and any difference is reported as unexplained rather than hidden in a line.
 
 mod blocks;
-mod census;
+mod kinds;
 #[cfg(test)]
 mod model_test;
 mod owner;
@@ -12,11 +12,12 @@ mod peaks;
 mod totals;
 mod traces;
 
-use blocks::{Block, BlockKind, Blocks};
+use blocks::{Block, Blocks};
+use kinds::BlockKind;
 use memprof_format::tables::{TraceAction, TraceRow};
 use memprof_format::{Bytes, Category, Device, Phase};
 use memprof_tap::Collection;
-pub use owner::{Owner, Tag};
+pub use owner::{Owner, OwnerList, Tag, TagHistory};
 use peaks::{Level, Peaks};
 use rustc_hash::FxHashSet;
 use strum::EnumCount;
@@ -64,7 +65,7 @@ pub struct Tapped {
     pub untracked: Bytes,
     /// The parameters, buffers and optimizer state that were freed. Others have probably replaced them.
     pub lost_owners: FxHashSet<Tag>,
-    stirred: bool,
+    dirty: bool,
 }
 
 impl Tapped {
@@ -77,8 +78,8 @@ impl Tapped {
     }
 
     /// Whether the open step has a new peak, or since the last call one has been listed, an owner lost or a block adopted.
-    pub fn take_stirred(&mut self) -> bool {
-        std::mem::take(&mut self.stirred) || self.peaks.has_pending()
+    pub fn take_dirty(&mut self) -> bool {
+        std::mem::take(&mut self.dirty) || self.peaks.has_pending()
     }
 
     fn next_level(&mut self) -> Level {
@@ -141,7 +142,7 @@ impl Tapped {
     }
 
     pub fn end_step(&mut self) {
-        self.stirred |= self.peaks.has_pending();
+        self.dirty |= self.peaks.has_pending();
         self.peaks.list_pending(&self.blocks, self.untracked);
         self.peaks.close_step();
         self.traces.end_step(&self.blocks);
@@ -203,7 +204,7 @@ impl Tapped {
     /// Takes in a block that is older than the recording.
     pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
         if self.blocks.get(address).is_none() {
-            self.stirred = true;
+            self.dirty = true;
             self.tracked += size;
             self.unexplained -= size.min(self.unexplained.max(Bytes::ZERO));
             self.insert(TraceAction::Adopt, phase, address, (size, 0), site);
@@ -272,7 +273,7 @@ impl Tapped {
         };
         if let Some(owner) = block.kind.tag.as_ref().filter(is_state) {
             self.lost_owners.insert(owner.clone());
-            self.stirred = true;
+            self.dirty = true;
         }
         if let Some(collection) = collection {
             self.growth.collected.free(

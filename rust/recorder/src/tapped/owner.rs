@@ -4,6 +4,8 @@ use std::cmp::Ordering;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memprof_format::Category;
 
@@ -82,5 +84,48 @@ impl Ord for Tag {
 impl Hash for Tag {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.whole.hash(state);
+    }
+}
+
+/// The owners of some tensors that come and go in every step, by their positions.
+#[derive(Clone)]
+pub struct OwnerList(Arc<[Option<Tag>]>);
+
+impl OwnerList {
+    pub fn new(owners: impl Iterator<Item = Option<Tag>>) -> Self {
+        Self(owners.collect())
+    }
+
+    pub fn set(&mut self, index: usize, owner: Option<Tag>) {
+        if let Some(slot) = Arc::make_mut(&mut self.0).get_mut(index) {
+            *slot = owner;
+        }
+    }
+
+    /// The positions that have an address and no owner.
+    pub fn missing(&self, addresses: &[Option<usize>]) -> impl Iterator<Item = usize> {
+        (0..addresses.len())
+            .filter(|at| addresses[*at].is_some() && self.0.get(*at).is_none_or(Option::is_none))
+    }
+
+    /// Each of `items` with the owner at its position, where there are both.
+    pub fn paired_with<T: Copy>(&self, items: &[Option<T>]) -> Vec<(T, &Tag)> {
+        items.iter().zip(self.0.iter()).filter_map(|(item, owner)| item.zip(owner.as_ref())).collect()
+    }
+}
+
+/// Whether tagging some kind of tensor by its address has ever failed.
+#[derive(Clone, Default)]
+pub struct TagHistory(Arc<AtomicBool>);
+
+impl TagHistory {
+    pub(crate) fn has_failed(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    /// Returns `worked`.
+    pub(crate) fn note(&self, worked: bool) -> bool {
+        self.0.fetch_or(!worked, Relaxed);
+        worked
     }
 }

@@ -12,8 +12,8 @@ use memprof_format::{Bytes, Category, Device, Phase, Step};
 use rustc_hash::FxHashMap;
 use strum::{EnumCount, VariantArray};
 
-use super::blocks::{Block, BlockKind, Blocks};
-use super::census::Counted;
+use super::blocks::{Block, Blocks};
+use super::kinds::{BlockKind, Counted};
 use crate::sites::{Purpose, Site};
 
 /// The log is not worth pruning below this length.

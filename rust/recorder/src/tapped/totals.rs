@@ -4,8 +4,9 @@ use memprof_format::tables::{SiteLiveRow, SiteTotalRow};
 use memprof_format::{Bytes, Device};
 
 use crate::Position;
+use crate::growing_list::slot;
 use crate::growth::Live;
-use crate::sites::{Site, slot};
+use crate::sites::{Site, index_of};
 
 #[derive(Clone, Default)]
 struct OfSite {
@@ -57,12 +58,12 @@ impl SiteTotals {
 
     /// The blocks that were made at `site` gained or lost one: `blocks` is 1 or -1.
     pub fn hold(&mut self, site: Site, size: Bytes, blocks: i64) {
-        let totals = slot(&mut self.sites, site.id.0.unsigned_abs());
+        let totals = slot(&mut self.sites, index_of(site.id));
         totals.live.add(size, blocks);
         if !std::mem::replace(&mut totals.in_live_list, true) {
             self.live_changed.push(site);
         }
-        let line = slot(&mut self.lines, site.location);
+        let line = slot(&mut self.lines, site.location as usize);
         line.held += size * blocks;
         if line.held > line.held_peak {
             line.held_peak = line.held;
@@ -71,7 +72,7 @@ impl SiteTotals {
     }
 
     fn changing(&mut self, site: Site) -> &mut OfSite {
-        let totals = slot(&mut self.sites, site.id.0.unsigned_abs());
+        let totals = slot(&mut self.sites, index_of(site.id));
         if !std::mem::replace(&mut totals.in_total_list, true) {
             self.total_changed.push(site);
         }
@@ -79,13 +80,13 @@ impl SiteTotals {
     }
 
     pub fn live(&self, site: Site) -> Live {
-        self.sites.get(site.id.0.unsigned_abs() as usize).map(|totals| totals.live).unwrap_or_default()
+        self.sites.get(index_of(site.id)).map(|totals| totals.live).unwrap_or_default()
     }
 
     pub fn take_live_rows(&mut self, device: Device, at: Position) -> impl Iterator<Item = SiteLiveRow> {
         let sites = &mut self.sites;
         self.live_changed.drain(..).filter_map(move |site| {
-            let totals = &mut sites[site.id.0.unsigned_abs() as usize];
+            let totals = &mut sites[index_of(site.id)];
             totals.in_live_list = false;
             let changed = std::mem::replace(&mut totals.live_written, totals.live) != totals.live;
             changed.then_some(SiteLiveRow {
@@ -102,7 +103,7 @@ impl SiteTotals {
     pub fn take_total_rows(&mut self, device: Device) -> impl Iterator<Item = SiteTotalRow> {
         let (sites, lines) = (&mut self.sites, &self.lines);
         self.total_changed.drain(..).map(move |site| {
-            let totals = &mut sites[site.id.0.unsigned_abs() as usize];
+            let totals = &mut sites[index_of(site.id)];
             totals.in_total_list = false;
             SiteTotalRow {
                 device,

@@ -11,39 +11,25 @@ use talc::{ErrOnOom, Span, Talc};
 
 use crate::system;
 
-/// A region that is in use cannot move, so growth then takes another. That needs a job which runs out
-/// of memory, recovers, and then has more live tensors than ever.
-const MAX_REGIONS: usize = 8;
-
-struct Region {
-    start: NonNull<u8>,
+struct Pool {
+    /// Null until the first [`resize`].
+    start: *mut u8,
     length: usize,
     used: usize,
     /// `None` while nothing is allocated here.
     heap: Option<Talc<ErrOnOom>>,
 }
 
-impl Region {
-    fn has(&self, block: *mut u8) -> bool {
-        block.addr().wrapping_sub(self.start.addr().get()) < self.length
-    }
+struct Guarded(UnsafeCell<Pool>);
 
-    fn free(&self) -> usize {
-        self.length - self.used
-    }
-}
+// SAFETY: it is only reached through `with_pool`, which holds `LOCKED`.
+unsafe impl Sync for Guarded {}
 
-type Regions = [Option<Region>; MAX_REGIONS];
-
-struct Pool(UnsafeCell<Regions>);
-
-// SAFETY: it is only reached through `with_regions`, which holds `LOCKED`.
-unsafe impl Sync for Pool {}
-
-static POOL: Pool = Pool(UnsafeCell::new([const { None }; MAX_REGIONS]));
+static POOL: Guarded =
+    Guarded(UnsafeCell::new(Pool { start: ptr::null_mut(), length: 0, used: 0, heap: None }));
 /// Not a `Mutex`, since the handlers of a fork take it in one function and release it in another.
 static LOCKED: AtomicBool = AtomicBool::new(false);
-// What can be read without the lock: the most that any one region has free, and what all have in use.
+// These can be read without the lock.
 static FREE: AtomicUsize = AtomicUsize::new(0);
 static USED: AtomicUsize = AtomicUsize::new(0);
 
@@ -57,13 +43,14 @@ extern "C" fn unlock() {
     LOCKED.store(false, Release);
 }
 
-fn with_regions<R>(action: impl FnOnce(&mut Regions) -> R) -> R {
+fn with_pool<R>(action: impl FnOnce(&mut Pool) -> R) -> R {
     lock();
     // SAFETY: the lock is held.
-    let regions = unsafe { &mut *POOL.0.get() };
-    let result = action(regions);
-    FREE.store(regions.iter().flatten().map(Region::free).max().unwrap_or(0), Relaxed);
-    USED.store(regions.iter().flatten().map(|region| region.used).sum(), Relaxed);
+    let pool = unsafe { &mut *POOL.0.get() };
+    let result = action(pool);
+    pool.heap.take_if(|_| pool.used == 0);
+    FREE.store(pool.length - pool.used, Relaxed);
+    USED.store(pool.used, Relaxed);
     unlock();
     result
 }
@@ -73,67 +60,55 @@ pub fn free() -> usize {
     FREE.load(Relaxed)
 }
 
-/// Returns whether a region has `length` bytes free afterwards.
-#[cold]
-pub fn grow_to(length: usize) -> bool {
+/// Returns whether the pool now has this length. It may have to move for that, so it cannot while it is in use.
+pub fn resize(length: usize) -> bool {
     static AT_FORK: Once = Once::new();
     AT_FORK.call_once(|| system::around_fork(lock, unlock));
-    with_regions(|regions| {
-        let unused = regions.iter_mut().flatten().filter(|region| region.used == 0);
-        if let Some(region) = unused.max_by_key(|region| region.length) {
-            let length = length.max(region.length);
-            // SAFETY: this is the region's whole mapping, and nothing is allocated in it.
-            let Some(start) = (unsafe { system::remap(region.start, region.length, length) }) else {
-                return false;
-            };
-            (region.start, region.length) = (start, length);
-            return true;
-        }
-        let Some(vacant) = regions.iter_mut().find(|region| region.is_none()) else { return false };
-        *vacant = system::map(length).map(|start| Region { start, length, used: 0, heap: None });
-        vacant.is_some()
+    with_pool(|pool| {
+        let start = match NonNull::new(pool.start) {
+            None => system::map(length),
+            // SAFETY: this is the whole mapping, and nothing is allocated in it.
+            Some(start) if pool.used == 0 => unsafe { system::remap(start, pool.length, length) },
+            Some(_) => None,
+        };
+        start.map(|start| (pool.start, pool.length) = (start.as_ptr(), length)).is_some()
     })
 }
 
-/// Null unless the block fits with `leave` bytes to spare.
+/// Null if the block does not fit.
 ///
 /// # Safety
 /// `layout` must have a size.
-pub unsafe fn take(layout: Layout, leave: usize) -> *mut u8 {
-    let take_from = |region: &mut Region| {
-        let span = Span::from_base_size(region.start.as_ptr(), region.length);
-        let mut heap = region.heap.take().or_else(|| {
-            let mut heap = Talc::new(ErrOnOom);
+#[cold]
+pub unsafe fn take(layout: Layout) -> *mut u8 {
+    let block = with_pool(|pool| {
+        if pool.heap.is_none() && !pool.start.is_null() {
+            let heap = pool.heap.insert(Talc::new(ErrOnOom));
             // SAFETY: the span is mapped, writable and unused, and stays put while it has a heap.
-            unsafe { heap.claim(span) }.ok().map(|_| heap)
-        })?;
+            unsafe { heap.claim(Span::from_base_size(pool.start, pool.length)) }.ok()?;
+        }
         // SAFETY: the caller vouches for the size.
-        let block = unsafe { heap.malloc(layout) }.ok();
-        region.used += block.map_or(0, |_| layout.size());
-        region.heap = (region.used > 0).then_some(heap);
-        block
-    };
-    with_regions(|regions| {
-        let roomy = regions.iter_mut().flatten().filter(|region| region.free() >= layout.size() + leave);
-        roomy.into_iter().find_map(take_from).map_or(ptr::null_mut(), NonNull::as_ptr)
-    })
+        let block = unsafe { pool.heap.as_mut()?.malloc(layout) }.ok()?;
+        pool.used += layout.size();
+        Some(block)
+    });
+    block.map_or(ptr::null_mut(), NonNull::as_ptr)
 }
 
 /// Whether a live block came from [`take`].
 #[inline]
 pub fn owns(block: *mut u8) -> bool {
-    USED.load(Relaxed) > 0 && with_regions(|regions| regions.iter().flatten().any(|region| region.has(block)))
+    USED.load(Relaxed) > 0 && with_pool(|pool| block.addr().wrapping_sub(pool.start.addr()) < pool.length)
 }
 
 /// # Safety
 /// `block` must be live, and have come from [`take`] with this layout.
 pub unsafe fn give_back(block: *mut u8, layout: Layout) {
-    with_regions(|regions| {
-        let Some(region) = regions.iter_mut().flatten().find(|region| region.has(block)) else { return };
-        let (Some(mut heap), Some(block)) = (region.heap.take(), NonNull::new(block)) else { return };
-        // SAFETY: the block lies in this region, so this heap made it.
-        unsafe { heap.free(block, layout) };
-        region.used -= layout.size();
-        region.heap = (region.used > 0).then_some(heap);
+    with_pool(|pool| {
+        if let Some((heap, block)) = pool.heap.as_mut().zip(NonNull::new(block)) {
+            // SAFETY: this heap made the block.
+            unsafe { heap.free(block, layout) };
+            pool.used -= layout.size();
+        }
     });
 }

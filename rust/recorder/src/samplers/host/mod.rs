@@ -2,13 +2,14 @@
 
 #[cfg(target_os = "linux")]
 mod cgroup;
+mod facts;
 #[cfg(target_os = "linux")]
 mod linux;
 
-use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Instant;
 
-use memprof_format::Bytes;
+pub use facts::HostFacts;
 use memprof_format::tables::HostSampleRow;
 
 use super::Schedule;
@@ -19,18 +20,6 @@ use crate::shared::Shared;
 /// reading is followed by a pause of this many times its length.
 const PAUSE_FACTOR: u32 = 100;
 
-/// What only Python knows.
-#[derive(Clone, Debug, Default)]
-pub struct HostFacts {
-    /// The children that have said that they are a loader's workers.
-    pub workers: Vec<i32>,
-    /// These count too if they have torch's name for a worker, as those from before the recording do.
-    pub other_children: Vec<i32>,
-    /// Where cgroups are mounted, if not in the usual place.
-    pub cgroup_root: Option<PathBuf>,
-    pub pinned: Option<Bytes>,
-}
-
 #[cfg(target_os = "linux")]
 use linux::read;
 
@@ -39,9 +28,9 @@ fn read(_: &HostFacts) -> HostSampleRow {
     HostSampleRow::default()
 }
 
-pub fn run(shared: &Shared, schedule: Schedule<'_>) -> Result<(), Fault> {
+pub fn run(shared: &Shared, facts: &Mutex<HostFacts>, schedule: Schedule<'_>) -> Result<(), Fault> {
     schedule.repeat(|| {
-        let facts = shared.host_facts.lock()?.clone();
+        let facts = facts.lock()?.clone();
         let step = shared.with(|engine| engine.timeline().position().step)?;
         let started = Instant::now();
         let row = HostSampleRow {

@@ -11,8 +11,8 @@ use memprof_format::{Bytes, Category, Device, Micros};
 use rustc_hash::FxHashMap;
 
 use super::log::{Entry, Life, StepLog};
-use crate::tapped::blocks::{Block, BlockKind, Blocks};
-use crate::tapped::census::Counted;
+use crate::tapped::blocks::{Block, Blocks};
+use crate::tapped::kinds::{BlockKind, Counted};
 use crate::tapped::owner::Tag;
 use crate::tapped::peaks::category;
 

@@ -7,7 +7,7 @@ use memprof_format::{Bytes, Micros, Phase, SiteId};
 use memprof_tap::CudaRequest;
 
 use crate::tapped::blocks::Block;
-use crate::tapped::census::Census;
+use crate::tapped::kinds::KindCounts;
 use crate::tapped::peaks::Level;
 use crate::timeline::Position;
 
@@ -93,7 +93,7 @@ pub struct StepLog {
     pub cut_events: i64,
     pub released: Vec<Life>,
     /// The old blocks that were released after the cut, once `released` is full.
-    pub unlisted: Census,
+    pub unlisted: KindCounts,
     pub segments: Option<Arc<[TraceSegment]>>,
     phase: Option<Phase>,
     phase_opened: i64,

@@ -32,7 +32,7 @@ const BYTES_TO_WRITE_AN_ENTRY: usize = 400;
 
 #[derive(Default)]
 pub struct Traces {
-    /// Of the event that is being booked.
+    /// Of the event that is being processed.
     pub stamp: Stamp,
     /// torch's reserve, as last seen.
     pub reserved: Option<Bytes>,
@@ -43,6 +43,8 @@ pub struct Traces {
     /// The traces that are yet to be written. There is at most one for each role.
     waiting: Vec<(TraceRole, KeptTrace)>,
     is_urgent: bool,
+    /// Memory for writing the rows that were last taken. They have been written by the time that more are taken.
+    loans: Vec<reserve::Loan>,
 }
 
 impl Traces {
@@ -96,6 +98,7 @@ impl Traces {
     }
 
     pub fn take_rows(&mut self, device: Device, blocks: &Blocks, rows: &mut Vec<TraceRow>) {
+        self.loans.clear();
         let is_urgent = std::mem::take(&mut self.is_urgent);
         if is_urgent && self.open.outline.has_failure {
             self.waiting.retain(|(role, _)| *role != TraceRole::Oom);
@@ -107,7 +110,9 @@ impl Traces {
             let entries = trace.entries(blocks);
             let is_due = (is_urgent || self.choice.is_due(*role, trace.peak(), entries))
                 && taken < MAX_FLUSHED_ENTRIES
-                && reserve::covers((taken + entries) * BYTES_TO_WRITE_AN_ENTRY);
+                && reserve::lend(entries * BYTES_TO_WRITE_AN_ENTRY)
+                    .map(|loan| self.loans.push(loan))
+                    .is_some();
             if is_due {
                 self.choice.mark_written(*role, trace.peak(), entries);
                 rows.push(trace.row(device, *role, blocks));

@@ -1,7 +1,7 @@
 //! Leaves torch the memory to say that it has run out.
 //!
 //! Its error takes a few small allocations, and if one fails while the error is passed to Python, torch
-//! aborts. With the tap on, the C library is far more often left without such scraps than with it off.
+//! aborts. With the tap on, the C library is far more often left without small free blocks than with it off.
 //! So when C++'s `new` fails, one of a few small blocks is released, and it tries again.
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -21,11 +21,11 @@ static GET_HANDLER: Slot = Slot::new(C10, c"_ZSt15get_new_handlerv", "std::get_n
 static SET_HANDLER: Slot = Slot::new(C10, c"_ZSt15set_new_handlerPFvvE", "std::set_new_handler");
 
 /// Several times what an error takes. There are many, since the job's own tensors may get some.
-const CUSHION: Layout = Layout::new::<[u8; 16 << 10]>();
-static CUSHIONS: [AtomicPtr<u8>; 32] = [const { AtomicPtr::new(ptr::null_mut()) }; 32];
+const BLOCK: Layout = Layout::new::<[u8; 16 << 10]>();
+static BLOCKS: [AtomicPtr<u8>; 32] = [const { AtomicPtr::new(ptr::null_mut()) }; 32];
 
-/// It does nothing while there is a handler: the process's own, or ours, which has cushions left.
-pub fn lay() {
+/// It does nothing while there is a handler: the process's own, or ours, which has blocks left.
+pub fn set_aside() {
     if GET_HANDLER.resolve().and_then(|()| SET_HANDLER.resolve()).is_err() {
         return;
     }
@@ -34,8 +34,8 @@ pub fn lay() {
         if GET_HANDLER.original::<GetHandler>()().is_some() {
             return;
         }
-        for cushion in CUSHIONS.iter().filter(|cushion| cushion.load(Relaxed).is_null()) {
-            cushion.store(System.alloc(CUSHION), Relaxed);
+        for block in BLOCKS.iter().filter(|block| block.load(Relaxed).is_null()) {
+            block.store(System.alloc(BLOCK), Relaxed);
         }
         SET_HANDLER.original::<SetHandler>()(Some(release_one));
     }
@@ -43,11 +43,11 @@ pub fn lay() {
 
 /// `new` calls it until it succeeds or there is no handler, and then throws as ever.
 extern "C" fn release_one() {
-    let mut cushions = CUSHIONS.iter().map(|cushion| cushion.swap(ptr::null_mut(), Relaxed));
-    // SAFETY: the swap made this the block's only owner. `lay` resolved the function before it set the handler.
+    let mut blocks = BLOCKS.iter().map(|block| block.swap(ptr::null_mut(), Relaxed));
+    // SAFETY: the swap made this the block's only owner. `set_aside` resolved the function before it set the handler.
     unsafe {
-        match cushions.find(|cushion| !cushion.is_null()) {
-            Some(cushion) => System.dealloc(cushion, CUSHION),
+        match blocks.find(|block| !block.is_null()) {
+            Some(block) => System.dealloc(block, BLOCK),
             None => _ = SET_HANDLER.original::<SetHandler>()(None),
         }
     }

@@ -10,7 +10,7 @@ use crate::Interpreter;
 use crate::python::{Anchor, deaths};
 
 /// A `V` for each stack and `K`.
-pub struct Shortcuts<K, V> {
+pub struct StackCache<K, V> {
     interpreter: Option<Interpreter>,
     watched: usize,
     anchor: Anchor,
@@ -18,7 +18,7 @@ pub struct Shortcuts<K, V> {
     known: FxHashMap<(u64, K), V>,
 }
 
-impl<K: Eq + Hash, V: Copy> Shortcuts<K, V> {
+impl<K: Eq + Hash, V: Copy> StackCache<K, V> {
     /// Without an interpreter, every stack is empty.
     pub fn new(interpreter: Option<Interpreter>) -> Self {
         Self { interpreter, watched: 0, anchor: Anchor::default(), deaths: 0, known: FxHashMap::default() }

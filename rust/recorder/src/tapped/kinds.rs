@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use memprof_format::Bytes;
+use memprof_format::{Bytes, Category};
 use rustc_hash::FxHashMap;
 
-use super::blocks::BlockKind;
 use super::owner::Tag;
 use crate::growth::Live;
 use crate::sites::Site;
@@ -15,6 +14,20 @@ use crate::sites::Site;
 /// A family is listed by this many of its largest kinds, which is more than a report shows. The rest are
 /// listed by their mean size.
 const LISTED_KINDS: usize = 64;
+
+/// All that a report says of a block. Blocks of one kind are counted together.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BlockKind {
+    pub size: Bytes,
+    pub site: Site,
+    pub tag: Option<Tag>,
+}
+
+impl BlockKind {
+    pub fn owner_category(&self) -> Option<Category> {
+        self.tag.as_ref().filter(|tag| !tag.is_saved()).map(|tag| tag.category)
+    }
+}
 
 /// `count` blocks in a listing.
 #[derive(Clone)]
@@ -34,9 +47,9 @@ struct Family {
 
 /// A family that has no blocks left stays, as the next step is likely to bring it back.
 #[derive(Clone, Default)]
-pub struct Census(FxHashMap<(Site, Option<u64>), Family>);
+pub struct KindCounts(FxHashMap<(Site, Option<u64>), Family>);
 
-impl Census {
+impl KindCounts {
     /// `blocks` is 1 or -1.
     pub fn count(&mut self, kind: &BlockKind, blocks: i64) {
         let family = self.0.entry((kind.site, kind.tag.as_ref().map(Tag::family))).or_default();
@@ -76,8 +89,6 @@ impl Census {
 
 #[cfg(test)]
 mod tests {
-    use memprof_format::Category;
-
     use super::*;
     use crate::tapped::Owner;
 
@@ -88,20 +99,20 @@ mod tests {
 
     #[test]
     fn equal_owners_that_were_made_apart_are_one_kind() {
-        let mut census = Census::default();
-        (0..1000).for_each(|_| census.count(&input(16, "batch[0]".into()), 1));
+        let mut counts = KindCounts::default();
+        (0..1000).for_each(|_| counts.count(&input(16, "batch[0]".into()), 1));
         let listed: Vec<_> =
-            census.list().iter().map(|each| (each.kind.size.0, each.count, each.averaged)).collect();
+            counts.list().iter().map(|each| (each.kind.size.0, each.count, each.averaged)).collect();
         assert_eq!(listed, [(16, 1000, false)]);
     }
 
     #[test]
     fn many_sizes_keep_their_sum_their_count_and_their_largest() {
-        let mut census = Census::default();
+        let mut counts = KindCounts::default();
         let kind = |size: i64| input(size * size, format!("batch[{size}]"));
-        (1..=10_000).for_each(|size| census.count(&kind(size), 1));
-        (9991..=10_000).for_each(|size| census.count(&kind(size), -1));
-        let listed = census.list();
+        (1..=10_000).for_each(|size| counts.count(&kind(size), 1));
+        (9991..=10_000).for_each(|size| counts.count(&kind(size), -1));
+        let listed = counts.list();
         assert_eq!(listed.len(), LISTED_KINDS + 2);
         assert_eq!(listed.iter().map(|each| each.count).sum::<i64>(), 9990);
         assert_eq!(
