@@ -80,5 +80,5 @@ def _join(trainer: Any, profiler: Any, *, by_name: bool) -> Any:
             if isinstance(profiler, MemLabProfiler)
             else callback._options
         )
-        callback._locate = run.finder(trainer, ours.dirpath)
+        callback._locate = run.finder(trainer, ours.folder)
     return profiler

@@ -174,7 +174,7 @@ class Recorder:
     def is_steady(self) -> bool:
         """Whether the open step has no new peak, and the last few had nothing new at all.
 
-        Most other questions make the calling thread book the events that wait.
+        Most other questions make the calling thread process the events that wait.
         """
 
     def anchor(self, code: int | None) -> None:

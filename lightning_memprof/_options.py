@@ -1,59 +1,103 @@
-"""The arguments of the callback and of the profiler, checked when they are given."""
+"""The options of a recording: their names, defaults and checks, for every way to start one.
 
-from __future__ import annotations
+An option is a field here, and `takes` makes the fields the signature of each public class and function.
+"""
 
+import copy
+import dataclasses
+import functools
+import inspect
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar, get_type_hints
 
-# These hand a script's `own_code`, `library_code` and `name` to its Trainers and to the ranks that it
-# launches.
-CODE_VARIABLE = "LIGHTNING_MEMPROF_CODE"
-NAME_VARIABLE = "LIGHTNING_MEMPROF_NAME"
+# Hands a script's options to its Trainers and to the ranks that it launches.
+VARIABLE = "LIGHTNING_MEMPROF_OPTIONS"
 _MAX_NAME = 200
 
 Code = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
-# Each package's name or absolute path, with whether it is the user's own.
-CodeOverrides = tuple[tuple[str, bool], ...]
 
 
-@dataclass(frozen=True)
-class Options:
-    dirpath: str | None
-    traffic: bool
-    tap: bool
-    log_metrics: bool
-    code: CodeOverrides = ()
+@dataclass
+class ScriptOptions:
+    """Those of `record()` and of `run`. The callbacks and the profiler have them too."""
+
+    dirpath: str | os.PathLike[str] | None = "."
+    _: KW_ONLY
+    own_code: Code = None
+    library_code: Code = None
     name: str | None = None
+    # Replaces those two: each package's name or absolute path, with whether it is the user's own.
+    code: tuple[tuple[str, bool], ...] = field(default=(), init=False)
 
-    @classmethod
-    def checked(
-        cls,
-        dirpath: object,
-        traffic: object,
-        tap: object,
-        log_metrics: object,
-        code: CodeOverrides = (),
-        name: object = None,
-    ) -> Options:
-        if dirpath is not None and not isinstance(dirpath, str | os.PathLike):
-            raise TypeError(f"dirpath must be a path or None, not {dirpath!r}")
-        for flag, value in (("traffic", traffic), ("tap", tap), ("log_metrics", log_metrics)):
-            if not isinstance(value, bool):
-                raise TypeError(f"{flag} must be True or False, not {value!r}")
-        return cls(
-            None if dirpath is None else os.fsdecode(dirpath),
-            bool(traffic),
-            bool(tap),
-            bool(log_metrics),
-            code,
-            run_name(name),
+    def __post_init__(self) -> None:
+        if self.dirpath is not None and not isinstance(self.dirpath, str | os.PathLike):
+            raise TypeError(f"dirpath must be a path or None, not {self.dirpath!r}")
+        for each in dataclasses.fields(self):
+            if each.type is bool and not isinstance(value := getattr(self, each.name), bool):
+                raise TypeError(f"{each.name} must be True or False, not {value!r}")
+        self.dirpath, self.name = self.folder, _checked_name(self.name)
+        self.code = (
+            *_checked_code("own_code", self.own_code),
+            *_checked_code("library_code", self.library_code),
         )
+        self.own_code = self.library_code = None
+
+    @property
+    def folder(self) -> str | None:
+        return None if self.dirpath is None else os.fsdecode(self.dirpath)
+
+    def as_variable(self) -> str:
+        """The value of `VARIABLE` for these options and the inherited ones. A folder is not handed on."""
+        return json.dumps(vars(Options.restored(vars(self)).joined(Options.inherited())) | {"dirpath": None})
 
 
-def run_name(given: object) -> str | None:
+@dataclass
+class _TrainerOptions:
+    dirpath: str | os.PathLike[str] | None = None
+    traffic: bool = False
+    _: KW_ONLY
+    tap: bool = True
+    log_metrics: bool = True
+
+
+@dataclass
+class Options(ScriptOptions, _TrainerOptions):
+    """Those of the callbacks. The last base's fields come first."""
+
+    dirpath: str | os.PathLike[str] | None = None
+
+    @staticmethod
+    def restored(state: dict[str, Any]) -> "Options":
+        """From the `vars` of checked options. A path that existed then need not exist now."""
+        options = Options()
+        vars(options).update(state, code=tuple(map(tuple, state.get("code", ()))))
+        return options
+
+    @staticmethod
+    def inherited() -> "Options":
+        """Those of the script that this process or an ancestor records."""
+        return Options.restored(json.loads(os.environ.get(VARIABLE) or "{}"))
+
+    def joined(self, other: "Options") -> "Options":
+        """For one recording that both ask for. `other` decides where these have their defaults."""
+        joined = copy.copy(self)
+        for each in dataclasses.fields(Options):
+            if getattr(self, each.name) == each.default:
+                setattr(joined, each.name, getattr(other, each.name))
+        joined.code = tuple(dict.fromkeys((*self.code, *other.code)))
+        return joined
+
+
+@dataclass
+class ProfilerOptions(Options):
+    traffic: bool = True
+
+
+def _checked_name(given: object) -> str | None:
     if given is not None and not isinstance(given, str):
         raise TypeError(f"name must be text or None, not {given!r}")
     if given is not None and len(given) > _MAX_NAME:
@@ -61,27 +105,56 @@ def run_name(given: object) -> str | None:
     return None if given is None else given.encode(errors="replace").decode().strip() or None
 
 
-def code_overrides(own_code: Code, library_code: Code) -> CodeOverrides:
-    found = []
-    for argument, given in (("own_code", own_code), ("library_code", library_code)):
-        if given is None:
-            continue
-        for item in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
-            if not isinstance(item, str | os.PathLike):
-                raise TypeError(f"{argument} takes packages' names and paths, not {item!r}")
-            is_package = (
-                isinstance(item, str)
-                and not item.endswith(".py")
-                and all(map(str.isidentifier, item.split(".")))
+def _checked_code(argument: str, given: Code) -> Iterator[tuple[str, bool]]:
+    if given is None:
+        return
+    for item in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
+        if not isinstance(item, str | os.PathLike):
+            raise TypeError(f"{argument} takes packages' names and paths, not {item!r}")
+        is_package = (
+            isinstance(item, str) and not item.endswith(".py") and all(map(str.isidentifier, item.split(".")))
+        )
+        path = Path(item).expanduser()
+        if not is_package and not (item and path.exists()):
+            raise ValueError(
+                f"{argument} has {item!r}, which is neither a package's name nor a path that exists"
             )
-            path = Path(item).expanduser()
-            if not is_package and not (item and path.exists()):
-                raise ValueError(
-                    f"{argument} has {item!r}, which is neither a package's name nor a path that exists"
-                )
-            found.append((str(item) if is_package else os.path.abspath(path), argument == "own_code"))  # noqa: PTH100
-    return tuple(found)
+        yield str(item) if is_package else os.path.abspath(path), argument == "own_code"  # noqa: PTH100
 
 
-def inherited_code_overrides() -> CodeOverrides:
-    return tuple((text, own) for text, own in json.loads(os.environ.get(CODE_VARIABLE) or "[]"))
+_Fields = ParamSpec("_Fields")
+_Options = TypeVar("_Options")
+_Other = TypeVar("_Other")
+
+
+def takes(
+    kind: Callable[_Fields, _Options],
+) -> Callable[[Callable[[_Options], _Other]], Callable[_Fields, _Other]]:
+    """Makes a function of one `kind` take its fields, as `help()`, IDEs and LightningCLI see it too."""
+    return functools.partial(_with_fields, kind)
+
+
+def init_takes(
+    kind: Callable[_Fields, _Options],
+) -> Callable[[Callable[[_Other, _Options], None]], Callable[Concatenate[_Other, _Fields], None]]:
+    """As `takes`, for an `__init__`."""
+    return functools.partial(_with_fields, kind)
+
+
+def _with_fields(kind: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    own = inspect.signature(function)
+    leading = list(own.parameters.values())[:-1]
+    signature = own.replace(parameters=[*leading, *inspect.signature(kind).parameters.values()])
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{function.__qualname__}() {error}") from None
+        return function(*args[: len(leading)], kind(*args[len(leading) :], **kwargs))
+
+    del call.__wrapped__
+    vars(call)["__signature__"] = signature
+    call.__annotations__ = kind.__init__.__annotations__ | {"return": get_type_hints(function)["return"]}
+    return call

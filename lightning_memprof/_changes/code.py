@@ -33,9 +33,9 @@ def is_infrastructure(module_name: object) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def codes_in(code: CodeType) -> tuple[CodeType, ...]:
+def _codes_in(code: CodeType) -> tuple[CodeType, ...]:
     """With those of its lambdas, comprehensions and inner functions."""
-    return code, *(inner for each in code.co_consts if type(each) is CodeType for inner in codes_in(each))
+    return code, *(inner for each in code.co_consts if type(each) is CodeType for inner in _codes_in(each))
 
 
 def scopes_of(function: FunctionType, owner: type | None) -> Iterator[tuple[object, dict[str, object]]]:
@@ -43,7 +43,7 @@ def scopes_of(function: FunctionType, owner: type | None) -> Iterator[tuple[obje
 
     Those are its globals, its closure's cells, the class of `self`, and the classes and modules it names.
     """
-    names = {name: None for code in codes_in(function.__code__) for name in code.co_names}
+    names = {name: None for code in _codes_in(function.__code__) for name in code.co_names}
     variables = {name: function.__globals__[name] for name in names if name in function.__globals__}
     yield function.__globals__, variables
     named = [owner, *variables.values()]
@@ -79,3 +79,12 @@ def functions_under(start: object, owner: type | None) -> list[FunctionType]:
             found[value] = None
             waiting += (each for _, values in scopes_of(value, owner) for each in values.values())
     return list(found)
+
+
+def codes_under(start: object, owner: type | None) -> list[tuple[CodeType, dict[str, Any]]]:
+    """All the code of those functions, each with its globals."""
+    return [
+        (code, each.__globals__)
+        for each in functions_under(start, owner)
+        for code in _codes_in(each.__code__)
+    ]

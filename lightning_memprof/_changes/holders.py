@@ -25,9 +25,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_memprof._changes import code
-from lightning_memprof._changes.override import Override
 from lightning_memprof._internals import deepspeed as deepspeed_internals
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._internals.override import Override
 
 # An attribute can lead to a whole dataset. The nearest objects come first, and a longer container's items
 # are not looked into.
@@ -135,11 +135,10 @@ def _variables(function: object, owner: type | None) -> Variables:
 
 def _uses_data(kind: type) -> bool:
     """peft's LoRA only does so to take back an adapter that was merged."""
-    functions = code.functions_under(getattr(kind, "forward", None), kind)
-    own = (
-        each for each in functions if not str(each.__globals__.get("__name__")).startswith("peft.tuners.lora")
+    return any(
+        "data" in each.co_names and not str(variables.get("__name__")).startswith("peft.tuners.lora")
+        for each, variables in code.codes_under(getattr(kind, "forward", None), kind)
     )
-    return any("data" in each.co_names for function in own for each in code.codes_in(function.__code__))
 
 
 class Found(NamedTuple):

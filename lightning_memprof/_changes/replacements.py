@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,15 @@ import torch
 from lightning_memprof import _native
 from lightning_memprof._changes import chunk
 from lightning_memprof._changes.checkpoint import Checkpoint
-from lightning_memprof._changes.override import Override, Undo, override
 from lightning_memprof._internals import deepspeed as deepspeed_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.lightning import outside_fabric
+from lightning_memprof._internals.override import Undo, beneath, override
 from lightning_memprof._text import printable
 
 _DATA_PARALLEL = "DataParallel's replicas would all call the first GPU's module. Use DistributedDataParallel"
 _COMPILED = "it runs under torch.compile, which decides for itself what is saved"
+_ZERO_3 = "DeepSpeed's ZeRO-3 releases its weight before the loss"
 _switch_compiler = torch_internals.compiler_switch()
 
 
@@ -27,55 +29,58 @@ def make(model: torch.nn.Module, changes: tuple[str, ...]) -> list[Undo]:
         raise TypeError(
             f"apply() takes the model first, and then the changes. It got {type(model).__name__}."
         )
-    return [each.make(module) for module, each in _replacements(model, changes)]
+    return [each.make() for each in _replacements(model, changes)]
 
 
 class _Replacement:
     """One change to one module. A model can be wrapped after that is made, so the calls are checked too."""
 
-    def __init__(self, change: str, path: str, forward: Checkpoint | chunk.Chunk) -> None:
+    def __init__(
+        self, module: torch.nn.Module, change: str, path: str, forward: Checkpoint | chunk.Chunk
+    ) -> None:
+        # The module will refer to this, and a cycle would keep a deleted model's weights until a collection.
+        self._module: Callable[[], Any] = weakref.ref(module)
         self.change, self.path, self.forward = change, path, forward
         self._has_trained = False
 
-    def make(self, module: torch.nn.Module) -> Undo:
-        return override(module, forward=self._call, **{torch_internals.REPLICATES: self._replicate})
+    def make(self) -> Undo:
+        return override(self._module(), forward=self._call, **{torch_internals.REPLICATES: self._replicate})
 
     def refusal(self, reason: str) -> str:
         return f"{self.change} cannot be applied to {self.path}: {reason}."
 
-    def obstacle(self, module: torch.nn.Module, wrapper: torch.nn.Module | None) -> str | None:
+    def obstacle(self, wrapper: torch.nn.Module | None) -> str | None:
         if isinstance(wrapper, torch.nn.DataParallel):
             return _DATA_PARALLEL
         if wrapper is not None:
             return "it is TorchScript" if isinstance(wrapper, torch.jit.ScriptModule) else _COMPILED
-        if isinstance(self.forward, Checkpoint):
-            return None
-        if not isinstance(vars(module).get("forward"), Override | None):
+        # A chunked head does not call the forward that it replaces. What wraps it later still runs.
+        if isinstance(self.forward, chunk.Chunk) and beneath(vars(self._module()).get("forward")) is not None:
             return "something else has replaced its forward"
-        if deepspeed_internals.are_partitioned(module.parameters()):
-            return "DeepSpeed's ZeRO-3 releases its weight before the loss"
-        return None
+        return _ZERO_3 if self._loses_its_weight() else None
+
+    def _loses_its_weight(self) -> bool:
+        is_head = isinstance(self.forward, chunk.Chunk)
+        return is_head and deepspeed_internals.are_partitioned(self._module().parameters())
 
     @torch_internals.never_compiled
-    def _call(self, module: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return original(*args, **kwargs)
         # The compiler that is in force can only be read by replacing it.
         _switch_compiler(compiler := _switch_compiler(None))
         if compiler is not None:
             raise RuntimeError(self.refusal(_COMPILED))
-        if not self._has_trained and (reason := self.obstacle(module, None)) is not None:
-            raise RuntimeError(self.refusal(reason))
+        if not self._has_trained and self._loses_its_weight():
+            raise RuntimeError(self.refusal(_ZERO_3))
         self._has_trained = True
-        return self.forward(module, original, *args, **kwargs)
+        return self.forward(self._module(), original, *args, **kwargs)
 
     def _replicate(self, *_: Any) -> None:
         raise RuntimeError(self.refusal(_DATA_PARALLEL))
 
 
-def _replacements(
-    model: torch.nn.Module, changes: tuple[str, ...]
-) -> list[tuple[torch.nn.Module, _Replacement]]:
+def _replacements(model: torch.nn.Module, changes: tuple[str, ...]) -> list[_Replacement]:
     root = torch_internals.unwrapped(outside_fabric(model))
     modules = dict(root.named_modules(remove_duplicate=False))
     wrappers = {
@@ -84,14 +89,15 @@ def _replacements(
         if isinstance(each, torch.nn.DataParallel) or torch_internals.is_compiled(each)
         for part in each.modules()
     }
-    found: dict[tuple[int, type], tuple[torch.nn.Module, _Replacement]] = {}
+    found: dict[tuple[int, type], _Replacement] = {}
     for change in changes:
         for path, forward in _forwards(change, root, modules):
-            module, replacement = modules[path], _Replacement(change, _name(path, root), forward)
-            if (reason := replacement.obstacle(module, wrappers.get(id(module)))) is not None:
+            module = modules[path]
+            replacement = _Replacement(module, change, _name(path, root), forward)
+            if (reason := replacement.obstacle(wrappers.get(id(module)))) is not None:
                 raise ValueError(replacement.refusal(reason))
             # A module can have several paths, and several patterns can match it.
-            found.setdefault((id(module), type(forward)), (module, replacement))
+            found.setdefault((id(module), type(forward)), replacement)
     return list(found.values())
 
 

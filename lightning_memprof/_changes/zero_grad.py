@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from lightning_memprof._changes import code
-from lightning_memprof._changes.override import Undo, override
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import torch as torch_internals
+from lightning_memprof._internals.override import Undo, override
 from lightning_memprof._internals.python import package_of
 
 # torch's functions that read the gradients of the parameters that they are given.
@@ -44,26 +44,21 @@ def obstacle(trainer: Any) -> str | None:
 
 
 def _reads_gradients(hook: object, owner: object) -> Iterator[bool]:
-    functions = code.functions_under(hook, type(owner))
+    codes = code.codes_under(hook, type(owner))
     # And the methods of the owner's attributes that those name, as in `self.pruner.step()`.
-    names = {
-        name for function in functions for each in code.codes_in(function.__code__) for name in each.co_names
-    }
+    names = {name for each, _ in codes for name in each.co_names}
     attributes = torch_internals.module_members(dict(getattr(owner, "__dict__", {})))
     for kind in (type(attributes[name]) for name in names & attributes.keys()):
         for method in (inspect.getattr_static(kind, name, None) for name in (*names, "__call__")):
-            functions += code.functions_under(method, kind)
-    for function in functions:
-        for each in code.codes_in(function.__code__):
-            yield not _READ_GRADIENTS.isdisjoint(each.co_names)
-            yield "grad_norm" in each.co_names and "grad_norm" in function.__globals__
-            pairs = itertools.pairwise(dis.get_instructions(each)) if "grad" in each.co_names else ()
-            for before, step in pairs:
-                yield (
-                    step.opname == "LOAD_ATTR"
-                    and step.argval == "grad"
-                    and before.argval not in ("autograd", "func")
-                )
+            codes += code.codes_under(method, kind)
+    for each, variables in codes:
+        yield not _READ_GRADIENTS.isdisjoint(each.co_names)
+        yield "grad_norm" in each.co_names and "grad_norm" in variables
+        for before, step in itertools.pairwise(dis.get_instructions(each)) if "grad" in each.co_names else ():
+            yield (step.opname, step.argval) == ("LOAD_ATTR", "grad") and before.argval not in (
+                "autograd",
+                "func",
+            )
 
 
 class ZeroGradFirst:
@@ -74,7 +69,7 @@ class ZeroGradFirst:
         owner, name = lightning_internals.zero_grad_planner(trainer)
         self.undo: Undo = override(owner, **{name: self._hear})
 
-    def _hear(self, _: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _hear(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         zero_grad = original(*args, **kwargs)
         self._releases = zero_grad is not None
         return zero_grad

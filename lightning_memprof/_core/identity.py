@@ -48,7 +48,6 @@ def _local_ranks() -> int | None:
 
 @dataclass(frozen=True)
 class Identity:
-    run_folder: str
     run_id: str
     global_rank: int
     local_rank: int
@@ -60,6 +59,8 @@ class Identity:
     strategy: str = ""
     # How many ranks the node has, where that is known.
     local_ranks: int | None = field(default_factory=_local_ranks)
+    # `Segment` fills in these three.
+    run_folder: str = ""
     # The run inside whose stage this one began.
     outer_run_id: str | None = None
     name: str | None = None

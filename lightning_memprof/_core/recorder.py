@@ -9,11 +9,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_memprof import _native
+from lightning_memprof._core import verdicts
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.repeats import BRIEF_S, Repeat
 from lightning_memprof._internals import deepspeed
-from lightning_memprof._options import Options, inherited_code_overrides
+from lightning_memprof._options import Options
 from lightning_memprof._probes import compiled, exhaustion, frame_rules, selfcheck
 from lightning_memprof._probes.alarm import Alarm
 from lightning_memprof._probes.gpus import Gpus
@@ -48,9 +49,13 @@ class LiveBlock(NamedTuple):
 _running: weakref.WeakKeyDictionary[SegmentRecorder, int] = weakref.WeakKeyDictionary()
 
 
+def _of_this_process() -> list[SegmentRecorder]:
+    return [recorder for recorder, pid in _running.items() if pid == os.getpid()]
+
+
 def live_blocks(device: str) -> list[LiveBlock] | None:
     """What the newest recorder knows to be live. None if there is none, or the device has no tap."""
-    ours = [recorder for recorder, pid in _running.items() if pid == os.getpid()]
+    ours = _of_this_process()
     try:
         blocks = ours[-1].native.live_blocks(device) if ours else None
     except RuntimeError:
@@ -59,15 +64,14 @@ def live_blocks(device: str) -> list[LiveBlock] | None:
 
 
 def flush_running() -> None:
-    for recorder in [recorder for recorder, pid in _running.items() if pid == os.getpid()]:
+    for recorder in _of_this_process():
         with suppress(RuntimeError):
             recorder.native.flush()
 
 
 def outer_run_id(run_id: str) -> str | None:
     """The other run that this process is recording now, if there is one."""
-    ours = (recorder.run_id for recorder, pid in _running.items() if pid == os.getpid())
-    return next((other for other in ours if other != run_id), None)
+    return next((each.run_id for each in _of_this_process() if each.run_id != run_id), None)
 
 
 class SegmentRecorder:
@@ -85,7 +89,7 @@ class SegmentRecorder:
         libraries = (*driver.libraries, deepspeed.LIBRARY)
         paths, markers = frame_rules.paths(libraries), frame_rules.markers(libraries)
         nvml_library = os.environ.get(NVML_LIBRARY_VARIABLE) or None
-        overrides = (*inherited_code_overrides(), *options.code)
+        overrides = options.code
         self.native = native = _native.Recorder(
             identity,
             frame_rules.Code(paths, markers, frame_rules.cells(), overrides),
@@ -127,7 +131,7 @@ class SegmentRecorder:
                 Traffic(native, driver.model, no_tap or obstacles.stacks) if wants_traffic else None
             )
             verdict = functools.partial(
-                _native.alarm, identity.run_folder, identity.global_rank, native.segment
+                verdicts.ask, _native.alarm, identity.run_folder, identity.global_rank, native.segment
             )
             foreign = tuple(prefix for prefix, _ in paths)
             alarm = Alarm(native, verdict)

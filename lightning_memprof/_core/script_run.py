@@ -53,3 +53,9 @@ def destination() -> Destination | None:
     """Where a stage should be recorded, if this process or an ancestor records a script."""
     root = os.environ.get(ROOT_VARIABLE) if current is None else current.root
     return Destination(root, os.environ.get(RUN_ID_VARIABLE) or None) if root else None
+
+
+def destination_or(root: str, run_id: str) -> tuple[str, str]:
+    """The log folder and the run's id. Those of a script's recording win over the given ones."""
+    script = destination()
+    return (root, run_id) if script is None else (script.root, script.run_id or run_id)

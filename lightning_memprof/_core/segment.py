@@ -15,16 +15,18 @@ from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from lightning_memprof import _faults, _native
+from lightning_memprof._core import verdicts
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.recorder import SegmentRecorder, outer_run_id
 from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._core.steps import StepMachine
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._options import NAME_VARIABLE, Options, run_name
+from lightning_memprof._options import Options
 from lightning_memprof._probes import exhaustion
+from lightning_memprof._storage import runs
 from lightning_memprof._storage.moves import MovableFolder
-from lightning_memprof._storage.upload import Spool, Uploader
+from lightning_memprof._storage.upload import Uploader
 from lightning_memprof._vocabulary import Phase, Status
 
 _MAX_ERROR_CHARACTERS = 1800
@@ -55,18 +57,22 @@ class Segment:
     def __init__(
         self,
         identity: Identity,
+        root: str,
         driver: Driver,
         options: Options,
-        spool: Spool | None,
         *,
         earlier: Segment | None = None,
         phase: Phase = "setup",
         detailed: bool = False,
     ) -> None:
-        """It takes over the live blocks of `earlier`. With `detailed`, its summary has annotated source."""
-        name = options.name or run_name(os.environ.get(NAME_VARIABLE))
+        """It records to the log folder or URL `root`, and takes over the live blocks of `earlier`.
+
+        With `detailed`, its summary has annotated source.
+        """
+        options = options.joined(Options.inherited())
+        folder, spool = runs.place(root, identity.run_id, identity.global_rank)
         self.identity = identity = dataclasses.replace(
-            identity, outer_run_id=outer_run_id(identity.run_id), name=name
+            identity, run_folder=str(folder), outer_run_id=outer_run_id(identity.run_id), name=options.name
         )
         inherited = None if earlier is None else earlier.recorder
         self.repeat = Repeat(identity, is_remote=spool is not None)
@@ -116,6 +122,9 @@ class Segment:
         self._unhandled = None
         self._pass_on_warnings()
 
+    def _detach(self, status: Status) -> None:
+        self._driver.detach(status)
+
     def _stop(
         self,
         outcome: Outcome,
@@ -129,7 +138,7 @@ class Segment:
         self.is_open = False
         try:
             try:
-                self._driver.detach(outcome.status)
+                self._detach(outcome.status)
             finally:
                 self.recorder.close(*outcome, exception)
             self._pass_on_warnings()
@@ -170,7 +179,8 @@ class Segment:
 
     def _summary(self, status: Status, folder: str) -> str:
         try:
-            text, peak, problems = _native.summary(
+            text, peak, problems = verdicts.ask(
+                _native.summary,
                 folder,
                 self.identity.global_rank,
                 self.recorder.native.segment,

@@ -31,7 +31,7 @@ class StepMachine:
         self._validation_batches = 0
         # By whether they are of that validation.
         self._large_inputs = {False: LargeInputs(self._native), True: LargeInputs(self._native)}
-        # None is set-up, whose rows are booked to step 0.
+        # None is set-up, whose rows belong to step 0.
         self._position: _Position | None = None
         # The phase that each open interruption will return to.
         self._interrupted: dict[Hashable, Phase] = {}

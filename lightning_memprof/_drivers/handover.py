@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lightning_memprof._reports.load import Report
 
 
-class Location(NamedTuple):
-    # The run is somewhere under this folder or URL.
-    root: str
-    run_id: str
+# A folder or URL under which a run is, and the run's id.
+Location = tuple[str, str]
 
 
-def found_at(location: tuple[str, str]) -> Callable[[], Location]:
-    return lambda: Location(*location)
+def found_at(location: Location) -> Callable[[], Location]:
+    return lambda: location
 
 
 def report_at(location: Location | None) -> Report:
@@ -29,4 +27,4 @@ def report_at(location: Location | None) -> Report:
     # If that module is not loaded, nothing is running, and torch need not be imported.
     if (recorder := sys.modules.get("lightning_memprof._core.recorder")) is not None:
         recorder.flush_running()
-    return load(location.root, location.run_id)
+    return load(*location)

@@ -24,19 +24,3 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     vars(wrapped)[_MARK] = wrapper
     setattr(owner, name, wrapped)
-
-
-def around_for_now(instance: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """As `around`, for one object, so that a subclass's own method is covered. Returns how to undo it."""
-    attributes = vars(instance)
-    before = attributes.get(name)
-    around(instance, name, wrapper)
-    ours = attributes.get(name)
-
-    def undo() -> None:
-        if ours is not before and attributes.get(name) is ours:
-            del attributes[name]
-            if before is not None:
-                attributes[name] = before
-
-    return undo

@@ -1,11 +1,6 @@
 """A checkpointed module trains with the bits of a plain one, or raises before the first optimizer step."""
 
-import copy
-import gc
-import inspect
-import io
 import itertools
-import pickle
 import random
 import types
 import weakref
@@ -14,51 +9,15 @@ import numpy
 import pytest
 import torch
 import torch.nn.attention
+from blocks import WIDTH, Block, Net, Normalized, Spectral
 from torch import nn
 
 from lightning_memprof import apply
 
-WIDTH = 16
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hardware])]
 )
 CALLS, LOSSES = 0, []
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(WIDTH, WIDTH)
-        self.set_up()
-
-    def set_up(self):
-        pass
-
-    def forward(self, x):
-        return self.layer(x).tanh()
-
-
-class Net(nn.Module):
-    def __init__(self, block):
-        super().__init__()
-        self.first, self.blocks = nn.Linear(WIDTH, WIDTH), nn.ModuleList(block() for _ in range(3))
-
-    def forward(self, x):
-        x = self.first(x)
-        for block in self.blocks:
-            x = block(x=x)
-        return x.square().mean()
-
-
-class Normalized(Block):
-    def set_up(self):
-        self.layer = nn.Sequential(self.layer, nn.BatchNorm1d(WIDTH, momentum=None), nn.Dropout(0.3))
-
-
-class Spectral(Block):
-    def set_up(self):
-        old, new = nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm
-        self.layer = nn.Sequential(old(self.layer), new(nn.Linear(WIDTH, WIDTH)))
 
 
 class Counts(Block):
@@ -421,89 +380,3 @@ def test_a_graph_with_no_backward_and_a_deleted_model_go_at_once():
     gone = [weakref.ref(each) for each in (batch, model.blocks[0], model.blocks[0].layer.weight)]
     del model, batch
     assert [each() for each in gone] == [None] * 3
-
-
-@pytest.mark.parametrize("block", [Normalized, Spectral])
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_is_a_plain_model_with_weights_of_its_own(block, duplicate):
-    if block is Spectral and duplicate is not copy.deepcopy:
-        block = Block
-    model, batch = Net(block).eval(), torch.ones(8, WIDTH)
-    keys = list(model.state_dict())
-    apply(model, "checkpoint=blocks.*", "checkpoint=first")
-    twin, before = duplicate(model), model(batch).item()
-    for weight in model.parameters():
-        weight.data.add_(1)
-    assert (twin(batch).item(), list(model.state_dict()), list(twin.state_dict())) == (before, keys, keys)
-    assert "forward" not in vars(twin.blocks[0])
-
-
-def test_a_parametrized_layers_copy_has_weights_of_its_own():
-    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
-    apply(model, "checkpoint=0")
-    twin, before = copy.deepcopy(model), model(torch.ones(2)).tolist()
-    model[0].bias.data += 1
-    assert twin(torch.ones(2)).tolist() == before
-
-
-def test_a_saved_model_does_not_name_this_package():
-    model, file = Net(Block), io.BytesIO()
-    apply(model, "checkpoint=blocks.* chunk=2")
-    torch.save(model, file)
-    assert b"memprof" not in file.getvalue()
-
-
-def test_removing_leaves_the_model_as_it_was():
-    model = Net(Block)
-    model.blocks[1].forward = own = model.blocks[1].forward
-    before = [set(vars(each)) for each in model.modules()]
-    first = apply(model, "checkpoint=blocks.{0..1}")
-    with apply(model, ["checkpoint=blocks.*"]) as second:
-        assert second.changes == ("checkpoint=blocks.*",)
-        assert list(inspect.signature(model.blocks[0].forward).parameters) == ["x"]
-        first.remove()
-        model(torch.ones(2, WIDTH)).backward()
-    assert ([set(vars(each)) for each in model.modules()], model.blocks[1].forward) == (before, own)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        (["checkpoint=block.*"], r"matches no module of Net.*nearest paths are blocks\.\*"),
-        (["checkpoint=net.blocks.*"], r"nearest paths are blocks\.\*"),
-        (["checkpoint=blocks"], r"Its parts are, as checkpoint=blocks\.\*"),
-        (["checkpoint=first", "checkpoint=blocks.{7..9}"], "matches no module"),
-        (["checkpoint=first batch=8"], r"make it yourself:\n(.*\n)*DataLoader\(\.\.\., batch_size=8\)"),
-        (["zero-grad-first"], r"optimizer\.zero_grad\(\)"),
-        (["optimizer=fused"], "fused=True"),
-        (["chunk=2, chunk=4"], "only one of"),
-        (["offload"], "not a change"),
-    ],
-)
-def test_a_change_that_cannot_be_made_is_refused_and_none_is_made(changes, message):
-    model = Net(Block)
-    with pytest.raises(ValueError, match=message):
-        apply(model, *changes)
-    assert not [each for each in model.modules() if "forward" in vars(each)]
-
-
-def test_a_path_may_begin_with_its_models_class():
-    model = Net(Block)
-    apply(model, "checkpoint=Net_2.blocks[1]")
-    assert ["forward" in vars(each) for each in model.blocks] == [False, True, False]
-
-
-def test_data_parallel_and_the_compiler_are_refused_before_or_after():
-    for wrap, name in (
-        (nn.DataParallel, "DataParallel"),
-        (lambda model: torch.compile(model, backend="eager"), "compile"),
-    ):
-        with pytest.raises(ValueError, match=f"blocks.0: .*{name}"):
-            apply(wrap(Net(Block)), "checkpoint=blocks.*")
-    apply(model := Net(Block), "checkpoint=blocks.*")
-    with pytest.raises(RuntimeError, match=r"blocks.0: DataParallel"):
-        model.blocks[0]._replicate_for_data_parallel()
-    with pytest.raises(RuntimeError, match=r"blocks.0: it runs under torch.compile"):
-        torch.compile(model, backend="eager")(torch.ones(2, WIDTH))
-    torch.compiler.reset()
-    gc.collect()

@@ -222,6 +222,23 @@ def kept(logits, targets):
     return flat(logits, targets)
 
 
+def test_a_heads_forward_may_be_wrapped_after_the_change_and_not_before():
+    def halve(model):
+        forward = model.head.forward
+        model.head.forward = lambda hidden: forward(hidden) / 2
+        return model
+
+    plain, tokens = Net(), torch.randint(WORDS, (4, 6))
+    lightning_memprof.apply(chunked := copy.deepcopy(plain), "chunk=3")
+    for model in (plain, chunked):
+        flat(halve(model)(tokens), tokens).backward()
+    torch.testing.assert_close(chunked.mix.weight.grad, plain.mix.weight.grad)
+    # Another change of ours must not hide the wrapper.
+    lightning_memprof.apply(plain, "checkpoint=head")
+    with pytest.raises(ValueError, match="something else has replaced its forward"):
+        lightning_memprof.apply(plain, "chunk=3")
+
+
 def with_probabilities(logits, targets):
     return flat(logits, targets) + logits.detach().softmax(-1).max()
 

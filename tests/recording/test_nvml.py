@@ -29,7 +29,9 @@ def fit(folder):
 
 def pretend_rank(folder, uuid, rank=0, world_size=1, move_reserve=False):
     """Stands in for torch on a GPU: cuda:0 has 800 MiB reserved, 500 allocated and 100 fragmented."""
-    identity = Identity(str(folder), "run", rank, rank, world_size, "fit", "lightning", "cuda:0", host="node")
+    identity = Identity(
+        "run", rank, rank, world_size, "fit", "lightning", "cuda:0", run_folder=str(folder), host="node"
+    )
     library = os.environ["LIGHTNING_MEMPROF_NVML_LIBRARY"]
     recorder = _native.Recorder(identity, Code(), Obstacles(None, None, None, None), library)
     recorder.declare("cuda:0", None, uuid)

@@ -4,6 +4,7 @@ import os
 
 import pytest
 from forked import Job, merge_here
+from product import MIB
 
 STEPS = 6
 # How many limits to try, from 20 MiB up. Our tables double several times in that range.
@@ -35,6 +36,19 @@ def test_a_job_that_fills_its_limit_and_catches_the_error_goes_on(tmp_path, func
         diagnosed += "oom" in codes(job)
     # The others ran out just as one of our tables had doubled.
     assert diagnosed >= LIMITS / 2
+
+
+def test_a_job_at_its_limit_waits_for_nothing_and_gets_its_summary(tmp_path):
+    job = Job(tmp_path, "starved.with_a_long_trace").finish()
+    assert job.said("caught") == [None]
+    assert [message for _, message in job.said("warning") if "job go" in message] == []
+    assert "lightning-memprof merge" in job.stderr
+    assert "oom" in codes(job)
+
+
+def test_reports_in_the_process_do_not_enlarge_the_reserve(tmp_path):
+    (grown,) = Job(tmp_path, "starved.keeps_reports").finish().said("grown")
+    assert grown < 16 * MIB
 
 
 def test_a_job_with_no_room_for_a_recording_trains_without_one(tmp_path):

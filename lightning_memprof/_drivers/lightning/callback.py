@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +9,7 @@ from lightning_memprof import _faults
 from lightning_memprof._drivers.handover import Location, found_at, report_at
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._internals import lightning as lightning_internals
-from lightning_memprof._options import Code, Options, code_overrides
+from lightning_memprof._options import Options, init_takes
 
 if TYPE_CHECKING:
     from lightning_memprof._drivers.lightning.driver import LightningDriver
@@ -38,31 +36,20 @@ class MemProfCallback(bases.RecordingCallback):
     # Finds its latest run. A Trainer that spawns its workers never calls a hook of this copy.
     _locate: Callable[[], Location | None] | None = None
 
-    def __init__(
-        self,
-        dirpath: str | os.PathLike[str] | None = None,
-        traffic: bool = False,
-        *,
-        tap: bool = True,
-        log_metrics: bool = True,
-        own_code: Code = None,
-        library_code: Code = None,
-        name: str | None = None,
-    ) -> None:
+    @init_takes(Options)
+    def __init__(self, options: Options) -> None:
         bases.bind()
-        self._options = Options.checked(
-            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code), name
-        )
+        self._options = options
         self._driver: LightningDriver | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         left_out = ("_driver", "_locate", *lightning_internals.INJECTED_INTO_CALLBACKS)
         state = {name: value for name, value in vars(self).items() if name not in left_out}
-        return state | {"_options": dataclasses.asdict(self._options)}
+        return state | {"_options": vars(self._options)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         bases.bind()
-        vars(self).update(state, _driver=None, _options=Options(**state["_options"]))
+        vars(self).update(state, _driver=None, _options=Options.restored(state["_options"]))
 
     def report(self) -> Report:
         """The report on the latest run that this callback recorded, as `load()` gives it."""

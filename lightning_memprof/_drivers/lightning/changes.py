@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_memprof._changes.applied import Applied, parse
-from lightning_memprof._changes.override import override
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._internals import lightning as lightning_internals
+from lightning_memprof._internals.override import override
 
 
 class MemoryChanges(bases.Callback):
@@ -63,7 +63,7 @@ class _Fit:
         self._zero_grad = ZeroGradFirst(trainer) if "zero-grad-first" in changes else None
         self._undo = override(trainer.strategy, training_step=self._training_step)
 
-    def _training_step(self, _: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._applied is None:
             self._applied = Applied(self._trainer.lightning_module, self._changes)
         if self._zero_grad is not None:

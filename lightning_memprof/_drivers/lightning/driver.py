@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from multiprocessing.util import Finalize
 from typing import Any
 
-from lightning_memprof._core import script_run
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment, event
+from lightning_memprof._core.stage import StageSegment
 from lightning_memprof._drivers.lightning import bases, job, run
 from lightning_memprof._drivers.lightning.relay import Relay
 from lightning_memprof._drivers.lightning.series import Series
@@ -58,7 +58,6 @@ class LightningDriver:
         # In a spawned or forked worker, any action may be the only witness of an exception.
         self.watches_every_action = multiprocessing.parent_process() is not None
         self._profiler = trainer.profiler
-        self._script = script_run.current
         if is_memlab := isinstance(self._profiler, bases.Profiler):
             options = self._profiler._combined_with(options)
         self.segment = self._start_segment(options, detailed=is_memlab)
@@ -71,10 +70,8 @@ class LightningDriver:
 
     def _start_segment(self, options: Options, *, detailed: bool) -> Segment:
         trainer = self._trainer
-        script_run.end_open_ended()
-        run_id, run_folder, spool = run.locate(trainer, options.dirpath)
+        root, run_id = run.locate(trainer, options.folder)
         identity = Identity(
-            run_folder=run_folder,
             run_id=run_id,
             global_rank=trainer.global_rank,
             local_rank=trainer.local_rank,
@@ -85,11 +82,7 @@ class LightningDriver:
             strategy=type(trainer.strategy).__name__,
             local_ranks=trainer.num_devices,
         )
-        earlier = None if self._script is None else self._script.segment()
-        segment = Segment(identity, self, options, spool, earlier=earlier, detailed=detailed)
-        if self._script is not None:
-            self._script.pause()
-        return segment
+        return StageSegment(identity, root, self, options, detailed=detailed)
 
     def optimizers(self) -> Sequence[Any]:
         optimizers: list[Any] = self._trainer.optimizers
@@ -103,8 +96,6 @@ class LightningDriver:
         if self._trainer.profiler is self._relay:
             self._trainer.profiler = self._profiler
         self._step_hooks.remove()
-        if self._script is not None and status == "finished":
-            self._script.resume(self.segment)
 
     @event
     def loop_start(self) -> None:

@@ -94,12 +94,9 @@ def _gradient_handlers(trainer: Any, *, is_manual: bool) -> list[CodeType]:
         *((module, name) for name in ("configure_gradient_clipping", *["training_step"] * is_manual)),
         *((each, "on_before_optimizer_step") for each in (module, *trainer.callbacks)),
     ]
-    functions = (
-        each
-        for owner, name in hooks
-        for each in code.functions_under(getattr(owner, name, None), type(owner))
-    )
-    return [each for function in functions for each in code.codes_in(function.__code__)]
+    return [
+        each for owner, name in hooks for each, _ in code.codes_under(getattr(owner, name, None), type(owner))
+    ]
 
 
 def _caches_casts(plugin: Any) -> bool | None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from lightning_memprof import _faults
 from lightning_memprof._drivers.lightning import bases
 from lightning_memprof._drivers.lightning.callback import MemProfCallback
 from lightning_memprof._internals import lightning as lightning_internals
-from lightning_memprof._options import Code, Options
+from lightning_memprof._options import Options, ProfilerOptions, init_takes
 
 if TYPE_CHECKING:
     from lightning_memprof._reports.load import Report
@@ -26,29 +25,13 @@ class MemLabProfiler(bases.Profiler):
     __module__ = "lightning_memprof"
     _has_attached = False
 
-    def __init__(
-        self,
-        dirpath: str | os.PathLike[str] | None = None,
-        traffic: bool = True,
-        *,
-        tap: bool = True,
-        log_metrics: bool = True,
-        own_code: Code = None,
-        library_code: Code = None,
-        name: str | None = None,
-    ) -> None:
+    @init_takes(ProfilerOptions)
+    def __init__(self, options: ProfilerOptions) -> None:
         # Lightning's base class may only be bound later, so its `__init__` is not called, and
         # every method that relies on that is overridden.
         self.dirpath = self.filename = None
-        self._callback = MemProfCallback(
-            dirpath,
-            traffic,
-            tap=tap,
-            log_metrics=log_metrics,
-            own_code=own_code,
-            library_code=library_code,
-            name=name,
-        )
+        self._callback = MemProfCallback()
+        self._callback._options = options
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         bases.bind()
@@ -69,15 +52,7 @@ class MemLabProfiler(bases.Profiler):
         return vars(self).get("_recorder", self._callback).report()  # type: ignore[no-any-return]
 
     def _combined_with(self, theirs: Options) -> Options:
-        ours = self._callback._options
-        return Options(
-            theirs.dirpath or ours.dirpath,
-            theirs.traffic or ours.traffic,
-            theirs.tap and ours.tap,
-            theirs.log_metrics and ours.log_metrics,
-            tuple(dict.fromkeys((*theirs.code, *ours.code))),
-            theirs.name or ours.name,
-        )
+        return theirs.joined(self._callback._options)
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         self.dirpath = log_dir

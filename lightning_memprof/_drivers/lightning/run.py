@@ -13,8 +13,7 @@ from lightning_memprof._core import script_run
 from lightning_memprof._drivers import loggers
 from lightning_memprof._drivers.handover import Location
 from lightning_memprof._drivers.lightning import bases
-from lightning_memprof._storage import runs
-from lightning_memprof._storage.upload import Spool
+from lightning_memprof._storage import runs, urls
 
 
 @dataclass
@@ -37,17 +36,18 @@ def of(trainer: Any) -> Run:
     return run
 
 
-def locate(trainer: Any, dirpath: str | None) -> tuple[str, str, Spool | None]:
-    """Returns the run's id, the local folder to write to, and the spool if that folder is one."""
+def locate(trainer: Any, dirpath: str | None) -> Location:
+    """The log folder and the run's id, for a stage that is beginning."""
     run = of(trainer)
     dirpath, log_dir = run.root or dirpath, _log_dir(trainer)
     run.id, log_dir = runs.of_all_ranks(run.id, log_dir, trainer.global_rank, trainer.world_size)
-    folder, spool = runs.place(dirpath or log_dir, run.id, trainer.global_rank)
-    if spool is None and (run.folder is None or Path(run.folder).name != run.id):
+    if urls.is_remote(root := urls.absolute(dirpath or log_dir)):
+        return root, run.id
+    if run.folder is None or Path(run.folder).name != run.id:
         # Each stage of a forked job gets a new `version_N` folder, and the run stays in its first.
-        earlier = folder.parents[1].parent.glob(f"version_*/memprof/{run.id}") if dirpath is None else ()
-        run.folder = str(min(earlier, default=folder))
-    return run.id, run.folder or str(folder), spool
+        earlier = Path(root).parent.glob(f"version_*/memprof/{run.id}") if dirpath is None else ()
+        run.folder = str(min(earlier, default=Path(root, "memprof", run.id)))
+    return str(Path(run.folder).parents[1]), run.id
 
 
 def finder(trainer: Any, dirpath: str | None) -> Callable[[], Location | None]:
@@ -61,7 +61,7 @@ def finder(trainer: Any, dirpath: str | None) -> Callable[[], Location | None]:
             None if loggers.owns_its_folder(trainer.logger) else getattr(trainer.logger, "save_dir", None)
         )
         run = of(trainer)
-        return Location(str(run.root or dirpath or usable or trainer.default_root_dir), run.id)
+        return str(run.root or dirpath or usable or trainer.default_root_dir), run.id
 
     return find
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from lightning_memprof import _faults
+from lightning_memprof import _faults, _options
 from lightning_memprof._core import script_run
-from lightning_memprof._options import CODE_VARIABLE, NAME_VARIABLE, code_overrides, run_name
 from lightning_memprof._storage import urls
 
 # The rank that the nearest recorded ancestor has. Its helper processes inherit that, and are not ranks.
@@ -25,7 +23,13 @@ def run(arguments: list[str]) -> NoReturn:
         description="Records an unmodified script from its first allocation, with or without Lightning.",
         epilog="With torchrun: torchrun --nproc-per-node 2 -m lightning_memprof run train.py",
     )
-    parser.add_argument("--dir", default=".", help="where the memprof folder goes (default: here)")
+    parser.add_argument(
+        "--dir",
+        dest="dirpath",
+        metavar="DIR",
+        default=".",
+        help="where the memprof folder goes (default: here)",
+    )
     parser.add_argument("--name", help="what to call the run, in reports and in `list`")
     for flag, meaning in (("--own-code", "yours, though it is installed"), ("--library-code", "a library's")):
         parser.add_argument(
@@ -33,27 +37,29 @@ def run(arguments: list[str]) -> NoReturn:
         )
     parser.add_argument("script", help="the Python file")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
-    options = parser.parse_args(arguments)
-    script = os.path.expanduser(options.script)  # noqa: PTH111
+    flags = vars(parser.parse_args(arguments))
+    given, rest = flags.pop("script"), flags.pop("args")
+    script = os.path.expanduser(given)  # noqa: PTH111
     if not Path(script).exists():
-        is_python = Path(options.script).name.startswith("python")
+        is_python = Path(given).name.startswith("python")
         hint = ". Leave that word out, as in `lightning-memprof run train.py`" if is_python else ""
-        parser.error(f"there is no script {options.script!r}{hint}")
+        parser.error(f"there is no script {given!r}{hint}")
     try:
-        code, name = code_overrides(options.own_code, options.library_code), run_name(options.name)
+        options = _options.ScriptOptions(**flags)
     except ValueError as error:
         parser.error(str(error))
     # From the script's name on, as typed: argparse would drop a `--` after it.
-    first = len(arguments) - len(options.args) - 1
-    command = arguments[first if arguments[first] == options.script else first - 1 :]
-    command[command.index(options.script)] = script
+    first = len(arguments) - len(rest) - 1
+    command = arguments[first if arguments[first] == given else first - 1 :]
+    command[command.index(given)] = script
     path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
-    added = {script_run.ROOT_VARIABLE: urls.absolute(options.dir), "PYTHONPATH": os.pathsep.join(path)}
-    if code:
-        added[CODE_VARIABLE] = json.dumps(code)
-    if name is not None:
-        added[NAME_VARIABLE] = name
-    os.execve(sys.executable, [sys.executable, *command], os.environ | added | {_CLAIM_VARIABLE: ""})
+    added = {
+        script_run.ROOT_VARIABLE: urls.absolute(flags["dirpath"]),
+        _options.VARIABLE: options.as_variable(),
+        _CLAIM_VARIABLE: "",
+        "PYTHONPATH": os.pathsep.join(path),
+    }
+    os.execve(sys.executable, [sys.executable, *command], os.environ | added)
 
 
 def start() -> None:

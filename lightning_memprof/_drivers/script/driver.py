@@ -22,11 +22,9 @@ from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.lightning import LIBRARY
 from lightning_memprof._options import Options
 from lightning_memprof._probes.settings import Settings
-from lightning_memprof._storage.upload import Spool
 from lightning_memprof._tensors.holders import Root
 from lightning_memprof._vocabulary import Phase, Status
 
-_OPTIONS = Options(dirpath=None, traffic=False, tap=True, log_metrics=False)
 # A loop that makes a new optimizer in each step must not search all objects for models each time.
 _MAX_SEARCHES = 32
 _MAX_EARLY_SEARCHES = 4
@@ -48,13 +46,13 @@ class ScriptDriver:
     def __init__(
         self,
         identity: Identity,
-        spool: Spool | None,
+        root: str,
         stage: Segment | None,
         models: Models,
         fabric: FabricJob | None,
     ) -> None:
         """`stage` is the segment that is just ending, if the script goes on from one."""
-        options = _OPTIONS if fabric is None else fabric.options
+        options = Options(log_metrics=False) if fabric is None else fabric.options
         self._settings = Settings() if fabric is None else fabric.settings
         self._described: tuple[Any, ...] | None = None
         self._batches = Batches()
@@ -74,7 +72,7 @@ class ScriptDriver:
         # What a stage leaves behind is no part of any set-up.
         is_set_up = stage is not None and stage.identity.stage != "script"
         self.segment = Segment(
-            identity, self, options, spool, earlier=stage, phase="between" if is_set_up else "setup"
+            identity, root, self, options, earlier=stage, phase="between" if is_set_up else "setup"
         )
         self._steps = self.segment.steps
         self._validation = Validation(self._steps, models, self._open_step)

@@ -23,12 +23,12 @@ from lightning_memprof._options import Options
 from lightning_memprof._storage import runs, urls
 
 _SET_UP = ("setup", "setup_module", "setup_optimizers", "setup_dataloaders", "init_module")
-_IN_A_SCRIPT = Options(dirpath=None, traffic=False, tap=True, log_metrics=True)
+_IN_A_SCRIPT = Options()
 _Method = Callable[..., Any]
 
 
 @dataclass
-class _Wish:
+class _Request:
     """How a Fabric is to be recorded. It is pickled with that Fabric for a spawned worker."""
 
     namespace: str
@@ -50,21 +50,20 @@ def watch(namespace: str) -> None:
     wrapping.around(kind, "log_dict", _log)
 
 
-def _wish_of(fabric: Any) -> _Wish | None:
+def _request_of(fabric: Any) -> _Request | None:
     """Takes the callback out of the Fabric's list: the job may `call` its hooks with any arguments."""
     if "_memprof" not in vars(fabric):
         given = lightning_internals.take_fabric_callbacks(fabric, lambda each: _options_of(each) is not None)
         default = None if script_run.destination() is None else _IN_A_SCRIPT
         options = next(map(_options_of, given), default)
-        root, run_id = script_run.destination() or (None, None)
-        root, run_id = root or (options and options.dirpath) or _log_folder(fabric), run_id or runs.new_id()
-        vars(fabric)["_memprof"] = options and _Wish(
+        root, run_id = _destination(fabric, options or _IN_A_SCRIPT, runs.new_id())
+        vars(fabric)["_memprof"] = options and _Request(
             lightning_internals.fabric_namespace(fabric), options, run_id
         )
         for callback in given:
             callback._locate = found_at((urls.absolute(root), run_id))
-    wish: _Wish | None = vars(fabric)["_memprof"]
-    return wish
+    request: _Request | None = vars(fabric)["_memprof"]
+    return request
 
 
 def _options_of(callback: object) -> Options | None:
@@ -82,13 +81,12 @@ def _session_of(fabric: Any) -> session.Session | None:
 def _begin(fabric: Any) -> session.Session | None:
     """Returns the recording if it is the Fabric's own, and has only now begun."""
     try:
-        if (wish := _wish_of(fabric)) is None or _session_of(fabric) is not None:
+        if (request := _request_of(fabric)) is None or _session_of(fabric) is not None:
             return None
-        root, run_id = script_run.destination() or (None, None)
-        if root is None and wish.options is _IN_A_SCRIPT:
+        if script_run.destination() is None and request.options is _IN_A_SCRIPT:
             return None
-        root = root or wish.options.dirpath or _log_folder(fabric)
-        job = FabricJob(fabric, wish.options, root, run_id or wish.run_id)
+        root, run_id = _destination(fabric, request.options, request.run_id)
+        job = FabricJob(fabric, request.options, root, run_id)
         if (script := session.current()) is not None and script.is_ours():
             script.go_on_with(job)
             return None
@@ -99,15 +97,16 @@ def _begin(fabric: Any) -> session.Session | None:
         return None
 
 
-def _log_folder(fabric: Any) -> str:
+def _destination(fabric: Any, options: Options, run_id: str) -> tuple[str, str]:
     """Not the version's folder: CSVLogger warns if that has anything in it before the first log."""
     usable = (each for each in fabric.loggers if not loggers.owns_its_folder(each))
-    return str(getattr(next(usable, None), "root_dir", None) or ".")
+    root = options.folder or getattr(next(usable, None), "root_dir", None) or "."
+    return script_run.destination_or(str(root), run_id)
 
 
 def _before_any_hook(original: _Method, fabric: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        _wish_of(fabric)
+        _request_of(fabric)
     except BaseException as error:
         _faults.warn_stopped(error)
         vars(fabric)["_memprof"] = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from typing import Any
 
@@ -11,7 +10,6 @@ from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._options import Options
 from lightning_memprof._probes.settings import Settings
 from lightning_memprof._storage import runs, urls
-from lightning_memprof._storage.upload import Spool
 
 
 class FabricJob:
@@ -27,9 +25,8 @@ class FabricJob:
             strategy_name=lightning_internals.strategy_name(fabric),
         )
         run_id, root = runs.of_all_ranks(run_id, root, fabric.global_rank, fabric.world_size)
-        self._root = urls.absolute(root)
-        self._identity = Identity(
-            run_folder="",
+        self.root = urls.absolute(root)
+        self.identity = Identity(
             run_id=run_id,
             global_rank=fabric.global_rank,
             local_rank=fabric.local_rank,
@@ -40,8 +37,3 @@ class FabricJob:
             strategy=type(fabric.strategy).__name__,
             local_ranks=getattr(fabric.strategy, "num_processes", 1) or None,
         )
-
-    def place(self) -> tuple[Identity, Spool | None]:
-        """For a new segment."""
-        folder, spool = runs.place(self._root, self._identity.run_id, self._identity.global_rank)
-        return dataclasses.replace(self._identity, run_folder=str(folder)), spool

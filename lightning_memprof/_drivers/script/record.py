@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, cast, get_args
 
 from lightning_memprof import _faults
 from lightning_memprof._core import script_run
-from lightning_memprof._drivers.handover import Location, report_at
-from lightning_memprof._options import Code, CodeOverrides, Options, code_overrides, run_name
+from lightning_memprof._drivers.handover import report_at
+from lightning_memprof._options import ScriptOptions, takes
 from lightning_memprof._vocabulary import Phase
 
 if TYPE_CHECKING:
@@ -36,8 +35,7 @@ class Recording:
 
     def report(self) -> Report:
         """This recording's report, as `load()` gives it. Inside the `with`, it covers the work so far."""
-        location = None if self._session is None else self._session.location
-        return report_at(None if location is None else Location(*location))
+        return report_at(None if self._session is None else self._session.location)
 
     def step(self) -> None:
         """Ends a step. From the first call on, the optimizer's step no longer does."""
@@ -56,34 +54,25 @@ class Recording:
         return block
 
 
-def record(
-    dirpath: str | os.PathLike[str] = ".",
-    *,
-    own_code: Code = None,
-    library_code: Code = None,
-    name: str | None = None,
-) -> AbstractContextManager[Recording]:
+@takes(ScriptOptions)
+def record(options: ScriptOptions) -> AbstractContextManager[Recording]:
     """Records the code in a `with` statement to `<dirpath>/memprof/<run id>/`, with or without Lightning.
 
     Inside another `record()`, or under the `run` command, it is part of that recording. The other
     arguments are those of `MemProfCallback`.
     """
-    return _record(
-        Options.checked(dirpath, False, True, False).dirpath or ".",
-        code_overrides(own_code, library_code),
-        run_name(name),
-    )
+    return _record(options)
 
 
 @contextmanager
-def _record(root: str, code: CodeOverrides, name: str | None) -> Iterator[Recording]:
+def _record(options: ScriptOptions) -> Iterator[Recording]:
     # Under the `run` command, this import is what starts the recording.
     import torch  # noqa: F401
 
     recording = Recording()
     if script_run.current is not None and script_run.current.is_ours():
         recording._session = cast("Session", script_run.current)
-    if recording._session is not None or (session := _begin(root, code, name)) is None:
+    if recording._session is not None or (session := _begin(options)) is None:
         yield recording
         return
     recording._session = session
@@ -97,11 +86,11 @@ def _record(root: str, code: CodeOverrides, name: str | None) -> Iterator[Record
         atexit.unregister(at_exit)
 
 
-def _begin(root: str, code: CodeOverrides, name: str | None) -> Session | None:
+def _begin(options: ScriptOptions) -> Session | None:
     try:
         from lightning_memprof._drivers.script.session import Session
 
-        return Session(root, code, name)
+        return Session(options.folder or ".", options)
     except BaseException as error:
         _faults.warn_stopped(error)
         return None

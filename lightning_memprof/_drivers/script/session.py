@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import atexit
 import importlib
-import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_memprof import _faults
+from lightning_memprof import _faults, _options
 from lightning_memprof._core import script_run
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment
@@ -20,17 +19,14 @@ from lightning_memprof._drivers.script.fabric_job import FabricJob
 from lightning_memprof._drivers.script.hooks import GlobalHooks
 from lightning_memprof._drivers.script.models import Models
 from lightning_memprof._internals.imports import after_import
-from lightning_memprof._options import CODE_VARIABLE, NAME_VARIABLE, CodeOverrides
-from lightning_memprof._storage import runs, urls
-from lightning_memprof._storage.upload import Spool
+from lightning_memprof._storage import urls
 
 
 class Session:
     def __init__(
         self,
         root: str,
-        code: CodeOverrides = (),
-        name: str | None = None,
+        options: _options.ScriptOptions | None = None,
         *,
         known: ranks.Ranks | None = None,
         fabric: FabricJob | None = None,
@@ -53,10 +49,8 @@ class Session:
             after_import("transformers.trainer", _watch_transformers)
         else:
             script_run.open_ended = self
-        if code:
-            os.environ[CODE_VARIABLE] = json.dumps(code)
-        if name is not None:
-            os.environ[NAME_VARIABLE] = name
+        if options is not None:
+            os.environ[_options.VARIABLE] = options.as_variable()
         self._begin(None)
 
     def is_ours(self) -> bool:
@@ -105,8 +99,7 @@ class Session:
         elif script_run.current is self:
             script_run.current = None
             os.environ.pop(script_run.RUN_ID_VARIABLE, None)
-            os.environ.pop(CODE_VARIABLE, None)
-            os.environ.pop(NAME_VARIABLE, None)
+            os.environ.pop(_options.VARIABLE, None)
         ended_well = isinstance(exception, SystemExit) and not exception.code
         self._end(None if ended_well else exception)
 
@@ -141,9 +134,10 @@ class Session:
         except BaseException as error:
             _faults.warn_stopped(error)
 
-    def _place(self, stage: Segment | None) -> tuple[Identity, Spool | None] | None:
+    def _place(self, stage: Segment | None) -> tuple[Identity, str] | None:
+        """Who records the next segment, and its log folder."""
         if self._fabric is not None:
-            return self._fabric.place()
+            return self._fabric.identity, self._fabric.root
         if stage is None:
             known = self._known or ranks.find()
             run_id = ranks.run_id(known)
@@ -156,8 +150,7 @@ class Session:
         os.environ[script_run.RUN_ID_VARIABLE] = run_id
         if known is None:
             return None
-        folder, spool = runs.place(self.root, run_id, known.global_rank)
-        return Identity(str(folder), run_id, *known, stage="script", framework="script"), spool
+        return Identity(run_id, *known, stage="script", framework="script"), self.root
 
     def _end(self, exception: BaseException | None) -> None:
         driver, hooks, self._driver, self._hooks = self._driver, self._hooks, None, None

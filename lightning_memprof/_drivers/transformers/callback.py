@@ -7,7 +7,6 @@ begin a stage are wrapped. They do nothing more for a Trainer that is not record
 from __future__ import annotations
 
 import functools
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,12 +20,11 @@ from lightning_memprof._drivers.handover import Location, report_at
 from lightning_memprof._drivers.transformers.driver import TransformersDriver
 from lightning_memprof._internals import transformers as transformers_internals
 from lightning_memprof._internals import wrapping
-from lightning_memprof._options import Code, Options, code_overrides
+from lightning_memprof._options import Options, init_takes
 from lightning_memprof._reports.load import Report
 from lightning_memprof._vocabulary import StageKind
 
 _STAGES: dict[str, StageKind] = {"train": "fit", "evaluate": "validate", "predict": "predict"}
-_IN_A_SCRIPT = Options(dirpath=None, traffic=False, tap=True, log_metrics=True)
 # By the identity of their Trainers.
 _running: weakref.WeakValueDictionary[int, TransformersDriver] = weakref.WeakValueDictionary()
 
@@ -41,20 +39,9 @@ class MemProfCallback(TrainerCallback):
     __module__ = "lightning_memprof.transformers"
     _location: Location | None = None
 
-    def __init__(
-        self,
-        dirpath: str | os.PathLike[str] | None = None,
-        traffic: bool = False,
-        *,
-        tap: bool = True,
-        log_metrics: bool = True,
-        own_code: Code = None,
-        library_code: Code = None,
-        name: str | None = None,
-    ) -> None:
-        self._options = Options.checked(
-            dirpath, traffic, tap, log_metrics, code_overrides(own_code, library_code), name
-        )
+    @init_takes(Options)
+    def __init__(self, options: Options) -> None:
+        self._options = options
 
     def report(self) -> Report:
         """The report on the latest run that this callback recorded, as `load()` gives it."""
@@ -67,9 +54,9 @@ def _begin(trainer: Any, stage: StageKind) -> TransformersDriver | None:
         given = next((each for each in callbacks if isinstance(each, MemProfCallback)), None)
         if given is None and script_run.destination() is None:
             return None
-        driver = TransformersDriver(trainer, stage, _IN_A_SCRIPT if given is None else given._options)
+        driver = TransformersDriver(trainer, stage, Options() if given is None else given._options)
         if given is not None:
-            given._location = Location(*driver.segment.location)
+            given._location = driver.segment.location
         return driver
     except BaseException as error:
         _faults.warn_stopped(error)

@@ -9,10 +9,11 @@ from typing import Any
 from lightning_memprof._core import script_run
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.segment import Segment, event
+from lightning_memprof._core.stage import StageSegment
 from lightning_memprof._drivers import loggers
 from lightning_memprof._drivers.transformers import job
 from lightning_memprof._internals import transformers as transformers_internals
-from lightning_memprof._internals import wrapping
+from lightning_memprof._internals.override import Undo, override
 from lightning_memprof._options import Options
 from lightning_memprof._storage import runs
 from lightning_memprof._tensors.holders import Root
@@ -41,23 +42,20 @@ class TransformersDriver:
         vars(trainer).setdefault(
             "_memprof_own_optimizer", transformers_internals.makes_own_optimizer(trainer)
         )
-        self._script = script_run.current
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Undo] = []
         self.segment = self._start_segment(stage, options)
         self._steps = self.segment.steps
         self._wrap(logs=self._fits and options.log_metrics)
 
     def _start_segment(self, stage: StageKind, options: Options) -> Segment:
         trainer, args = self._trainer, self._trainer.args
-        script_run.end_open_ended()
-        root, run_id = script_run.destination() or (None, None)
-        root = root or options.dirpath or str(Path(args.output_dir, _PRIVATE_FOLDER))
-        run_id = run_id or vars(trainer).get("_memprof_run_id") or runs.new_id()
+        root, run_id = script_run.destination_or(
+            options.folder or str(Path(args.output_dir, _PRIVATE_FOLDER)),
+            vars(trainer).get("_memprof_run_id") or runs.new_id(),
+        )
         run_id, root = runs.of_all_ranks(run_id, root, args.process_index, args.world_size)
         vars(trainer)["_memprof_run_id"] = run_id
-        folder, spool = runs.place(root, run_id, args.process_index)
         identity = Identity(
-            run_folder=str(folder),
             run_id=run_id,
             global_rank=args.process_index,
             local_rank=args.local_process_index,
@@ -69,25 +67,22 @@ class TransformersDriver:
             else args.device.type,
             strategy=trainer.accelerator.distributed_type.value.replace("NO", ""),
         )
-        earlier = None if self._script is None else self._script.segment()
-        segment = Segment(identity, self, options, spool, earlier=earlier)
-        if self._script is not None:
-            self._script.pause()
-        return segment
+        return StageSegment(identity, root, self, options)
 
     def _wrap(self, *, logs: bool) -> None:
         trainer = self._trainer
-        wrappers: list[tuple[Any, str, _Method]] = [
-            (trainer, "get_batch_samples", self._fetch),
-            (trainer, "training_step", self._training_step),
-            (trainer, "prediction_step", self._prediction_step),
-            (trainer, transformers_internals.SAVE_CHECKPOINT, self._save),
-            (trainer.accelerator, "backward", self._backward),
-            (trainer.callback_handler, "call_event", self._call_event),
+        methods: dict[str, _Method] = {
+            "get_batch_samples": self._fetch,
+            "training_step": self._training_step,
+            "prediction_step": self._prediction_step,
+            transformers_internals.SAVE_CHECKPOINT: self._save,
+            **({"log": self._log} if logs else {}),
+        }
+        self._undo += [
+            override(trainer, **{name: each for name, each in methods.items() if hasattr(trainer, name)}),
+            override(trainer.accelerator, backward=self._backward),
+            override(trainer.callback_handler, call_event=self._call_event),
         ]
-        if logs:
-            wrappers.append((trainer, "log", self._log))
-        self._undo += (wrapping.around_for_now(*each) for each in wrappers)
 
     def optimizers(self) -> Sequence[Any]:
         return transformers_internals.optimizers_of(self._trainer)
@@ -98,8 +93,6 @@ class TransformersDriver:
     def detach(self, status: Status) -> None:
         while self._undo:
             self._undo.pop()()
-        if self._script is not None and status == "finished":
-            self._script.resume(self.segment)
 
     def _fetch(self, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
         self._fetch_start()

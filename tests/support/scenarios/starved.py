@@ -11,16 +11,22 @@ import planted
 import torch
 from product import MIB
 
+import lightning_memprof
+
 USES = {"RLIMIT_AS": "VmSize", "RLIMIT_DATA": "VmData"}
 STEPS = 6
 # Longer than the pause between two flushes, and between two samples of the host.
 HOLD_S = 1.5
 
 
+def used(name="RLIMIT_AS"):
+    (kibibytes,) = re.findall(rf"{USES[name]}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
+
+
 def limit(name, mebibytes):
     """The hard limit too, as `ulimit` sets it."""
-    (used,) = re.findall(rf"{USES[name]}:\s+(\d+)", Path("/proc/self/status").read_text())
-    most = int(used) * 1024 + int(mebibytes * MIB)
+    most = used(name) + int(mebibytes * MIB)
     resource.setrlimit(getattr(resource, name), (most, most))
 
 
@@ -58,6 +64,36 @@ def around_the_fit(name, mebibytes):
     except (RuntimeError, MemoryError):
         slots.clear()
         jobs.say("caught")
+
+
+def long_step():
+    """Its trace takes more memory to read than the reserve holds."""
+    for _ in range(50_000):
+        torch.empty(1)
+
+
+def with_a_long_trace():
+    """The trace is on disk by the time that memory is full."""
+    slots, callback = slots_for(20), lightning_memprof.MemProfCallback("logs")
+    plan = {0: long_step, 2: callback.report, 3: lambda: (limit("RLIMIT_DATA", 20), fill(slots))}
+    try:
+        jobs.trainer(profiled=False, callbacks=[callback]).fit(jobs.Leaking(plan=plan), planted.loader(STEPS))
+    except (RuntimeError, MemoryError):
+        slots.clear()
+        jobs.say("caught")
+
+
+def keeps_reports():
+    """They take about 70 MiB."""
+    with lightning_memprof.record("logs") as recording:
+        long_step()
+        recording.step()
+    tables = lightning_memprof.load("logs").tables
+    kept = [tables["traces"] for _ in range(8)]
+    before = used("RLIMIT_DATA")
+    with lightning_memprof.record("later"):
+        jobs.say("grown", used("RLIMIT_DATA") - before)
+    return kept
 
 
 def from_the_start(name, mebibytes):

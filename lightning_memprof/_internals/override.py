@@ -11,7 +11,7 @@ Undo = Callable[[], None]
 
 
 class Override:
-    """Stands in the owner's `__dict__`, and calls `replacement(owner, original, *args, **kwargs)`."""
+    """Stands in the owner's `__dict__`, and calls `replacement(original, *args, **kwargs)`."""
 
     def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         # A strong reference would be a cycle, which keeps a deleted model's weights until a collection.
@@ -30,7 +30,7 @@ class Override:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._replacement is None:
             return self.__wrapped__(*args, **kwargs)
-        return self._replacement(self._owner(), self.__wrapped__, *args, **kwargs)
+        return self._replacement(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy that bypasses `__getstate__` must get its own method, and not call the original's."""
@@ -61,12 +61,15 @@ def override(owner: Any, **replacements: Callable[..., Any]) -> Undo:
     return undo
 
 
-def _state_without_overrides(_: Any, original: Callable[[], Any]) -> Any:
+def _state_without_overrides(original: Callable[[], Any]) -> Any:
     if not isinstance(state := original(), dict):
         return state
-    state = dict(state)
-    for name in list(state):
-        while isinstance(state.get(name), Override):
-            if (previous := state.pop(name).previous) is not None:
-                state[name] = previous
-    return state
+    plain = {name: beneath(value) for name, value in state.items()}
+    return {name: value for name, value in plain.items() if value is not None or state[name] is None}
+
+
+def beneath(attribute: Any) -> Any:
+    """What an object's attribute would be without our overrides. None if it would have none."""
+    while isinstance(attribute, Override):
+        attribute = attribute.previous
+    return attribute
