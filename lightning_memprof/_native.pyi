@@ -27,9 +27,6 @@ def hide_dispatch_mode(mode: object) -> str | None:
 
 def stop_reading_stacks() -> None: ...
 def has_room_for_a_thread() -> bool: ...
-def make_room() -> None:
-    """If the process is at its limit on memory, releases some that was set aside for a recording's end."""
-
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
 

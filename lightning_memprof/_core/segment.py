@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import io
+import mmap
 import os
 import shlex
 import sys
@@ -32,7 +34,17 @@ from lightning_memprof._vocabulary import Phase, Status
 _MAX_ERROR_CHARACTERS = 1800
 # How a summary ends, before the folder.
 _COMMAND = "lightning-memprof merge "
+# Enough for Python to end a recording when the job has filled its limit on memory.
+_BALLAST_BYTES = 16 << 20
 _set_compiler = torch_internals.compiler_switch()
+
+
+def _ballast() -> mmap.mmap | io.BytesIO:
+    """Untouched address space, if there is any. Closing it lets us end without a MemoryError of our own."""
+    try:
+        return mmap.mmap(-1, _BALLAST_BYTES, access=mmap.ACCESS_COPY)
+    except OSError:
+        return io.BytesIO()
 
 
 class Outcome(NamedTuple):
@@ -74,6 +86,7 @@ class Segment:
         self.identity = identity = dataclasses.replace(
             identity, run_folder=str(folder), outer_run_id=outer_run_id(identity.run_id), name=options.name
         )
+        self._ballast = _ballast()
         inherited = None if earlier is None else earlier.recorder
         self.repeat = Repeat(identity, is_remote=spool is not None)
         self.recorder: SegmentRecorder = SegmentRecorder(
@@ -98,28 +111,31 @@ class Segment:
     def see_exception(self, exception: BaseException) -> None:
         """The job has raised. It may yet catch that, or be killed next."""
         if self._unhandled is None:
-            _native.make_room()
+            self._ballast.close()
             self._unhandled = Outcome.of(exception)
             self.recorder.save_now(exception)
             if self._uploader is not None:
                 self._uploader.catch_up()
 
     def end(self, exception: BaseException | None, *, quietly: bool = False) -> None:
-        _native.make_room()
+        self._ballast.close()
         self._stop(Outcome.of(exception), exception=exception, quietly=quietly)
 
     def abandon(self) -> None:
         """The stage is over, and the framework never said so."""
+        self._ballast.close()
         self._stop(self._unhandled or Outcome("failed"))
 
     def fail(self, fault: BaseException) -> None:
         """Our own code has raised, unless this is the job's interrupt, which is raised again."""
-        _native.make_room()
+        self._ballast.close()
         _faults.raise_if_the_jobs_own(fault)
         self._stop(Outcome("unfinished", f"the recording stopped: {fault}"), fault=fault)
 
     def _after_batch(self) -> None:
         self._unhandled = None
+        if self._ballast.closed:
+            self._ballast = _ballast()
         self._pass_on_warnings()
 
     def _detach(self, status: Status) -> None:

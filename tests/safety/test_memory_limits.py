@@ -48,7 +48,8 @@ def test_a_job_at_its_limit_waits_for_nothing_and_gets_its_summary(tmp_path):
 
 def test_reports_in_the_process_do_not_enlarge_the_reserve(tmp_path):
     (grown,) = Job(tmp_path, "starved.keeps_reports").finish().said("grown")
-    assert grown < 16 * MIB
+    # Any stage takes 16 MiB. Counting the reports would add 70 more.
+    assert grown < 32 * MIB
 
 
 def test_a_job_with_no_room_for_a_recording_trains_without_one(tmp_path):

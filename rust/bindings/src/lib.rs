@@ -52,11 +52,6 @@ fn has_room_for_a_thread() -> bool {
 }
 
 #[pyfunction]
-fn make_room() {
-    reserve::make_room();
-}
-
-#[pyfunction]
 fn observe(action: &Bound<'_, PyAny>) -> PyResult<(usize, Vec<AddressAndSize>)> {
     let (result, events) = memprof_tap::observe(|| action.call0()?.extract());
     let events = events.into_iter().filter_map(|event| match event {
@@ -139,7 +134,7 @@ mod _native {
     use super::recorder::Recorder;
     #[pymodule_export]
     use super::{
-        alarm, has_room_for_a_thread, hide_dispatch_mode, install_tap, make_room, observe, read_stack,
+        alarm, has_room_for_a_thread, hide_dispatch_mode, install_tap, observe, read_stack,
         stop_reading_stacks, summary,
     };
     #[pymodule_export]

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use memprof_format::tables::{DeviceRow, Rows, SegmentRow, SettingsRow, TraceSegment, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
 use memprof_recorder::{
-    AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Marker, NvmlConfig, Position, Rules,
+    AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Inbox, Marker, NvmlConfig, Position, Rules,
 };
 use memprof_tap::Interpreter;
 use pyo3::exceptions::PyValueError;
@@ -156,23 +156,23 @@ impl Recorder {
     }
 
     fn phase(&self) -> PyResult<&'static str> {
-        self.0.phase().map(Into::into).map_err(runtime_error)
+        self.0.inbox(|inbox| inbox.phase().into()).map_err(runtime_error)
     }
 
     fn await_forward(&self) -> PyResult<()> {
-        self.0.await_forward().map_err(runtime_error)
+        self.0.inbox(Inbox::await_forward).map_err(runtime_error)
     }
 
     fn has_found_forward(&self) -> PyResult<bool> {
-        self.0.has_found_forward().map_err(runtime_error)
+        self.0.inbox(|inbox| inbox.has_found_forward()).map_err(runtime_error)
     }
 
     pub fn is_steady(&self) -> PyResult<bool> {
-        self.0.is_steady().map_err(runtime_error)
+        self.0.inbox(|inbox| inbox.is_steady()).map_err(runtime_error)
     }
 
     fn anchor(&self, code: Option<usize>) -> PyResult<()> {
-        self.0.anchor(code).map_err(runtime_error)
+        self.0.inbox(|inbox| inbox.stacks.anchor(code)).map_err(runtime_error)
     }
 
     /// An earlier recording that has failed has nothing to hand on.
@@ -191,11 +191,11 @@ impl Recorder {
     }
 
     fn finish_batch(&self) -> PyResult<()> {
-        self.later(|engine| engine.timeline().finish_batch())
+        self.later(|engine| engine.timeline().finished_steps += 1)
     }
 
     fn finish_validation_batch(&self) -> PyResult<()> {
-        self.later(|engine| engine.timeline().finish_validation_batch())
+        self.later(|engine| engine.timeline().validation_batches += 1)
     }
 
     /// `row` is a row of the table `settings`, as JSON.
@@ -362,7 +362,7 @@ impl Recorder {
         });
         let traffic: Vec<_> = rows.collect::<PyResult<_>>()?;
         self.add_to_step(|rows, at| {
-            rows.traffic.extend(traffic.into_iter().map(|row| TrafficRow { step: at.step, ..row }))
+            rows.traffic.extend(traffic.into_iter().map(|row| TrafficRow { step: at.step, ..row }));
         })
     }
 

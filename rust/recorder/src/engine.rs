@@ -20,6 +20,7 @@ use crate::uploads::Uploads;
 /// The most rows that one of the growing tables may queue while the disk is stalled.
 const MAX_QUEUED_ROWS: usize = 100_000;
 
+#[derive(Default)]
 pub struct Engine {
     timeline: Timeline,
     sites: Sites,
@@ -42,18 +43,8 @@ impl Engine {
         tap_cuda: bool,
         tap_transfers: bool,
     ) -> Self {
-        Self {
-            timeline: Timeline::new(),
-            sites: Sites::new(interpreter, rules),
-            meters: Meters::new(tap_cuda),
-            transfers: tap_transfers.then(Transfers::default),
-            uploads: Uploads::default(),
-            search: SearchState::default(),
-            rows: Rows::default(),
-            dropped_rows: 0,
-            steps_since_flush: 0,
-            dirty: false,
-        }
+        let (sites, transfers) = (Sites::new(interpreter, rules), tap_transfers.then(Transfers::default));
+        Self { sites, meters: Meters::new(tap_cuda), transfers, ..Self::default() }
     }
 
     pub fn timeline(&mut self) -> &mut Timeline {
@@ -65,7 +56,7 @@ impl Engine {
     }
 
     pub fn devices(&mut self) -> Devices<'_> {
-        Devices::new(&mut self.meters, &self.timeline, &mut self.rows)
+        Devices { meters: &mut self.meters, timeline: &self.timeline, rows: &mut self.rows }
     }
 
     /// The next uploads of these sizes are a batch's tensors.
@@ -79,14 +70,14 @@ impl Engine {
 
     /// Closes the open phase and opens `phase`, which is another.
     pub(crate) fn enter(&mut self, phase: Phase, now: Micros) {
-        self.timeline.enter(phase);
+        self.timeline.phase = phase;
         self.meters.open_phase(phase, now);
     }
 
     /// Closes the open step, and opens the one at `position` in `phase`.
     pub(crate) fn next_step(&mut self, position: Position, phase: Phase, now: Micros) {
         self.end_step();
-        self.timeline.next_step(position, phase);
+        (self.timeline.position, self.timeline.phase) = (position, phase);
         self.meters.open_step(position, phase, now);
     }
 
@@ -177,7 +168,7 @@ impl Engine {
                     );
                 }
                 if let Some((CopyDirection::HostToDevice, size)) = copy {
-                    self.uploads.uploaded(size.into(), &mut Devices::new(meters, timeline, rows));
+                    self.uploads.uploaded(size.into(), &mut Devices { meters, timeline, rows });
                 }
             }
         }
@@ -199,7 +190,7 @@ impl Engine {
         self.end_step();
         self.transfers.iter_mut().for_each(Transfers::end);
         self.hurry_traces();
-        self.timeline.end(status, error);
+        self.timeline.outcome = Some((status, error));
     }
 
     /// The process may be about to end, so the next flush takes every trace that waits.

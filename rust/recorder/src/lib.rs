@@ -31,6 +31,7 @@ pub use authorship::CodeOverride;
 pub use devices::{AllocatorStats, Devices, LiveBlock, RecentFigures};
 pub use engine::Engine;
 pub use fault::Fault;
+pub use inbox::Inbox;
 pub use leak_search::{FoundStorage, Holder, LeakSearch};
 pub use recorder::{Config, Recorder};
 pub use samplers::{HostFacts, NvmlConfig};

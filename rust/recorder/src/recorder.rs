@@ -67,7 +67,7 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn start(config: Config) -> Result<Self, Fault> {
-        if !reserve::set_aside() {
+        if !reserve::is_sufficient() {
             return Err(Fault::OutOfMemory);
         }
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
@@ -121,7 +121,7 @@ impl Recorder {
         self.running()?.shared.with(action)
     }
 
-    /// As [`Self::with`], but returns at once. `action` runs after all that came before it, on whichever thread processes it.
+    /// As [`Self::with`], but returns at once. `action` runs after all that came before it, perhaps on another thread.
     pub fn later(&self, action: impl FnOnce(&mut Engine) + Send + 'static) -> Result<(), Fault> {
         self.running()?.shared.post(|inbox| inbox.order(Box::new(action)))
     }
@@ -149,25 +149,6 @@ impl Recorder {
         Ok(())
     }
 
-    pub fn phase(&self) -> Result<Phase, Fault> {
-        self.inbox(|inbox| inbox.phase())
-    }
-
-    /// Until the next boundary, the first work inside a module's call opens `forward`.
-    pub fn await_forward(&self) -> Result<(), Fault> {
-        self.inbox(Inbox::await_forward)
-    }
-
-    pub fn has_found_forward(&self) -> Result<bool, Fault> {
-        self.inbox(|inbox| inbox.has_found_forward())
-    }
-
-    /// Whether the open step has no new peak, and the last few had nothing new at all. The job then does best to ask
-    /// nothing more, and leave its messages to another thread.
-    pub fn is_steady(&self) -> Result<bool, Fault> {
-        self.inbox(|inbox| inbox.is_steady())
-    }
-
     /// What the CPU's tapped blocks total.
     pub fn cpu_total(&self) -> Result<Bytes, Fault> {
         let processed = || self.with(|engine| engine.devices().total(Device::Cpu).unwrap_or_default());
@@ -182,16 +163,8 @@ impl Recorder {
         })?
     }
 
-    /// Spares the hooks the callers of this thread's innermost frame of the code at this address. That lasts until
-    /// the step's end or a call with `None`, and the frame must neither return nor yield before.
-    pub fn anchor(&self, code: Option<usize>) -> Result<(), Fault> {
-        self.inbox(|inbox| match code {
-            Some(code) => inbox.stacks.anchor(code),
-            None => inbox.stacks.drop_anchor(),
-        })
-    }
-
-    fn inbox<R>(&self, action: impl FnOnce(&mut Inbox) -> R) -> Result<R, Fault> {
+    /// Runs `action` on what the hooks touch, without processing the messages that wait. It must not call Python.
+    pub fn inbox<R>(&self, action: impl FnOnce(&mut Inbox) -> R) -> Result<R, Fault> {
         Ok(action(&mut *self.running()?.shared.inbox()?))
     }
 

@@ -10,6 +10,7 @@ use crate::sites::{KnownStack, StackRoot};
 use crate::warnings::{Stopwatch, Warnings};
 use crate::{Engine, Fault, poison};
 
+#[derive(Default)]
 pub struct Shared {
     inbox: Mutex<Inbox>,
     fault: OnceLock<Fault>,
@@ -22,14 +23,8 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(engine: Engine, interpreter: Option<Interpreter>) -> Self {
-        Self {
-            inbox: Mutex::new(Inbox::new(interpreter)),
-            fault: OnceLock::new(),
-            engine: Mutex::new((engine, Queue::default())),
-            warnings: Warnings::default(),
-            disk: Stopwatch::default(),
-            nvml: Stopwatch::default(),
-        }
+        let (inbox, engine) = (Mutex::new(Inbox::new(interpreter)), Mutex::new((engine, Queue::default())));
+        Self { inbox, engine, ..Self::default() }
     }
 
     /// Processes the messages that wait, and runs `action`.

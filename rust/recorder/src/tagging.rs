@@ -14,7 +14,7 @@ impl Recorder {
         if owners.missing(&addresses).next().is_some() {
             return Ok(false);
         }
-        if history.has_failed() || !self.is_steady()? {
+        if history.has_failed() || !self.inbox(|inbox| inbox.is_steady())? {
             return self
                 .with(|engine| history.note(engine.devices().tag_each(&owners.paired_with(&addresses))));
         }

@@ -12,52 +12,23 @@ pub struct Position {
 }
 
 /// A segment begins in the `setup` phase of step 0.
+#[derive(Default)]
 pub struct Timeline {
-    position: Position,
-    phase: Phase,
-    finished_steps: i64,
-    validation_batches: i64,
+    pub(crate) position: Position,
+    pub(crate) phase: Phase,
+    pub finished_steps: i64,
+    pub validation_batches: i64,
     /// Set once the segment has ended, with the error that ended it.
-    outcome: Option<(Status, Option<String>)>,
+    pub(crate) outcome: Option<(Status, Option<String>)>,
 }
 
 impl Timeline {
-    pub(crate) fn new() -> Self {
-        Self {
-            position: Position::default(),
-            phase: Phase::Setup,
-            finished_steps: 0,
-            validation_batches: 0,
-            outcome: None,
-        }
-    }
-
     pub fn position(&self) -> Position {
         self.position
     }
 
     pub fn phase(&self) -> Phase {
         self.phase
-    }
-
-    pub(crate) fn enter(&mut self, phase: Phase) {
-        self.phase = phase;
-    }
-
-    pub(crate) fn next_step(&mut self, position: Position, phase: Phase) {
-        (self.position, self.phase) = (position, phase);
-    }
-
-    pub fn finish_batch(&mut self) {
-        self.finished_steps += 1;
-    }
-
-    pub fn finish_validation_batch(&mut self) {
-        self.validation_batches += 1;
-    }
-
-    pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
-        self.outcome = Some((status, error));
     }
 
     pub(crate) fn row(&self, dropped_rows: usize) -> ProgressRow {

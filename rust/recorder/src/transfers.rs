@@ -16,9 +16,12 @@ use crate::timeline::Position;
 /// A device, a location, the label of the library code under it, a phase and a direction.
 type LineKey = (Device, u32, Option<Arc<str>>, Phase, Option<Direction>);
 
+#[derive(Default)]
 struct SiteTotals {
-    row: TransferRow,
-    /// The row has changed since it was last taken.
+    count: i64,
+    bytes: Bytes,
+    blocked: Duration,
+    /// They have changed since their row was last taken.
     changed: bool,
     /// An index into [`Transfers::lines`].
     line: usize,
@@ -78,12 +81,12 @@ impl Transfers {
                 self.lines.push(LineSteps::default());
                 self.lines.len() - 1
             });
-            SiteTotals { row: empty_row(device, site.id, direction), changed: true, line }
+            SiteTotals { line, ..SiteTotals::default() }
         });
-        let (row, bytes) = (&mut totals.row, copy.map_or(Bytes::ZERO, |(_, size)| size.into()));
-        row.count += 1;
-        row.bytes += bytes;
-        row.blocked_ns = row.blocked_ns.saturating_add(blocked.as_nanos().try_into().unwrap_or(i64::MAX));
+        let bytes = copy.map_or(Bytes::ZERO, |(_, size)| size.into());
+        totals.count += 1;
+        totals.bytes += bytes;
+        totals.blocked += blocked;
         totals.changed = true;
         self.lines[totals.line].add(position, bytes);
     }
@@ -95,30 +98,21 @@ impl Transfers {
     }
 
     pub fn take_rows(&mut self) -> impl Iterator<Item = TransferRow> {
-        self.sites.values_mut().filter_map(|totals| {
+        self.sites.iter_mut().filter_map(|(&(device, site, direction), totals)| {
             let line = &self.lines[totals.line];
             let (line_least_count, line_least_bytes) = line.least.unzip();
             std::mem::take(&mut totals.changed).then(|| TransferRow {
+                device,
+                site,
+                direction,
+                count: totals.count,
+                bytes: totals.bytes,
+                blocked_ns: totals.blocked.as_nanos().try_into().unwrap_or(i64::MAX),
                 line_steps: Some(line.steps),
                 line_least_count,
                 line_least_bytes,
-                ..totals.row.clone()
             })
         })
-    }
-}
-
-fn empty_row(device: Device, site: SiteId, direction: Option<Direction>) -> TransferRow {
-    TransferRow {
-        device,
-        site,
-        direction,
-        count: 0,
-        bytes: Bytes::ZERO,
-        blocked_ns: 0,
-        line_steps: None,
-        line_least_count: None,
-        line_least_bytes: None,
     }
 }
 

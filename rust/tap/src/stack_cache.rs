@@ -18,6 +18,12 @@ pub struct StackCache<K, V> {
     known: FxHashMap<(u64, K), V>,
 }
 
+impl<K: Eq + Hash, V: Copy> Default for StackCache<K, V> {
+    fn default() -> Self {
+        Self::new(None)
+    }
+}
+
 impl<K: Eq + Hash, V: Copy> StackCache<K, V> {
     /// Without an interpreter, every stack is empty.
     pub fn new(interpreter: Option<Interpreter>) -> Self {
@@ -30,14 +36,13 @@ impl<K: Eq + Hash, V: Copy> StackCache<K, V> {
     }
 
     /// The callers of this thread's innermost frame of the code object at `code` are hashed now, and not read again.
-    /// They cannot move while that frame runs, so call [`Self::drop_anchor`] before it returns or yields.
-    pub fn anchor(&mut self, code: usize) {
-        self.anchor =
-            self.interpreter.and_then(|python| python.anchor(self.watched, code)).unwrap_or_default();
-    }
-
-    pub fn drop_anchor(&mut self) {
-        self.anchor = Anchor::default();
+    /// They cannot move while that frame runs, so call this with `None` before it returns or yields.
+    pub fn anchor(&mut self, code: Option<usize>) {
+        self.anchor = self
+            .interpreter
+            .zip(code)
+            .and_then(|(python, code)| python.anchor(self.watched, code))
+            .unwrap_or_default();
     }
 
     /// What is known of the calling thread's stack.

@@ -84,7 +84,7 @@ def with_a_long_trace():
 
 
 def keeps_reports():
-    """They take about 70 MiB."""
+    """They take about 60 MiB."""
     with lightning_memprof.record("logs") as recording:
         long_step()
         recording.step()

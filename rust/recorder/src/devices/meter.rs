@@ -115,15 +115,11 @@ impl Meter {
     }
 
     pub fn open_phase(&mut self, phase: Phase, now: Micros) {
-        let total = match &mut self.method {
-            Method::Tap(tapped) => {
-                tapped.traces.stamp.time = now;
-                tapped.open_phase(phase);
-                Some(tapped.total())
-            }
-            Method::Counters(counters) => counters.total(),
-        };
-        if let Some(total) = total {
+        if let Some(tapped) = self.blocks() {
+            tapped.traces.stamp.time = now;
+            tapped.open_phase(phase);
+        }
+        if let Some(total) = self.total() {
             self.tally.open(phase, now, total);
         }
         if self.blocks().is_some_and(|tapped| tapped.is_sampled()) {
@@ -147,11 +143,15 @@ impl Meter {
         }
     }
 
-    pub fn take_recent(&mut self) -> RecentFigures {
-        let allocated = match &self.method {
+    fn total(&self) -> Option<Bytes> {
+        match &self.method {
             Method::Tap(tapped) => Some(tapped.total()),
             Method::Counters(counters) => counters.total(),
-        };
+        }
+    }
+
+    pub fn take_recent(&mut self) -> RecentFigures {
+        let allocated = self.total();
         let reserved = (self.reserve_mark != ReserveMark::default()).then_some(self.reserved);
         let (peak, phase_peaks) = self.tally.take_recent();
         RecentFigures { peak, allocated, reserved, device_used: self.device_used, phase_peaks }

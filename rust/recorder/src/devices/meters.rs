@@ -9,6 +9,7 @@ use crate::growth::GrowthClock;
 use crate::tapped::Tapped;
 use crate::timeline::{Position, Timeline};
 
+#[derive(Default)]
 pub struct Meters {
     all: Vec<Meter>,
     /// Whether a GPU that nobody has declared is tapped as soon as it is used.
@@ -22,7 +23,7 @@ pub struct Meters {
 
 impl Meters {
     pub fn new(tap_cuda: bool) -> Self {
-        Self { all: Vec::new(), tap_cuda, parked: FxHashSet::default(), dirty: false }
+        Self { tap_cuda, ..Self::default() }
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Meter> {

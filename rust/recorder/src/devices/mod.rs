@@ -35,16 +35,12 @@ pub struct LiveBlock {
 
 /// The meters, with the step and the phase that their figures belong to.
 pub struct Devices<'a> {
-    meters: &'a mut Meters,
-    timeline: &'a Timeline,
-    rows: &'a mut Rows,
+    pub(crate) meters: &'a mut Meters,
+    pub(crate) timeline: &'a Timeline,
+    pub(crate) rows: &'a mut Rows,
 }
 
-impl<'a> Devices<'a> {
-    pub(crate) fn new(meters: &'a mut Meters, timeline: &'a Timeline, rows: &'a mut Rows) -> Self {
-        Self { meters, timeline, rows }
-    }
-
+impl Devices<'_> {
     /// Says how a device is measured. Changing its source starts its figures afresh.
     pub fn declare(&mut self, row: DeviceRow) {
         self.meters.declare(row, Micros::now(), self.timeline, self.rows);
@@ -190,10 +186,6 @@ impl<'a> Devices<'a> {
         for meter in self.meters.iter_mut().filter(|meter| meter.uuid.as_ref() == Some(&sample.uuid)) {
             meter.see_sample(sample, before);
         }
-    }
-
-    pub(crate) fn all_tapped(&mut self) -> impl Iterator<Item = (Device, &mut Tapped)> {
-        self.meters.all_tapped()
     }
 
     fn tapped(&mut self) -> impl Iterator<Item = &mut Tapped> {

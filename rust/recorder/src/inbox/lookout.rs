@@ -39,7 +39,7 @@ impl Lookout {
         if engine.timeline().position().step.0 <= 0 {
             return None;
         }
-        for (device, tapped) in engine.devices().all_tapped() {
+        for (device, tapped) in engine.devices().meters.all_tapped() {
             if device == Device::Cpu {
                 if tapped.block_count() > Self::MAX_CPU_BLOCKS {
                     return None;

@@ -29,6 +29,7 @@ const MAX_KNOWN_STACKS: usize = 50_000;
 /// Asks the writer to process the messages that wait. Returns whether it is still there.
 type WakeWriter = Box<dyn Fn() -> bool + Send>;
 
+#[derive(Default)]
 pub struct Inbox {
     queue: Queue,
     pub stacks: StackCache<StackRoot, KnownStack>,
@@ -48,18 +49,7 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(interpreter: Option<Interpreter>) -> Self {
-        Self {
-            queue: Queue::default(),
-            stacks: StackCache::new(interpreter),
-            phase: Phase::Setup,
-            backward_line: None,
-            awaits_forward: false,
-            has_found_forward: false,
-            quiet_steps: 0,
-            lookout: None,
-            writer: None,
-            handed_over: false,
-        }
+        Self { stacks: StackCache::new(interpreter), ..Self::default() }
     }
 
     pub fn phase(&self) -> Phase {
@@ -150,7 +140,7 @@ impl Inbox {
     pub fn next_step(&mut self, position: Position, phase: Phase) {
         let now = self.open(phase);
         self.order(Box::new(move |engine| engine.next_step(position, phase, now)));
-        self.stacks.drop_anchor();
+        self.stacks.anchor(None);
         self.quiet_steps = self.quiet_steps.saturating_add(1);
         self.hand_over();
     }

@@ -82,7 +82,7 @@ impl Queue {
             match message {
                 Message::Order(order) => order(engine),
                 Message::Event { event, stack, thread, ticks } => {
-                    engine.event(event, stack, &thread, time_at(ticks))
+                    engine.event(event, stack, &thread, time_at(ticks));
                 }
                 Message::NodeMade { key, stack, inside, records_graphs } => {
                     let (caller, phase) =

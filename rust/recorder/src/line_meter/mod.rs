@@ -69,6 +69,7 @@ struct OpenRun {
 }
 
 /// Follows one device.
+#[derive(Default)]
 pub struct Gauge {
     tap: Option<(Arc<Listener>, Subscription)>,
     last: Vec<Stat>,
@@ -88,15 +89,7 @@ impl Gauge {
             let listener = Arc::new(Listener::new(allocator));
             (Arc::clone(&listener), memprof_tap::subscribe(listener))
         });
-        Self {
-            tap,
-            last: Vec::new(),
-            open: Vec::new(),
-            begun: 0,
-            blocks_wait: false,
-            events: 0,
-            confirmed: None,
-        }
+        Self { tap, ..Self::default() }
     }
 
     /// Takes in CPU blocks that are older than the gauge, as addresses and sizes. Call it once.

@@ -49,6 +49,7 @@ pub struct KnownStack {
     pub in_a_model: bool,
 }
 
+#[derive(Default)]
 pub struct Frames {
     pub stacks: Stacks,
     pub roles: Roles,
@@ -63,16 +64,7 @@ pub struct Frames {
 
 impl Frames {
     pub fn new(interpreter: Option<Interpreter>, rules: Rules) -> Self {
-        Self {
-            stacks: Stacks::new(interpreter),
-            roles: Roles::new(rules),
-            modules: Modules::default(),
-            growth: GrowthSites::default(),
-            attributions: Vec::new(),
-            stack_rows: Vec::new(),
-            excerpts: Vec::new(),
-            has_noted_limit: false,
-        }
+        Self { stacks: Stacks::new(interpreter), roles: Roles::new(rules), ..Self::default() }
     }
 
     /// Names modules by address. `call` is the address of the code that every module call runs.

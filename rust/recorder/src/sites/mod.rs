@@ -31,6 +31,7 @@ const MOVING_THE_MODEL: &str = "model_to_device";
 /// Sites stop having nodes at this many for each frame that stacks may take. A frame makes about one.
 const SITES_PER_FRAME: usize = 3;
 
+#[derive(Default)]
 pub struct Sites {
     pub(crate) frames: Frames,
     locations: FxHashMap<Location, u32>,
@@ -52,31 +53,13 @@ pub struct Sites {
 
 impl Sites {
     pub(crate) fn new(interpreter: Option<Interpreter>, rules: Rules) -> Self {
-        let mut sites = Self {
-            frames: Frames::new(interpreter, rules),
-            locations: FxHashMap::default(),
-            by_stack: FxHashMap::default(),
-            all: Vec::new(),
-            nodes: nodes::Nodes::default(),
-            new_compiled: Vec::new(),
-            compiled_rows: Vec::new(),
-            has_noted_nodes: false,
-            dirty: false,
-            backward_line: None,
-            loop_callers: FxHashSet::default(),
-            graphs: graphs::Graphs::default(),
-            site_rows: Vec::new(),
-        };
+        let mut sites = Self { frames: Frames::new(interpreter, rules), ..Self::default() };
         // These take the ids of `Site::BEFORE_RECORDING` and `Site::UNEXPLAINED`.
         for (label, purpose) in
             [("before recording", Purpose::BeforeRecording), ("unexplained", Purpose::Other)]
         {
-            sites.add(
-                Caller::default(),
-                Phase::Setup,
-                purpose,
-                &Attribution { label: Some(label.into()), ..Attribution::default() },
-            );
+            let attribution = Attribution { label: Some(label.into()), ..Attribution::default() };
+            sites.add(Caller::default(), Phase::Setup, purpose, &attribution);
         }
         sites
     }

@@ -60,6 +60,7 @@ pub enum Role {
 }
 
 /// The rules, with the role that they have given each function so far.
+#[derive(Default)]
 pub struct Roles {
     rules: Rules,
     known: FxHashMap<CodeId, Role>,

@@ -58,15 +58,10 @@ unsafe fn count(block: *mut u8, size: usize) -> *mut u8 {
 /// # Safety
 /// `block` must be live, and [`count`] must have seen it with this size.
 #[inline]
-unsafe fn counted_bytes(block: *mut u8, size: usize) -> usize {
+unsafe fn uncount(block: *mut u8, size: usize) {
     // SAFETY: `count` wrote the flag.
-    if size >= LARGE && unsafe { block.add(size).read() } != 0 { size } else { 0 }
-}
-
-#[inline]
-fn uncount(bytes: usize) {
-    if bytes > 0 {
-        TABLE_BYTES.fetch_sub(bytes, Relaxed);
+    if size >= LARGE && unsafe { block.add(size).replace(0) } != 0 {
+        TABLE_BYTES.fetch_sub(size, Relaxed);
     }
 }
 
@@ -87,7 +82,7 @@ unsafe impl GlobalAlloc for WithReserve {
         let whole = with_flag(layout.size(), layout.align()).unwrap_or(layout);
         // SAFETY: the caller vouches that this allocator made the block with this layout.
         unsafe {
-            uncount(counted_bytes(block, layout.size()));
+            uncount(block, layout.size());
             if pool::owns(block) { pool::give_back(block, whole) } else { System.dealloc(block, whole) }
         }
     }
@@ -102,11 +97,10 @@ unsafe impl GlobalAlloc for WithReserve {
         // SAFETY: the caller vouches for the block, its layout and the new size. If the system refuses,
         // it leaves the block as it was. Two live blocks do not overlap.
         unsafe {
-            let counted = counted_bytes(block, layout.size());
+            uncount(block, layout.size());
             let resized =
                 if pool::owns(block) { ptr::null_mut() } else { System.realloc(block, old, new.size()) };
             if !resized.is_null() {
-                uncount(counted);
                 return count(resized, size);
             }
             let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));

@@ -14,9 +14,8 @@ mod allocator;
 pub(crate) mod emergency_blocks;
 mod pool;
 
-use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 pub use allocator::{WithReserve, counting_tables, table_bytes};
 
@@ -26,14 +25,10 @@ use crate::system;
 const FLOOR: usize = 8 << 20;
 /// What the reserve holds beyond the need, so that it seldom grows, and a recording goes on while memory is full.
 const SPARE: usize = 24 << 20;
-/// Enough for Python to end a recording, so that the job sees its own error and no `MemoryError` of ours.
-const ROOM_FOR_PYTHON: usize = 16 << 20;
 /// A stack of 2 MiB, and as much again for what the C library allocates.
 const THREAD: usize = 4 << 20;
 
 static LENT: AtomicUsize = AtomicUsize::new(0);
-/// [`ROOM_FOR_PYTHON`] bytes that are only held in order to be given back. Null once they have been.
-static BALLAST: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 
 /// A table that doubles needs twice its size while the old one still exists.
 fn need() -> usize {
@@ -70,37 +65,9 @@ impl Drop for Loan {
     }
 }
 
-/// Called as a recording begins. Returns whether there is memory enough for one.
-pub fn set_aside() -> bool {
-    if BALLAST.load(Relaxed).is_null()
-        && let Some(ballast) = system::map(ROOM_FOR_PYTHON)
-    {
-        replace_ballast(ballast.as_ptr());
-    }
-    is_sufficient()
-}
-
-/// Gives up the ballast if memory is short. That works once in a recording, and is meant for its end.
-pub fn make_room() {
-    if !system_has(ROOM_FOR_PYTHON) {
-        replace_ballast(ptr::null_mut());
-    }
-}
-
-fn replace_ballast(new: *mut u8) {
-    if let Some(old) = NonNull::new(BALLAST.swap(new, Relaxed)) {
-        // SAFETY: the swap made this the mapping's only owner, and nothing is stored in it.
-        unsafe { system::unmap(old, ROOM_FOR_PYTHON) };
-    }
-}
-
 /// Whether a thread may be started. The C library aborts the process if it cannot allocate a new
 /// thread's thread-locals, and the reserve cannot serve those.
 pub fn has_room_for_a_thread() -> bool {
-    system_has(THREAD)
-}
-
-fn system_has(length: usize) -> bool {
     // SAFETY: the mapping has just been made, and nothing else knows of it.
-    !system::MAPS_MEMORY || system::map(length).map(|probe| unsafe { system::unmap(probe, length) }).is_some()
+    !system::MAPS_MEMORY || system::map(THREAD).map(|probe| unsafe { system::unmap(probe, THREAD) }).is_some()
 }

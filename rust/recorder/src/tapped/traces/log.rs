@@ -95,7 +95,7 @@ pub struct StepLog {
     /// The old blocks that were released after the cut, once `released` is full.
     pub unlisted: KindCounts,
     pub segments: Option<Arc<[TraceSegment]>>,
-    phase: Option<Phase>,
+    phase: Phase,
     phase_opened: i64,
 }
 
@@ -118,7 +118,7 @@ impl StepLog {
     }
 
     pub fn open_phase(&mut self, phase: Phase, event: i64) {
-        (self.phase, self.phase_opened) = (Some(phase), event);
+        (self.phase, self.phase_opened) = (phase, event);
         self.outline.first_phase.get_or_insert(phase);
         self.outline.phases |= 1 << phase as u16;
     }
@@ -138,7 +138,7 @@ impl StepLog {
         self.horizon = level.event;
         self.entries.push(Entry {
             action: event.action,
-            phase: self.phase.unwrap_or(Phase::Setup),
+            phase: self.phase,
             site: event.site.unwrap_or(SiteId(-1)),
             born: event.born.unwrap_or(-1),
             time: stamp.time,
