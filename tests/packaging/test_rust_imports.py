@@ -83,11 +83,9 @@ def circle_among(texts):
 
 @pytest.mark.parametrize("source", sorted(ROOT.glob("rust/*/src")), ids=lambda source: source.parent.name)
 def test_a_crate_has_no_import_circle(source):
-    files = source.rglob("*.rs")
-    assert (
-        circle_among({str(file.relative_to(source).with_suffix("")): file.read_text() for file in files})
-        is None
-    )
+    files = {str(file.relative_to(source).with_suffix("")): file.read_text() for file in source.rglob("*.rs")}
+    circle = circle_among(files)
+    assert circle is None
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ pub struct Engine {
     rows: Rows,
     dropped_rows: usize,
     steps_since_flush: u32,
-    /// An order has turned up something that the job should look into.
+    /// A command has turned up something that the job should look into.
     dirty: bool,
 }
 
@@ -113,7 +113,7 @@ impl Engine {
     /// Takes in the live blocks of the segment before, with their stacks. Both must still be tapping.
     pub fn inherit(&mut self, earlier: &mut Self) {
         let (phase, mut sites) = (self.timeline.phase(), FxHashMap::default());
-        self.meters.parked.clone_from(&earlier.meters.parked);
+        self.meters.offloaded.clone_from(&earlier.meters.offloaded);
         for (device, tapped) in earlier.meters.all_tapped() {
             let Some(meter) = self.meters.for_event(device, Micros::now(), &self.timeline, &mut self.rows)
             else {
@@ -136,7 +136,7 @@ impl Engine {
             Event::Allocate { allocator, address, size, totals } => {
                 let (device, site) = (device_of(allocator), site());
                 if device == Device::Cpu && site.purpose == Purpose::MovingTheModel {
-                    meters.parked.insert(address);
+                    meters.offloaded.insert(address);
                 } else if let Some(meter) = meters.for_event(device, stamp.time, timeline, rows) {
                     meter.stamp(stamp).allocate(position, address, size.into(), site, totals);
                     if device != Device::Cpu {
@@ -145,7 +145,7 @@ impl Engine {
                 }
             }
             Event::Free { allocator, address, totals } => {
-                if !meters.parked.remove(&address)
+                if !meters.offloaded.remove(&address)
                     && let Some(meter) = meters.for_event(device_of(allocator), stamp.time, timeline, rows)
                 {
                     meter.stamp(stamp).free(phase, address, site, thread.collection, totals);
@@ -189,17 +189,17 @@ impl Engine {
     pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
         self.end_step();
         self.transfers.iter_mut().for_each(Transfers::end);
-        self.hurry_traces();
+        self.mark_traces_urgent();
         self.timeline.outcome = Some((status, error));
     }
 
     /// The process may be about to end, so the next flush takes every trace that waits.
-    pub(crate) fn hurry_traces(&mut self) {
-        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.hurry());
+    pub(crate) fn mark_traces_urgent(&mut self) {
+        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.mark_urgent());
     }
 
-    pub(crate) fn forgo_traces(&mut self) {
-        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.forgo());
+    pub(crate) fn discard_traces(&mut self) {
+        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.discard());
     }
 
     /// Takes the rows for one flush, and the source that the writer should read for them. Without

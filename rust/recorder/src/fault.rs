@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError};
 
-use crate::warnings::PATIENCE;
+use crate::warnings::STALL_TIMEOUT;
 
 /// Why a recording stopped. What had been written until then stays readable.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -14,8 +14,8 @@ pub enum Fault {
     Thread(Arc<std::io::Error>),
     #[error("the process is so near its limit on memory that there is none left to record with")]
     OutOfMemory,
-    #[error("{} did not answer for {} s", .0.display(), PATIENCE.as_secs())]
-    Silent(PathBuf),
+    #[error("{} did not answer for {} s", .0.display(), STALL_TIMEOUT.as_secs())]
+    TimedOut(PathBuf),
     #[error(
         "{} is not answering. Rows wait in memory, and past a limit are dropped and counted. \
          Those that are still waiting when the process ends are lost",

@@ -16,7 +16,7 @@ use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, Schedule, host, nvml
 use crate::shared::Shared;
 use crate::sites::StackRoot;
 use crate::source::SourceReader;
-use crate::warnings::PATIENCE;
+use crate::warnings::STALL_TIMEOUT;
 use crate::writer::{self, WriteRequest};
 use crate::{Cell, CodeOverride, Engine, Fault, Position, Rules};
 
@@ -86,7 +86,7 @@ impl Recorder {
                 Err(fault) => drop(created.send(Err(fault))),
             }
         })?;
-        let segment = creation.recv_timeout(PATIENCE).map_err(|_| Fault::Silent(folder.clone()))??;
+        let segment = creation.recv_timeout(STALL_TIMEOUT).map_err(|_| Fault::TimedOut(folder.clone()))??;
         // A sampler only fails if the recording already has.
         let delay = config.first_sample_after;
         let gpu_sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
@@ -123,7 +123,7 @@ impl Recorder {
 
     /// As [`Self::with`], but returns at once. `action` runs after all that came before it, perhaps on another thread.
     pub fn later(&self, action: impl FnOnce(&mut Engine) + Send + 'static) -> Result<(), Fault> {
-        self.running()?.shared.post(|inbox| inbox.order(Box::new(action)))
+        self.running()?.shared.post(|inbox| inbox.command(Box::new(action)))
     }
 
     /// Closes the open phase and opens `phase`.
@@ -192,7 +192,7 @@ impl Recorder {
             shared.warnings.add("disk", Fault::Stalled(folder.clone()).to_string());
         }
         if shared.nvml.is_overdue() && !shared.warnings.has(NoteRow::NVML) {
-            let message = format!("NVML did not answer within {} s", PATIENCE.as_secs());
+            let message = format!("NVML did not answer within {} s", STALL_TIMEOUT.as_secs());
             shared.note_and_warn(NoteRow::NVML, message)?;
         }
         Ok(shared.warnings.take())
@@ -214,7 +214,7 @@ impl Recorder {
     /// Writes all that is known now, because the process may be about to die.
     pub fn flush(&self) -> Result<(), Fault> {
         let running = self.running()?;
-        running.shared.with(Engine::hurry_traces)?;
+        running.shared.with(Engine::mark_traces_urgent)?;
         if let Err(panic) = catch_panic(|| ask(&running.writer, WriteRequest::Flush, FLUSH_TIMEOUT)) {
             running.shared.fail(Fault::Panicked(panic));
         }
@@ -235,7 +235,7 @@ impl Recorder {
             engine.end(status, error);
             // A journal is left unsealed for a brief stage in a loop, whose earlier turns have traces.
             if !seal {
-                engine.forgo_traces();
+                engine.discard_traces();
             }
         })?;
         let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };

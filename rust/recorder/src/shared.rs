@@ -7,7 +7,7 @@ use memprof_tap::{AutogradKey, Event, Interpreter, Sink, ThreadState, reserve};
 
 use crate::inbox::{Inbox, Queue};
 use crate::sites::{KnownStack, StackRoot};
-use crate::warnings::{Stopwatch, Warnings};
+use crate::warnings::{StallTimer, Warnings};
 use crate::{Engine, Fault, poison};
 
 #[derive(Default)]
@@ -17,8 +17,8 @@ pub struct Shared {
     /// With the queue that is exchanged for the inbox's. That is empty, except while it is being processed.
     engine: Mutex<(Engine, Queue)>,
     pub warnings: Warnings,
-    pub disk: Stopwatch,
-    pub nvml: Stopwatch,
+    pub disk: StallTimer,
+    pub nvml: StallTimer,
 }
 
 impl Shared {

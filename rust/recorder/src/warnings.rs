@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use crate::poison::lock;
 
 /// How long the disk or NVML may be silent before that is worth a warning.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Shows other threads for how long this one has been in a call that can hang.
 #[derive(Default)]
-pub struct Stopwatch(Mutex<Option<Instant>>);
+pub struct StallTimer(Mutex<Option<Instant>>);
 
-impl Stopwatch {
+impl StallTimer {
     pub fn time<R>(&self, call: impl FnOnce() -> R) -> R {
         *lock(&self.0) = Some(Instant::now());
         let result = call();
@@ -21,7 +21,7 @@ impl Stopwatch {
     }
 
     pub fn is_overdue(&self) -> bool {
-        lock(&self.0).is_some_and(|since| since.elapsed() >= PATIENCE)
+        lock(&self.0).is_some_and(|since| since.elapsed() >= STALL_TIMEOUT)
     }
 }
 

@@ -51,7 +51,7 @@ pub enum Receiver {
     Unknown,
 }
 
-/// A function, or a made-up frame, which has an empty `file`.
+/// A function, or a synthetic frame, which has an empty `file`.
 #[derive(Clone, Default)]
 pub struct Function {
     pub file: String,
@@ -98,7 +98,7 @@ pub struct Stacks {
     codes: Vec<Function>,
     code_at: FxHashMap<usize, CodeId>,
     code_like: HashMap<Identity, CodeId>,
-    made_up: FxHashMap<&'static str, CodeId>,
+    synthetic: FxHashMap<&'static str, CodeId>,
     nodes: Vec<Node>,
     node_ids: FxHashMap<Node, NodeId>,
     watched: usize,
@@ -111,7 +111,7 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    /// The names of the made-up frames at the root of a shortened stack, and of one that found no room at all.
+    /// The names of the synthetic frames at the root of a shortened stack, and of one that found no room at all.
     pub const SHORTENED: &'static str = "<callers not kept>";
     pub const TOO_MANY: &'static str = "<too many stacks>";
 
@@ -149,7 +149,7 @@ impl Stacks {
                 .and_then(|node| self.intern_within(node, self.limit()));
             let Some(node) = node else {
                 let short = self.shorten(&interpreter, &frames, root, part_of);
-                stack = Some(short.unwrap_or_else(|| self.made_up(None, Self::TOO_MANY)));
+                stack = Some(short.unwrap_or_else(|| self.synthetic(None, Self::TOO_MANY)));
                 break;
             };
             stack = Some(node);
@@ -184,7 +184,7 @@ impl Stacks {
                 seen |= part;
             }
         }
-        let root = self.made_up(root, Self::SHORTENED);
+        let root = self.synthetic(root, Self::SHORTENED);
         let limit = self.limit() + SHORT_STACK_NODES;
         kept.iter()
             .rev()
@@ -193,7 +193,7 @@ impl Stacks {
 
     /// Whether any stack has been shortened.
     pub fn has_shortened(&self) -> bool {
-        self.made_up.contains_key(Self::SHORTENED)
+        self.synthetic.contains_key(Self::SHORTENED)
     }
 
     /// How many frames whole stacks may take.
@@ -207,7 +207,7 @@ impl Stacks {
     }
 
     /// Interns a stack of `other`, without its receivers.
-    pub fn graft(&mut self, other: &Self, stack: NodeId) -> Option<NodeId> {
+    pub fn import(&mut self, other: &Self, stack: NodeId) -> Option<NodeId> {
         let parent = |node: &Node| node.parent.map(|parent| other.node(parent));
         let nodes: Vec<_> = std::iter::successors(Some(other.node(stack)), parent).collect();
         nodes.iter().rev().fold(None, |parent, node| {
@@ -223,8 +223,8 @@ impl Stacks {
     }
 
     /// A frame that stands for something other than Python code.
-    pub fn made_up(&mut self, parent: Option<NodeId>, name: &'static str) -> NodeId {
-        let code = *self.made_up.entry(name).or_insert_with(|| {
+    pub fn synthetic(&mut self, parent: Option<NodeId>, name: &'static str) -> NodeId {
+        let code = *self.synthetic.entry(name).or_insert_with(|| {
             self.codes.push(Function { function: name.to_owned(), ..Function::default() });
             CodeId(last_index(&self.codes))
         });

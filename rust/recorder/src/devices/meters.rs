@@ -16,7 +16,7 @@ pub struct Meters {
     tap_cuda: bool,
     /// The addresses of the copies that the framework leaves on the CPU as it takes the model off its GPU. They come
     /// after the job's work and would hide its peak on the CPU, so no meter counts them until work begins again.
-    pub parked: FxHashSet<usize>,
+    pub offloaded: FxHashSet<usize>,
     /// A device has been declared since that was last asked.
     dirty: bool,
 }
@@ -79,19 +79,19 @@ impl Meters {
     }
 
     pub fn open_phase(&mut self, phase: Phase, now: Micros) {
-        self.unpark_for(phase);
+        self.forget_offloaded_in(phase);
         self.all.iter_mut().for_each(|meter| meter.open_phase(phase, now));
     }
 
     pub fn open_step(&mut self, position: Position, phase: Phase, now: Micros) {
-        self.unpark_for(phase);
+        self.forget_offloaded_in(phase);
         self.all.iter_mut().for_each(|meter| meter.open_step(position, phase, now));
     }
 
     /// The job may go on to use the model on the CPU. Its tensors are then adopted as any older ones are.
-    fn unpark_for(&mut self, phase: Phase) {
+    fn forget_offloaded_in(&mut self, phase: Phase) {
         if !matches!(phase, Phase::Setup | Phase::Between | Phase::Checkpoint) {
-            self.parked.clear();
+            self.offloaded.clear();
         }
     }
 

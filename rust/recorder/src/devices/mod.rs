@@ -64,7 +64,7 @@ impl Devices<'_> {
             match wants_tag {
                 Some(true) => untagged.push(index),
                 Some(false) => {}
-                None if self.meters.parked.contains(&address) => {}
+                None if self.meters.offloaded.contains(&address) => {}
                 None => unknown.push(index),
             }
         }

@@ -11,7 +11,7 @@ pub use lookout::Lookout;
 use memprof_format::{Bytes, Micros, Phase};
 use memprof_tap::{AutogradKey, Event, Interpreter, NodeId, StackCache, ThreadState, records_graphs, ticks};
 pub use queue::Queue;
-use queue::{Message, Order};
+use queue::{Command, Message};
 
 use crate::sites::{KnownStack, StackRoot};
 use crate::timeline::Position;
@@ -94,9 +94,9 @@ impl Inbox {
         self.push(|| Message::NodeMade { key, stack: known.stack, inside: thread.node, records_graphs });
     }
 
-    /// Has `order` carried out after all that has come before it.
-    pub fn order(&mut self, order: Order) {
-        self.push(|| Message::Order(order));
+    /// Has `command` carried out after all that has come before it.
+    pub fn command(&mut self, command: Command) {
+        self.push(|| Message::Command(command));
     }
 
     #[inline]
@@ -125,13 +125,13 @@ impl Inbox {
             self.awaits_forward = false;
         } else {
             let now = self.open(phase);
-            self.order(Box::new(move |engine| engine.enter(phase, now)));
+            self.command(Box::new(move |engine| engine.enter(phase, now)));
         }
     }
 
     pub fn begin_backward(&mut self, line: Option<NodeId>) {
         if std::mem::replace(&mut self.backward_line, line) != line {
-            self.order(Box::new(move |engine| engine.sites().begin_backward(line)));
+            self.command(Box::new(move |engine| engine.sites().begin_backward(line)));
         }
         self.enter(Phase::Backward);
     }
@@ -139,7 +139,7 @@ impl Inbox {
     /// Closes the open step, and opens the one at `position` in `phase`.
     pub fn next_step(&mut self, position: Position, phase: Phase) {
         let now = self.open(phase);
-        self.order(Box::new(move |engine| engine.next_step(position, phase, now)));
+        self.command(Box::new(move |engine| engine.next_step(position, phase, now)));
         self.stacks.anchor(None);
         self.quiet_steps = self.quiet_steps.saturating_add(1);
         self.hand_over();

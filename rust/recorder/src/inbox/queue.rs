@@ -6,12 +6,12 @@ use memprof_tap::{AutogradKey, Event, NodeId, RunningNode, ThreadState, prefetch
 use crate::Engine;
 
 /// What the job wants done to the engine, and needs no answer to.
-pub type Order = Box<dyn FnOnce(&mut Engine) + Send>;
+pub type Command = Box<dyn FnOnce(&mut Engine) + Send>;
 
 pub enum Message {
     Event { event: Event, stack: Option<NodeId>, thread: ThreadState, ticks: u64 },
     NodeMade { key: AutogradKey, stack: Option<NodeId>, inside: Option<RunningNode>, records_graphs: bool },
-    Order(Order),
+    Command(Command),
 }
 
 /// One instant by both clocks. An event only reads the cheap one, and gets its time from two of these.
@@ -80,7 +80,7 @@ impl Queue {
         let mut time_at = self.opened.times_until(Moment::now());
         for message in self.messages.drain(..) {
             match message {
-                Message::Order(order) => order(engine),
+                Message::Command(command) => command(engine),
                 Message::Event { event, stack, thread, ticks } => {
                     engine.event(event, stack, &thread, time_at(ticks));
                 }

@@ -23,7 +23,7 @@ enum Action {
 enum Backend {
     Tapped,
     /// The tap is installed and no event arrives.
-    Silent,
+    TimedOut,
     /// No events, and no sums of increases and decreases.
     Async,
 }
@@ -133,7 +133,7 @@ fn action() -> impl Strategy<Value = Action> {
 proptest! {
     #[test]
     fn a_peak_is_exact_or_says_that_it_is_not(actions in prop::collection::vec(action(), 0..80), resets: bool) {
-        for backend in [Backend::Tapped, Backend::Silent, Backend::Async] {
+        for backend in [Backend::Tapped, Backend::TimedOut, Backend::Async] {
             let mut model = Model::new(backend, resets);
             for action in &actions {
                 model.act(*action);

@@ -12,7 +12,7 @@ use super::modules::Modules;
 use super::rules::{MarkerKind, Role, Roles, Rules};
 use crate::source::Excerpt;
 
-/// Made-up frames at the root of threads that torch runs, and their labels.
+/// Synthetic frames at the root of threads that torch runs, and their labels.
 const AUTOGRAD_THREAD: (&str, &str) = ("<autograd thread>", BACKWARD);
 const COLLECTIVE_THREAD: (&str, &str) = ("<collective thread>", "ddp");
 
@@ -85,8 +85,8 @@ impl Frames {
     pub fn capture(&mut self, root: StackRoot) -> Option<NodeId> {
         let root = match root {
             StackRoot::Nothing => None,
-            StackRoot::Autograd(line) => Some(self.stacks.made_up(line, AUTOGRAD_THREAD.0)),
-            StackRoot::Collective => Some(self.stacks.made_up(None, COLLECTIVE_THREAD.0)),
+            StackRoot::Autograd(line) => Some(self.stacks.synthetic(line, AUTOGRAD_THREAD.0)),
+            StackRoot::Collective => Some(self.stacks.synthetic(None, COLLECTIVE_THREAD.0)),
         };
         self.stacks.capture(root, |code, function: &_| self.roles.part_in_attribution(code, function))
     }

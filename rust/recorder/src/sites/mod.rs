@@ -107,7 +107,7 @@ impl Sites {
         let Some(stack) = earlier.caller(site.id).stack else {
             return Site::BEFORE_RECORDING;
         };
-        let stack = self.frames.stacks.graft(&earlier.frames.stacks, stack);
+        let stack = self.frames.stacks.import(&earlier.frames.stacks, stack);
         let attribution = self.frames.attribution(stack);
         self.frames.request_source(attribution.line_frame());
         self.add(Caller { stack, origin: None }, Phase::Setup, Purpose::BeforeRecording, &attribution)

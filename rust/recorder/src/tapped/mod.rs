@@ -61,7 +61,7 @@ pub struct Tapped {
     /// torch's total minus the sum of the known blocks.
     unexplained: Bytes,
     /// How much of the total may be the doing of the traffic estimate.
-    doubt: Bytes,
+    uncertainty: Bytes,
     pub untracked: Bytes,
     /// The parameters, buffers and optimizer state that were freed. Others have probably replaced them.
     pub lost_owners: FxHashSet<Tag>,
@@ -77,7 +77,8 @@ impl Tapped {
         self.blocks.count()
     }
 
-    /// Whether the open step has a new peak, or since the last call one has been listed, an owner lost or a block adopted.
+    /// Whether the open step has a new peak, or since the last call a peak was listed, an owner lost or a block
+    /// adopted.
     pub fn take_dirty(&mut self) -> bool {
         std::mem::take(&mut self.dirty) || self.peaks.has_pending()
     }
@@ -88,7 +89,12 @@ impl Tapped {
     }
 
     fn level(&self) -> Level {
-        Level { event: self.event, bytes: self.total(), unexplained: self.unexplained, doubt: self.doubt }
+        Level {
+            event: self.event,
+            bytes: self.total(),
+            unexplained: self.unexplained,
+            uncertainty: self.uncertainty,
+        }
     }
 
     pub fn open_step(&mut self, position: Position) {
@@ -109,11 +115,11 @@ impl Tapped {
     /// A high that those few bytes could explain is ours, and is not taken as a peak.
     pub fn set_sampled(&mut self, sampled: bool) {
         const SCALARS: Bytes = Bytes(1024);
-        self.doubt = if sampled { SCALARS } else { Bytes::ZERO };
+        self.uncertainty = if sampled { SCALARS } else { Bytes::ZERO };
     }
 
     pub fn is_sampled(&self) -> bool {
-        self.doubt > Bytes::ZERO
+        self.uncertainty > Bytes::ZERO
     }
 
     pub fn take_traces(&mut self, device: Device, rows: &mut Vec<TraceRow>) {
@@ -122,7 +128,7 @@ impl Tapped {
 
     /// A request has failed.
     pub fn fail(&mut self, size: Bytes, site: Site, torch: Option<Bytes>) {
-        self.agree(torch);
+        self.reconcile(torch);
         let level = self.next_level();
         self.peaks.fail(level);
         self.demand_rose = true;
@@ -160,7 +166,7 @@ impl Tapped {
             self.traces.log(Logged { born: Some(born), ..Logged::bare(TraceAction::Free) }, self.level());
         }
         self.tracked += size;
-        self.agree(torch);
+        self.reconcile(torch);
         // Only CUDA's events have a total of torch's, and a request.
         let requested = torch.and(self.traces.stamp.request.size).map_or(size, |size| size.get().into());
         let padding = (size - requested).0.try_into().unwrap_or(0);
@@ -180,7 +186,7 @@ impl Tapped {
         let before = self.total();
         let block = self.forget(address, collection);
         let (known, born) = block.map(|block| (block.size, block.born)).unzip();
-        self.agree(torch);
+        self.reconcile(torch);
         let size = known.unwrap_or((before - self.total()).max(Bytes::ZERO));
         let site = (size > Bytes::ZERO).then(site);
         if let Some(site) = site {
@@ -225,7 +231,7 @@ impl Tapped {
     }
 
     /// Makes our total equal torch's, where the event carried that.
-    fn agree(&mut self, torch: Option<Bytes>) {
+    fn reconcile(&mut self, torch: Option<Bytes>) {
         if let Some(total) = torch {
             self.unexplained = total - self.tracked;
         }

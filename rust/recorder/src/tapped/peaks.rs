@@ -27,7 +27,7 @@ pub struct Level {
     /// The part of `bytes` that torch counts and no known block accounts for.
     pub unexplained: Bytes,
     /// How much of `bytes` may be the doing of the traffic estimate.
-    pub doubt: Bytes,
+    pub uncertainty: Bytes,
 }
 
 /// What was live at one moment.
@@ -88,13 +88,13 @@ impl Peaks {
     }
 
     pub fn reach(&mut self, phase: Phase, level: Level) {
-        // A doubtful total must clear the worst by its doubt, and yields to a sure one within it.
+        // An uncertain total must clear the worst by its uncertainty, and yields to a sure one within it.
         let worst = || {
             let worst = self.worst[phase as usize][self.slot()].as_ref()?.level;
-            Some(if level.doubt > Bytes::ZERO {
-                worst.bytes + level.doubt
+            Some(if level.uncertainty > Bytes::ZERO {
+                worst.bytes + level.uncertainty
             } else {
-                worst.bytes - worst.doubt
+                worst.bytes - worst.uncertainty
             })
         };
         if self.pending[phase as usize]
@@ -111,7 +111,7 @@ impl Peaks {
     pub fn bars(&self) -> [Option<Bytes>; Phase::COUNT] {
         self.worst
             .each_ref()
-            .map(|[later, _]| later.as_ref().map(|worst| worst.level.bytes - worst.level.doubt))
+            .map(|[later, _]| later.as_ref().map(|worst| worst.level.bytes - worst.level.uncertainty))
     }
 
     pub fn fail(&mut self, level: Level) {

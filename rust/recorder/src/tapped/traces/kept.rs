@@ -10,7 +10,7 @@ use memprof_format::tables::{TraceAction, TraceBlock, TraceEvent, TraceOwner, Tr
 use memprof_format::{Bytes, Category, Device, Micros};
 use rustc_hash::FxHashMap;
 
-use super::log::{Entry, Life, StepLog};
+use super::log::{Entry, StepLog, TracedBlock};
 use crate::tapped::blocks::{Block, Blocks};
 use crate::tapped::kinds::{BlockKind, Counted};
 use crate::tapped::owner::Tag;
@@ -22,20 +22,20 @@ pub const MAX_LISTED_OLD: usize = if cfg!(test) { 8 } else { 50_000 };
 
 /// The old blocks that outlived the step.
 #[derive(Clone)]
-enum Lasting {
+enum Survivors {
     /// The device's live blocks have the others.
-    ReleasedSince(Vec<Life>),
+    ReleasedSince(Vec<TracedBlock>),
     Counted(Arc<[Counted]>),
 }
 
 #[derive(Clone)]
 pub struct KeptTrace {
     log: Arc<StepLog>,
-    lasting: Lasting,
+    survivors: Survivors,
 }
 
-fn surviving((address, block): (usize, &Block)) -> Life {
-    Life { address, block: block.clone(), outlived_its_phase: true }
+fn surviving((address, block): (usize, &Block)) -> TracedBlock {
+    TracedBlock { address, block: block.clone(), outlived_its_phase: true }
 }
 
 impl KeptTrace {
@@ -44,31 +44,31 @@ impl KeptTrace {
         let horizon = log.horizon;
         log.released
             .extend(blocks.young_with_addresses().filter(|(_, block)| block.born <= horizon).map(surviving));
-        let lasting = if blocks.old_count() > MAX_LISTED_OLD {
-            Lasting::Counted(blocks.list_old().into())
+        let survivors = if blocks.old_count() > MAX_LISTED_OLD {
+            Survivors::Counted(blocks.list_old().into())
         } else {
-            Lasting::ReleasedSince(Vec::new())
+            Survivors::ReleasedSince(Vec::new())
         };
-        Self { log: Arc::new(log), lasting }
+        Self { log: Arc::new(log), survivors }
     }
 
     pub fn peak(&self) -> Bytes {
-        self.log.outline.peak
+        self.log.summary.peak
     }
 
     /// About how many events and blocks its row will have.
     pub fn entries(&self, blocks: &Blocks) -> usize {
-        let lasting = match &self.lasting {
-            Lasting::ReleasedSince(released) => released.len() + blocks.old_count().min(MAX_LISTED_OLD),
-            Lasting::Counted(kinds) => kinds.len(),
+        let survivors = match &self.survivors {
+            Survivors::ReleasedSince(released) => released.len() + blocks.old_count().min(MAX_LISTED_OLD),
+            Survivors::Counted(kinds) => kinds.len(),
         };
-        self.log.entries.len() + self.log.released.len() + lasting
+        self.log.entries.len() + self.log.released.len() + survivors
     }
 
     /// A block has been released after the step's end.
     #[inline]
     pub fn release_later(&mut self, address: usize, block: &Block) {
-        if let Lasting::ReleasedSince(released) = &mut self.lasting
+        if let Survivors::ReleasedSince(released) = &mut self.survivors
             && block.born < self.log.opened
         {
             released.push(surviving((address, block)));
@@ -77,19 +77,19 @@ impl KeptTrace {
 
     pub fn row(&self, device: Device, role: TraceRole, blocks: &Blocks) -> TraceRow {
         let log = &*self.log;
-        let (mut lasting, mut counted) = (Vec::new(), log.unlisted.list());
-        match &self.lasting {
-            Lasting::ReleasedSince(released) => {
-                lasting.extend(blocks.all().filter(|(_, block)| block.born < log.opened).map(surviving));
-                lasting.extend_from_slice(released);
+        let (mut survivors, mut counted) = (Vec::new(), log.unlisted.list());
+        match &self.survivors {
+            Survivors::ReleasedSince(released) => {
+                survivors.extend(blocks.all().filter(|(_, block)| block.born < log.opened).map(surviving));
+                survivors.extend_from_slice(released);
             }
-            Lasting::Counted(kinds) => counted.extend_from_slice(kinds),
+            Survivors::Counted(kinds) => counted.extend_from_slice(kinds),
         }
-        let mut lives: Vec<_> = lasting.iter().chain(&log.released).collect();
-        lives.sort_unstable_by_key(|life| life.block.born);
+        let mut traced: Vec<_> = survivors.iter().chain(&log.released).collect();
+        traced.sort_unstable_by_key(|each| each.block.born);
         let mut owners = Owners::default();
-        let mut listed = Vec::with_capacity(lives.len() + counted.len());
-        for Life { address, block, outlived_its_phase } in &lives {
+        let mut listed = Vec::with_capacity(traced.len() + counted.len());
+        for TracedBlock { address, block, outlived_its_phase } in &traced {
             let category = category(&block.kind, block.born < log.opened, *outlived_its_phase);
             listed.push(TraceBlock {
                 address: i64::try_from(*address).ok(),
@@ -107,18 +107,18 @@ impl KeptTrace {
         let events = log.entries.iter().map(|entry| {
             // The clock can be set back, and a phase is timed before the events that waited for it.
             elapsed = entry.time.0.saturating_sub(started.0).max(elapsed);
-            let block = lives.binary_search_by_key(&entry.born, |life| life.block.born).ok();
+            let block = traced.binary_search_by_key(&entry.born, |each| each.block.born).ok();
             event(entry, device, elapsed, block.and_then(|index| index.try_into().ok()))
         });
         TraceRow {
             device,
             role,
-            step: log.outline.position.step,
-            validation_batch: log.outline.position.validation_batch,
-            peak_bytes: log.outline.peak,
+            step: log.summary.position.step,
+            validation_batch: log.summary.position.validation_batch,
+            peak_bytes: log.summary.peak,
             time_us: started,
             cut_events: log.cut_events,
-            sampled: log.outline.sampled,
+            sampled: log.summary.sampled,
             events: events.collect(),
             blocks: listed,
             owners: owners.listed,

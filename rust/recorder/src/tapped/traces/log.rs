@@ -56,7 +56,7 @@ pub struct Entry {
 }
 
 #[derive(Clone)]
-pub struct Life {
+pub struct TracedBlock {
     pub address: usize,
     pub block: Block,
     pub outlived_its_phase: bool,
@@ -64,7 +64,7 @@ pub struct Life {
 
 /// What decides whether a step's trace is kept. It also covers the events that were cut.
 #[derive(Clone, Copy, Default)]
-pub struct Outline {
+pub struct StepSummary {
     pub position: Position,
     pub peak: Bytes,
     /// The peak without what may be the doing of the traffic estimate.
@@ -76,7 +76,7 @@ pub struct Outline {
     phases: u16,
 }
 
-impl Outline {
+impl StepSummary {
     pub fn has(&self, phase: Phase) -> bool {
         self.phases & (1 << phase as u16) != 0
     }
@@ -84,14 +84,14 @@ impl Outline {
 
 #[derive(Clone, Default)]
 pub struct StepLog {
-    pub outline: Outline,
+    pub summary: StepSummary,
     /// Blocks with a lower number are older than the step.
     pub opened: i64,
     /// The number of the last event that was not cut. Blocks with a higher one are not in the trace.
     pub horizon: i64,
     pub entries: Vec<Entry>,
     pub cut_events: i64,
-    pub released: Vec<Life>,
+    pub released: Vec<TracedBlock>,
     /// The old blocks that were released after the cut, once `released` is full.
     pub unlisted: KindCounts,
     pub segments: Option<Arc<[TraceSegment]>>,
@@ -105,9 +105,9 @@ impl StepLog {
         let Self { mut entries, mut released, .. } = std::mem::take(self);
         entries.clear();
         released.clear();
-        let outline = Outline { position, ..Outline::default() };
+        let summary = StepSummary { position, ..StepSummary::default() };
         *self =
-            Self { outline, opened: event, horizon: event, entries, released, segments, ..Self::default() };
+            Self { summary, opened: event, horizon: event, entries, released, segments, ..Self::default() };
     }
 
     /// Leaves buffers of the same size, since the next step is likely to be as long.
@@ -119,17 +119,17 @@ impl StepLog {
 
     pub fn open_phase(&mut self, phase: Phase, event: i64) {
         (self.phase, self.phase_opened) = (phase, event);
-        self.outline.first_phase.get_or_insert(phase);
-        self.outline.phases |= 1 << phase as u16;
+        self.summary.first_phase.get_or_insert(phase);
+        self.summary.phases |= 1 << phase as u16;
     }
 
     #[inline]
     pub fn push(&mut self, event: Logged, level: Level, stamp: Stamp, reserved: Option<Bytes>) {
-        let outline = &mut self.outline;
-        outline.peak = outline.peak.max(level.bytes);
-        outline.sure_peak = outline.sure_peak.max(level.bytes - level.doubt);
-        outline.sampled |= level.doubt > Bytes::ZERO;
-        outline.has_failure |= event.action == TraceAction::Fail;
+        let summary = &mut self.summary;
+        summary.peak = summary.peak.max(level.bytes);
+        summary.sure_peak = summary.sure_peak.max(level.bytes - level.uncertainty);
+        summary.sampled |= level.uncertainty > Bytes::ZERO;
+        summary.has_failure |= event.action == TraceAction::Fail;
         if self.entries.len() >= MAX_EVENTS {
             self.cut_events += 1;
             return;
@@ -156,7 +156,7 @@ impl StepLog {
             self.unlisted.count(&block.kind, 1);
         } else if block.born <= self.horizon {
             let outlived_its_phase = block.born < self.phase_opened;
-            self.released.push(Life { address, block: block.clone(), outlived_its_phase });
+            self.released.push(TracedBlock { address, block: block.clone(), outlived_its_phase });
         }
     }
 }

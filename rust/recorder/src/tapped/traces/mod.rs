@@ -4,21 +4,21 @@
 //! next one reuses. Keeping a log takes no longer after a million old blocks than after a hundred: in a
 //! leak, every step is the worst so far.
 
-mod choice;
 mod kept;
 mod log;
+mod selection;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use choice::Choice;
 use kept::KeptTrace;
 use log::StepLog;
 pub use log::{Logged, Stamp};
 use memprof_format::tables::{TraceAction, TraceRole, TraceRow, TraceSegment};
 use memprof_format::{Bytes, Device, Phase};
 use memprof_tap::reserve;
+use selection::Selection;
 
 use super::blocks::{Block, Blocks};
 use super::peaks::Level;
@@ -39,7 +39,7 @@ pub struct Traces {
     /// The segments that the next step will start with.
     pub segments: Option<Arc<[TraceSegment]>>,
     open: StepLog,
-    choice: Choice,
+    selection: Selection,
     /// The traces that are yet to be written. There is at most one for each role.
     waiting: Vec<(TraceRole, KeptTrace)>,
     is_urgent: bool,
@@ -75,11 +75,11 @@ impl Traces {
 
     /// Called before the step's blocks grow old.
     pub fn end_step(&mut self, blocks: &Blocks) {
-        let roles = self.choice.roles(&self.open.outline);
-        let is_outdone = |role| role == TraceRole::Outside && !self.choice.peaks_outside_batches();
+        let roles = self.selection.roles(&self.open.summary);
+        let is_outdone = |role| role == TraceRole::Outside && !self.selection.peaks_outside_batches();
         self.waiting.retain(|(role, _)| !roles.contains(role) && !is_outdone(*role));
         if roles.is_empty() {
-            self.open.outline.has_failure = false;
+            self.open.summary.has_failure = false;
         } else {
             let trace = KeptTrace::new(self.open.take(), blocks);
             self.waiting.extend(roles.into_iter().map(|role| (role, trace.clone())));
@@ -88,19 +88,19 @@ impl Traces {
 
     /// The process may be about to end, so the next flush takes all that there is. That includes the open
     /// step, if a request failed in it.
-    pub fn hurry(&mut self) {
+    pub fn mark_urgent(&mut self) {
         self.is_urgent = true;
     }
 
     /// Drops the traces that wait, except that of a failure.
-    pub fn forgo(&mut self) {
+    pub fn discard(&mut self) {
         self.waiting.retain(|(role, _)| *role == TraceRole::Oom);
     }
 
     pub fn take_rows(&mut self, device: Device, blocks: &Blocks, rows: &mut Vec<TraceRow>) {
         self.loans.clear();
         let is_urgent = std::mem::take(&mut self.is_urgent);
-        if is_urgent && self.open.outline.has_failure {
+        if is_urgent && self.open.summary.has_failure {
             self.waiting.retain(|(role, _)| *role != TraceRole::Oom);
             self.waiting.push((TraceRole::Oom, KeptTrace::new(self.open.clone(), blocks)));
         }
@@ -108,13 +108,13 @@ impl Traces {
         self.waiting.retain(|(role, trace)| {
             let taken: usize = rows.iter().map(|row| row.events.len() + row.blocks.len()).sum();
             let entries = trace.entries(blocks);
-            let is_due = (is_urgent || self.choice.is_due(*role, trace.peak(), entries))
+            let is_due = (is_urgent || self.selection.is_due(*role, trace.peak(), entries))
                 && taken < MAX_FLUSHED_ENTRIES
                 && reserve::lend(entries * BYTES_TO_WRITE_AN_ENTRY)
                     .map(|loan| self.loans.push(loan))
                     .is_some();
             if is_due {
-                self.choice.mark_written(*role, trace.peak(), entries);
+                self.selection.mark_written(*role, trace.peak(), entries);
                 rows.push(trace.row(device, *role, blocks));
             }
             !is_due

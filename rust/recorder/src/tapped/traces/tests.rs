@@ -93,7 +93,7 @@ impl Job {
 
     fn flush(&mut self, urgent: bool) {
         if urgent {
-            self.meter.blocks().unwrap().traces.hurry();
+            self.meter.blocks().unwrap().traces.mark_urgent();
         }
         self.meter.take_rows(true, &GrowthClock::default(), &mut self.written);
     }

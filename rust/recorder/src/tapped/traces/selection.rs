@@ -4,7 +4,7 @@ use memprof_format::tables::TraceRole;
 use memprof_format::{Bytes, Phase};
 use strum::EnumCount;
 
-use super::log::Outline;
+use super::log::StepSummary;
 
 /// The steady step is the one in which the optimizer steps for this time. By then its state is complete,
 /// and DDP has rebuilt its buckets. In a stage that does not train, it is the batch with this number.
@@ -29,7 +29,7 @@ struct Written {
 }
 
 #[derive(Default)]
-pub struct Choice {
+pub struct Selection {
     /// All that have ended, with setup and validation's batches.
     steps: u64,
     /// Those of the stage's own batches.
@@ -51,20 +51,20 @@ fn raise(highest: &mut Option<Bytes>, peak: Bytes) -> bool {
     rises
 }
 
-fn trains(step: &Outline) -> bool {
+fn trains(step: &StepSummary) -> bool {
     [Phase::Forward, Phase::Backward, Phase::Optimizer].into_iter().any(|phase| step.has(phase))
 }
 
 /// Setup has a `validation` phase too, where it leads into the sanity check.
-fn evaluates(step: &Outline) -> bool {
+fn evaluates(step: &StepSummary) -> bool {
     step.has(Phase::Test)
         || step.has(Phase::Predict)
         || step.has(Phase::Validation) && !matches!(step.first_phase, Some(Phase::Setup | Phase::Between))
 }
 
-impl Choice {
+impl Selection {
     /// The roles that a step takes over as it ends.
-    pub fn roles(&mut self, step: &Outline) -> Vec<TraceRole> {
+    pub fn roles(&mut self, step: &StepSummary) -> Vec<TraceRole> {
         self.steps += 1;
         self.trains |= trains(step);
         let mut roles = Vec::from_iter(step.has_failure.then_some(TraceRole::Oom));
@@ -83,7 +83,7 @@ impl Choice {
         roles
     }
 
-    fn add_batch(&mut self, step: &Outline, roles: &mut Vec<TraceRole>) {
+    fn add_batch(&mut self, step: &StepSummary, roles: &mut Vec<TraceRole>) {
         let has_update = step.has(Phase::Optimizer) || !self.trains;
         if self.batches == 0 {
             roles.push(TraceRole::First);
