@@ -32,9 +32,6 @@ def hide_dispatch_mode(mode: object) -> str | None:
 
 def stop_reading_stacks() -> None: ...
 def has_room_for_a_thread() -> bool: ...
-def make_room() -> None:
-    """If the process is at its limit on memory, releases some that was set aside for a recording's end."""
-
 def observe(action: Callable[[], int]) -> tuple[int, list[tuple[int, int | None]]]:
     """Returns the action's result and the tap's events: an address, and a size or None for a free."""
 
@@ -194,7 +191,7 @@ class Recorder:
     def is_steady(self) -> bool:
         """Whether the open step has no new peak, and the last few had nothing new at all.
 
-        Most other questions make the calling thread book the events that wait.
+        Most other questions make the calling thread process the events that wait.
         """
 
     def anchor(self, code: int | None) -> None:

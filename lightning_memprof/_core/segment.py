@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import io
+import mmap
 import os
 import shlex
 import sys
@@ -15,22 +17,34 @@ from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from lightning_memprof import _faults, _native
+from lightning_memprof._core import verdicts
 from lightning_memprof._core.driver import Driver
 from lightning_memprof._core.identity import Identity
 from lightning_memprof._core.recorder import SegmentRecorder, outer_run_id
 from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._core.steps import StepMachine
 from lightning_memprof._internals import torch as torch_internals
-from lightning_memprof._options import NAME_VARIABLE, Options, run_name
+from lightning_memprof._options import Options
 from lightning_memprof._probes import exhaustion
+from lightning_memprof._storage import runs
 from lightning_memprof._storage.moves import MovableFolder
-from lightning_memprof._storage.upload import Spool, Uploader
+from lightning_memprof._storage.upload import Uploader
 from lightning_memprof._vocabulary import Phase, Status
 
 _MAX_ERROR_CHARACTERS = 1800
 # How a summary ends, before the folder.
 _COMMAND = "lightning-memprof merge "
+# Enough for Python to end a recording when the job has filled its limit on memory.
+_BALLAST_BYTES = 16 << 20
 _set_compiler = torch_internals.compiler_switch()
+
+
+def _ballast() -> mmap.mmap | io.BytesIO:
+    """Untouched address space, if there is any. Closing it lets us end without a MemoryError of our own."""
+    try:
+        return mmap.mmap(-1, _BALLAST_BYTES, access=mmap.ACCESS_COPY)
+    except OSError:
+        return io.BytesIO()
 
 
 class Outcome(NamedTuple):
@@ -55,19 +69,24 @@ class Segment:
     def __init__(
         self,
         identity: Identity,
+        root: str,
         driver: Driver,
         options: Options,
-        spool: Spool | None,
         *,
         earlier: Segment | None = None,
         phase: Phase = "setup",
         detailed: bool = False,
     ) -> None:
-        """It takes over the live blocks of `earlier`. With `detailed`, its summary has annotated source."""
-        name = options.name or run_name(os.environ.get(NAME_VARIABLE))
+        """It records to the log folder or URL `root`, and takes over the live blocks of `earlier`.
+
+        With `detailed`, its summary has annotated source.
+        """
+        options = options.joined(Options.inherited())
+        folder, spool = runs.place(root, identity.run_id, identity.global_rank)
         self.identity = identity = dataclasses.replace(
-            identity, outer_run_id=outer_run_id(identity.run_id), name=name
+            identity, run_folder=str(folder), outer_run_id=outer_run_id(identity.run_id), name=options.name
         )
+        self._ballast = _ballast()
         inherited = None if earlier is None else earlier.recorder
         self.repeat = Repeat(identity, is_remote=spool is not None)
         self.recorder: SegmentRecorder = SegmentRecorder(
@@ -92,29 +111,35 @@ class Segment:
     def see_exception(self, exception: BaseException) -> None:
         """The job has raised. It may yet catch that, or be killed next."""
         if self._unhandled is None:
-            _native.make_room()
+            self._ballast.close()
             self._unhandled = Outcome.of(exception)
             self.recorder.save_now(exception)
             if self._uploader is not None:
                 self._uploader.catch_up()
 
     def end(self, exception: BaseException | None, *, quietly: bool = False) -> None:
-        _native.make_room()
+        self._ballast.close()
         self._stop(Outcome.of(exception), exception=exception, quietly=quietly)
 
     def abandon(self) -> None:
         """The stage is over, and the framework never said so."""
+        self._ballast.close()
         self._stop(self._unhandled or Outcome("failed"))
 
     def fail(self, fault: BaseException) -> None:
         """Our own code has raised, unless this is the job's interrupt, which is raised again."""
-        _native.make_room()
+        self._ballast.close()
         _faults.raise_if_the_jobs_own(fault)
         self._stop(Outcome("unfinished", f"the recording stopped: {fault}"), fault=fault)
 
     def _after_batch(self) -> None:
         self._unhandled = None
+        if self._ballast.closed:
+            self._ballast = _ballast()
         self._pass_on_warnings()
+
+    def _detach(self, status: Status) -> None:
+        self._driver.detach(status)
 
     def _stop(
         self,
@@ -129,7 +154,7 @@ class Segment:
         self.is_open = False
         try:
             try:
-                self._driver.detach(outcome.status)
+                self._detach(outcome.status)
             finally:
                 self.recorder.close(*outcome, exception)
             self._pass_on_warnings()
@@ -170,7 +195,8 @@ class Segment:
 
     def _summary(self, status: Status, folder: str) -> str:
         try:
-            text, peak, problems = _native.summary(
+            text, peak, problems = verdicts.ask(
+                _native.summary,
                 folder,
                 self.identity.global_rank,
                 self.recorder.native.segment,

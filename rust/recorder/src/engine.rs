@@ -3,15 +3,14 @@
 //! Each part has one job and knows nothing of the engine. The engine passes each event and boundary to
 //! the parts that need it, and lends callers a view of the part that they ask about.
 
-use memprof_format::tables::{NoteRow, Rows, SettingsRow, TrafficRow};
+use memprof_format::tables::{NoteRow, Rows};
 use memprof_format::{Bytes, Device, Micros, Phase, SiteId, Status};
-use memprof_tap::{Collection, CopyDirection, Event, Interpreter};
+use memprof_tap::{CopyDirection, Event, Interpreter, NodeId, ThreadState};
 use rustc_hash::FxHashMap;
 
 use crate::devices::{Devices, LiveBlock, Meters, device_of};
-use crate::inbox::{Lookout, Message, Queue};
 use crate::leak_search::{LeakSearch, SearchState};
-use crate::sites::{Caller, Purpose, Rules, Sites};
+use crate::sites::{Purpose, Rules, Sites};
 use crate::source::Excerpt;
 use crate::tapped::{Stamp, Tag};
 use crate::timeline::{Position, Timeline};
@@ -21,11 +20,10 @@ use crate::uploads::Uploads;
 /// The most rows that one of the growing tables may queue while the disk is stalled.
 const MAX_QUEUED_ROWS: usize = 100_000;
 
+#[derive(Default)]
 pub struct Engine {
     timeline: Timeline,
     sites: Sites,
-    /// Empty, except while it is being booked.
-    queue: Queue,
     meters: Meters,
     /// `None` where copies and waits are not recorded.
     transfers: Option<Transfers>,
@@ -34,8 +32,8 @@ pub struct Engine {
     rows: Rows,
     dropped_rows: usize,
     steps_since_flush: u32,
-    /// An order has turned up something that the job should look into.
-    stirred: bool,
+    /// A command has turned up something that the job should look into.
+    dirty: bool,
 }
 
 impl Engine {
@@ -45,19 +43,8 @@ impl Engine {
         tap_cuda: bool,
         tap_transfers: bool,
     ) -> Self {
-        Self {
-            timeline: Timeline::new(),
-            sites: Sites::new(interpreter, rules),
-            queue: Queue::default(),
-            meters: Meters::new(tap_cuda),
-            transfers: tap_transfers.then(Transfers::default),
-            uploads: Uploads::default(),
-            search: SearchState::default(),
-            rows: Rows::default(),
-            dropped_rows: 0,
-            steps_since_flush: 0,
-            stirred: false,
-        }
+        let (sites, transfers) = (Sites::new(interpreter, rules), tap_transfers.then(Transfers::default));
+        Self { sites, meters: Meters::new(tap_cuda), transfers, ..Self::default() }
     }
 
     pub fn timeline(&mut self) -> &mut Timeline {
@@ -69,7 +56,7 @@ impl Engine {
     }
 
     pub fn devices(&mut self) -> Devices<'_> {
-        Devices::new(&mut self.meters, &self.timeline, &mut self.rows)
+        Devices { meters: &mut self.meters, timeline: &self.timeline, rows: &mut self.rows }
     }
 
     /// The next uploads of these sizes are a batch's tensors.
@@ -83,50 +70,35 @@ impl Engine {
 
     /// Closes the open phase and opens `phase`, which is another.
     pub(crate) fn enter(&mut self, phase: Phase, now: Micros) {
-        self.timeline.enter(phase);
+        self.timeline.phase = phase;
         self.meters.open_phase(phase, now);
     }
 
     /// Closes the open step, and opens the one at `position` in `phase`.
     pub(crate) fn next_step(&mut self, position: Position, phase: Phase, now: Micros) {
         self.end_step();
-        self.timeline.next_step(position, phase);
+        (self.timeline.position, self.timeline.phase) = (position, phase);
         self.meters.open_step(position, phase, now);
     }
 
     /// The job is no longer steady, so that it asks its questions again.
-    pub fn stir(&mut self) {
-        self.stirred = true;
+    pub fn mark_dirty(&mut self) {
+        self.dirty = true;
     }
 
     /// Whether anything has turned up since the last call that a steady job would miss.
-    pub(crate) fn take_stirred(&mut self) -> bool {
-        std::mem::take(&mut self.stirred) | self.sites.take_stirred() | self.meters.take_stirred()
-    }
-
-    /// `None` where a lookout could miss a peak, as in step 0, whose peaks are kept apart.
-    pub(crate) fn lookout(&mut self) -> Option<Lookout> {
-        (self.timeline.position().step.0 > 0).then(|| self.meters.lookout())?
+    pub(crate) fn take_dirty(&mut self) -> bool {
+        std::mem::take(&mut self.dirty) | self.sites.take_dirty() | self.meters.take_dirty()
     }
 
     pub fn note(&mut self, topic: &str, message: String) {
         self.rows.notes.push(NoteRow { topic: topic.to_owned(), message });
     }
 
-    pub fn set_settings(&mut self, settings: SettingsRow) {
-        self.rows.settings.push(settings);
-    }
-
-    /// The site that the calling thread's operator is booked to, and whether it runs in backward.
+    /// The site of the calling thread's operator, and whether it runs in backward.
     pub fn operator_site(&mut self) -> (SiteId, bool) {
         let (site, in_backward) = self.sites.of_operator(self.timeline.phase());
         (site.id, in_backward)
-    }
-
-    /// Books the rows to the open step.
-    pub fn add_traffic(&mut self, rows: Vec<TrafficRow>) {
-        let step = self.timeline.position().step;
-        self.rows.traffic.extend(rows.into_iter().map(|row| TrafficRow { step, ..row }));
     }
 
     /// `None` if the device has no tap.
@@ -141,7 +113,7 @@ impl Engine {
     /// Takes in the live blocks of the segment before, with their stacks. Both must still be tapping.
     pub fn inherit(&mut self, earlier: &mut Self) {
         let (phase, mut sites) = (self.timeline.phase(), FxHashMap::default());
-        self.meters.parked.clone_from(&earlier.meters.parked);
+        self.meters.offloaded.clone_from(&earlier.meters.offloaded);
         for (device, tapped) in earlier.meters.all_tapped() {
             let Some(meter) = self.meters.for_event(device, Micros::now(), &self.timeline, &mut self.rows)
             else {
@@ -154,36 +126,9 @@ impl Engine {
         }
     }
 
-    /// Books the messages that `fetch` puts in place of an empty queue.
-    pub(crate) fn book<E>(&mut self, fetch: impl FnOnce(&mut Queue) -> Result<(), E>) -> Result<(), E> {
-        fetch(&mut self.queue)?;
-        if !self.queue.is_empty() {
-            let mut queue = std::mem::take(&mut self.queue);
-            self.book_all(&mut queue);
-            self.queue = queue;
-        }
-        Ok(())
-    }
-
-    fn book_all(&mut self, queue: &mut Queue) {
-        let (messages, mut time_at) = queue.drain();
-        for message in messages {
-            match message {
-                Message::Order(order) => order(self),
-                Message::Event { event, stack, thread, ticks } => {
-                    let caller = self.sites.caller_in(stack, thread.node);
-                    let stamp = Stamp { time: time_at(ticks), request: thread.request };
-                    self.book_event(event, caller, thread.collection, stamp);
-                }
-                Message::NodeMade { key, stack, inside, records_graphs } => {
-                    let caller = self.sites.caller_in(stack, inside);
-                    self.sites.node_made(key, caller, self.timeline.phase(), records_graphs);
-                }
-            }
-        }
-    }
-
-    fn book_event(&mut self, event: Event, caller: Caller, collection: Option<Collection>, stamp: Stamp) {
+    pub(crate) fn event(&mut self, event: Event, stack: Option<NodeId>, thread: &ThreadState, time: Micros) {
+        let caller = self.sites.caller_in(stack, thread.node);
+        let stamp = Stamp { time, request: thread.request };
         let (position, phase) = (self.timeline.position(), self.timeline.phase());
         let mut site = || self.sites.of(caller, phase);
         let (meters, timeline, rows) = (&mut self.meters, &self.timeline, &mut self.rows);
@@ -191,7 +136,7 @@ impl Engine {
             Event::Allocate { allocator, address, size, totals } => {
                 let (device, site) = (device_of(allocator), site());
                 if device == Device::Cpu && site.purpose == Purpose::MovingTheModel {
-                    meters.parked.insert(address);
+                    meters.offloaded.insert(address);
                 } else if let Some(meter) = meters.for_event(device, stamp.time, timeline, rows) {
                     meter.stamp(stamp).allocate(position, address, size.into(), site, totals);
                     if device != Device::Cpu {
@@ -200,10 +145,10 @@ impl Engine {
                 }
             }
             Event::Free { allocator, address, totals } => {
-                if !meters.parked.remove(&address)
+                if !meters.offloaded.remove(&address)
                     && let Some(meter) = meters.for_event(device_of(allocator), stamp.time, timeline, rows)
                 {
-                    meter.stamp(stamp).free(phase, address, site, collection, totals);
+                    meter.stamp(stamp).free(phase, address, site, thread.collection, totals);
                 }
             }
             Event::OutOfMemory { allocator, size, totals } => {
@@ -217,16 +162,22 @@ impl Engine {
                     let site = site();
                     transfers.add(
                         (Device::Cuda(device), position),
-                        (site, || self.sites.via(site)),
+                        (site, || self.sites.via(site.id)),
                         copy,
                         blocked,
                     );
                 }
                 if let Some((CopyDirection::HostToDevice, size)) = copy {
-                    self.uploads.uploaded(size.into(), &mut Devices::new(meters, timeline, rows));
+                    self.uploads.uploaded(size.into(), &mut Devices { meters, timeline, rows });
                 }
             }
         }
+    }
+
+    /// Queues rows of the open step, which a probe has measured.
+    pub fn add_to_step(&mut self, add: impl FnOnce(&mut Rows, Position)) {
+        let position = self.timeline.position();
+        self.add_samples(|rows| add(rows, position));
     }
 
     /// Queues the rows of a sampler or a probe.
@@ -238,17 +189,17 @@ impl Engine {
     pub(crate) fn end(&mut self, status: Status, error: Option<String>) {
         self.end_step();
         self.transfers.iter_mut().for_each(Transfers::end);
-        self.hurry_traces();
-        self.timeline.end(status, error);
+        self.mark_traces_urgent();
+        self.timeline.outcome = Some((status, error));
     }
 
     /// The process may be about to end, so the next flush takes every trace that waits.
-    pub(crate) fn hurry_traces(&mut self) {
-        self.meters.hurry_traces();
+    pub(crate) fn mark_traces_urgent(&mut self) {
+        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.mark_urgent());
     }
 
-    pub(crate) fn forgo_traces(&mut self) {
-        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.forgo());
+    pub(crate) fn discard_traces(&mut self) {
+        self.meters.all_tapped().for_each(|(_, tapped)| tapped.traces.discard());
     }
 
     /// Takes the rows for one flush, and the source that the writer should read for them. Without

@@ -8,16 +8,17 @@ use std::thread;
 use std::time::Duration;
 
 use memprof_format::tables::{NoteRow, SegmentRow};
-use memprof_format::{Bytes, Device, JOURNAL_LIMIT, Phase, SegmentWriter, Status, catch_panic};
+use memprof_format::{Bytes, Device, Phase, Status, catch_panic};
 use memprof_tap::{Interpreter, Subscription, reserve};
 
-use crate::inbox::Inbox;
+use crate::inbox::{Inbox, Lookout};
 use crate::samplers::{HostFacts, NvmlConfig, SampleRequest, Schedule, host, nvml};
 use crate::shared::Shared;
-use crate::sites::Under;
+use crate::sites::StackRoot;
 use crate::source::SourceReader;
-use crate::warnings::PATIENCE;
-use crate::{Cell, CodeOverride, Engine, Fault, Position, Rules, writer};
+use crate::warnings::STALL_TIMEOUT;
+use crate::writer::{self, WriteRequest};
+use crate::{Cell, CodeOverride, Engine, Fault, Position, Rules};
 
 /// How long the job is made to wait for a sample, for a flush, and for the final seal.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -47,9 +48,10 @@ struct Running {
     folder: PathBuf,
     shared: Arc<Shared>,
     subscription: Mutex<Option<Subscription>>,
-    writer: Sender<writer::WriteRequest>,
+    writer: Sender<WriteRequest>,
     gpu_sampler: Sampler,
     host_sampler: Sampler,
+    host_facts: Arc<Mutex<HostFacts>>,
 }
 
 /// `None` once the thread has been told to stop, or has failed to answer.
@@ -65,7 +67,7 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn start(config: Config) -> Result<Self, Fault> {
-        if !reserve::set_aside() {
+        if !reserve::is_sufficient() {
             return Err(Fault::OutOfMemory);
         }
         let engine = Engine::new(config.interpreter, config.rules, config.tap_cuda, config.tap_transfers);
@@ -76,32 +78,33 @@ impl Recorder {
         let (created, creation) = mpsc::channel();
         let writer = spawn("memprof-writer", &shared, move |shared, requests| {
             let (folder, first_free) = (&config.run_folder, config.first_free_segment);
-            match catch_panic(|| {
-                SegmentWriter::create_from(folder, &config.segment, JOURNAL_LIMIT, first_free)
-            }) {
-                Ok(Ok(journal)) if created.send(Ok(journal.segment())).is_ok() => {
+            match writer::create(folder, &config.segment, first_free) {
+                Ok(journal) if created.send(Ok(journal.segment())).is_ok() => {
                     writer::run(shared, journal, source, requests);
                 }
-                Ok(Ok(_)) => {}
-                Ok(Err(error)) => drop(created.send(Err(error.into()))),
-                Err(panic) => drop(created.send(Err(Fault::Panicked(panic)))),
+                Ok(_) => {}
+                Err(fault) => drop(created.send(Err(fault))),
             }
         })?;
-        let segment = creation.recv_timeout(PATIENCE).map_err(|_| Fault::Silent(folder.clone()))??;
+        let segment = creation.recv_timeout(STALL_TIMEOUT).map_err(|_| Fault::TimedOut(folder.clone()))??;
         // A sampler only fails if the recording already has.
         let delay = config.first_sample_after;
         let gpu_sampler = spawn("memprof-nvml", &shared, move |shared, requests| {
             let _ =
                 Schedule::after(delay, requests).map(|schedule| nvml::run(shared, &config.nvml, schedule));
         })?;
+        let host_facts = Arc::<Mutex<HostFacts>>::default();
+        let facts = Arc::clone(&host_facts);
         let host_sampler = spawn("memprof-host", &shared, move |shared, requests| {
-            let _ = Schedule::after(delay, requests).map(|schedule| host::run(shared, schedule));
+            let _ = Schedule::after(delay, requests).map(|schedule| host::run(shared, &facts, schedule));
         })?;
-        shared.inbox()?.set_writer(Some(writer.clone()));
+        let waker = writer.clone();
+        shared.inbox()?.set_writer(Some(Box::new(move || waker.send(WriteRequest::Process).is_ok())));
         let running = Running {
             subscription: Mutex::new(Some(memprof_tap::subscribe(shared.clone()))),
             gpu_sampler: Mutex::new(Some(gpu_sampler)),
             host_sampler: Mutex::new(Some(host_sampler)),
+            host_facts,
             folder,
             shared,
             writer,
@@ -118,16 +121,16 @@ impl Recorder {
         self.running()?.shared.with(action)
     }
 
-    /// As [`Self::with`], but returns at once. `action` runs after all that came before it, on whichever thread books.
+    /// As [`Self::with`], but returns at once. `action` runs after all that came before it, perhaps on another thread.
     pub fn later(&self, action: impl FnOnce(&mut Engine) + Send + 'static) -> Result<(), Fault> {
-        self.running()?.shared.post(|inbox| inbox.order(Box::new(action)))
+        self.running()?.shared.post(|inbox| inbox.command(Box::new(action)))
     }
 
     /// Closes the open phase and opens `phase`.
     pub fn enter(&self, phase: Phase) -> Result<(), Fault> {
         let shared = &self.running()?.shared;
         if phase == Phase::Backward {
-            shared.post_from_stack(|_| Under::Nothing, |inbox, seen| inbox.begin_backward(seen.line))
+            shared.post_from_stack(|_| StackRoot::Nothing, |inbox, known| inbox.begin_backward(known.line))
         } else {
             shared.post(|inbox| inbox.enter(phase))
         }
@@ -139,56 +142,29 @@ impl Recorder {
         shared.post(|inbox| inbox.next_step(position, phase))?;
         if shared.inbox()?.may_become_steady() {
             shared.with(|engine| {
-                let lookout = engine.lookout();
+                let lookout = Lookout::of(engine);
                 shared.inbox().map(|mut inbox| inbox.become_steady(lookout))
             })??;
         }
         Ok(())
     }
 
-    pub fn phase(&self) -> Result<Phase, Fault> {
-        self.inbox(|inbox| inbox.phase())
-    }
-
-    /// Until the next boundary, the first work inside a module's call opens `forward`.
-    pub fn await_forward(&self) -> Result<(), Fault> {
-        self.inbox(Inbox::await_forward)
-    }
-
-    pub fn has_found_forward(&self) -> Result<bool, Fault> {
-        self.inbox(|inbox| inbox.has_found_forward())
-    }
-
-    /// Whether the open step has no new peak, and the last few had nothing new at all. The job then does best to ask
-    /// nothing more, and leave the booking to another thread.
-    pub fn is_steady(&self) -> Result<bool, Fault> {
-        self.inbox(|inbox| inbox.is_steady())
-    }
-
     /// What the CPU's tapped blocks total.
     pub fn cpu_total(&self) -> Result<Bytes, Fault> {
-        let booked = || self.with(|engine| engine.devices().total(Device::Cpu).unwrap_or_default());
-        self.inbox(|inbox| inbox.cpu_total())?.map_or_else(booked, Ok)
+        let processed = || self.with(|engine| engine.devices().total(Device::Cpu).unwrap_or_default());
+        self.inbox(|inbox| inbox.cpu_total())?.map_or_else(processed, Ok)
     }
 
     /// Names modules by address. `call` is the address of the code that every module call runs.
     pub fn name_modules(&self, call: usize, modules: Vec<(usize, String)>) -> Result<(), Fault> {
         self.with(|engine| {
-            engine.sites().name_modules(call, modules);
+            engine.sites().frames.name_modules(call, modules);
             self.inbox(|inbox| inbox.stacks.watch(call))
         })?
     }
 
-    /// Spares the hooks the callers of this thread's innermost frame of the code at this address. That lasts until
-    /// the step's end or a call with `None`, and the frame must neither return nor yield before.
-    pub fn anchor(&self, code: Option<usize>) -> Result<(), Fault> {
-        self.inbox(|inbox| match code {
-            Some(code) => inbox.stacks.anchor(code),
-            None => inbox.stacks.drop_anchor(),
-        })
-    }
-
-    fn inbox<R>(&self, action: impl FnOnce(&mut Inbox) -> R) -> Result<R, Fault> {
+    /// Runs `action` on what the hooks touch, without processing the messages that wait. It must not call Python.
+    pub fn inbox<R>(&self, action: impl FnOnce(&mut Inbox) -> R) -> Result<R, Fault> {
         Ok(action(&mut *self.running()?.shared.inbox()?))
     }
 
@@ -216,14 +192,14 @@ impl Recorder {
             shared.warnings.add("disk", Fault::Stalled(folder.clone()).to_string());
         }
         if shared.nvml.is_overdue() && !shared.warnings.has(NoteRow::NVML) {
-            let message = format!("NVML did not answer within {} s", PATIENCE.as_secs());
+            let message = format!("NVML did not answer within {} s", STALL_TIMEOUT.as_secs());
             shared.note_and_warn(NoteRow::NVML, message)?;
         }
         Ok(shared.warnings.take())
     }
 
     pub fn set_host_facts(&self, facts: HostFacts) -> Result<(), Fault> {
-        *self.running()?.shared.host_facts.lock()? = facts;
+        *self.running()?.host_facts.lock()? = facts;
         Ok(())
     }
 
@@ -238,8 +214,8 @@ impl Recorder {
     /// Writes all that is known now, because the process may be about to die.
     pub fn flush(&self) -> Result<(), Fault> {
         let running = self.running()?;
-        running.shared.with(Engine::hurry_traces)?;
-        if let Err(panic) = catch_panic(|| ask(&running.writer, writer::WriteRequest::Flush, FLUSH_TIMEOUT)) {
+        running.shared.with(Engine::mark_traces_urgent)?;
+        if let Err(panic) = catch_panic(|| ask(&running.writer, WriteRequest::Flush, FLUSH_TIMEOUT)) {
             running.shared.fail(Fault::Panicked(panic));
         }
         running.shared.check()
@@ -259,11 +235,11 @@ impl Recorder {
             engine.end(status, error);
             // A journal is left unsealed for a brief stage in a loop, whose earlier turns have traces.
             if !seal {
-                engine.forgo_traces();
+                engine.discard_traces();
             }
         })?;
         let timeout = if running.shared.disk.is_overdue() { FLUSH_TIMEOUT } else { CLOSE_TIMEOUT };
-        if !ask(&running.writer, |done| writer::WriteRequest::Close { done, seal }, timeout) {
+        if !ask(&running.writer, |done| WriteRequest::Close { done, seal }, timeout) {
             return Err(Fault::Stalled(running.folder.clone()));
         }
         running.shared.check()

@@ -6,24 +6,24 @@ use rustc_hash::FxHashSet;
 
 use super::meter::Meter;
 use crate::growth::GrowthClock;
-use crate::inbox::{Lookout, Watch};
 use crate::tapped::Tapped;
 use crate::timeline::{Position, Timeline};
 
+#[derive(Default)]
 pub struct Meters {
     all: Vec<Meter>,
     /// Whether a GPU that nobody has declared is tapped as soon as it is used.
     tap_cuda: bool,
     /// The addresses of the copies that the framework leaves on the CPU as it takes the model off its GPU. They come
     /// after the job's work and would hide its peak on the CPU, so no meter counts them until work begins again.
-    pub parked: FxHashSet<usize>,
+    pub offloaded: FxHashSet<usize>,
     /// A device has been declared since that was last asked.
-    stirred: bool,
+    dirty: bool,
 }
 
 impl Meters {
     pub fn new(tap_cuda: bool) -> Self {
-        Self { all: Vec::new(), tap_cuda, parked: FxHashSet::default(), stirred: false }
+        Self { tap_cuda, ..Self::default() }
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Meter> {
@@ -55,7 +55,7 @@ impl Meters {
             meter.uuid.clone_from(&row.uuid);
         }
         rows.devices.push(row);
-        self.stirred = true;
+        self.dirty = true;
     }
 
     /// The meter that takes the device's events, if it is tapped. A GPU can be used before anyone has
@@ -79,47 +79,26 @@ impl Meters {
     }
 
     pub fn open_phase(&mut self, phase: Phase, now: Micros) {
-        self.unpark_for(phase);
+        self.forget_offloaded_in(phase);
         self.all.iter_mut().for_each(|meter| meter.open_phase(phase, now));
     }
 
     pub fn open_step(&mut self, position: Position, phase: Phase, now: Micros) {
-        self.unpark_for(phase);
+        self.forget_offloaded_in(phase);
         self.all.iter_mut().for_each(|meter| meter.open_step(position, phase, now));
     }
 
     /// The job may go on to use the model on the CPU. Its tensors are then adopted as any older ones are.
-    fn unpark_for(&mut self, phase: Phase) {
+    fn forget_offloaded_in(&mut self, phase: Phase) {
         if !matches!(phase, Phase::Setup | Phase::Between | Phase::Checkpoint) {
-            self.parked.clear();
+            self.offloaded.clear();
         }
     }
 
     /// Whether there has been a new peak or a lost owner, or a total has changed with no event, since the last call.
-    pub fn take_stirred(&mut self) -> bool {
-        let declared = std::mem::take(&mut self.stirred);
-        self.all_tapped().fold(declared, |stirred, (_, tapped)| stirred | tapped.take_stirred())
-    }
-
-    /// It begins from the totals and the peaks as they are now.
-    pub fn lookout(&mut self) -> Option<Lookout> {
-        let cpu = self.tapped(Device::Cpu);
-        if cpu.as_ref().is_some_and(|cpu| cpu.block_count() > Lookout::MAX_CPU_BLOCKS) {
-            return None;
-        }
-        let cpu_blocks =
-            cpu.iter().flat_map(|cpu| cpu.live()).map(|(address, size, ..)| (address, size)).collect();
-        let watch = |(device, tapped): (_, &mut Tapped)| Watch {
-            device,
-            total: tapped.total(),
-            bars: tapped.peaks.bars(),
-        };
-        Some(Lookout::new(self.all_tapped().map(watch).collect(), cpu_blocks))
-    }
-
-    /// Has the next flush take every trace that waits.
-    pub fn hurry_traces(&mut self) {
-        self.all_tapped().for_each(|(_, tapped)| tapped.traces.hurry());
+    pub fn take_dirty(&mut self) -> bool {
+        let declared = std::mem::take(&mut self.dirty);
+        self.all_tapped().fold(declared, |dirty, (_, tapped)| dirty | tapped.take_dirty())
     }
 
     pub fn end_step(&mut self, position: Position, rows: &mut Rows) {

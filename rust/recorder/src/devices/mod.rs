@@ -33,18 +33,14 @@ pub struct LiveBlock {
     pub location: Location,
 }
 
-/// The meters, with the step and the phase that their figures are booked to.
+/// The meters, with the step and the phase that their figures belong to.
 pub struct Devices<'a> {
-    meters: &'a mut Meters,
-    timeline: &'a Timeline,
-    rows: &'a mut Rows,
+    pub(crate) meters: &'a mut Meters,
+    pub(crate) timeline: &'a Timeline,
+    pub(crate) rows: &'a mut Rows,
 }
 
-impl<'a> Devices<'a> {
-    pub(crate) fn new(meters: &'a mut Meters, timeline: &'a Timeline, rows: &'a mut Rows) -> Self {
-        Self { meters, timeline, rows }
-    }
-
+impl Devices<'_> {
     /// Says how a device is measured. Changing its source starts its figures afresh.
     pub fn declare(&mut self, row: DeviceRow) {
         self.meters.declare(row, Micros::now(), self.timeline, self.rows);
@@ -68,7 +64,7 @@ impl<'a> Devices<'a> {
             match wants_tag {
                 Some(true) => untagged.push(index),
                 Some(false) => {}
-                None if self.meters.parked.contains(&address) => {}
+                None if self.meters.offloaded.contains(&address) => {}
                 None => unknown.push(index),
             }
         }
@@ -151,7 +147,7 @@ impl<'a> Devices<'a> {
         }
     }
 
-    /// Books torch's current and peak figures to the open phase of a device that has no tap.
+    /// Adds torch's current and peak figures to the open phase of a device that has no tap.
     pub fn read_counters(&mut self, device: Device, current: Bytes, peak: Bytes) {
         if let Some(meter) = self.meters.get(device) {
             meter.read_counters(self.timeline.phase(), current, peak);

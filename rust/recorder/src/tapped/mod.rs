@@ -4,7 +4,7 @@
 //! to equal it, and any difference is reported as unexplained rather than hidden in a line.
 
 mod blocks;
-mod census;
+mod kinds;
 #[cfg(test)]
 mod model_test;
 mod owner;
@@ -12,11 +12,12 @@ mod peaks;
 mod totals;
 mod traces;
 
-use blocks::{Block, BlockKind, Blocks};
+use blocks::{Block, Blocks};
+use kinds::BlockKind;
 use memprof_format::tables::{TraceAction, TraceRow};
 use memprof_format::{Bytes, Category, Device, Phase};
 use memprof_tap::Collection;
-pub use owner::{Owner, Tag};
+pub use owner::{Owner, OwnerList, Tag, TagHistory};
 use peaks::{Level, Peaks};
 use rustc_hash::FxHashSet;
 use strum::EnumCount;
@@ -60,11 +61,11 @@ pub struct Tapped {
     /// torch's total minus the sum of the known blocks.
     unexplained: Bytes,
     /// How much of the total may be the doing of the traffic estimate.
-    doubt: Bytes,
+    uncertainty: Bytes,
     pub untracked: Bytes,
     /// The parameters, buffers and optimizer state that were freed. Others have probably replaced them.
     pub lost_owners: FxHashSet<Tag>,
-    stirred: bool,
+    dirty: bool,
 }
 
 impl Tapped {
@@ -76,9 +77,10 @@ impl Tapped {
         self.blocks.count()
     }
 
-    /// Whether the open step has a new peak, or since the last call one has been listed, an owner lost or a block adopted.
-    pub fn take_stirred(&mut self) -> bool {
-        std::mem::take(&mut self.stirred) || self.peaks.has_pending()
+    /// Whether the open step has a new peak, or since the last call a peak was listed, an owner lost or a block
+    /// adopted.
+    pub fn take_dirty(&mut self) -> bool {
+        std::mem::take(&mut self.dirty) || self.peaks.has_pending()
     }
 
     fn next_level(&mut self) -> Level {
@@ -87,7 +89,12 @@ impl Tapped {
     }
 
     fn level(&self) -> Level {
-        Level { event: self.event, bytes: self.total(), unexplained: self.unexplained, doubt: self.doubt }
+        Level {
+            event: self.event,
+            bytes: self.total(),
+            unexplained: self.unexplained,
+            uncertainty: self.uncertainty,
+        }
     }
 
     pub fn open_step(&mut self, position: Position) {
@@ -108,11 +115,11 @@ impl Tapped {
     /// A high that those few bytes could explain is ours, and is not taken as a peak.
     pub fn set_sampled(&mut self, sampled: bool) {
         const SCALARS: Bytes = Bytes(1024);
-        self.doubt = if sampled { SCALARS } else { Bytes::ZERO };
+        self.uncertainty = if sampled { SCALARS } else { Bytes::ZERO };
     }
 
     pub fn is_sampled(&self) -> bool {
-        self.doubt > Bytes::ZERO
+        self.uncertainty > Bytes::ZERO
     }
 
     pub fn take_traces(&mut self, device: Device, rows: &mut Vec<TraceRow>) {
@@ -121,7 +128,7 @@ impl Tapped {
 
     /// A request has failed.
     pub fn fail(&mut self, size: Bytes, site: Site, torch: Option<Bytes>) {
-        self.agree(torch);
+        self.reconcile(torch);
         let level = self.next_level();
         self.peaks.fail(level);
         self.demand_rose = true;
@@ -141,7 +148,7 @@ impl Tapped {
     }
 
     pub fn end_step(&mut self) {
-        self.stirred |= self.peaks.has_pending();
+        self.dirty |= self.peaks.has_pending();
         self.peaks.list_pending(&self.blocks, self.untracked);
         self.peaks.close_step();
         self.traces.end_step(&self.blocks);
@@ -159,7 +166,7 @@ impl Tapped {
             self.traces.log(Logged { born: Some(born), ..Logged::bare(TraceAction::Free) }, self.level());
         }
         self.tracked += size;
-        self.agree(torch);
+        self.reconcile(torch);
         // Only CUDA's events have a total of torch's, and a request.
         let requested = torch.and(self.traces.stamp.request.size).map_or(size, |size| size.get().into());
         let padding = (size - requested).0.try_into().unwrap_or(0);
@@ -179,7 +186,7 @@ impl Tapped {
         let before = self.total();
         let block = self.forget(address, collection);
         let (known, born) = block.map(|block| (block.size, block.born)).unzip();
-        self.agree(torch);
+        self.reconcile(torch);
         let size = known.unwrap_or((before - self.total()).max(Bytes::ZERO));
         let site = (size > Bytes::ZERO).then(site);
         if let Some(site) = site {
@@ -203,7 +210,7 @@ impl Tapped {
     /// Takes in a block that is older than the recording.
     pub fn adopt(&mut self, phase: Phase, address: usize, size: Bytes, site: Site) {
         if self.blocks.get(address).is_none() {
-            self.stirred = true;
+            self.dirty = true;
             self.tracked += size;
             self.unexplained -= size.min(self.unexplained.max(Bytes::ZERO));
             self.insert(TraceAction::Adopt, phase, address, (size, 0), site);
@@ -224,7 +231,7 @@ impl Tapped {
     }
 
     /// Makes our total equal torch's, where the event carried that.
-    fn agree(&mut self, torch: Option<Bytes>) {
+    fn reconcile(&mut self, torch: Option<Bytes>) {
         if let Some(total) = torch {
             self.unexplained = total - self.tracked;
         }
@@ -272,7 +279,7 @@ impl Tapped {
         };
         if let Some(owner) = block.kind.tag.as_ref().filter(is_state) {
             self.lost_owners.insert(owner.clone());
-            self.stirred = true;
+            self.dirty = true;
         }
         if let Some(collection) = collection {
             self.growth.collected.free(
