@@ -114,12 +114,28 @@ impl Growth {
         let start = |(name, value, root_kind, kind): (_, _, String, String)| {
             Ok(Start { name, value, root_kind: parse(&root_kind)?, kind: parse(&kind)? })
         };
-        let (starts, (modules, batch, earlier_models)) = (roots.into_iter().map(start).collect::<PyResult<_>>()?, objects);
-        let suspects = &|held: &[usize], candidates: &[usize]| self.with(|search| search.unheld(held, candidates)).unwrap_or_default();
-        let search = HolderSearch { starts, modules, batch, earlier_models, code, capacities, seconds, suspects, dense_parts };
+        let (starts, (modules, batch, earlier_models)) =
+            (roots.into_iter().map(start).collect::<PyResult<_>>()?, objects);
+        let suspects = &|held: &[usize], candidates: &[usize]| {
+            self.with(|search| search.unheld(held, candidates)).unwrap_or_default()
+        };
+        let search = HolderSearch {
+            starts,
+            modules,
+            batch,
+            earlier_models,
+            code,
+            capacities,
+            seconds,
+            suspects,
+            dense_parts,
+        };
         let found = search.run()?;
         self.0.get().with(|engine| {
-            let with_site = |(holder, node): (Holder, Option<u64>)| Holder { graph_site: node.and_then(|node| engine.sites().of_node(node)), ..holder };
+            let with_site = |(holder, node): (Holder, Option<u64>)| Holder {
+                graph_site: node.and_then(|node| engine.sites().of_node(node)),
+                ..holder
+            };
             let holders: Vec<_> = found.holders.into_iter().map(with_site).collect();
             let mut search = engine.leak_search();
             for (holder, count) in found.objects {

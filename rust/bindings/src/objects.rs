@@ -12,13 +12,20 @@ type Named<'py> = Vec<(String, Object<'py>)>;
 
 #[pyfunction]
 #[pyo3(signature = (class, /, limit = None))]
-fn instances_of<'py>(class: &Object<'py>, limit: Option<(f64, OwnCode)>) -> PyResult<(Vec<Object<'py>>, bool)> {
+fn instances_of<'py>(
+    class: &Object<'py>,
+    limit: Option<(f64, OwnCode)>,
+) -> PyResult<(Vec<Object<'py>>, bool)> {
     memprof_objects::instances_of(class, limit)
 }
 
 #[pyfunction]
 #[pyo3(signature = (root, name, *, objects))]
-fn tensors_in<'py>(root: Object<'py>, name: &Bound<'py, pyo3::types::PyString>, objects: bool) -> PyResult<Named<'py>> {
+fn tensors_in<'py>(
+    root: Object<'py>,
+    name: &Bound<'py, pyo3::types::PyString>,
+    objects: bool,
+) -> PyResult<Named<'py>> {
     memprof_objects::tensors_in(root, &name.to_string_lossy(), objects)
 }
 
@@ -28,7 +35,12 @@ fn saved_tensors(losses: Object<'_>, most: usize, least_bytes: u64) -> PyResult<
 }
 
 #[pyfunction]
-fn length_at<'py>(py: Python<'py>, root: Option<Object<'py>>, steps: Vec<String>, code: OwnCode) -> PyResult<usize> {
+fn length_at<'py>(
+    py: Python<'py>,
+    root: Option<Object<'py>>,
+    steps: Vec<String>,
+    code: OwnCode,
+) -> PyResult<usize> {
     memprof_objects::length_at(py, root, &steps, &code)
 }
 
@@ -55,8 +67,10 @@ fn take_census<'py>(
     options: CensusOptions,
     recorder: Option<PyRef<'py, Recorder>>,
 ) -> PyResult<(Vec<Part>, ([f64; 5], bool), bool, bool)> {
-    let block_bytes = |address| Some(recorder.as_ref()?.with(|engine| engine.devices().block_bytes(address)).ok()??.0);
-    let Census { parts, garbage, had_time, is_complete } = Census::take(py, roots, &code, &options, &block_bytes)?;
+    let block_bytes =
+        |address| Some(recorder.as_ref()?.with(|engine| engine.devices().block_bytes(address)).ok()??.0);
+    let Census { parts, garbage, had_time, is_complete } =
+        Census::take(py, roots, &code, &options, &block_bytes)?;
     Ok((parts, garbage, had_time, is_complete))
 }
 
@@ -67,8 +81,13 @@ pub struct FrameRules(pub Rules);
 #[pymethods]
 impl FrameRules {
     #[new]
-    pub fn new(paths: Vec<(String, bool)>, markers: Vec<(String, Option<String>, String, String)>) -> PyResult<Self> {
-        let marker = |(path, function, label, kind): (_, _, _, String)| Ok(Marker { path, function, label, kind: parse(&kind)? });
+    pub fn new(
+        paths: Vec<(String, bool)>,
+        markers: Vec<(String, Option<String>, String, String)>,
+    ) -> PyResult<Self> {
+        let marker = |(path, function, label, kind): (_, _, _, String)| {
+            Ok(Marker { path, function, label, kind: parse(&kind)? })
+        };
         Ok(Self(Rules { paths, markers: markers.into_iter().map(marker).collect::<PyResult<_>>()? }))
     }
 

@@ -78,7 +78,8 @@ impl Census {
         options: &CensusOptions,
         block_bytes: &dyn Fn(usize) -> Option<i64>,
     ) -> PyResult<Self> {
-        let (mut walk, mut sizes) = (Walk::new(py, options.seconds)?, SizeEstimator::new(options, block_bytes));
+        let (mut walk, mut sizes) =
+            (Walk::new(py, options.seconds)?, SizeEstimator::new(options, block_bytes));
         let mut scopes = Scopes::new(py, code, &mut walk)?;
         let given = roots.into_iter().filter(|(_, root)| walk.claim(root)).map(|root| vec![root]);
         for root in given.collect::<Vec<_>>() {
@@ -144,7 +145,11 @@ impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
         let is_named = !from.path.is_closed && !matches!(link, Link::Key);
         (is_new && !is_code).then(|| {
             let path = self.paths.extend(from.path, link, false);
-            Place { path, is_named: is_named && (!path.is_closed || path.id.index() > from.path.id.index()), share: 1.0 }
+            Place {
+                path,
+                is_named: is_named && (!path.is_closed || path.id.index() > from.path.id.index()),
+                share: 1.0,
+            }
         })
     }
 
@@ -157,7 +162,11 @@ impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
         let (class, mut inside, mut weight) = (&node.class, Place { share: 1.0, ..place }, Weight::default());
         let (own, buffer_bytes) = self.weigh_one(node).unwrap_or_default();
         weight.add(own, place.share.into());
-        if class.kind == Kind::Array && let base = node.read("base")? && !base.is_none() && contents.is_none() {
+        if class.kind == Kind::Array
+            && let base = node.read("base")?
+            && !base.is_none()
+            && contents.is_none()
+        {
             let views = (raw::reference_count(&base) - 1).max(1) as f32;
             inside.share = (place.share / views).min(1.0_f32.next_down());
         }
@@ -188,7 +197,8 @@ impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
         let mut weight = Weight { natives, ..Weight::default() };
         if in_series {
             let users = (raw::reference_count(&atom.object) - 1).max(1) as f64;
-            (weight.host, weight.digest) = (atom.class.bytes_of(&atom.object) as f64 / users, self.digest(atom));
+            (weight.host, weight.digest) =
+                (atom.class.bytes_of(&atom.object) as f64 / users, self.digest(atom));
         }
         weight
     }
@@ -211,7 +221,10 @@ impl<'a, 'py> SizeEstimator<'a, 'py> {
 
     fn weigh(&mut self, walk: &mut Walk<'py>, roots: Variables<'py>, part: f64) -> PyResult<()> {
         let root = |(name, value): (String, Object<'py>)| {
-            Ok((walk.classes.node(value)?, Place { path: self.paths.root(&name), is_named: true, share: 1.0 }))
+            Ok((
+                walk.classes.node(value)?,
+                Place { path: self.paths.root(&name), is_named: true, share: 1.0 },
+            ))
         };
         let roots = roots.into_iter().map(root).collect::<PyResult<_>>()?;
         walk.explore(roots, part, self);
@@ -238,7 +251,8 @@ impl<'a, 'py> SizeEstimator<'a, 'py> {
                 let (start, size) = (raw::array_address(&node.object) as u64, size("nbytes")?);
                 // The size that NumPy gives includes the buffer, if the array owns it.
                 if weight.host >= size as f64 && node.read("base")?.is_none() {
-                    weight.host += self.pages.resident_bytes(start, size, self.options.exclusive) as f64 - size as f64;
+                    weight.host +=
+                        self.pages.resident_bytes(start, size, self.options.exclusive) as f64 - size as f64;
                     let has_pointers = node.read("dtype")?.getattr("hasobject")?.is_truthy()?;
                     weight.digest = if has_pointers { 0 } else { self.digest_at(start, size) };
                 }
@@ -247,7 +261,10 @@ impl<'a, 'py> SizeEstimator<'a, 'py> {
             Kind::Tensor | Kind::WrapperTensor => {
                 weight.host += TENSOR_BYTES;
                 weight.nodes = node.graph().map_or(0, |top| self.graphs.span(&top, MAX_NODES)) as f64;
-                if node.class.kind == Kind::Tensor && node.is_on_the_cpu()? && self.add_storage(node, &mut weight).is_ok() {
+                if node.class.kind == Kind::Tensor
+                    && node.is_on_the_cpu()?
+                    && self.add_storage(node, &mut weight).is_ok()
+                {
                     return Ok((weight, size("nbytes")?));
                 }
             }
@@ -266,9 +283,12 @@ impl<'a, 'py> SizeEstimator<'a, 'py> {
         };
         match (self.block_bytes)(start) {
             Some(_) if tensor.class.role == Role::Parameter => {}
-            Some(size) => (weight.tensors, weight.digest) = (size as f64, self.digest_at(start as u64, size.unsigned_abs())),
+            Some(size) => {
+                (weight.tensors, weight.digest) =
+                    (size as f64, self.digest_at(start as u64, size.unsigned_abs()))
+            }
             None => {
-let (size, false) = tensor.storage_size()? else { return Ok(()) };
+                let (size, false) = tensor.storage_size()? else { return Ok(()) };
                 weight.host += self.pages.resident_bytes(start as u64, size, self.options.exclusive) as f64;
                 weight.digest = self.digest_at(start as u64, size);
             }
@@ -296,7 +316,10 @@ let (size, false) = tensor.storage_size()? else { return Ok(()) };
                 let start = text.get_item(pyo3::types::PySlice::new(text.py(), 0, 1024, 1));
                 start.and_then(|start| start.extract::<String>()).map_or(0, |start| hash(start.as_bytes()))
             }
-            _ => atom.read("__float__").and_then(|number| number.extract()).map_or(0, |number: f64| hash(&number.to_ne_bytes())),
+            _ => atom
+                .read("__float__")
+                .and_then(|number| number.extract())
+                .map_or(0, |number: f64| hash(&number.to_ne_bytes())),
         }
     }
 
@@ -315,11 +338,14 @@ let (size, false) = tensor.storage_size()? else { return Ok(()) };
             let (totals, steps) = (&self.totals[path.index()], self.paths.steps(path));
             let [cache, items] = [(totals.is_cache, IN_CACHE), (totals.length.is_some(), ANY)];
             Part {
-                path: [cache, items].into_iter().filter(|(has, _)| *has).fold(steps.concat(), |text, (_, end)| text + end),
+                path: [cache, items]
+                    .into_iter()
+                    .filter(|(has, _)| *has)
+                    .fold(steps.concat(), |text, (_, end)| text + end),
                 steps,
                 in_library: path.index() >= first_in_library,
                 weight: totals.weight.figures(),
-digest: totals.weight.digest,
+                digest: totals.weight.digest,
                 length: totals.length.map(|count| count as usize),
                 max_length: totals.max_length.map(|count| count as usize),
                 buffer_bytes: totals.buffer_bytes,

@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyString, PyTuple, PyType};
-use pyo3::ffi;
 use rustc_hash::FxHashMap;
 
 use crate::{Object, address, raw};
@@ -73,7 +73,10 @@ fn kind_of(package: &str, name: &str) -> Option<Kind> {
         | ("torch", "dtype" | "device")
         | ("_frozen_importlib", "ModuleSpec")
         | ("builtins", "NoneType" | "bool" | "module" | "code" | "property" | "weakref")
-        | ("builtins", "method_descriptor" | "wrapper_descriptor" | "getset_descriptor" | "member_descriptor")
+        | (
+            "builtins",
+            "method_descriptor" | "wrapper_descriptor" | "getset_descriptor" | "member_descriptor",
+        )
         | ("weakref", "ReferenceType") => Kind::Inert,
         ("builtins", "dict") => Kind::Dict,
         ("builtins", "list") => Kind::List,
@@ -144,7 +147,8 @@ pub struct Class<'py> {
 impl<'py> Class<'py> {
     /// Reads an attribute, or calls a method, as the base defines it and past whatever a subclass does.
     pub fn read(&self, object: &Object<'py>, name: &'static str) -> PyResult<Object<'py>> {
-        let known = self.readers.borrow().iter().find(|(each, _)| *each == name).map(|(_, read)| read.clone());
+        let known =
+            self.readers.borrow().iter().find(|(each, _)| *each == name).map(|(_, read)| read.clone());
         let reader = if let Some(reader) = known {
             reader
         } else {
@@ -194,10 +198,10 @@ impl<'py> Classes<'py> {
     }
 
     pub fn node(&self, object: Object<'py>) -> PyResult<Node<'py>> {
- Ok(Node { class: self.of(&object)?, object })
-}
+        Ok(Node { class: self.of(&object)?, object })
+    }
 
-pub fn of(&self, object: &Object<'py>) -> PyResult<Rc<Class<'py>>> {
+    pub fn of(&self, object: &Object<'py>) -> PyResult<Rc<Class<'py>>> {
         if let Some(known) = self.known.borrow().get(&object.get_type_ptr().addr()) {
             return Ok(Rc::clone(known));
         }
@@ -242,7 +246,8 @@ pub fn of(&self, object: &Object<'py>) -> PyResult<Rc<Class<'py>>> {
             is_written_in_c: false,
             is_native: false,
             size_of: None,
-            header_bytes: match [ffi::Py_TPFLAGS_HAVE_GC, ffi::Py_TPFLAGS_HEAPTYPE].map(|bit| own_flags & bit) {
+            header_bytes: match [ffi::Py_TPFLAGS_HAVE_GC, ffi::Py_TPFLAGS_HEAPTYPE].map(|bit| own_flags & bit)
+            {
                 [0, _] => 0,
                 [_, 0] => GC_HEADER_BYTES,
                 _ => INSTANCE_HEADER_BYTES,
@@ -256,7 +261,9 @@ pub fn of(&self, object: &Object<'py>) -> PyResult<Rc<Class<'py>>> {
             if let (Kind::Other, Some(kind)) = (found.kind, kind_of(package, &name)) {
                 (found.kind, found.base) = (kind, base.clone());
             }
-            if let (Role::Other | Role::Framework, Some(role)) = (found.role, role_of(package, &name, depth > 0)) {
+            if let (Role::Other | Role::Framework, Some(role)) =
+                (found.role, role_of(package, &name, depth > 0))
+            {
                 found.role = role;
             }
             if found.size_of.is_none() {
@@ -292,7 +299,9 @@ pub fn of(&self, object: &Object<'py>) -> PyResult<Rc<Class<'py>>> {
     fn can_own_memory(&self, package: &str, name: &str) -> PyResult<bool> {
         Ok(match package {
             // A class in C that names no module, as Pillow's image does, claims to be built in.
-            "builtins" => name.starts_with(char::is_uppercase) && !["NotImplementedType", "PyCapsule"].contains(&name),
+            "builtins" => {
+                name.starts_with(char::is_uppercase) && !["NotImplementedType", "PyCapsule"].contains(&name)
+            }
             "numpy" | "pandas" | "torch" | "" => false,
             _ => NATIVE_BUFFERS.contains(&package) || !self.standard_library.contains(package)?,
         })

@@ -37,12 +37,23 @@ where
     type Place = (Path, u8);
     const SAMPLE: usize = MAX_TENSORS;
 
-    fn follow(&mut self, (path, depth): (Path, u8), link: &Link<'py>, to: &Node<'py>, is_new: bool) -> Option<(Path, u8)> {
+    fn follow(
+        &mut self,
+        (path, depth): (Path, u8),
+        link: &Link<'py>,
+        to: &Node<'py>,
+        is_new: bool,
+    ) -> Option<(Path, u8)> {
         let is_followed = (is_new || to.is_tensor()) && (self.follows)(link, to, depth);
         is_followed.then(|| (self.paths.extend(path, link, true), depth.saturating_add(1)))
     }
 
-    fn visit(&mut self, node: &Node<'py>, _: Option<&Contents<'py>>, place: (Path, u8)) -> PyResult<(Option<(Path, u8)>, Weight)> {
+    fn visit(
+        &mut self,
+        node: &Node<'py>,
+        _: Option<&Contents<'py>>,
+        place: (Path, u8),
+    ) -> PyResult<(Option<(Path, u8)>, Weight)> {
         let is_wanted = (self.wanted)(node);
         self.found.extend(is_wanted.then(|| (place.0, node.clone())));
         Ok(((!is_wanted).then_some(place), Weight::default()))
@@ -95,10 +106,13 @@ pub fn saved_tensors(losses: Object<'_>, most: usize, least_bytes: u64) -> PyRes
     let (mut walk, mut found) = (Walk::new(losses.py(), f64::INFINITY)?, Variables::new());
     let tops = tensor_nodes(losses, "", false)?.into_iter().filter_map(|(_, loss)| Some((loss.graph()?, ())));
     let is_large = |tensor: &Node<'_>| {
-        tensor.class.kind == Kind::Tensor && tensor.read("nbytes").and_then(|size| size.ge(least_bytes)).unwrap_or(false)
+        tensor.class.kind == Kind::Tensor
+            && tensor.read("nbytes").and_then(|size| size.ge(least_bytes)).unwrap_or(false)
     };
     Graphs::default().follow(tops.collect(), most, (&walk.classes, &mut walk.deadline), |node, (), held| {
-        for tensor in held.into_iter().flatten().filter(|tensor| is_large(tensor) && node.class.name != LEAF_NODE) {
+        for tensor in
+            held.into_iter().flatten().filter(|tensor| is_large(tensor) && node.class.name != LEAF_NODE)
+        {
             found.push((node.class.name.clone(), tensor.object));
         }
     });
@@ -106,7 +120,12 @@ pub fn saved_tensors(losses: Object<'_>, most: usize, least_bytes: u64) -> PyRes
 }
 
 /// Gives `visit` the objects that the collector tracks, newest first. Returns whether it came to all.
-pub fn each_object<'py>(py: Python<'py>, walk: &mut Walk<'py>, most: usize, mut visit: impl FnMut(&Classes<'py>, Object<'py>)) -> PyResult<bool> {
+pub fn each_object<'py>(
+    py: Python<'py>,
+    walk: &mut Walk<'py>,
+    most: usize,
+    mut visit: impl FnMut(&Classes<'py>, Object<'py>),
+) -> PyResult<bool> {
     let (mut listed, mut is_whole) = (0, true);
     for generation in raw::GENERATIONS {
         raw::each_tracked(py, generation, |object| {
@@ -123,18 +142,27 @@ pub fn each_object<'py>(py: Python<'py>, walk: &mut Walk<'py>, most: usize, mut 
 
 /// The instances of a class, oldest first, and whether those are all. With a `limit`, which is some seconds and
 /// the job's code, a large heap is searched only for new instances and those that a variable leads to.
-pub fn instances_of<'py>(class: &Object<'py>, limit: Option<(f64, OwnCode)>) -> PyResult<(Vec<Object<'py>>, bool)> {
-    let (py, (seconds, most)) = (class.py(), limit.as_ref().map_or((f64::INFINITY, usize::MAX), |(seconds, _)| (*seconds, MAX_LISTED)));
+pub fn instances_of<'py>(
+    class: &Object<'py>,
+    limit: Option<(f64, OwnCode)>,
+) -> PyResult<(Vec<Object<'py>>, bool)> {
+    let (py, (seconds, most)) = (
+        class.py(),
+        limit.as_ref().map_or((f64::INFINITY, usize::MAX), |(seconds, _)| (*seconds, MAX_LISTED)),
+    );
     let (mut walk, mut verdicts, mut found) = (Walk::new(py, seconds)?, FxHashMap::default(), Vec::new());
     let classes = std::rc::Rc::clone(&walk.classes);
     // `isinstance` would run the Python code of a metaclass such as `ABCMeta`.
     let mut is_wanted = |object: &Object<'py>| {
         *verdicts.entry(object.get_type_ptr()).or_insert_with(|| {
-            classes.bases(object.get_type().as_any()).is_ok_and(|bases| bases.iter().any(|base| base.is(class)))
+            classes
+                .bases(object.get_type().as_any())
+                .is_ok_and(|bases| bases.iter().any(|base| base.is(class)))
         })
     };
     walk.deadline.share(0.7);
-    let is_whole = each_object(py, &mut walk, most, |_, object| found.extend(is_wanted(&object).then_some(object)))?;
+    let is_whole =
+        each_object(py, &mut walk, most, |_, object| found.extend(is_wanted(&object).then_some(object)))?;
     found.reverse();
     if let Some((_, code)) = limit.filter(|_| !is_whole) {
         for each in &found {
@@ -149,7 +177,12 @@ pub fn instances_of<'py>(class: &Object<'py>, limit: Option<(f64, OwnCode)>) -> 
 
 /// The total length of the containers that are now at a path of a census. Its first step names the `root`, or
 /// else a variable.
-pub fn length_at<'py>(py: Python<'py>, root: Option<Object<'py>>, steps: &[String], code: &OwnCode) -> PyResult<usize> {
+pub fn length_at<'py>(
+    py: Python<'py>,
+    root: Option<Object<'py>>,
+    steps: &[String],
+    code: &OwnCode,
+) -> PyResult<usize> {
     let Some((name, steps)) = steps.split_first() else { return Ok(0) };
     let running = || Some(code.running_variables(py).ok()?.0.into_iter().find(|(each, _)| each == name)?.1);
     let root = root.or_else(running).or_else(|| roots::global(py, name).ok()?);
@@ -168,7 +201,11 @@ pub fn length_at<'py>(py: Python<'py>, root: Option<Object<'py>>, steps: &[Strin
         for (link, child) in links.drain(..) {
             text.clear();
             link.spell(&mut text, false);
-            let rest = if text.is_empty() { Some(steps) } else { steps.split_first().filter(|(step, _)| **step == text).map(|(_, rest)| rest) };
+            let rest = if text.is_empty() {
+                Some(steps)
+            } else {
+                steps.split_first().filter(|(step, _)| **step == text).map(|(_, rest)| rest)
+            };
             waiting.extend(rest.filter(|_| walk.claim(&child)).map(|rest| (child, rest)));
         }
     }

@@ -59,7 +59,9 @@ impl<'py> Contents<'py> {
             Kind::Dict => return Ok(Some(Self::of_dict(object.cast::<PyDict>()?.clone()))),
             Kind::Cache => return Self::of_cache(object),
             Kind::List => object.cast::<PyList>().map(|list| (list.len(), Source::List(list.clone())))?,
-            Kind::Tuple => object.cast::<PyTuple>().map(|tuple| (tuple.len(), Source::Tuple(tuple.clone())))?,
+            Kind::Tuple => {
+                object.cast::<PyTuple>().map(|tuple| (tuple.len(), Source::Tuple(tuple.clone())))?
+            }
             Kind::Set => (read("__len__")?.extract()?, Source::Ends(read("__iter__")?, None)),
             Kind::Deque => {
                 (read("__len__")?.extract()?, Source::Ends(read("__iter__")?, Some(read("__reversed__")?)))
@@ -119,7 +121,8 @@ impl<'py> Contents<'py> {
     pub fn sample(&self, size: usize) -> PyResult<[Sample<'py>; 2]> {
         let newest = self.last(self.length.min(size / 2))?;
         let (older, count) = (self.length - newest.len(), newest.len());
-        let reach = if matches!(self.source, Source::Dict(_) | Source::Ends(..)) { MAX_SKIPPED } else { older };
+        let reach =
+            if matches!(self.source, Source::Dict(_) | Source::Ends(..)) { MAX_SKIPPED } else { older };
         // An odd stride sees both of two kinds of items that take turns.
         let stride = older.min(reach).div_ceil((size / 2).max(1)) | 1;
         Ok([(self.every(stride, older.min(reach))?, older), (newest, count)])

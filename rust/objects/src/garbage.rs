@@ -38,9 +38,14 @@ impl<'py> Garbage<'py> {
     pub fn find(py: Python<'py>, seeds: Vec<Object<'py>>, deadline: &mut Deadline) -> PyResult<Self> {
         let (mut found, mut read) = (Self::default(), 0);
         seeds.into_iter().for_each(|seed| found.add(seed));
-        while read < found.objects.len() && found.objects.len() < OBJECTS_BEHIND_SEEDS && !deadline.has_passed() {
+        while read < found.objects.len()
+            && found.objects.len() < OBJECTS_BEHIND_SEEDS
+            && !deadline.has_passed()
+        {
             let referents = raw::referents(&found.objects[read], REFERENCES_AN_OBJECT).into_iter();
-            referents.filter(|each| raw::is_tracked(each) && !is_shared_code(each)).for_each(|each| found.add(each));
+            referents
+                .filter(|each| raw::is_tracked(each) && !is_shared_code(each))
+                .for_each(|each| found.add(each));
             read += 1;
         }
         found.is_whole = read == found.objects.len();
@@ -51,7 +56,8 @@ impl<'py> Garbage<'py> {
                 found.objects.len() < end && !deadline.has_passed()
             })?;
         }
-        let mut outside: Vec<_> = found.objects.iter().map(|object| raw::reference_count(object) - 1).collect();
+        let mut outside: Vec<_> =
+            found.objects.iter().map(|object| raw::reference_count(object) - 1).collect();
         for (source, object) in found.objects.iter().enumerate() {
             for referent in raw::referents(object, REFERENCES_AN_OBJECT) {
                 deadline.has_passed();
@@ -66,7 +72,8 @@ impl<'py> Garbage<'py> {
             }
         }
         found.in_use = outside.into_iter().map(|count| count != 0).collect();
-        let mut waiting: Vec<_> = (0..found.objects.len() as u32).filter(|at| found.in_use[*at as usize]).collect();
+        let mut waiting: Vec<_> =
+            (0..found.objects.len() as u32).filter(|at| found.in_use[*at as usize]).collect();
         while let Some(source) = waiting.pop() {
             let targets = targets(&found.references, source);
             waiting.extend(targets.filter(|at| !std::mem::replace(&mut found.in_use[*at as usize], true)));
@@ -93,7 +100,8 @@ impl<'py> Garbage<'py> {
     /// Up to `most` of the objects that lead to this piece of garbage, the nearest first.
     pub fn behind(&self, object: &Object<'py>, most: usize) -> Vec<&Object<'py>> {
         let is_garbage = |(source, _): &&(u32, u32)| !self.in_use[*source as usize];
-        let mut backwards: Vec<_> = self.references.iter().filter(is_garbage).map(|&(from, to)| (to, from)).collect();
+        let mut backwards: Vec<_> =
+            self.references.iter().filter(is_garbage).map(|&(from, to)| (to, from)).collect();
         backwards.sort_unstable();
         let (mut found, mut read) = (Vec::from_iter(self.positions.get(&address(object)).copied()), 0);
         while read < found.len() {

@@ -25,7 +25,7 @@ use pyo3::prelude::*;
 
 pub use census::{Census, CensusOptions, Part};
 pub use collect::{instances_of, length_at, saved_tensors, tensors_in};
-pub use holders::{EarlierModel, FoundHolders, HolderSearch, Start, Suspects, Survivor};
+pub use holders::{EarlierModel, FoundHolders, HolderSearch, Start, Survivor, Suspects};
 pub use pages::unchanged_file_bytes;
 pub use raw::forget_locals_were_read;
 pub use roots::{OwnCode, locals_of};

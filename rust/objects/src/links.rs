@@ -22,13 +22,20 @@ pub enum Link<'py> {
     /// A module's parameter, buffer or submodule.
     Registered(Name<'py>),
     /// A field has a meaning of its own, as in a short tuple or under a word. Other items are one of many.
-    Item { index: usize, key: Option<Object<'py>>, is_field: bool },
+    Item {
+        index: usize,
+        key: Option<Object<'py>>,
+        is_field: bool,
+    },
     /// A dictionary's key itself.
     Key,
     /// An entry of a function's cache.
     Cached,
     /// A local variable of a function, or with no function one that a closure has captured.
-    Variable { function: Option<Name<'py>>, name: Name<'py> },
+    Variable {
+        function: Option<Name<'py>>,
+        name: Name<'py>,
+    },
     /// A reference that the interpreter keeps. Most have no text.
     Internal(&'static str),
 }
@@ -47,7 +54,10 @@ impl Link<'_> {
             Self::Attribute(name) | Self::Registered(name) => write!(text, ".{}", name.to_string_lossy()),
             Self::Item { index, key, is_field } if *is_field || exactly => match key {
                 None => write!(text, "[{index}]"),
-                Some(key) => match (key.cast_exact::<PyString>(), key.cast_exact::<PyInt>().map(|key| key.extract::<i64>())) {
+                Some(key) => match (
+                    key.cast_exact::<PyString>(),
+                    key.cast_exact::<PyInt>().map(|key| key.extract::<i64>()),
+                ) {
                     (Ok(key), _) => write!(text, "[\"{}\"]", key.to_string_lossy()),
                     (_, Ok(Ok(key))) => write!(text, "[{key}]"),
                     _ => write!(text, "[...]"),
@@ -103,7 +113,9 @@ pub fn of_object<'py>(
         _ => of_attributes(object, class, most, links)?,
     }
     links[start..].sort_by_cached_key(|(link, _)| match link {
-        Link::Attribute(name) | Link::Registered(name) => name.to_str().is_ok_and(|name| name.starts_with('_')),
+        Link::Attribute(name) | Link::Registered(name) => {
+            name.to_str().is_ok_and(|name| name.starts_with('_'))
+        }
         _ => false,
     });
     of_interpreter(object, class, most, links)
@@ -153,7 +165,9 @@ fn of_interpreter<'py>(
         Kind::Method => &[(".__self__", "__self__")],
         Kind::Partial => &[(".func", "func"), (".args", "args"), (".keywords", "keywords")],
         Kind::Generator(frame) => &[("", frame)],
-        Kind::Exception => &[(".__traceback__", "__traceback__"), (".__context__", "__context__"), (".args", "args")],
+        Kind::Exception => {
+            &[(".__traceback__", "__traceback__"), (".__context__", "__context__"), (".args", "args")]
+        }
         Kind::Traceback => &[("", "tb_frame"), ("", "tb_next")],
         // What `tensor.numpy()` gives keeps the tensor, and a slice keeps the whole array.
         Kind::Array => &[("", "base")],
@@ -162,7 +176,8 @@ fn of_interpreter<'py>(
     for (text, name) in members {
         links.push((Link::Internal(text), class.read(object, name)?));
     }
-    let referents = || raw::referents(object, most).into_iter().filter(|each| !each.is_instance_of::<PyType>());
+    let referents =
+        || raw::referents(object, most).into_iter().filter(|each| !each.is_instance_of::<PyType>());
     match class.kind {
         Kind::Function => {
             let Ok(cells) = class.read(object, "__closure__")?.cast_into::<PyTuple>() else { return Ok(()) };
@@ -175,7 +190,10 @@ fn of_interpreter<'py>(
         Kind::Frame => {
             let function: Name<'py> = class.read(object, "f_code")?.getattr("co_name")?.cast_into()?;
             for (name, value) in raw::frame_variables(object)? {
-                links.push((Link::Variable { function: Some(function.clone()), name: name.cast_into()? }, value));
+                links.push((
+                    Link::Variable { function: Some(function.clone()), name: name.cast_into()? },
+                    value,
+                ));
             }
         }
         Kind::Cycle => links.extend(referents().map(|each| {
@@ -185,7 +203,10 @@ fn of_interpreter<'py>(
         // The unread items of a tee are in a chain of short buffers.
         Kind::TeeBuffer => links.extend(referents().enumerate().map(|(index, each)| {
             let is_next = each.get_type().is(object.get_type());
-            (if is_next { Link::Internal("") } else { Link::Item { index, key: None, is_field: false } }, each)
+            (
+                if is_next { Link::Internal("") } else { Link::Item { index, key: None, is_field: false } },
+                each,
+            )
         })),
         Kind::Other if class.is_written_in_c => {
             let is_named = |each: &Object<'py>| {

@@ -43,8 +43,11 @@ impl Pages {
         let pagemap = || self.pagemap.get_or_init(|| File::open("/proc/self/pagemap").ok()).as_ref();
         let Some(pagemap) = (size >= LARGE_BYTES).then(pagemap).flatten() else { return size };
         let page = rustix::param::page_size() as u64;
-        let is_own = |entry: u64| entry & EXISTS != 0 && entry & IN_A_FILE == 0 && (!exclusive || entry & EXCLUSIVE != 0);
-        let own = samples(address, size).filter(|at| word_at(pagemap, at / page * 8).is_none_or(is_own)).count();
+        let is_own = |entry: u64| {
+            entry & EXISTS != 0 && entry & IN_A_FILE == 0 && (!exclusive || entry & EXCLUSIVE != 0)
+        };
+        let own =
+            samples(address, size).filter(|at| word_at(pagemap, at / page * 8).is_none_or(is_own)).count();
         // The CUDA driver maps page-locked memory from a device, so it looks like a file's.
         let is_page_locked = |name: &str| name.starts_with("/dev/zero") || name.starts_with("/dev/nvidia");
         if own == 0 && self.name_at(address).is_some_and(is_page_locked) {
@@ -55,7 +58,8 @@ impl Pages {
 
     /// A hash of a few of its bytes.
     pub fn digest(&self, address: u64, size: u64) -> u64 {
-        let (memory, mut hasher) = (self.memory.get_or_init(|| File::open("/proc/self/mem").ok()), FxHasher::default());
+        let (memory, mut hasher) =
+            (self.memory.get_or_init(|| File::open("/proc/self/mem").ok()), FxHasher::default());
         for at in samples(address, size.saturating_sub(8)).filter(|_| size >= 8) {
             hasher.write_u64(memory.as_ref().and_then(|memory| word_at(memory, at)).unwrap_or(at));
         }
@@ -84,6 +88,7 @@ pub fn unchanged_file_bytes(buffers: &[(u64, u64)]) -> u64 {
     // Shared memory has a file's name too, and is not page cache.
     let is_a_file = |name: &str| !name.starts_with("/dev/") && !name.ends_with("(deleted)");
     let mapped = buffers.iter().filter(|(address, _)| pages.name_at(*address).is_some_and(is_a_file));
-    let copied = |address, size| if size < LARGE_BYTES { 0 } else { pages.resident_bytes(address, size, false) };
+    let copied =
+        |address, size| if size < LARGE_BYTES { 0 } else { pages.resident_bytes(address, size, false) };
     mapped.map(|&(address, size)| size - copied(address, size)).sum()
 }

@@ -7,8 +7,8 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use pyo3::prelude::*;
 use pyo3::ffi;
+use pyo3::prelude::*;
 
 use crate::Object;
 
@@ -36,7 +36,9 @@ impl Drop for CollectorOff<'_> {
 pub fn sys<'py>(py: Python<'py>, name: &CStr) -> PyResult<Object<'py>> {
     // SAFETY: The function returns a borrowed reference, or null.
     let found = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PySys_GetObject(name.as_ptr())) };
-    found.ok_or_else(|| pyo3::exceptions::PyAttributeError::new_err(format!("sys has no {}", name.to_string_lossy())))
+    found.ok_or_else(|| {
+        pyo3::exceptions::PyAttributeError::new_err(format!("sys has no {}", name.to_string_lossy()))
+    })
 }
 
 pub fn reference_count(object: &Object<'_>) -> isize {
@@ -117,7 +119,8 @@ pub fn each_tracked<'py>(
     // that `visit` makes are linked in behind the cursor. One with no references is being freed.
     unsafe {
         let head_at = |address: usize| &*std::ptr::with_exposed_provenance::<GcHead>(address & !FLAGS);
-        let first_generation = head_at(newest.as_ptr().expose_provenance() - size_of::<GcHead>()).next & !FLAGS;
+        let first_generation =
+            head_at(newest.as_ptr().expose_provenance() - size_of::<GcHead>()).next & !FLAGS;
         drop(newest);
         let head = first_generation + generation * GENERATION_BYTES;
         let mut cursor = head_at(head).previous & !FLAGS;
@@ -178,7 +181,10 @@ pub fn frame_variables<'py>(frame: &Object<'py>) -> PyResult<Vec<(Object<'py>, O
 /// tracer, and it then keeps the values alive. This takes the mark off, as that call would.
 pub fn forget_locals_were_read(frame: &Object<'_>) -> PyResult<()> {
     let (py, version) = (frame.py(), frame.py().version_info());
-    if version >= (3, 11) && version < (3, 13) && frame.get_type().is(py.import("types")?.getattr("FrameType")?) {
+    if version >= (3, 11)
+        && version < (3, 13)
+        && frame.get_type().is(py.import("types")?.getattr("FrameType")?)
+    {
         // SAFETY: It is a frame, which has this byte in these versions.
         unsafe { frame.as_ptr().cast::<u8>().add(LOCALS_WERE_READ).write(0) };
     }

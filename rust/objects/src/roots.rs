@@ -81,7 +81,8 @@ pub fn locals_of<'py>(py: Python<'py>, function: &str, names: &[String]) -> PyRe
 /// Innermost first. While an exception is handled, the frames that it has left come before the rest.
 fn frames(py: Python<'_>) -> PyResult<Vec<Object<'_>>> {
     fn chain<'py>(first: Object<'py>, next: &str) -> impl Iterator<Item = Object<'py>> {
-        std::iter::successors(Some(first), move |each| each.getattr(next).ok()).take_while(|each| !each.is_none())
+        std::iter::successors(Some(first), move |each| each.getattr(next).ok())
+            .take_while(|each| !each.is_none())
     }
     let left = chain(raw::sys(py, c"exc_info")?.call0()?.get_item(2)?, "tb_next");
     let mut frames = left.map(|entry| entry.getattr("tb_frame")).collect::<PyResult<Vec<_>>>()?;
@@ -92,7 +93,10 @@ fn frames(py: Python<'_>) -> PyResult<Vec<Object<'_>>> {
     Ok(frames)
 }
 
-fn globals_of<'py>(globals: &Bound<'py, PyDict>, module: &str) -> impl Iterator<Item = (String, Object<'py>)> {
+fn globals_of<'py>(
+    globals: &Bound<'py, PyDict>,
+    module: &str,
+) -> impl Iterator<Item = (String, Object<'py>)> {
     named(globals, MAX_GLOBALS).filter_map(move |(name, value)| {
         let name = name.to_string_lossy();
         let path = if module == "__main__" { name.to_string() } else { [module, ".", &name].concat() };
@@ -122,9 +126,12 @@ impl<'py> Scopes<'py> {
         let (mut imported, mut libraries) = (Variables::new(), Vec::new());
         let modules = raw::sys(py, c"modules")?.cast_into::<PyDict>()?;
         walk.claim(&modules);
-        for (name, module) in named(&modules, MAX_GLOBALS).filter(|(_, each)| each.is_instance_of::<PyModule>()) {
+        for (name, module) in
+            named(&modules, MAX_GLOBALS).filter(|(_, each)| each.is_instance_of::<PyModule>())
+        {
             // A lazy module would load if it were asked for its globals.
-            let (name, globals) = (name.to_string_lossy(), raw::instance_dict(&module)?.cast_into::<PyDict>()?);
+            let (name, globals) =
+                (name.to_string_lossy(), raw::instance_dict(&module)?.cast_into::<PyDict>()?);
             if !walk.claim(&globals) || scopes.contains(&address(&globals)) {
                 continue;
             }

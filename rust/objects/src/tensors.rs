@@ -36,7 +36,9 @@ impl<'py> Node<'py> {
     }
 
     pub fn is_sparse(&self) -> bool {
-        self.read("layout").and_then(|layout| layout.repr()).is_ok_and(|text| text.to_string().contains("sparse"))
+        self.read("layout")
+            .and_then(|layout| layout.repr())
+            .is_ok_and(|text| text.to_string().contains("sparse"))
     }
 
     /// The size of a dense tensor's storage, and whether that is shared memory.
@@ -104,8 +106,13 @@ impl<'py> Graphs<'py> {
 
     fn new_inputs(&mut self, node: &Object<'py>) -> Vec<Object<'py>> {
         let edges = node.getattr("next_functions");
-        let edges = edges.and_then(|edges| edges.extract::<Vec<(Object<'py>, Object<'py>)>>()).unwrap_or_default();
-        edges.into_iter().map(|(input, _)| input).filter(|input| !input.is_none() && self.is_new(input)).collect()
+        let edges =
+            edges.and_then(|edges| edges.extract::<Vec<(Object<'py>, Object<'py>)>>()).unwrap_or_default();
+        edges
+            .into_iter()
+            .map(|(input, _)| input)
+            .filter(|input| !input.is_none() && self.is_new(input))
+            .collect()
     }
 
     /// Gives `visit` up to `most` nodes, the nearest first, each with its graph's label and with what it holds.
@@ -121,7 +128,9 @@ impl<'py> Graphs<'py> {
         for _ in 0..most {
             let Some((node, label)) = queue.pop_front().filter(|_| !deadline.has_passed()) else { return };
             // A node that an earlier backward has run refuses to show what it held.
-            if let Ok(node) = classes.node(node) && let Ok(held) = self.held_by(&node, classes) {
+            if let Ok(node) = classes.node(node)
+                && let Ok(held) = self.held_by(&node, classes)
+            {
                 queue.extend(self.new_inputs(&node.object).into_iter().map(|input| (input, label)));
                 visit(&node, label, held);
             }
@@ -138,7 +147,9 @@ impl<'py> Graphs<'py> {
         }
         for name in &self.saved_names[&address(&class)] {
             let saved = node.object.getattr(name.cast()?)?;
-            for each in saved.cast::<PyTuple>().map_or_else(|_| vec![saved.clone()], |all| all.iter().collect()) {
+            for each in
+                saved.cast::<PyTuple>().map_or_else(|_| vec![saved.clone()], |all| all.iter().collect())
+            {
                 let Some(tensor) = each.getattr_opt("data")? else { return Ok(None) };
                 held.push(tensor);
             }
@@ -165,7 +176,9 @@ impl<'py> Graphs<'py> {
             let Some(Reverse((number, at))) = waiting.pop() else { return newest - oldest + 1 };
             (is_descending, oldest) = (number < oldest, oldest.min(number));
             let inputs = self.new_inputs(&self.nodes[&at].clone());
-            waiting.extend(inputs.iter().filter_map(|input| Some(Reverse((node_number(input)?, address(input))))));
+            waiting.extend(
+                inputs.iter().filter_map(|input| Some(Reverse((node_number(input)?, address(input))))),
+            );
         }
         if is_descending { newest } else { newest - oldest + 1 }
     }

@@ -83,8 +83,13 @@ pub trait Visitor<'py> {
     const SAMPLE: usize;
 
     /// Where a link leads, or None if it is not to be followed. An object `is_new` only once in a walk.
-    fn follow(&mut self, from: Self::Place, link: &Link<'py>, to: &Node<'py>, is_new: bool)
-    -> Option<Self::Place>;
+    fn follow(
+        &mut self,
+        from: Self::Place,
+        link: &Link<'py>,
+        to: &Node<'py>,
+        is_new: bool,
+    ) -> Option<Self::Place>;
 
     /// Returns the place from which the object's links start, if they are to be followed, and its own weight.
     fn visit(
@@ -145,7 +150,12 @@ impl<'py> Walk<'py> {
 
     /// Visits the roots, which the caller has claimed, and what they lead to. It may take this `part` of the
     /// time that is left.
-    pub fn explore<V: Visitor<'py>>(&mut self, roots: Vec<(Node<'py>, V::Place)>, part: f64, visitor: &mut V) {
+    pub fn explore<V: Visitor<'py>>(
+        &mut self,
+        roots: Vec<(Node<'py>, V::Place)>,
+        part: f64,
+        visitor: &mut V,
+    ) {
         let roots = roots.into_iter().filter(|(node, _)| !is_atom(node) && node.class.kind != Kind::Inert);
         self.search(roots.map(|(node, place)| (node, place, None)).collect(), REFERENCES, (0, part), visitor);
     }
@@ -170,7 +180,7 @@ impl<'py> Walk<'py> {
             if let Some(inside) = inside {
                 let most = branch.map_or(room, |at| REFERENCES_A_BRANCH.saturating_sub(branches[at]));
                 let most = most.min(end.saturating_sub(self.followed));
-                                let _ = links::of_object(&node, contents.as_ref(), &self.classes, most + 1, &mut links);
+                let _ = links::of_object(&node, contents.as_ref(), &self.classes, most + 1, &mut links);
                 self.truncated += usize::from(links.len() > most);
                 links.truncate(most);
                 if let Some(at) = branch {
@@ -284,7 +294,10 @@ fn is_atom(node: &Node<'_>) -> bool {
         Kind::Number => true,
         Kind::Text => match node.object.cast::<pyo3::types::PyBytes>() {
             Ok(bytes) => bytes.as_bytes().len() < LONG_TEXT,
-            Err(_) => node.class.read(&node.object, "__len__").is_ok_and(|length| length.lt(LONG_TEXT).is_ok_and(|is| is)),
+            Err(_) => node
+                .class
+                .read(&node.object, "__len__")
+                .is_ok_and(|length| length.lt(LONG_TEXT).is_ok_and(|is| is)),
         },
         _ => false,
     }

@@ -9,7 +9,7 @@ use crate::class::Node;
 use crate::collect::collect;
 use crate::garbage::Garbage;
 use crate::links::Link;
-use crate::walk::{Walk};
+use crate::walk::Walk;
 use crate::{Object, address};
 
 /// One predecessor is usual, as when the best checkpoint is loaded for a test. Two are growth.
@@ -28,7 +28,9 @@ pub struct EarlierModel<'py> {
 #[derive(IntoPyObject)]
 pub struct Survivor(pub String, pub bool, pub u64, pub String);
 
-fn alive<'a, 'py: 'a>(references: impl IntoIterator<Item = &'a Object<'py>>) -> impl Iterator<Item = Object<'py>> {
+fn alive<'a, 'py: 'a>(
+    references: impl IntoIterator<Item = &'a Object<'py>>,
+) -> impl Iterator<Item = Object<'py>> {
     references.into_iter().filter_map(|reference| reference.call0().ok().filter(|object| !object.is_none()))
 }
 
@@ -56,7 +58,9 @@ pub fn weigh<'py>(
         let (is_garbage, class) = (garbage.has(address(&module)), walk.classes.of(&module)?.name.clone());
         if is_garbage || is_sure {
             let sizes = sizes(alive(model.optimizers.iter()).chain([module]), walk, &mut counted)?;
-            survivors.extend(sizes.into_iter().map(|(device, size)| Survivor(device, is_garbage, size, class.clone())));
+            survivors.extend(
+                sizes.into_iter().map(|(device, size)| Survivor(device, is_garbage, size, class.clone())),
+            );
         }
     }
     Ok(survivors)
@@ -73,7 +77,9 @@ fn sizes<'py>(
         _ => matches!(link, Link::Registered(_) | Link::Item { .. }),
     };
     let mut sizes = FxHashMap::default();
-    for (_, tensor) in collect(walk, owners.map(|owner| (String::new(), owner)).collect(), follows, Node::is_tensor)? {
+    for (_, tensor) in
+        collect(walk, owners.map(|owner| (String::new(), owner)).collect(), follows, Node::is_tensor)?
+    {
         let gradient = tensor.graph().is_none().then(|| tensor.gradient_of_leaf(&walk.classes)).flatten();
         for part in gradient.into_iter().chain([tensor]).flat_map(|each| each.plain_parts(&walk.classes)) {
             if part.storage_address().ok().flatten().is_some_and(|start| counted.insert(start)) {

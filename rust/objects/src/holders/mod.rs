@@ -22,7 +22,7 @@ use crate::links::{ANY, named};
 use crate::paths::PathId;
 use crate::roots::{OwnCode, Scopes, Variables};
 use crate::tensors::Graphs;
-use crate::walk::{Walk};
+use crate::walk::Walk;
 use crate::{Object, address, raw};
 
 /// The search only goes beyond the job's variables once this much growth has no holder.
@@ -90,7 +90,8 @@ impl<'py> HolderSearch<'_, 'py> {
     pub fn run(self) -> PyResult<FoundHolders> {
         let py = self.batch.py();
         let walk = Walk::new(py, self.seconds)?;
-        let (trails, (graphs, opaque_nodes)) = (Trails::new(walk.classes.clone(), self.capacities), Default::default());
+        let (trails, (graphs, opaque_nodes)) =
+            (Trails::new(walk.classes.clone(), self.capacities), Default::default());
         let mut search = Search { walk, trails, graphs, opaque_nodes, suspects: self.suspects };
         let mut scopes = Scopes::new(py, &self.code, &mut search.walk)?;
         search.add_parameters(self.modules)?;
@@ -121,7 +122,8 @@ impl<'py> HolderSearch<'_, 'py> {
             search.trails.add(&tensor, place.trail);
         }
         let held = search.held().into_iter().collect();
-        let survivors = earlier_models::weigh(py, self.earlier_models, &mut search.walk, held, was_cut_short)?;
+        let survivors =
+            earlier_models::weigh(py, self.earlier_models, &mut search.walk, held, was_cut_short)?;
         search.graphs = Graphs::default();
         search.walk.deadline.share(1.0);
         for (tensor, trail) in std::mem::take(&mut search.trails.sparse) {
@@ -143,7 +145,11 @@ impl<'py> Search<'_, 'py> {
         for module in modules {
             self.trails.own_modules.insert(address(&module));
             let table = raw::instance_dict(&module)?.cast::<PyDict>()?.get_item("_parameters")?;
-            for (_, parameter) in table.iter().flat_map(|table| table.cast::<PyDict>()).flat_map(|table| named(table, usize::MAX)) {
+            for (_, parameter) in table
+                .iter()
+                .flat_map(|table| table.cast::<PyDict>())
+                .flat_map(|table| named(table, usize::MAX))
+            {
                 if let Some(parameter) = self.walk.classes.node(parameter).ok().filter(Node::is_tensor) {
                     self.trails.add_with_graph(&parameter, place.trail);
                 }
@@ -153,14 +159,21 @@ impl<'py> Search<'_, 'py> {
     }
 
     fn visit_variables(&mut self, mut variables: Variables<'py>, part: f64) -> PyResult<()> {
-        variables.retain(|(_, value)| self.walk.claim(value) || self.walk.classes.of(value).is_ok_and(|class| class.kind == Kind::Tensor));
+        variables.retain(|(_, value)| {
+            self.walk.claim(value)
+                || self.walk.classes.of(value).is_ok_and(|class| class.kind == Kind::Tensor)
+        });
         self.explore(variables, part)
     }
 
     fn explore(&mut self, variables: Variables<'py>, part: f64) -> PyResult<()> {
         let root = |(name, value): (String, Object<'py>)| {
-            let (path, is_own) = (self.trails.paths.root(&name), self.trails.own_modules.contains(&address(&value)));
-            Ok((self.walk.classes.node(value)?, Place::new(path, RootKind::Variable, HolderKind::Other, is_own)))
+            let (path, is_own) =
+                (self.trails.paths.root(&name), self.trails.own_modules.contains(&address(&value)));
+            Ok((
+                self.walk.classes.node(value)?,
+                Place::new(path, RootKind::Variable, HolderKind::Other, is_own),
+            ))
         };
         let roots = variables.into_iter().map(root).collect::<PyResult<_>>()?;
         self.walk.explore(roots, part, &mut self.trails);
@@ -169,7 +182,8 @@ impl<'py> Search<'_, 'py> {
 
     /// Adds what autograd graphs have saved. It comes last, as a variable is a better holder than a graph.
     fn follow_graphs(&mut self) {
-        let (tops, Walk { classes, deadline, .. }) = (std::mem::take(&mut self.trails.graphs), &mut self.walk);
+        let (tops, Walk { classes, deadline, .. }) =
+            (std::mem::take(&mut self.trails.graphs), &mut self.walk);
         deadline.share(0.6);
         self.graphs.follow(tops, MAX_GRAPH_NODES, (&**classes, deadline), |_, trail, held| match held {
             Some(held) => held.iter().for_each(|tensor| self.trails.add(tensor, trail)),
@@ -228,17 +242,25 @@ impl<'py> Search<'_, 'py> {
         let garbage = Garbage::find(py, Vec::new(), &mut self.walk.deadline)?;
         let nodes = garbage.objects().filter_map(|object| self.walk.classes.node(object.clone()).ok());
         let tensors: Vec<_> = nodes.filter(|node| node.class.kind == Kind::Tensor).collect();
-        let addresses: Vec<_> = tensors.iter().map(|each| each.storage_address().ok().flatten().unwrap_or(0)).collect();
+        let addresses: Vec<_> =
+            tensors.iter().map(|each| each.storage_address().ok().flatten().unwrap_or(0)).collect();
         let held = self.held();
         let wanted = (self.suspects)(&held, &addresses).0.into_iter();
-        let wanted: Vec<_> = wanted.filter(|at| held.binary_search(&addresses[*at]).is_err()).map(|at| &tensors[at]).collect();
-        let size = |tensor: &&&Node<'py>| tensor.read("nbytes").and_then(|size| size.extract()).unwrap_or(0_u64);
+        let wanted: Vec<_> =
+            wanted.filter(|at| held.binary_search(&addresses[*at]).is_err()).map(|at| &tensors[at]).collect();
+        let size =
+            |tensor: &&&Node<'py>| tensor.read("nbytes").and_then(|size| size.extract()).unwrap_or(0_u64);
         let Some(largest) = wanted.iter().rev().max_by_key(size) else { return Ok(()) };
         let (mut names, mut root_kind, mut last) = (Vec::new(), RootKind::Garbage, String::new());
         for object in garbage.behind(&largest.object, OBJECTS_OF_A_CYCLE) {
             let class = self.walk.classes.of(object)?;
-            let is_plumbing = ["dict", "list", "tuple", "set", "cell", "traceback", "Tensor"].contains(&&*class.name);
-            last = if class.kind == Kind::Frame { format!("{}()", object.getattr("f_code")?.getattr("co_name")?) } else { class.name.clone() };
+            let is_plumbing =
+                ["dict", "list", "tuple", "set", "cell", "traceback", "Tensor"].contains(&&*class.name);
+            last = if class.kind == Kind::Frame {
+                format!("{}()", object.getattr("f_code")?.getattr("co_name")?)
+            } else {
+                class.name.clone()
+            };
             if !is_plumbing && !names.contains(&last) && names.len() < NAMES_OF_A_CYCLE {
                 root_kind = if class.kind == Kind::Frame { RootKind::ExceptionFrame } else { root_kind };
                 names.push(last.clone());
@@ -300,7 +322,10 @@ impl<'py> Search<'_, 'py> {
             let cpu_bytes = cpu_bytes.map(|size| Bytes(size.cast_signed()));
             found.storages.push(FoundStorage { address, cpu_bytes, holder: number(trail) });
         }
-        let opaque = self.opaque_nodes.iter().max_by_key(|(trail, count)| (**count, std::cmp::Reverse(trail.path.index())));
+        let opaque = self
+            .opaque_nodes
+            .iter()
+            .max_by_key(|(trail, count)| (**count, std::cmp::Reverse(trail.path.index())));
         found.opaque_graph = opaque.map(|(trail, _)| number(*trail));
         found.objects = self.trails.objects.iter().map(|(trail, length)| (number(*trail), *length)).collect();
         found
@@ -312,7 +337,9 @@ impl<'py> Search<'_, 'py> {
         // In `hooks[*].<closure>.x`, many storages come from many closures, and clearing an `x` would not help.
         let is_one_of_many = |variable: &PathId| {
             let before = paths.text(*variable);
-            storages > 1 && before.contains(ANY) && !path.strip_prefix(&before).unwrap_or_default().contains(ANY)
+            storages > 1
+                && before.contains(ANY)
+                && !path.strip_prefix(&before).unwrap_or_default().contains(ANY)
         };
         let variable = trail.closure_variable.filter(|variable| !is_one_of_many(variable));
         let is_deliberate = trail.kind == HolderKind::Other && names_a_deliberate_copy(&path);

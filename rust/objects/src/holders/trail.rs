@@ -13,7 +13,7 @@ use crate::contents::{Contents, SHORT};
 use crate::links::Link;
 use crate::paths::{Path, PathId, Paths};
 use crate::tensors::node_number;
-use crate::walk::{Visitor};
+use crate::walk::Visitor;
 use crate::weight::Weight;
 use crate::{Object, address, raw};
 
@@ -22,7 +22,8 @@ use crate::{Object, address, raw};
 const HYPERPARAMETERS: &str = "._hparams";
 const COPIED_HYPERPARAMETERS: &str = "._hparams_initial";
 const LOGGED_HYPERPARAMETERS: &str = ".hparams";
-const HOOK_TABLES: [&str; 4] = ["._forward_hooks", "._forward_pre_hooks", "._backward_hooks", "._backward_pre_hooks"];
+const HOOK_TABLES: [&str; 4] =
+    ["._forward_hooks", "._forward_pre_hooks", "._backward_hooks", "._backward_pre_hooks"];
 /// A module with more hooks of one kind than this is given a new one again and again.
 const FEW_HOOKS: usize = 3;
 /// A dataset's container of this many Python objects is worth naming if the workers grow.
@@ -96,7 +97,8 @@ impl<'py> Visitor<'py> for Trails<'py> {
 
     fn follow(&mut self, from: Place, link: &Link<'py>, to: &Node<'py>, is_new: bool) -> Option<Place> {
         let (in_container, mut trail) = (from.in_container || link.is_one_of_many(), from.trail);
-        let is_wanted = is_new || to.is_tensor() || (in_container && self.singles.remove(&address(&to.object)));
+        let is_wanted =
+            is_new || to.is_tensor() || (in_container && self.singles.remove(&address(&to.object)));
         // The libraries' functions are too many, and seldom hold data.
         if !is_wanted || (self.in_libraries && matches!(to.class.kind, Kind::Function | Kind::Class)) {
             return None;
@@ -117,7 +119,12 @@ impl<'py> Visitor<'py> for Trails<'py> {
         Some(Place { trail, is_given: false, is_closed: path.is_closed, in_container, in_own_module: false })
     }
 
-    fn visit(&mut self, node: &Node<'py>, contents: Option<&Contents<'py>>, mut place: Place) -> PyResult<(Option<Place>, Weight)> {
+    fn visit(
+        &mut self,
+        node: &Node<'py>,
+        contents: Option<&Contents<'py>>,
+        mut place: Place,
+    ) -> PyResult<(Option<Place>, Weight)> {
         if node.is_tensor() {
             self.add_with_graph(node, place.trail);
             return Ok((None, Weight::default()));
@@ -128,7 +135,10 @@ impl<'py> Visitor<'py> for Trails<'py> {
         }
         let is_scaffolding = self.own_modules.contains(&address(&node.object))
             || matches!(node.class.role, Role::Framework | Role::LoggedValues);
-        if place.trail.root.is_none() && !place.is_given && (node.class.role == Role::Metric || !is_scaffolding) {
+        if place.trail.root.is_none()
+            && !place.is_given
+            && (node.class.role == Role::Metric || !is_scaffolding)
+        {
             place.trail.root = Some(place.trail.path);
         }
         let length = contents.map_or(0, |contents| contents.length);
@@ -137,7 +147,8 @@ impl<'py> Visitor<'py> for Trails<'py> {
             self.objects.push((Trail { kind: HolderKind::Objects, ..place.trail }, length));
         }
         place.trail.kind = self.kind(node, contents, place.trail)?;
-        place.in_own_module = is_module && place.trail.kind == HolderKind::Other && place.trail.root.is_none();
+        place.in_own_module =
+            is_module && place.trail.kind == HolderKind::Other && place.trail.root.is_none();
         Ok((Some(place), Weight::default()))
     }
 }
@@ -145,7 +156,19 @@ impl<'py> Visitor<'py> for Trails<'py> {
 impl<'py> Trails<'py> {
     pub fn new(classes: Rc<Classes<'py>>, capacities: [u64; 2]) -> Self {
         let (paths, claims, graphs, newest_nodes, objects, sparse, own_modules, singles) = Default::default();
-        Self { classes, paths, claims, graphs, newest_nodes, objects, sparse, own_modules, in_libraries: false, capacities, singles }
+        Self {
+            classes,
+            paths,
+            claims,
+            graphs,
+            newest_nodes,
+            objects,
+            sparse,
+            own_modules,
+            in_libraries: false,
+            capacities,
+            singles,
+        }
     }
 
     /// The feature that keeps what lies behind the object. The path to such a tensor is private, so the advice
@@ -155,7 +178,9 @@ impl<'py> Trails<'py> {
         let is_logged = step == LOGGED_HYPERPARAMETERS && trail.root_kind == RootKind::Trainer;
         match node.class.kind {
             _ if trail.feature == Some(Feature::Hyperparameters) => trail.feature,
-            Kind::Dict if is_logged || [HYPERPARAMETERS, COPIED_HYPERPARAMETERS].contains(&step) => Some(Feature::Hyperparameters),
+            Kind::Dict if is_logged || [HYPERPARAMETERS, COPIED_HYPERPARAMETERS].contains(&step) => {
+                Some(Feature::Hyperparameters)
+            }
             Kind::Dict if length > FEW_HOOKS && HOOK_TABLES.contains(&step) => Some(Feature::Hooks),
             Kind::Dict if node.class.role == Role::LoggedValues => Some(Feature::Log),
             Kind::Cache => Some(Feature::Cache),
@@ -181,7 +206,11 @@ impl<'py> Trails<'py> {
             (HolderKind::Other, ..) if trail.root.is_some() && node.class.kind == Kind::Module => {
                 let training = raw::instance_dict(&node.object)?.cast::<PyDict>()?.get_item("training")?;
                 let is_frozen = training.is_some_and(|flag| flag.is(PyBool::new(flag.py(), false)));
-                if is_frozen || names_a_deliberate_copy(&node.class.name) { HolderKind::Deliberate } else { trail.kind }
+                if is_frozen || names_a_deliberate_copy(&node.class.name) {
+                    HolderKind::Deliberate
+                } else {
+                    trail.kind
+                }
             }
             _ => trail.kind,
         })
@@ -193,7 +222,9 @@ impl<'py> Trails<'py> {
         let (mut bytes, mut on_gpu) = (0.0, false);
         if node.class.kind == Kind::Deque && contents.length > 0 {
             let last = node.read("__reversed__")?.call_method0("__next__")?;
-            for (_, tensor) in tensor_nodes(last, "", true)?.iter().filter(|(_, each)| each.class.kind == Kind::Tensor) {
+            for (_, tensor) in
+                tensor_nodes(last, "", true)?.iter().filter(|(_, each)| each.class.kind == Kind::Tensor)
+            {
                 bytes += tensor.read("nbytes").and_then(|size| size.extract()).unwrap_or(0.0);
                 on_gpu |= !tensor.is_on_the_cpu()?;
             }
@@ -209,7 +240,8 @@ impl<'py> Trails<'py> {
 
     fn add_plain(&mut self, tensor: &Node<'py>, mut trail: Trail) {
         let storage = tensor.storage_address().and_then(|start| {
-            let size = if start.is_some() && tensor.is_on_the_cpu()? { Some(tensor.storage_size()?) } else { None };
+            let size =
+                if start.is_some() && tensor.is_on_the_cpu()? { Some(tensor.storage_size()?) } else { None };
             Ok(start.map(|start| (start, size)))
         });
         match storage {
@@ -249,7 +281,9 @@ pub fn names_a_deliberate_copy(name: &str) -> bool {
     let lower = name.to_ascii_lowercase();
     let is_a_word = |(at, _): (usize, &str)| {
         let (before, first) = (name[..at].chars().next_back(), name.as_bytes()[at]);
-        let starts = before.is_none_or(|letter| !letter.is_alphabetic() || (letter.is_lowercase() && first.is_ascii_uppercase()));
+        let starts = before.is_none_or(|letter| {
+            !letter.is_alphabetic() || (letter.is_lowercase() && first.is_ascii_uppercase())
+        });
         starts && !name[at + 3..].starts_with(char::is_lowercase)
     };
     ["averag", "shadow", "teacher"].iter().any(|word| lower.contains(word))
