@@ -233,6 +233,12 @@ class Recorder:
         """The next uploads of these sizes get those owners."""
     def has_new_peak(self) -> bool: ...
     def take_demand_rose(self) -> bool: ...
+    def put_off_tags(self) -> None:
+        """The open step's peaks will be listed without a look at the whole model."""
+
+    def catch_up_tags(self, found_new: bool) -> bool:
+        """That look has been taken. Returns whether a device's peak lacks tags that it found."""
+
     def take_lost_owners(self) -> list[tuple[Category, str | None]]:
         """The category and the module of each parameter, buffer and optimizer state that was freed."""
 

@@ -215,5 +215,6 @@ class SegmentRecorder:
                 self.tagger.update()
             else:
                 self.tagger.refresh()
+            self.tagger.close()
         finally:
             self.native.close(status, error, status != "finished" or self._repeat.needs_sealing())

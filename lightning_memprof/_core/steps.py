@@ -162,10 +162,10 @@ class StepMachine:
             self._recorder.traffic.end(whole)
 
     def _look_for_growth(self, batch: object, size: int | None) -> None:
-        self._recorder.leak_search.end_batch(
+        has_walked = self._recorder.leak_search.end_batch(
             batch, self._recorder.tagger.batch_bytes if size is None else size
         )
-        self._recorder.outside.tick(ends_batch=True)
+        self._recorder.outside.tick(ends_batch=True, may_pause=not has_walked)
 
     def _open(self, phase: Phase) -> None:
         if self._recorder.gpus.counted and phase != self.phase:

@@ -73,7 +73,8 @@ class LeakSearch:
         self._remember_model(optimizers)
         self._alarm.wait()
 
-    def end_batch(self, batch: object, batch_bytes: int) -> None:
+    def end_batch(self, batch: object, batch_bytes: int) -> bool:
+        """Returns whether it walked."""
         self._batches += 1
         self._walk_is_due |= self._growth.look(batch_bytes)
         if self._awaits_first_walk and self._batches >= _FIRST_WALK_BATCH and not self._is_brief():
@@ -81,7 +82,7 @@ class LeakSearch:
         if self._batches.bit_count() == 1:
             self._count_received()
         if not self._walk_is_due:
-            return
+            return False
         grown = self._growth.suspect_bytes()
         if grown >= self._urgent_bytes or self._budget.is_left():
             self._urgent_bytes = max(self._urgent_bytes, grown * 3 // 2)
@@ -89,6 +90,7 @@ class LeakSearch:
             self._walk(batch)
             if grown >= _WORTH_AN_ALARM:
                 self._alarm.check(resume_at - time.monotonic())
+        return not self._walk_is_due
 
     def end_epoch(self, *, validation: bool) -> None:
         self._growth.end_epoch(validation)

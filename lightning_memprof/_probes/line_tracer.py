@@ -36,6 +36,9 @@ class Tracer(Protocol):
     def follow_all(self, wanted: Callable[[CodeType], bool], running: list[FrameType]) -> None:
         """Reports on all code that is `wanted` until it is closed, and on the rest of the `running` calls."""
 
+    def would_disturb(self, code: CodeType) -> bool:
+        """Whether the code could behave differently while this tracer is on. `follow_all` pauses for it."""
+
     def join(self) -> None:
         """Makes sure that the calling thread is traced."""
 
@@ -115,6 +118,9 @@ class _Monitor:
         self._codes[id(code)] = code
         self._monitoring.set_local_events(self._tool, code, self._local_events)
 
+    def would_disturb(self, code: CodeType) -> bool:
+        return False
+
     def join(self) -> None:
         """Every thread is traced already."""
 
@@ -145,6 +151,11 @@ class _Chain:
         self.wanted = wanted
         for frame in running:
             frame.f_trace = _FrameTracer(self, frame, frame.f_trace)
+
+    def would_disturb(self, code: CodeType) -> bool:
+        """Under `sys.settrace`, a call of a method that is written in C has one more reference to its object.
+        `ndarray.resize` counts those, and refuses."""
+        return "resize" in code.co_names
 
     def join(self) -> None:
         self._thread.joined = True
@@ -183,6 +194,10 @@ class _Link:
         chain = self.chain
         if chain.closed and _installed_link() is self:
             sys.settrace(self.behind)
+        if chain.wanted and self.behind is None and chain.would_disturb(frame.f_code):
+            sys.settrace(None)
+            frame.f_trace = _Resumer(self)
+            return None
         if id(frame.f_code) not in chain.codes and not (chain.wanted and chain.wanted(frame.f_code)):
             return None if self.behind is None else _pass_on(self.behind, frame, event, argument)
         # A generator comes back with the tracer that it paused with.
@@ -191,6 +206,20 @@ class _Link:
         theirs = None if self.behind is None else _pass_on(self.behind, frame, event, argument)
         chain.listener.start(frame)
         return _FrameTracer(chain, frame, frame.f_trace if theirs is None else theirs)
+
+
+class _Resumer:
+    """Puts a thread's tracer back when the frame that has it ends."""
+
+    def __init__(self, link: _Link) -> None:
+        self.link, self.thread = link, threading.get_ident()
+
+    def __call__(self, *_: object) -> None:
+        """A tracer that the frame's own code sets would call it."""
+
+    def __del__(self) -> None:
+        if not self.link.chain.closed and self.thread == threading.get_ident() and sys.gettrace() is None:
+            sys.settrace(self.link.trace)
 
 
 class _FrameTracer:
@@ -222,4 +251,4 @@ def _pass_on(other: Any, frame: FrameType, event: str, argument: object) -> Any:
 
 
 # All of this module that can run inside the traced program's calls.
-CALLED_BY_PYTHON = (_Monitor, _Link, _FrameTracer, _installed_link, _pass_on)
+CALLED_BY_PYTHON = (_Monitor, _Link, _Resumer, _FrameTracer, _installed_link, _pass_on, _Chain.would_disturb)

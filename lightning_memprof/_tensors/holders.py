@@ -17,8 +17,8 @@ from lightning_memprof._tensors.module_tree import ModuleTree
 from lightning_memprof._tensors.owners import Model
 from lightning_memprof._vocabulary import HolderKind, RootKind
 
-# The processor time of one walk. Two can fall between the same batches, and still take under half a second.
-WALK_S = 0.22
+# The processor time of one walk. With what comes before and after it, the job pauses for under half a second.
+WALK_S = 0.35
 
 
 class Root(NamedTuple):

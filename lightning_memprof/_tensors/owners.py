@@ -1,12 +1,12 @@
 """Decides when to tag blocks with their owners: parameters, buffers, gradients, state and the batch.
 
 A freed block keeps its tag, so what comes and goes is tagged in every step, and what is replaced is
-tagged again by itself. Going through the whole model is rare, and has a budget of time.
+tagged again by itself. Going through the whole model is rare, and has a budget of time. When that
+puts it off, it is done later, and the peaks of the meantime are listed anew.
 """
 
 from __future__ import annotations
 
-import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,14 +21,17 @@ from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._tensors import quick_tags, storages
 from lightning_memprof._tensors.optimizer_state import OptimizerState
 from lightning_memprof._tensors.tags import Named, Tags
+from lightning_memprof._time_budget import TimeBudget
 from lightning_memprof._vocabulary import Category
 
-# Going through the whole model takes at most one part in this many of the time.
-_REFRESH_BUDGET = 200
+# Going through the whole model gets this share of the time, and this much at once.
+_REFRESH_BUDGET = (0.005, 0.02)
 # Lazy parameters and optimizer state appear in the first steps, which are exempt from the budget.
 _EARLY_STEPS = 4
-# So are this many changes to the model in a row. A model that changes in every step is not.
-_SPARE_REFRESHES = 4
+_STALE_PEAK = (
+    "The model gained parameters or buffers shortly before its peak, and they were named only afterwards. "
+    "The peak lists them under the line that made them, and not as parameters or buffers"
+)
 
 Modules = Iterable[tuple[str, torch.nn.Module]]
 
@@ -63,10 +66,10 @@ class Tagger:
         self._modules: dict[str, weakref.ref[torch.nn.Module]] = {}
         self.batch_bytes = 0
         self._early_steps = 0 if is_settled else _EARLY_STEPS
-        self._next_refresh = 0.0
-        self._spare_refreshes = _SPARE_REFRESHES
-        # A tensor of the model's was freed, and what replaced it has not been found.
+        self._budget = TimeBudget(*_REFRESH_BUDGET)
+        # The model may have tensors that have no tag.
         self._is_stale = False
+        self._has_stale_peak = False
         self.refresh()
         with torch_internals.without_torch_function():
             self._tags.tag_all("before_recording", self._attributes())
@@ -100,27 +103,29 @@ class Tagger:
 
     def update(self) -> None:
         """Called just before a step ends."""
-        in_budget = time.monotonic() >= self._next_refresh
-        if not self._is_stale and self._recorder.is_steady():
-            if in_budget:
-                self._spare_refreshes = _SPARE_REFRESHES
+        if self._recorder.is_steady() and not (self._is_stale and self._budget.is_left()):
             return
         self._early_steps -= 1
-        has_new_peak = self._recorder.has_new_peak()
-        # A peak that only the allocator's padding has raised is no sign of a new tensor.
-        if self._early_steps >= 0 or (has_new_peak and in_budget and self._recorder.take_demand_rose()):
+        if self._early_steps >= 0:
             self.refresh()
             return
+        has_new_peak = self._recorder.has_new_peak()
         if lost := self._recorder.take_lost_owners():
             self._is_stale |= not self._tag_replacements(lost)
-        if has_new_peak:
+        # A peak that only the allocator's padding has raised is no sign of a new tensor.
+        self._is_stale |= has_new_peak and self._recorder.take_demand_rose()
+        if self._is_stale and self._budget.is_left():
+            with self._budget.spending():
+                self.refresh()
+        elif has_new_peak:
             with torch_internals.without_torch_function():
                 self._tags.tag_some("optimizer_state", self._state.new())
-        if self._is_stale and (in_budget or self._spare_refreshes > 0):
-            self._spare_refreshes -= not in_budget
-            self.refresh()
-        elif in_budget:
-            self._spare_refreshes = _SPARE_REFRESHES
+            if self._is_stale:
+                self._recorder.put_off_tags()
+
+    def close(self) -> None:
+        if self._has_stale_peak and self._recorder.catch_up_tags(False):
+            self._recorder.note("holders", _STALE_PEAK)
 
     def name_modules(self) -> list[tuple[str, torch.nn.Module]]:
         modules = list(self._model.named_modules())
@@ -132,7 +137,6 @@ class Tagger:
 
     def refresh(self) -> None:
         """Goes through the whole model and all optimizer state."""
-        started = time.monotonic()
         self._recorder.take_lost_owners()
         self._recorder.take_demand_rose()
         self._is_stale = False
@@ -152,17 +156,16 @@ class Tagger:
             )
             self._partitioners = [weakref.ref(each) for each in found]
             weights = [named for *_, named in parameters]
-            self._tags.tag_all(
+            new = self._tags.tag_all(
                 "parameters", chain(weights, _partitions_of(weights), self._partitions("parameters"))
             )
             self._tag_partitions("gradients", "communication")
-            self._tags.tag_all(
+            new += self._tags.tag_all(
                 "buffers", (named for *_, named in _members(modules, torch_internals.own_buffers))
             )
             self._gradients.tag_by_storage()
             self._tags.tag_all("optimizer_state", self._state.every())
-        now = time.monotonic()
-        self._next_refresh = now + (now - started) * _REFRESH_BUDGET
+        self._has_stale_peak = self._recorder.catch_up_tags(new > 0)
 
     def _partitions(self, category: Category) -> Iterator[Named]:
         optimizers = (each for reference in self._partitioners if (each := reference()) is not None)

@@ -25,12 +25,13 @@ class Tags:
 
     def tag_all(
         self, category: Category, tensors: Iterable[Named], cache: dict[str, _native.Owner] | None = None
-    ) -> None:
-        """`tensors` are all that there are of the category. `cache` has owners by name."""
-        _, untracked = self._tag(category, tensors, cache)
+    ) -> int:
+        """As `tag_some`, for all the tensors of the category. `cache` has owners by name."""
+        new, untracked = self._tag(category, tensors, cache)
         if untracked != self.untracked.get(category, 0):
             self.untracked[category] = untracked
             self._recorder.set_untracked("cpu", sum(self.untracked.values()))
+        return new
 
     def tag_some(self, category: Category, tensors: Iterable[Named]) -> int:
         """Returns how many blocks got a new tag."""

@@ -1,49 +1,40 @@
-"""How long the searches of Python's objects hold up a job that leaves a tensor in a cycle in every step.
+"""How long the searches of Python's objects hold up a leaking job, and how much memory they add.
 
-    python tests/bench/search_pauses.py [--objects 1000000] [--steps 1000]
+    python tests/bench/search_pauses.py [--objects 5000000] [--shapes chain graph]
 
-It runs that size and ten times that. Times are the training thread's processor time. A pause is a step
-that took over 10 ms longer than the usual one, and includes the recording's start and its end.
+The job has that many other objects, in each shape. Its leaks are in its model, or in a library's globals, so
+that the whole process is searched. Times are the training thread's processor time.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+SUPPORT = Path(__file__).parents[1] / "support"
+sys.path[:0] = [str(SUPPORT), str(SUPPORT / "scenarios")]
 
-from forked import Job, merge_here
+from forked import Job, merge_here  # noqa: E402
+from vast import SHAPES  # noqa: E402
 
-PAUSE_S = 0.01
-
-
-def measure(function, count, age, steps):
-    with tempfile.TemporaryDirectory() as folder:
-        (times,) = Job(folder, f"many_objects.{function}", count, age, steps).finish().said("steps")
-        findings = merge_here(folder)["findings"]
-    usual = statistics.median(times)
-    pauses = [each - usual for each in times if each - usual > PAUSE_S]
-    finding = next(each for each in findings if each["code"] in ("leak", "reference-cycle"))
-    figures = (
-        f"{len(pauses)} | {max(pauses, default=0):.2f} s | {sum(pauses):.2f} s | {sum(pauses) * 100:.0f} s"
-    )
-    print(
-        f"| {function} | {count:,} | {age} | {figures} | {finding['code']}, {finding['holder']} |", flush=True
-    )
+STEPS = 100
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--objects", type=int, default=1_000_000)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--objects", type=int, default=5_000_000)
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
     options = parser.parse_args()
-    print("| Job | Objects | Cycle | Pauses | Longest | In all | 1% of a job of | Finding, holder |")
-    print("|---" * 8 + "|")
-    for count in (options.objects, 10 * options.objects):
-        for function, age in (("fit", "young"), ("fit", "old"), ("script", "old")):
-            measure(function, count, age, options.steps)
+    print("| Shape | Longest pause | Memory added | Holders found |\n" + "|---" * 4 + "|")
+    for shape in options.shapes:
+        for in_a_library in (False, True):
+            with tempfile.TemporaryDirectory() as folder:
+                job = Job(folder, "vast.leak", shape, options.objects, STEPS, in_a_library).finish()
+                (longest,), (added,) = job.said("longest"), job.said("added")
+                holders = [
+                    each["holder"] for each in merge_here(folder)["findings"] if "leak" in each["code"]
+                ]
+            print(f"| {shape} | {longest:.2f} s | {added:.0f} MiB | {holders} |", flush=True)
 
 
 if __name__ == "__main__":

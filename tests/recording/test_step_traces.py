@@ -15,6 +15,7 @@ import lightning_memprof
 from lightning_memprof._core.recorder import SegmentRecorder
 from lightning_memprof._core.repeats import Repeat
 from lightning_memprof._probes import segments
+from lightning_memprof._time_budget import TimeBudget
 
 
 def name(accelerator):
@@ -141,7 +142,7 @@ def test_segments_are_listed_only_when_they_have_changed(tmp_path, monkeypatch):
             update(*arguments)
 
     monkeypatch.setattr(segments.Segments, "update", counting_update)
-    monkeypatch.setattr(segments, "_budget", segments._Budget())
+    monkeypatch.setattr(segments, "_budget", TimeBudget(0.005, 0.1))
     planted.trainer(tmp_path, accelerator="cuda").predict(
         planted.Tiny(), planted.loader(1), return_predictions=False
     )

@@ -58,20 +58,21 @@ class OutsideSearches:
         self._searches = [GrowthSearch(meter, self._job, self) for meter in meters]
         self._host = self._searches[:1]
 
-    def tick(self, *, ends_batch: bool) -> None:
-        """A batch has ended, or else an epoch or a validation."""
+    def tick(self, *, ends_batch: bool, may_pause: bool = True) -> None:
+        """A batch has ended, or else an epoch or a validation. The job pauses for one walk at a time."""
+
+        def tick(search: GrowthSearch) -> None:
+            nonlocal may_pause
+            may_pause &= not search.tick(self._batches, ends_batch=ends_batch, may_pause=may_pause)
+
         self._batches += ends_batch
         has_doubled = ends_batch and self._batches.bit_count() == 1
-        if (
-            ends_batch
-            and not has_doubled
-            and self._batches % BATCHES_A_READING
-            and time.monotonic() < self._sleeps_until
-        ):
+        is_due = has_doubled or not ends_batch or self._batches % BATCHES_A_READING == 0
+        if not is_due and time.monotonic() < self._sleeps_until:
             return
         if has_doubled:
             self._look_around()
-        self._each(lambda search: search.tick(self._batches, ends_batch=ends_batch))
+        self._each(tick)
         self._sleeps_until = min((search.sleeps_until for search in self._searches), default=math.inf)
         for search in self._host:
             if search.has_news or (search.has_holders and search.gained >= self._alarm_bytes > 0):

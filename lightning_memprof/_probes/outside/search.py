@@ -30,6 +30,9 @@ BATCHES_A_READING = 32
 # well before the 32 MiB at which a finding warns.
 _RISE_BYTES = 8 << 20
 _WARNING_BYTES = 32 << 20
+# The libraries take far longer to weigh than the job's own objects, so they wait until those have failed to
+# explain the gain. Growth that comes in a few rare jumps cannot wait, as the job may end first.
+_FEW_RISES, _BATCHES_A_RARE_RISE = 5, 4
 # The loop's end gets a census if more than one part in this many of the gain has come since the last.
 _WORTH_A_LAST_CENSUS = 10
 # A holder with a smaller share of the gain is not worth tracing for.
@@ -56,15 +59,14 @@ class GrowthSearch:
         self._lines = LineSearch(meter, job)
         self._climb = Climb()
         self._batches = batches
-        self._ticks = self._censuses = self._rises_in_a_row = 0
+        self._ticks = self._censuses = self._rises = self._rises_in_a_row = 0
         self._started = self._next_reading = time.monotonic()
         self.gained = 0
         self._baseline: Baseline | None = None
         # The batches and the gain at the baseline, and the gain at the last census and for the next.
         self._first = (0, 0)
         self._weighed_at = self._next_census = 0
-        # Weighing the libraries in a forked worker copies all of their pages, so there it is the last resort.
-        self._weighs_libraries = job.recorder is not None
+        self._weighs_libraries = False
         # The native objects that waited for the collector at the last census, while they only get more.
         self._native_garbage = math.inf
         self._may_have_missed = False
@@ -77,22 +79,32 @@ class GrowthSearch:
         """Until then, by `time.monotonic`, the ends of most batches need only be counted."""
         return 0.0 if self._ticks < _EARLY_TICKS or not self._lines.is_idle else self._next_reading
 
-    def tick(self, batches: int, *, ends_batch: bool) -> None:
-        """A batch has ended, or else an epoch or a validation. `batches` have ended in all."""
+    def tick(self, batches: int, *, ends_batch: bool, may_pause: bool = True) -> bool:
+        """A batch has ended, or else an epoch or a validation. `batches` have ended in all.
+
+        Returns whether it took a census. Unless it `may_pause`, one that is due waits for the next tick.
+        """
         self.close()
         ticks = batches - self._batches + (not ends_batch)
         self._ticks, self._batches = self._ticks + ticks, batches
         self._lines.rhythm.tick(ticks, is_boundary=not ends_batch)
         if batches < _FIRST_BATCH:
-            return
+            return False
+        censuses = self._censuses
         is_due = self._ticks <= _EARLY_TICKS or not ends_batch or batches % BATCHES_A_READING == 0
         if is_due or time.monotonic() >= self._next_reading:
             self._read()
-            if self._baseline is None and self._climb.steady_bytes >= _RISE_BYTES:
+            if not may_pause:
+                self._next_reading = 0
+            elif self._baseline is None and self._climb.steady_bytes >= _RISE_BYTES:
+                is_rare = self._rises <= _FEW_RISES and batches >= self._rises * _BATCHES_A_RARE_RISE
+                # In a forked worker, weighing the libraries copies all of their pages.
+                self._weighs_libraries = is_rare and self._job.recorder is not None
                 self._start_from(self._take_census())
             elif self._baseline is not None and self.gained >= self._next_census:
                 self._compare(self._baseline)
         self._lines.begin_stretch()
+        return self._censuses > censuses
 
     def finish(self, batches: int) -> None:
         """The loop has ended."""
@@ -125,6 +137,7 @@ class GrowthSearch:
         self._sink.footprint(self._meter.device, self._batches, footprint)
         self.gained = footprint.gained
         self._rises_in_a_row = self._rises_in_a_row + 1 if self._climb.rises_to(self.gained) else 0
+        self._rises += self._rises_in_a_row > 0
         gap = min(max((now - self._started) * _GAP_SHARE, _GAP_S[0]), _GAP_S[1])
         self._next_reading = now if 0 < self._rises_in_a_row <= _CLOSELY_READ_RISES else now + gap
 
@@ -144,7 +157,7 @@ class GrowthSearch:
 
     def _compare(self, baseline: Baseline, *, is_last: bool = False) -> None:
         latest = self._take_census()
-        if latest.is_of_whole_process != baseline.census.is_of_whole_process:
+        if latest.is_of_whole_process and not baseline.census.is_of_whole_process:
             self._start_from(latest)
             return
         if (gain := self.gained - self._first[1]) * 2 < _RISE_BYTES and not (is_last and self.has_holders):
@@ -161,9 +174,10 @@ class GrowthSearch:
         is_unexplained = found[-1][0].grown_bytes * 2 > gain
         self.has_holders, self._may_have_missed = True, is_unexplained and not latest.is_complete
         if is_unexplained and not self._weighs_libraries:
-            self._weighs_libraries, self._next_census = True, self.gained
+            self._next_census = self._next_reading = 0
         elif is_unexplained and latest.had_time and not baseline.census.had_time:
             self._start_from(latest)
+        self._weighs_libraries = is_unexplained or any(part and part.in_library for _, part in found)
 
     def _suspects(self, found: list[tuple[Share, Part | None]], gain: int) -> dict[str, Suspect]:
         large = [(share, part) for share, part in found if share.grown_bytes >= gain * _WORTH_A_LINE]

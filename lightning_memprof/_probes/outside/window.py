@@ -37,15 +37,19 @@ class Window:
         self.started = time.thread_time()
         self._spent = 0.0
         self.is_whole = True
-        running = [frame for frame in self._callers(sys._getframe(1)) if self._follows(frame.f_code)]
+        callers = list(self._callers(sys._getframe(1)))
+        running = [frame for frame in callers if self._follows(frame.f_code)]
         # The line that each traced call is in, by its frame's id.
         self._lines = {id(frame): frame.f_lineno for frame in running}
         for frame in running:
             _native.forget_locals_were_read(frame)
         self._tracer = line_tracer.tracer(self)
         Window.open = self
-        self._tracer.follow_all(self._follows, running)
-        self._tracer.join()
+        if not any(self._tracer.would_disturb(frame.f_code) for frame in callers):
+            self._tracer.follow_all(self._follows, running)
+            self._tracer.join()
+        else:
+            self._watches, self.is_whole = (), False
 
     @classmethod
     def can_open(cls) -> bool:

@@ -7,7 +7,8 @@ use memprof_objects::{EarlierModel, HolderSearch, OwnCode, Start, Survivor};
 use memprof_recorder::{Engine, LeakSearch};
 use pyo3::prelude::*;
 
-use crate::recorder::{Recorder, parse};
+use crate::errors::parse;
+use crate::recorder::Recorder;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -130,6 +131,7 @@ impl Growth {
             suspects,
             dense_parts,
         };
+        let _loan = crate::objects::loan()?;
         let found = search.run()?;
         self.0.get().with(|engine| {
             let with_site = |(holder, node): (Holder, Option<u64>)| Holder {

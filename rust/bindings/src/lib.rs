@@ -4,6 +4,8 @@
 //! which can free a tensor, whose hook takes that lock.
 
 mod allocator;
+mod errors;
+mod frame_rules;
 mod leak_search;
 mod memlab;
 mod objects;
@@ -17,17 +19,14 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 
 use memprof_tap::{Event, Interpreter, NodeId, StackCache, Stacks, reserve};
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+
+use errors::runtime_error;
 
 #[global_allocator]
 static ALLOCATOR: reserve::WithReserve = reserve::WithReserve;
 
 type AddressAndSize = (usize, Option<usize>);
-
-fn runtime_error(error: impl std::fmt::Display) -> PyErr {
-    PyRuntimeError::new_err(format!("{error}"))
-}
 
 #[pyfunction]
 fn install_tap() -> [Option<String>; 3] {
@@ -117,6 +116,8 @@ mod _native {
 
     #[pymodule_export]
     use super::allocator::AllocatorModel;
+    #[pymodule_export]
+    use super::frame_rules::FrameRules;
     #[pymodule_export]
     use super::leak_search::{Growth, note_collection};
     #[pymodule_export]

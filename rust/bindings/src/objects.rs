@@ -2,13 +2,19 @@
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
 use memprof_objects::{Census, CensusOptions, OwnCode, Part};
-use memprof_recorder::{Marker, Rules};
+use memprof_tap::reserve::{self, Loan};
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 
-use crate::recorder::{Recorder, parse};
+use crate::recorder::Recorder;
 
 type Object<'py> = Bound<'py, PyAny>;
 type Named<'py> = Vec<(String, Object<'py>)>;
+
+/// Sets a walk's memory aside, since a failed allocation in Rust would abort a job that is at its limit.
+pub fn loan() -> PyResult<Loan> {
+    reserve::lend(memprof_objects::MAX_BYTES).ok_or_else(|| PyMemoryError::new_err("no room for a walk"))
+}
 
 #[pyfunction]
 #[pyo3(signature = (class, /, limit = None))]
@@ -67,6 +73,7 @@ fn take_census<'py>(
     options: CensusOptions,
     recorder: Option<PyRef<'py, Recorder>>,
 ) -> PyResult<(Vec<Part>, ([f64; 5], bool), bool, bool)> {
+    let _loan = loan()?;
     let block_bytes =
         |address| Some(recorder.as_ref()?.with(|engine| engine.devices().block_bytes(address)).ok()??.0);
     let Census { parts, garbage, had_time, is_complete } =
@@ -74,35 +81,8 @@ fn take_census<'py>(
     Ok((parts, garbage, had_time, is_complete))
 }
 
-/// The recorder's rules for frames, for the line tracer.
-#[pyclass(frozen)]
-pub struct FrameRules(pub Rules);
-
-#[pymethods]
-impl FrameRules {
-    #[new]
-    pub fn new(
-        paths: Vec<(String, bool)>,
-        markers: Vec<(String, Option<String>, String, String)>,
-    ) -> PyResult<Self> {
-        let marker = |(path, function, label, kind): (_, _, _, String)| {
-            Ok(Marker { path, function, label, kind: parse(&kind)? })
-        };
-        Ok(Self(Rules { paths, markers: markers.into_iter().map(marker).collect::<PyResult<_>>()? }))
-    }
-
-    fn is_line(&self, file: &str, function: &str) -> bool {
-        self.0.is_line(file, function)
-    }
-
-    fn is_start(&self, file: &str, function: &str) -> bool {
-        self.0.is_start(file, function)
-    }
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     memprof_objects::prepare(module.py())?;
-    module.add_class::<FrameRules>()?;
     module.add_function(wrap_pyfunction!(instances_of, module)?)?;
     module.add_function(wrap_pyfunction!(tensors_in, module)?)?;
     module.add_function(wrap_pyfunction!(saved_tensors, module)?)?;

@@ -5,7 +5,8 @@ use memprof_format::tables::{FootprintRow, LargeDataRow, NcclRow, OutsideHolderR
 use memprof_format::{Bytes, Step};
 use pyo3::prelude::*;
 
-use crate::recorder::{Recorder, parse};
+use crate::errors::parse;
+use crate::recorder::Recorder;
 
 /// Files, lines and functions, outermost first.
 type Stack = Vec<(String, i32, String)>;

@@ -4,7 +4,7 @@
 use memprof_recorder::Tag;
 use pyo3::prelude::*;
 
-use crate::recorder::parse;
+use crate::errors::parse;
 
 #[pyclass(frozen)]
 pub struct Owner(pub Tag);

@@ -6,7 +6,8 @@ use memprof_format::{Bytes, Device, Micros};
 use memprof_recorder::Position;
 use pyo3::prelude::*;
 
-use crate::recorder::{Recorder, parse};
+use crate::errors::parse;
+use crate::recorder::Recorder;
 
 #[pyclass(frozen)]
 pub struct PostMortem(Py<Recorder>);

@@ -2,23 +2,18 @@
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use memprof_format::tables::{DeviceRow, Rows, SegmentRow, SettingsRow, TraceSegment, TrafficRow};
 use memprof_format::{Bytes, Micros, Rank, SiteId, Source, Step};
 use memprof_recorder::{
-    AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Inbox, Marker, NvmlConfig, Position, Rules,
+    AllocatorStats, Cell, CodeOverride, Config, Engine, HostFacts, Inbox, NvmlConfig, Position,
 };
 use memprof_tap::Interpreter;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::errors::{parse, runtime_error};
+use crate::frame_rules::FrameRules;
 use crate::owners::{Owner, OwnerList, TagHistory};
-use crate::runtime_error;
-
-pub fn parse<T: FromStr>(name: &str) -> PyResult<T> {
-    name.parse().map_err(|_| PyValueError::new_err(format!("unknown name {name:?}")))
-}
 
 /// `Identity` in `lightning_memprof/_core/identity.py`.
 #[derive(FromPyObject)]
@@ -104,12 +99,9 @@ impl Recorder {
         first_sample_after_s: f64,
     ) -> PyResult<Self> {
         let Code { paths, markers, cells, overrides } = code;
-        let markers = markers
-            .into_iter()
-            .map(|(path, function, label, kind)| Ok(Marker { path, function, label, kind: parse(&kind)? }));
         let config = Config {
             interpreter: obstacles.stacks.is_none().then(Interpreter::find).and_then(Result::ok),
-            rules: Rules { paths, markers: markers.collect::<PyResult<_>>()? },
+            rules: FrameRules::new(paths, markers)?.0,
             tap_cuda: obstacles.cuda.is_none(),
             tap_transfers: obstacles.transfers.is_none(),
             nvml: NvmlConfig { whole_node: identity.local_rank == 0, library: nvml_library },
@@ -200,7 +192,7 @@ impl Recorder {
 
     /// `row` is a row of the table `settings`, as JSON.
     fn set_settings(&self, row: &str) -> PyResult<()> {
-        let row: SettingsRow = serde_json::from_str(row).map_err(super::runtime_error)?;
+        let row: SettingsRow = serde_json::from_str(row).map_err(runtime_error)?;
         self.add_to_step(|rows, _| rows.settings.push(row))
     }
 
@@ -283,6 +275,19 @@ impl Recorder {
 
     fn take_demand_rose(&self) -> PyResult<bool> {
         self.with(|engine| engine.devices().take_demand_rose())
+    }
+
+    fn put_off_tags(&self) -> PyResult<()> {
+        self.with(|engine| engine.devices().put_off_tags())
+    }
+
+    fn catch_up_tags(&self, found_new: bool) -> PyResult<bool> {
+        self.with(|engine| {
+            if found_new {
+                engine.mark_dirty();
+            }
+            engine.devices().catch_up_tags(found_new)
+        })
     }
 
     fn take_lost_owners(&self) -> PyResult<Vec<(String, Option<String>)>> {

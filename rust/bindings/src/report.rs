@@ -29,7 +29,7 @@ fn parse_size(text: &str) -> PyResult<i64> {
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 fn changes_to_make(texts: Vec<String>, framework: &str) -> PyResult<Vec<String>> {
-    let framework = framework.parse().map_err(super::runtime_error)?;
+    let framework = framework.parse().map_err(crate::errors::runtime_error)?;
     planning::changes_to_make(&texts, framework).map_err(PyValueError::new_err)
 }
 
@@ -47,7 +47,7 @@ fn exception(error: ReportError) -> PyErr {
             std::io::Error::new(source.kind(), message).into()
         }
         ReportError::NoRuns(_) => std::io::Error::new(ErrorKind::NotFound, message).into(),
-        ReportError::Threads(_) => super::runtime_error(message),
+        ReportError::Threads(_) => crate::errors::runtime_error(message),
         _ => PyValueError::new_err(message),
     }
 }

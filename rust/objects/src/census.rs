@@ -136,14 +136,12 @@ impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
     type Place = Place;
     const SAMPLE: usize = 256;
 
-    fn follow(&mut self, from: Place, link: &Link<'py>, to: &Node<'py>, is_new: bool) -> Option<Place> {
+    fn follow(&mut self, from: Place, link: &Link<'py>, _: &Node<'py>, is_new: bool) -> Option<Place> {
         if from.share < 1.0 {
             return Some(Place { is_named: false, ..from });
         }
-        // The libraries' functions are too many, and seldom hold data.
-        let is_code = self.in_libraries && matches!(to.class.kind, Kind::Function | Kind::Class);
         let is_named = !from.path.is_closed && !matches!(link, Link::Key);
-        (is_new && !is_code).then(|| {
+        is_new.then(|| {
             let path = self.paths.extend(from.path, link, false);
             Place {
                 path,

@@ -12,7 +12,7 @@ use crate::walk::Deadline;
 use crate::{Object, address, raw};
 
 /// Several times what the collector lets pass between two collections of the middle generation.
-pub const OBJECTS_A_GENERATION: usize = 60_000;
+pub const OBJECTS_A_GENERATION: usize = 30_000;
 /// A Trainer is a few hundred objects, and each of its model's modules a dozen.
 const OBJECTS_BEHIND_SEEDS: usize = 60_000;
 /// Further references of one object, and of all together, are not read. What they lead to counts as in use.

@@ -29,6 +29,7 @@ pub use holders::{EarlierModel, FoundHolders, HolderSearch, Start, Survivor, Sus
 pub use pages::unchanged_file_bytes;
 pub use raw::forget_locals_were_read;
 pub use roots::{OwnCode, locals_of};
+pub use walk::MAX_BYTES;
 
 /// Has `PyO3` do now what it does once and with the GIL released: on its first iterator and its first error.
 pub fn prepare(py: Python<'_>) -> PyResult<()> {

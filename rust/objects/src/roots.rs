@@ -150,6 +150,7 @@ impl<'py> Scopes<'py> {
         self.libraries.sort_by_key(|(name, _)| (FRAMEWORKS.contains(&package(name)), is_private(name)));
         let (mut found, mut imported_classes) = (Variables::new(), Variables::new());
         walk.deadline.share(0.5);
+        walk.in_libraries = true;
         for (module, globals) in &self.libraries {
             for (name, value) in named(globals, MAX_GLOBALS) {
                 let kind = walk.classes.of(&value)?.kind;

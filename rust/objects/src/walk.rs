@@ -20,12 +20,16 @@ use crate::weight::Weight;
 use crate::{Object, address};
 
 /// All of a walk meets no more objects than this, which bounds its memory.
-const MAX_OBJECTS: usize = 600_000;
+const MAX_OBJECTS: usize = 500_000;
+pub const MAX_BYTES: usize = 96 << 20;
 /// One call of [`Walk::explore`] follows this many references by name, and as many in series.
 const REFERENCES: usize = 300_000;
 /// Of those, this many may lie behind one attribute or item of a root, and this many in one series.
 const REFERENCES_A_BRANCH: usize = 60_000;
-const REFERENCES_A_SERIES: std::ops::RangeInclusive<usize> = 64..=1 << 15;
+const REFERENCES_A_SERIES: usize = 1 << 15;
+/// A series gets this many in a library, where there are thousands, and at least this many.
+const REFERENCES_IN_A_LIBRARY: usize = 2048;
+const FEW_REFERENCES: usize = 64;
 /// However large its items are, each half of a series' sample has this many.
 const LEAST_ITEMS: usize = 3;
 /// Series inside series are followed this deep.
@@ -111,6 +115,8 @@ pub trait Visitor<'py> {
 pub struct Walk<'py> {
     pub classes: Rc<Classes<'py>>,
     pub deadline: Deadline,
+    /// From now on it goes through the libraries' globals.
+    pub in_libraries: bool,
     /// The addresses of the objects. None is released while the walk lasts.
     seen: FxHashSet<usize>,
     followed: usize,
@@ -128,6 +134,7 @@ impl<'py> Walk<'py> {
             classes: Rc::new(Classes::new(py)?),
             deadline: Deadline::new(seconds),
             seen: FxHashSet::default(),
+            in_libraries: false,
             followed: 0,
             truncated: 0,
             _collector: CollectorOff::new(py),
@@ -171,7 +178,7 @@ impl<'py> Walk<'py> {
         let (mut total, mut series, mut links) = (Weight::default(), Vec::new(), Links::new());
         let (mut end, mut branches) = (self.followed + room, Vec::<usize>::new());
         if nesting == 0 {
-            self.deadline.share(part * 0.75);
+            self.deadline.share(part * 0.85);
         }
         while let Some((node, place, branch)) = queue.pop_front().filter(|_| !self.deadline.has_passed()) {
             // An object of a class that is written in C can refuse anything, and then has nothing behind it.
@@ -201,7 +208,7 @@ impl<'py> Walk<'py> {
         }
         drop(queue);
         if nesting == 0 {
-            self.deadline.share(part * 0.75);
+            self.deadline.share(part * 0.85);
             end = self.followed + room;
         }
         for (node, contents, place) in series {
@@ -212,7 +219,10 @@ impl<'py> Walk<'py> {
             }
             // The nearest get the most. A power of two seldom changes between two walks.
             let room = (left / 4).next_power_of_two();
-            let room = room.clamp(*REFERENCES_A_SERIES.start(), *REFERENCES_A_SERIES.end());
+            let room = room.clamp(
+                FEW_REFERENCES,
+                if self.in_libraries { REFERENCES_IN_A_LIBRARY } else { REFERENCES_A_SERIES },
+            );
             let weight = self.sample((&node, &contents, place), room, nesting + 1, visitor);
             total.add(weight, 1.0);
             if nesting == 0 {
@@ -240,6 +250,8 @@ impl<'py> Walk<'py> {
             }
             match self.classes.node(object) {
                 Ok(node) if is_atom(&node) => atoms.add(visitor.weigh_atom(&node, nesting > 0), 1.0),
+                // The libraries' functions are too many, and seldom hold data. Their classes are roots.
+                Ok(node) if self.in_libraries && matches!(node.class.kind, Kind::Function | Kind::Class) => {}
                 Ok(node) if node.class.kind != Kind::Inert => {
                     let is_new = !self.has_seen(address(&node.object));
                     if let Some(place) = visitor.follow(from, &link, &node, is_new) {
@@ -275,7 +287,7 @@ impl<'py> Walk<'py> {
                 links::of_entry(entry, &node.class, contents.length, &mut links);
                 let mut weight = self.follow(&mut links, (place, None), nesting, &mut queue, visitor);
                 weight.add(self.search(queue, room / 2 / LEAST_ITEMS, (nesting, 1.0), visitor), 1.0);
-                weights.push((weight, self.truncated > truncated));
+                weights.push((weight, std::mem::replace(&mut self.truncated, truncated) > truncated));
             }
             // What all items have in common is met through the first, so that one is not multiplied. Nor is a
             // vast one among small ones, such as a callback that leads to half of the program.

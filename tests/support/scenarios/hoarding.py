@@ -243,13 +243,14 @@ def beside(tool):
     lines = collections.Counter()
 
     def trace(frame, event, _):
-        lines[frame.f_lineno] += event == "line"
+        if event == "line":
+            lines[frame.f_lineno] += 1
         return trace if frame.f_code is Hoarder.arrays.__code__ else None
 
     if tool == "tracer":
         sys.settrace(trace)
         habit("arrays", True)
-        jobs.say("seen", [sys.gettrace() is trace, sorted(count for count in lines.values() if count)])
+        jobs.say("seen", [sys.gettrace() is trace, sorted(lines.values())])
     elif tool == "coverage":
         import coverage
 

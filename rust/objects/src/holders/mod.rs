@@ -112,7 +112,6 @@ impl<'py> HolderSearch<'_, 'py> {
         search.if_unexplained(|search| search.visit_garbage(py))?;
         search.if_unexplained(|search| {
             let globals = scopes.claim_libraries(&mut search.walk)?;
-            search.trails.in_libraries = true;
             search.explore(globals, 0.9)
         })?;
         let may_have_missed = (was_cut_short || search.walk.deadline.was_missed) && search.is_unexplained();
@@ -211,7 +210,7 @@ impl<'py> Search<'_, 'py> {
             let found = self.trails.claims.split_off(before);
             let addresses: Vec<_> = found.iter().map(|claim| claim.address).collect();
             let wanted = (self.suspects)(&held, &addresses).0.into_iter().map(|index| found[index]);
-            self.trails.claims.extend(wanted.filter(|claim| held.binary_search(&claim.address).is_err()));
+            self.trails.claims.extend(wanted);
         }
         Ok(())
     }

@@ -83,7 +83,6 @@ pub struct Trails<'py> {
     pub objects: Vec<(Trail, usize)>,
     pub sparse: Vec<(Object<'py>, Trail)>,
     pub own_modules: FxHashSet<usize>,
-    pub in_libraries: bool,
     /// The bytes that the host and the GPU have in all.
     capacities: [u64; 2],
     /// The objects that were first reached outside any container. Each is visited once more if it turns up in
@@ -99,8 +98,7 @@ impl<'py> Visitor<'py> for Trails<'py> {
         let (in_container, mut trail) = (from.in_container || link.is_one_of_many(), from.trail);
         let is_wanted =
             is_new || to.is_tensor() || (in_container && self.singles.remove(&address(&to.object)));
-        // The libraries' functions are too many, and seldom hold data.
-        if !is_wanted || (self.in_libraries && matches!(to.class.kind, Kind::Function | Kind::Class)) {
+        if !is_wanted {
             return None;
         }
         let is_argument = trail.feature == Some(Feature::Hyperparameters)
@@ -130,7 +128,7 @@ impl<'py> Visitor<'py> for Trails<'py> {
             return Ok((None, Weight::default()));
         }
         let is_module = node.class.kind == Kind::Module;
-        if !place.in_container && place.trail.kind == HolderKind::Other && !is_module && !self.in_libraries {
+        if !place.in_container && place.trail.kind == HolderKind::Other && !is_module {
             self.singles.insert(address(&node.object));
         }
         let is_scaffolding = self.own_modules.contains(&address(&node.object))
@@ -165,7 +163,6 @@ impl<'py> Trails<'py> {
             objects,
             sparse,
             own_modules,
-            in_libraries: false,
             capacities,
             singles,
         }

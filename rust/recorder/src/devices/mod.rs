@@ -107,6 +107,16 @@ impl Devices<'_> {
         self.tapped().fold(false, |rose, tapped| rose | std::mem::take(&mut tapped.demand_rose))
     }
 
+    /// The open step's peaks will be listed without a look at the whole model.
+    pub fn put_off_tags(&mut self) {
+        self.tapped().for_each(|tapped| tapped.peaks.put_off_tags());
+    }
+
+    /// That look has been taken. Returns whether a device's peak lacks tags that it found.
+    pub fn catch_up_tags(&mut self, found_new: bool) -> bool {
+        self.tapped().fold(false, |is_stale, tapped| is_stale | tapped.peaks.catch_up_tags(found_new))
+    }
+
     /// The parameters, buffers and optimizer state that have been freed since the last call.
     pub fn take_lost_owners(&mut self) -> Vec<Tag> {
         self.tapped().flat_map(|tapped| std::mem::take(&mut tapped.lost_owners)).collect()

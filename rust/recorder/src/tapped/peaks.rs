@@ -51,6 +51,8 @@ struct ListedPeak {
     untracked: Bytes,
     live: LiveSet,
     written: bool,
+    /// Some of its blocks have since turned out to be the model's.
+    is_stale: bool,
 }
 
 #[derive(Default)]
@@ -65,6 +67,8 @@ pub struct Peaks {
     latest_pending: Option<i64>,
     freed: Vec<Freed>,
     prune_at: usize,
+    /// The event from which peaks have been listed without a look at the whole model.
+    untagged_since: Option<i64>,
     /// By phase, then the later steps' and the first step's.
     worst: [[Option<ListedPeak>; 2]; Phase::COUNT],
 }
@@ -114,6 +118,25 @@ impl Peaks {
             .map(|[later, _]| later.as_ref().map(|worst| worst.level.bytes - worst.level.uncertainty))
     }
 
+    pub fn put_off_tags(&mut self) {
+        self.untagged_since.get_or_insert(self.step_opened);
+    }
+
+    /// If the look `found_new` tensors, each peak that was listed without it yields to an equal one. Returns
+    /// whether the highest peak is still such a one.
+    pub fn catch_up_tags(&mut self, found_new: bool) -> bool {
+        let since = self.untagged_since.take().filter(|_| found_new).unwrap_or(i64::MAX);
+        for peak in self.worst.iter_mut().flatten().flatten().filter(|peak| peak.level.event >= since) {
+            (peak.is_stale, peak.level.uncertainty) = (true, peak.level.uncertainty.max(Bytes(1)));
+        }
+        self.worst
+            .iter()
+            .flatten()
+            .flatten()
+            .max_by_key(|peak| peak.level.bytes)
+            .is_some_and(|peak| peak.is_stale)
+    }
+
     pub fn fail(&mut self, level: Level) {
         (self.failure, self.at_failure, self.latest_pending) = (Some(level), None, Some(level.event));
     }
@@ -152,8 +175,14 @@ impl Peaks {
         for (phase, level) in self.pending.into_iter().enumerate() {
             if let Some(level) = level {
                 let live = self.live_at(level, blocks, &old);
-                self.worst[phase][self.slot()] =
-                    Some(ListedPeak { level, step: self.step, untracked, live, written: false });
+                self.worst[phase][self.slot()] = Some(ListedPeak {
+                    level,
+                    step: self.step,
+                    untracked,
+                    live,
+                    written: false,
+                    is_stale: false,
+                });
             }
         }
     }

@@ -1,0 +1,219 @@
+"""Holds the walk of Python's objects against naive ones, on random graphs. It needs no torch.
+
+python object_graphs.py EXTENSION SEEDS
+"""
+
+import collections
+import functools
+import gc
+import importlib.util
+import itertools
+import random
+import sys
+import threading
+import time
+import types
+
+spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
+native = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(native)
+
+NOBODYS = types.SimpleNamespace(package="", foreign=[""])
+# Each planted text is a different power of two times this long, so a sum says which were counted.
+UNIT = 1 << 16
+
+
+class Plain:
+    pass
+
+
+class Slotted:
+    __slots__ = ("first", "second", "third")
+
+
+class Unhashable(type):
+    def __eq__(cls, other):
+        raise AssertionError("the job's code ran")
+
+
+class Hostile(metaclass=Unhashable):
+    def __getattribute__(self, name):
+        raise AssertionError("the job's code ran")
+
+
+def closure():
+    first = None
+
+    def keep(value):
+        nonlocal first
+        first = value
+
+    return keep
+
+
+def paused():
+    first = yield
+    yield first
+
+
+def make(draws):
+    """An object, and the ways to give it a reference, each with the text of that link."""
+    kind = draws.choice(
+        ["list", "deque", "dict", "object", "slots", "hostile", "closure", "generator", "user"]
+    )
+    if kind in ("list", "deque"):
+        made = [] if kind == "list" else collections.deque()
+        return made, [("[*]", made.append)] * 3
+    if kind in ("dict", "user"):
+        made = {} if kind == "dict" else collections.UserDict()
+        keys = (("first", '["first"]'), (7, "[*]"), ("layer3", "[*]"))
+        return made, [(text, functools.partial(made.__setitem__, key)) for key, text in keys]
+    if kind == "closure":
+        return (made := closure()), [(".<closure>.first", made)]
+    if kind == "generator":
+        next(made := paused())
+        return made, [(".<paused>.first", made.send)]
+    made = {"object": Plain, "slots": Slotted, "hostile": Hostile}[kind]()
+    return made, [
+        (f".{name}", functools.partial(object.__setattr__, made, name)) for name in Slotted.__slots__
+    ]
+
+
+def random_graph(draws, leaves):
+    """Its objects with the `leaves` last, and for each one the texts and targets of its references."""
+    made = [make(draws) for _ in range(draws.randrange(2, 14))]
+    objects = [each for each, _ in made] + leaves
+    edges = [[] for _ in objects]
+    for source, (_, ways) in enumerate(made):
+        for text, link in ways[: draws.randrange(1, 4)]:
+            target = draws.randrange(len(objects))
+            link(objects[target])
+            edges[source].append((text, target))
+    return objects, edges
+
+
+def shortest_paths(edges):
+    """For each object that the first leads to, all the shortest ways there."""
+    paths, level = {}, {0: {("root",)}}
+    while level:
+        paths.update(level)
+        following = collections.defaultdict(set)
+        for source, ways in level.items():
+            for text, target in edges[source]:
+                if target not in paths:
+                    following[target] |= {(*way, text) for way in ways}
+        level = following
+    return paths
+
+
+def census(roots, whole_process=False, code=NOBODYS):
+    options = {"seconds": 60, "notable": [UNIT, *[float("inf")] * 4], "exclusive": False, "digests": False}
+    return native.take_census(
+        roots, code, types.SimpleNamespace(whole_process=whole_process, **options), None
+    )
+
+
+def check_sizes_and_paths(draws):
+    leaves = [bytes(UNIT << power) for power in range(6)]
+    objects, edges = random_graph(draws, leaves)
+    before = list(map(sys.getrefcount, objects))
+    parts = {tuple(part["steps"]): part for part in census([("root", objects[0])])[0]}
+    assert list(map(sys.getrefcount, objects)) == before
+    paths = shortest_paths(edges)
+    reached = [at for at in paths if type(objects[at]) is bytes]
+    weighed = int(parts[("root",)]["weight"][0]) // UNIT if ("root",) in parts else 0
+    assert weighed == sum(len(objects[at]) for at in reached) // UNIT
+    for at in reached:
+        holders = [parts[path]["weight"][0] for path in paths[at] if path in parts]
+        is_a_chain = any(path.count(step) > 3 for path in paths[at] for step in path if step != "[*]")
+        assert is_a_chain or any(int(size) & len(objects[at]) for size in holders), (paths[at], list(parts))
+    for steps, part in parts.items():
+        if part["length"] is not None and "[*]" not in steps and steps[0] == "root":
+            assert native.length_at(objects[0], list(steps), NOBODYS) == part["length"]
+    return len(reached)
+
+
+def check_garbage(draws):
+    """What the walk takes for garbage is what the collector then releases."""
+    gc.collect()
+    objects, edges = random_graph(draws, [bytes(UNIT << power) for power in range(6)])
+    kept, sizes = objects[0], {at: len(each) for at, each in enumerate(objects) if type(each) is bytes}
+    in_use = set(shortest_paths(edges))
+    # Reference counts release whatever no cycle leads to.
+    left = set(range(len(objects)))
+    while unreferenced := left - {0} - {target for source in left for _, target in edges[source]}:
+        left -= unreferenced
+    del objects
+    weighed = int(census([("root", kept)], whole_process=True)[1][0][0]) // UNIT
+    assert weighed == sum(size for at, size in sizes.items() if at in left - in_use) // UNIT
+    return weighed > 0
+
+
+def check_instances():
+    old = [Plain() for _ in range(5)]
+    gc.collect()
+    middle = Plain()
+    gc.collect(0)
+    expected = [each for each in gc.get_objects() if type(each) is Plain] + [Plain()]
+    found, is_whole = native.instances_of(Plain)
+    assert (sorted(map(id, found)), is_whole) == (sorted(map(id, expected)), True)
+    assert len(found) == len(old) + 2
+    assert any(each is middle for each in found)
+
+
+def check_variables(argument):
+    """Cells and plain variables are read, and the frame is left with no copy of them."""
+    plain, cell, gone = bytes(UNIT), bytes(2 * UNIT), bytes(8 * UNIT)
+    uses = lambda: (cell, argument)  # noqa: E731, F841
+    del gone
+    before = sys.getrefcount(plain)
+    parts = census([], code=types.SimpleNamespace(package="__main__", foreign=[""]))[0]
+    found = {part["path"]: int(part["weight"][0]) // UNIT for part in parts}
+    assert {"plain": 1, "cell": 2, "argument": 4}.items() <= found.items(), found
+    assert "gone" not in found
+    assert sys.getrefcount(plain) == before
+
+
+def check_caches():
+    for most, length in ((None, 40), (30, 30)):
+        cached = functools.lru_cache(most)(lambda key: bytes(UNIT))
+        list(map(cached, range(40)))
+        (part,) = census([("cached", cached)], code=types.SimpleNamespace(package="", foreign=[""]))[0][:1]
+        assert (part["path"], part["length"], part["max_length"]) == ("cached.<cache>[*]", length, most), part
+        assert part["weight"][0] // UNIT == length
+
+
+def check_that_no_other_thread_runs():
+    """This must come first, since some things release the GIL only when they are first used."""
+
+    def spin():
+        while turns is not None:
+            counted.append(None)
+
+    odd = [Hostile(), closure(), paused(), ValueError(1), itertools.tee([1]), itertools.cycle([1]), {1, 2}]
+    odd += [functools.cache(len), collections.deque(range(99)), dict.fromkeys(range(99)), Slotted(), "\ud800"]
+    options = {"seconds": 60, "notable": [0] * 5, "exclusive": False, "digests": True, "whole_process": True}
+    arguments = ([("odd", odd)], NOBODYS, types.SimpleNamespace(**options), None)
+    counted, turns = [], []
+    calls = [counted.__len__, functools.partial(native.take_census, *arguments), counted.__len__]
+    calls = list(map(functools.partial, calls))
+    sys.setswitchinterval(1e-6)
+    (thread := threading.Thread(target=spin)).start()
+    time.sleep(0.01)
+    # No bytecode runs between the calls.
+    before, _, after = list(map(functools.partial.__call__, calls))
+    turns = None
+    thread.join()
+    assert 0 < before == after
+
+
+gc.disable()
+check_that_no_other_thread_runs()
+check_variables(bytes(4 * UNIT))
+check_caches()
+check_instances()
+seeds = range(int(sys.argv[2]))
+print(
+    sum(check_sizes_and_paths(random.Random(seed)) for seed in seeds) > len(seeds),
+    sum(check_garbage(random.Random(seed)) for seed in seeds[::8]) > 0,
+)
