@@ -67,6 +67,10 @@ def test_growth_in_one_step_of_150(tmp_path):
     )
 
 
+def test_growth_that_begins_late_among_fast_steps(tmp_path):
+    assert_leak(only_warning(report(tmp_path, "late", 2000, 200), "host-leak"), "late", "model.kept[*]", 200)
+
+
 @pytest.mark.parametrize("epochs", [1, 3])
 def test_growth_in_validation(tmp_path, epochs):
     leak = only_warning(report(tmp_path, "validation", True, epochs), "host-leak")

@@ -12,6 +12,7 @@ from scenarios import costly
 
 from lightning_memprof._core import repeats
 from lightning_memprof._tensors.owners import Tagger
+from lightning_memprof._time_budget import TimeBudget
 
 JOBS = SCENARIOS / "costly.py"
 
@@ -120,3 +121,24 @@ def test_a_brief_repeated_stage_is_one_file_and_is_read_whole(tmp_path, capfd, m
 def test_a_stage_takes_no_longer_for_those_before_it(tmp_path):
     seconds = measure("Stages", tmp_path)["seconds"]
     assert statistics.median(seconds[7:]) < 1.5 * statistics.median(seconds[1:4])
+
+
+@pytest.mark.parametrize("peak_recurs", [True, False])
+def test_parameters_that_come_while_the_budget_is_used_up_are_named_later(tmp_path, monkeypatch, peak_recurs):
+    class Averaging(planted.Tiny):
+        def training_step(self, batch, batch_idx):
+            has_budget[0] = batch_idx >= 40
+            if batch_idx == 20:
+                self.average = torch.nn.Linear(256, 256, bias=False).requires_grad_(False)
+            planted.spike(2 if peak_recurs or batch_idx == 25 else 1)
+            return super().training_step(batch, batch_idx)
+
+    has_budget, model = [False], Averaging()
+    monkeypatch.setattr(TimeBudget, "is_left", lambda _: has_budget[0])
+    planted.trainer(tmp_path).fit(model, planted.loader(60))
+    report = merge(tmp_path)
+    is_whole = device(report)["peak"]["by_category"]["parameters"] == sum(
+        each.nbytes for each in model.parameters()
+    )
+    has_note = any("named only afterwards" in note for note in report["ranks"][0]["notes"])
+    assert (is_whole, has_note) == (peak_recurs, not peak_recurs)

@@ -25,6 +25,15 @@ def test_a_container_may_change_while_it_is_read(tmp_path, place):
     assert "model.kept[*]" in [finding["holder"] for finding in report["findings"]]
 
 
+def test_no_thread_runs_while_a_walk_refers_to_its_objects(tmp_path):
+    """The collector is off for just as long as a walk lasts."""
+    assert Job(tmp_path, "threaded.resizing").finish().said("unharmed") == [[True, [True]]]
+    holders = [(finding["code"], finding["holder"]) for finding in merge_here(tmp_path)["findings"]]
+    assert {("leak", "copyreg.dispatch_table[*][1]"), ("host-leak", "copyreg.dispatch_table[*]")} <= set(
+        holders
+    )
+
+
 def test_python_may_end_around_an_open_recording_and_its_daemon_thread(tmp_path):
     # Python then overwrites what it frees, so that reading a freed thread state crashes.
     run("record_left_open.py", tmp_path, env={"PYTHONMALLOC": "debug"})

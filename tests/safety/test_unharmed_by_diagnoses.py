@@ -89,6 +89,7 @@ def spies(calls):
         *(one().as_subclass(Subclass), watched(Exception)(one()), watched(torch.utils.data.Dataset)()),
         # `issubclass` hashes and compares classes.
         watched(type, __hash__=type.__hash__, __eq__=type.__eq__)("WithMetaclass", (), {"table": one()})(),
+        type("Unhashable", (type,), {"__eq__": note("eq")})("WithUnhashableClass", (), {})(),
         *(one().to_sparse(), one().to("meta"), one().to_mkldnn(), torch.nn.LazyLinear(2)),
     ]
 

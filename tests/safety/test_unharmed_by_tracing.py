@@ -37,3 +37,17 @@ def test_tracing_a_compiled_step_compiles_nothing(tmp_path):
     graphs = Job(tmp_path, "hoarding.compiled").finish().said("graphs")
     assert graphs[3:] == [2] * 97
     assert_at(only_warning(merge_here(tmp_path), "host-leak"), SOURCE, "compiled")
+
+
+@pytest.mark.parametrize("where", ["step", "helper", "loop"])
+def test_an_array_can_be_resized_in_place(tmp_path, where):
+    assert Job(tmp_path, "hoarding.resizing", where).finish().said("mebibytes") == [100]
+    leaks = {each["holder"]: each for each in merge_here(tmp_path)["findings"] if each["code"] == "host-leak"}
+    assert ("scores" if where == "loop" else "model.scores") in leaks
+    if where == "helper":
+        assert_at(leaks["model.kept[*]"], SOURCE, "resizing")
+
+
+def test_a_traced_frame_keeps_no_copy_of_its_variables(tmp_path):
+    assert Job(tmp_path, "hoarding.read_locals").finish().said("outlived") == [False]
+    assert_at(only_warning(merge_here(tmp_path), "host-leak"), SOURCE, "read_locals")

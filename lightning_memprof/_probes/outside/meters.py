@@ -20,7 +20,6 @@ from lightning_memprof._time_budget import TimeBudget
 _STATUS = re.compile(rb"^(VmRSS|RssAnon|RssShmem|VmData|VmSwap):\s+(\d+)", re.MULTILINE)
 # Asking the C library gets this share of the time, and this much at once, unless it is this quick.
 _MALLOC_BUDGET, _QUICK_MALLOC_S = (0.002, 0.05), 0.001
-_WORTH_ASKING_MALLOC_BYTES = 4 << 20
 
 
 class Footprint(NamedTuple):
@@ -35,9 +34,9 @@ class Meter(Protocol):
     @property
     def device(self) -> str: ...
 
-    def read(self, *, excused: bool = False) -> Footprint:
+    def read(self, *, excused: bool = False, exact: bool = False) -> Footprint:
         """If `excused`, a gain since the last reading is left out, now and later. A release never is, or
-        memory that comes and goes would add up."""
+        memory that comes and goes would add up. An `exact` reading may take long."""
 
     def glance(self) -> int:
         """A rougher figure on a scale of its own, which is cheap enough for every batch."""
@@ -116,8 +115,8 @@ class HostMeter:
         self._exact: _HostFigures | None = None
         self._malloc_s = 0.0
 
-    def read(self, *, excused: bool = False) -> Footprint:
-        now = self._figures(after_census=excused)
+    def read(self, *, excused: bool = False, exact: bool = False) -> Footprint:
+        now = self._figures(wants_exact=exact)
         # Importing and compiling take memory in many steps of a healthy job, and then stop.
         loaded = (len(sys.modules), torch_internals.compilations())
         is_excused = excused or loaded != self._loaded
@@ -138,19 +137,18 @@ class HostMeter:
             return lambda: _malloc_bytes()[0] - self._known()
         return lambda: self.glance() - _malloc_bytes()[1]
 
-    def _figures(self, *, after_census: bool) -> _HostFigures:
+    def _figures(self, *, wants_exact: bool) -> _HostFigures:
         status = {name: int(size) << 10 for name, size in _STATUS.findall(_read("/proc/self/status"))}
         # The kernel takes page-locked memory for shared memory.
         pinned, known = min(self._pinned() or 0, status.get(b"RssShmem", 0)), self._known()
         # Some sandboxes do not say which pages are anonymous.
         private = status.get(b"RssAnon", status.get(b"VmRSS", 0)) + status.get(b"VmSwap", 0) + pinned
         resident, mapped = private - known, status.get(b"VmData", 0) + pinned - known
-        if (exact := self._exact) is not None and not self._malloc_budget.is_left():
-            rise = resident - exact.resident
-            # Whatever the budget, it is asked again each time that the process's gain has doubled.
-            is_due = abs(rise) > max(self._change.resident // 2, _WORTH_ASKING_MALLOC_BYTES)
-            if self._malloc_s > _QUICK_MALLOC_S and (after_census or not is_due):
-                return _HostFigures(resident, mapped, exact.malloc_used + rise, exact.malloc_free)
+        is_costly = self._malloc_s > _QUICK_MALLOC_S and not self._malloc_budget.is_left()
+        if (exact := self._exact) is not None and is_costly and not wants_exact:
+            return _HostFigures(
+                resident, mapped, exact.malloc_used + resident - exact.resident, exact.malloc_free
+            )
         started, (used, free) = time.thread_time(), _malloc_bytes()
         self._malloc_s = time.thread_time() - started
         self._malloc_budget.spend(self._malloc_s)
@@ -184,7 +182,7 @@ class GpuMeter:
         self._last = self._origin = self._outside()
         self._gained = 0
 
-    def read(self, *, excused: bool = False) -> Footprint:
+    def read(self, *, excused: bool = False, exact: bool = False) -> Footprint:
         now = self.glance()
         if excused:
             self._origin = max(self._origin, now - self._gained)

@@ -24,6 +24,8 @@ _FIRST_BATCH = 2
 # Otherwise the readings are this share of the stage's age apart, within these bounds.
 _EARLY_TICKS, _CLOSELY_READ_RISES = 16, 20
 _GAP_SHARE, _GAP_S = 0.02, (0.02, 1.0)
+# No census follows a reading that took this long.
+_A_PAUSE_S = 0.1
 # However fast the batches are, one in this many has a reading.
 BATCHES_A_READING = 32
 # The first census is taken after this steady rise, and the second after as much again. So the holder is known
@@ -69,7 +71,7 @@ class GrowthSearch:
         self._weighs_libraries = False
         # The native objects that waited for the collector at the last census, while they only get more.
         self._native_garbage = math.inf
-        self._may_have_missed = False
+        self._may_have_missed = self._wants_exact_reading = False
         self.has_holders = False
         # Whether there is something new for an alarm to go by.
         self.has_news = False
@@ -93,8 +95,7 @@ class GrowthSearch:
         censuses = self._censuses
         is_due = self._ticks <= _EARLY_TICKS or not ends_batch or batches % BATCHES_A_READING == 0
         if is_due or time.monotonic() >= self._next_reading:
-            self._read()
-            if not may_pause:
+            if self._read() > _A_PAUSE_S or not may_pause:
                 self._next_reading = 0
             elif self._baseline is None and self._climb.steady_bytes >= _RISE_BYTES:
                 is_rare = self._rises <= _FEW_RISES and batches >= self._rises * _BATCHES_A_RARE_RISE
@@ -132,14 +133,17 @@ class GrowthSearch:
         missed = "A holder may be missing: the job has too many Python objects to weigh them all"
         return [missed] * self._may_have_missed + self._lines.omissions()
 
-    def _read(self) -> None:
-        now, footprint = time.monotonic(), self._meter.read()
+    def _read(self) -> float:
+        """Returns the processor time that it took."""
+        now, started = time.monotonic(), time.thread_time()
+        footprint, self._wants_exact_reading = self._meter.read(exact=self._wants_exact_reading), False
         self._sink.footprint(self._meter.device, self._batches, footprint)
         self.gained = footprint.gained
         self._rises_in_a_row = self._rises_in_a_row + 1 if self._climb.rises_to(self.gained) else 0
         self._rises += self._rises_in_a_row > 0
         gap = min(max((now - self._started) * _GAP_SHARE, _GAP_S[0]), _GAP_S[1])
         self._next_reading = now if 0 < self._rises_in_a_row <= _CLOSELY_READ_RISES else now + gap
+        return time.thread_time() - started
 
     def _take_census(self) -> Census:
         job = self._job
@@ -172,6 +176,8 @@ class GrowthSearch:
         self._lines.want(self._suspects(found, gain))
         self._weighed_at, self._next_census = self.gained, self.gained + max(gain, _RISE_BYTES)
         is_unexplained = found[-1][0].grown_bytes * 2 > gain
+        # What no object holds may be free blocks that the C library keeps.
+        self._wants_exact_reading = is_unexplained
         self.has_holders, self._may_have_missed = True, is_unexplained and not latest.is_complete
         if is_unexplained and not self._weighs_libraries:
             self._next_census = self._next_reading = 0

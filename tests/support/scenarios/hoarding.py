@@ -387,3 +387,63 @@ class Corpus(Dataset):
 
 def corpus(how):
     jobs.trainer("../logs").fit(planted.Tiny(), DataLoader(Corpus(how), 2))
+
+
+def late(start, steps):
+    class Model(Hoarder):
+        def late(self, step):
+            if step >= start:
+                self.kept.append(filled())  # late
+
+    jobs.trainer().fit(Model("late", True, pause=0), planted.loader(start + steps))
+
+
+def enlarge(model):
+    """NumPy refuses this if anything else refers to the array."""
+    model.scores.resize(len(model.scores) + MIB)
+    model.scores[-MIB:] = 1
+
+
+def resizing(where):
+    """It grows an array in place, and leaks beside that, so that it is searched and traced."""
+
+    class Model(Hoarder):
+        def helper(self, step):
+            enlarge(self)
+            self.kept.append(filled())  # resizing
+
+        def step(self, step):
+            self.scores.resize(len(self.scores) + MIB)
+            self.scores[-MIB:] = 1
+
+    model = Model(where, True)
+    model.scores = filled(0)
+    if where != "loop":
+        jobs.trainer().fit(model, planted.loader(STEPS))
+    else:
+        optimizer, scores = model.configure_optimizers(), filled(0)
+        with lightning_memprof.record("logs"):
+            for batch in planted.loader(STEPS):
+                scores.resize(len(scores) + MIB)
+                scores[-MIB:] = 1
+                model.layer(batch).sum().backward()
+                optimizer.step()
+        model.scores = scores
+    jobs.say("mebibytes", len(model.scores) // MIB)
+
+
+def read_locals():
+    """Says whether a tensor outlived its variable, in a loop whose frame something has inspected."""
+    layer, kept, outlived = torch.nn.Linear(8, 8), [], []
+    optimizer = torch.optim.SGD(layer.parameters())
+    len(sys._getframe().f_locals)
+    with lightning_memprof.record("logs"):
+        for _ in range(STEPS):
+            kept.append(filled())  # read_locals
+            output = layer(torch.ones(8))
+            output.sum().backward()
+            optimizer.step()
+            reference = weakref.ref(output)
+            del output
+            outlived.append(reference() is not None)
+    jobs.say("outlived", any(outlived))

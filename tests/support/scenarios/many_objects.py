@@ -1,7 +1,6 @@
 """Jobs that leave a tensor in a reference cycle in every step, among very many Python objects."""
 
 import gc
-import sys
 import time
 from itertools import pairwise
 
@@ -39,11 +38,6 @@ def fill_the_heap(count):
     return records
 
 
-def say_if_a_whole_pass(event, arguments):
-    if event == "gc.get_referrers" or (event == "gc.get_objects" and arguments[0] not in (0, 1)):
-        jobs.say("pass")
-
-
 def report(moments):
     """Each step's processor time. Steps do next to nothing, so the long ones are the profiler's pauses."""
     jobs.say("steps", [later - earlier for earlier, later in pairwise(moments)])
@@ -61,7 +55,6 @@ def fit(count, age, steps):
 
     model, runner = Model(), jobs.trainer()
     model.records = fill_the_heap(count)
-    sys.addaudithook(say_if_a_whole_pass)
     moments = [time.thread_time()]
     runner.fit(model, planted.loader(steps))
     report([*moments, time.thread_time()])

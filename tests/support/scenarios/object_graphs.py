@@ -106,8 +106,8 @@ def shortest_paths(edges):
     return paths
 
 
-def census(roots, whole_process=False, code=NOBODYS):
-    options = {"seconds": 60, "notable": [UNIT, *[float("inf")] * 4], "exclusive": False, "digests": False}
+def census(roots, whole_process=False, code=NOBODYS, digests=False):
+    options = {"seconds": 60, "notable": [UNIT, *[float("inf")] * 4], "exclusive": False, "digests": digests}
     return native.take_census(
         roots, code, types.SimpleNamespace(whole_process=whole_process, **options), None
     )
@@ -184,31 +184,28 @@ def check_caches():
 
 
 def check_that_no_other_thread_runs():
-    """This must come first, since some things release the GIL only when they are first used."""
+    """It comes first, since some things release the GIL only when they are first used. The collector is off
+    for just as long as a walk lasts."""
 
     def spin():
-        while turns is not None:
-            counted.append(None)
+        while not done:
+            seen.add(gc.isenabled())
 
     odd = [Hostile(), closure(), paused(), ValueError(1), itertools.tee([1]), itertools.cycle([1]), {1, 2}]
     odd += [functools.cache(len), collections.deque(range(99)), dict.fromkeys(range(99)), Slotted(), "\ud800"]
-    options = {"seconds": 60, "notable": [0] * 5, "exclusive": False, "digests": True, "whole_process": True}
-    arguments = ([("odd", odd)], NOBODYS, types.SimpleNamespace(**options), None)
-    counted, turns = [], []
-    calls = [counted.__len__, functools.partial(native.take_census, *arguments), counted.__len__]
-    calls = list(map(functools.partial, calls))
+    seen, done = set(), False
     sys.setswitchinterval(1e-6)
     (thread := threading.Thread(target=spin)).start()
     time.sleep(0.01)
-    # No bytecode runs between the calls.
-    before, _, after = list(map(functools.partial.__call__, calls))
-    turns = None
+    census([("odd", odd)], whole_process=True, digests=True)
+    native.instances_of(Plain)
+    done = True
     thread.join()
-    assert 0 < before == after
+    assert seen == {True}
 
 
-gc.disable()
 check_that_no_other_thread_runs()
+gc.disable()
 check_variables(bytes(4 * UNIT))
 check_caches()
 check_instances()

@@ -1,16 +1,20 @@
 """Jobs whose other threads change what we read."""
 
 import collections
+import copyreg
+import gc
 import sys
 import threading
 import time
 import types
 
 import jobs
+import numpy as np
 import planted
 import torch
 
 STEPS, ITEMS = 30, 300
+SPARE = np.ones(1 << 16)
 
 
 def churn(change):
@@ -80,3 +84,30 @@ def changing(place):
     model.on_train_start = lambda: churn(unless_over)
     model.on_train_end = is_on.acquire
     jobs.trainer().fit(model, (batch for _ in range(STEPS)))
+
+
+def resizing():
+    """A thread resizes arrays that the model and a global lead to, while a leak gets the job searched."""
+
+    def loop():
+        while True:
+            for holder in (model.spare, model):
+                holder.array.resize(len(holder.array) ^ 1)
+            SPARE.resize(len(SPARE) ^ 1)
+            seen.add(gc.isenabled())
+
+    model, seen = Model(), set()
+    model.array, model.spare.array = np.ones(1 << 16), np.ones(1 << 16)
+    # Each of these is read by calls into torch.
+    model.odd = [
+        torch.ones(2, requires_grad=True).exp().exp(),
+        torch.ones(2).numpy(),
+        torch.ones(2).share_memory_(),
+    ]
+    model.on_train_batch_end = lambda *_: copyreg.dispatch_table.update(
+        {object(): (np.ones(1 << 17), torch.ones(1 << 18))}
+    )
+    sys.setswitchinterval(1e-4)
+    (thread := threading.Thread(target=loop, daemon=True)).start()
+    jobs.trainer().fit(model, (Batch() for _ in range(STEPS * 2)))
+    jobs.say("unharmed", [thread.is_alive(), list(seen)])
