@@ -57,7 +57,7 @@ def saved_tensors(losses: object, most_nodes: int, least_bytes: int, /) -> list[
 
 def take_census(
     roots: Sequence[tuple[str, object]], code: OwnCode, options: Options, recorder: Recorder | None
-) -> tuple[list[dict[str, Any]], tuple[list[float], bool], bool, bool]:
+) -> dict[str, Any]:
     """The fields of `Census` in rust/objects/src/census.rs."""
 
 def length_at(root: object, steps: Sequence[str], code: OwnCode) -> int:

@@ -5,8 +5,12 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from operator import attrgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from lightning_memprof._internals import containers
 
 # Their state belongs to the process or to the training loop, and not to a model's forward.
 _INFRASTRUCTURE = sys.stdlib_module_names | {
@@ -22,6 +26,7 @@ _INFRASTRUCTURE = sys.stdlib_module_names | {
 }
 # Following calls by name can lead through a whole library. The nearest functions come first.
 _MAX_FUNCTIONS = 200
+_CODE = (FunctionType, MethodType, staticmethod, classmethod, type, ModuleType)
 
 
 def is_infrastructure(module_name: object) -> bool:
@@ -38,21 +43,28 @@ def _codes_in(code: CodeType) -> tuple[CodeType, ...]:
     return code, *(inner for each in code.co_consts if type(each) is CodeType for inner in _codes_in(each))
 
 
-def scopes_of(function: FunctionType, owner: type | None) -> Iterator[tuple[object, dict[str, object]]]:
-    """Each place outside its own locals that the function can reach by a name, with the values there.
+def scopes_of(
+    function: FunctionType, owner: type | None, kinds: tuple[type, ...] = (object,)
+) -> Iterator[tuple[object, dict[str, object]]]:
+    """Each place outside its locals that the function can reach by a name, with the values of these `kinds`.
 
     Those are its globals, its closure's cells, the class of `self`, and the classes and modules it names.
     """
+
+    def values(table: Any) -> dict[str, object]:
+        found = containers.classes(table, names).items()
+        return {name: table.get(name) for name, kind in found if issubclass(kind, kinds)}
+
     names = {name: None for code in _codes_in(function.__code__) for name in code.co_names}
-    variables = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    variables = values(function.__globals__)
     yield function.__globals__, variables
     named = [owner, *variables.values()]
     for cell in function.__closure__ or ():
-        try:
-            named.append(cell.cell_contents)
-        except ValueError:  # The variable is not assigned yet.
-            continue
-        yield cell, {"cell_contents": named[-1]}
+        # The variable may not be assigned yet.
+        with suppress(ValueError):
+            if issubclass(next(map(type, map(attrgetter("cell_contents"), [cell]))), kinds):
+                named.append(cell.cell_contents)
+                yield cell, {"cell_contents": named[-1]}
     for place in named:
         if issubclass(type(place), type):
             bases = reversed(type.__getattribute__(place, "__mro__"))
@@ -61,7 +73,7 @@ def scopes_of(function: FunctionType, owner: type | None) -> Iterator[tuple[obje
             tables = [vars(place)]
         else:
             continue
-        yield place, {name: table[name] for table in tables for name in names if name in table}
+        yield place, {name: value for table in tables for name, value in values(table).items()}
 
 
 def functions_under(start: object, owner: type | None) -> list[FunctionType]:
@@ -77,7 +89,7 @@ def functions_under(start: object, owner: type | None) -> list[FunctionType]:
             waiting.append(vars(value).get("__wrapped__"))
         elif len(found) < _MAX_FUNCTIONS:
             found[value] = None
-            waiting += (each for _, values in scopes_of(value, owner) for each in values.values())
+            waiting += (each for _, values in scopes_of(value, owner, _CODE) for each in values.values())
     return list(found)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lightning_memprof._changes import code
+from lightning_memprof._internals import containers
 from lightning_memprof._internals import lightning as lightning_internals
 from lightning_memprof._internals import torch as torch_internals
 from lightning_memprof._internals.override import Undo, override
@@ -47,8 +48,8 @@ def _reads_gradients(hook: object, owner: object) -> Iterator[bool]:
     codes = code.codes_under(hook, type(owner))
     # And the methods of the owner's attributes that those name, as in `self.pruner.step()`.
     names = {name for each, _ in codes for name in each.co_names}
-    attributes = torch_internals.module_members(dict(getattr(owner, "__dict__", {})))
-    for kind in (type(attributes[name]) for name in names & attributes.keys()):
+    tables = torch_internals.attribute_tables(owner)
+    for kind in (each for table in tables for each in containers.classes(table, names).values()):
         for method in (inspect.getattr_static(kind, name, None) for name in (*names, "__call__")):
             codes += code.codes_under(method, kind)
     for each, variables in codes:

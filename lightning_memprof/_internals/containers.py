@@ -6,7 +6,7 @@ the iterator is made and used up within one call of C code, which keeps the GIL.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -25,6 +25,13 @@ def items(mapping: Any, most: int | None = None) -> list[tuple[Any, Any]]:
 
 def last_items(mapping: dict[Any, Any], most: int) -> list[tuple[Any, Any]]:
     return _copy(reversed, dict.items(mapping), most)
+
+
+def classes(table: Mapping[str, Any], names: Iterable[str]) -> dict[str, type]:
+    """The class of the value under each of these names that the table has. No thread can run while this
+    refers to a value, which could make `ndarray.resize` refuse."""
+    present = [name for name in names if name in table]
+    return dict(zip(present, map(type, map(table.get, present)), strict=True))
 
 
 def _copy(iterate: Callable[[Any], Iterable[Any]], container: Any, most: int | None) -> list[Any]:

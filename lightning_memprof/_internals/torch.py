@@ -8,7 +8,6 @@ from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning_memprof._internals import containers
 from lightning_memprof._internals.library import Library, Marker
 
 if TYPE_CHECKING:
@@ -364,11 +363,10 @@ def caches_cuda_memory() -> bool:
     return value is None or (value != "1" and hasattr(torch.cuda, "caching_allocator_enable"))
 
 
-def module_members(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A module's attributes as its code sees them, given its `__dict__`."""
-    tables = [attributes.pop(name, None) for name in ("_parameters", "_buffers", "_modules")]
-    found = (containers.items(table) for table in tables if issubclass(type(table), dict))
-    return {name: item for items in found for name, item in items} | attributes
+def attribute_tables(owner: object) -> list[dict[str, Any]]:
+    """Where an object keeps what its code reads as attributes. A module has its submodules apart."""
+    attributes = getattr(owner, "__dict__", {})
+    return [attributes, attributes.get("_modules", {})]
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -39,7 +39,11 @@ class OptimizerState:
     def _tables(self) -> Iterator[tuple[str, dict[Any, Any]]]:
         for optimizer in self._optimizers():
             # Wrappers such as ZeroRedundancyOptimizer keep the state in an optimizer inside them.
-            for candidate in (optimizer, *vars(optimizer).copy().values()):
+            kinds = containers.classes(vars(optimizer), list(vars(optimizer))).items()
+            inner = (
+                vars(optimizer).get(name) for name, kind in kinds if issubclass(kind, torch.optim.Optimizer)
+            )
+            for candidate in (optimizer, *inner):
                 if isinstance(candidate, torch.optim.Optimizer) and isinstance(
                     table := vars(candidate).get("state"), dict
                 ):

@@ -60,12 +60,13 @@ class Census:
         """The `recorder` knows which tensors are in blocks that torch's allocator has reported."""
         with torch_internals.without_torch_function():
             found = _native.take_census([root[:2] for root in roots], code, options, recorder)
-        rows, (garbage, self.has_much_garbage), self.had_time, self.is_complete = found
+        garbage, self.has_much_garbage = found["garbage"]
         self.garbage = Weight(*garbage)
+        self.had_time, self.is_complete = found["had_time"], found["is_complete"]
         self.is_of_whole_process = options.whole_process
         loaders = {root.name for root in roots if root.root_kind == "loader"}
         self.parts: dict[tuple[str, ...], Part] = {}
-        for row in rows:
+        for row in found["parts"]:
             steps = tuple(row["steps"])
             row.update(steps=steps, weight=Weight(*row["weight"]), in_dataset=steps[0] in loaders)
             self.parts[steps] = part = Part(**row)

@@ -1,7 +1,7 @@
 //! The searches of Python's objects, for Python.
 #![allow(clippy::needless_pass_by_value, reason = "PyO3 converts to owned values")]
 
-use memprof_objects::{Census, CensusOptions, OwnCode, Part};
+use memprof_objects::{Census, CensusOptions, OwnCode};
 use memprof_tap::reserve::{self, Loan};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
@@ -72,13 +72,11 @@ fn take_census<'py>(
     code: OwnCode,
     options: CensusOptions,
     recorder: Option<PyRef<'py, Recorder>>,
-) -> PyResult<(Vec<Part>, ([f64; 5], bool), bool, bool)> {
+) -> PyResult<Census> {
     let _loan = loan()?;
     let block_bytes =
         |address| Some(recorder.as_ref()?.with(|engine| engine.devices().block_bytes(address)).ok()??.0);
-    let Census { parts, garbage, had_time, is_complete } =
-        Census::take(py, roots, &code, &options, &block_bytes)?;
-    Ok((parts, garbage, had_time, is_complete))
+    Census::take(py, roots, &code, &options, &block_bytes)
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

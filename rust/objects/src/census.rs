@@ -1,29 +1,18 @@
 //! Weighs what the job's variables and the libraries' globals hold, and names the heavy parts.
 
-use std::hash::{BuildHasher, BuildHasherDefault};
-
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
-use rustc_hash::{FxHashSet, FxHasher};
 
 use crate::class::{Kind, Node, Role};
 use crate::contents::Contents;
 use crate::garbage::{Garbage, OBJECTS_A_GENERATION};
 use crate::links::{ANY, IN_CACHE, Link};
-use crate::pages::Pages;
 use crate::paths::{Path, PathId, Paths};
 use crate::roots::{OwnCode, Scopes, Variables};
-use crate::tensors::Graphs;
+use crate::sizes::SizeEstimator;
 use crate::walk::{Visitor, Walk};
 use crate::weight::Weight;
 use crate::{Object, address, raw};
 
-/// A tensor's C++ objects and its smallest block, going by a list of a million scalars.
-const TENSOR_BYTES: f64 = 450.0;
-/// How many nodes of autograd graphs are followed in one census.
-const MAX_NODES: usize = 20_000;
-/// An aligned integer in this range is most likely a pointer, as ctypes gives for `malloc` or `cudaMalloc`.
-const ADDRESSES: std::ops::Range<u64> = 1 << 44..1 << 48;
 /// The result has no more parts than this. The shallowest are kept.
 const MAX_PARTS: usize = 10_000;
 
@@ -60,6 +49,7 @@ pub struct Part {
     pub key: usize,
 }
 
+#[derive(IntoPyObject)]
 pub struct Census {
     /// Each comes after its parent.
     pub parts: Vec<Part>,
@@ -78,26 +68,25 @@ impl Census {
         options: &CensusOptions,
         block_bytes: &dyn Fn(usize) -> Option<i64>,
     ) -> PyResult<Self> {
-        let (mut walk, mut sizes) =
-            (Walk::new(py, options.seconds)?, SizeEstimator::new(options, block_bytes));
+        let (mut walk, mut tally) = (Walk::new(py, options.seconds)?, Tally::new(options, block_bytes));
         let mut scopes = Scopes::new(py, code, &mut walk)?;
         let given = roots.into_iter().filter(|(_, root)| walk.claim(root)).map(|root| vec![root]);
         for root in given.collect::<Vec<_>>() {
-            sizes.weigh(&mut walk, root, 0.5)?;
+            tally.weigh(&mut walk, root, 0.5)?;
         }
         for mut variables in std::mem::take(&mut scopes.own) {
             variables.retain(|(_, value)| walk.claim(value));
-            sizes.weigh(&mut walk, variables, 0.6)?;
+            tally.weigh(&mut walk, variables, 0.6)?;
         }
-        let (first_in_library, mut garbage) = (sizes.paths.all().count(), ([0.0; 5], false));
+        let (first_in_library, mut garbage) = (tally.paths.all().count(), ([0.0; 5], false));
         if options.whole_process {
-            sizes.in_libraries = true;
+            tally.in_libraries = true;
             let globals = scopes.claim_libraries(&mut walk)?;
-            sizes.weigh(&mut walk, globals, 0.9)?;
-            garbage = sizes.weigh_garbage(py, &mut walk)?;
+            tally.weigh(&mut walk, globals, 0.9)?;
+            garbage = tally.weigh_garbage(py, &mut walk)?;
         }
         let (had_time, is_complete) = (!walk.deadline.was_missed, !walk.was_cut_short());
-        Ok(Self { parts: sizes.into_parts(first_in_library), garbage, had_time, is_complete })
+        Ok(Self { parts: tally.into_parts(first_in_library), garbage, had_time, is_complete })
     }
 }
 
@@ -121,18 +110,16 @@ struct Place {
     share: f32,
 }
 
-struct SizeEstimator<'a, 'py> {
+/// Adds up the weights by path.
+struct Tally<'a, 'py> {
     options: &'a CensusOptions,
-    block_bytes: &'a dyn Fn(usize) -> Option<i64>,
+    sizes: SizeEstimator<'a, 'py>,
     in_libraries: bool,
     paths: Paths,
     totals: Vec<Totals>,
-    storages: FxHashSet<usize>,
-    graphs: Graphs<'py>,
-    pages: Pages,
 }
 
-impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
+impl<'py> Visitor<'py> for Tally<'_, 'py> {
     type Place = Place;
     const SAMPLE: usize = 256;
 
@@ -158,7 +145,7 @@ impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
         place: Place,
     ) -> PyResult<(Option<Place>, Weight)> {
         let (class, mut inside, mut weight) = (&node.class, Place { share: 1.0, ..place }, Weight::default());
-        let (own, buffer_bytes) = self.weigh_one(node).unwrap_or_default();
+        let (own, buffer_bytes) = self.sizes.weigh(node).unwrap_or_default();
         weight.add(own, place.share.into());
         if class.kind == Kind::Array
             && let base = node.read("base")?
@@ -183,22 +170,11 @@ impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
             totals.is_model |= class.kind == Kind::Module || class.role == Role::Parameter;
             totals.key = if totals.key == 0 { address(&node.object) } else { totals.key };
         }
-        Ok(((place.share == 1.0 || class.kind == Kind::Array).then_some(inside), weight))
+        Ok(((place.share >= 1.0 || class.kind == Kind::Array).then_some(inside), weight))
     }
 
-    /// It is divided among all that refer to it, so a shared one weighs next to nothing.
     fn weigh_atom(&mut self, atom: &Node<'py>, in_series: bool) -> Weight {
-        let is_integer = atom.object.is_exact_instance_of::<pyo3::types::PyInt>();
-        let is_pointer = |number: u64| ADDRESSES.contains(&number) && number.is_multiple_of(16);
-        let counts = is_integer && (in_series || !self.in_libraries);
-        let natives = f64::from(counts && atom.object.extract().is_ok_and(is_pointer));
-        let mut weight = Weight { natives, ..Weight::default() };
-        if in_series {
-            let users = (raw::reference_count(&atom.object) - 1).max(1) as f64;
-            (weight.host, weight.digest) =
-                (atom.class.bytes_of(&atom.object) as f64 / users, self.digest(atom));
-        }
-        weight
+        self.sizes.weigh_atom(atom, in_series, self.in_libraries)
     }
 
     fn add(&mut self, place: Place, weight: Weight) {
@@ -206,10 +182,10 @@ impl<'py> Visitor<'py> for SizeEstimator<'_, 'py> {
     }
 }
 
-impl<'a, 'py> SizeEstimator<'a, 'py> {
+impl<'a, 'py> Tally<'a, 'py> {
     fn new(options: &'a CensusOptions, block_bytes: &'a dyn Fn(usize) -> Option<i64>) -> Self {
-        let (paths, totals, storages, graphs, pages) = Default::default();
-        Self { options, block_bytes, in_libraries: false, paths, totals, storages, graphs, pages }
+        let sizes = SizeEstimator::new(block_bytes, options.exclusive, options.digests);
+        Self { options, sizes, in_libraries: false, paths: Paths::default(), totals: Vec::new() }
     }
 
     fn totals(&mut self, path: PathId) -> &mut Totals {
@@ -238,87 +214,6 @@ impl<'a, 'py> SizeEstimator<'a, 'py> {
         let roots = garbage.into_iter().filter_map(root).collect::<PyResult<_>>()?;
         walk.explore(roots, 1.0, self);
         Ok((std::mem::take(&mut self.totals(path.id).weight).figures(), is_plentiful))
-    }
-
-    /// An object's own weight, and the size of its buffer if it is an array or a tensor.
-    fn weigh_one(&mut self, node: &Node<'py>) -> PyResult<(Weight, u64)> {
-        let mut weight = Weight { host: node.class.bytes_of(&node.object) as f64, ..Weight::default() };
-        let size = |name| node.read(name)?.extract::<u64>();
-        match node.class.kind {
-            Kind::Array => {
-                let (start, size) = (raw::array_address(&node.object) as u64, size("nbytes")?);
-                // The size that NumPy gives includes the buffer, if the array owns it.
-                if weight.host >= size as f64 && node.read("base")?.is_none() {
-                    weight.host +=
-                        self.pages.resident_bytes(start, size, self.options.exclusive) as f64 - size as f64;
-                    let has_pointers = node.read("dtype")?.getattr("hasobject")?.is_truthy()?;
-                    weight.digest = if has_pointers { 0 } else { self.digest_at(start, size) };
-                }
-                return Ok((weight, size));
-            }
-            Kind::Tensor | Kind::WrapperTensor => {
-                weight.host += TENSOR_BYTES;
-                weight.nodes = node.graph().map_or(0, |top| self.graphs.span(&top, MAX_NODES)) as f64;
-                if node.class.kind == Kind::Tensor
-                    && node.is_on_the_cpu()?
-                    && self.add_storage(node, &mut weight).is_ok()
-                {
-                    return Ok((weight, size("nbytes")?));
-                }
-            }
-            // It does not give its size, which is at least one byte for each character up to its position.
-            Kind::StringIo => weight.host += size("tell")? as f64,
-            Kind::CupyArray => weight.device = size("nbytes")? as f64,
-            Kind::Text => weight.digest = self.digest(node),
-            _ => weight.natives = f64::from(node.class.is_native),
-        }
-        Ok((weight, 0))
-    }
-
-    fn add_storage(&mut self, tensor: &Node<'py>, weight: &mut Weight) -> PyResult<()> {
-        let Some(start) = tensor.storage_address()?.filter(|start| self.storages.insert(*start)) else {
-            return Ok(());
-        };
-        match (self.block_bytes)(start) {
-            Some(_) if tensor.class.role == Role::Parameter => {}
-            Some(size) => {
-                (weight.tensors, weight.digest) =
-                    (size as f64, self.digest_at(start as u64, size.unsigned_abs()))
-            }
-            None => {
-                let (size, false) = tensor.storage_size()? else { return Ok(()) };
-                weight.host += self.pages.resident_bytes(start as u64, size, self.options.exclusive) as f64;
-                weight.digest = self.digest_at(start as u64, size);
-            }
-        }
-        Ok(())
-    }
-
-    #[allow(clippy::cast_possible_truncation, reason = "it is a hash")]
-    fn digest_at(&self, start: u64, size: u64) -> u32 {
-        if self.options.digests { self.pages.digest(start, size) as u32 } else { 0 }
-    }
-
-    /// Of a number or a text. Python's own hash of a text differs between processes.
-    #[allow(clippy::cast_possible_truncation, reason = "it is a hash")]
-    fn digest(&self, atom: &Node<'py>) -> u32 {
-        let hash = |bytes: &[u8]| {
-            let spread: Vec<_> = bytes.iter().step_by(bytes.len() / 64 + 1).collect();
-            BuildHasherDefault::<FxHasher>::default().hash_one(spread) as u32
-        };
-        match (atom.object.cast::<PyBytes>(), atom.object.cast_exact::<PyString>()) {
-            _ if !self.options.digests => 0,
-            (Ok(bytes), _) => hash(bytes.as_bytes()),
-            // Encoding all of a long text would copy it.
-            (_, Ok(text)) => {
-                let start = text.get_item(pyo3::types::PySlice::new(text.py(), 0, 1024, 1));
-                start.and_then(|start| start.extract::<String>()).map_or(0, |start| hash(start.as_bytes()))
-            }
-            _ => atom
-                .read("__float__")
-                .and_then(|number| number.extract())
-                .map_or(0, |number: f64| hash(&number.to_ne_bytes())),
-        }
     }
 
     fn into_parts(mut self, first_in_library: usize) -> Vec<Part> {

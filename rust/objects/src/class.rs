@@ -68,16 +68,13 @@ fn kind_of(package: &str, name: &str) -> Option<Kind> {
     Some(match (package, name) {
         ("builtins", "int" | "float" | "complex") => Kind::Number,
         ("builtins", "str" | "bytes") => Kind::Text,
-        ("lightning_memprof", _)
+        ("builtins", "NoneType" | "bool" | "module" | "code" | "property" | "weakref")
+        | ("lightning_memprof", _)
         | ("enum", "Enum")
         | ("torch", "dtype" | "device")
         | ("_frozen_importlib", "ModuleSpec")
-        | ("builtins", "NoneType" | "bool" | "module" | "code" | "property" | "weakref")
-        | (
-            "builtins",
-            "method_descriptor" | "wrapper_descriptor" | "getset_descriptor" | "member_descriptor",
-        )
         | ("weakref", "ReferenceType") => Kind::Inert,
+        ("builtins", _) if name.ends_with("_descriptor") => Kind::Inert,
         ("builtins", "dict") => Kind::Dict,
         ("builtins", "list") => Kind::List,
         ("builtins", "tuple") => Kind::Tuple,

@@ -37,7 +37,9 @@ impl<'py> Garbage<'py> {
     #[allow(clippy::cast_possible_truncation, reason = "there are far fewer than 2^32 candidates")]
     pub fn find(py: Python<'py>, seeds: Vec<Object<'py>>, deadline: &mut Deadline) -> PyResult<Self> {
         let (mut found, mut read) = (Self::default(), 0);
-        seeds.into_iter().for_each(|seed| found.add(seed));
+        for seed in seeds {
+            found.add(seed);
+        }
         while read < found.objects.len()
             && found.objects.len() < OBJECTS_BEHIND_SEEDS
             && !deadline.has_passed()

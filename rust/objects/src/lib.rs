@@ -17,6 +17,7 @@ mod pages;
 mod paths;
 mod raw;
 mod roots;
+mod sizes;
 mod tensors;
 mod walk;
 mod weight;

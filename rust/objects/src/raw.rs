@@ -84,7 +84,7 @@ pub fn referents<'py>(object: &Object<'py>, most: usize) -> Vec<Object<'py>> {
     }
 }
 
-/// Where a NumPy array's first element is. The caller has checked the class.
+/// Where an `ndarray`'s first element is. The caller has checked the class.
 pub fn array_address(array: &Object<'_>) -> usize {
     // SAFETY: NumPy's ABI puts the pointer right after the object's header.
     unsafe { array.as_ptr().add(1).cast::<usize>().read() }
@@ -181,10 +181,7 @@ pub fn frame_variables<'py>(frame: &Object<'py>) -> PyResult<Vec<(Object<'py>, O
 /// tracer, and it then keeps the values alive. This takes the mark off, as that call would.
 pub fn forget_locals_were_read(frame: &Object<'_>) -> PyResult<()> {
     let (py, version) = (frame.py(), frame.py().version_info());
-    if version >= (3, 11)
-        && version < (3, 13)
-        && frame.get_type().is(py.import("types")?.getattr("FrameType")?)
-    {
+    if matches!(version.minor, 11 | 12) && frame.get_type().is(py.import("types")?.getattr("FrameType")?) {
         // SAFETY: It is a frame, which has this byte in these versions.
         unsafe { frame.as_ptr().cast::<u8>().add(LOCALS_WERE_READ).write(0) };
     }

@@ -3,6 +3,7 @@
 //! The caller has turned `__torch_function__` off. A tensor can refuse any of these reads.
 
 use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
 use std::collections::{BinaryHeap, VecDeque};
 
 use pyo3::prelude::*;
@@ -139,11 +140,11 @@ impl<'py> Graphs<'py> {
 
     fn held_by(&mut self, node: &Node<'py>, classes: &Classes<'py>) -> PyResult<Option<Vec<Node<'py>>>> {
         let (class, mut held) = (node.object.get_type().into_any(), attributes(node));
-        if !self.saved_names.contains_key(&address(&class)) {
+        if let Entry::Vacant(new) = self.saved_names.entry(address(&class)) {
             let tables = classes.bases(&class)?.iter().map(|base| classes.members(&base));
             let names = tables.collect::<PyResult<Vec<_>>>()?.into_iter().flat_map(|table| table.keys());
             let names = names.filter(|name| name.extract::<&str>().is_ok_and(|name| name.starts_with(SAVED)));
-            self.saved_names.insert(address(&class), names.collect());
+            new.insert(names.collect());
         }
         for name in &self.saved_names[&address(&class)] {
             let saved = node.object.getattr(name.cast()?)?;

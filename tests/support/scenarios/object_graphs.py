@@ -117,7 +117,7 @@ def check_sizes_and_paths(draws):
     leaves = [bytes(UNIT << power) for power in range(6)]
     objects, edges = random_graph(draws, leaves)
     before = list(map(sys.getrefcount, objects))
-    parts = {tuple(part["steps"]): part for part in census([("root", objects[0])])[0]}
+    parts = {tuple(part["steps"]): part for part in census([("root", objects[0])])["parts"]}
     assert list(map(sys.getrefcount, objects)) == before
     paths = shortest_paths(edges)
     reached = [at for at in paths if type(objects[at]) is bytes]
@@ -144,7 +144,7 @@ def check_garbage(draws):
     while unreferenced := left - {0} - {target for source in left for _, target in edges[source]}:
         left -= unreferenced
     del objects
-    weighed = int(census([("root", kept)], whole_process=True)[1][0][0]) // UNIT
+    weighed = int(census([("root", kept)], whole_process=True)["garbage"][0][0]) // UNIT
     assert weighed == sum(size for at, size in sizes.items() if at in left - in_use) // UNIT
     return weighed > 0
 
@@ -167,7 +167,7 @@ def check_variables(argument):
     uses = lambda: (cell, argument)  # noqa: E731, F841
     del gone
     before = sys.getrefcount(plain)
-    parts = census([], code=types.SimpleNamespace(package="__main__", foreign=[""]))[0]
+    parts = census([], code=types.SimpleNamespace(package="__main__", foreign=[""]))["parts"]
     found = {part["path"]: int(part["weight"][0]) // UNIT for part in parts}
     assert {"plain": 1, "cell": 2, "argument": 4}.items() <= found.items(), found
     assert "gone" not in found
@@ -178,7 +178,7 @@ def check_caches():
     for most, length in ((None, 40), (30, 30)):
         cached = functools.lru_cache(most)(lambda key: bytes(UNIT))
         list(map(cached, range(40)))
-        (part,) = census([("cached", cached)], code=types.SimpleNamespace(package="", foreign=[""]))[0][:1]
+        (part,) = census([("cached", cached)])["parts"][:1]
         assert (part["path"], part["length"], part["max_length"]) == ("cached.<cache>[*]", length, most), part
         assert part["weight"][0] // UNIT == length
 

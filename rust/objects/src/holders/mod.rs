@@ -4,22 +4,22 @@
 //! iterators that no variable has, to garbage, and to the libraries' globals.
 
 mod earlier_models;
+mod found;
 mod trail;
 
 use memprof_format::Bytes;
-use memprof_format::tables::{FoundStorage, Holder, HolderKind, RootKind};
+use memprof_format::tables::{HolderKind, RootKind};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rustc_hash::FxHashMap;
 
 pub use earlier_models::{EarlierModel, Survivor};
-use trail::{Claim, Place, Trail, Trails, names_a_deliberate_copy};
+pub use found::FoundHolders;
+use trail::{Place, Trails};
 
 use crate::class::{Kind, Node};
 use crate::collect::{each_object, tensor_nodes};
 use crate::garbage::Garbage;
-use crate::links::{ANY, named};
-use crate::paths::PathId;
+use crate::links::named;
 use crate::roots::{OwnCode, Scopes, Variables};
 use crate::tensors::Graphs;
 use crate::walk::Walk;
@@ -64,35 +64,19 @@ pub struct HolderSearch<'a, 'py> {
     pub dense_parts: Object<'py>,
 }
 
-#[derive(Default)]
-pub struct FoundHolders {
-    /// Each with the number of the newest autograd node that one of its tensors came from.
-    pub holders: Vec<(Holder, Option<u64>)>,
-    pub storages: Vec<FoundStorage>,
-    /// The holder of the graph with the most nodes that would not show what they saved.
-    pub opaque_graph: Option<usize>,
-    /// The holders that are a dataset's long container, each with its length.
-    pub objects: Vec<(usize, usize)>,
-    pub survivors: Vec<Survivor>,
-    /// Some growth has no holder, and the search left out objects that may hold it.
-    pub may_have_missed: bool,
-}
-
 struct Search<'a, 'py> {
     walk: Walk<'py>,
     trails: Trails<'py>,
     graphs: Graphs<'py>,
-    opaque_nodes: FxHashMap<Trail, usize>,
     suspects: Suspects<'a>,
 }
 
-impl<'py> HolderSearch<'_, 'py> {
+impl HolderSearch<'_, '_> {
     pub fn run(self) -> PyResult<FoundHolders> {
         let py = self.batch.py();
         let walk = Walk::new(py, self.seconds)?;
-        let (trails, (graphs, opaque_nodes)) =
-            (Trails::new(walk.classes.clone(), self.capacities), Default::default());
-        let mut search = Search { walk, trails, graphs, opaque_nodes, suspects: self.suspects };
+        let trails = Trails::new(walk.classes.clone(), self.capacities);
+        let mut search = Search { walk, trails, graphs: Graphs::default(), suspects: self.suspects };
         let mut scopes = Scopes::new(py, &self.code, &mut search.walk)?;
         search.add_parameters(self.modules)?;
         for start in &self.starts {
@@ -133,7 +117,7 @@ impl<'py> HolderSearch<'_, 'py> {
                 break;
             }
         }
-        Ok(FoundHolders { survivors, may_have_missed, ..search.describe() })
+        Ok(FoundHolders { survivors, may_have_missed, ..FoundHolders::of(&search.trails) })
     }
 }
 
@@ -186,7 +170,7 @@ impl<'py> Search<'_, 'py> {
         deadline.share(0.6);
         self.graphs.follow(tops, MAX_GRAPH_NODES, (&**classes, deadline), |_, trail, held| match held {
             Some(held) => held.iter().for_each(|tensor| self.trails.add(tensor, trail)),
-            None => *self.opaque_nodes.entry(trail).or_default() += 1,
+            None => *self.trails.opaque_nodes.entry(trail).or_default() += 1,
         });
     }
 
@@ -270,87 +254,5 @@ impl<'py> Search<'_, 'py> {
             self.trails.add_with_graph(tensor, Place::new(path, root_kind, HolderKind::Cycle, false).trail);
         }
         Ok(())
-    }
-
-    /// Gives each storage to its first claim, unless a later one is better.
-    fn owners(&self) -> (Vec<Claim>, FxHashMap<Trail, usize>) {
-        let (mut owners, mut positions, mut later) = (Vec::new(), FxHashMap::default(), Vec::new());
-        let mut counts = FxHashMap::<Trail, usize>::default();
-        for claim in &self.trails.claims {
-            let at = *positions.entry(claim.address).or_insert(owners.len());
-            if at == owners.len() {
-                owners.push(*claim);
-                *counts.entry(claim.trail).or_default() += 1;
-            } else {
-                later.push((at, claim.trail));
-            }
-        }
-        for (at, trail) in later {
-            let known = owners[at].trail;
-            let [count, known_count] = [trail, known].map(|each| counts.get(&each).copied().unwrap_or(0));
-            // A dataset is better than a variable. And if `out` and `outputs[-1]` are the same tensor, the
-            // holder is `outputs`, also where `out` is a parameter's gradient.
-            let is_better = match (trail.kind, known.kind) {
-                (HolderKind::Dataset, kind) => matches!(kind, HolderKind::Other | HolderKind::Shared),
-                (HolderKind::Other | HolderKind::Metric, kind) if count >= 2 => match kind {
-                    HolderKind::Model => self.trails.paths.step(known.path) == ".grad",
-                    HolderKind::Dataset | HolderKind::Buffer => false,
-                    _ => count > known_count,
-                },
-                _ => false,
-            };
-            if is_better {
-                owners[at].trail = trail;
-                *counts.entry(trail).or_default() += 1;
-            }
-        }
-        (owners, counts)
-    }
-
-    fn describe(&self) -> FoundHolders {
-        let ((owners, counts), mut found) = (self.owners(), FoundHolders::default());
-        let mut numbers = FxHashMap::default();
-        let mut number = |trail: Trail| {
-            *numbers.entry(trail).or_insert_with(|| {
-                let holder = self.holder(trail, counts.get(&trail).copied().unwrap_or(0));
-                found.holders.push((holder, self.trails.newest_nodes.get(&trail).copied()));
-                found.holders.len() - 1
-            })
-        };
-        for Claim { address, cpu_bytes, trail } in owners {
-            let cpu_bytes = cpu_bytes.map(|size| Bytes(size.cast_signed()));
-            found.storages.push(FoundStorage { address, cpu_bytes, holder: number(trail) });
-        }
-        let opaque = self
-            .opaque_nodes
-            .iter()
-            .max_by_key(|(trail, count)| (**count, std::cmp::Reverse(trail.path.index())));
-        found.opaque_graph = opaque.map(|(trail, _)| number(*trail));
-        found.objects = self.trails.objects.iter().map(|(trail, length)| (number(*trail), *length)).collect();
-        found
-    }
-
-    fn holder(&self, trail: Trail, storages: usize) -> Holder {
-        let paths = &self.trails.paths;
-        let path = paths.text(trail.path);
-        // In `hooks[*].<closure>.x`, many storages come from many closures, and clearing an `x` would not help.
-        let is_one_of_many = |variable: &PathId| {
-            let before = paths.text(*variable);
-            storages > 1
-                && before.contains(ANY)
-                && !path.strip_prefix(&before).unwrap_or_default().contains(ANY)
-        };
-        let variable = trail.closure_variable.filter(|variable| !is_one_of_many(variable));
-        let is_deliberate = trail.kind == HolderKind::Other && names_a_deliberate_copy(&path);
-        Holder {
-            kind: if is_deliberate { HolderKind::Deliberate } else { trail.kind },
-            root_kind: trail.root_kind,
-            root: trail.root.map(|root| paths.text(root)).unwrap_or_default(),
-            closure_variable: variable.and_then(|at| Some(paths.step(at).split_once(">.")?.1.to_owned())),
-            feature: trail.feature,
-            argument: trail.argument.map(|at| paths.step(at).trim_matches(['[', '"', ']']).to_owned()),
-            graph_site: None,
-            path,
-        }
     }
 }

@@ -45,6 +45,7 @@ pub struct Trail {
 }
 
 #[derive(Clone, Copy)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a fact of its own about the way")]
 pub struct Place {
     pub trail: Trail,
     /// The object is one of the framework's roots, whose attributes are what the user could clear.
@@ -79,6 +80,8 @@ pub struct Trails<'py> {
     pub graphs: Vec<(Object<'py>, Trail)>,
     /// For each trail through graphs, the number of the newest node that one of its tensors came from.
     pub newest_nodes: FxHashMap<Trail, u64>,
+    /// And how many of its nodes would not show what they saved.
+    pub opaque_nodes: FxHashMap<Trail, usize>,
     /// The datasets' long containers, with their lengths.
     pub objects: Vec<(Trail, usize)>,
     pub sparse: Vec<(Object<'py>, Trail)>,
@@ -153,13 +156,15 @@ impl<'py> Visitor<'py> for Trails<'py> {
 
 impl<'py> Trails<'py> {
     pub fn new(classes: Rc<Classes<'py>>, capacities: [u64; 2]) -> Self {
-        let (paths, claims, graphs, newest_nodes, objects, sparse, own_modules, singles) = Default::default();
+        let (paths, claims, graphs, newest_nodes, opaque_nodes, objects, sparse, own_modules, singles) =
+            Default::default();
         Self {
             classes,
             paths,
             claims,
             graphs,
             newest_nodes,
+            opaque_nodes,
             objects,
             sparse,
             own_modules,
