@@ -125,7 +125,7 @@ class Tagger:
 
     def close(self) -> None:
         if self._has_stale_peak and self._recorder.catch_up_tags(False):
-            self._recorder.note("holders", _STALE_PEAK)
+            self._recorder.note("owners", _STALE_PEAK)
 
     def name_modules(self) -> list[tuple[str, torch.nn.Module]]:
         modules = list(self._model.named_modules())

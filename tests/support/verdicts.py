@@ -1,5 +1,7 @@
 """Picks findings out of a report, and compares them with what a test planted."""
 
+import sys
+
 import pytest
 from product import line_of, without_neighbours
 
@@ -37,5 +39,8 @@ def only_warning(report, code):
 
 
 def assert_at(finding, file, mark):
+    if sys.version_info < (3, 11) and finding["code"] in ("host-leak", "worker-growth"):
+        assert finding["stack"] == [], "nothing may be traced on Python 3.10"
+        return
     innermost = finding["stack"][0]
     assert (innermost["file"], innermost["line"]) == (str(file), line_of(file, mark)), finding["message"]

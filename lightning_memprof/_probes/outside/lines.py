@@ -75,11 +75,10 @@ class LineSearch:
         self.is_idle = not self._wanted or self._windows >= _MAX_WINDOWS or not _CAN_TRACE
 
     def omissions(self) -> list[str]:
-        if not self._wanted:
-            return []
-        if not _CAN_TRACE:
-            return ["The line under which memory grows outside torch's tensors needs Python 3.11 or later"]
-        return [f"No line was found for the growth outside torch's tensors in {self._windows} traced batches"]
+        reason = (
+            f"it did not show in {self._windows} traced batches" if _CAN_TRACE else "that needs Python 3.11"
+        )
+        return [f"The line at which {path} grows was not found: {reason}" for path in self._wanted if path]
 
     def end_stretch(self) -> dict[str, list[Stack]]:
         """Returns the lines that have just been found, by path."""

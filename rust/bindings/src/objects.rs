@@ -22,7 +22,9 @@ fn instances_of<'py>(
     class: &Object<'py>,
     limit: Option<(f64, OwnCode)>,
 ) -> PyResult<(Vec<Object<'py>>, bool)> {
-    memprof_objects::instances_of(class, limit)
+    // With no limit there is no walk, and so next to no memory is needed.
+    let loan = limit.as_ref().and_then(|_| loan().ok());
+    memprof_objects::instances_of(class, limit.filter(|_| loan.is_some()))
 }
 
 #[pyfunction]
