@@ -102,7 +102,7 @@ fn summary(
     detailed: bool,
 ) -> PyResult<(String, Option<i64>, Vec<String>)> {
     let rank = memprof_format::Rank(rank);
-    let summary = in_job(py, || memprof_render::summary(&run_folder, rank, segment, detailed, true))?;
+    let summary = in_job(py, || memprof_render::summary(&run_folder, rank, segment, detailed))?;
     Ok((summary.text, summary.peak.map(|bytes| bytes.0), summary.problems))
 }
 

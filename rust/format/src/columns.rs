@@ -1,120 +1,153 @@
-//! Reads rows straight from Arrow's arrays, for the tables that grow with the length of a run.
+//! Reads rows straight from Arrow's arrays, for the tables that grow with the length of a run or a step.
 //!
 //! Going through serde takes twenty times as long. Each function gives `None` for a batch that is not
 //! laid out as our writer does it, and serde then reads that batch or says what is wrong with it.
 
-use std::ops::Range;
+use std::borrow::Cow;
 use std::str::FromStr;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int32Type, Int64Type};
-use arrow_array::{Array, ArrayRef, BooleanArray, Int32Array, ListArray, StringArray, StructArray};
-use arrow_buffer::{BooleanBuffer, NullBuffer};
+use arrow_array::{Array, RecordBatch, StringArray, StructArray};
 
-use crate::Bytes;
+use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step};
 
-#[derive(Clone, Copy)]
-pub struct Columns<'a>(pub &'a StructArray);
+/// A type whose values can be read from one array.
+pub trait Column: Default {
+    /// Its array may have nulls, and an older recording may lack it.
+    const NULLABLE: bool = false;
 
-/// A column that may have nulls.
-#[derive(Clone, Copy)]
-pub struct Nullable<'a> {
-    values: &'a [i64],
-    valid: Option<&'a BooleanBuffer>,
+    /// The result overwrites a value with the one at an index, and so reuses the buffers of text and lists.
+    fn reader(array: &dyn Array) -> Option<impl Fn(usize, &mut Self) + use<Self>>;
 }
 
-/// A column of lists of structs.
-pub struct Lists<'a> {
-    lists: &'a ListArray,
-    pub items: Columns<'a>,
+/// Each row takes over the buffers of the one before. With `None`, no row has been visited.
+pub fn visit_rows<T: Column + Clone>(batch: &RecordBatch, mut visit: impl FnMut(Cow<'_, T>)) -> Option<()> {
+    let (read, mut row) = (T::reader(&StructArray::from(batch.clone()))?, T::default());
+    let last = batch.num_rows().checked_sub(1)?;
+    for index in 0..last {
+        read(index, &mut row);
+        visit(Cow::Borrowed(&row));
+    }
+    // A trace is one large row, which its visitor would otherwise copy.
+    read(last, &mut row);
+    visit(Cow::Owned(row));
+    Some(())
 }
 
-impl Nullable<'_> {
-    #[inline]
-    pub fn get(self, row: usize) -> Option<i64> {
-        self.valid.is_none_or(|valid| valid.value(row)).then(|| self.values[row])
-    }
-
-    #[inline]
-    pub fn bytes(self, row: usize) -> Option<Bytes> {
-        self.get(row).map(Bytes)
-    }
+fn checked<T: Column>(array: &dyn Array) -> Option<impl Fn(usize, &mut T) + use<T>> {
+    if T::NULLABLE || array.null_count() == 0 { T::reader(array) } else { None }
 }
 
-impl Lists<'_> {
-    /// Which of the items are this row's.
-    #[inline]
-    pub fn get(&self, row: usize) -> Option<Range<usize>> {
-        let offset = |row: usize| self.lists.value_offsets()[row].unsigned_abs() as usize;
-        self.lists.is_valid(row).then(|| offset(row)..offset(row + 1))
-    }
-
-    pub fn has_nulls(&self) -> bool {
-        self.lists.null_count() > 0
-    }
+/// Reads the member of that `name` into one `field` of a struct.
+pub fn member<S, T: Column, F: Fn(&mut S) -> &mut T>(
+    members: &StructArray,
+    name: &str,
+    field: F,
+) -> Option<impl Fn(usize, &mut S) + use<S, T, F>> {
+    let read = match members.column_by_name(name) {
+        Some(array) => Some(checked(array)?),
+        None if T::NULLABLE => None,
+        None => return None,
+    };
+    Some(move |index, value: &mut S| read.iter().for_each(|read| read(index, field(value))))
 }
 
-impl<'a> Columns<'a> {
-    pub fn rows(self) -> Range<usize> {
-        0..self.0.len()
-    }
-
-    fn full(self, name: &str) -> Option<&'a ArrayRef> {
-        self.0.column_by_name(name).filter(|column| column.null_count() == 0)
-    }
-
-    pub fn numbers(self, name: &str) -> Option<&'a [i64]> {
-        Some(self.full(name)?.as_primitive_opt::<Int64Type>()?.values())
-    }
-
-    pub fn nullable(self, name: &str) -> Option<Nullable<'a>> {
-        let column = self.0.column_by_name(name)?.as_primitive_opt::<Int64Type>()?;
-        let nulls = column.nulls().filter(|nulls| nulls.null_count() > 0);
-        Some(Nullable { values: column.values(), valid: nulls.map(NullBuffer::inner) })
-    }
-
-    pub fn small(self, name: &str) -> Option<&'a Int32Array> {
-        self.0.column_by_name(name)?.as_primitive_opt()
-    }
-
-    pub fn flags(self, name: &str) -> Option<&'a BooleanBuffer> {
-        Some(self.full(name)?.as_boolean_opt()?.values())
-    }
-
-    /// A column that may have nulls, and that older recordings lack.
-    #[allow(clippy::option_option, reason = "the outer `None` is for a foreign layout, as everywhere here")]
-    pub fn optional_flags(self, name: &str) -> Option<Option<&'a BooleanArray>> {
-        self.0.column_by_name(name).map_or(Some(None), |column| column.as_boolean_opt().map(Some))
-    }
-
-    pub fn text(self, name: &str) -> Option<&'a StringArray> {
-        self.full(name)?.as_string_opt()
-    }
-
-    /// A column of a few names. In a dictionary, each is parsed once.
-    pub fn names<T: FromStr + Copy>(self, name: &str) -> Option<Vec<T>> {
-        let parse =
-            |text: &StringArray| text.iter().map(|name| name?.parse().ok()).collect::<Option<Vec<T>>>();
-        let Some(dictionary) = self.full(name)?.as_dictionary_opt::<Int32Type>() else {
-            return parse(self.text(name)?);
-        };
-        let (names, keys) = (parse(dictionary.values().as_string_opt()?)?, dictionary.keys().values());
-        let index = |key: &i32| key.cast_unsigned() as usize;
-        let highest = keys.iter().fold(0, |highest, key| key.cast_unsigned().max(highest));
-        match names[..] {
-            _ if highest as usize >= names.len() => None,
-            [only] => Some(vec![only; keys.len()]),
-            _ => Some(keys.iter().map(|key| names[index(key)]).collect()),
+/// Makes a struct a [`Column`]. It does not compile unless every field is named.
+macro_rules! struct_column {
+    ($name:ident: $($field:ident),*) => {
+        impl $crate::columns::Column for $name {
+            #[inline]
+            fn reader(array: &dyn arrow_array::Array) -> Option<impl Fn(usize, &mut Self) + use<>> {
+                let members = arrow_array::cast::AsArray::as_struct_opt(array)?;
+                $(let $field =
+                    $crate::columns::member(members, stringify!($field), |value: &mut Self| &mut value.$field)?;)*
+                Some(move |index, value: &mut Self| {
+                    let Self { $($field: _),* } = value;
+                    $($field(index, value);)*
+                })
+            }
         }
-    }
+    };
+}
+pub(crate) use struct_column;
 
-    pub fn members(self, name: &str) -> Option<Self> {
-        self.full(name)?.as_struct_opt().map(Columns)
-    }
+macro_rules! number_columns {
+    ($arrow:ty: $($name:ty = $wrap:path),*) => {$(
+        impl Column for $name {
+            #[inline]
+            fn reader(array: &dyn Array) -> Option<impl Fn(usize, &mut Self) + use<>> {
+                let numbers = array.as_primitive_opt::<$arrow>()?.values().clone();
+                Some(move |index: usize, value: &mut Self| *value = $wrap(numbers[index]))
+            }
+        }
+    )*};
+}
+number_columns!(Int64Type: i64 = i64::from, Bytes = Bytes, Micros = Micros, Step = Step);
+number_columns!(Int32Type: i32 = i32::from, SiteId = SiteId);
 
-    pub fn lists(self, name: &str) -> Option<Lists<'a>> {
-        let lists = self.0.column_by_name(name)?.as_list_opt::<i32>()?;
-        let items = lists.values().as_struct_opt().filter(|items| items.null_count() == 0)?;
-        Some(Lists { lists, items: Columns(items) })
+impl Column for bool {
+    #[inline]
+    fn reader(array: &dyn Array) -> Option<impl Fn(usize, &mut Self) + use<>> {
+        let flags = array.as_boolean_opt()?.values().clone();
+        Some(move |index, value: &mut Self| *value = flags.value(index))
+    }
+}
+
+impl Column for String {
+    #[inline]
+    fn reader(array: &dyn Array) -> Option<impl Fn(usize, &mut Self) + use<>> {
+        let text: StringArray = array.as_string_opt()?.clone();
+        Some(move |index, value: &mut Self| text.value(index).clone_into(value))
+    }
+}
+
+impl<T: Column> Column for Option<T> {
+    const NULLABLE: bool = true;
+
+    fn reader(array: &dyn Array) -> Option<impl Fn(usize, &mut Self) + use<T>> {
+        let (read, nulls) = (T::reader(array)?, array.nulls().filter(|_| array.null_count() > 0).cloned());
+        Some(move |index, value: &mut Self| match &nulls {
+            Some(nulls) if nulls.is_null(index) => *value = None,
+            _ => read(index, value.get_or_insert_default()),
+        })
+    }
+}
+
+impl<T: Column> Column for Vec<T> {
+    fn reader(array: &dyn Array) -> Option<impl Fn(usize, &mut Self) + use<T>> {
+        let lists = array.as_list_opt::<i32>()?;
+        let offsets = lists.offsets().clone();
+        let offset = move |index: usize| offsets[index].unsigned_abs() as usize;
+        // A slice of a batch still has the items of the other rows.
+        let first = offset(0);
+        let read = checked(&lists.values().slice(first, offset(lists.len()) - first))?;
+        Some(move |index, list: &mut Self| {
+            let items = offset(index) - first..offset(index + 1) - first;
+            list.resize_with(items.len(), T::default);
+            items.zip(list).for_each(|(item, value)| read(item, value));
+        })
+    }
+}
+
+/// One of a few names. In a dictionary, each is parsed once.
+pub trait Name: FromStr + Copy + Default {}
+impl Name for Category {}
+impl Name for Device {}
+impl Name for Phase {}
+
+impl<T: Name> Column for T {
+    fn reader(array: &dyn Array) -> Option<impl Fn(usize, &mut Self) + use<T>> {
+        let dictionary = array.as_dictionary_opt::<Int32Type>();
+        let text: &StringArray =
+            dictionary.map_or(array, |dictionary| dictionary.values()).as_string_opt()?;
+        let names: Vec<T> = text.iter().map(|name| name?.parse().ok()).collect::<Option<_>>()?;
+        let keys = dictionary.map(|dictionary| dictionary.keys().values().clone());
+        if keys.iter().flatten().any(|key| key.cast_unsigned() as usize >= names.len()) {
+            return None;
+        }
+        Some(move |index: usize, value: &mut Self| {
+            *value = names[keys.as_ref().map_or(index, |keys| keys[index].cast_unsigned() as usize)];
+        })
     }
 }

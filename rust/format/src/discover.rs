@@ -12,13 +12,13 @@ use walkdir::WalkDir;
 
 use crate::names::{FileName, parse_rank_folder};
 use crate::tables::SegmentRow;
-use crate::{Error, Micros, Rank, RankReader, StageKind};
+use crate::{Error, Micros, Rank, RankReader, SegmentReader, StageKind};
 
 /// Ranks above this are refused, which bounds what a corrupt world size can cost.
 const MAX_WORLD_SIZE: i32 = 1 << 20;
 
 /// One Trainer's recording.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Run {
     pub id: String,
     /// The folder that holds the first rank found.
@@ -34,9 +34,12 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn segment(&self, rank: Rank, number: i32) -> Option<SegmentReader> {
+        RankReader::open(self.ranks.get(&rank)?).segments.into_iter().find(|segment| segment.number == number)
+    }
+
     pub fn missing_ranks(&self) -> Vec<Rank> {
-        let present: BTreeSet<_> = self.ranks.keys().collect();
-        (0..self.world_size).map(Rank).filter(|rank| !present.contains(rank)).collect()
+        (0..self.world_size).map(Rank).filter(|rank| !self.ranks.contains_key(rank)).collect()
     }
 }
 
@@ -135,12 +138,7 @@ fn add_rank(runs: &mut BTreeMap<String, Run>, id: String, Found { rank, folder, 
     let run = runs.entry(id.clone()).or_insert_with(|| Run {
         id,
         path: shown.parent().unwrap_or(shown).to_owned(),
-        started: None,
-        world_size: 0,
-        stages: Vec::new(),
-        ranks: BTreeMap::new(),
-        outer: None,
-        name: None,
+        ..Run::default()
     });
     run.world_size = run.world_size.max(rank.0 + 1);
     for segment in segments {

@@ -12,6 +12,7 @@ use arrow_select::concat::concat_batches;
 use arrow_select::filter::filter_record_batch;
 
 use crate::seal::keys;
+use crate::sealed::Selection;
 use crate::tables::Entry;
 use crate::{Error, Rank, SegmentReader};
 
@@ -34,7 +35,7 @@ impl Export {
     /// A bad file becomes a warning of the reader.
     pub fn read(&self, rank: Rank, segment: &SegmentReader) -> Result<Vec<RecordBatch>, Error> {
         let mut batches = Vec::new();
-        segment.scan_batches(self.entry.name, &[], |path, batch| {
+        segment.scan_batches(self.entry.name, Selection::All(&[]), |path, batch| {
             let labelled = self.labelled([rank.0, segment.number], batch);
             batches.push(labelled.map_err(|error| Error::damaged(path, error))?);
             Ok(())

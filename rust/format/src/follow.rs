@@ -84,6 +84,7 @@ pub enum News {
     Flush(Flush),
 }
 
+#[derive(Default)]
 pub struct Follower {
     folder: PathBuf,
     part: Option<PartId>,

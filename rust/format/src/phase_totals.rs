@@ -20,10 +20,31 @@ pub struct PhaseTotal {
     pub least: Bytes,
     pub most: Option<Bytes>,
     /// When `least` was first reached.
+    #[serde(skip)]
+    pub segment: i32,
     pub time: Micros,
     pub step: Step,
     pub net: Bytes,
     pub count: i64,
+}
+
+impl PhaseTotal {
+    /// Of equal peaks, the earlier is kept.
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        let is_higher = (other.least, self.segment, self.time) > (self.least, other.segment, other.time);
+        Self {
+            most: self.most.zip(other.most).map(|(a, b)| a.max(b)),
+            net: self.net + other.net,
+            count: self.count.saturating_add(other.count),
+            ..if is_higher { other } else { self }
+        }
+    }
+
+    /// The peak, unless torch's counters only bound it.
+    pub fn exact(self) -> Option<Bytes> {
+        self.most.filter(|most| *most == self.least)
+    }
 }
 
 #[derive(Default)]
@@ -35,14 +56,8 @@ impl PhaseTotals {
         // Whether a sampled step's peak counts is the recorder's decision: it lists those that do.
         let least = if row.sampled { Bytes::ZERO } else { row.peak_bytes };
         let most = row.slack_bytes.map(|slack| least + slack);
-        let empty = PhaseTotal { device, phase, least, most, time, step, net: Bytes::ZERO, count: 0 };
-        let total = self.0.entry((device, phase)).or_insert(empty);
-        if (least, total.time) > (total.least, time) {
-            (total.least, total.time, total.step) = (least, time, step);
-        }
-        total.most = total.most.zip(most).map(|(a, b)| a.max(b));
-        total.net += net;
-        total.count += 1;
+        let total = PhaseTotal { device, phase, least, most, segment: 0, time, step, net, count: 1 };
+        self.0.entry((device, phase)).and_modify(|sum| *sum = sum.plus(total)).or_insert(total);
     }
 
     pub fn finish(self) -> Vec<PhaseTotal> {

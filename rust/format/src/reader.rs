@@ -12,7 +12,6 @@ use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
 
-use crate::columns::Columns;
 use crate::journal::JournalReader;
 use crate::names::{FileName, PartId};
 use crate::phase_totals::{self, PhaseTotal, PhaseTotals};
@@ -209,29 +208,20 @@ impl SegmentReader {
 
     /// Calls `visit` with each row of a table, in the order of writing.
     pub fn scan<T: Table>(&self, mut visit: impl FnMut(T)) {
-        self.scan_batches(T::NAME, T::DICTIONARIES, |path, batch| {
+        self.scan_batches(T::NAME, Selection::All(T::DICTIONARIES), |path, batch| {
             visit_rows(path, batch, |row: Cow<'_, T>| visit(row.into_owned()))
         });
     }
 
     /// As [`Self::scan`]. For the tables of samples, it spares each row the making of its lists.
     pub fn scan_borrowed<T: Table>(&self, mut visit: impl FnMut(&T)) {
-        self.scan_batches(T::NAME, T::DICTIONARIES, |path, batch| {
+        self.scan_batches(T::NAME, Selection::All(T::DICTIONARIES), |path, batch| {
             visit_rows(path, batch, |row: Cow<'_, T>| visit(&row))
         });
     }
 
     /// Calls `visit` with each batch of a table, and the file that it is from.
     pub(crate) fn scan_batches(
-        &self,
-        table: &str,
-        dictionaries: &[&str],
-        visit: impl FnMut(&Path, &RecordBatch) -> Result<(), Error>,
-    ) {
-        self.scan_selected(table, Selection::All(dictionaries), visit);
-    }
-
-    pub(crate) fn scan_selected(
         &self,
         table: &str,
         selection: Selection<'_>,
@@ -265,7 +255,7 @@ impl SegmentReader {
 
     /// The totals of each part, one part after another.
     pub fn phase_totals(&self) -> impl Iterator<Item = PhaseTotal> {
-        self.parts.values().flat_map(|part| {
+        let totals = self.parts.values().flat_map(|part| {
             let kept = self.sealed(part, PhaseRow::NAME).and_then(|file| file.own_value(phase_totals::KEY));
             kept.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| {
                 let mut totals = PhaseTotals::default();
@@ -275,7 +265,8 @@ impl SegmentReader {
                 self.scan_part(part, PhaseRow::NAME, Selection::All(PhaseRow::DICTIONARIES), &mut add);
                 totals.finish()
             })
-        })
+        });
+        totals.map(|total| PhaseTotal { segment: self.number, ..total })
     }
 
     /// All rows of a table that does not grow with the number of steps.
@@ -286,9 +277,9 @@ impl SegmentReader {
     }
 
     /// For tables in which a later row replaces an earlier one: the last of each key, by key.
-    pub fn last_of_each<T: Table, K: Ord>(&self, key: impl Fn(&T) -> K) -> Vec<T> {
+    pub fn last_of_each<T: Table>(&self) -> Vec<T> {
         let mut last = BTreeMap::new();
-        self.scan(|row| drop(last.insert(key(&row), row)));
+        self.scan(|row: T| drop(last.insert(row.key(), row)));
         last.into_values().collect()
     }
 
@@ -319,7 +310,7 @@ pub fn visit_rows<T: Table>(
     batch: &RecordBatch,
     mut visit: impl FnMut(Cow<'_, T>),
 ) -> Result<(), Error> {
-    if T::read_columns(Columns(&batch.clone().into()), |row| visit(Cow::Borrowed(row))).is_some() {
+    if T::read_columns(batch, &mut visit).is_some() {
         return Ok(());
     }
     let rows =

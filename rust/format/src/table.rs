@@ -1,14 +1,15 @@
 //! What makes a row type a table: a name, an Arrow schema derived from its fields, and a bound.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use arrow_schema::{DataType, FieldRef};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_arrow::schema::{SchemaLike, TracingOptions};
 
 use crate::Error;
-use crate::columns::Columns;
 
 /// A row type of the format.
 pub trait Table: Clone + Serialize + DeserializeOwned {
@@ -26,9 +27,12 @@ pub trait Table: Clone + Serialize + DeserializeOwned {
     const DICTIONARIES: &'static [&'static str] = &[];
 
     /// A quicker way than serde's to each row of a batch. With `None`, no row has been visited.
-    fn read_columns(_batch: Columns<'_>, _visit: impl FnMut(&Self)) -> Option<()> {
+    fn read_columns(_batch: &RecordBatch, _visit: impl FnMut(Cow<'_, Self>)) -> Option<()> {
         None
     }
+
+    /// Where a later row replaces an earlier one, what the two have in common.
+    fn key(&self) -> impl Ord + use<Self> {}
 
     /// The table's own columns. The files also have a leading `segment` column.
     fn fields() -> Result<Vec<FieldRef>, Error> {
@@ -47,12 +51,6 @@ pub trait Table: Clone + Serialize + DeserializeOwned {
 pub struct Thinning {
     pub key: &'static [&'static str],
     pub keep: usize,
-}
-
-impl Thinning {
-    pub(crate) const fn last_of(key: &'static [&'static str]) -> Self {
-        Self { key, keep: 1 }
-    }
 }
 
 /// Stores enums as plain strings, which every reader takes. Parquet compresses them on its own.

@@ -86,6 +86,7 @@ impl Framework {
     Clone,
     Copy,
     Debug,
+    Default,
     PartialEq,
     Eq,
     PartialOrd,
@@ -111,6 +112,7 @@ pub enum Category {
     Activations,
     Temporaries,
     /// torch counts these bytes, but the tap saw no block for them.
+    #[default]
     Unexplained,
 }
 
@@ -147,8 +149,9 @@ pub enum Status {
 }
 
 /// A device as torch names it within one process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Device {
+    #[default]
     Cpu,
     Cuda(u8),
 }

@@ -70,7 +70,7 @@ fn rows_that_are_read_by_column_come_back_whole() {
         ooms: 9,
         sample_time_us: Some(Micros(10)),
     };
-    check(&[torch.clone(), tables::AllocatorRow { validation_batch: None, sample_time_us: None, ..torch }]);
+    check(&[torch, tables::AllocatorRow { validation_batch: None, sample_time_us: None, ..torch }]);
     let gpu = tables::GpuSampleRow {
         time_us,
         step,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use memprof_report::check::{Grounds, Verdict};
-use memprof_report::model::{LineBytes, Report, Severity};
+use memprof_report::model::{Report, Severity};
 use memprof_report::words;
 use serde_json::json;
 
@@ -54,14 +54,13 @@ pub fn check_json(report: &Report, verdicts: &[Verdict]) -> String {
 
 fn tell(page: &mut Page, report: &Report, verdict: &Verdict, most: usize) {
     page.wrapped(&verdict.text, if verdict.passed { "pass  " } else { "FAIL  " }, INDENT);
-    let lines = |rows: &[LineBytes], signed| {
-        let rows = rows.to_vec();
-        move |table: &mut Page| holders::lines(table, &rows, &report.source, most, signed)
+    let lines = |page: &mut Page, rows, signed| {
+        indented(page, |table| holders::lines(table, rows, &report.source, most, signed));
     };
     match &verdict.grounds {
         Grounds::None => {}
-        Grounds::Peak(rows) => indented(page, lines(rows, false)),
-        Grounds::Gap(rows) => indented(page, lines(rows, true)),
+        Grounds::Peak(rows) => lines(page, rows, false),
+        Grounds::Gap(rows) => lines(page, rows, true),
         Grounds::Finding(related, finding) => {
             for text in related {
                 page.wrapped(text, INDENT, INDENT);

@@ -173,11 +173,7 @@ fn largest(mut rows: Rows, most: usize) -> Rows {
     if rows.len() > changed.min(most) + 1 {
         let rest = rows.split_off(changed.min(most));
         let sum = |part: fn(&SizeChange) -> Bytes| rest.iter().map(|(change, _)| part(change)).sum();
-        let total = SizeChange {
-            a_bytes: sum(|change| change.a_bytes),
-            b_bytes: sum(|change| change.b_bytes),
-            change_bytes: sum(|change| change.change_bytes),
-        };
+        let total = SizeChange::new(sum(|change| change.a_bytes), sum(|change| change.b_bytes));
         let kind = if changed > most { "more" } else { "unchanged" };
         rows.push((total, vec![format!("({} {kind})", rest.len())]));
     }

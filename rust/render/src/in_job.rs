@@ -15,9 +15,9 @@ pub struct StageSummary {
     pub problems: Vec<String>,
 }
 
-/// `detailed` adds annotated source. With `plans`, fixes are worked out from the traces.
-pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool, plans: bool) -> StageSummary {
-    let report = merge_segment(run_folder, rank, segment, plans.then_some(Severity::Warning));
+/// `detailed` adds annotated source.
+pub fn summary(run_folder: &Path, rank: Rank, segment: i32, detailed: bool) -> StageSummary {
+    let report = merge_segment(run_folder, rank, segment, Some(Severity::Warning));
     let serious = report.findings.iter().filter(|finding| finding.severity > Severity::Info);
     StageSummary {
         text: crate::text::summary(&report, run_folder, detailed),

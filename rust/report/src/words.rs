@@ -97,6 +97,16 @@ pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// Those of the sentences that there are, as a paragraph.
+pub fn paragraph(sentences: impl IntoIterator<Item = Option<String>>) -> String {
+    sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+/// What a step is called. The validation inside a fit counts its own.
+pub fn step(in_validation: bool) -> &'static str {
+    if in_validation { "validation batch" } else { "step" }
+}
+
 pub fn capitalized(text: &str) -> String {
     let mut characters = text.chars();
     characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
@@ -296,16 +306,7 @@ pub fn source(place: &Place, source: &SourceText) -> String {
         (Some(file), Some(line), _) => {
             source.get(file).and_then(|file| file.get(&line)).map_or("", |text| text.trim())
         }
-        (
-            ..,
-            Some(
-                Label::BeforeRecording
-                | Label::Parameters
-                | Label::Buffers
-                | Label::Gradients
-                | Label::OptimizerState,
-            ),
-        ) => "made before the stage began",
+        (.., Some(label)) if Label::EARLIER.contains(&label) => "made before the stage began",
         (.., Some(Label::Compilation)) => "torch.compile compiling and tuning",
         (.., Some(Label::Backward)) => "autograd's work: gradients and scratch",
         (.., Some(Label::OptimizerStep)) => "the optimizer's state and scratch",

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Phase, SiteId, StackId, Table};
+use crate::{Phase, SiteId, StackId};
 
 /// A stack in a phase, with the line or the label that it is booked to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,19 +30,11 @@ pub struct SiteRow {
     pub recomputed: Option<bool>,
 }
 
-impl Table for SiteRow {
-    const NAME: &'static str = "sites";
-}
-
 /// A site in code that torch.compile generated, and a site for the source that it was compiled from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CompiledRow {
     pub site: SiteId,
     pub source_site: SiteId,
-}
-
-impl Table for CompiledRow {
-    const NAME: &'static str = "compiled";
 }
 
 /// A frame and the stack that called it. A parent's id is lower than its child's.
@@ -59,10 +51,6 @@ pub struct StackRow {
     pub module: Option<String>,
 }
 
-impl Table for StackRow {
-    const NAME: &'static str = "stacks";
-}
-
 /// A file that has one of the lines.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FileRow {
@@ -73,18 +61,10 @@ pub struct FileRow {
     pub name: Option<String>,
 }
 
-impl Table for FileRow {
-    const NAME: &'static str = "files";
-}
-
 /// One line of source text, so that a report reads the same where the source is absent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceRow {
     pub file: String,
     pub line: i32,
     pub text: String,
-}
-
-impl Table for SourceRow {
-    const NAME: &'static str = "source";
 }

@@ -4,8 +4,7 @@ use serde::{Deserialize, Serialize};
 use strum::EnumString;
 
 use super::BlockGroup;
-use crate::table::Thinning;
-use crate::{Bytes, Device, Micros, Phase, SiteId, Step, Table};
+use crate::{Bytes, Device, Micros, Phase, SiteId, Step};
 
 /// What became of a site's growth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,11 +50,6 @@ pub struct GrowthRow {
     pub cleared_by: Option<ClearedBy>,
 }
 
-impl Table for GrowthRow {
-    const NAME: &'static str = "growth";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "site"]));
-}
-
 /// A site's blocks that were released while Python's collector ran. A later row replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CollectedRow {
@@ -68,11 +62,6 @@ pub struct CollectedRow {
     pub pile_bytes: Bytes,
     /// The number of steps from the making of the first collected block to that of the last.
     pub steps: i64,
-}
-
-impl Table for CollectedRow {
-    const NAME: &'static str = "collected";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "site"]));
 }
 
 /// The way in which something holds tensors.
@@ -196,10 +185,6 @@ pub struct HolderRow {
     pub graph_site: Option<SiteId>,
 }
 
-impl Table for HolderRow {
-    const NAME: &'static str = "holders";
-}
-
 /// A site that makes autograd nodes inside a model's call, none of whose nodes backward had run when the row
 /// was first written. A later row replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -209,11 +194,6 @@ pub struct UnusedGraphRow {
     pub call: SiteId,
     /// Backward has since run a node from that call.
     pub used: bool,
-}
-
-impl Table for UnusedGraphRow {
-    const NAME: &'static str = "unused_graphs";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["site"]));
 }
 
 /// Models of the process's earlier stages that were still alive, and that no variable of the job led to.
@@ -231,10 +211,6 @@ pub struct EarlierModelsRow {
     pub seen_at_model: i64,
     /// The line that began that stage.
     pub site: Option<SiteId>,
-}
-
-impl Table for EarlierModelsRow {
-    const NAME: &'static str = "earlier_models";
 }
 
 /// The latest request that failed, and the one that had the most free memory around it when it
@@ -258,11 +234,6 @@ pub struct ShortageRow {
     pub validation_batch: Option<i64>,
 }
 
-impl Table for ShortageRow {
-    const NAME: &'static str = "shortages";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "failed"]));
-}
-
 /// How much more a device could give to tensors. A later row replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CapacityRow {
@@ -276,13 +247,8 @@ pub struct CapacityRow {
     pub mapped_bytes: Option<Bytes>,
 }
 
-impl Table for CapacityRow {
-    const NAME: &'static str = "capacity";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device"]));
-}
-
-/// A moment of an early training step that is the peak at some batch size. Only recordings without traces
-/// have these rows. For the others, the report derives them.
+/// A moment of an early training step that is the peak at some batch size. Only the first release wrote these
+/// rows, and only `load()` reads them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ScalingRow {
     pub device: Device,
@@ -293,8 +259,4 @@ pub struct ScalingRow {
     pub scaling_bytes: Bytes,
     /// The largest block that does, of those that can find the allocator crowded.
     pub largest_bytes: Bytes,
-}
-
-impl Table for ScalingRow {
-    const NAME: &'static str = "scaling";
 }

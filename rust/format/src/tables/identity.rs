@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::table::Thinning;
-use crate::{Device, Framework, Micros, Phase, Rank, Source, StageKind, Status, Step, Table};
+use crate::{Device, Framework, Micros, Phase, Rank, Source, StageKind, Status, Step};
 
 /// One stage on one rank. It is the first thing written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,10 +32,6 @@ pub struct SegmentRow {
     pub script: Option<String>,
 }
 
-impl Table for SegmentRow {
-    const NAME: &'static str = "segments";
-}
-
 /// Where the rank was at a flush. A status other than `unfinished` marks the end of the segment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProgressRow {
@@ -52,11 +47,6 @@ pub struct ProgressRow {
     pub validation_batches: Option<i64>,
 }
 
-impl Table for ProgressRow {
-    const NAME: &'static str = "progress";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["segment"]));
-}
-
 /// How a device is measured. A later row replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceRow {
@@ -66,11 +56,6 @@ pub struct DeviceRow {
     pub reason: Option<String>,
     /// Without NVML's `GPU-` or `MIG-` prefix.
     pub uuid: Option<String>,
-}
-
-impl Table for DeviceRow {
-    const NAME: &'static str = "devices";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device"]));
 }
 
 /// Why something was not measured.
@@ -88,8 +73,4 @@ impl NoteRow {
     pub const STACKS: &'static str = "stacks";
     pub const TRANSFERS: &'static str = "transfers";
     pub const TRAFFIC: &'static str = "traffic";
-}
-
-impl Table for NoteRow {
-    const NAME: &'static str = "notes";
 }

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::columns::Columns;
-use crate::table::Thinning;
-use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step, Table};
+use crate::columns::struct_column;
+use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step};
 
 /// One phase of one step on one device. A phase that opens several times in the step is one row.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PhaseRow {
     pub step: Step,
     /// Counts the validation batches inside a fit, which share the training step before them.
@@ -26,36 +25,12 @@ pub struct PhaseRow {
     pub sampled: bool,
 }
 
-impl Table for PhaseRow {
-    const NAME: &'static str = "phases";
-    const DROPPABLE: bool = true;
-    const DICTIONARIES: &'static [&'static str] = &["device", "phase"];
-
-    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
-        let (step, time) = (batch.numbers("step")?, batch.numbers("time_us")?);
-        let (peak, net) = (batch.numbers("peak_bytes")?, batch.numbers("net_bytes")?);
-        let (validation, slack) = (batch.nullable("validation_batch")?, batch.nullable("slack_bytes")?);
-        let (device, phase, sampled) =
-            (batch.names("device")?, batch.names("phase")?, batch.flags("sampled")?);
-        for row in batch.rows() {
-            visit(&Self {
-                step: Step(step[row]),
-                validation_batch: validation.get(row),
-                device: device[row],
-                phase: phase[row],
-                time_us: Micros(time[row]),
-                peak_bytes: Bytes(peak[row]),
-                slack_bytes: slack.bytes(row),
-                net_bytes: Bytes(net[row]),
-                sampled: sampled.value(row),
-            });
-        }
-        Some(())
-    }
-}
+struct_column!(
+    PhaseRow: step, validation_batch, device, phase, time_us, peak_bytes, slack_bytes, net_bytes, sampled
+);
 
 /// The statistics of torch's CUDA allocator at the end of a step.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AllocatorRow {
     pub step: Step,
     pub validation_batch: Option<i64>,
@@ -71,35 +46,10 @@ pub struct AllocatorRow {
     pub sample_time_us: Option<Micros>,
 }
 
-impl Table for AllocatorRow {
-    const NAME: &'static str = "allocator";
-    const DROPPABLE: bool = true;
-    const DICTIONARIES: &'static [&'static str] = &["device"];
-
-    fn read_columns(batch: Columns<'_>, mut visit: impl FnMut(&Self)) -> Option<()> {
-        let (step, time, device) =
-            (batch.numbers("step")?, batch.numbers("time_us")?, batch.names("device")?);
-        let (allocated, reserved) = (batch.numbers("allocated_bytes")?, batch.numbers("reserved_bytes")?);
-        let (peak, split) = (batch.numbers("peak_reserved_bytes")?, batch.numbers("inactive_split_bytes")?);
-        let (retries, ooms) = (batch.numbers("retries")?, batch.numbers("ooms")?);
-        let (validation, sample) = (batch.nullable("validation_batch")?, batch.nullable("sample_time_us")?);
-        let rows = batch.rows().map(|row| Self {
-            step: Step(step[row]),
-            validation_batch: validation.get(row),
-            device: device[row],
-            time_us: Micros(time[row]),
-            allocated_bytes: Bytes(allocated[row]),
-            reserved_bytes: Bytes(reserved[row]),
-            peak_reserved_bytes: Bytes(peak[row]),
-            inactive_split_bytes: Bytes(split[row]),
-            retries: retries[row],
-            ooms: ooms[row],
-            sample_time_us: sample.get(row).map(Micros),
-        });
-        rows.for_each(|row| visit(&row));
-        Some(())
-    }
-}
+struct_column!(
+    AllocatorRow: step, validation_batch, device, time_us, allocated_bytes, reserved_bytes,
+    peak_reserved_bytes, inactive_split_bytes, retries, ooms, sample_time_us
+);
 
 /// Everything that was live at a phase's worst peak. A later row replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,11 +66,6 @@ pub struct PeakRow {
     pub untracked_bytes: Bytes,
     /// These sum to `bytes`.
     pub blocks: Vec<BlockGroup>,
-}
-
-impl Table for PeakRow {
-    const NAME: &'static str = "peaks";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "phase", "first_step"]));
 }
 
 /// `count` live blocks of one size, made at one site.
@@ -170,11 +115,6 @@ pub struct SiteTotalRow {
     pub line_held_peak_bytes: Bytes,
 }
 
-impl Table for SiteTotalRow {
-    const NAME: &'static str = "site_totals";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "site"]));
-}
-
 /// What a site's blocks held at the end of a step, written when it changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SiteLiveRow {
@@ -184,10 +124,4 @@ pub struct SiteLiveRow {
     pub site: SiteId,
     pub live_bytes: Bytes,
     pub live_blocks: i64,
-}
-
-impl Table for SiteLiveRow {
-    const NAME: &'static str = "site_live";
-    const DROPPABLE: bool = true;
-    const THINNING: Option<Thinning> = Some(Thinning { key: &["device", "site"], keep: 128 });
 }

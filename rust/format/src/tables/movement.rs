@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::table::Thinning;
-use crate::{Bytes, Device, Direction, SiteId, Step, Table};
+use crate::{Bytes, Device, Direction, SiteId, Step};
 
 /// A site's copies in one direction, or its waits, since the segment began. A later row replaces
 /// an earlier one.
@@ -25,11 +24,6 @@ pub struct TransferRow {
     pub line_least_bytes: Option<Bytes>,
 }
 
-impl Table for TransferRow {
-    const NAME: &'static str = "transfers";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "site", "direction"]));
-}
-
 /// What one operator read and wrote at one site in a sampled step, estimated from tensor sizes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrafficRow {
@@ -42,8 +36,4 @@ pub struct TrafficRow {
     pub calls: i64,
     pub read_bytes: Bytes,
     pub written_bytes: Bytes,
-}
-
-impl Table for TrafficRow {
-    const NAME: &'static str = "traffic";
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::EnumString;
 
-use crate::{Bytes, Device, SiteId, Step, Table};
+use crate::{Bytes, Device, SiteId, Step};
 
 /// One reading between two batches. Each size is the change since the segment's first reading.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,11 +19,6 @@ pub struct FootprintRow {
     pub freed_bytes: Option<Bytes>,
     /// As `gained_bytes`, for address space. That stands still while an old buffer is first written to.
     pub mapped_bytes: Option<Bytes>,
-}
-
-impl Table for FootprintRow {
-    const NAME: &'static str = "footprints";
-    const DROPPABLE: bool = true;
 }
 
 /// What the memory behind a holder consists of.
@@ -74,10 +69,6 @@ pub struct OutsideHolderRow {
     pub in_dataset: bool,
 }
 
-impl Table for OutsideHolderRow {
-    const NAME: &'static str = "outside_holders";
-}
-
 /// The line under which a holder grew, or with an empty `path` the process itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OutsideLineRow {
@@ -89,10 +80,6 @@ pub struct OutsideLineRow {
     pub rival_site: Option<SiteId>,
 }
 
-impl Table for OutsideLineRow {
-    const NAME: &'static str = "outside_lines";
-}
-
 /// Large data in a rank's private memory. It is only looked for where a node has several ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LargeDataRow {
@@ -102,18 +89,10 @@ pub struct LargeDataRow {
     pub digest: i64,
 }
 
-impl Table for LargeDataRow {
-    const NAME: &'static str = "large_data";
-}
-
 /// What NCCL's communicators hold on a GPU, by NCCL's own count. It has a row when that changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NcclRow {
     pub device: Device,
     pub step: Step,
     pub bytes: Bytes,
-}
-
-impl Table for NcclRow {
-    const NAME: &'static str = "nccl";
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Device, Micros, SiteId, Step, Table};
+use crate::{Bytes, Device, Micros, SiteId, Step};
 
 /// A tensor of a batch with more elements than it had in any earlier batch of the segment. Batches of training
 /// and of validation are followed apart.
@@ -17,11 +17,6 @@ pub struct LargeInputRow {
     pub usual_shape: Vec<i64>,
 }
 
-impl Table for LargeInputRow {
-    const NAME: &'static str = "large_inputs";
-    const DROPPABLE: bool = true;
-}
-
 /// The free memory in the private pools of torch's CUDA allocator, which CUDA graphs and `MemPool`s have. A row
 /// is written when it is seen to have changed, and it is zero before the first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,11 +25,6 @@ pub struct PrivatePoolRow {
     pub step: Step,
     pub time_us: Micros,
     pub free_bytes: Bytes,
-}
-
-impl Table for PrivatePoolRow {
-    const NAME: &'static str = "private_pools";
-    const DROPPABLE: bool = true;
 }
 
 /// An exception which says that CUDA, or a library with an allocator of its own, found no memory. torch's
@@ -52,8 +42,4 @@ pub struct RefusalRow {
     /// torch's figures for it, while the exception's frames still held their tensors.
     pub allocated_bytes: Option<Bytes>,
     pub reserved_bytes: Option<Bytes>,
-}
-
-impl Table for RefusalRow {
-    const NAME: &'static str = "refusals";
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Table};
+use crate::Bytes;
 
 /// A later row replaces an earlier one. A column is null where that is unknown or has no bound.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -80,8 +80,4 @@ pub struct OptimizerSettings {
     pub trainable_bytes: Bytes,
     /// How many tensors as large as a parameter it keeps for each, for the classes where that is known.
     pub moments: Option<i32>,
-}
-
-impl Table for SettingsRow {
-    const NAME: &'static str = "settings";
 }

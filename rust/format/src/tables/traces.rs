@@ -3,15 +3,15 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumCount, EnumString, VariantNames};
 
-use crate::columns::Columns;
-use crate::table::Thinning;
-use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step, Table};
+use crate::columns::{Name, struct_column};
+use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step};
 
 /// Why a step's trace was kept. A device has at most one of each in a segment.
 #[derive(
     Clone,
     Copy,
     Debug,
+    Default,
     PartialEq,
     Eq,
     PartialOrd,
@@ -26,6 +26,7 @@ use crate::{Bytes, Category, Device, Micros, Phase, SiteId, Step, Table};
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum TraceRole {
+    #[default]
     First,
     /// An early step in which the optimizer's state is complete.
     Steady,
@@ -38,6 +39,8 @@ pub enum TraceRole {
     /// The latest step in which a request failed.
     Oom,
 }
+
+impl Name for TraceRole {}
 
 /// The columns of a trace that say which step it is of. They can be read without the rest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,7 +57,7 @@ impl TraceHead {
 }
 
 /// One step on one device. A later row replaces an earlier one.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TraceRow {
     pub device: Device,
     pub role: TraceRole,
@@ -77,11 +80,17 @@ pub struct TraceRow {
     pub segments: Option<Vec<TraceSegment>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString)]
+struct_column!(
+    TraceRow: device, role, step, validation_batch, peak_bytes, time_us, cut_events, sampled, events, blocks,
+    owners, segments
+);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, EnumString)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum TraceAction {
     /// A phase opens.
+    #[default]
     Phase,
     Allocate,
     Free,
@@ -91,7 +100,9 @@ pub enum TraceAction {
     Fail,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl Name for TraceAction {}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TraceEvent {
     pub action: TraceAction,
     /// Since the trace's `time_us`. It never falls.
@@ -110,7 +121,11 @@ pub struct TraceEvent {
     pub reserved_bytes: Option<Bytes>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct_column!(
+    TraceEvent: action, elapsed_us, phase, block, site, requested_bytes, stream, total_bytes, reserved_bytes
+);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TraceBlock {
     /// Null where old blocks were too many to list one by one. This entry then stands for `count` of them.
     pub address: Option<i64>,
@@ -124,8 +139,10 @@ pub struct TraceBlock {
     pub owner: Option<i32>,
 }
 
+struct_column!(TraceBlock: address, bytes, count, averaged, site, category, owner);
+
 /// The tensor that a block is the storage of.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TraceOwner {
     pub name: String,
     pub module: Option<String>,
@@ -133,8 +150,10 @@ pub struct TraceOwner {
     pub dtype: Option<String>,
 }
 
+struct_column!(TraceOwner: name, module, shape, dtype);
+
 /// One `cudaMalloc`, or one mapped range of an expandable segment.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TraceSegment {
     pub address: i64,
     pub bytes: Bytes,
@@ -146,51 +165,4 @@ pub struct TraceSegment {
     pub pool: Vec<i64>,
 }
 
-impl Table for TraceRow {
-    const NAME: &'static str = "traces";
-    const THINNING: Option<Thinning> = Some(Thinning::last_of(&["device", "role"]));
-    const BULKY: bool = true;
-}
-
-impl TraceEvent {
-    pub(crate) fn read_columns(items: Columns<'_>) -> Option<Vec<Self>> {
-        let (action, phase) = (items.names("action")?, items.names("phase")?);
-        let (elapsed, total) = (items.numbers("elapsed_us")?, items.numbers("total_bytes")?);
-        let (requested, reserved) = (items.nullable("requested_bytes")?, items.nullable("reserved_bytes")?);
-        let (stream, ids) =
-            (items.nullable("stream")?, items.small("block")?.iter().zip(items.small("site")?));
-        let events = items.rows().zip(ids).map(|(row, (block, site))| Self {
-            action: action[row],
-            elapsed_us: elapsed[row],
-            phase: phase[row],
-            block,
-            site: site.map(SiteId),
-            requested_bytes: requested.bytes(row),
-            stream: stream.get(row),
-            total_bytes: Bytes(total[row]),
-            reserved_bytes: reserved.bytes(row),
-        });
-        Some(events.collect())
-    }
-}
-
-impl TraceBlock {
-    pub(crate) fn read_columns(items: Columns<'_>) -> Option<Vec<Self>> {
-        let (address, bytes, count) =
-            (items.nullable("address")?, items.numbers("bytes")?, items.numbers("count")?);
-        let (averaged, category) = (items.flags("averaged")?, items.names("category")?);
-        let ids = items.small("site")?.iter().zip(items.small("owner")?);
-        let blocks = items.rows().zip(ids).map(|(row, (site, owner))| {
-            Some(Self {
-                address: address.get(row),
-                bytes: Bytes(bytes[row]),
-                count: count[row],
-                averaged: averaged.value(row),
-                site: SiteId(site?),
-                category: category[row],
-                owner,
-            })
-        });
-        blocks.collect()
-    }
-}
+struct_column!(TraceSegment: address, bytes, stream, small, expandable, pool);

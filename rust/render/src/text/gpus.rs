@@ -38,18 +38,14 @@ pub fn by_process(page: &mut Page, gpus: &[GpuReport]) {
             .as_ref()
             .filter(|_| several_hosts)
             .map(|host| words::shorten_start(host, HOST_WIDTH) + " ");
-        let busy = [gpu.gpu_utilization, gpu.memory_utilization].map(words::share);
-        [
-            [
-                host.unwrap_or_default() + &number,
-                words::or_unknown(gpu.used_bytes),
-                words::or_unknown(gpu.total_bytes),
-            ]
-            .as_slice(),
-            &busy,
-            &[processes(gpu, MAX_PROCESSES)],
+        vec![
+            host.unwrap_or_default() + &number,
+            words::or_unknown(gpu.used_bytes),
+            words::or_unknown(gpu.total_bytes),
+            words::share(gpu.gpu_utilization),
+            words::share(gpu.memory_utilization),
+            processes(gpu, MAX_PROCESSES),
         ]
-        .concat()
     });
     let header = ["GPU", "used", "of", "busy", "memory busy", "processes"].map(str::to_owned).to_vec();
     page.table("<>>>><", [header].into_iter().chain(rows));

@@ -95,13 +95,12 @@ pub fn table(host: &HostMemory, most: usize) -> Vec<Vec<String>> {
 
 pub fn limits(host: &HostMemory) -> String {
     let of = |used: Option<Bytes>, limit: Bytes| format!("{} of {limit}", words::or_unknown(used));
-    let facts = [
+    words::paragraph([
         host.pinned_bytes.map(|pinned| format!("Pinned: {pinned}.")),
         host.shm_limit_bytes.map(|limit| format!("/dev/shm: {}.", of(host.shm_used_bytes, limit))),
         host.descriptor_limit.map(|limit| format!("Limit of open files: {limit}.")),
         Some(host.cgroup_limit_bytes.map_or("No cgroup limit was found.".to_owned(), |limit| {
             format!("Cgroup, with its page cache: {}.", of(host.cgroup_used_bytes, limit))
         })),
-    ];
-    facts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    ])
 }

@@ -27,25 +27,26 @@ pub fn list(runs: &[RunListing]) -> String {
     ]
     .map(str::to_owned)
     .to_vec();
-    let rows = runs.iter().map(|run| {
+    let rows = runs.iter().map(|listing| {
+        let RunListing { run, setup, .. } = listing;
         let started = run.started.and_then(|started| Timestamp::from_microsecond(started.0).ok());
-        let whole = usize::try_from(run.world_size) == Ok(run.ranks_found);
+        let whole = usize::try_from(run.world_size) == Ok(run.ranks.len());
         vec![
             run.id.clone(),
             started.map_or("?".to_owned(), |started| started.strftime("%Y-%m-%d %H:%M").to_string()),
             if whole {
                 run.world_size.to_string()
             } else {
-                format!("{} of {}", run.ranks_found, run.world_size)
+                format!("{} of {}", run.ranks.len(), run.world_size)
             },
-            run.steps.to_string(),
+            listing.steps.to_string(),
             run.stages.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
-            if run.is_running { "running".to_owned() } else { run.status.to_string() },
-            or_dash(run.peak.map(|(exact, at_least)| words::bounded(exact, at_least))),
-            or_dash(run.worst.map(|code| code.to_string())),
-            or_dash(run.setup.batch()),
-            or_dash(run.setup.precision.clone()),
-            or_dash(run.setup.name.clone().or_else(|| run.setup.script.clone())),
+            if listing.is_running { "running".to_owned() } else { listing.status.to_string() },
+            or_dash(listing.peak.map(|(exact, at_least)| words::bounded(exact, at_least))),
+            or_dash(listing.worst.map(|code| code.to_string())),
+            or_dash(setup.batch()),
+            or_dash(setup.precision.clone()),
+            or_dash(setup.name.clone().or_else(|| setup.script.clone())),
             run.path.display().to_string(),
         ]
     });

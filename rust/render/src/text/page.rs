@@ -3,7 +3,6 @@
 use comfy_table::presets::NOTHING;
 use comfy_table::{CellAlignment, Table};
 use memprof_report::words::{clean, shorten};
-use textwrap::core::display_width;
 
 pub const WIDTH: usize = 100;
 
@@ -67,8 +66,7 @@ impl Page {
             column.set_cell_alignment(if side == '>' { CellAlignment::Right } else { CellAlignment::Left });
         }
         for line in table.lines() {
-            let line = line.trim_end();
-            self.verbatim(&if display_width(line) > width { shorten(line, width) } else { line.to_owned() });
+            self.verbatim(&shorten(line.trim_end(), width));
         }
     }
 

@@ -41,7 +41,7 @@ impl<'a> FailedStep<'a> {
     pub fn explain(&self, mut cause: OomCause) -> OomCause {
         let steps = self.earlier_steps().filter(|_| cause.kind == FindingKind::Demand);
         let sentences = [Some(cause.why), self.unusual_batch(), steps, self.swollen_tensor()];
-        cause.why = sentences.into_iter().flatten().collect::<Vec<_>>().join(" ");
+        cause.why = words::paragraph(sentences);
         if let Some(fix) = self.fix().filter(|_| cause.is_the_steps) {
             (cause.fix, cause.asks) = (fix, self.evidence.limit.map(|limit| Asks::FitOtherwise(limit.bytes)));
         }
@@ -67,7 +67,7 @@ impl<'a> FailedStep<'a> {
 
     fn earlier_steps(&self) -> Option<String> {
         let earlier = self.evidence.post_mortem.earlier_steps.get(&self.evidence.device)?;
-        let unit = if self.failure.validation_batch.is_some() { "validation batch" } else { "step" };
+        let unit = words::step(self.failure.validation_batch.is_some());
         let (which, bound) = match earlier.count {
             1 => (unit.to_owned(), ""),
             count => (words::count(count, unit), "no more than "),

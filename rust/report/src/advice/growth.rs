@@ -41,9 +41,9 @@ pub fn container(path: &str) -> &str {
 /// "12.0 MiB a step".
 pub fn rate(group: &GrowthGroup<'_>, growth: &GrowthRow) -> String {
     if group.bytes_per_step < 1.0 {
-        return format!("less than a byte a {}", unit(growth));
+        return format!("less than a byte a {}", words::step(growth.in_validation));
     }
-    format!("{} a {}", rounded_bytes(group.bytes_per_step), unit(growth))
+    format!("{} a {}", rounded_bytes(group.bytes_per_step), words::step(growth.in_validation))
 }
 
 /// A finding on a group, whose message begins with `opening` and goes on to say where the growth leads. `None`
@@ -112,21 +112,13 @@ fn describe(
     if group.is_in_a_dataset() && !growth.outlived_an_epoch {
         finding.severity = Severity::Info;
     }
-    if evidence.stage.status != Status::Oom && !is_one_evaluation_of_a_script(evidence, growth) {
-        add_outlook(evidence, growth, group.bytes, &mut finding);
+    if evidence.stage.status != Status::Oom
+        && !is_one_evaluation_of_a_script(evidence, growth)
+        && let Some(outlook) = Outlook::of(evidence, growth)
+    {
+        tell_outlook(evidence, &outlook, (growth.rises, group.bytes), &mut finding);
     }
     finding
-}
-
-/// What a step is called on the growth's own clock.
-fn unit(growth: &GrowthRow) -> &'static str {
-    if growth.in_validation { "validation batch" } else { "step" }
-}
-
-fn add_outlook(evidence: &DeviceEvidence<'_>, growth: &GrowthRow, grown: Bytes, finding: &mut Finding) {
-    if let Some(outlook) = Outlook::of(evidence, growth) {
-        tell_outlook(evidence, &outlook, (growth.rises, grown), unit(growth), finding);
-    }
 }
 
 /// Says when the memory is full. The growth has had so many rises, which come to so many bytes.
@@ -134,7 +126,6 @@ pub fn tell_outlook(
     evidence: &DeviceEvidence<'_>,
     outlook: &Outlook,
     (rises, grown): (i64, Bytes),
-    unit: &str,
     finding: &mut Finding,
 ) {
     finding.figures.insert("steps_left", outlook.steps_left);
@@ -146,7 +137,7 @@ pub fn tell_outlook(
     };
     let memory =
         if evidence.device == Device::Cpu { "memory".to_owned() } else { evidence.device.to_string() };
-    let steps = words::about(outlook.steps_left, &format!("more {unit}"));
+    let steps = words::about(outlook.steps_left, &format!("more {}", words::step(outlook.in_validation)));
     finding.message = format!("{} At that rate {memory} is full in {steps}{proviso}.", finding.message);
     if outlook.fills_for_sure {
         finding.severity = Severity::Warning;

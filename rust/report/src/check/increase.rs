@@ -8,10 +8,6 @@ use crate::diff::{self, Side};
 use crate::model::{Label, LineBytes, Report};
 use crate::words;
 
-/// The labels of what was there when the recording began.
-const EARLIER: [Label; 5] =
-    [Label::BeforeRecording, Label::Parameters, Label::Buffers, Label::Gradients, Label::OptimizerState];
-
 fn heaviest(report: &Report) -> Option<Side<'_>> {
     let (rank, peak) = *report.by_weight().first()?;
     Some(Side { report, rank, device: rank.training()?, peak }).filter(|_| peak.bytes.is_some())
@@ -48,14 +44,7 @@ pub fn judge(report: &Report, baseline: &Report, limit: &Limit) -> Verdict<'stat
     );
     let grown =
         change.by_line.into_iter().flatten().filter(|row| !passed && row.change.change_bytes > Bytes::ZERO);
-    let grown = grown.filter_map(|row| {
-        Some(LineBytes {
-            place: row.b?.place,
-            bytes: row.change.change_bytes,
-            parts: Vec::new(),
-            caller: None,
-        })
-    });
+    let grown = grown.filter_map(|row| Some(LineBytes::new(row.b?.place, row.change.change_bytes)));
     Verdict { grounds: Grounds::Gap(grown.collect()), ..Verdict::new(Subject::Increase, passed, text) }
 }
 
@@ -73,7 +62,8 @@ pub fn of_new_tensors(report: &Report, limit: Bytes) -> Verdict<'static> {
         );
     }
     let new = peaks.iter().map(|(device, peak)| {
-        let rows = peak.held.by_line.iter().flatten().filter(|row| !row.place.is_work_of(None, &EARLIER));
+        let rows =
+            peak.held.by_line.iter().flatten().filter(|row| !row.place.is_work_of(None, &Label::EARLIER));
         (rows.clone().map(|row| row.bytes).sum::<Bytes>(), device.device, rows.cloned().collect::<Vec<_>>())
     });
     let Some((bytes, device, rows)) =

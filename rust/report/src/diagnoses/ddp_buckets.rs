@@ -15,7 +15,7 @@ fn gradients(peak: &PeakRow) -> impl Iterator<Item = &BlockGroup> {
     peak.blocks.iter().filter(|group| group.category == Category::Gradients)
 }
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     // The batches that DDP does not sync make gradients of their own, with views or without. And Hugging Face's
     // Trainer has no argument for views.
     let settings = evidence.settings;
@@ -23,15 +23,13 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         || settings.schedules_accumulation == Some(true)
         || evidence.stage.framework == Framework::Transformers
     {
-        return Vec::new();
+        return None;
     }
     let is_bucket = |group: &&BlockGroup| {
         group.category == Category::Communication && evidence.sites.site(group.site).is_work_of(&[Label::Ddp])
     };
     let buckets = |peak: &PeakRow| peak.blocks.iter().filter(is_bucket).map(BlockGroup::bytes).sum::<Bytes>();
-    let Some(highest) = evidence.highest(|peak| !peak.first_step).filter(|_| evidence.trains_here) else {
-        return Vec::new();
-    };
+    let highest = evidence.highest(|peak| !peak.first_step).filter(|_| evidence.trains_here)?;
     let with_views = |peak: &&PeakRow| {
         // Even with views, backward makes each gradient before it is copied into its bucket, so one is extra.
         let largest =
@@ -42,9 +40,9 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     let saved = highest.bytes
         - evidence.peaks.iter().filter(|peak| !peak.first_step).map(with_views).max().unwrap_or_default();
     if saved < MIN_SAVING_SHARE.of(highest.bytes) || saved < MIN_SAVING {
-        return Vec::new();
+        return None;
     }
-    vec![Finding {
+    Some(Finding {
         bytes: Some(saved),
         message: fixes::ddp_buckets(buckets(highest), saved, highest.bytes),
         question: ask(evidence, Asks::BucketViews),
@@ -59,5 +57,5 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         .to_owned(),
         figures: [("bucket_bytes", buckets(highest).0)].into(),
         ..finding_at(FindingCode::DdpBuckets, evidence, None)
-    }]
+    })
 }

@@ -51,13 +51,12 @@ struct Dominant {
     fix: String,
 }
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let Some(peak) = evidence.highest(|_| true).filter(|peak| evidence.trains_here && peak.bytes >= MIN_PEAK)
-    else {
-        return Vec::new();
-    };
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
+    let peak = evidence.highest(|_| true).filter(|peak| evidence.trains_here && peak.bytes >= MIN_PEAK)?;
     let kinds = [kept, first_step, recast, optimizer, large_tensors, one_module, one_category];
-    let finding = kinds.iter().find_map(|kind| kind(evidence, peak)).map(|dominant| Finding {
+    let dominant = kinds.iter().find_map(|kind| kind(evidence, peak))?;
+    let line = dominant.site.map(|site| evidence.spell(site)).unwrap_or_default();
+    Some(Finding {
         bytes: Some(dominant.bytes),
         holder: dominant.holder,
         message: format!(
@@ -71,15 +70,10 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         question: ask(evidence, Asks::LowerPeak).filter(|_| is_plannable(evidence, dominant.kind, peak)),
         figures: [("peak_bytes", peak.bytes.0)].into(),
         kind: Some(dominant.kind),
-        subject: format!(
-            "{} {}",
-            dominant.kind,
-            dominant.site.map(|site| evidence.spell(site)).unwrap_or_default()
-        ),
+        subject: format!("{} {line}", dominant.kind),
         weight: Some(peak.bytes.0),
         ..finding_at(FindingCode::DominantPeak, evidence, dominant.site)
-    });
-    finding.into_iter().collect()
+    })
 }
 
 /// The other peaks come from a fault in the job's code, whose fix is none of the planner's changes.

@@ -9,11 +9,7 @@ use crate::model::{Asks, Finding, FindingCode};
 /// A leak of this size withholds the answer.
 const MIN_LEAK: Bytes = Bytes(1 << 20);
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    find(evidence).into_iter().collect()
-}
-
-fn find(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     // With a leak, no batch fits for long. A step that ran out of memory never showed all that it needs.
     if !evidence.trains_here
         || evidence.stage.status == Status::Oom

@@ -94,7 +94,7 @@ fn finding(device: &DeviceReport, place: Option<&Place>, mut rows: Vec<&Transfer
         Some(place) => transfers::for_a_line(place, &main.context, copied),
         None => (false, transfers::for_logging(&rows)),
     };
-    let unit = if main.context.in_validation { "validation batch" } else { "step" };
+    let unit = words::step(main.context.in_validation);
     let shown = place.or_else(|| rows.iter().map(|row| &row.place).find(|place| place.file.is_some()));
     Some(Finding {
         severity: if warns { Severity::Warning } else { Severity::Info },

@@ -59,10 +59,6 @@ fn at(evidence: &DeviceEvidence<'_>, holder: &OutsideHolder<'_>) -> String {
     holder.line.map(|line| format!(" at {}", traced_line(evidence, line))).unwrap_or_default()
 }
 
-fn unit(cadence: Cadence) -> &'static str {
-    if cadence.in_validation { "validation batch" } else { "step" }
-}
-
 /// "2.0 MiB of host memory a step", and by the epoch too once there have been two.
 fn rate(evidence: &DeviceEvidence<'_>, per_step: f64, cadence: Cadence, finding: &mut Finding) -> String {
     finding.figures.insert("bytes_per_step", rounded(per_step));
@@ -72,7 +68,8 @@ fn rate(evidence: &DeviceEvidence<'_>, per_step: f64, cadence: Cadence, finding:
         finding.figures.insert("bytes_per_epoch", bytes.0);
         format!(" ({bytes} an epoch)")
     });
-    format!("{} of host memory a {}{}", rounded_bytes(per_step), unit(cadence), by_epoch.unwrap_or_default())
+    let unit = words::step(cadence.in_validation);
+    format!("{} of host memory a {unit}{}", rounded_bytes(per_step), by_epoch.unwrap_or_default())
 }
 
 fn outlook(evidence: &DeviceEvidence<'_>, cadence: Cadence) -> Option<Outlook> {
@@ -81,13 +78,7 @@ fn outlook(evidence: &DeviceEvidence<'_>, cadence: Cadence) -> Option<Outlook> {
 
 fn add_outlook(evidence: &DeviceEvidence<'_>, cadence: Cadence, finding: &mut Finding) {
     if let Some(outlook) = outlook(evidence, cadence).filter(|_| evidence.stage.status != Status::Oom) {
-        tell_outlook(
-            evidence,
-            &outlook,
-            (cadence.pace.rises, Bytes(cadence.rise.total)),
-            unit(cadence),
-            finding,
-        );
+        tell_outlook(evidence, &outlook, (cadence.pace.rises, Bytes(cadence.rise.total)), finding);
     }
 }
 

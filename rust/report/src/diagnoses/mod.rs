@@ -34,17 +34,19 @@ use crate::model::{Finding, FindingCode, Report};
 struct Diagnosis {
     page: &'static str,
     /// Runs on each device of each segment, as its rank is read.
-    of_device: Option<fn(&DeviceEvidence<'_>) -> Vec<Finding>>,
+    of_device: fn(&DeviceEvidence<'_>) -> Vec<Finding>,
     /// Runs once all ranks are known, and sets `ranks` itself. The report has no findings yet.
-    of_run: Option<fn(&Report) -> Vec<Finding>>,
+    of_run: fn(&Report) -> Vec<Finding>,
 }
 
+/// The page, the modules with a `check` of a device, and those with a `check_run`. Each returns a list of
+/// findings, or an `Option` of one.
 macro_rules! diagnosis {
-    ($page:literal, $of_device:expr, $of_run:expr) => {
+    ($page:literal, [$($of_device:ident),*], [$($of_run:ident),*]) => {
         Diagnosis {
             page: include_str!(concat!("../../../../docs/reference/diagnoses/", $page, ".md")),
-            of_device: $of_device,
-            of_run: $of_run,
+            of_device: |_evidence| std::iter::empty()$(.chain($of_device::check(_evidence)))*.collect(),
+            of_run: |_report| std::iter::empty()$(.chain($of_run::check_run(_report)))*.collect(),
         }
     };
 }
@@ -52,33 +54,25 @@ macro_rules! diagnosis {
 fn diagnosis(code: FindingCode) -> Diagnosis {
     use FindingCode as C;
     match code {
-        C::DdpBuckets => diagnosis!("ddp-buckets", Some(ddp_buckets::check), None),
-        C::DominantPeak => diagnosis!("dominant-peak", Some(dominant_peak::check), None),
-        C::Fragmentation => diagnosis!("fragmentation", Some(fragmentation::check), None),
-        C::Headroom => diagnosis!("headroom", Some(headroom::check), None),
-        C::HiddenTransfer => diagnosis!("hidden-transfer", None, Some(hidden_transfer::check_run)),
-        C::HostCopies => diagnosis!("host-copies", None, Some(host_copies::check_run)),
-        C::HostLeak => diagnosis!("host-leak", Some(host_leak::check), None),
-        C::Leak => diagnosis!("leak", Some(leak::check), None),
-        C::Leftover => diagnosis!("leftover", Some(leftover::check), None),
-        C::Oom => diagnosis!(
-            "oom",
-            Some(|evidence| [oom::check(evidence), refusal::check(evidence)].concat()),
-            Some(|run| [oom::check_run(run), host_limit::check_run(run)].concat())
-        ),
-        C::OutsideAllocator => diagnosis!(
-            "outside-allocator",
-            Some(outside_allocator::check),
-            Some(outside_allocator::check_run)
-        ),
-        C::PhaseSpike => diagnosis!("phase-spike", Some(phase_spike::check), None),
-        C::RankImbalance => diagnosis!("rank-imbalance", None, Some(rank_imbalance::check_run)),
-        C::ReferenceCycle => diagnosis!("reference-cycle", Some(reference_cycle::check), None),
-        C::RetainedGraph => diagnosis!("retained-graph", Some(retained_graph::check), None),
-        C::SharedMemory => diagnosis!("shared-memory", Some(shared_memory::check), None),
-        C::StrayDevice => diagnosis!("stray-device", None, Some(stray_device::check_run)),
-        C::UnusedGraph => diagnosis!("unused-graph", Some(unused_graph::check), None),
-        C::WorkerGrowth => diagnosis!("worker-growth", Some(worker_growth::check), None),
+        C::DdpBuckets => diagnosis!("ddp-buckets", [ddp_buckets], []),
+        C::DominantPeak => diagnosis!("dominant-peak", [dominant_peak], []),
+        C::Fragmentation => diagnosis!("fragmentation", [fragmentation], []),
+        C::Headroom => diagnosis!("headroom", [headroom], []),
+        C::HiddenTransfer => diagnosis!("hidden-transfer", [], [hidden_transfer]),
+        C::HostCopies => diagnosis!("host-copies", [], [host_copies]),
+        C::HostLeak => diagnosis!("host-leak", [host_leak], []),
+        C::Leak => diagnosis!("leak", [leak], []),
+        C::Leftover => diagnosis!("leftover", [leftover], []),
+        C::Oom => diagnosis!("oom", [oom, refusal], [oom, host_limit]),
+        C::OutsideAllocator => diagnosis!("outside-allocator", [outside_allocator], [outside_allocator]),
+        C::PhaseSpike => diagnosis!("phase-spike", [phase_spike], []),
+        C::RankImbalance => diagnosis!("rank-imbalance", [], [rank_imbalance]),
+        C::ReferenceCycle => diagnosis!("reference-cycle", [reference_cycle], []),
+        C::RetainedGraph => diagnosis!("retained-graph", [retained_graph], []),
+        C::SharedMemory => diagnosis!("shared-memory", [shared_memory], []),
+        C::StrayDevice => diagnosis!("stray-device", [], [stray_device]),
+        C::UnusedGraph => diagnosis!("unused-graph", [unused_graph], []),
+        C::WorkerGrowth => diagnosis!("worker-growth", [worker_growth], []),
     }
 }
 
@@ -91,14 +85,10 @@ pub fn page(code: FindingCode) -> &'static str {
 pub(crate) fn of_device(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     // The Tuner's trials fill the device on purpose, so only their failures are reported.
     let codes = if evidence.stage.is(StageKind::Tune) { &[FindingCode::Oom] } else { FindingCode::ALL };
-    codes.iter().filter_map(|code| diagnosis(*code).of_device).flat_map(|check| check(evidence)).collect()
+    codes.iter().flat_map(|code| (diagnosis(*code).of_device)(evidence)).collect()
 }
 
 /// The findings that need every rank.
 pub(crate) fn of_run(report: &Report) -> Vec<Finding> {
-    FindingCode::ALL
-        .iter()
-        .filter_map(|code| diagnosis(*code).of_run)
-        .flat_map(|check| check(report))
-        .collect()
+    FindingCode::ALL.iter().flat_map(|code| (diagnosis(*code).of_run)(report)).collect()
 }

@@ -24,9 +24,9 @@ const MIN_HELD: Ratio = Ratio::new(1, 4);
 /// itself has left no room.
 const MIN_OPTIMIZER_SCRATCH: Ratio = Ratio::new(1, 10);
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     let stage = evidence.stage;
-    let Some(failure) = evidence.shortages.iter().find(|row| row.failed) else { return Vec::new() };
+    let failure = evidence.shortages.iter().find(|row| row.failed)?;
     let tunes = stage.is(StageKind::Tune);
     // A worker can be killed, or raise something else, before it has recorded that memory ran out. So any
     // stop in the step of the failure counts. The Tuner's trials all share one step, so there it must be on
@@ -76,7 +76,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         ("usual_peak_bytes", earlier.map(|earlier| earlier.usual.0)),
         ("earlier_peak_bytes", earlier.map(|earlier| earlier.highest.0)),
     ];
-    vec![Finding {
+    Some(Finding {
         severity: if fatal { Severity::Error } else { Severity::Info },
         bytes: Some(failure.requested_bytes),
         holder: cause.holder,
@@ -92,7 +92,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         // The first rank to fail is the cause of the others' trouble.
         weight: Some(failure.time_us.0.saturating_neg()),
         ..finding_at(FindingCode::Oom, evidence, Some(failure.site))
-    }]
+    })
 }
 
 /// Says only when each rank ran out. That covers the failures that no allocator reported: those without the
@@ -127,14 +127,11 @@ fn cause(
 ) -> OomCause {
     let needed = failure.allocated_bytes + failure.requested_bytes;
     let shortfall = evidence.limit.map_or(failure.requested_bytes, |limit| needed - limit.bytes);
-    let fragmented = stranded_bytes(evidence, failure).map(|bytes| OomCause {
-        kind: FindingKind::Fragmentation,
-        bytes,
-        holder: None,
-        why: format!("The cause is fragmentation: {bytes} was free, in pieces."),
-        fix: fixes::for_fragmentation(evidence),
-        is_the_steps: false,
-        asks: Some(Asks::LessFragmentation(evidence.limit.map(|limit| limit.bytes))),
+    let fragmented = stranded_bytes(evidence, failure).map(|bytes| {
+        let why = format!("The cause is fragmentation: {bytes} was free, in pieces.");
+        let cause =
+            OomCause::new(FindingKind::Fragmentation, bytes, why, &fixes::for_fragmentation(evidence));
+        OomCause { asks: Some(Asks::LessFragmentation(evidence.limit.map(|limit| limit.bytes))), ..cause }
     });
     let unused = failure.reserved_bytes.map(|reserved| reserved - failure.allocated_bytes);
     let private =
@@ -157,18 +154,12 @@ fn leak(evidence: &DeviceEvidence<'_>, blocks: &[BlockGroup]) -> Option<OomCause
         (Retention::Graph, Some(path)) => format!("the graph of {path}"),
         (_, path) => path.unwrap_or_else(|| "something".to_owned()),
     };
+    let (held, lines) = (group.bytes_among(blocks), growth::lines(evidence, group));
+    let why = format!("The cause is a leak: {holder} holds {held} from {lines}.");
+    let fix = "Fix the leak. A smaller batch would only put this off.";
     Some(OomCause {
-        kind: FindingKind::Leak,
-        bytes: evidence.grown_bytes(blocks),
         holder: group.path(),
-        why: format!(
-            "The cause is a leak: {holder} holds {} from {}.",
-            group.bytes_among(blocks),
-            growth::lines(evidence, group)
-        ),
-        fix: "Fix the leak. A smaller batch would only put this off.".to_owned(),
-        asks: None,
-        is_the_steps: false,
+        ..OomCause::new(FindingKind::Leak, evidence.grown_bytes(blocks), why, fix)
     })
 }
 

@@ -35,9 +35,9 @@ const FREE_FIX: &str = "Free what that line allocates, or limit the pool of the 
 /// NVML must have seen the process gain this much of what the card did. Its first sample comes later.
 const CONFIRMS: Ratio = Ratio::new(1, 4);
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     if evidence.device == Device::Cpu {
-        return Vec::new();
+        return None;
     }
     let sampled = evidence.gpu.and_then(|gpu| gpu.outside_torch.rise());
     let steady = sampled.filter(|rise| rise.steady >= NOTABLE_GROWTH);
@@ -47,7 +47,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             (holder.bytes, cadence.pace.per_step * holder.share, cadence.rise.steps)
         }
         (None, Some(rise)) => (Bytes(rise.total), rise.per_step(), rise.steps),
-        (None, None) => return Vec::new(),
+        (None, None) => return None,
     };
     let to = sampled.map(|rise| format!(", to {}", Bytes(rise.last))).unwrap_or_default();
     let holder = searched.map(|(holder, _)| holder).filter(|holder| !holder.row.path.is_empty());
@@ -76,7 +76,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
             container(path)
         );
     }
-    vec![Finding {
+    Some(Finding {
         severity: Severity::Warning,
         bytes: Some(bytes),
         holder: holder.map(|holder| holder.row.path.clone()),
@@ -87,7 +87,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         subject: OWN_SUBJECT.to_owned(),
         weight: Some(i64::MAX),
         ..finding_at(FindingCode::OutsideAllocator, evidence, taking.or(keeping).map(|line| line.site))
-    }]
+    })
 }
 
 /// The growth that the search found, if it is this process's. The search goes by the whole card, so it takes
@@ -185,7 +185,7 @@ fn others(device: &DeviceReport, ledger: &GpuLedger, gpu: &GpuReport) -> Option<
     Some(Finding {
         severity: if much { Severity::Warning } else { Severity::Info },
         bytes: Some(bytes),
-        message: sentences.into_iter().flatten().collect::<Vec<_>>().join(" "),
+        message: words::paragraph(sentences),
         holder: largest.map(|process| format!("pid {}", process.pid)),
         fix: other_processes::fix(largest.map(|process| process.graphics)).to_owned(),
         kind: Some(FindingKind::OtherProcesses),

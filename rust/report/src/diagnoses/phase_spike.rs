@@ -11,10 +11,8 @@ use crate::model::{Asks, Finding, FindingCode, Label};
 /// help.
 const AFTER_THE_BATCHES: [&str; 2] = ["on_validation_epoch_end", "on_validation_end"];
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let Some(spike @ Spike { peak, training, excess, gathered }) = Spike::find(evidence) else {
-        return Vec::new();
-    };
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
+    let spike @ Spike { peak, training, excess, gathered } = Spike::find(evidence)?;
     let line = evidence.largest_line(spike.new_blocks());
     let what = match peak.phase {
         Phase::Validation => "Validation",
@@ -65,7 +63,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         ]),
         (None, _) => fixes::for_other_work(evidence),
     };
-    vec![Finding {
+    Some(Finding {
         severity: by_size(excess),
         bytes: Some(excess),
         holder,
@@ -79,5 +77,5 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         ]
         .into(),
         ..finding_at(FindingCode::PhaseSpike, evidence, line.map(|(site, _)| site))
-    }]
+    })
 }

@@ -27,11 +27,8 @@ const HEAVY: Ratio = Ratio::new(1, 2);
 /// from some line's tensors, and only the line can be changed.
 const LINE_BEFORE_LABEL: Ratio = Ratio::new(1, 5);
 
-pub fn check_run(report: &Report) -> Vec<Finding> {
-    report.imbalance.as_ref().and_then(|imbalance| find(report, imbalance)).into_iter().collect()
-}
-
-fn find(report: &Report, imbalance: &Imbalance) -> Option<Finding> {
+pub fn check_run(report: &Report) -> Option<Finding> {
+    let imbalance = report.imbalance.as_ref()?;
     let (heavy, light) = (report.rank(imbalance.max_rank)?, report.rank(imbalance.min_rank)?);
     // In a job that grows, a rank that only ran more steps peaks higher. So the gap is taken at a step that
     // both ran.

@@ -18,9 +18,9 @@ const ENOUGH: Bytes = Bytes(512 << 20);
 /// A cause is also this much relative to the live tensors. Beside more of them, the next request would have failed.
 const MIN_CAUSE: Ratio = Ratio::new(1, 10);
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     let is_here = |row: &&RefusalRow| row.device.unwrap_or(Device::Cpu) == evidence.device;
-    let Some(row) = evidence.post_mortem.refusal.as_ref().filter(is_here) else { return Vec::new() };
+    let row = evidence.post_mortem.refusal.as_ref().filter(is_here)?;
     let phase = evidence.stage.last_phase.unwrap_or(Phase::Setup);
     let free = evidence.gpu.and_then(|gpu| gpu.free_bytes);
     let (cause, has_room) = (cause(evidence, row, phase, free), free.filter(|free| *free >= ENOUGH));
@@ -53,10 +53,10 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         ("reserved_bytes", row.reserved_bytes.map(|bytes| bytes.0)),
         ("step", Some(row.step.0)),
     ];
-    vec![Finding {
+    Some(Finding {
         severity: Severity::Error,
         device: row.device,
-        message: sentences.into_iter().flatten().collect::<Vec<_>>().join(" "),
+        message: words::paragraph(sentences),
         kind: cause.as_ref().map(|cause| cause.kind),
         holder: cause.as_ref().and_then(|cause| cause.holder.clone()),
         fix: cause.map_or_else(|| otherwise.to_owned(), |cause| cause.fix),
@@ -65,7 +65,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         // The first rank to fail is the cause of the others' trouble.
         weight: Some(row.time_us.0.saturating_neg()),
         ..finding_at(FindingCode::Oom, evidence, row.site)
-    }]
+    })
 }
 
 /// `None` unless the card is known to have been full.

@@ -32,9 +32,9 @@ struct WorkerTensors<'a> {
     tensors_per_step: f64,
 }
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     if evidence.device != Device::Cpu {
-        return Vec::new();
+        return None;
     }
     let descriptors = evidence.host.descriptors.rise().filter(|rise| rise.steady >= FEW_DESCRIPTORS);
     // Both must rise. The node's use alone may be another job's doing, and what the process has mapped alone
@@ -71,10 +71,10 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         finding.severity = if rise.total >= MANY_DESCRIPTORS { Severity::Warning } else { Severity::Info };
         (descriptors.map_or(0.0, FloorRise::per_step), shared.map_or(0.0, FloorRise::per_step))
     } else {
-        return Vec::new();
+        return None;
     };
     add_outlook(evidence, descriptors_per_step, bytes_per_step, &mut finding);
-    vec![finding]
+    Some(finding)
 }
 
 /// The variable with the most tensors from workers, if it was still gaining them at the last walk.

@@ -16,10 +16,10 @@ const MIN_COST: Bytes = Bytes(8 << 20);
 /// With gradients off, an operator still needs its input and its output.
 const NEEDED_BLOCKS: usize = 2;
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     let at_peaks = evidence.peaks.iter().map(|peak| (*peak, blocks_of_graphs(evidence, peak)));
     let worst = at_peaks.max_by_key(|(peak, blocks)| (cost(blocks), Reverse(peak.event)));
-    worst.and_then(|(peak, blocks)| finding(evidence, peak, &blocks)).into_iter().collect()
+    worst.and_then(|(peak, blocks)| finding(evidence, peak, &blocks))
 }
 
 /// Results that the job gathers from batch to batch would be there without any graph.

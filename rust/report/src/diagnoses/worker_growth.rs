@@ -18,19 +18,15 @@ const RANK_HELD_LEVEL: Ratio = Ratio::new(1, 2);
 const NATIVE_FIX: &str =
     "Look at the native code that this line calls, for a handle that is not closed or a leak.";
 
-pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
-    let Some(set) = evidence.host.worst_workers().filter(|_| evidence.device == Device::Cpu) else {
-        return Vec::new();
-    };
+pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
+    let set = evidence.host.worst_workers.as_ref().filter(|_| evidence.device == Device::Cpu)?;
     // A worker that has searched itself has seen its own allocations grow, whatever the rank did.
     let inside = evidence.outside.in_worker.filter(|(row, line)| !row.path.is_empty() || line.is_some());
     let is_its_own = |total| inside.is_some() || set.parent < RANK_HELD_LEVEL.truncated(total);
     let grew = set.workers.iter().filter(|rise| rise.steady >= NOTABLE_IN_ONE && is_its_own(rise.total));
     let grew: Vec<_> = grew.collect();
     let bytes: Bytes = grew.iter().map(|rise| Bytes(rise.total)).sum();
-    let Some(worst) = grew.iter().max_by_key(|rise| rise.total).filter(|_| bytes >= WARNS_FROM) else {
-        return Vec::new();
-    };
+    let worst = grew.iter().max_by_key(|rise| rise.total).filter(|_| bytes >= WARNS_FROM)?;
     let objects =
         evidence.holders.iter().filter(|row| row.kind == HolderKind::Objects).max_by_key(|row| row.blocks);
     let mut message = format!(
@@ -67,7 +63,7 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
     } else {
         "Look for a cache or a list that __getitem__ adds to, or for a large container of Python objects."
     };
-    vec![Finding {
+    Some(Finding {
         severity: Severity::Warning,
         bytes: Some(bytes),
         holder,
@@ -75,5 +71,5 @@ pub fn check(evidence: &DeviceEvidence<'_>) -> Vec<Finding> {
         fix: fix.to_owned(),
         figures: [("workers", grew.len().try_into().unwrap_or(i64::MAX))].into(),
         ..finding_at(FindingCode::WorkerGrowth, evidence, inside.and_then(|(_, line)| Some(line?.site)))
-    }]
+    })
 }

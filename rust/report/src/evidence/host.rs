@@ -42,7 +42,8 @@ pub struct HostTrends {
     pub node: Trend,
     pub last: Option<HostSampleRow>,
     workers: WorkerSet,
-    worst_workers: Option<WorkerSetRise>,
+    /// The set of workers that grew the most.
+    pub worst_workers: Option<WorkerSetRise>,
 }
 
 impl HostTrends {
@@ -80,11 +81,6 @@ impl HostTrends {
         let mut workers = self.last.take().map(|last| last.workers).unwrap_or_default();
         workers.clone_from(&row.workers);
         self.last = Some(HostSampleRow { process: row.process.clone(), workers, ..*row });
-    }
-
-    /// The set of workers that grew the most.
-    pub fn worst_workers(&self) -> Option<&WorkerSetRise> {
-        self.worst_workers.as_ref()
     }
 
     /// Must be called after the last sample too, or the last set is not counted.

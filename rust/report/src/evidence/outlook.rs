@@ -46,6 +46,7 @@ pub struct Outlook {
     pub room: Bytes,
     /// Until that is used up, by all growth on the same clock together.
     pub steps_left: i64,
+    pub in_validation: bool,
     /// The stage runs for longer than that.
     pub fills_in_stage: bool,
     /// And no epoch's end will clear the growth first: none comes in time, or it has outlived one.
@@ -63,14 +64,7 @@ impl Outlook {
         let groups = evidence.growth.iter().filter(on_the_same_clock);
         let steps_left =
             rounded(room.0 as f64 / groups.map(|group| cost_per_step(evidence, group)).sum::<f64>());
-        let to_go = if growth.in_validation {
-            StepsToGo::of_validation(evidence)
-        } else {
-            StepsToGo::of_training(evidence)
-        };
-        let fills_in_stage = steps_left < to_go.in_stage;
-        let fills_for_sure = steps_left < to_go.in_epoch || (growth.outlived_an_epoch && fills_in_stage);
-        Some(Self { room, steps_left, fills_in_stage, fills_for_sure })
+        Some(Self::new(evidence, room, steps_left, growth.in_validation, growth.outlived_an_epoch))
     }
 
     /// For the host's memory, of which this rank gains `per_step` outside its tensors. A node's other ranks
@@ -84,12 +78,22 @@ impl Outlook {
         let own = evidence.process_room.map(|room| (room, per_step));
         let steps = |(room, pace): (Bytes, f64)| (rounded(room.0 as f64 / pace), room);
         let (steps_left, room) = node.into_iter().chain(own).map(steps).min()?;
+        let outlived_an_epoch = epoch_steps(evidence).is_some_and(|epoch| evidence.stage.steps > epoch);
+        Some(Self::new(evidence, room, steps_left, in_validation, outlived_an_epoch))
+    }
+
+    fn new(
+        evidence: &DeviceEvidence<'_>,
+        room: Bytes,
+        steps_left: i64,
+        in_validation: bool,
+        outlived_an_epoch: bool,
+    ) -> Self {
         let to_go =
             if in_validation { StepsToGo::of_validation(evidence) } else { StepsToGo::of_training(evidence) };
         let fills_in_stage = steps_left < to_go.in_stage;
-        let outlived_an_epoch = epoch_steps(evidence).is_some_and(|epoch| evidence.stage.steps > epoch);
         let fills_for_sure = steps_left < to_go.in_epoch || (outlived_an_epoch && fills_in_stage);
-        Some(Self { room, steps_left, fills_in_stage, fills_for_sure })
+        Self { room, steps_left, in_validation, fills_in_stage, fills_for_sure }
     }
 }
 

@@ -17,9 +17,7 @@ pub fn drop_dominant_peak_of_growth_or_spike(findings: &mut Vec<Finding>, eviden
     let has_spike = findings.iter().any(|finding| finding.code == FindingCode::PhaseSpike);
     let is_growth =
         |peak: &PeakRow| evidence.grown_bytes(&peak.blocks) >= GROWTH_EXPLAINS_PEAK.of(peak.bytes);
-    let tells_of_growth = findings.iter().any(|finding| {
-        matches!(finding.code, FindingCode::Leak | FindingCode::RetainedGraph | FindingCode::ReferenceCycle)
-    });
+    let tells_of_growth = findings.iter().any(|finding| finding.code.is_growth());
     if has_spike || (tells_of_growth && evidence.highest(|_| true).is_some_and(is_growth)) {
         findings.retain(|finding| finding.code != FindingCode::DominantPeak);
     }

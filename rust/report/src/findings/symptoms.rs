@@ -76,9 +76,7 @@ pub fn relate_rank_imbalance(findings: &mut [Finding]) {
             continue;
         }
         match other.code {
-            code @ (FindingCode::Leak | FindingCode::RetainedGraph | FindingCode::ReferenceCycle)
-                if other.severity >= gap.severity && other.cause.is_none() =>
-            {
+            code if code.is_growth() && other.severity >= gap.severity && other.cause.is_none() => {
                 make_symptom(&mut findings[gap_at], code);
             }
             FindingCode::Leftover if other.ranks == gap.ranks && gap.cause.is_none() => {

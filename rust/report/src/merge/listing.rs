@@ -36,7 +36,6 @@ fn listing(run: Run, report: Option<Report>) -> RunListing {
     let ranks = || report.iter().flat_map(|report| &report.ranks);
     let worst = report.as_ref().and_then(|report| report.findings.first());
     RunListing {
-        ranks_found: run.ranks.len(),
         status: ranks().map(|rank| rank.status).max().unwrap_or(Status::Unfinished),
         is_running: ranks().flat_map(|rank| &rank.stages).any(|stage| stage.running == Some(true)),
         steps: ranks().map(|rank| rank.steps).max().unwrap_or(0),
@@ -46,10 +45,6 @@ fn listing(run: Run, report: Option<Report>) -> RunListing {
             .max_by_key(|peak| peak.1),
         worst: worst.filter(|finding| finding.severity > Severity::Info).map(|finding| finding.code),
         setup: report.map_or_else(Setup::default, |report| report.run.setup),
-        id: run.id,
-        path: run.path,
-        started: run.started,
-        stages: run.stages,
-        world_size: run.world_size,
+        run,
     }
 }

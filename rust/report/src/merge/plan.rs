@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use memprof_format::{Bytes, Device, Rank, SegmentReader, StageKind};
+use memprof_format::{Bytes, Device, Rank, StageKind};
 use memprof_plan::{Change, Detail};
 
+use super::MergedRun;
 use super::planning::{open, stage_to_plan};
-use super::{MergedRun, run};
-use crate::model::{FindingCode, Plan, RankReport, RefusedChange, Severity};
+use crate::model::{Plan, RankReport, RefusedChange, Severity};
 use crate::read::{ReportError, in_own_pool};
 
 /// What `plan` is asked.
@@ -42,11 +42,9 @@ impl MergedRun {
         let segment = segment.ok_or_else(|| no_plan("no memory was measured on its training device"))?;
         let outside = device.ledger.as_ref().and_then(|ledger| Some(ledger.process? - ledger.reserved));
         let mut plan = in_own_pool(|| {
-            let with_segment = |rank, segment, visit: &mut dyn FnMut(&SegmentReader)| {
-                run::with_segment(&self.run, rank, segment, visit);
-            };
-            let stage = open(&with_segment, &self.report, rank, segment, device.device)
-                .map_err(|reason| no_plan(&reason))?;
+            let stage =
+                open(self.run.segment(rank.rank, segment), &self.report, rank, segment, device.device)
+                    .map_err(|reason| no_plan(&reason))?;
             let (planner, given) = (&stage.planner, &request.changes);
             let mut plan = if given.is_empty() {
                 stage.survey(Detail::WithNeeds)
@@ -73,9 +71,8 @@ impl MergedRun {
 
     /// What a plan of one stage's steps leaves out: growth, and the rank's other stages.
     fn notes_on_the_rest(&self, rank: &RankReport, segment: i32, plan: &Plan) -> Vec<String> {
-        let growth = [FindingCode::Leak, FindingCode::RetainedGraph, FindingCode::ReferenceCycle];
         let grows = self.report.findings.iter().find(|finding| {
-            growth.contains(&finding.code)
+            finding.code.is_growth()
                 && finding.severity > Severity::Info
                 && finding.device == Some(plan.device)
                 && finding.ranks.contains(&rank.rank)
@@ -87,23 +84,14 @@ impl MergedRun {
             )
         });
         let reader = self.reader(rank.rank);
-        let others = rank
-            .stages
-            .iter()
-            .filter(|stage| stage.segment != segment && !stage.is(StageKind::Tune))
-            .filter_map(|stage| {
-                let totals =
-                    reader.segments.iter().find(|reader| reader.number == stage.segment)?.trace_heads();
-                Some((
-                    totals
-                        .iter()
-                        .filter(|head| head.device == plan.device)
-                        .map(|head| head.peak_bytes)
-                        .max()?,
-                    Reverse(stage.segment),
-                    stage.kind,
-                ))
-            });
+        let others =
+            rank.stages.iter().filter(|stage| stage.segment != segment && !stage.is(StageKind::Tune));
+        let others = others.filter_map(|stage| {
+            let heads = reader.segments.iter().find(|reader| reader.number == stage.segment)?.trace_heads();
+            let peak =
+                heads.iter().filter(|head| head.device == plan.device).map(|head| head.peak_bytes).max()?;
+            Some((peak, Reverse(stage.segment), stage.kind))
+        });
         let lowest = plan.options.iter().chain(&plan.chosen).map(|option| option.peak_bytes).min();
         let other = others.max().filter(|(peak, ..)| lowest.is_some_and(|lowest| *peak > lowest)).map(|(peak, Reverse(segment), kind)| {
             let (stage, number) = (crate::words::stage(kind), segment.saturating_add(1));

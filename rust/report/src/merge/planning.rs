@@ -3,6 +3,7 @@
 //! A trace is the bulkiest thing in a recording. So only the ranks that the report speaks of are planned, once
 //! all have been read.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use memprof_format::{Device, Rank, SegmentReader, StageKind, Status};
@@ -12,11 +13,8 @@ use crate::model::{FindingCode, RankReport, Report, Severity, StageReport};
 use crate::planning::PlannedStage;
 use crate::read::on_this_thread;
 
-/// Calls its last argument with the reader of a rank's segment.
-pub type WithSegment<'a> = &'a dyn Fn(Rank, i32, &mut dyn FnMut(&SegmentReader));
-
 pub(super) fn open(
-    with_segment: WithSegment<'_>,
+    reader: Option<impl Borrow<SegmentReader>>,
     report: &Report,
     rank: &RankReport,
     segment: i32,
@@ -26,9 +24,7 @@ pub(super) fn open(
     let gpu = rank.training().and_then(|device| report.gpu_of(device));
     // CUDA's total leaves out what the driver keeps for itself.
     let card = gpu.and_then(|gpu| Some(gpu.total_bytes? - gpu.driver_reserved_bytes.unwrap_or_default()));
-    let mut planner = Err("its files are gone".to_owned());
-    with_segment(rank.rank, segment, &mut |reader| planner = PlannedStage::read(reader, stage, device, card));
-    planner
+    PlannedStage::read(reader.ok_or("its files are gone")?.borrow(), stage, device, card)
 }
 
 /// The stage that ran out of memory, or else the one with the peak. The Tuner runs out on purpose.
@@ -51,7 +47,14 @@ impl Report {
 
 /// Works out the fix of each finding that is at least that severe and asks for it. At the lowest severity it
 /// also gives the report its best options.
-pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment: WithSegment<'_>) {
+pub(super) fn advise<R: Borrow<SegmentReader>>(
+    report: &mut Report,
+    least: Option<Severity>,
+    reader: impl Fn(Rank, i32) -> Option<R>,
+) {
+    let open = |report: &Report, rank: &RankReport, segment, device| {
+        open(reader(rank.rank, segment), report, rank, segment, device)
+    };
     let mut planners = BTreeMap::new();
     let mut findings = std::mem::take(&mut report.findings);
     findings.retain_mut(|finding| {
@@ -65,8 +68,7 @@ pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment:
             return planned::answer(finding, None);
         };
         let key = (rank.rank, question.segment, device);
-        let planner =
-            planners.entry(key).or_insert_with(|| open(with_segment, report, rank, question.segment, device));
+        let planner = planners.entry(key).or_insert_with(|| open(report, rank, question.segment, device));
         let Ok(planner) = planner else { return planned::answer(finding, None) };
         on_this_thread(|| planned::answer(finding, Some(planner)))
     });
@@ -75,7 +77,7 @@ pub(super) fn advise(report: &mut Report, least: Option<Severity>, with_segment:
     if let Some((segment, device)) = stage_to_plan(rank).zip(rank.training_device) {
         let planner = planners
             .remove(&(rank.rank, segment, device))
-            .unwrap_or_else(|| open(with_segment, report, rank, segment, device));
+            .unwrap_or_else(|| open(report, rank, segment, device));
         report.plan = planner.ok().map(|planner| planner.overview().clone());
     }
 }

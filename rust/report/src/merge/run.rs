@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::rank::DiagnosedRank;
 use super::{Progress, planning};
 use crate::evidence::imbalance;
-use crate::model::{Imbalance, RankReport, Report, RunInfo, Setup, Severity, SourceText};
+use crate::model::{Imbalance, RankReport, Report, RunInfo, Severity, SourceText};
 use crate::read::{ReportError, gpus, host, in_own_pool, runs, setup};
 use crate::{diagnoses, findings};
 
@@ -26,11 +26,7 @@ pub fn merge_run(
     progress: &Progress,
 ) -> Result<(Report, Run), ReportError> {
     let (runs, warnings) = runs::under(folder)?;
-    let mut run = match wanted {
-        Some(wanted) => runs::named(&runs, wanted)?,
-        None => runs::preferred(&runs).ok_or_else(|| ReportError::NoRuns(folder.to_owned()))?,
-    }
-    .clone();
+    let mut run = runs::choose(&runs, wanted, folder)?.clone();
     let mut report = report_on(&mut run, Some(Severity::Info), progress).map_err(|error| match error {
         ReportError::Unreadable { id, problems } => {
             ReportError::Unreadable { id, problems: joined(&warnings, problems) }
@@ -71,30 +67,19 @@ pub fn report_on(
         }
         // A rank of which nothing could be read is as good as missing.
         run.ranks.retain(|rank, _| ranks.binary_search_by_key(rank, |read| read.facts.report.rank).is_ok());
+        let first = run.ranks.values().next().map(|folders| RankReader::open(folders).segments);
         let info = RunInfo {
             id: run.id.clone(),
             world_size: run.world_size,
             missing_ranks: run.missing_ranks(),
             other_runs: Vec::new(),
-            setup: run
-                .ranks
-                .values()
-                .next()
-                .map(|folders| setup::of(&RankReader::open(folders).segments))
-                .unwrap_or_default(),
+            setup: setup::of(&first.unwrap_or_default()),
         };
         let mut report =
             Report { warnings, ..assemble(info, ranks, source, |ranks| imbalance::find(run, ranks)) };
-        planning::advise(&mut report, planned, &|rank, segment, visit| {
-            with_segment(run, rank, segment, visit);
-        });
+        planning::advise(&mut report, planned, |rank, segment| run.segment(rank, segment));
         Ok(report)
     })?
-}
-
-pub fn with_segment(run: &Run, rank: Rank, segment: i32, visit: &mut dyn FnMut(&SegmentReader)) {
-    let reader = RankReader::open(&run.ranks[&rank]);
-    reader.segments.iter().filter(|reader| reader.number == segment).for_each(visit);
 }
 
 /// Reports on one segment of one rank from inside the job. It goes by that rank's files alone, since the
@@ -102,20 +87,14 @@ pub fn with_segment(run: &Run, rank: Rank, segment: i32, visit: &mut dyn FnMut(&
 pub fn merge_segment(run_folder: &Path, rank: Rank, segment: i32, planned: Option<Severity>) -> Report {
     let reader = SegmentReader::open(&run_folder.join(rank_folder(rank)), segment);
     let SegmentRow { run_id, world_size, .. } = reader.last().unwrap_or_default();
-    let info = RunInfo {
-        id: run_id,
-        world_size,
-        missing_ranks: Vec::new(),
-        other_runs: Vec::new(),
-        setup: Setup::default(),
-    };
+    let info = RunInfo { id: run_id, world_size, ..RunInfo::default() };
     let source = Mutex::default();
     let ranks = DiagnosedRank::read(rank, [&reader], &source).into_iter().collect();
     let mut report = assemble(info, ranks, source, |_| None);
     if world_size > 1 {
         findings::drop_those_about_unread_ranks(&mut report.findings);
     }
-    planning::advise(&mut report, planned, &|_, _, visit| visit(&reader));
+    planning::advise(&mut report, planned, |_, _| Some(&reader));
     report
 }
 

@@ -8,6 +8,7 @@ use strum::{Display, EnumString, IntoStaticStr, VariantArray};
     Clone,
     Copy,
     Debug,
+    Default,
     PartialEq,
     Eq,
     PartialOrd,
@@ -21,6 +22,7 @@ use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum FindingCode {
+    #[default]
     DdpBuckets,
     DominantPeak,
     Fragmentation,
@@ -111,6 +113,11 @@ impl FindingCode {
             Self::RankImbalance => &[K::BatchShape, K::Growing, K::Constant, K::Occasional],
             _ => &[],
         }
+    }
+
+    /// Whether it tells of tensors that pile up from step to step.
+    pub fn is_growth(self) -> bool {
+        matches!(self, Self::Leak | Self::RetainedGraph | Self::ReferenceCycle)
     }
 
     pub fn name(self) -> &'static str {

@@ -10,10 +10,11 @@ use strum::Display;
 use super::{FindingCode, FindingKind, LineBytes, StackLine};
 
 /// From least to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Severity {
+    #[default]
     Info,
     Warning,
     Error,
@@ -56,7 +57,7 @@ impl From<&LargeInputRow> for LargeInput {
 }
 
 /// One cause, on all the ranks that have it. The figures are those of the worst of them.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Finding {
     pub code: FindingCode,
     pub severity: Severity,
@@ -125,34 +126,6 @@ impl Finding {
 
     /// A finding for information that says nothing yet, for a diagnosis to fill in.
     pub fn new(code: FindingCode) -> Self {
-        Self {
-            code,
-            severity: Severity::Info,
-            ranks: Vec::new(),
-            device: None,
-            stage: None,
-            segment: None,
-            bytes: None,
-            holder: None,
-            message: String::new(),
-            fix: String::new(),
-            changes: Vec::new(),
-            saves_bytes: None,
-            code_to_type: None,
-            question: None,
-            stack: Vec::new(),
-            own_line: None,
-            figures: BTreeMap::new(),
-            kind: None,
-            cause: None,
-            by_line: None,
-            by_category: None,
-            inputs: Vec::new(),
-            subject: String::new(),
-            weight: None,
-            figures_of: None,
-            urgent: false,
-            negligible: false,
-        }
+        Self { code, ..Self::default() }
     }
 }

@@ -20,6 +20,12 @@ pub struct LineBytes {
     pub caller: Option<OwnCaller>,
 }
 
+impl LineBytes {
+    pub fn new(place: Place, bytes: Bytes) -> Self {
+        Self { place, bytes, parts: Vec::new(), caller: None }
+    }
+}
+
 /// The user's own line that led to the most of a library line's bytes.
 #[derive(Clone, Debug)]
 pub struct OwnCaller {
@@ -35,8 +41,7 @@ pub(crate) fn sum_by_line(rows: impl IntoIterator<Item = (Place, Bytes)>) -> Vec
         *sums.entry(place).or_default() += bytes;
     }
     let sums = sums.into_iter().filter(|(_, bytes)| *bytes != Bytes::ZERO);
-    let mut rows: Vec<_> =
-        sums.map(|(place, bytes)| LineBytes { place, bytes, caller: None, parts: Vec::new() }).collect();
+    let mut rows: Vec<_> = sums.map(|(place, bytes)| LineBytes::new(place, bytes)).collect();
     rows.sort_by_key(|row| std::cmp::Reverse(row.bytes));
     rows
 }

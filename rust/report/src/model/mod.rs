@@ -16,7 +16,6 @@ mod source_file;
 mod work;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 pub use code::{FindingCode, FindingKind};
 pub use device::{
@@ -27,7 +26,7 @@ pub use finding::{Asks, Finding, LargeInput, Question, Severity};
 pub use gpu::{GpuLedger, GpuReport, ProcessOnGpu};
 pub(crate) use lines::sum_by_line;
 pub use lines::{LineBytes, OwnCaller, ShownLine};
-use memprof_format::{Bytes, Micros, Rank, StageKind, Status};
+use memprof_format::{Bytes, Rank, Run, Status};
 pub use memprof_plan::Ratio;
 pub use movement::{
     Activity, Doer, LineTraffic, ModuleTraffic, Moved, Movement, NOTICEABLE_SECONDS, OperatorTraffic,
@@ -63,7 +62,7 @@ pub struct Report {
 /// Text by file and line.
 pub type SourceText = BTreeMap<SourceFile, BTreeMap<i32, String>>;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct RunInfo {
     pub id: String,
     pub world_size: i32,
@@ -76,12 +75,7 @@ pub struct RunInfo {
 /// A row of `list`.
 #[derive(Debug)]
 pub struct RunListing {
-    pub id: String,
-    pub path: PathBuf,
-    pub started: Option<Micros>,
-    pub stages: Vec<StageKind>,
-    pub ranks_found: usize,
-    pub world_size: i32,
+    pub run: Run,
     pub status: Status,
     pub is_running: bool,
     pub steps: i64,

@@ -8,7 +8,7 @@ use strum::{EnumString, IntoStaticStr};
 use super::SourceFile;
 
 /// A line, or the label of work that has none.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Place {
     pub file: Option<SourceFile>,
     pub line: Option<i32>,
@@ -48,7 +48,17 @@ pub enum Label {
     ZeroGrad,
 }
 
+impl Label {
+    /// Those of what was there when the recording began.
+    pub const EARLIER: [Self; 5] =
+        [Self::BeforeRecording, Self::Parameters, Self::Buffers, Self::Gradients, Self::OptimizerState];
+}
+
 impl Place {
+    pub fn labelled(label: &str) -> Self {
+        Self { label: Some(label.into()), ..Self::default() }
+    }
+
     pub fn known_label(&self) -> Option<Label> {
         self.label.as_deref()?.parse().ok()
     }

@@ -4,7 +4,7 @@ use memprof_format::{Bytes, Device, Phase, Rank, StageKind};
 use memprof_plan::SameTraining;
 use serde::Serialize;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Plan {
     pub schema: u32,
     pub rank: Rank,
@@ -28,7 +28,7 @@ pub struct Plan {
 }
 
 /// The job as it is. All but the bound are `None` if it ran out of memory before it showed a whole step.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[allow(clippy::struct_field_names, reason = "these are JSON keys")]
 pub struct Demand {
     pub peak_bytes: Option<Bytes>,

@@ -114,14 +114,10 @@ impl PlannedStage {
                 reserved_bytes: planner.measured_reserve(),
                 at_least_bytes: planner.peak_at_least(),
             },
-            options: Vec::new(),
-            chosen: None,
-            refused: Vec::new(),
-            fit_bytes: None,
-            largest_batch: None,
-            outside_bytes: None,
+
             replay_is_exact: self.replay_is_exact,
             notes: planner.caveats().iter().map(|caveat| reasons::note(planner, *caveat)).collect(),
+            ..Plan::default()
         }
     }
 }

@@ -55,7 +55,7 @@ impl Stage {
         let replays = both()
             .filter(|_| self.device != Device::Cpu)
             .filter_map(|(read, trace)| replay::is_exact(read, trace, &setup));
-        let peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
+        let peaks = segment.last_of_each::<PeakRow>();
         let peaks = peaks.iter().filter(|row| row.device == self.device).map(|row| row.bytes);
         Ok(Recording {
             sites: sites::read(segment, &self.sites, self.device),

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use memprof_format::tables::GpuSampleRow;
 use memprof_format::{Bytes, Step};
-use rustc_hash::FxHashMap;
 
 use super::mean::Mean;
 use crate::model::Activity;
@@ -22,7 +21,7 @@ struct StepRange {
 pub struct ActivityFold {
     /// Each range is `1 << width` steps wide.
     width: u32,
-    ranges: FxHashMap<i64, StepRange>,
+    ranges: BTreeMap<i64, StepRange>,
     pub samples: u64,
 }
 
@@ -37,14 +36,10 @@ impl ActivityFold {
         self.insert(StepRange { steps: (sample.step, sample.step), means });
         while self.ranges.len() > MAX_RANGES {
             self.width += 1;
-            for range in self.take_in_order() {
+            for range in std::mem::take(&mut self.ranges).into_values() {
                 self.insert(range);
             }
         }
-    }
-
-    fn take_in_order(&mut self) -> impl Iterator<Item = StepRange> + use<> {
-        self.ranges.drain().collect::<BTreeMap<_, _>>().into_values()
     }
 
     #[inline]
@@ -57,20 +52,17 @@ impl ActivityFold {
         range.means.iter_mut().zip(new.means).for_each(|(mean, new)| mean.merge(new));
     }
 
-    pub fn finish(mut self) -> Vec<Activity> {
+    pub fn finish(self) -> Vec<Activity> {
         #[allow(clippy::cast_possible_truncation, reason = "a mean of sizes is a size")]
         let size = |mean: Mean| mean.value().map(|bytes| Bytes(bytes as i64));
-        let ranges =
-            self.take_in_order().map(|StepRange { steps, means: [busy, memory_busy, inward, outward] }| {
-                Activity {
-                    first_step: steps.0,
-                    last_step: steps.1,
-                    gpu_utilization: busy.value(),
-                    memory_utilization: memory_busy.value(),
-                    pcie_in_bytes_per_s: size(inward),
-                    pcie_out_bytes_per_s: size(outward),
-                }
-            });
-        ranges.collect()
+        let activity = |StepRange { steps, means: [busy, memory_busy, inward, outward] }| Activity {
+            first_step: steps.0,
+            last_step: steps.1,
+            gpu_utilization: busy.value(),
+            memory_utilization: memory_busy.value(),
+            pcie_in_bytes_per_s: size(inward),
+            pcie_out_bytes_per_s: size(outward),
+        };
+        self.ranges.into_values().map(activity).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use memprof_format::tables::{AllocatorRow, DeviceRow, PeakRow};
-use memprof_format::{Bytes, Device, Framework, Micros, Phase, PhaseTotal, Source, StageKind, Step};
+use memprof_format::{Bytes, Device, Framework, Micros, Phase, PhaseTotal, Source, StageKind};
 
 use super::SiteIndex;
 use super::lines::LineFold;
@@ -13,76 +13,33 @@ use crate::model::{
     AllocatorSummary, DeviceReport, PeakContents, PeakReport, PhaseSummary, StagePhases, StageReport,
 };
 
-/// The bounds of the highest of many peaks. They are equal unless torch's counters were the only source.
-#[derive(Clone, Copy)]
-struct PeakBounds {
-    least: Bytes,
-    most: Option<Bytes>,
-    /// When `least` was first reached.
-    segment: i32,
-    time: Micros,
-    step: Step,
-    phase: Phase,
-}
-
-impl PeakBounds {
-    fn raise(&mut self, other: Self) {
-        let most = self.most.zip(other.most).map(|(a, b)| a.max(b));
-        if (other.least, self.segment, self.time) > (self.least, other.segment, other.time) {
-            *self = other;
-        }
-        self.most = most;
-    }
-
-    fn exact(self) -> Option<Bytes> {
-        self.most.filter(|most| *most == self.least)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct PhaseFold {
-    high: PeakBounds,
-    net: Bytes,
-    count: i64,
-}
-
 #[derive(Default)]
-struct Phases(BTreeMap<Phase, PhaseFold>);
+struct Phases(BTreeMap<Phase, PhaseTotal>);
 
 impl Phases {
-    fn add(&mut self, more: PhaseFold) {
-        let join = |phase: &mut PhaseFold| {
-            phase.high.raise(more.high);
-            phase.net += more.net;
-            phase.count = phase.count.saturating_add(more.count);
-        };
-        self.0.entry(more.high.phase).and_modify(join).or_insert(more);
+    fn add(&mut self, total: PhaseTotal) {
+        self.0.entry(total.phase).and_modify(|sum| *sum = sum.plus(total)).or_insert(total);
     }
 
     fn summaries(&self) -> BTreeMap<Phase, PhaseSummary> {
-        let summary = |&PhaseFold { high, net, count }| PhaseSummary {
-            peak_bytes: high.exact(),
-            at_least_bytes: high.least,
-            step: high.step,
-            segment: high.segment,
-            net_bytes: net,
-            count,
+        let summary = |total: &PhaseTotal| PhaseSummary {
+            peak_bytes: total.exact(),
+            at_least_bytes: total.least,
+            step: total.step,
+            segment: total.segment,
+            net_bytes: total.net,
+            count: total.count,
         };
-        self.0.iter().map(|(phase, fold)| (*phase, summary(fold))).collect()
+        self.0.iter().map(|(phase, total)| (*phase, summary(total))).collect()
     }
 }
 
 /// The phases of all stages of one kind.
+#[derive(Default)]
 struct KindFold {
     kind: Option<StageKind>,
     segments: BTreeSet<i32>,
     phases: Phases,
-}
-
-/// The highest peak whose blocks are known.
-struct PeakWithBlocks {
-    high: PeakBounds,
-    held: PeakContents,
 }
 
 #[derive(Default)]
@@ -90,7 +47,8 @@ pub struct DeviceFold {
     row: Option<DeviceRow>,
     phases: Phases,
     kinds: Vec<KindFold>,
-    listed: Option<PeakWithBlocks>,
+    /// The highest peak whose blocks are known.
+    listed: Option<(PhaseTotal, PeakContents)>,
     allocator: Option<AllocatorSummary>,
     /// Retries and OOMs of the processes before the current one. torch counts them for each process.
     earlier_failures: (i64, i64),
@@ -104,7 +62,7 @@ impl DeviceFold {
     }
 
     pub fn highest(&self) -> Bytes {
-        self.phases.0.values().map(|phase| phase.high.least).max().unwrap_or_default()
+        self.phases.0.values().map(|total| total.least).max().unwrap_or_default()
     }
 
     /// Neither the tap nor torch's counters have given a figure for it.
@@ -122,30 +80,31 @@ impl DeviceFold {
     }
 
     pub fn add_phase(&mut self, stage: &StageReport, total: PhaseTotal) {
-        let PhaseTotal { least, most, time, step, phase, net, count, .. } = total;
-        self.movement.transfers.count_phase(stage.segment, phase, count);
-        let high = PeakBounds { least, most, segment: stage.segment, time, step, phase };
-        self.add(stage, PhaseFold { high, net, count });
+        self.movement.transfers.count_phase(stage.segment, total.phase, total.count);
+        self.add(stage, total);
     }
 
     /// Takes a segment's peaks. They raise the phases too, since a job that was killed can have written a
     /// peak and not the `phases` rows of its step.
     pub fn add_peaks(&mut self, stage: &StageReport, peaks: &[PeakRow], sites: &SiteIndex) {
-        let high = |peak: &PeakRow| PeakBounds {
+        let total = |peak: &PeakRow| PhaseTotal {
+            device: peak.device,
             least: peak.bytes,
             most: Some(peak.bytes),
             segment: stage.segment,
             time: Micros(i64::MAX),
             step: peak.step,
             phase: peak.phase,
+            net: Bytes::ZERO,
+            count: 0,
         };
         for peak in peaks {
-            self.add(stage, PhaseFold { high: high(peak), net: Bytes::ZERO, count: 0 });
+            self.add(stage, total(peak));
         }
         if let Some(peak) = peaks.iter().max_by_key(|peak| (peak.bytes, std::cmp::Reverse(peak.event)))
-            && self.listed.as_ref().is_none_or(|listed| peak.bytes > listed.high.least)
+            && self.listed.as_ref().is_none_or(|(listed, _)| peak.bytes > listed.least)
         {
-            self.listed = Some(PeakWithBlocks { high: high(peak), held: peak_contents(peak, sites) });
+            self.listed = Some((total(peak), peak_contents(peak, sites)));
         }
     }
 
@@ -162,31 +121,24 @@ impl DeviceFold {
         summary.ooms = summary.ooms.max(self.earlier_failures.1.saturating_add(row.ooms));
     }
 
-    fn add(&mut self, stage: &StageReport, phase: PhaseFold) {
-        self.phases.add(phase);
+    fn add(&mut self, stage: &StageReport, total: PhaseTotal) {
+        self.phases.add(total);
         let at = self.kinds.iter().position(|fold| fold.kind == stage.kind).unwrap_or_else(|| {
-            self.kinds.push(KindFold {
-                kind: stage.kind,
-                segments: BTreeSet::new(),
-                phases: Phases::default(),
-            });
+            self.kinds.push(KindFold { kind: stage.kind, ..KindFold::default() });
             self.kinds.len() - 1
         });
         self.kinds[at].segments.insert(stage.segment);
-        self.kinds[at].phases.add(phase);
+        self.kinds[at].phases.add(total);
     }
 
     pub fn finish(self, device: Device, stages: &[StageReport], reasons: &UnmeasuredReasons) -> DeviceReport {
-        let highest = self.phases.0.values().map(|phase| phase.high).reduce(|mut a, b| {
-            a.raise(b);
-            a
-        });
+        let highest = self.phases.0.values().copied().reduce(PhaseTotal::plus);
         let source = self.row.as_ref().map_or(Source::Tap, |row| row.source);
         let peak = highest.map(|highest| {
-            let listed = self.listed.filter(|listed| Some(listed.high.least) == highest.exact());
-            let (at, held) = listed
-                .map_or_else(|| (highest, PeakContents::default()), |listed| (listed.high, listed.held));
-            let stage = stages.iter().find(|stage| stage.segment == at.segment).and_then(|stage| stage.kind);
+            let listed = self.listed.filter(|(listed, _)| Some(listed.least) == highest.exact());
+            let (at, held) = listed.unwrap_or((highest, PeakContents::default()));
+            let of_the_peak = stages.iter().find(|stage| stage.segment == at.segment);
+            let stage = of_the_peak.and_then(|stage| stage.kind);
             PeakReport {
                 bytes: highest.exact(),
                 at_least_bytes: highest.least,
@@ -195,10 +147,7 @@ impl DeviceFold {
                 phase: at.phase,
                 held,
                 segment: at.segment,
-                framework: stages
-                    .iter()
-                    .find(|each| each.segment == at.segment)
-                    .map_or(Framework::Lightning, |each| each.framework),
+                framework: of_the_peak.map_or(Framework::Lightning, |stage| stage.framework),
                 stage_repeats: stages.iter().filter(|other| other.kind == stage).count() > 1,
             }
         });

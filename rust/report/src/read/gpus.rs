@@ -12,29 +12,19 @@ use super::nvml::GpuFold;
 use crate::model::{GpuReport, ProcessOnGpu, RankReport};
 
 /// Which rank a process is. Process ids only mean something on their own host.
-struct Pids<'a>(FxHashMap<(Option<&'a str>, i64), Rank>);
-
-impl<'a> Pids<'a> {
-    fn of(ranks: &'a [RankReport]) -> Self {
-        let pids = ranks.iter().flat_map(|rank| {
-            rank.stages.iter().filter_map(|stage| Some(((rank.host.as_deref(), stage.pid?), rank.rank)))
-        });
-        Self(pids.collect())
-    }
-
-    fn rank(&self, host: Option<&str>, pid: i64) -> Option<Rank> {
-        self.0.get(&(host, pid)).copied()
-    }
-}
+type Pids<'a> = FxHashMap<(Option<&'a str>, i64), Rank>;
 
 /// Gives each rank's devices their ledgers, and returns the ranks with the GPUs of the whole run.
 pub fn join(ranks: Vec<RankFacts>) -> (Vec<RankReport>, Vec<GpuReport>) {
     let (mut ranks, (seen, readings)): (Vec<_>, (Vec<_>, Vec<_>)) =
         ranks.into_iter().map(|rank| (rank.report, (rank.nvml.gpus, rank.nvml.readings))).unzip();
-    let pids = Pids::of(&ranks);
+    let pids = ranks.iter().flat_map(|rank| {
+        rank.stages.iter().filter_map(|stage| Some(((rank.host.as_deref(), stage.pid?), rank.rank)))
+    });
+    let pids: Pids<'_> = pids.collect();
     let gpus = by_uuid(&ranks, seen, &pids);
     let ledgers = ranks.iter().zip(&readings).flat_map(|(rank, readings)| {
-        let is_rank = |pid| pids.rank(rank.host.as_deref(), pid).is_some();
+        let is_rank = |pid| pids.contains_key(&(rank.host.as_deref(), pid));
         rank.devices.iter().map(move |device| Some(readings.get(&device.device)?.ledger(is_rank)))
     });
     let ledgers: Vec<_> = ledgers.collect();
@@ -61,7 +51,7 @@ fn by_uuid(ranks: &[RankReport], seen: Vec<BTreeMap<String, GpuFold>>, pids: &Pi
         let processes = sample.processes.map(|processes| {
             let named = processes.into_iter().map(|process| ProcessOnGpu {
                 pid: process.pid,
-                rank: pids.rank(host.as_deref(), process.pid),
+                rank: pids.get(&(host.as_deref(), process.pid)).copied(),
                 used_bytes: process.used_bytes,
                 graphics: process.graphics == Some(true),
             });

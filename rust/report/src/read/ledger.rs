@@ -1,34 +1,14 @@
 //! Accounts for nvidia-smi's figure, from one instant at which torch and NVML were both read.
 
+use memprof_format::Bytes;
 use memprof_format::tables::{AllocatorRow, GpuProcess, GpuSampleRow};
-use memprof_format::{Bytes, Step};
 
 use crate::model::GpuLedger;
-
-/// What a ledger needs of torch's statistics.
-#[derive(Clone, Copy, Default)]
-pub struct TorchStats {
-    step: Step,
-    allocated: Bytes,
-    reserved: Bytes,
-    fragmented: Bytes,
-}
-
-impl From<&AllocatorRow> for TorchStats {
-    fn from(row: &AllocatorRow) -> Self {
-        Self {
-            step: row.step,
-            allocated: row.allocated_bytes,
-            reserved: row.reserved_bytes,
-            fragmented: row.inactive_split_bytes,
-        }
-    }
-}
 
 /// torch's statistics, with an NVML sample taken while the same bytes were reserved.
 #[derive(Default)]
 pub struct GpuReading {
-    torch: TorchStats,
+    torch: AllocatorRow,
     used: Option<Bytes>,
     processes: Option<Vec<GpuProcess>>,
     pid: Option<i64>,
@@ -37,7 +17,7 @@ pub struct GpuReading {
 
 impl GpuReading {
     /// Overwrites this reading, so that no sample costs an allocation. `None` if NVML gave no size at all.
-    pub fn set(&mut self, torch: TorchStats, sample: &GpuSampleRow, pid: Option<i64>) -> Option<()> {
+    pub fn set(&mut self, torch: AllocatorRow, sample: &GpuSampleRow, pid: Option<i64>) -> Option<()> {
         sample.used_bytes.or_else(|| sample.listed_bytes())?;
         (self.torch, self.used, self.pid) = (torch, sample.used_bytes, pid);
         self.processes.clone_from(&sample.processes);
@@ -47,23 +27,23 @@ impl GpuReading {
     /// Compares torch's reserve first, and the whole GPU's use only on a tie. Otherwise another process's
     /// early peak could choose a moment at which this rank had allocated nothing.
     pub fn is_as_full_as(&self, other: &Self) -> bool {
-        (self.torch.reserved, self.used) >= (other.torch.reserved, other.used)
+        (self.torch.reserved_bytes, self.used) >= (other.torch.reserved_bytes, other.used)
     }
 
     /// What this process holds beyond torch's reserve, if NVML says.
     pub fn outside_torch(&self) -> Option<Bytes> {
-        self.shares(|_| false).ok().map(|[own, ..]| own - self.torch.reserved)
+        self.shares(|_| false).ok().map(|[own, ..]| own - self.torch.reserved_bytes)
     }
 
     pub fn ledger(&self, is_rank: impl Fn(i64) -> bool) -> GpuLedger {
-        let TorchStats { step, allocated, reserved, fragmented } = self.torch;
+        let AllocatorRow { step, allocated_bytes: allocated, reserved_bytes: reserved, .. } = self.torch;
         let shares = self.shares(is_rank);
         let [process, other_ranks, other_processes] = shares.map_or([None; 3], |shares| shares.map(Some));
         GpuLedger {
             step,
             allocated,
-            cached_free: reserved - allocated - fragmented,
-            fragmented,
+            cached_free: reserved - allocated - self.torch.inactive_split_bytes,
+            fragmented: self.torch.inactive_split_bytes,
             reserved,
             context_and_libraries: process.map(|process| process - reserved),
             nccl: self.nccl.filter(|nccl| process.is_some_and(|process| *nccl <= process - reserved)),
@@ -84,7 +64,7 @@ impl GpuReading {
         let processes = self.processes.as_ref().ok_or("NVML would not list this GPU's processes")?;
         let own = processes.iter().find(|process| Some(process.pid) == self.pid).ok_or(HIDDEN)?;
         let own = own.used_bytes.ok_or("NVML gives no size for this process")?;
-        if own < self.torch.reserved {
+        if own < self.torch.reserved_bytes {
             // Another process has, on the host, the id that this rank has in its container.
             return Err(HIDDEN);
         }

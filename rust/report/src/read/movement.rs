@@ -31,7 +31,8 @@ pub struct MovementFold {
     pub transfers: TransferFold,
     /// The last sampled step, with its segment.
     traffic: Option<((i32, Step), TrafficSums)>,
-    activity: Vec<(i32, ActivityFold)>,
+    /// By segment.
+    activity: BTreeMap<i32, ActivityFold>,
 }
 
 impl MovementFold {
@@ -51,21 +52,11 @@ impl MovementFold {
     }
 
     pub fn add_sample(&mut self, segment: i32, sample: &GpuSampleRow) {
-        if self.activity.last().is_none_or(|(latest, _)| *latest != segment) {
-            self.activity.push((segment, ActivityFold::default()));
-        }
-        if let Some((_, series)) = self.activity.last_mut() {
-            series.add(sample);
-        }
+        self.activity.entry(segment).or_default().add(sample);
     }
 
     pub fn finish(self, device: Device, reasons: &UnmeasuredReasons) -> Movement {
-        let activity = self
-            .activity
-            .into_iter()
-            .map(|(_, series)| series)
-            .max_by_key(|series| series.samples)
-            .map(ActivityFold::finish);
+        let activity = self.activity.into_values().max_by_key(|fold| fold.samples).map(ActivityFold::finish);
         let (rows, own_callers) = self.transfers.finish();
         let mut movement = Movement { activity, own_callers, ..Movement::default() };
         movement.transfers_reason = reasons.transfers.clone().filter(|_| device != Device::Cpu);

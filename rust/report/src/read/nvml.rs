@@ -7,7 +7,7 @@ use memprof_format::{Device, Micros, SegmentReader};
 
 use super::SampleObserver;
 use super::device::DeviceFold;
-use super::ledger::{GpuReading, TorchStats};
+use super::ledger::GpuReading;
 use super::mean::Mean;
 
 /// The samples of one GPU.
@@ -20,10 +20,6 @@ pub struct GpuFold {
 }
 
 impl GpuFold {
-    fn describe(&mut self, row: GpuRow) {
-        self.row = Some(row);
-    }
-
     fn add(&mut self, sample: &GpuSampleRow) {
         self.busy.add(sample.gpu_utilization);
         self.memory_busy.add(sample.memory_utilization);
@@ -68,8 +64,17 @@ impl NvmlFold {
         devices: &mut BTreeMap<Device, DeviceFold>,
         observer: &mut impl SampleObserver,
     ) {
-        let mut statistics = read_statistics(segment, devices);
-        segment.scan(|row: GpuRow| self.gpus.entry(row.uuid.clone()).or_default().describe(row));
+        let mut statistics = BTreeMap::<Device, Unpaired>::new();
+        segment.scan_borrowed(|row: &AllocatorRow| {
+            devices.entry(row.device).or_default().add_allocator(row);
+            if row.sample_time_us.is_some() {
+                statistics.entry(row.device).or_default().push_back(*row);
+            }
+        });
+        for row in segment.rows::<GpuRow>() {
+            let gpu = self.gpus.entry(row.uuid.clone()).or_default();
+            gpu.row = Some(row);
+        }
         // A rank has a handful of GPUs and thousands of samples, so all that goes by GPU is looked up here.
         let own =
             devices.iter_mut().filter(|(_, fold)| fold.uuid().is_some()).map(|(&device, fold)| OwnGpu {
@@ -104,8 +109,8 @@ impl NvmlFold {
     }
 }
 
-/// The statistics that name an NVML sample, by its time. Both tables are in order of time, so a queue pairs them.
-type Unpaired = VecDeque<(Micros, TorchStats)>;
+/// The statistics that name an NVML sample. Both tables are in order of time, so a queue pairs them.
+type Unpaired = VecDeque<AllocatorRow>;
 
 /// One of the rank's own GPUs, while a segment's samples are read.
 struct OwnGpu<'a> {
@@ -115,38 +120,13 @@ struct OwnGpu<'a> {
     fullest: Option<GpuReading>,
 }
 
-/// Also gives each device the highest of its statistics.
-fn read_statistics(
-    segment: &SegmentReader,
-    devices: &mut BTreeMap<Device, DeviceFold>,
-) -> BTreeMap<Device, Unpaired> {
-    let mut read = Vec::<(AllocatorRow, Unpaired)>::new();
-    segment.scan_borrowed(|row: &AllocatorRow| {
-        let index = read.iter().position(|(most, _)| most.device == row.device).unwrap_or_else(|| {
-            read.push((row.clone(), Unpaired::new()));
-            read.len() - 1
-        });
-        let (most, unpaired) = &mut read[index];
-        most.peak_reserved_bytes = most.peak_reserved_bytes.max(row.peak_reserved_bytes);
-        most.inactive_split_bytes = most.inactive_split_bytes.max(row.inactive_split_bytes);
-        (most.retries, most.ooms) = (most.retries.max(row.retries), most.ooms.max(row.ooms));
-        if let Some(time) = row.sample_time_us {
-            unpaired.push_back((time, TorchStats::from(row)));
-        }
-    });
-    for (most, _) in &read {
-        devices.entry(most.device).or_default().add_allocator(most);
-    }
-    read.into_iter().map(|(most, unpaired)| (most.device, unpaired)).collect()
-}
-
 /// Takes the statistics that go with the sample of time `sampled`, and drops earlier ones, whose samples
 /// were lost.
 #[inline]
-fn take_for(rows: &mut Unpaired, sampled: Micros) -> Option<TorchStats> {
-    while rows.front()?.0 < sampled {
+fn take_for(rows: &mut Unpaired, sampled: Micros) -> Option<AllocatorRow> {
+    while rows.front()?.sample_time_us < Some(sampled) {
         rows.pop_front();
     }
-    rows.front().filter(|(time, _)| *time == sampled)?;
-    rows.pop_front().map(|(_, torch)| torch)
+    rows.front().filter(|row| row.sample_time_us == Some(sampled))?;
+    rows.pop_front()
 }

@@ -98,7 +98,7 @@ impl SiteIndex {
 pub fn shown_place(site: &CallSite, category: Category) -> Place {
     let is_state = category <= Category::OptimizerState;
     if is_state && site.place.known_label() == Some(Label::BeforeRecording) {
-        return Place { file: None, line: None, label: Some(words::category(category).into()) };
+        return Place::labelled(&words::category(category));
     }
     site.place.clone()
 }

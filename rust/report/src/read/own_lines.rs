@@ -40,9 +40,7 @@ pub fn by_line(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<LineBytes> {
 pub fn by_own_line(blocks: &[BlockGroup], sites: &SiteIndex) -> Vec<LineBytes> {
     rows(blocks, sites, |site, place| match sites.own_line(site) {
         Some(own) => own.place(),
-        None if place.is_in_a_library() => {
-            Place { file: None, line: None, label: Some(<&str>::from(Label::LibraryCode).into()) }
-        }
+        None if place.is_in_a_library() => Place::labelled(Label::LibraryCode.into()),
         None => place,
     })
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 
 use memprof_format::tables::PhaseRow;
-use memprof_format::{Bytes, Phase, RankReader, Run, Step};
+use memprof_format::{Bytes, Phase, Run, Step};
 
 use crate::model::RankReport;
 
@@ -20,8 +20,7 @@ pub fn phase_peaks(
     steps: &RangeInclusive<Step>,
 ) -> ByStep {
     let mut peaks = ByStep::new();
-    let reader = RankReader::open(&run.ranks[&rank.rank]);
-    for segment in reader.segments.iter().filter(|segment| segment.number == number) {
+    if let Some(segment) = run.segment(rank.rank, number) {
         segment.scan(|row: PhaseRow| {
             let wanted = row.phase == phase && steps.contains(&row.step);
             if wanted && Some(row.device) == rank.training_device && row.slack_bytes == Some(Bytes::ZERO) {

@@ -127,24 +127,24 @@ impl RankFold {
     }
 
     fn add_memory(&mut self, segment: &SegmentReader, facts: &mut SegmentFacts) {
-        for row in segment.last_of_each(|row: &DeviceRow| row.device) {
+        for row in segment.last_of_each::<DeviceRow>() {
             self.device(row.device).describe(row);
         }
         for total in segment.phase_totals() {
             self.device(total.device).add_phase(&facts.stage, total);
         }
-        facts.peaks = segment.last_of_each(|row: &PeakRow| (row.device, row.phase, row.first_step));
+        facts.peaks = segment.last_of_each::<PeakRow>();
         for peaks in facts.peaks.chunk_by(|a, b| a.device == b.device) {
             self.device(peaks[0].device).add_peaks(&facts.stage, peaks, &facts.sites);
         }
-        for row in segment.last_of_each(|row: &SiteTotalRow| (row.device, row.site)) {
+        for row in segment.last_of_each::<SiteTotalRow>() {
             self.device(row.device).lines.add(&row, &facts.sites);
             facts.allocations.insert((row.device, row.site), row.allocations);
         }
     }
 
     fn add_movement(&mut self, segment: &SegmentReader, stage: &StageReport, sites: &SiteIndex) {
-        let transfers = segment.last_of_each(|row: &TransferRow| (row.device, row.site, row.direction));
+        let transfers = segment.last_of_each::<TransferRow>();
         for rows in transfers.chunk_by(|a, b| a.device == b.device) {
             self.device(rows[0].device).movement.transfers.add_segment(rows, stage, sites);
         }

@@ -26,8 +26,16 @@ pub fn preferred(runs: &[Run]) -> Option<&Run> {
     outermost().find(trains).or_else(|| outermost().next()).or(runs.first())
 }
 
+/// The run under `folder` that `wanted` names, or else the [preferred] one.
+pub fn choose<'a>(runs: &'a [Run], wanted: Option<&str>, folder: &Path) -> Result<&'a Run, ReportError> {
+    match wanted {
+        Some(wanted) => named(runs, wanted),
+        None => preferred(runs).ok_or_else(|| ReportError::NoRuns(folder.to_owned())),
+    }
+}
+
 /// The run whose id is `wanted`, or else the newest of that name, or else the only one whose id starts with it.
-pub fn named<'a>(runs: &'a [Run], wanted: &str) -> Result<&'a Run, ReportError> {
+fn named<'a>(runs: &'a [Run], wanted: &str) -> Result<&'a Run, ReportError> {
     let wanted = wanted.trim().to_owned();
     let starting: Vec<_> = runs.iter().filter(|run| run.id.starts_with(&wanted)).collect();
     let exact = runs

@@ -50,21 +50,21 @@ impl SegmentFacts {
     /// Leaves `peaks` and the fields after it to the caller, which knows the training device, and reads
     /// the others' tables for the rank's report anyway.
     pub(super) fn read(segment: &SegmentReader, stage: StageReport) -> Self {
-        let shortages = segment.last_of_each(|row: &ShortageRow| (row.device, row.failed));
+        let shortages = segment.last_of_each();
         Self {
             post_mortem: PostMortem::read(segment, &stage, &shortages),
             stage,
             sites: SiteIndex::read(segment),
-            growth: segment.last_of_each(|row: &GrowthRow| (row.device, row.site)),
+            growth: segment.last_of_each(),
             holders: segment.rows().into_iter().map(migrate::holder).collect(),
-            unused_graphs: segment.last_of_each(|row: &UnusedGraphRow| row.site),
+            unused_graphs: segment.last_of_each(),
             earlier_models: segment.rows(),
             outside_holders: segment.rows(),
             outside_lines: segment.rows(),
             settings: segment.last().unwrap_or_default(),
-            collected: segment.last_of_each(|row: &CollectedRow| (row.device, row.site)),
+            collected: segment.last_of_each(),
             shortages,
-            capacity: segment.last_of_each(|row: &CapacityRow| row.device),
+            capacity: segment.last_of_each(),
             peaks: Vec::new(),
             allocations: FxHashMap::default(),
             training_device: None,

@@ -10,6 +10,7 @@ use crate::model::{Label, Place, SourceFile, StackLine};
 
 const MAX_STACK: usize = 32;
 
+#[derive(Default)]
 pub struct CallSite {
     pub place: Place,
     pub module: Arc<str>,
@@ -69,22 +70,20 @@ impl SiteIndex {
         segment.scan(|row: SiteRow| {
             let place =
                 Place { file: row.file.map(&mut file), line: row.line, label: row.label.map(&mut share) };
-            sites.insert(
-                row.site,
-                CallSite {
-                    place,
-                    module: share(row.module),
-                    phase: row.phase,
-                    via: row.via.map(&mut share),
-                    stack: row.stack,
-                    growth_site: row.growth_site,
-                    node: row.node.map(&mut share),
-                    // Ids only fall along this link, so that a corrupt file cannot make a walk endless.
-                    forward_site: row.forward_site.filter(|forward| *forward < row.site),
-                    recomputed: row.recomputed,
-                    source_site: None,
-                },
-            );
+            let site = CallSite {
+                place,
+                module: share(row.module),
+                phase: row.phase,
+                via: row.via.map(&mut share),
+                stack: row.stack,
+                growth_site: row.growth_site,
+                node: row.node.map(&mut share),
+                // Ids only fall along this link, so that a corrupt file cannot make a walk endless.
+                forward_site: row.forward_site.filter(|forward| *forward < row.site),
+                recomputed: row.recomputed,
+                source_site: None,
+            };
+            sites.insert(row.site, site);
         });
         segment.scan(|row: CompiledRow| {
             // A source ends the walk.
@@ -97,34 +96,11 @@ impl SiteIndex {
             // Ids only fall along these links, so that a corrupt file cannot make a walk endless.
             let parent = row.parent.filter(|parent| *parent < row.stack);
             let nearest_line = row.line_frame.filter(|line| *line <= row.stack);
-            frames.insert(
-                row.stack,
-                SourceFrame {
-                    place,
-                    function: share(row.function),
-                    module: row.module.map(&mut share),
-                    parent,
-                    nearest_line,
-                },
-            );
+            let (function, module) = (share(row.function), row.module.map(&mut share));
+            frames.insert(row.stack, SourceFrame { place, function, module, parent, nearest_line });
         });
-        let lost = Place { file: None, line: None, label: Some("lost with a damaged file".into()) };
-        Self {
-            by_id: sites,
-            frames,
-            lost: CallSite {
-                place: lost,
-                module: "".into(),
-                phase: Phase::Setup,
-                via: None,
-                stack: None,
-                growth_site: None,
-                node: None,
-                forward_site: None,
-                recomputed: None,
-                source_site: None,
-            },
-        }
+        let lost = CallSite { place: Place::labelled("lost with a damaged file"), ..CallSite::default() };
+        Self { by_id: sites, frames, lost }
     }
 
     pub fn site(&self, id: SiteId) -> &CallSite {

@@ -34,12 +34,7 @@ impl StageRows {
             segment: segment.number,
             among: Among::default(),
             validation_batches: progress.as_ref().and_then(|progress| progress.validation_batches),
-            local_ranks: identity
-                .as_ref()
-                .and_then(|identity| identity.local_ranks)
-                .unwrap_or(1)
-                .max(1)
-                .into(),
+            local_ranks: identity.as_ref().and_then(|row| row.local_ranks).unwrap_or(1).max(1).into(),
         };
         Self { report, identity, dropped_rows: progress.map_or(0, |progress| progress.dropped_rows) }
     }

@@ -61,10 +61,7 @@ impl Job {
         let found = runs::under(&self.folder);
         self.next_search = Instant::now() + SEARCH_EVERY.max(started.elapsed() * SEARCH_ONE_PART_IN);
         let (found, _) = found?;
-        let run = match &self.wanted {
-            Some(wanted) => runs::named(&found, wanted)?,
-            None => runs::preferred(&found).ok_or_else(|| ReportError::NoRuns(self.folder.clone()))?,
-        };
+        let run = runs::choose(&found, self.wanted.as_deref(), &self.folder)?;
         if self.run.as_ref().is_some_and(|known| known.id != run.id) {
             self.ranks.clear();
             self.verdicts = Verdicts::start();

@@ -55,6 +55,7 @@ pub struct RankFindings {
     pub made: Instant,
 }
 
+#[derive(Default)]
 pub struct LiveRank {
     follower: Follower,
     pub segment: Option<i32>,
@@ -96,19 +97,7 @@ impl Rows for SegmentReader {
 
 impl LiveRank {
     pub(super) fn new(folder: PathBuf) -> Self {
-        Self {
-            follower: Follower::new(folder),
-            segment: None,
-            identity: None,
-            progress: None,
-            devices: Vec::new(),
-            tensors: Figure::default(),
-            reserved: Figure::default(),
-            used: Figure::default(),
-            host: Figure::default(),
-            verdict: None,
-            undiagnosed: None,
-        }
+        Self { follower: Follower::new(folder), ..Self::default() }
     }
 
     pub(super) fn folder(&self) -> &Path {
