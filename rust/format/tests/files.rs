@@ -37,23 +37,28 @@ fn phase(step: i64) -> PhaseRow {
     }
 }
 
+fn check_read_by_column<T: Table + PartialEq + std::fmt::Debug>(rows: &[T]) {
+    // Serde would give the same rows, only slowly. The batch is a slice, as one trace of several is.
+    let batch = serde_arrow::to_record_batch(&T::fields().unwrap(), &rows).unwrap().slice(1, rows.len() - 1);
+    let mut read = Vec::new();
+    T::read_columns(&batch, |row| read.push(row.into_owned())).unwrap();
+    assert_eq!(read, rows[1..]);
+    for sealed in [false, true] {
+        let folder = tempdir().unwrap();
+        let mut writer = SegmentWriter::create(folder.path(), &identity("run", 0, 0), JOURNAL_LIMIT).unwrap();
+        append(&mut writer, rows);
+        if sealed {
+            writer.close().unwrap();
+        }
+        assert_eq!(RankReader::open(&[folder.path().join("rank=0")]).segments[0].rows::<T>(), rows);
+    }
+}
+
 /// Every field of the tables that are read by column, each with a value of its own, and then as a null.
 #[test]
 fn rows_that_are_read_by_column_come_back_whole() {
-    fn check<T: Table + PartialEq + std::fmt::Debug>(rows: &[T]) {
-        for sealed in [false, true] {
-            let folder = tempdir().unwrap();
-            let mut writer =
-                SegmentWriter::create(folder.path(), &identity("run", 0, 0), JOURNAL_LIMIT).unwrap();
-            append(&mut writer, rows);
-            if sealed {
-                writer.close().unwrap();
-            }
-            assert_eq!(RankReader::open(&[folder.path().join("rank=0")]).segments[0].rows::<T>(), rows);
-        }
-    }
     let (size, time_us, step) = (|bytes| Some(Bytes(bytes)), Micros(1), Step(2));
-    check(&[
+    check_read_by_column(&[
         phase(2),
         PhaseRow { device: Device::Cpu, phase: Phase::Data, slack_bytes: None, sampled: true, ..phase(3) },
     ]);
@@ -70,7 +75,10 @@ fn rows_that_are_read_by_column_come_back_whole() {
         ooms: 9,
         sample_time_us: Some(Micros(10)),
     };
-    check(&[torch, tables::AllocatorRow { validation_batch: None, sample_time_us: None, ..torch }]);
+    check_read_by_column(&[
+        torch,
+        tables::AllocatorRow { validation_batch: None, sample_time_us: None, ..torch },
+    ]);
     let gpu = tables::GpuSampleRow {
         time_us,
         step,
@@ -88,7 +96,7 @@ fn rows_that_are_read_by_column_come_back_whole() {
             tables::GpuProcess { pid: 13, used_bytes: None, graphics: None },
         ]),
     };
-    check(&[gpu.clone(), tables::GpuSampleRow::default(), gpu]);
+    check_read_by_column(&[gpu.clone(), tables::GpuSampleRow::default(), gpu]);
     let process = |pid| tables::ProcessMemory {
         pid,
         rss_bytes: size(pid + 1),
@@ -112,7 +120,24 @@ fn rows_that_are_read_by_column_come_back_whole() {
         machine_bytes: size(10),
         available_bytes: size(11),
     };
-    check(&[host.clone(), tables::HostSampleRow::default(), host]);
+    check_read_by_column(&[host.clone(), tables::HostSampleRow::default(), host]);
+}
+
+#[test]
+fn traces_that_are_read_by_column_come_back_whole() {
+    let trace = |number: i64| tables::TraceRow {
+        events: vec![tables::TraceEvent { elapsed_us: number, block: Some(1), ..Default::default() }; 2],
+        blocks: vec![tables::TraceBlock { address: Some(number), ..Default::default() }],
+        owners: vec![tables::TraceOwner {
+            name: "weight".into(),
+            shape: Some(vec![number, 3]),
+            ..Default::default()
+        }],
+        segments: Some(vec![tables::TraceSegment { pool: vec![number, 0], ..Default::default() }]),
+        device: Device::Cuda(number.try_into().unwrap()),
+        ..Default::default()
+    };
+    check_read_by_column(&[trace(1), trace(2), tables::TraceRow::default(), trace(3)]);
 }
 
 #[test]

@@ -64,18 +64,14 @@ fn none_found(report: &Report, triggers: &[Trigger]) -> Verdict<'static> {
     let untapped =
         |rank: &RankReport| rank.training().is_some_and(|device| device.source == Source::Counters);
     let Some(ranks) = ranks_that(report, untapped) else {
-        return Verdict::new(Subject::Findings, true, clear);
+        return Subject::Findings.passes(clear);
     };
     match NEED_THE_TAP.into_iter().find(|code| triggers.contains(&Trigger::Code(*code))) {
-        Some(code) => Verdict::new(
-            Subject::Findings,
-            false,
-            format!("{ranks} had no tap, so {code} could not be looked for."),
-        ),
-        None => Verdict::new(
-            Subject::Findings,
-            true,
-            format!("{clear} {ranks} had no tap, so not all could be looked for."),
-        ),
+        Some(code) => {
+            Subject::Findings.fails(format!("{ranks} had no tap, so {code} could not be looked for."))
+        }
+        None => {
+            Subject::Findings.passes(format!("{clear} {ranks} had no tap, so not all could be looked for."))
+        }
     }
 }

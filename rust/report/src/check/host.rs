@@ -12,7 +12,7 @@ pub fn judge(report: &Report, limit: &Limit) -> Verdict<'static> {
     let Some((node, total, most)) = nodes.into_iter().max_by_key(|(_, total, most)| *total - *most) else {
         let text =
             "Host memory is unknown: it needs a sample of each rank, and for a percentage the node's limit.";
-        return Verdict::new(Subject::Host, false, text.to_owned());
+        return Subject::Host.fails(text);
     };
     let limit = match (limit, node.limit_bytes) {
         (Limit::Percent(_), Some(whole)) => format!("{limit} of the node's {whole} ({most})"),
@@ -20,8 +20,7 @@ pub fn judge(report: &Report, limit: &Limit) -> Verdict<'static> {
     };
     let relation = if total > most { format!("{} over", total - most) } else { "within".to_owned() };
     let ranks = words::ranks(node.ranks.iter().copied());
-    Verdict::new(
-        Subject::Host,
+    Subject::Host.verdict(
         total <= most,
         format!(
             "The host memory of {ranks}, with any workers, peaks at {total}, {relation} the limit of {limit}."

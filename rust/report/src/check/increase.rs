@@ -15,17 +15,16 @@ fn heaviest(report: &Report) -> Option<Side<'_>> {
 
 /// Compares each run's heaviest rank.
 pub fn judge(report: &Report, baseline: &Report, limit: &Limit) -> Verdict<'static> {
-    let fail = |text: String| Verdict::new(Subject::Increase, false, text);
     let is_whole = baseline.run.missing_ranks.is_empty()
         && baseline.ranks.iter().all(|rank| rank.status == Status::Finished);
     let Some(before) = heaviest(baseline).filter(|_| is_whole) else {
-        return fail(format!(
+        return Subject::Increase.fails(format!(
             "The baseline, run {}, did not finish on every rank with an exact peak.",
             baseline.run.id
         ));
     };
     let Some(after) = heaviest(report) else {
-        return fail("The run has no exact peak to hold against the baseline's.".to_owned());
+        return Subject::Increase.fails("The run has no exact peak to hold against the baseline's.");
     };
     let (old, new) = (before.peak.at_least_bytes, after.peak.at_least_bytes);
     let passed = Some(new - old) <= limit.bytes(Some(old));
@@ -45,7 +44,7 @@ pub fn judge(report: &Report, baseline: &Report, limit: &Limit) -> Verdict<'stat
     let grown =
         change.by_line.into_iter().flatten().filter(|row| !passed && row.change.change_bytes > Bytes::ZERO);
     let grown = grown.filter_map(|row| Some(LineBytes::new(row.b?.place, row.change.change_bytes)));
-    Verdict { grounds: Grounds::Gap(grown.collect()), ..Verdict::new(Subject::Increase, passed, text) }
+    Verdict { grounds: Grounds::Gap(grown.collect()), ..Subject::Increase.verdict(passed, text) }
 }
 
 /// Judges the device on which the most of the peak was allocated during the recording.
@@ -55,11 +54,7 @@ pub fn of_new_tensors(report: &Report, limit: Bytes) -> Verdict<'static> {
         peaks.iter().find(|(_, peak)| peak.held.by_line.is_none() && peak.at_least_bytes > limit)
     {
         let reason = device.reason.as_deref().unwrap_or("its blocks were not recorded");
-        return Verdict::new(
-            Subject::Peak,
-            false,
-            format!("The peak on {} has no lines: {reason}.", device.device),
-        );
+        return Subject::Peak.fails(format!("The peak on {} has no lines: {reason}.", device.device));
     }
     let new = peaks.iter().map(|(device, peak)| {
         let rows =
@@ -69,11 +64,11 @@ pub fn of_new_tensors(report: &Report, limit: Bytes) -> Verdict<'static> {
     let Some((bytes, device, rows)) =
         new.max_by_key(|(bytes, ..)| *bytes).filter(|(bytes, ..)| *bytes > limit)
     else {
-        return Verdict::new(Subject::Peak, true, format!("The tensors stay within {limit}."));
+        return Subject::Peak.passes(format!("The tensors stay within {limit}."));
     };
     let text = format!(
         "The test's tensors peak at {bytes} on {device}, {} over its limit of {limit}.",
         bytes - limit
     );
-    Verdict { grounds: Grounds::Peak(rows), ..Verdict::new(Subject::Peak, false, text) }
+    Verdict { grounds: Grounds::Peak(rows), ..Subject::Peak.fails(text) }
 }

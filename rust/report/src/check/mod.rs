@@ -80,15 +80,10 @@ fn completeness(report: &Report) -> Vec<Verdict<'static>> {
         (!report.warnings.is_empty())
             .then(|| format!("Not all could be read: {}.", words::count(report.warnings.len(), "warning"))),
     ];
-    let faults: Vec<_> =
-        faults.into_iter().flatten().map(|text| Verdict::new(Subject::Recording, false, text)).collect();
+    let faults: Vec<_> = faults.into_iter().flatten().map(|text| Subject::Recording.fails(text)).collect();
     if faults.is_empty() {
         let ranks = words::count(report.ranks.len(), "rank");
-        return vec![Verdict::new(
-            Subject::Recording,
-            true,
-            format!("The recording is whole: {ranks} finished."),
-        )];
+        return vec![Subject::Recording.passes(format!("The recording is whole: {ranks} finished."))];
     }
     faults
 }
@@ -134,15 +129,11 @@ fn peak<'a>(report: &'a Report, limit: &Limit) -> Result<Option<Verdict<'a>>, Un
 
 fn imbalance<'a>(report: &'a Report, limit: &Limit) -> Verdict<'a> {
     if report.run.world_size == 1 {
-        return Verdict::new(Subject::Imbalance, true, "A run of one rank has no imbalance.".into());
+        return Subject::Imbalance.passes("A run of one rank has no imbalance.");
     }
     let lightest = report.by_weight().last().map(|(_, peak)| peak.at_least_bytes);
     let Some((imbalance, lightest)) = report.imbalance.as_ref().zip(lightest) else {
-        return Verdict::new(
-            Subject::Imbalance,
-            false,
-            "The imbalance is unknown: it needs an exact peak of each rank.".into(),
-        );
+        return Subject::Imbalance.fails("The imbalance is unknown: it needs an exact peak of each rank.");
     };
     let spread = imbalance.spread_bytes;
     let passed = Some(spread) <= limit.bytes(Some(lightest));

@@ -34,9 +34,17 @@ pub enum Grounds<'a> {
     Finding(Vec<String>, &'a Finding),
 }
 
-impl Verdict<'_> {
-    pub(super) fn new(subject: Subject, passed: bool, text: String) -> Self {
-        Self { subject, passed, text, grounds: Grounds::None }
+impl Subject {
+    pub(super) fn verdict(self, passed: bool, text: impl Into<String>) -> Verdict<'static> {
+        Verdict { subject: self, passed, text: text.into(), grounds: Grounds::None }
+    }
+
+    pub(super) fn passes(self, text: impl Into<String>) -> Verdict<'static> {
+        self.verdict(true, text)
+    }
+
+    pub(super) fn fails(self, text: impl Into<String>) -> Verdict<'static> {
+        self.verdict(false, text)
     }
 }
 

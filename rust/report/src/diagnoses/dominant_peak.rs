@@ -40,40 +40,33 @@ const LARGE_TENSOR: Ratio = Ratio::new(1, 10);
 /// half precision do, even where the allocator has rounded the largest up.
 const LIKE_THE_LARGEST: Ratio = Ratio::new(10, 21);
 
-/// The part of a peak that one kind has found.
-struct Dominant {
-    kind: FindingKind,
-    bytes: Bytes,
-    site: Option<SiteId>,
-    holder: Option<String>,
-    /// What holds the bytes, as the subject of a sentence.
-    what: String,
-    fix: String,
-}
-
 pub fn check(evidence: &DeviceEvidence<'_>) -> Option<Finding> {
     let peak = evidence.highest(|_| true).filter(|peak| evidence.trains_here && peak.bytes >= MIN_PEAK)?;
     let kinds = [kept, first_step, recast, optimizer, large_tensors, one_module, one_category];
-    let dominant = kinds.iter().find_map(|kind| kind(evidence, peak))?;
-    let line = dominant.site.map(|site| evidence.spell(site)).unwrap_or_default();
-    Some(Finding {
-        bytes: Some(dominant.bytes),
-        holder: dominant.holder,
-        message: format!(
-            "{} of the peak ({} of {}) is {}.",
-            words::percent(dominant.bytes, peak.bytes),
-            dominant.bytes,
-            peak.bytes,
-            dominant.what
-        ),
-        fix: dominant.fix,
-        question: ask(evidence, Asks::LowerPeak).filter(|_| is_plannable(evidence, dominant.kind, peak)),
+    kinds.iter().find_map(|kind| kind(evidence, peak))
+}
+
+/// The finding that a part of the peak is of that `kind`. `what` holds the bytes, as the end of a sentence.
+fn finding(
+    evidence: &DeviceEvidence<'_>,
+    peak: &PeakRow,
+    kind: FindingKind,
+    (site, bytes): (Option<SiteId>, Bytes),
+    what: &str,
+    fix: &str,
+) -> Finding {
+    let share = words::percent(bytes, peak.bytes);
+    Finding {
+        bytes: Some(bytes),
+        message: format!("{share} of the peak ({bytes} of {}) is {what}.", peak.bytes),
+        fix: fix.to_owned(),
+        question: ask(evidence, Asks::LowerPeak).filter(|_| is_plannable(evidence, kind, peak)),
         figures: [("peak_bytes", peak.bytes.0)].into(),
-        kind: Some(dominant.kind),
-        subject: format!("{} {line}", dominant.kind),
+        kind: Some(kind),
+        subject: format!("{kind} {}", site.map(|site| evidence.spell(site)).unwrap_or_default()),
         weight: Some(peak.bytes.0),
-        ..finding_at(FindingCode::DominantPeak, evidence, dominant.site)
-    })
+        ..finding_at(FindingCode::DominantPeak, evidence, site)
+    }
 }
 
 /// The other peaks come from a fault in the job's code, whose fix is none of the planner's changes.
@@ -84,24 +77,20 @@ fn is_plannable(evidence: &DeviceEvidence<'_>, kind: FindingKind, peak: &PeakRow
 }
 
 /// A cache or a table that a step made once. A variable must hold it, or it may be a library's workspace.
-fn kept(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn kept(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Finding> {
     let kept = peak.blocks.iter().filter(|group| evidence.made_once(group));
     let (site, bytes) = evidence.largest_line(kept)?;
     let holders = evidence.holders.iter().filter(|row| row.site == Some(site) && is_the_jobs_doing(row.kind));
     let holder = &holders.max_by_key(|row| row.bytes)?.path;
     (bytes >= KEPT_SHARE.of(peak.bytes) && evidence.sites.site(site).phase != Phase::Setup).then(|| {
-        Dominant {
-            kind: FindingKind::Kept,
-            bytes,
-            site: Some(site),
-            holder: Some(holder.clone()),
-            what: format!("what {} made once, and {holder} keeps", evidence.spell(site)),
-            fix: "Release it when it is not needed, or keep less of it.".to_owned(),
-        }
+        let what = format!("what {} made once, and {holder} keeps", evidence.spell(site));
+        let fix = "Release it when it is not needed, or keep less of it.";
+        let found = finding(evidence, peak, FindingKind::Kept, (Some(site), bytes), &what, fix);
+        Finding { holder: Some(holder.clone()), ..found }
     })
 }
 
-fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Finding> {
     let excess = peak.bytes - evidence.highest(|peak| !peak.first_step)?.bytes;
     let (site, bytes) = evidence.largest_line(evidence.transient(peak, &[Category::Temporaries]))?;
     let benchmarks =
@@ -117,18 +106,13 @@ fn first_step(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant>
     } else {
         "Later steps do not need it. Do that work in pieces, and leave the batch as it is.".to_owned()
     };
-    (excess >= FIRST_STEP_SHARE.of(peak.bytes) && bytes >= SCRATCH_OF_EXCESS.of(excess)).then(|| Dominant {
-        kind: FindingKind::FirstStep,
-        bytes,
-        site: Some(site),
-        holder: None,
-        what: format!("scratch of {} in step 0. Later steps peak {excess} lower", evidence.spell(site)),
-        fix,
-    })
+    let what = format!("scratch of {} in step 0. Later steps peak {excess} lower", evidence.spell(site));
+    (excess >= FIRST_STEP_SHARE.of(peak.bytes) && bytes >= SCRATCH_OF_EXCESS.of(excess))
+        .then(|| finding(evidence, peak, FindingKind::FirstStep, (Some(site), bytes), &what, &fix))
 }
 
 /// Autocast keeps one cast of a trainable parameter. Any other weight is cast again at each use.
-fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Finding> {
     // By their size in half precision: how many weights have it, and the first of them.
     let mut weights = BTreeMap::<i64, (i64, &BlockGroup)>::new();
     for group in
@@ -145,19 +129,19 @@ fn recast(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
     let ((.., size), (count, site)) =
         copies.into_iter().max_by_key(|((.., size), (count, _))| *size * *count)?;
     let (alike, weight) = weights.get(&size.0).filter(|_| evidence.settings.mixed_precision)?;
-    (count >= alike.saturating_mul(CASTS_OF_A_WEIGHT) && size * count >= RECAST_SHARE.of(peak.bytes)).then(|| Dominant {
-        kind: FindingKind::Recast,
-        bytes: size * count,
-        site: Some(site),
+    let what =
+        format!("{count} tensors from {}, each as large as a weight in half precision", evidence.spell(site));
+    let fix = "Autocast casts a frozen or computed weight again at every use, and saves each copy. Cast it once, \
+               before the loop.";
+    let is_recast =
+        count >= alike.saturating_mul(CASTS_OF_A_WEIGHT) && size * count >= RECAST_SHARE.of(peak.bytes);
+    is_recast.then(|| Finding {
         holder: weight.name.clone().filter(|_| *alike == 1),
-        what: format!("{count} tensors from {}, each as large as a weight in half precision", evidence.spell(site)),
-        fix: "Autocast casts a frozen or computed weight again at every use, and saves each copy. Cast it once, \
-              before the loop."
-            .to_owned(),
+        ..finding(evidence, peak, FindingKind::Recast, (Some(site), size * count), &what, fix)
     })
 }
 
-fn optimizer(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn optimizer(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Finding> {
     let (site, bytes) = evidence.largest_line(evidence.transient(peak, &[Category::Temporaries]))?;
     // A hook's work, such as logging the gradients' norm, is in that phase too.
     let made = evidence.sites.site(site);
@@ -167,20 +151,13 @@ fn optimizer(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> 
             .frames(made)
             .any(|frame| frame.place.file.as_ref().is_some_and(|file| file.contains("torch/optim/")))
             && !evidence.sites.frames(made).any(|frame| BEFORE_THE_STEP.contains(&&*frame.function));
-    (peak.phase == Phase::Optimizer && is_the_optimizers && bytes >= OPTIMIZER_SHARE.of(peak.bytes)).then(
-        || Dominant {
-            kind: FindingKind::Optimizer,
-            bytes,
-            site: Some(site),
-            holder: None,
-            what: "scratch of the optimizer's step".to_owned(),
-            fix: fixes::for_the_optimizer(evidence),
-        },
-    )
+    let (what, fix) = ("scratch of the optimizer's step", fixes::for_the_optimizer(evidence));
+    (peak.phase == Phase::Optimizer && is_the_optimizers && bytes >= OPTIMIZER_SHARE.of(peak.bytes))
+        .then(|| finding(evidence, peak, FindingKind::Optimizer, (Some(site), bytes), what, &fix))
 }
 
 /// Logits, say, with their softmax, their casts and their gradients.
-fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Finding> {
     let unowned = || evidence.transient(peak, &[Category::Activations, Category::Temporaries]);
     let size =
         unowned().map(|group| group.block_bytes).max().filter(|size| *size >= LARGE_TENSOR.of(peak.bytes))?;
@@ -193,60 +170,62 @@ fn large_tensors(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Domina
     // The gradients are as large as they are because of a tensor of forward, which is the one to split.
     let of_forward = on_a_line.clone().filter(|group| !evidence.sites.site(group.site).is_backwards_own());
     let (site, _) = evidence.largest_line(of_forward).or_else(|| evidence.largest_line(on_a_line))?;
-    (bytes >= LINE_SHARE.of(peak.bytes)).then(|| Dominant {
-        kind: FindingKind::Line,
-        bytes,
-        site: Some(site),
-        holder: None,
-        what: match count {
-            1 => format!("one tensor from {}", evidence.spell(site)),
-            _ => format!("{count} tensors of up to {size} each: the result of {}, and others of about its size", evidence.spell(site)),
-        },
-        fix: format!(
-            "Split the input of {} by rows, and run each piece under torch.utils.checkpoint, so that the line's result \
-             never exists whole. A smaller batch shrinks that result too.",
-            evidence.spell(site)
+    let line = evidence.spell(site);
+    let what = match count {
+        1 => format!("one tensor from {line}"),
+        _ => format!(
+            "{count} tensors of up to {size} each: the result of {line}, and others of about its size"
         ),
-    })
+    };
+    let fix = format!(
+        "Split the input of {line} by rows, and run each piece under torch.utils.checkpoint, so that the line's \
+         result never exists whole. A smaller batch shrinks that result too."
+    );
+    (bytes >= LINE_SHARE.of(peak.bytes))
+        .then(|| finding(evidence, peak, FindingKind::Line, (Some(site), bytes), &what, &fix))
 }
 
-fn one_module(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn one_module(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Finding> {
     let mut modules = BTreeMap::<&str, Bytes>::new();
     for group in peak.blocks.iter().filter(|group| MODEL_STATE.contains(&group.category)) {
         *modules.entry(group.module.as_deref().unwrap_or_default()).or_default() += group.bytes();
     }
     let (module, bytes) =
         modules.into_iter().filter(|(module, _)| !module.is_empty()).max_by_key(|(_, bytes)| *bytes)?;
-    (bytes >= MODULE_SHARE.of(peak.bytes)).then(|| Dominant {
-        kind: FindingKind::Module,
-        bytes,
-        site: None,
+    let what = format!("the parameters, gradients and optimizer state of {}", words::module(module));
+    (bytes >= MODULE_SHARE.of(peak.bytes)).then(|| Finding {
         holder: Some(format!("model.{module}")),
-        what: format!("the parameters, gradients and optimizer state of {}", words::module(module)),
-        fix: fixes::for_model_state(evidence),
+        ..finding(
+            evidence,
+            peak,
+            FindingKind::Module,
+            (None, bytes),
+            &what,
+            &fixes::for_model_state(evidence),
+        )
     })
 }
 
-fn one_category(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Dominant> {
+fn one_category(evidence: &DeviceEvidence<'_>, peak: &PeakRow) -> Option<Finding> {
     let state = bytes_in(&peak.blocks, MODEL_STATE);
-    let step = evidence.transient(peak, OF_THE_STEP).map(BlockGroup::bytes).sum();
-    let dominant = if step >= state {
+    let step: Bytes = evidence.transient(peak, OF_THE_STEP).map(BlockGroup::bytes).sum();
+    if step.max(state) < CATEGORY_SHARE.of(peak.bytes) {
+        return None;
+    }
+    Some(if step >= state {
         let (site, bytes) = evidence.largest_line(evidence.transient(peak, OF_THE_STEP))?;
         let what = format!("the step's activations and scratch, with {bytes} from {}", evidence.spell(site));
-        Dominant {
-            kind: FindingKind::Activations,
-            bytes: step,
-            site: Some(site),
-            holder: None,
-            what,
-            fix: fixes::for_the_step(evidence, peak.phase, peak.bytes),
-        }
+        let fix = fixes::for_the_step(evidence, peak.phase, peak.bytes);
+        finding(evidence, peak, FindingKind::Activations, (Some(site), step), &what, &fix)
     } else {
-        let (what, fix) = (
-            "the model's parameters, gradients and optimizer state".to_owned(),
-            fixes::for_model_state(evidence),
-        );
-        Dominant { kind: FindingKind::ModelState, bytes: state, site: None, holder: None, what, fix }
-    };
-    (dominant.bytes >= CATEGORY_SHARE.of(peak.bytes)).then_some(dominant)
+        let what = "the model's parameters, gradients and optimizer state";
+        finding(
+            evidence,
+            peak,
+            FindingKind::ModelState,
+            (None, state),
+            what,
+            &fixes::for_model_state(evidence),
+        )
+    })
 }

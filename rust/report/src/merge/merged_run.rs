@@ -10,9 +10,9 @@ use memprof_format::{Export, Rank, RankReader, Run};
 use rayon::prelude::*;
 
 use super::Progress;
-use super::run::merge_run;
-use crate::model::Report;
-use crate::read::{ReportError, in_own_pool};
+use super::run::report_on;
+use crate::model::{Report, Severity};
+use crate::read::{ReportError, in_own_pool, runs};
 
 pub struct MergedRun {
     pub report: Report,
@@ -28,9 +28,26 @@ pub struct ArrowTable {
 }
 
 impl MergedRun {
-    /// Chooses a run as [`merge`](super::merge()) does.
+    /// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
     pub fn open(folder: &Path, wanted: Option<&str>, progress: &Progress) -> Result<Self, ReportError> {
-        merge_run(folder, wanted, progress).map(|(report, run)| Self { report, run })
+        let (runs, warnings) = runs::under(folder)?;
+        let mut run = runs::choose(&runs, wanted, folder)?.clone();
+        // A file of a newer format is met in the search for runs, and again as its run is read.
+        let joined = |problems| {
+            let mut all = [warnings.clone(), problems].concat();
+            all.dedup();
+            all
+        };
+        let mut report =
+            report_on(&mut run, Some(Severity::Info), progress).map_err(|error| match error {
+                ReportError::Unreadable { id, problems } => {
+                    ReportError::Unreadable { id, problems: joined(problems) }
+                }
+                other => other,
+            })?;
+        report.warnings = joined(report.warnings);
+        report.run.other_runs = runs.into_iter().map(|other| other.id).filter(|id| *id != run.id).collect();
+        Ok(Self { report, run })
     }
 
     pub fn reader(&self, rank: Rank) -> RankReader {

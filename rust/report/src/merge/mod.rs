@@ -15,4 +15,4 @@ pub use listing::list;
 pub use merged_run::{ArrowTable, MergedRun, problems};
 pub use plan::{PlanError, PlanRequest};
 pub use progress::Progress;
-pub use run::{merge, merge_segment};
+pub use run::merge_segment;

@@ -11,39 +11,8 @@ use super::rank::DiagnosedRank;
 use super::{Progress, planning};
 use crate::evidence::imbalance;
 use crate::model::{Imbalance, RankReport, Report, RunInfo, Severity, SourceText};
-use crate::read::{ReportError, gpus, host, in_own_pool, runs, setup};
+use crate::read::{ReportError, gpus, host, in_own_pool, setup};
 use crate::{diagnoses, findings};
-
-/// Reports on the run whose id is or starts with `wanted`, or else on the newest, preferring a fit.
-pub fn merge(folder: &Path, wanted: Option<&str>) -> Result<Report, ReportError> {
-    Ok(merge_run(folder, wanted, &Progress::default())?.0)
-}
-
-/// As [`merge`], and says where the files of the report's ranks are.
-pub fn merge_run(
-    folder: &Path,
-    wanted: Option<&str>,
-    progress: &Progress,
-) -> Result<(Report, Run), ReportError> {
-    let (runs, warnings) = runs::under(folder)?;
-    let mut run = runs::choose(&runs, wanted, folder)?.clone();
-    let mut report = report_on(&mut run, Some(Severity::Info), progress).map_err(|error| match error {
-        ReportError::Unreadable { id, problems } => {
-            ReportError::Unreadable { id, problems: joined(&warnings, problems) }
-        }
-        other => other,
-    })?;
-    report.warnings = joined(&warnings, report.warnings);
-    report.run.other_runs = runs.iter().map(|other| other.id.clone()).filter(|id| *id != run.id).collect();
-    Ok((report, run))
-}
-
-/// A file of a newer format is met in the search for runs, and again as its run is read.
-fn joined(first: &[String], second: Vec<String>) -> Vec<String> {
-    let mut all = [first.to_vec(), second].concat();
-    all.dedup();
-    all
-}
 
 /// Ranks of which nothing can be read are taken out of `run`. Only findings from the severity `planned` up get the
 /// planner's fixes.
