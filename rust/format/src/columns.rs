@@ -50,7 +50,11 @@ pub fn member<S, T: Column, F: Fn(&mut S) -> &mut T>(
         None if T::NULLABLE => None,
         None => return None,
     };
-    Some(move |index, value: &mut S| read.iter().for_each(|read| read(index, field(value))))
+    Some(move |index, value: &mut S| {
+        if let Some(read) = &read {
+            read(index, field(value));
+        }
+    })
 }
 
 /// Makes a struct a [`Column`]. It does not compile unless every field is named.
@@ -125,7 +129,9 @@ impl<T: Column> Column for Vec<T> {
         Some(move |index, list: &mut Self| {
             let items = offset(index) - first..offset(index + 1) - first;
             list.resize_with(items.len(), T::default);
-            items.zip(list).for_each(|(item, value)| read(item, value));
+            for (item, value) in items.zip(list) {
+                read(item, value);
+            }
         })
     }
 }
