@@ -45,7 +45,7 @@ class LeakSearch:
         alarm: Alarm,
         is_brief: Callable[[], bool],
     ) -> None:
-        """While the stage `is_brief`, earlier ones like it have had the walks that no growth asks for."""
+        """A stage that `is_brief` repeats earlier ones, and only gets a walk if its memory grows."""
         self._is_brief = is_brief
         self._recorder = recorder
         self._growth = _native.Growth(recorder)
@@ -139,7 +139,7 @@ class LeakSearch:
         for survivors in history.add(weighed, self._code.foreign) if earlier else ():
             self._growth.add_earlier_models(survivors)
         if may_have_missed:
-            self._note("the job has too many Python objects to search them all")
+            self._note("the search of Python's objects was cut short, so as not to hold up the job")
 
     def _note(self, obstacle: str) -> None:
         if obstacle not in self._obstacles:

@@ -22,6 +22,9 @@ HABITS = {
     "files": "model.kept[*]",
     "log_records": "logging.Logger.manager.loggerDict[*].handlers[*].buffer[*]",
     "memoized": "decode.<cache>[*]",
+    "buffers": "model.kept[*]",
+    "one_of_many": "model.layers[*]",
+    "references": 'model.by_class["new"][*]',
     "malloc": None,
 }
 

@@ -183,6 +183,21 @@ class Memoizing:
         return block()
 
 
+def behind_a_cache():
+    return lambda cached=functools.lru_cache(2)(lambda _, leak=in_a_closure(): leak()): cached(object())  # noqa: B008
+
+
+class Dispatching(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise AssertionError
+
+
+def as_a_subclass():
+    seen = []
+    return lambda: seen.append(torch.Tensor._make_subclass(Dispatching, block()))
+
+
 def behind(*iterators):
     return lambda: next(iterators[0])
 
@@ -195,6 +210,8 @@ HOLDERS = {
     "closure": (in_a_closure, "leak.<closure>.seen[*]", "Clear seen"),
     "queue": (in_a_queue, "leak.<closure>.waiting[*]", "Clear waiting"),
     "thread local": (in_a_thread_local, '["seen"][*]', "Clear local"),
+    "cached function": (behind_a_cache, ".<closure>.seen[*]", "Clear seen"),
+    "subclass": (as_a_subclass, "leak.<closure>.seen[*]", "Clear seen"),
     "default": (lambda: in_a_default, '.__kwdefaults__["seen"][*]', "Keep less"),
     "method's cache": (lambda: lambda: Memoizing().get(0), "Memoizing.get.<cache>[*]", "maxsize"),
 }

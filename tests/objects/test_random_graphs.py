@@ -59,3 +59,9 @@ def test_holders_of_tensors(tmp_path, seed):
         if row["root"] in [f"model.{name}" for name in "abcdef"] and row["walk"] == 0:
             found[row["path"]] += row["bytes"]
     assert found == sizes
+
+
+def test_a_long_batch_keeps_its_order_and_a_long_key_is_not_spelled():
+    batch = [*map(torch.ones, range(1, 41)), {"k" * 1000: torch.ones(1)}]
+    names = [name for name, _ in _native.tensors_in(batch, "batch", objects=True)]
+    assert names == [*(f"batch[{index}]" for index in range(40)), "batch[40][...]"]

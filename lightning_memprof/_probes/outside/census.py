@@ -23,13 +23,14 @@ class Weight(NamedTuple):
     device: float = 0
     natives: float = 0
     nodes: float = 0
+    unshared: float = 0
 
 
 class Options(NamedTuple):
     """`CensusOptions` in rust/objects/src/census.rs says what each means."""
 
     whole_process: bool
-    notable: Weight = Weight(host=128 << 10, tensors=math.inf, device=128 << 10, natives=2, nodes=16)
+    notable: Weight = Weight(128 << 10, math.inf, 128 << 10, natives=2, nodes=16, unshared=math.inf)
     exclusive: bool = False
     digests: bool = False
     seconds: float = WALK_S

@@ -12,7 +12,7 @@ from lightning_memprof._probes.outside.job import Job
 
 # Less than the report would mention, so that data in a few pieces is still named piece by piece.
 _LARGE_BYTES = 16 << 20
-_NOTABLE = Weight(_LARGE_BYTES, _LARGE_BYTES, math.inf, math.inf, math.inf)
+_NOTABLE = Weight(_LARGE_BYTES, _LARGE_BYTES, math.inf, math.inf, math.inf, math.inf)
 
 
 def record(outside: _native.Outside, job: Job) -> None:

@@ -130,7 +130,7 @@ class GrowthSearch:
         """What the search has left undone, if the growth is large enough for a warning."""
         if self._climb.steady_bytes < _WARNING_BYTES or not self.has_holders:
             return []
-        missed = "A holder may be missing: the job has too many Python objects to weigh them all"
+        missed = "A holder may be missing: weighing objects was cut short, so as not to hold up the job"
         return [missed] * self._may_have_missed + self._lines.omissions()
 
     def _read(self) -> float:

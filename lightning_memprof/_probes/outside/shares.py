@@ -85,11 +85,22 @@ def divide(
     baseline: Baseline, census: Census, gain: int, figure: str, is_garbage: Callable[[int], bool]
 ) -> list[tuple[Share, Part | None]]:
     """`figure` is the field of `Weight` that has the device's bytes. The shares sum to about `gain`."""
-    growers = baseline.growers(census, figure, max(gain * _LEAST_SHARE, 1))
+    least = max(gain * _LEAST_SHARE, 1)
+    # A list of references to existing arrays seems to grow too. So what has other owners only counts if the
+    # rest does not explain the gain.
+    alone = baseline.growers(census, "unshared", least) if figure == "host" else []
+    is_enough = sum(rise for _, rise in alone) >= gain * _MOSTLY
+    growers = alone if is_enough else baseline.growers(census, figure, least)
     known = sum(rise for _, rise in growers)
     # By path: the part, its contents, what it cost at first and what it has gained.
     found: dict[str, tuple[Part, Contents, float, float]] = {
-        part.path: (part, "objects", getattr(baseline.size(part)[0], figure), rise) for part, rise in growers
+        part.path: (
+            part,
+            "objects",
+            getattr(baseline.size(part)[0], "unshared" if is_enough else figure),
+            rise,
+        )
+        for part, rise in growers
     }
     rest = gain - known
     if known < gain * _EXACT[0] and (opaque := _opaque_holder(baseline, census, rest, figure, found)):

@@ -58,8 +58,8 @@ fn locals_of<'py>(py: Python<'py>, function: &str, names: Vec<String>) -> PyResu
 }
 
 #[pyfunction]
-fn forget_locals_were_read(frame: &Object<'_>) -> PyResult<()> {
-    memprof_objects::forget_locals_were_read(frame)
+fn forget_locals_were_read(frame: &Object<'_>) {
+    memprof_objects::forget_locals_were_read(frame);
 }
 
 #[pyfunction]

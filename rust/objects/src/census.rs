@@ -20,7 +20,7 @@ const MAX_PARTS: usize = 10_000;
 pub struct CensusOptions {
     pub seconds: f64,
     /// A part that reaches none of these figures of [`Weight`] is not named.
-    pub notable: [f64; 5],
+    pub notable: [f64; 6],
     /// Whether the libraries' globals and the garbage are weighed too.
     pub whole_process: bool,
     /// Whether the pages that another process has too are left out.
@@ -37,7 +37,7 @@ pub struct Part {
     pub path: String,
     pub in_library: bool,
     /// The figures of their [`Weight`], with all that lies behind them.
-    pub weight: [f64; 5],
+    pub weight: [f64; 6],
     pub digest: u32,
     pub length: Option<usize>,
     pub max_length: Option<usize>,
@@ -54,7 +54,7 @@ pub struct Census {
     /// Each comes after its parent.
     pub parts: Vec<Part>,
     /// What waits for Python's collector, and whether that is much of all that was looked at.
-    pub garbage: ([f64; 5], bool),
+    pub garbage: ([f64; 6], bool),
     pub had_time: bool,
     pub is_complete: bool,
 }
@@ -70,18 +70,18 @@ impl Census {
     ) -> PyResult<Self> {
         let (mut walk, mut tally) = (Walk::new(py, options.seconds)?, Tally::new(options, block_bytes));
         let mut scopes = Scopes::new(py, code, &mut walk)?;
-        let given = roots.into_iter().filter(|(_, root)| walk.claim(root)).map(|root| vec![root]);
+        let given = roots.into_iter().filter(|(_, root)| walk.mark_seen(root)).map(|root| vec![root]);
         for root in given.collect::<Vec<_>>() {
             tally.weigh(&mut walk, root, 0.5)?;
         }
         for mut variables in std::mem::take(&mut scopes.own) {
-            variables.retain(|(_, value)| walk.claim(value));
+            variables.retain(|(_, value)| walk.mark_seen(value));
             tally.weigh(&mut walk, variables, 0.6)?;
         }
-        let (first_in_library, mut garbage) = (tally.paths.all().count(), ([0.0; 5], false));
+        let (first_in_library, mut garbage) = (tally.paths.all().count(), ([0.0; 6], false));
         if options.whole_process {
             tally.in_libraries = true;
-            let globals = scopes.claim_libraries(&mut walk)?;
+            let globals = scopes.library_globals(&mut walk)?;
             tally.weigh(&mut walk, globals, 0.9)?;
             garbage = tally.weigh_garbage(py, &mut walk)?;
         }
@@ -102,12 +102,14 @@ struct Totals {
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct Position {
     path: Path,
     /// The object is the one that the path names, and not a part of that.
     is_named: bool,
     /// The share of it that counts here. The views of one buffer each get an equal part of it.
     share: f32,
+    /// It lies behind an item or a view's base that something else refers to as well.
+    is_shared: bool,
 }
 
 /// Adds up the weights by path.
@@ -120,33 +122,36 @@ struct Tally<'a, 'py> {
 }
 
 impl<'py> Visitor<'py> for Tally<'_, 'py> {
-    type Place = Place;
-    const SAMPLE: usize = 256;
+    type Place = Position;
 
-    fn follow(&mut self, from: Place, link: &Link<'py>, _: &Node<'py>, is_new: bool) -> Option<Place> {
-        if from.share < 1.0 {
-            return Some(Place { is_named: false, ..from });
+    fn follow(&mut self, from: Position, link: &Link<'py>, to: &Node<'py>, is_new: bool) -> Option<Position> {
+        // Each view counts its share of a buffer, which is an object that refers to no other.
+        let is_a_buffer = from.share < 1.0 && (to.is_tensor() || !raw::is_tracked(&to.object));
+        if !is_new && !is_a_buffer {
+            return None;
         }
-        let is_named = !from.path.is_closed && !matches!(link, Link::Key);
-        is_new.then(|| {
-            let path = self.paths.extend(from.path, link, false);
-            Place {
-                path,
-                is_named: is_named && (!path.is_closed || path.id.index() > from.path.id.index()),
-                share: 1.0,
-            }
-        })
+        if from.share < 1.0 || from.path.is_closed || matches!(link, Link::Cached) {
+            return Some(Position { path: Path { is_closed: true, ..from.path }, is_named: false, ..from });
+        }
+        let path = self.paths.extend(from.path, link, false);
+        let is_the_head_of_a_chain = path.is_closed && path.id.index() <= from.path.id.index();
+        Some(Position { path, is_named: !matches!(link, Link::Key) && !is_the_head_of_a_chain, ..from })
     }
 
     fn visit(
         &mut self,
         node: &Node<'py>,
         contents: Option<&Contents<'py>>,
-        place: Place,
-    ) -> PyResult<(Option<Place>, Weight)> {
-        let (class, mut inside, mut weight) = (&node.class, Place { share: 1.0, ..place }, Weight::default());
+        place: Position,
+    ) -> PyResult<(Option<Position>, Weight)> {
+        let (class, mut inside, mut weight) = (&node.class, place, Weight::default());
+        // One reference is the walk's own.
+        inside.is_shared |= !place.is_named && raw::reference_count(&node.object) > 2;
         let (own, buffer_bytes) = self.sizes.weigh(node).unwrap_or_default();
-        weight.add(own, place.share.into());
+        weight.add(
+            Weight { unshared: if inside.is_shared { 0.0 } else { own.host }, ..own },
+            place.share.into(),
+        );
         if class.kind == Kind::Array
             && let base = node.read("base")?
             && !base.is_none()
@@ -156,8 +161,7 @@ impl<'py> Visitor<'py> for Tally<'_, 'py> {
             inside.share = (place.share / views).min(1.0_f32.next_down());
         }
         inside.path.is_closed |= class.role == Role::Value
-            || class.kind == Kind::Cache
-            || contents.is_some_and(Contents::is_series);
+            || (class.kind != Kind::Cache && contents.is_some_and(|contents| contents.is_sampled));
         if place.is_named {
             let totals = self.totals(place.path.id);
             let small = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
@@ -170,14 +174,14 @@ impl<'py> Visitor<'py> for Tally<'_, 'py> {
             totals.is_model |= class.kind == Kind::Module || class.role == Role::Parameter;
             totals.key = if totals.key == 0 { address(&node.object) } else { totals.key };
         }
-        Ok(((place.share >= 1.0 || class.kind == Kind::Array).then_some(inside), weight))
+        Ok((Some(inside), weight))
     }
 
     fn weigh_atom(&mut self, atom: &Node<'py>, in_series: bool) -> Weight {
         self.sizes.weigh_atom(atom, in_series, self.in_libraries)
     }
 
-    fn add(&mut self, place: Place, weight: Weight) {
+    fn add(&mut self, place: Position, weight: Weight) {
         self.totals(place.path.id).weight.add(weight, 1.0);
     }
 }
@@ -197,7 +201,7 @@ impl<'a, 'py> Tally<'a, 'py> {
         let root = |(name, value): (String, Object<'py>)| {
             Ok((
                 walk.classes.node(value)?,
-                Place { path: self.paths.root(&name), is_named: true, share: 1.0 },
+                Position { path: self.paths.root(&name), is_named: true, share: 1.0, is_shared: false },
             ))
         };
         let roots = roots.into_iter().map(root).collect::<PyResult<_>>()?;
@@ -205,12 +209,17 @@ impl<'a, 'py> Tally<'a, 'py> {
         Ok(())
     }
 
-    fn weigh_garbage(&mut self, py: Python<'py>, walk: &mut Walk<'py>) -> PyResult<([f64; 5], bool)> {
+    fn weigh_garbage(&mut self, py: Python<'py>, walk: &mut Walk<'py>) -> PyResult<([f64; 6], bool)> {
         walk.deadline.share(0.7);
         let garbage: Vec<_> = Garbage::find(py, Vec::new(), &mut walk.deadline)?.objects().cloned().collect();
         let (is_plentiful, path) = (garbage.len() * 3 >= OBJECTS_A_GENERATION, self.paths.root(""));
-        let place = Place { path: Path { is_closed: true, ..path }, is_named: false, share: 1.0 };
-        let root = |object| walk.claim(&object).then(|| Ok((walk.classes.node(object)?, place)));
+        let place = Position {
+            path: Path { is_closed: true, ..path },
+            is_named: false,
+            share: 1.0,
+            is_shared: false,
+        };
+        let root = |object| walk.mark_seen(&object).then(|| Ok((walk.classes.node(object)?, place)));
         let roots = garbage.into_iter().filter_map(root).collect::<PyResult<_>>()?;
         walk.explore(roots, 1.0, self);
         Ok((std::mem::take(&mut self.totals(path.id).weight).figures(), is_plentiful))

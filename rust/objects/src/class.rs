@@ -37,8 +37,7 @@ pub enum Kind {
     Function,
     Method,
     Partial,
-    /// With the name of the attribute that has its frame.
-    Generator(&'static str),
+    Generator,
     Cycle,
     Tee,
     TeeBuffer,
@@ -59,7 +58,7 @@ pub enum Role {
     LoggedValues,
     /// Any other object whose class is Lightning's own.
     Framework,
-    /// Such as a data frame. How it is built is of no use to the job's owner.
+    /// A data library's object, such as a data frame. How it is built is of no use to the job's owner.
     Value,
     Other,
 }
@@ -82,9 +81,7 @@ fn kind_of(package: &str, name: &str) -> Option<Kind> {
         ("builtins", "type") => Kind::Class,
         ("builtins", "function") => Kind::Function,
         ("builtins", "method") => Kind::Method,
-        ("builtins", "generator") => Kind::Generator("gi_frame"),
-        ("builtins", "coroutine") => Kind::Generator("cr_frame"),
-        ("builtins", "async_generator") => Kind::Generator("ag_frame"),
+        ("builtins", "generator" | "coroutine" | "async_generator") => Kind::Generator,
         ("builtins", "BaseException") => Kind::Exception,
         ("builtins", "traceback") => Kind::Traceback,
         ("builtins", "frame") => Kind::Frame,
@@ -251,7 +248,7 @@ impl<'py> Classes<'py> {
             },
             readers: RefCell::default(),
         };
-        let (bases, mut overrides_dispatch): (Vec<_>, _) = (self.bases(class)?.iter().collect(), false);
+        let (bases, mut wraps_tensors): (Vec<_>, _) = (self.bases(class)?.iter().collect(), false);
         for (depth, base) in bases.iter().enumerate() {
             let ([module, name], members) = (self.names(base), self.members(base)?);
             let package = module.split('.').next().unwrap_or_default();
@@ -272,8 +269,11 @@ impl<'py> Classes<'py> {
                     found.slots.push((name.cast_into()?, member.getattr("__get__")?));
                 }
             }
+            // torch's own such subclasses, as `FakeTensor`, have no memory of their own, and warn if asked for it.
             let dispatch = members.get_item("__torch_dispatch__")?;
-            overrides_dispatch |= dispatch.is_some_and(|method| !method.is_instance_of::<PyCFunction>());
+            wraps_tensors |= members.contains("__tensor_flatten__")?
+                || (package == "torch"
+                    && dispatch.is_some_and(|method| !method.is_instance_of::<PyCFunction>()));
             let is_written_in_c = flags(base)? & ffi::Py_TPFLAGS_HEAPTYPE == 0
                 || flags(base)? & ffi::Py_TPFLAGS_IMMUTABLETYPE != 0
                 || members.get_item("__new__")?.is_some_and(|new| new.is_instance_of::<PyCFunction>())
@@ -286,7 +286,7 @@ impl<'py> Classes<'py> {
                 found.name = name;
             }
         }
-        if found.kind == Kind::Tensor && overrides_dispatch {
+        if found.kind == Kind::Tensor && wraps_tensors {
             found.kind = Kind::WrapperTensor;
         }
         found.is_native &= found.kind == Kind::Other;

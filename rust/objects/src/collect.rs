@@ -13,7 +13,7 @@ use crate::walk::{Visitor, Walk};
 use crate::weight::Weight;
 use crate::{Object, raw};
 
-/// A batch is seldom nested deeper than this, or has more tensors.
+/// A batch is seldom nested deeper than this, or has more tensors in one place.
 const MAX_DEPTH: u8 = 5;
 const MAX_TENSORS: usize = 1024;
 /// No more objects than this are looked at for their class, unless the search has no deadline. torch and
@@ -35,7 +35,7 @@ where
 {
     /// With the number of links from the root.
     type Place = (Path, u8);
-    const SAMPLE: usize = MAX_TENSORS;
+    const READS_IN_ORDER: bool = true;
 
     fn follow(
         &mut self,
@@ -69,7 +69,7 @@ pub fn collect<'py>(
 ) -> PyResult<Vec<(String, Node<'py>)>> {
     let mut collector = Collector { follows, wanted, paths: Paths::default(), found: Vec::new() };
     let root = |(name, value): (String, Object<'py>)| {
-        walk.claim(&value).then(|| Ok((walk.classes.node(value)?, (collector.paths.root(&name), 0))))
+        walk.mark_seen(&value).then(|| Ok((walk.classes.node(value)?, (collector.paths.root(&name), 0))))
     };
     let roots = roots.into_iter().filter_map(root).collect::<PyResult<_>>()?;
     walk.explore(roots, 1.0, &mut collector);
@@ -80,7 +80,8 @@ pub fn collect<'py>(
 /// is a module, its plain attributes are always followed.
 pub fn tensor_nodes<'py>(root: Object<'py>, name: &str, objects: bool) -> PyResult<Vec<(String, Node<'py>)>> {
     let mut walk = Walk::new(root.py(), f64::INFINITY)?;
-    let (is_module, mut room) = (walk.classes.of(&root)?.kind == Kind::Module, 4 * MAX_TENSORS);
+    let is_module = walk.classes.of(&root)?.kind == Kind::Module;
+    walk.references_a_branch = MAX_TENSORS;
     let follows = |link: &Link<'py>, to: &Node<'py>, depth| {
         let is_data = match link {
             Link::Item { .. } => true,
@@ -89,9 +90,7 @@ pub fn tensor_nodes<'py>(root: Object<'py>, name: &str, objects: bool) -> PyResu
             _ => false,
         };
         let is_code = matches!(to.class.kind, Kind::Module | Kind::Class | Kind::Function | Kind::Method);
-        let is_followed = is_data && !is_code && depth < MAX_DEPTH && room > 0;
-        room -= usize::from(is_followed);
-        is_followed
+        is_data && !is_code && depth < MAX_DEPTH
     };
     collect(&mut walk, vec![(name.to_owned(), root)], follows, Node::is_tensor)
 }
@@ -166,7 +165,7 @@ pub fn instances_of<'py>(
     found.reverse();
     if let Some((_, code)) = limit.filter(|_| !is_whole) {
         for each in &found {
-            walk.claim(each);
+            walk.mark_seen(each);
         }
         let variables = Scopes::new(py, &code, &mut walk)?.own.concat();
         let near = collect(&mut walk, variables, |_, to, _| !to.is_tensor(), |node| is_wanted(&node.object))?;
@@ -206,7 +205,7 @@ pub fn length_at<'py>(
             } else {
                 steps.split_first().filter(|(step, _)| **step == text).map(|(_, rest)| rest)
             };
-            waiting.extend(rest.filter(|_| walk.claim(&child)).map(|rest| (child, rest)));
+            waiting.extend(rest.filter(|_| walk.mark_seen(&child)).map(|rest| (child, rest)));
         }
     }
     Ok(length)

@@ -10,11 +10,12 @@ use crate::{Object, raw};
 pub const SHORT: usize = 16;
 /// A longer dictionary whose keys are words is more likely a cache than a table of names.
 const LONGEST_TABLE_OF_NAMES: usize = 2048;
-const LONGEST_NAME: usize = 100;
+pub const LONGEST_NAME: usize = 100;
 /// A dictionary, a set or a deque cannot be skipped through, so only this many of its first items are sampled.
 const MAX_SKIPPED: usize = 20_000;
-/// A cache with a bound shows its entries only from its start, and its length only after them.
-const MAX_CACHE_ENTRIES: usize = 200_000;
+/// To reach the table of a cache that has a bound, all its entries must be passed over. Only the first are kept.
+const MAX_CACHE_REFERENCES: usize = 6_000_000;
+const KEPT_CACHE_REFERENCES: usize = 4096;
 
 pub struct Entry<'py> {
     pub index: usize,
@@ -33,13 +34,15 @@ enum Source<'py> {
     Ends(Object<'py>, Option<Object<'py>>),
     /// An array's `flat`.
     Flat(Object<'py>),
-    /// Keys and values in turn.
+    /// The first keys and values, in turn.
     Pairs(Vec<Object<'py>>),
 }
 
 pub struct Contents<'py> {
     source: Source<'py>,
     pub length: usize,
+    /// Whether its items are many of one kind, a series, of which a sample will do.
+    pub is_sampled: bool,
     /// The length at which it begins to drop old items.
     pub max_length: Option<usize>,
 }
@@ -72,57 +75,67 @@ impl<'py> Contents<'py> {
             _ => return Ok(None),
         };
         let max_length = if class.kind == Kind::Deque { read("maxlen")?.extract()? } else { None };
-        Ok(Some(Self { source, length, max_length }))
+        Ok(Some(Self { source, length, is_sampled: length > SHORT, max_length }))
     }
 
     fn of_dict(dict: Bound<'py, PyDict>) -> Self {
-        Self { length: dict.len(), source: Source::Dict(dict), max_length: None }
+        let length = dict.len();
+        let has_names =
+            || length <= LONGEST_TABLE_OF_NAMES && dict.iter().next().is_some_and(|(key, _)| is_name(&key));
+        Self {
+            length,
+            is_sampled: length > SHORT && !has_names(),
+            source: Source::Dict(dict),
+            max_length: None,
+        }
     }
 
     /// `cache_info()` would run Python code. A cache refers to the keys and results of its entries if it has a
     /// bound, then to its table, and last to its own attributes.
     fn of_cache(cache: &Object<'py>) -> PyResult<Option<Self>> {
-        let attributes = raw::instance_dict(cache)?;
-        let mut referents = raw::referents(cache, 3 * MAX_CACHE_ENTRIES);
-        let is_table = |each: &Object<'py>| each.is_exact_instance_of::<PyDict>() && !each.is(&attributes);
-        let table = referents.iter().rposition(is_table).filter(|_| referents.len() < 3 * MAX_CACHE_ENTRIES);
-        let Some(at) = table else { return Ok(None) };
-        let mut contents = Self::of_dict(referents[at].cast::<PyDict>()?.clone());
+        let (attributes, mut pairs, mut table, mut count) = (raw::instance_dict(cache)?, Vec::new(), None, 0);
+        raw::each_referent(cache, |each| {
+            count += 1;
+            if !each.is(&attributes)
+                && let Ok(dict) = each.cast_exact::<PyDict>()
+            {
+                table = Some(dict.clone());
+            }
+            if pairs.len() < KEPT_CACHE_REFERENCES && !each.is_instance_of::<PyType>() {
+                pairs.push(each);
+            }
+            count < MAX_CACHE_REFERENCES
+        });
+        let Some(mut contents) = table.filter(|_| count < MAX_CACHE_REFERENCES).map(Self::of_dict) else {
+            return Ok(None);
+        };
         if let Some(parameters) = attributes.cast::<PyDict>()?.get_item("cache_parameters")? {
             // That function's closure has `maxsize` and `typed`.
-            let maxsize = parameters.getattr("__closure__")?.get_item(0)?.getattr("cell_contents")?;
-            contents.max_length = maxsize.extract()?;
+            contents.max_length =
+                parameters.getattr("__closure__")?.get_item(0)?.getattr("cell_contents")?.extract()?;
         }
         if contents.max_length.is_some() {
-            referents.truncate(at);
-            referents.retain(|each| !each.is_instance_of::<PyType>());
-            (contents.length, contents.source) = (referents.len() / 2, Source::Pairs(referents));
+            pairs.truncate(2 * contents.length);
+            (contents.is_sampled, contents.source) = (contents.length > SHORT, Source::Pairs(pairs));
         }
         Ok(Some(contents))
     }
 
-    /// Whether its items are many of one kind, of which a sample will do.
-    pub fn is_series(&self) -> bool {
-        let is_table_of_names = match &self.source {
-            Source::Dict(dict) if (SHORT..=LONGEST_TABLE_OF_NAMES).contains(&self.length) => {
-                dict.iter().next().is_some_and(|(key, _)| is_name(&key))
-            }
-            _ => false,
-        };
-        self.length > SHORT && !is_table_of_names
-    }
-
     pub fn first(&self, most: usize) -> PyResult<Vec<Entry<'py>>> {
-        self.every(1, most.min(self.length))
+        let known = if let Source::Pairs(pairs) = &self.source { pairs.len() / 2 } else { self.length };
+        self.every(1, most.min(known))
     }
 
     /// Evenly spaced items of the older part, and the newest items, which is where a container grows. Each
-    /// half has at most about `size / 2`. It can be asked once.
+    /// half has at most about `size / 2`. This uses up a set's or a deque's iterators.
     pub fn sample(&self, size: usize) -> PyResult<[Sample<'py>; 2]> {
         let newest = self.last(self.length.min(size / 2))?;
         let (older, count) = (self.length - newest.len(), newest.len());
-        let reach =
-            if matches!(self.source, Source::Dict(_) | Source::Ends(..)) { MAX_SKIPPED } else { older };
+        let reach = match &self.source {
+            Source::Dict(_) | Source::Ends(..) => MAX_SKIPPED,
+            Source::Pairs(pairs) => pairs.len() / 2,
+            _ => older,
+        };
         // An odd stride sees both of two kinds of items that take turns.
         let stride = older.min(reach).div_ceil((size / 2).max(1)) | 1;
         Ok([(self.every(stride, older.min(reach))?, older), (newest, count)])
@@ -152,7 +165,7 @@ impl<'py> Contents<'py> {
                 indices.zip(items.call_method0("__reversed__")?.try_iter()?).map(entry).collect()
             }
             Source::Ends(_, Some(backward)) => Self::numbered(indices, backward.try_iter()?),
-            Source::Ends(_, None) => Ok(Vec::new()),
+            Source::Ends(_, None) | Source::Pairs(_) => Ok(Vec::new()),
             _ => indices.map(|index| self.at(index)).collect(),
         }
     }

@@ -4,7 +4,7 @@
 //! A search is one call that keeps the GIL and runs no bytecode, and its result refers to none of the objects
 //! that it met. So no thread of the job can run while a reference count is raised, which would make
 //! `ndarray.resize` refuse. Nothing here may call a function that is written in Python, or one that releases
-//! the GIL, as torch's operators do, and `PyO3`'s `intern!` on its first use.
+//! the GIL, as torch's operators do, and `PyO3`'s `intern!` on its first use. Nor may it raise an audit event.
 
 mod census;
 mod class;

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyList, PyString, PyTuple, PyType};
 
 use crate::class::{Class, Classes, Kind, Node, Role};
-use crate::contents::{Contents, Entry, SHORT, is_name};
+use crate::contents::{Contents, Entry, LONGEST_NAME, SHORT, is_name};
 use crate::{Object, raw};
 
 /// Stands for the many items of a container.
@@ -58,7 +58,9 @@ impl Link<'_> {
                     key.cast_exact::<PyString>(),
                     key.cast_exact::<PyInt>().map(|key| key.extract::<i64>()),
                 ) {
-                    (Ok(key), _) => write!(text, "[\"{}\"]", key.to_string_lossy()),
+                    (Ok(key), _) if key.len().is_ok_and(|length| length <= LONGEST_NAME) => {
+                        write!(text, "[\"{}\"]", key.to_string_lossy())
+                    }
                     (_, Ok(Ok(key))) => write!(text, "[{key}]"),
                     _ => write!(text, "[...]"),
                 },
@@ -95,7 +97,7 @@ pub fn of_object<'py>(
     most: usize,
     links: &mut Links<'py>,
 ) -> PyResult<()> {
-    if let Some(contents) = contents.filter(|contents| !contents.is_series()) {
+    if let Some(contents) = contents.filter(|contents| !contents.is_sampled) {
         for entry in contents.first(most)? {
             of_entry(entry, class, contents.length, links);
         }
@@ -108,7 +110,7 @@ pub fn of_object<'py>(
             let members = members.filter(|(name, _)| !name.to_string_lossy().ends_with("__"));
             links.extend(members.map(|(name, member)| (Link::Attribute(name), member)));
         }
-        Kind::Tensor | Kind::Cache => {}
+        Kind::Tensor => {}
         _ if class.role == Role::LoggedValues => {}
         _ => of_attributes(object, class, most, links)?,
     }
@@ -153,6 +155,19 @@ pub fn of_attributes<'py>(
     Ok(())
 }
 
+/// The variables of some `code`, or with none those of a closure.
+fn of_variables<'py>(
+    code: Option<&Object<'py>>,
+    variables: raw::Locals<'py>,
+    links: &mut Links<'py>,
+) -> PyResult<()> {
+    let function: Option<Name<'py>> = code.and_then(|code| code.getattr("co_name").ok()?.cast_into().ok());
+    for (name, value) in variables {
+        links.push((Link::Variable { function: function.clone(), name: name.cast_into()? }, value));
+    }
+    Ok(())
+}
+
 /// The references that are in no `__dict__`.
 fn of_interpreter<'py>(
     object: &Object<'py>,
@@ -161,14 +176,11 @@ fn of_interpreter<'py>(
     links: &mut Links<'py>,
 ) -> PyResult<()> {
     let members: &[(&str, &str)] = match class.kind {
-        Kind::Function => &[(".__defaults__", "__defaults__"), (".__kwdefaults__", "__kwdefaults__")],
         Kind::Method => &[(".__self__", "__self__")],
         Kind::Partial => &[(".func", "func"), (".args", "args"), (".keywords", "keywords")],
-        Kind::Generator(frame) => &[("", frame)],
         Kind::Exception => {
             &[(".__traceback__", "__traceback__"), (".__context__", "__context__"), (".args", "args")]
         }
-        Kind::Traceback => &[("", "tb_frame"), ("", "tb_next")],
         // What `tensor.numpy()` gives keeps the tensor, and a slice keeps the whole array.
         Kind::Array => &[("", "base")],
         _ => &[],
@@ -180,20 +192,25 @@ fn of_interpreter<'py>(
         || raw::referents(object, most).into_iter().filter(|each| !each.is_instance_of::<PyType>());
     match class.kind {
         Kind::Function => {
-            let Ok(cells) = class.read(object, "__closure__")?.cast_into::<PyTuple>() else { return Ok(()) };
-            let names = class.read(object, "__code__")?.getattr("co_freevars")?;
-            for (name, cell) in names.try_iter()?.zip(cells) {
-                let link = Link::Variable { function: None, name: name?.cast_into()? };
-                links.extend(raw::referents(&cell, 1).pop().map(|value| (link, value)));
+            let [code, defaults, keyword_defaults] = raw::function_parts(object);
+            links.extend(defaults.map(|values| (Link::Internal(".__defaults__"), values)));
+            links.extend(keyword_defaults.map(|values| (Link::Internal(".__kwdefaults__"), values)));
+            if let (Some(code), Ok(cells)) = (code, class.read(object, "__closure__")?.cast_into::<PyTuple>())
+            {
+                let captured = code.getattr("co_freevars")?.cast_into::<PyTuple>()?.into_iter().zip(cells);
+                of_variables(
+                    None,
+                    captured
+                        .filter_map(|(name, cell)| Some((name, raw::referents(&cell, 1).pop()?)))
+                        .collect(),
+                    links,
+                )?;
             }
         }
-        Kind::Frame => {
-            let function: Name<'py> = class.read(object, "f_code")?.getattr("co_name")?.cast_into()?;
-            for (name, value) in raw::frame_variables(object)? {
-                links.push((
-                    Link::Variable { function: Some(function.clone()), name: name.cast_into()? },
-                    value,
-                ));
+        Kind::Frame => of_variables(Some(&raw::frame_code(object)), raw::frame_variables(object)?, links)?,
+        Kind::Generator => {
+            if let Some((code, variables)) = raw::generator_variables(object)? {
+                of_variables(Some(&code), variables, links)?;
             }
         }
         Kind::Cycle => links.extend(referents().map(|each| {
@@ -208,7 +225,7 @@ fn of_interpreter<'py>(
                 each,
             )
         })),
-        Kind::Other if class.is_written_in_c => {
+        Kind::Other | Kind::Traceback if class.is_written_in_c => {
             let is_named = |each: &Object<'py>| {
                 links.iter().take(SHORT * SHORT).any(|(_, named)| named.is(each))
                     || (class.has_dict && raw::instance_dict(object).is_ok_and(|own| own.is(each)))

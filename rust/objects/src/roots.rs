@@ -71,7 +71,7 @@ fn variables_of<'py>(frame: &Object<'py>) -> PyResult<Variables<'py>> {
 /// Those of these variables that the innermost running function of that name has, whoever's it is.
 pub fn locals_of<'py>(py: Python<'py>, function: &str, names: &[String]) -> PyResult<Variables<'py>> {
     for frame in frames(py)? {
-        if frame.getattr("f_code")?.getattr("co_name")?.eq(function)? {
+        if raw::frame_code(&frame).getattr("co_name")?.eq(function)? {
             return Ok(variables_of(&frame)?.into_iter().filter(|(name, _)| names.contains(name)).collect());
         }
     }
@@ -85,10 +85,11 @@ fn frames(py: Python<'_>) -> PyResult<Vec<Object<'_>>> {
             .take_while(|each| !each.is_none())
     }
     let left = chain(raw::sys(py, c"exc_info")?.call0()?.get_item(2)?, "tb_next");
-    let mut frames = left.map(|entry| entry.getattr("tb_frame")).collect::<PyResult<Vec<_>>>()?;
+    let mut frames = left.filter_map(|entry| raw::frame_of_traceback(&entry)).collect::<Vec<_>>();
     frames.reverse();
     frames.truncate(MAX_FRAMES);
-    let running: Vec<_> = chain(raw::sys(py, c"_getframe")?.call0()?, "f_back").collect();
+    let running: Vec<_> =
+        raw::running_frame(py).into_iter().flat_map(|frame| chain(frame, "f_back")).collect();
     frames.extend_from_slice(&running[running.len().saturating_sub(MAX_FRAMES)..]);
     Ok(frames)
 }
@@ -125,14 +126,14 @@ impl<'py> Scopes<'py> {
         let (running, scopes) = code.running_variables(py)?;
         let (mut imported, mut libraries) = (Variables::new(), Vec::new());
         let modules = raw::sys(py, c"modules")?.cast_into::<PyDict>()?;
-        walk.claim(&modules);
+        walk.mark_seen(&modules);
         for (name, module) in
             named(&modules, MAX_GLOBALS).filter(|(_, each)| each.is_instance_of::<PyModule>())
         {
             // A lazy module would load if it were asked for its globals.
             let (name, globals) =
                 (name.to_string_lossy(), raw::instance_dict(&module)?.cast_into::<PyDict>()?);
-            if !walk.claim(&globals) || scopes.contains(&address(&globals)) {
+            if !walk.mark_seen(&globals) || scopes.contains(&address(&globals)) {
                 continue;
             }
             if code.has(&globals) && package(&name) != NOT_SEARCHED[0] {
@@ -144,8 +145,8 @@ impl<'py> Scopes<'py> {
         Ok(Self { own: [running, imported], libraries })
     }
 
-    /// The libraries' globals that can hold data and that the `walk` has not seen, which it claims.
-    pub fn claim_libraries(mut self, walk: &mut Walk<'py>) -> PyResult<Variables<'py>> {
+    /// The libraries' globals that can hold data and that the `walk` has not seen. They are marked as seen.
+    pub fn library_globals(mut self, walk: &mut Walk<'py>) -> PyResult<Variables<'py>> {
         let is_private = |name: &str| name.starts_with('_') || name.contains("._");
         self.libraries.sort_by_key(|(name, _)| (FRAMEWORKS.contains(&package(name)), is_private(name)));
         let (mut found, mut imported_classes) = (Variables::new(), Variables::new());
@@ -162,7 +163,7 @@ impl<'py> Scopes<'py> {
                 // The module that defines a class names it better than one that has imported it.
                 if kind == Kind::Class && walk.classes.names(&value)[0] != *module {
                     imported_classes.push(([module, ".", &name].concat(), value));
-                } else if !name.starts_with("__") && walk.claim(&value) {
+                } else if !name.starts_with("__") && walk.mark_seen(&value) {
                     found.push(([module, ".", &name].concat(), value));
                 }
                 if walk.deadline.has_passed() {
@@ -170,7 +171,7 @@ impl<'py> Scopes<'py> {
                 }
             }
         }
-        found.extend(imported_classes.into_iter().filter(|(_, class)| walk.claim(class)));
+        found.extend(imported_classes.into_iter().filter(|(_, class)| walk.mark_seen(class)));
         Ok(found)
     }
 }

@@ -46,6 +46,7 @@ impl<'a, 'py> SizeEstimator<'a, 'py> {
             let users = (raw::reference_count(&atom.object) - 1).max(1) as f64;
             (weight.host, weight.digest) =
                 (atom.class.bytes_of(&atom.object) as f64 / users, self.digest(atom));
+            weight.unshared = weight.host;
         }
         weight
     }

@@ -57,7 +57,7 @@ impl<'py> Node<'py> {
         self.read("grad_fn").ok().filter(|node| !node.is_none())
     }
 
-    /// Asking a tensor that has a graph gives a warning.
+    /// Reading `.grad` of a tensor that is no leaf would warn.
     pub fn gradient_of_leaf(&self, classes: &Classes<'py>) -> Option<Self> {
         classes.node(self.read("grad").ok()?).ok().filter(Self::is_tensor)
     }
@@ -164,8 +164,8 @@ impl<'py> Graphs<'py> {
     /// How many nodes were made from the oldest of a graph to its newest, or 0 if it has been counted, or once
     /// `most` nodes have been followed in all.
     ///
-    /// A sum of losses has a graph too long to follow. The oldest nodes are taken first, which runs down its
-    /// spine, and if that has no end in reach it is taken to go back to the first node of all.
+    /// A sum of losses has a graph too long to follow. The oldest nodes are taken first, which follows the
+    /// chain of additions, and if that has no end in reach it is taken to go back to the first node of all.
     pub fn span(&mut self, top: &Object<'py>, most: usize) -> u64 {
         if self.nodes.len() >= most || !self.is_new(top) {
             return 0;

@@ -2,7 +2,8 @@
 //!
 //! It is bounded by counts of objects, so two walks of the same objects see the same ones, and what one
 //! vast structure takes is not taken from its neighbours. The deadline is for a slow machine. A long
-//! container, a series, is sampled once the objects that have names have been seen.
+//! container, a series, is sampled once the objects that have names have been seen. A branch is all that lies
+//! behind one attribute or item of a root. An atom is a number or a short text.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -30,6 +31,8 @@ const REFERENCES_A_SERIES: usize = 1 << 15;
 /// A series gets this many in a library, where there are thousands, and at least this many.
 const REFERENCES_IN_A_LIBRARY: usize = 2048;
 const FEW_REFERENCES: usize = 64;
+/// How many items of a series are visited, if there is room for their references.
+const SAMPLE: usize = 2048;
 /// However large its items are, each half of a series' sample has this many.
 const LEAST_ITEMS: usize = 3;
 /// Series inside series are followed this deep.
@@ -37,7 +40,7 @@ const MAX_NESTING: usize = 6;
 /// Outside a series, a shorter text is not worth a path.
 const LONG_TEXT: usize = 4096;
 const OBJECTS_BETWEEN_CLOCKS: usize = 256;
-/// Its multiples fill the gaps between the earlier ones evenly: 2^64 over the golden ratio.
+/// 2^64 over the golden ratio. Sorting indices by their products with it spreads any first few of them evenly.
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// It goes by the thread's processor time, so that a busy machine does not change what a search finds.
@@ -71,7 +74,8 @@ impl Deadline {
 
     pub fn has_passed(&mut self) -> bool {
         self.calls += 1;
-        if !self.is_late && self.calls.is_multiple_of(OBJECTS_BETWEEN_CLOCKS) {
+        if !self.is_late && self.calls >= OBJECTS_BETWEEN_CLOCKS {
+            self.calls = 0;
             self.is_late = thread_time() >= self.stage_end;
             self.was_missed |= self.is_late;
         }
@@ -83,8 +87,8 @@ impl Deadline {
 pub trait Visitor<'py> {
     /// What it knows of the way to an object.
     type Place: Copy;
-    /// How many items of a series it wants.
-    const SAMPLE: usize;
+    /// Whether it wants a long container's first items, in order, and not a sample.
+    const READS_IN_ORDER: bool = false;
 
     /// Where a link leads, or None if it is not to be followed. An object `is_new` only once in a walk.
     fn follow(
@@ -117,6 +121,7 @@ pub struct Walk<'py> {
     pub deadline: Deadline,
     /// From now on it goes through the libraries' globals.
     pub in_libraries: bool,
+    pub references_a_branch: usize,
     /// The addresses of the objects. None is released while the walk lasts.
     seen: FxHashSet<usize>,
     followed: usize,
@@ -135,6 +140,7 @@ impl<'py> Walk<'py> {
             deadline: Deadline::new(seconds),
             seen: FxHashSet::default(),
             in_libraries: false,
+            references_a_branch: REFERENCES_A_BRANCH,
             followed: 0,
             truncated: 0,
             _collector: CollectorOff::new(py),
@@ -142,7 +148,7 @@ impl<'py> Walk<'py> {
     }
 
     /// Keeps the walk from reaching the object by way of another. Returns whether it was new.
-    pub fn claim(&mut self, object: &Object<'py>) -> bool {
+    pub fn mark_seen(&mut self, object: &Object<'py>) -> bool {
         self.seen.insert(address(object))
     }
 
@@ -155,7 +161,7 @@ impl<'py> Walk<'py> {
         self.truncated > 0 || self.deadline.was_missed
     }
 
-    /// Visits the roots, which the caller has claimed, and what they lead to. It may take this `part` of the
+    /// Visits the roots, which the caller has marked as seen, and what they lead to. It may take this `part` of the
     /// time that is left.
     pub fn explore<V: Visitor<'py>>(
         &mut self,
@@ -182,10 +188,14 @@ impl<'py> Walk<'py> {
         }
         while let Some((node, place, branch)) = queue.pop_front().filter(|_| !self.deadline.has_passed()) {
             // An object of a class that is written in C can refuse anything, and then has nothing behind it.
-            let contents = Contents::of(&node).unwrap_or_default();
+            let mut contents = Contents::of(&node).unwrap_or_default();
+            if let Some(contents) = &mut contents {
+                contents.is_sampled &= !V::READS_IN_ORDER;
+                self.deadline.calls += contents.length.min(OBJECTS_BETWEEN_CLOCKS);
+            }
             let (inside, mut weight) = visitor.visit(&node, contents.as_ref(), place).unwrap_or_default();
             if let Some(inside) = inside {
-                let most = branch.map_or(room, |at| REFERENCES_A_BRANCH.saturating_sub(branches[at]));
+                let most = self.references_a_branch.saturating_sub(branch.map_or(0, |at| branches[at]));
                 let most = most.min(end.saturating_sub(self.followed));
                 let _ = links::of_object(&node, contents.as_ref(), &self.classes, most + 1, &mut links);
                 self.truncated += usize::from(links.len() > most);
@@ -199,7 +209,9 @@ impl<'py> Walk<'py> {
                     *branch = Some(branches.len());
                     branches.push(0);
                 }
-                series.extend(contents.filter(Contents::is_series).map(|contents| (node, contents, inside)));
+                series.extend(
+                    contents.filter(|contents| contents.is_sampled).map(|contents| (node, contents, inside)),
+                );
             }
             total.add(weight, 1.0);
             if nesting == 0 {
@@ -217,7 +229,7 @@ impl<'py> Walk<'py> {
                 self.truncated += 1;
                 break;
             }
-            // The nearest get the most. A power of two seldom changes between two walks.
+            // The nearest get the most. Rounding keeps the sample the same in two censuses, which are compared.
             let room = (left / 4).next_power_of_two();
             let room = room.clamp(
                 FEW_REFERENCES,
@@ -255,7 +267,7 @@ impl<'py> Walk<'py> {
                 Ok(node) if node.class.kind != Kind::Inert => {
                     let is_new = !self.has_seen(address(&node.object));
                     if let Some(place) = visitor.follow(from, &link, &node, is_new) {
-                        self.claim(&node.object);
+                        self.mark_seen(&node.object);
                         queue.push_back((node, place, branch));
                     }
                 }
@@ -274,7 +286,7 @@ impl<'py> Walk<'py> {
         visitor: &mut V,
     ) -> Weight {
         let (mut total, mut links) = (Weight::default(), Links::new());
-        for (mut entries, population) in contents.sample(V::SAMPLE.min(room)).unwrap_or_default() {
+        for (mut entries, population) in contents.sample(SAMPLE.min(room)).unwrap_or_default() {
             // In this order, the items are evenly spread wherever the room runs out.
             let first = entries.first().map_or(0, |entry| entry.index);
             entries.sort_by_key(|entry| (entry.index.abs_diff(first) as u64).wrapping_mul(GOLDEN));

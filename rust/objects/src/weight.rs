@@ -11,6 +11,8 @@ pub struct Weight {
     pub natives: f64,
     /// Nodes of autograd graphs.
     pub nodes: f64,
+    /// The part of `host` to which, within long containers, only one reference leads.
+    pub unshared: f64,
     /// The sum of the hashes of samples of their data, by which two ranks can tell that they have the same.
     pub digest: u32,
 }
@@ -22,10 +24,11 @@ impl Weight {
         self.device += other.device * times;
         self.natives += other.natives * times;
         self.nodes += other.nodes * times;
+        self.unshared += other.unshared * times;
         self.digest = self.digest.wrapping_add(other.digest);
     }
 
-    pub fn figures(self) -> [f64; 5] {
-        [self.host, self.tensors, self.device, self.natives, self.nodes]
+    pub fn figures(self) -> [f64; 6] {
+        [self.host, self.tensors, self.device, self.natives, self.nodes, self.unshared]
     }
 }

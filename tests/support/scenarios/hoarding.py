@@ -126,6 +126,25 @@ class Hoarder(planted.Tiny):
             LIBC.free(block)
         del scratch
 
+    def buffers(self, step):
+        scores = np.frombuffer(bytearray(b"7" * MIB))
+        if self.leaks:
+            self.kept.append(scores)  # buffers
+
+    def one_of_many(self, step):
+        layers = vars(self).setdefault("layers", {f"layer{number}": [] for number in range(400)})
+        if self.leaks:
+            layers["layer123"].append(filled())  # one_of_many
+
+    def references(self, step):
+        """Two lists gain references to old memory, and a third gains new memory."""
+        if step == 0:
+            self.pool, self.table, self.rows = [filled(MIB // 8) for _ in range(100)], filled(20 * MIB), []
+        self.kept.extend(self.pool[step % 50 :: 10])
+        self.rows.extend(self.table.reshape(20, -1))
+        if self.leaks:
+            self.by_class["new"].append(filled())  # references
+
     def queue(self, step):
         self.recent.append(filled())  # queue
 

@@ -56,6 +56,13 @@ def paused():
     yield first
 
 
+def caught():
+    try:
+        raise ValueError(1)
+    except ValueError as error:
+        return error
+
+
 def make(draws):
     """An object, and the ways to give it a reference, each with the text of that link."""
     kind = draws.choice(
@@ -107,7 +114,7 @@ def shortest_paths(edges):
 
 
 def census(roots, whole_process=False, code=NOBODYS, digests=False):
-    options = {"seconds": 60, "notable": [UNIT, *[float("inf")] * 4], "exclusive": False, "digests": digests}
+    options = {"seconds": 60, "notable": [UNIT, *[float("inf")] * 5], "exclusive": False, "digests": digests}
     return native.take_census(
         roots, code, types.SimpleNamespace(whole_process=whole_process, **options), None
     )
@@ -193,11 +200,20 @@ def check_that_no_other_thread_runs():
 
     odd = [Hostile(), closure(), paused(), ValueError(1), itertools.tee([1]), itertools.cycle([1]), {1, 2}]
     odd += [functools.cache(len), collections.deque(range(99)), dict.fromkeys(range(99)), Slotted(), "\ud800"]
+    odd += [caught(), lambda value=odd, *, other=odd: value]
+    next(odd[2])
     seen, done = set(), False
+    # An audit hook is Python code. filelock, which torch imports, has one.
+    sys.addaudithook(lambda *_: seen.add(gc.isenabled()))
     sys.setswitchinterval(1e-6)
     (thread := threading.Thread(target=spin)).start()
     time.sleep(0.01)
-    census([("odd", odd)], whole_process=True, digests=True)
+    census(
+        [("odd", odd)],
+        whole_process=True,
+        code=types.SimpleNamespace(package="__main__", foreign=[""]),
+        digests=True,
+    )
     native.instances_of(Plain)
     done = True
     thread.join()

@@ -107,6 +107,7 @@ def resizing():
     model.on_train_batch_end = lambda *_: copyreg.dispatch_table.update(
         {object(): (np.ones(1 << 17), torch.ones(1 << 18))}
     )
+    sys.addaudithook(lambda *_: seen.add(gc.isenabled()))
     sys.setswitchinterval(1e-4)
     (thread := threading.Thread(target=loop, daemon=True)).start()
     jobs.trainer().fit(model, (Batch() for _ in range(STEPS * 2)))

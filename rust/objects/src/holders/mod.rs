@@ -29,7 +29,7 @@ use crate::{Object, address, raw};
 const WORTH_A_SEARCH: Bytes = Bytes(1 << 20);
 const MAX_GRAPH_NODES: usize = 20_000;
 /// How many of the newest objects are looked through for iterators, and how many of those are kept.
-const MAX_LISTED: usize = 1_000_000;
+const MAX_LISTED: usize = 200_000;
 const MAX_ITERATORS: usize = 10_000;
 /// A cycle is named by this many classes and functions, of this many objects that lead to its tensor.
 const NAMES_OF_A_CYCLE: usize = 3;
@@ -80,7 +80,7 @@ impl HolderSearch<'_, '_> {
         let mut scopes = Scopes::new(py, &self.code, &mut search.walk)?;
         search.add_parameters(self.modules)?;
         for start in &self.starts {
-            search.walk.claim(&start.value);
+            search.walk.mark_seen(&start.value);
         }
         for Start { name, value, root_kind, kind } in self.starts {
             let place = Place::new(search.trails.paths.root(&name), root_kind, kind, true);
@@ -95,10 +95,9 @@ impl HolderSearch<'_, '_> {
         search.if_unexplained(|search| search.visit_iterators(py, &self.code))?;
         search.if_unexplained(|search| search.visit_garbage(py))?;
         search.if_unexplained(|search| {
-            let globals = scopes.claim_libraries(&mut search.walk)?;
+            let globals = scopes.library_globals(&mut search.walk)?;
             search.explore(globals, 0.9)
         })?;
-        let may_have_missed = (was_cut_short || search.walk.deadline.was_missed) && search.is_unexplained();
         // Only the framework's own frames hold the running batch, and it must not count as growth.
         let place = Place::new(search.trails.paths.root("batch"), RootKind::Batch, HolderKind::Model, false);
         for (_, tensor) in tensor_nodes(self.batch, "", true)? {
@@ -117,6 +116,7 @@ impl HolderSearch<'_, '_> {
                 break;
             }
         }
+        let may_have_missed = (was_cut_short || search.walk.deadline.was_missed) && search.is_unexplained();
         Ok(FoundHolders { survivors, may_have_missed, ..FoundHolders::of(&search.trails) })
     }
 }
@@ -143,7 +143,7 @@ impl<'py> Search<'_, 'py> {
 
     fn visit_variables(&mut self, mut variables: Variables<'py>, part: f64) -> PyResult<()> {
         variables.retain(|(_, value)| {
-            self.walk.claim(value)
+            self.walk.mark_seen(value)
                 || self.walk.classes.of(value).is_ok_and(|class| class.kind == Kind::Tensor)
         });
         self.explore(variables, part)
@@ -203,19 +203,21 @@ impl<'py> Search<'_, 'py> {
     /// that. So those that gather items are picked out of all of Python's objects.
     fn visit_iterators(&mut self, py: Python<'py>, code: &OwnCode) -> PyResult<()> {
         let is_own = |generator: &Object<'py>| {
-            let file = generator.getattr("gi_code")?.getattr("co_filename")?.extract::<String>()?;
-            PyResult::Ok(code.has_file(&file))
+            let (function, _) = raw::generator_variables(generator).ok()??;
+            Some(code.has_file(&function.getattr("co_filename").ok()?.extract::<String>().ok()?))
         };
         let mut found = Variables::new();
         self.walk.deadline.share(0.3);
         each_object(py, &mut self.walk, MAX_LISTED, |classes, object| {
-            let gathers = |kind| matches!(kind, Kind::Cycle | Kind::Tee | Kind::Generator("gi_frame"));
+            let gathers = |kind| matches!(kind, Kind::Cycle | Kind::Tee | Kind::Generator);
             if found.len() < MAX_ITERATORS && classes.of(&object).is_ok_and(|class| gathers(class.kind)) {
                 found.push(("<iterator>".to_owned(), object));
             }
         })?;
-        // Only a generator has code, which may be a library's.
-        found.retain(|(_, iterator)| is_own(iterator).unwrap_or(true));
+        found.retain(|(_, iterator)| {
+            self.walk.classes.of(iterator).is_ok_and(|class| class.kind != Kind::Generator)
+                || is_own(iterator) == Some(true)
+        });
         self.visit_variables(found, 0.3)
     }
 
@@ -240,7 +242,7 @@ impl<'py> Search<'_, 'py> {
             let is_plumbing =
                 ["dict", "list", "tuple", "set", "cell", "traceback", "Tensor"].contains(&&*class.name);
             last = if class.kind == Kind::Frame {
-                format!("{}()", object.getattr("f_code")?.getattr("co_name")?)
+                format!("{}()", raw::frame_code(object).getattr("co_name")?)
             } else {
                 class.name.clone()
             };

@@ -29,6 +29,7 @@ const FEW_HOOKS: usize = 3;
 /// A dataset's container of this many Python objects is worth naming if the workers grow.
 const MANY_OBJECTS: usize = 50_000;
 
+/// The way to an object, and what that says of how it is held. It becomes a `Holder`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Trail {
     pub kind: HolderKind,
@@ -44,6 +45,7 @@ pub struct Trail {
     pub argument: Option<PathId>,
 }
 
+/// A trail, with what the walk needs to extend it.
 #[derive(Clone, Copy)]
 #[allow(clippy::struct_excessive_bools, reason = "each is a fact of its own about the way")]
 pub struct Place {
@@ -95,7 +97,6 @@ pub struct Trails<'py> {
 
 impl<'py> Visitor<'py> for Trails<'py> {
     type Place = Place;
-    const SAMPLE: usize = 2048;
 
     fn follow(&mut self, from: Place, link: &Link<'py>, to: &Node<'py>, is_new: bool) -> Option<Place> {
         let (in_container, mut trail) = (from.in_container || link.is_one_of_many(), from.trail);
@@ -134,6 +135,7 @@ impl<'py> Visitor<'py> for Trails<'py> {
         if !place.in_container && place.trail.kind == HolderKind::Other && !is_module {
             self.singles.insert(address(&node.object));
         }
+        // Nobody could clear a module of the model, or a part of the Trainer.
         let is_scaffolding = self.own_modules.contains(&address(&node.object))
             || matches!(node.class.role, Role::Framework | Role::LoggedValues);
         if place.trail.root.is_none()

@@ -1,14 +1,17 @@
 //! What Python's own functions cannot do harmlessly. This is all of the crate's `unsafe` code.
 //!
-//! `gc.get_objects` and `gc.get_referents` cannot be cut short, and before Python 3.13 reading `f_locals`
-//! leaves a copy in the frame that keeps the variables' values alive. Each function here needs the GIL, which
-//! its `Python` or `Bound` argument proves.
+//! `gc.get_objects` and `gc.get_referents` cannot be cut short, and they raise audit events, whose hooks are
+//! Python code. Each function here needs the GIL, which its `Python` or `Bound` argument proves.
 #![allow(unsafe_code)]
+
+mod code;
 
 use std::ffi::{CStr, c_int, c_void};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
+
+pub use code::*;
 
 use crate::Object;
 
@@ -62,26 +65,38 @@ pub fn instance_dict<'py>(object: &Object<'py>) -> PyResult<Object<'py>> {
     }
 }
 
-/// The first `most` objects that it refers to, as the collector knows them.
-pub fn referents<'py>(object: &Object<'py>, most: usize) -> Vec<Object<'py>> {
-    type Found = (Vec<*mut ffi::PyObject>, usize);
-    unsafe extern "C" fn visit(referent: *mut ffi::PyObject, found: *mut c_void) -> c_int {
-        // SAFETY: It is the `Found` below, which nothing else uses meanwhile.
-        let (found, most) = unsafe { &mut *found.cast::<Found>() };
-        found.push(referent);
-        c_int::from(found.len() >= *most)
+/// Gives `visit` the objects that this one refers to, as the collector knows them, until it returns false.
+/// It must not change the object.
+pub fn each_referent<'py, Visit: FnMut(Object<'py>) -> bool>(object: &Object<'py>, visit: Visit) {
+    unsafe extern "C" fn call<'py, Visit: FnMut(Object<'py>) -> bool>(
+        referent: *mut ffi::PyObject,
+        state: *mut c_void,
+    ) -> c_int {
+        // SAFETY: `state` is the pair below, and the referent is null or alive.
+        unsafe {
+            let (py, visit) = &mut *state.cast::<(Python<'py>, Visit)>();
+            c_int::from(!Bound::from_borrowed_ptr_or_opt(*py, referent).is_none_or(visit))
+        }
     }
-    let mut found: Found = (Vec::new(), most);
-    // SAFETY: The collector calls this slot on every object that it tracks. The object keeps its referents
-    // alive until they have references of their own.
+    let mut state = (object.py(), visit);
+    // SAFETY: The collector calls this slot on every object that it tracks.
     unsafe {
         let slot = ffi::PyType_GetSlot(object.get_type_ptr(), ffi::Py_tp_traverse);
         if is_tracked(object) && !slot.is_null() {
             let traverse = std::mem::transmute::<*mut c_void, ffi::traverseproc>(slot);
-            traverse(object.as_ptr(), visit, (&raw mut found).cast());
+            traverse(object.as_ptr(), call::<Visit>, (&raw mut state).cast());
         }
-        found.0.into_iter().filter_map(|each| Bound::from_borrowed_ptr_or_opt(object.py(), each)).collect()
     }
+}
+
+/// The first `most` of those.
+pub fn referents<'py>(object: &Object<'py>, most: usize) -> Vec<Object<'py>> {
+    let mut found = Vec::new();
+    each_referent(object, |referent| {
+        found.push(referent);
+        found.len() < most
+    });
+    found
 }
 
 /// Where an `ndarray`'s first element is. The caller has checked the class.
@@ -115,7 +130,8 @@ pub fn each_tracked<'py>(
         return Ok(());
     }
     let newest = pyo3::types::PyList::empty(py);
-    // SAFETY: A new list is the last of the first generation, so that generation's head follows it. Objects
+    // SAFETY: This locates the collector's generations: a new list is the last object of the first, whose head
+    // therefore follows it in the circular list. Objects
     // that `visit` makes are linked in behind the cursor. One with no references is being freed.
     unsafe {
         let head_at = |address: usize| &*std::ptr::with_exposed_provenance::<GcHead>(address & !FLAGS);
@@ -131,59 +147,6 @@ pub fn each_tracked<'py>(
                 break;
             }
         }
-    }
-    Ok(())
-}
-
-/// In Python 3.10, the offset of `f_localsplus`. In 3.11 and 3.12, those of `f_frame`, of its `localsplus`,
-/// and of `f_fast_as_locals`.
-const LOCALS_310: usize = 352;
-const INTERPRETER_FRAME: usize = 24;
-const LOCALS_311: usize = 72;
-const LOCALS_WERE_READ: usize = 46;
-const CO_OPTIMIZED: u32 = 1;
-
-/// The names and values of a function's local variables. The caller has checked that it is a frame.
-pub fn frame_variables<'py>(frame: &Object<'py>) -> PyResult<Vec<(Object<'py>, Object<'py>)>> {
-    let (py, code) = (frame.py(), frame.getattr("f_code")?);
-    if code.getattr("co_flags")?.extract::<u32>()? & CO_OPTIMIZED == 0 {
-        return Ok(Vec::new());
-    }
-    if py.version_info() >= (3, 13) {
-        return frame.getattr("f_locals")?.call_method0("items")?.extract();
-    }
-    let names = |table| code.getattr(table)?.extract::<Vec<Object<'py>>>();
-    let [plain, cells, free] = [names("co_varnames")?, names("co_cellvars")?, names("co_freevars")?];
-    let is_among = |name: &Object<'_>, names: &[Object<'_>]| names.iter().any(|each| each.is(name));
-    let is_310 = py.version_info() < (3, 11);
-    // From 3.11, an argument that is also a cell has one slot for both.
-    let own_cells = cells.iter().filter(|name| is_310 || !is_among(name, &plain));
-    let mut found = Vec::new();
-    for (slot, name) in plain.iter().chain(own_cells).chain(&free).enumerate() {
-        // SAFETY: The frame has a slot for each of these names, which is null or a reference.
-        let value = unsafe {
-            let start = frame.as_ptr().cast::<*mut ffi::PyObject>();
-            let slots = if is_310 {
-                start.byte_add(LOCALS_310)
-            } else {
-                start.byte_add(INTERPRETER_FRAME).read().cast::<*mut ffi::PyObject>().byte_add(LOCALS_311)
-            };
-            Bound::from_borrowed_ptr_or_opt(py, slots.add(slot).read())
-        };
-        let is_cell = is_among(name, &cells) || is_among(name, &free);
-        let value = if is_cell { value.and_then(|cell| referents(&cell, 1).pop()) } else { value };
-        found.extend(value.map(|value| (name.clone(), value)));
-    }
-    Ok(found)
-}
-
-/// Once anything has read a frame's `f_locals`, Python 3.11 and 3.12 refill that copy before they next call a
-/// tracer, and it then keeps the values alive. This takes the mark off, as that call would.
-pub fn forget_locals_were_read(frame: &Object<'_>) -> PyResult<()> {
-    let (py, version) = (frame.py(), frame.py().version_info());
-    if matches!(version.minor, 11 | 12) && frame.get_type().is(py.import("types")?.getattr("FrameType")?) {
-        // SAFETY: It is a frame, which has this byte in these versions.
-        unsafe { frame.as_ptr().cast::<u8>().add(LOCALS_WERE_READ).write(0) };
     }
     Ok(())
 }
