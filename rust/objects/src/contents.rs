@@ -1,5 +1,6 @@
 //! Reads a container's items, or a sample of them, in a time that does not depend on its length.
 
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple, PyType};
 
@@ -13,9 +14,10 @@ const LONGEST_TABLE_OF_NAMES: usize = 2048;
 pub const LONGEST_NAME: usize = 100;
 /// A dictionary, a set or a deque cannot be skipped through, so only this many of its first items are sampled.
 const MAX_SKIPPED: usize = 20_000;
-/// To reach the table of a cache that has a bound, all its entries must be passed over. Only the first are kept.
+/// To reach the table of a cache that has a bound, all its entries must be passed over. Only this many
+/// references are kept from each end.
 const MAX_CACHE_REFERENCES: usize = 6_000_000;
-const KEPT_CACHE_REFERENCES: usize = 4096;
+const CACHE_END: usize = 4096;
 
 pub struct Entry<'py> {
     pub index: usize,
@@ -34,7 +36,7 @@ enum Source<'py> {
     Ends(Object<'py>, Option<Object<'py>>),
     /// An array's `flat`.
     Flat(Object<'py>),
-    /// The first keys and values, in turn.
+    /// Keys and values in turn, without the middle of a long cache.
     Pairs(Vec<Object<'py>>),
 }
 
@@ -93,47 +95,44 @@ impl<'py> Contents<'py> {
     /// `cache_info()` would run Python code. A cache refers to the keys and results of its entries if it has a
     /// bound, then to its table, and last to its own attributes.
     fn of_cache(cache: &Object<'py>) -> PyResult<Option<Self>> {
-        let (attributes, mut pairs, mut table, mut count) = (raw::instance_dict(cache)?, Vec::new(), None, 0);
+        let (attributes, mut pairs, mut count) = (raw::instance_dict(cache)?, Vec::new(), 0);
         raw::each_referent(cache, |each| {
+            pairs.extend((!each.is_instance_of::<PyType>()).then_some(each));
+            if pairs.len() == 3 * CACHE_END {
+                pairs.drain(CACHE_END..2 * CACHE_END);
+            }
             count += 1;
-            if !each.is(&attributes)
-                && let Ok(dict) = each.cast_exact::<PyDict>()
-            {
-                table = Some(dict.clone());
-            }
-            if pairs.len() < KEPT_CACHE_REFERENCES && !each.is_instance_of::<PyType>() {
-                pairs.push(each);
-            }
             count < MAX_CACHE_REFERENCES
         });
-        let Some(mut contents) = table.filter(|_| count < MAX_CACHE_REFERENCES).map(Self::of_dict) else {
-            return Ok(None);
-        };
+        let table =
+            pairs.iter().rposition(|each| each.is_exact_instance_of::<PyDict>() && !each.is(&attributes));
+        let Some(at) = table.filter(|_| count < MAX_CACHE_REFERENCES) else { return Ok(None) };
+        let mut contents = Self::of_dict(pairs[at].cast::<PyDict>()?.clone());
         if let Some(parameters) = attributes.cast::<PyDict>()?.get_item("cache_parameters")? {
             // That function's closure has `maxsize` and `typed`.
             contents.max_length =
                 parameters.getattr("__closure__")?.get_item(0)?.getattr("cell_contents")?.extract()?;
         }
         if contents.max_length.is_some() {
-            pairs.truncate(2 * contents.length);
+            pairs.truncate(at);
+            contents.length = if at < CACHE_END { at / 2 } else { contents.length };
             (contents.is_sampled, contents.source) = (contents.length > SHORT, Source::Pairs(pairs));
         }
         Ok(Some(contents))
     }
 
     pub fn first(&self, most: usize) -> PyResult<Vec<Entry<'py>>> {
-        let known = if let Source::Pairs(pairs) = &self.source { pairs.len() / 2 } else { self.length };
-        self.every(1, most.min(known))
+        self.every(1, most.min(self.length))
     }
 
     /// Evenly spaced items of the older part, and the newest items, which is where a container grows. Each
-    /// half has at most about `size / 2`. This uses up a set's or a deque's iterators.
-    pub fn sample(&self, size: usize) -> PyResult<[Sample<'py>; 2]> {
+    /// half has at most about `size / 2`.
+    pub fn sample(self, size: usize) -> PyResult<[Sample<'py>; 2]> {
         let newest = self.last(self.length.min(size / 2))?;
         let (older, count) = (self.length - newest.len(), newest.len());
         let reach = match &self.source {
             Source::Dict(_) | Source::Ends(..) => MAX_SKIPPED,
-            Source::Pairs(pairs) => pairs.len() / 2,
+            Source::Pairs(_) => CACHE_END / 2,
             _ => older,
         };
         // An odd stride sees both of two kinds of items that take turns.
@@ -165,7 +164,7 @@ impl<'py> Contents<'py> {
                 indices.zip(items.call_method0("__reversed__")?.try_iter()?).map(entry).collect()
             }
             Source::Ends(_, Some(backward)) => Self::numbered(indices, backward.try_iter()?),
-            Source::Ends(_, None) | Source::Pairs(_) => Ok(Vec::new()),
+            Source::Ends(_, None) => Ok(Vec::new()),
             _ => indices.map(|index| self.at(index)).collect(),
         }
     }
@@ -182,7 +181,17 @@ impl<'py> Contents<'py> {
             Source::List(list) => (None, list.get_item(index)?),
             Source::Tuple(tuple) => (None, tuple.get_item(index)?),
             Source::Flat(flat) => (None, flat.get_item(index)?),
-            Source::Pairs(pairs) => (Some(pairs[2 * index].clone()), pairs[2 * index + 1].clone()),
+            Source::Pairs(pairs) => {
+                let at = if 2 * index < CACHE_END {
+                    2 * index
+                } else {
+                    pairs.len().saturating_sub(2 * (self.length - index))
+                };
+                (
+                    pairs.get(at).cloned(),
+                    pairs.get(at + 1).ok_or_else(|| PyIndexError::new_err(index))?.clone(),
+                )
+            }
             Source::Dict(_) | Source::Ends(..) => unreachable!("these are iterated"),
         };
         Ok(Entry { index, key, value })

@@ -235,7 +235,7 @@ impl<'py> Walk<'py> {
                 FEW_REFERENCES,
                 if self.in_libraries { REFERENCES_IN_A_LIBRARY } else { REFERENCES_A_SERIES },
             );
-            let weight = self.sample((&node, &contents, place), room, nesting + 1, visitor);
+            let weight = self.sample((&node, contents, place), room, nesting + 1, visitor);
             total.add(weight, 1.0);
             if nesting == 0 {
                 visitor.add(place, weight);
@@ -280,12 +280,12 @@ impl<'py> Walk<'py> {
     /// Visits some items of a series, and estimates the weight of all.
     fn sample<V: Visitor<'py>>(
         &mut self,
-        (node, contents, place): (&Node<'py>, &Contents<'py>, V::Place),
+        (node, contents, place): (&Node<'py>, Contents<'py>, V::Place),
         room: usize,
         nesting: usize,
         visitor: &mut V,
     ) -> Weight {
-        let (mut total, mut links) = (Weight::default(), Links::new());
+        let (mut total, mut links, length) = (Weight::default(), Links::new(), contents.length);
         for (mut entries, population) in contents.sample(SAMPLE.min(room)).unwrap_or_default() {
             // In this order, the items are evenly spread wherever the room runs out.
             let first = entries.first().map_or(0, |entry| entry.index);
@@ -296,7 +296,7 @@ impl<'py> Walk<'py> {
                     break;
                 }
                 let (truncated, mut queue) = (self.truncated, VecDeque::new());
-                links::of_entry(entry, &node.class, contents.length, &mut links);
+                links::of_entry(entry, &node.class, length, &mut links);
                 let mut weight = self.follow(&mut links, (place, None), nesting, &mut queue, visitor);
                 weight.add(self.search(queue, room / 2 / LEAST_ITEMS, (nesting, 1.0), visitor), 1.0);
                 weights.push((weight, std::mem::replace(&mut self.truncated, truncated) > truncated));

@@ -182,12 +182,12 @@ def check_variables(argument):
 
 
 def check_caches():
-    for most, length in ((None, 40), (30, 30)):
-        cached = functools.lru_cache(most)(lambda key: bytes(UNIT))
-        list(map(cached, range(40)))
+    for most, calls, length in ((None, 40, 40), (30, 40, 30), (9000, 9500, 9000)):
+        cached = functools.lru_cache(most)(lambda key: bytes(UNIT if key >= calls - 20 else 0))  # noqa: B023
+        list(map(cached, range(calls)))
         (part,) = census([("cached", cached)])["parts"][:1]
         assert (part["path"], part["length"], part["max_length"]) == ("cached.<cache>[*]", length, most), part
-        assert part["weight"][0] // UNIT == length
+        assert 20 <= part["weight"][0] / UNIT < 21 + length / 200
 
 
 def check_that_no_other_thread_runs():

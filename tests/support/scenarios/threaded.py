@@ -97,6 +97,7 @@ def resizing():
             seen.add(gc.isenabled())
 
     model, seen = Model(), set()
+    model.kept = collections.deque(maxlen=1)
     model.array, model.spare.array = np.ones(1 << 16), np.ones(1 << 16)
     # Each of these is read by calls into torch.
     model.odd = [

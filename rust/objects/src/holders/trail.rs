@@ -112,6 +112,11 @@ impl<'py> Visitor<'py> for Trails<'py> {
         trail.path = path.id;
         match link {
             _ if is_argument => trail.argument = Some(path.id),
+            // A cache and its bound say nothing of what its function holds.
+            Link::Attribute(name) if name == "__wrapped__" && trail.feature == Some(Feature::Cache) => {
+                trail.feature = None;
+                trail.kind = if trail.kind == HolderKind::Bounded { HolderKind::Other } else { trail.kind };
+            }
             Link::Variable { .. } if !path.is_closed => trail.closure_variable = Some(path.id),
             Link::Registered(_) if from.in_own_module && to.is_tensor() => trail.kind = HolderKind::Buffer,
             // A tensor that is a plain attribute of one of the model's modules is the model's own table.
