@@ -29,7 +29,7 @@ const REFERENCES: usize = 300_000;
 const REFERENCES_A_BRANCH: usize = 60_000;
 const REFERENCES_A_SERIES: usize = 1 << 15;
 /// A series gets this many in a library, where there are thousands, and at least this many.
-const REFERENCES_IN_A_LIBRARY: usize = 2048;
+const REFERENCES_IN_A_LIBRARY: usize = 512;
 const FEW_REFERENCES: usize = 64;
 /// How many items of a series are visited, if there is room for their references.
 const SAMPLE: usize = 2048;

@@ -31,6 +31,6 @@ def runs(batch):
 
 
 with lightning_memprof.record(sys.argv[1]):
-    train(32)
+    train(24)
 largest = lightning_memprof.load(sys.argv[1]).plan(fit=1 << 40).largest_batch
 print(runs(largest), runs(int(largest * 1.1)))

@@ -90,7 +90,7 @@ pub struct Trails<'py> {
     pub own_modules: FxHashSet<usize>,
     /// The bytes that the host and the GPU have in all.
     capacities: [u64; 2],
-    /// The objects that were first reached outside any container. Each is visited once more if it turns up in
+    /// The small objects that were first reached outside any container. Each is visited once more if it turns up in
     /// one, since `out` may also be `outputs[-1]`.
     singles: FxHashSet<usize>,
 }
@@ -137,7 +137,8 @@ impl<'py> Visitor<'py> for Trails<'py> {
             return Ok((None, Weight::default()));
         }
         let is_module = node.class.kind == Kind::Module;
-        if !place.in_container && place.trail.kind == HolderKind::Other && !is_module {
+        let length = contents.map_or(0, |contents| contents.length);
+        if !place.in_container && place.trail.kind == HolderKind::Other && !is_module && length <= SHORT {
             self.singles.insert(address(&node.object));
         }
         // Nobody could clear a module of the model, or a part of the Trainer.
@@ -149,7 +150,6 @@ impl<'py> Visitor<'py> for Trails<'py> {
         {
             place.trail.root = Some(place.trail.path);
         }
-        let length = contents.map_or(0, |contents| contents.length);
         place.trail.feature = self.feature(node, length, place.trail);
         if place.trail.kind == HolderKind::Dataset && length >= MANY_OBJECTS {
             self.objects.push((Trail { kind: HolderKind::Objects, ..place.trail }, length));
