@@ -18,7 +18,7 @@ from lightning_memprof._tensors.owners import Model
 from lightning_memprof._vocabulary import HolderKind, RootKind
 
 # The processor time of one walk. With what comes before and after it, the job pauses for under half a second.
-WALK_S = 0.35
+WALK_S = 0.4
 
 
 class Root(NamedTuple):

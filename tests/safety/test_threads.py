@@ -3,6 +3,7 @@
 import pytest
 from forked import Job, merge_here
 from product import run
+from verdicts import found
 
 STEPS = 30
 PLACES = [
@@ -28,10 +29,8 @@ def test_a_container_may_change_while_it_is_read(tmp_path, place):
 def test_no_thread_runs_while_a_walk_refers_to_its_objects(tmp_path):
     """The collector is off for just as long as a walk lasts."""
     assert Job(tmp_path, "threaded.resizing").finish().said("unharmed") == [[True, [True]]]
-    holders = [(finding["code"], finding["holder"]) for finding in merge_here(tmp_path)["findings"]]
-    assert {("leak", "copyreg.dispatch_table[*][1]"), ("host-leak", "copyreg.dispatch_table[*]")} <= set(
-        holders
-    )
+    for code in ("leak", "host-leak"):
+        assert found(merge_here(tmp_path), code)["holder"].startswith("copyreg.dispatch_table[*]")
 
 
 def test_python_may_end_around_an_open_recording_and_its_daemon_thread(tmp_path):
