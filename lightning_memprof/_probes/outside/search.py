@@ -17,6 +17,7 @@ from lightning_memprof._probes.outside.meters import Footprint, Meter
 from lightning_memprof._probes.outside.pace import Climb
 from lightning_memprof._probes.outside.shares import Baseline, Share
 from lightning_memprof._probes.outside.watches import Stack
+from lightning_memprof._time_budget import TimeBudget
 
 # The first reading is taken after this batch, when lazy state exists.
 _FIRST_BATCH = 2
@@ -27,7 +28,7 @@ _GAP_SHARE, _GAP_S = 0.02, (0.02, 1.0)
 # No census follows a reading that took this long.
 _A_PAUSE_S = 0.1
 # However fast the batches are, one in this many has a reading.
-BATCHES_A_READING = 32
+BATCHES_A_READING = 64
 # The first census is taken after this steady rise, and the second after as much again. So the holder is known
 # well before the 32 MiB at which a finding warns.
 _RISE_BYTES = 8 << 20
@@ -35,6 +36,8 @@ _WARNING_BYTES = 32 << 20
 # The libraries take far longer to weigh than the job's own objects, so they wait until those have failed to
 # explain the gain. Growth that comes in a few rare jumps cannot wait, as the job may end first.
 _FEW_RISES, _BATCHES_A_RARE_RISE = 5, 4
+# Their share of the time, and the savings. A census that has to wait is taken later, or at the loop's end.
+_LIBRARY_BUDGET = (0.003, 0.9)
 # The loop's end gets a census if more than one part in this many of the gain has come since the last.
 _WORTH_A_LAST_CENSUS = 10
 # A holder with a smaller share of the gain is not worth tracing for.
@@ -69,6 +72,7 @@ class GrowthSearch:
         self._first = (0, 0)
         self._weighed_at = self._next_census = 0
         self._weighs_libraries = False
+        self._budget = TimeBudget(*_LIBRARY_BUDGET)
         # The native objects that waited for the collector at the last census, while they only get more.
         self._native_garbage = math.inf
         self._may_have_missed = self._wants_exact_reading = False
@@ -102,7 +106,7 @@ class GrowthSearch:
                 # In a forked worker, weighing the libraries copies all of their pages.
                 self._weighs_libraries = is_rare and self._job.recorder is not None
                 self._start_from(self._take_census())
-            elif self._baseline is not None and self.gained >= self._next_census:
+            elif self._baseline is not None and self.gained >= self._next_census and self._may_weigh():
                 self._compare(self._baseline)
         self._lines.begin_stretch()
         return self._censuses > censuses
@@ -145,9 +149,13 @@ class GrowthSearch:
         self._next_reading = now if 0 < self._rises_in_a_row <= _CLOSELY_READ_RISES else now + gap
         return time.thread_time() - started
 
+    def _may_weigh(self) -> bool:
+        return not self._weighs_libraries or self._budget.is_left()
+
     def _take_census(self) -> Census:
         job = self._job
-        census = Census(job.roots(), job.code.own, Options(self._weighs_libraries), job.recorder)
+        with self._budget.spending():
+            census = Census(job.roots(), job.code.own, Options(self._weighs_libraries), job.recorder)
         self._censuses += 1
         # What the census itself took is no growth.
         self.gained = self._meter.read(excused=True).gained
