@@ -22,6 +22,8 @@ def train(batch):
 
 
 def runs(batch):
+    # A new process makes cuBLAS's workspaces during its first step, where they split the free blocks.
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     try:
         train(batch)
@@ -31,6 +33,6 @@ def runs(batch):
 
 
 with lightning_memprof.record(sys.argv[1]):
-    train(24)
+    train(32)
 largest = lightning_memprof.load(sys.argv[1]).plan(fit=1 << 40).largest_batch
 print(runs(largest), runs(int(largest * 1.1)))
