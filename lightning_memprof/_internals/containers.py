@@ -16,11 +16,11 @@ from typing import Any
 _ATTEMPTS = 3
 
 
-def items(mapping: Any, most: int | None = None) -> list[tuple[Any, Any]]:
-    """A dictionary's first items. TorchScript's tables are no dictionaries, and make the copy themselves."""
+def items(mapping: Any) -> list[tuple[Any, Any]]:
+    """A dictionary's items. TorchScript's tables are no dictionaries, and make the copy themselves."""
     if not issubclass(type(mapping), dict):
-        return list(islice(mapping.items(), most))
-    return _copy(iter, dict.items(mapping), most)
+        return list(mapping.items())
+    return _copy(iter, dict.items(mapping), None)
 
 
 def last_items(mapping: dict[Any, Any], most: int) -> list[tuple[Any, Any]]:

@@ -53,5 +53,8 @@ class OptimizerState:
         for parameter, state in entries:
             name, path = self.parameters.get(id(parameter), ("<parameter>", None))
             for key, value in containers.items(state) if isinstance(state, dict) else [("state", state)]:
-                for found, tensor in _native.tensors_in(value, f"{optimizer}.{name}.{key}", objects=False):
-                    yield tensor, found, path
+                prefix = f"{optimizer}.{name}.{key}"
+                # Nearly all state is a bare tensor, which is not worth the set-up of a walk.
+                is_bare = type(value) is torch.Tensor
+                found = [(prefix, value)] if is_bare else _native.tensors_in(value, prefix, objects=False)
+                yield from ((tensor, whole_name, path) for whole_name, tensor in found)

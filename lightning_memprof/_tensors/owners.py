@@ -69,7 +69,6 @@ class Tagger:
         self._budget = TimeBudget(*_REFRESH_BUDGET)
         # The model may have tensors that have no tag.
         self._is_stale = False
-        self._has_stale_peak = False
         self.refresh()
         with torch_internals.without_torch_function():
             self._tags.tag_all("before_recording", self._attributes())
@@ -124,7 +123,7 @@ class Tagger:
                 self._recorder.put_off_tags()
 
     def close(self) -> None:
-        if self._has_stale_peak and self._recorder.catch_up_tags(False):
+        if self._recorder.catch_up_tags(False):
             self._recorder.note("owners", _STALE_PEAK)
 
     def name_modules(self) -> list[tuple[str, torch.nn.Module]]:
@@ -165,7 +164,7 @@ class Tagger:
             )
             self._gradients.tag_by_storage()
             self._tags.tag_all("optimizer_state", self._state.every())
-        self._has_stale_peak = self._recorder.catch_up_tags(new > 0)
+        self._recorder.catch_up_tags(new > 0)
 
     def _partitions(self, category: Category) -> Iterator[Named]:
         optimizers = (each for reference in self._partitioners if (each := reference()) is not None)

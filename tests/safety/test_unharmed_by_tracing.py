@@ -6,10 +6,11 @@ from product import SCENARIOS, line_of
 from verdicts import assert_at, only_warning
 
 SOURCE = SCENARIOS / "hoarding.py"
+TRACED = SCENARIOS / "traced.py"
 
 
 def seen_by(tool, folder):
-    (seen,) = Job(folder, "hoarding.beside", tool).finish().said("seen")
+    (seen,) = Job(folder, "traced.beside", tool).finish().said("seen")
     assert_at(only_warning(merge_here(folder), "host-leak"), SOURCE, "arrays")
     return seen
 
@@ -29,25 +30,25 @@ def test_tracemalloc_goes_on_tracing(tmp_path):
 
 
 def test_a_list_that_is_being_watched_is_released_when_the_job_lets_go(tmp_path):
-    assert Job(tmp_path, "hoarding.rebinding").finish().said("outlived") == [False] * 100
+    assert Job(tmp_path, "traced.rebinding").finish().said("outlived") == [False] * 100
     assert only_warning(merge_here(tmp_path), "host-leak")["stack"]
 
 
 def test_tracing_a_compiled_step_compiles_nothing(tmp_path):
-    graphs = Job(tmp_path, "hoarding.compiled").finish().said("graphs")
+    graphs = Job(tmp_path, "traced.compiled").finish().said("graphs")
     assert graphs[3:] == [2] * 97
-    assert_at(only_warning(merge_here(tmp_path), "host-leak"), SOURCE, "compiled")
+    assert_at(only_warning(merge_here(tmp_path), "host-leak"), TRACED, "compiled")
 
 
 @pytest.mark.parametrize("where", ["step", "helper", "loop"])
 def test_an_array_can_be_resized_in_place(tmp_path, where):
-    assert Job(tmp_path, "hoarding.resizing", where).finish().said("mebibytes") == [100]
+    assert Job(tmp_path, "traced.resizing", where).finish().said("mebibytes") == [100]
     leaks = {each["holder"]: each for each in merge_here(tmp_path)["findings"] if each["code"] == "host-leak"}
     assert ("scores" if where == "loop" else "model.scores") in leaks
     if where == "helper":
-        assert_at(leaks["model.kept[*]"], SOURCE, "resizing")
+        assert_at(leaks["model.kept[*]"], TRACED, "resizing")
 
 
 def test_a_traced_frame_keeps_no_copy_of_its_variables(tmp_path):
-    assert Job(tmp_path, "hoarding.read_locals").finish().said("outlived") == [False]
-    assert_at(only_warning(merge_here(tmp_path), "host-leak"), SOURCE, "read_locals")
+    assert Job(tmp_path, "traced.read_locals").finish().said("outlived") == [False]
+    assert_at(only_warning(merge_here(tmp_path), "host-leak"), TRACED, "read_locals")
